@@ -1,0 +1,1 @@
+"""Errors, configuration, manifests and atomic storage."""

@@ -1,0 +1,93 @@
+"""Typed configuration from a YAML file and KEY=VALUE overrides."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import Location
+
+
+class Section(BaseModel):
+    """One block of a config. Each lives beside the part that it configures."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+def shipped_configs() -> dict[str, Path]:
+    """The recipes by name: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(kind: type[SectionT], source: str | None, overrides: Sequence[str] = ()) -> SectionT:
+    """`source` is a file, or the name of a shipped config; None gives the defaults."""
+    fields = _read(source) if source else {}
+    for override in overrides:
+        _override(fields, override)
+    return validate(kind, fields)
+
+
+def validate(kind: type[SectionT], fields: dict[str, Any]) -> SectionT:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        known = list(_keys(kind))
+        same_leaf = [name for name in known if name.rpartition(".")[2] == problem["loc"][-1]]
+        close = same_leaf or difflib.get_close_matches(key, known, n=1, cutoff=0.5)
+        hint = f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
+        raise InputError(f"unknown config key {key!r}{hint}")
+    reason = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "value_error":
+        raise InputError(f"config {key}: {reason}" if key else reason)
+    raise InputError(f"config key {key!r} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}")
+
+
+def _read(source: str) -> dict[str, Any]:
+    file, shipped = Location(source), shipped_configs()
+    if not file.exists() or file.is_folder():
+        name = source.removeprefix("configs/").removesuffix(".yaml")
+        if name not in shipped:
+            raise InputError(f"config {source} does not exist; the shipped ones are {', '.join(shipped)}")
+        file = Location(shipped[name])
+    try:
+        fields = yaml.safe_load(file.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise InputError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(fields, dict):
+        raise InputError(f"{file} must hold keys and values, such as `train: {{epochs: 3}}`")
+    return fields
+
+
+def _override(fields: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"expected KEY=VALUE, such as train.epochs=3, but got {override!r}")
+    *parents, leaf = key.split(".")
+    for parent in parents:
+        if not isinstance(fields.get(parent), dict):
+            fields[parent] = {}
+        fields = fields[parent]
+    # Scalars stay text and the key's type converts them, so that out=007 and out=no name the folders typed.
+    try:
+        fields[leaf] = yaml.safe_load(text) if text == "null" or text.startswith(("[", "{")) else text
+    except yaml.YAMLError:
+        raise InputError(f"the value of {key} is not a valid list or mapping: {text}") from None
+
+
+def _keys(kind: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in kind.model_fields.items():
+        yield prefix + name
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from _keys(field.annotation, f"{prefix}{name}.")

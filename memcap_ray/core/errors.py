@@ -1,0 +1,9 @@
+"""The errors that users see as one message, with no traceback."""
+
+
+class MemcapError(Exception):
+    """A job could not finish. The command exits with status 1."""
+
+
+class InputError(MemcapError):
+    """Something that the user gave is wrong; the message names the cause. The command exits with status 2."""

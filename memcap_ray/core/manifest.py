@@ -1,0 +1,46 @@
+"""The JSON file through which a dataset, feature store, model or bank describes itself."""
+
+import json
+from typing import ClassVar, Self
+
+from pydantic import BaseModel, ValidationError
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import Location
+
+MANIFEST = "manifest.json"
+
+
+class Manifest(BaseModel):
+    """Subclasses set `KIND`, and raise `FORMAT` when an older memcap could no longer read what they write."""
+
+    KIND: ClassVar[str]
+    FORMAT: ClassVar[int] = 1
+
+    @classmethod
+    def read(cls, folder: Location, name: str = MANIFEST) -> Self:
+        file = folder / name
+        if not folder.exists():
+            raise InputError(f"there is no {cls.KIND} at {folder}: it does not exist")
+        if not file.exists():
+            raise InputError(f"{folder} is not a memcap {cls.KIND}: it has no {name}")
+        try:
+            fields = json.loads(file.read_bytes())
+            kind, version = fields["kind"], int(fields["format_version"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{file} is damaged, or is not a memcap manifest") from None
+        if kind != cls.KIND:
+            raise InputError(f"{folder} is a {kind}, not a {cls.KIND}")
+        if version > cls.FORMAT:
+            raise InputError(
+                f"the {kind} at {folder} has format {version}, and this memcap reads up to {cls.FORMAT}: upgrade memcap"
+            )
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise InputError(f"{file} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+
+    def write(self, folder: Location, name: str = MANIFEST) -> None:
+        fields = {"kind": self.KIND, "format_version": self.FORMAT, **self.model_dump(mode="json")}
+        (folder / name).write_text(json.dumps(fields, indent=2, ensure_ascii=False) + "\n")

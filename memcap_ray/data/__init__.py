@@ -1,0 +1,1 @@
+"""Annotation readers, image loading, the dataset store and the built-in scenes."""

@@ -1,0 +1,119 @@
+"""The dataset store: a manifest, and one Parquet row for each image."""
+
+import heapq
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from memcap_ray.core.batches import batched
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.manifest import MANIFEST, Manifest
+from memcap_ray.core.storage import Location, Where, digest
+
+SCHEMA = pa.schema(
+    [
+        ("id", pa.string()),
+        ("image", pa.string()),
+        ("hash", pa.string()),
+        ("captions", pa.list_(pa.string())),
+        ("split", pa.string()),
+        ("truth", pa.string()),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Example:
+    id: str
+    image: str
+    """The file's absolute path or URI. Empty when the dataset has imported features and no pixels."""
+    hash: str
+    """`digest` of the file's bytes."""
+    captions: list[str]
+    split: str
+    truth: dict[str, Any] | None = None
+    """What a generated scene really holds."""
+
+
+class DatasetManifest(Manifest):
+    KIND = "dataset"
+
+    name: str
+    """The source name. A bank identifies an image by this and its id."""
+    fingerprint: str
+    splits: dict[str, int]
+    captions: int
+    table: str
+
+
+class Dataset:
+    def __init__(self, where: Where) -> None:
+        self.location = Location(where)
+        self.manifest = DatasetManifest.read(self.location)
+
+    @property
+    def name(self) -> str:
+        return self.manifest.name
+
+    @classmethod
+    def write(cls, where: Where, name: str, examples: Iterable[Example]) -> Self:
+        """Store the examples, replacing the dataset that is there. Its features stay, being keyed by content."""
+        location = Location(where)
+        previous = DatasetManifest.read(location).table if (location / MANIFEST).exists() else None
+        batches: list[pa.RecordBatch] = []
+        splits: Counter[str] = Counter()
+        fingerprint, captions = digest(name), 0
+        for batch in batched(examples, 8192):
+            batches.append(pa.RecordBatch.from_pylist([_row(example, location) for example in batch], SCHEMA))
+            splits.update(example.split for example in batch)
+            captions += sum(len(example.captions) for example in batch)
+            fingerprint = digest(fingerprint, json.dumps([(e.id, e.hash, e.captions, e.split) for e in batch]))
+        if not batches:
+            raise InputError("the dataset would have no images")
+        table = f"examples-{fingerprint[:12]}.parquet"
+        (location / table).write_table(pa.Table.from_batches(batches), row_group_size=8192)
+        manifest = DatasetManifest(name=name, fingerprint=fingerprint, splits=splits, captions=captions, table=table)
+        manifest.write(location)
+        if previous and previous != table:
+            (location / previous).delete()
+        return cls(location)
+
+    def count(self, split: str | None = None) -> int:
+        """How many images a split has; None or "all" means every split. An unknown split is an error."""
+        splits = self.manifest.splits
+        if split in (None, "all"):
+            return sum(splits.values())
+        if split not in splits:
+            raise InputError(f"the dataset at {self.location} has no {split!r} split; it has {', '.join(splits)}")
+        return splits[split]
+
+    def examples(self, split: str | None = None) -> Iterator[Example]:
+        """Stream a split's examples in their stored order."""
+        self.count(split)
+        with (self.location / self.manifest.table).open() as file:
+            for batch in pq.ParquetFile(file).iter_batches(8192):
+                rows = batch if split in (None, "all") else batch.filter(pc.field("split") == split)
+                yield from (_example(row, self.location) for row in rows.to_pylist())
+
+    def sample(self, split: str | None, limit: int | None) -> list[Example]:
+        """At most `limit` examples, chosen by content hash: spread over the file, and nested as `limit` grows."""
+        if limit is None or limit >= self.count(split):
+            return list(self.examples(split))
+        return heapq.nsmallest(limit, self.examples(split), key=lambda example: (example.hash, example.id))
+
+
+def _row(example: Example, folder: Location) -> dict[str, Any]:
+    # Images inside the dataset's folder are stored relative to it, so that the folder can move.
+    image = example.image.replace(f"{folder}/", "./", 1) if example.image.startswith(f"{folder}/") else example.image
+    return {**vars(example), "image": image, "truth": example.truth and json.dumps(example.truth)}
+
+
+def _example(row: dict[str, Any], folder: Location) -> Example:
+    image = f"{folder}{row['image'][1:]}" if row["image"].startswith("./") else row["image"]
+    return Example(**{**row, "image": image, "truth": row["truth"] and json.loads(row["truth"])})

@@ -1,0 +1,51 @@
+"""The encoder seam: images in, region vectors out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class Features:
+    """One image's regions. Vectors are fp16 whether fresh or stored, so that both give the same caption.
+
+    Shapes: M regions, D region width, G whole-image width.
+    """
+
+    vectors_MD: np.ndarray
+    image_G: np.ndarray
+    """The whole-image vector. It finds similar images, and recognises corrected ones."""
+    boxes_M4: np.ndarray | None = None
+    """float32 (left, top, right, bottom), as fractions of the image's width and height."""
+    phrases: list[str] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        vectors_MD: np.ndarray,
+        image_G: np.ndarray | None = None,
+        boxes_M4: np.ndarray | None = None,
+        phrases: list[str] | None = None,
+    ) -> "Features":
+        """Round to the stored types. The whole-image vector defaults to the regions' mean."""
+        whole_G = vectors_MD.mean(0, dtype=np.float32) if image_G is None else image_G
+        boxes = None if boxes_M4 is None else np.asarray(boxes_M4, np.float32)
+        return cls(vectors_MD.astype(np.float16), whole_G.astype(np.float16), boxes, phrases)
+
+
+class Encoder(Protocol):
+    fingerprint: str
+    """Covers the weights and the preprocessing, and neither the device nor where the weights came from."""
+
+    def encode(self, images: Sequence[Image.Image]) -> list[Features]:
+        """Takes RGB images from `load_image`. An image's features do not depend on the others in its batch."""
+        ...
+
+
+def grid_boxes(side: int) -> np.ndarray:
+    """The cells of a square grid, in reading order."""
+    cells = [(column, row, column + 1, row + 1) for row in range(side) for column in range(side)]
+    return np.array(cells, np.float32) / side

@@ -1,0 +1,1 @@
+"""Scoring a split, controls, tuning the bank and the report."""

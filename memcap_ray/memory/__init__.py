@@ -1,0 +1,1 @@
+"""The memory bank: keys, mixing, evidence, and the bank on disk."""

@@ -1,0 +1,27 @@
+"""How keys are made and how neighbours are mixed in. A bank stores both."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from memcap_ray.core.config import Section
+
+
+class KeyRecipe(Section):
+    kind: Literal["context", "image_aware"] = "context"
+    """`context` is Fei's key. `image_aware` adds the whole-image vector and the last three words to it."""
+    context_dims: int | None = Field(None, ge=1)
+    """Keep this many principal components of the context vector. None keeps it as it is, as the paper does."""
+    image_weight: float = Field(1.0, ge=0)
+    words_weight: float = Field(1.0, ge=0)
+    """The lengths of the image-aware key's two extra parts; its context part has length 1."""
+
+
+class Mixing(Section):
+    k: int = Field(32, ge=1, le=1024)
+    temperature: float = Field(0.3, gt=0)
+    """In units of the bank's distance scale."""
+    weight: float = Field(0.3, ge=0, le=1)
+    """The memory's share of the probability; with a gate, its greatest share."""
+    gate: tuple[float, ...] | None = None
+    """Coefficients that make the weight depend on the neighbours. None is the paper's fixed weight."""

@@ -1,0 +1,1 @@
+"""The CIDEr-D reward, COCO scores and intervals."""

@@ -1,0 +1,1 @@
+"""The decoder seam and the models behind it."""

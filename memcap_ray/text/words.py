@@ -1,0 +1,58 @@
+"""Captions to sentences of words, and back. Each word keeps its spelling."""
+
+import unicodedata
+from collections.abc import Iterable
+
+import regex
+
+# Scripts written without spaces count one character as one word.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]"
+_LETTERS = rf"(?:(?!{_UNSPACED})\w)+"
+# Inner punctuation stays inside a word: AB-1234, 3.5, dog's, km/h, 10:30, 1,000.
+_WORD = regex.compile(rf"{_LETTERS}(?:(?:[-'’/&]|(?<=\d)[.,:](?=\d)|(?<=\b\p{{L}})\.){_LETTERS})*|\X")
+_FULL_WIDTH = regex.compile(rf"{_UNSPACED}|[\u3000-\u303f\uff00-\uff65]")
+_CLOSING = regex.compile(r"[\p{Pe}\p{Pf},.;:!?%°…]|['’]")
+_OPENING = regex.compile(r"[\p{Ps}\p{Pi}$£#¿¡]")
+_CLITIC = regex.compile(r"(?<=\w) (?=['’](?:s|re|ve|ll|d|m)\b|n['’]t\b)")
+_HAS_LETTER = regex.compile(r"[\p{L}\p{N}]")
+
+FULL_STOPS = (".", "。", "।")
+EXCLAMATIONS = ("!", "?", "！", "？")
+
+
+def words(text: str) -> list[str]:
+    """Words and punctuation marks, in order."""
+    joined = _CLITIC.sub("", unicodedata.normalize("NFC", text))  # pre-tokenised corpora write "dog 's"
+    return [word for word in _WORD.findall(joined) if not word.isspace()]
+
+
+def is_punctuation(word: str) -> bool:
+    return not _HAS_LETTER.search(word)
+
+
+def plain_words(text: str) -> list[str]:
+    """Lower-case words with no punctuation: what a metric compares."""
+    return [word.lower() for word in words(text) if not is_punctuation(word)]
+
+
+def sentences(text: str) -> list[list[str]]:
+    """The words of each sentence. A full stop is the boundary itself, so it is not among the words."""
+    found: list[list[str]] = [[]]
+    for word in words(text):
+        if word not in FULL_STOPS:
+            found[-1].append(word)
+        if word in FULL_STOPS or word in EXCLAMATIONS:
+            found.append([])
+    return [sentence for sentence in found if not all(map(is_punctuation, sentence))]
+
+
+def join(parts: Iterable[str]) -> str:
+    """Words back to text, with spaces where a writer would put them."""
+    text, previous, quoted = "", "", False
+    for word in parts:
+        closes = _CLOSING.fullmatch(word) or (word == '"' and quoted)
+        opened = _OPENING.fullmatch(previous) or (previous == '"' and quoted)
+        unspaced = _FULL_WIDTH.match(word) or _FULL_WIDTH.match(previous)
+        text += word if not text or closes or opened or unspaced else f" {word}"
+        previous, quoted = word, quoted != (word == '"')
+    return text

@@ -1,0 +1,1 @@
+"""XE and SCST, with no dependence on Ray."""
