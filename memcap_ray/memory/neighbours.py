@@ -55,6 +55,8 @@ class SimilarImage:
     captions: list[str]
     similarity: float
     """Cosine similarity of the whole-image vectors."""
+    pin: float | None = None
+    """For a correction: the similarity from which an image counts as a copy of this one."""
 
 
 class NeighbourSearch(Protocol):
