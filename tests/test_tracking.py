@@ -1,0 +1,130 @@
+import json
+import logging
+import pickle
+import socket
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from memcap_ray import tracking
+from memcap_ray.tracking import Tracker, tracking_uri
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("store") / "mlflow.db"
+
+
+@pytest.fixture
+def client(store, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{store}")
+    return tracking._import_mlflow().MlflowClient(f"sqlite:///{store}")
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    seen = []
+    monkeypatch.setattr(tracking.log, "warning", lambda text, *values: seen.append(text % values))
+    return seen
+
+
+def history(client, run_id, key):
+    return sorted((metric.step, metric.value) for metric in client.get_metric_history(run_id, key))
+
+
+def test_a_job_is_one_run_with_its_config_curves_and_files(client, store, tmp_path, monkeypatch, capfd, warnings):
+    monkeypatch.chdir(tmp_path)
+    report = tmp_path / "report.html"
+    report.write_text("<p>hello</p>")
+    with Tracker.start("train", {"train": {"epochs": 3}, "out": None}, tmp_path) as tracker:
+        tracker.metrics({"loss": 2.0, "recall@16": 0.5}, step=1)
+        tracker.metrics({"loss": 1.0}, step=2)
+        tracker.tags({"model": tmp_path / "model"})
+        tracker.table("samples", [{"id": "1", "caption": "一只狗"}])
+        tracker.artifact(report)
+        report.unlink()
+    run = client.get_run(tracker.run_id)
+    assert run.info.status == "FINISHED"
+    assert run.data.params == {"train.epochs": "3", "out": "None"}
+    assert run.data.metrics["recall_16"] == 0.5
+    assert run.data.tags["model"] == str(tmp_path / "model")
+    assert history(client, tracker.run_id, "loss") == [(1, 2.0), (2, 1.0)]
+    files = store.parent / "artifacts" / tracker.run_id / "artifacts"
+    assert (files / "report.html").read_text() == "<p>hello</p>"
+    assert json.loads((files / "samples.json").read_text()) == {"columns": ["id", "caption"], "data": [["1", "一只狗"]]}
+    assert (list(tmp_path.iterdir()), capfd.readouterr().out, warnings) == ([], "", [])
+    assert not logging.getLogger("memcap").disabled
+
+
+def test_an_error_fails_the_run_and_a_refused_record_blocks_nothing(client, tmp_path, warnings):
+    with pytest.raises(ZeroDivisionError), Tracker.start("train", {}, tmp_path) as tracker:
+        tracker.metrics({"../outside": 1})
+        tracker.metrics({"loss": 1})
+        raise ZeroDivisionError
+    run = client.get_run(tracker.run_id)
+    assert (run.info.status, run.data.metrics) == ("FAILED", {"loss": 1})
+    assert len(warnings) == 1 and "refused" in warnings[0]
+
+
+def test_another_process_logs_into_the_same_run_with_no_telemetry(client, tmp_path):
+    worker = (
+        "import pickle, sys\n"
+        "with pickle.load(sys.stdin.buffer) as tracker: tracker.metrics({'loss': 3}, 7)\n"
+        "from mlflow.telemetry import get_telemetry_client\n"
+        "assert get_telemetry_client() is None"
+    )
+    with Tracker.start("train", {}, tmp_path) as tracker:
+        copy = pickle.dumps(tracker)
+        done = subprocess.run(
+            [sys.executable, "-c", worker], input=copy, capture_output=True, env={"HOME": str(tmp_path)}, cwd=tmp_path
+        )
+        assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+        assert client.get_run(tracker.run_id).info.status == "RUNNING"
+    assert history(client, tracker.run_id, "loss") == [(7, 3)]
+
+
+def test_a_dead_server_warns_once_and_the_job_ends(tmp_path, monkeypatch, warnings):
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))  # ours, and never listening
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{dead.getsockname()[1]}")
+        with Tracker.start("train", {"seed": 1}, tmp_path) as tracker:
+            for step in range(3):
+                tracker.metrics({"loss": 1}, step)
+                assert not tracker.flush()
+            assert tracker.run_id is None
+    assert len(warnings) == 1 and "the job goes on" in warnings[0] and "secret" not in warnings[0]
+
+
+def test_what_was_logged_during_an_outage_arrives_after_it(client, store, tmp_path, warnings):
+    def rename(old, new):
+        with sqlite3.connect(store) as database:
+            database.execute(f"ALTER TABLE {old} RENAME TO {new}")
+        database.close()
+
+    rename("runs", "away")  # down from the start
+    with Tracker.start("train", {"seed": 1}, tmp_path) as tracker:
+        copy = pickle.loads(pickle.dumps(tracker))
+        tracker.metrics({"loss": 3}, 1)
+        assert not tracker.flush()
+        rename("away", "runs")
+        assert tracker.flush()
+        rename("metrics", "away")  # and again midway
+        tracker.metrics({"loss": 2}, 2)
+        assert not tracker.flush()
+        rename("away", "metrics")
+        with copy:
+            copy.metrics({"loss": 1}, 3)
+    assert history(client, tracker.run_id, "loss") == [(1, 3), (2, 2), (3, 1)]
+    assert client.get_run(tracker.run_id).data.params == {"seed": "1"}
+    assert len(warnings) == 1
+
+
+def test_the_store_is_the_users_own_and_always_absolute(tmp_path, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    assert tracking_uri() == f"sqlite:///{tmp_path}/memcap/mlflow.db"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///runs.db")
+    assert tracking_uri() == f"sqlite:///{Path.cwd()}/runs.db"
