@@ -1,0 +1,112 @@
+"""Generated scenes of coloured shapes: a dataset that needs no download, and whose contents are known exactly."""
+
+import io
+from collections.abc import Iterator
+from random import Random
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from memcap_ray.core.config import Section
+from memcap_ray.core.storage import Location, Where, digest
+from memcap_ray.data.dataset import Dataset, Example
+from memcap_ray.data.shapes import COLOURS, COMMON_SHAPES, PLACES, SHAPES, SIZES, SceneObject, draw_scene
+from memcap_ray.data.splits import SPLITS, hashed_split
+
+# A one-sentence caption is an opening, then a list with one clause for each object.
+_SENTENCES = (
+    ("", "a {size} {colour} {shape} {at} the {place}"),
+    ("there is ", "a {size} {colour} {shape} {at} the {place}"),
+    ("we see ", "a {size} {colour} {shape} {at} the {place}"),
+    ("", "the {place} has a {size} {colour} {shape}"),
+    ("", "{at} the {place} is a {size} {colour} {shape}"),
+)
+_PARAGRAPH_SENTENCES = (
+    "A {size} {colour} {shape} occupies the {place}.",
+    "The {place} has a {size} {colour} {shape}.",
+    "The {place} shows a {size} {colour} {shape}.",
+)
+
+
+class ScenesConfig(Section):
+    train: int = Field(600, ge=0, le=1_000_000)
+    val: int = Field(60, ge=0, le=1_000_000)
+    test: int = Field(60, ge=0, le=1_000_000)
+    seed: int = 0
+    min_objects: int = Field(1, ge=1, le=len(PLACES))
+    max_objects: int = Field(3, ge=1, le=len(PLACES))
+    style: Literal["sentence", "paragraph"] = "sentence"
+    """Several one-sentence captions for each image, or one paragraph with a sentence for each object."""
+    captions: int = Field(3, ge=1, le=len(_SENTENCES))
+    """How many captions an image has in the sentence style."""
+    shapes: tuple[str, ...] = Field(COMMON_SHAPES, min_length=1)
+    required_shape: str | None = None
+    """Every scene has at least one of these. It need not be among `shapes`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min_objects > self.max_objects:
+            raise ValueError(f"min_objects ({self.min_objects}) is more than max_objects ({self.max_objects})")
+        for shape in (*self.shapes, self.required_shape):
+            if shape is not None and shape not in SHAPES:
+                raise ValueError(f"there is no shape {shape!r}; the shapes are {', '.join(SHAPES)}")
+        return self
+
+
+def generate_scenes(config: ScenesConfig, out: Where, name: str = "scenes") -> Dataset:
+    """The same config gives the same dataset, and one split's count does not affect the other splits."""
+    # Each config draws into its own folder, so an interrupted run cannot spoil the dataset that it is replacing.
+    folder = Location(out) / f"images-{digest(config.model_dump_json())[:8]}"
+    return Dataset.write(out, name, (example for split in SPLITS for example in _examples(config, split, folder)))
+
+
+def _examples(config: ScenesConfig, split: str, folder: Location) -> Iterator[Example]:
+    random = Random(f"{config.seed} {split}")
+    used: set[tuple[SceneObject, ...]] = set()
+    for index in range(getattr(config, split)):
+        objects = _choose(config, split, used, random)
+        used.add(objects)
+        png = io.BytesIO()
+        draw_scene(objects, random).save(png, "PNG", compress_level=3)
+        file = folder / f"{split}-{index:05}.png"
+        file.write_bytes(png.getvalue())
+        truth = {"objects": [thing._asdict() for thing in objects]}
+        yield Example(file.name, str(file), digest(png.getvalue()), _describe(config, objects, random), split, truth)
+
+
+def _choose(
+    config: ScenesConfig, split: str, used: set[tuple[SceneObject, ...]], random: Random
+) -> tuple[SceneObject, ...]:
+    """A scene's contents decide its split, so no config or seed ever trains on a test scene."""
+    count = random.randint(config.min_objects, config.max_objects)
+    repeats = 0
+    while True:
+        shapes = random.choices(config.shapes, k=count)
+        if config.required_shape:
+            shapes[random.randrange(count)] = config.required_shape
+        cells = sorted(random.sample(range(len(PLACES)), count))
+        objects = tuple(
+            SceneObject(random.choice(list(SIZES)), random.choice(list(COLOURS)), shape, PLACES[cell])
+            for shape, cell in zip(shapes, cells, strict=True)
+        )
+        if hashed_split(" ".join(map(" ".join, objects))) == split:
+            # There are only a few hundred one-object scenes, so a large split has to draw some of them twice.
+            if objects not in used or repeats == 10:
+                return objects
+            repeats += 1
+
+
+def _describe(config: ScenesConfig, objects: tuple[SceneObject, ...], random: Random) -> list[str]:
+    if config.style == "paragraph":
+        return [" ".join(_fill(random.choice(_PARAGRAPH_SENTENCES), thing) for thing in objects)]
+    captions = []
+    for opening, clause in random.sample(_SENTENCES, config.captions):
+        *others, last = (_fill(clause, thing) for thing in objects)
+        listed = f"{', '.join(others)} and {last}" if others else last
+        captions.append(f"{opening}{listed}.".capitalize())
+    return captions
+
+
+def _fill(template: str, thing: SceneObject) -> str:
+    preposition = {"centre": "in", "left": "on", "right": "on"}.get(thing.place, "at")
+    return template.format(at=preposition, **thing._asdict())
