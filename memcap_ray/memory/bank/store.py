@@ -1,0 +1,135 @@
+"""Reading one whole version of a bank."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import Location, Where, digest
+from memcap_ray.memory.bank import commits
+from memcap_ray.memory.bank.manifest import MAX_SHARDS, BankManifest, Basis, SegmentRecord, version_file
+from memcap_ray.memory.bank.records import BankImage
+from memcap_ray.memory.bank.segments import FILES, Segment, Slice, bank_images, serial
+from memcap_ray.memory.settings import Mixing
+
+
+class Bank:
+    """The newest version, or a given one. It stays as it is, and readable, whatever writers do afterwards."""
+
+    def __init__(self, where: Where, version: int | None = None) -> None:
+        self.location = Location(where)
+        while True:
+            head = BankManifest.read(self.location)
+            try:
+                self._open(head, version)
+            except InputError:
+                if BankManifest.read(self.location).oldest == head.oldest:
+                    raise
+            # A compaction may have deleted files between our reading the manifest and mapping them.
+            if BankManifest.read(self.location).oldest == head.oldest:
+                return
+
+    def _open(self, head: BankManifest, version: int | None) -> None:
+        self.manifest = head
+        if version is not None and version != head.version:
+            if not head.oldest <= version <= head.version:
+                reason = ": compaction dropped it" if 0 < version < head.oldest else ""
+                raise InputError(
+                    f"the bank at {self.location} has no version {version}{reason}; "
+                    f"it has {head.oldest} to {head.version}"
+                )
+            past = BankManifest.read(self.location, version_file(version))
+            self.manifest = past.model_copy(update=head.model_dump(include={"oldest", "removed", "ledger"}))
+        self._transform = (self.location / self.manifest.transform).read_bytes()
+        self.segments = {one.name: Segment(self.location / "segments", one.name) for one in self.manifest.segments}
+        for segment in self.segments.values() if self.location.is_local else ():
+            for kind in FILES:
+                with suppress(InputError):  # whoever needs a missing file reports it, and `verify` lists them all
+                    segment.data(kind)
+
+    def __reduce__(self) -> tuple[type, tuple[Location, int]]:
+        return Bank, (self.location, self.version)
+
+    @classmethod
+    def create(
+        cls,
+        where: Where,
+        basis: Basis,
+        transform: bytes,
+        shards: int = 2,
+        mixing: Mixing = Mixing(),  # noqa: B008
+        exact: bool = False,
+    ) -> Self:
+        """An empty bank. `transform` is the key transform's bytes."""
+        location = Location(where)
+        check_shards(shards)
+        with commits.writing(location, new=True):
+            name = commits.write_transform(location, 1, transform)
+            manifest = BankManifest(**vars(basis), version=1, transform=name, shards=shards, mixing=mixing, exact=exact)
+            commits.publish(location, manifest, "create")
+            return cls(location)
+
+    @property
+    def version(self) -> int:
+        return self.manifest.version
+
+    def is_latest(self) -> bool:
+        """Costs one small read."""
+        return BankManifest.read(self.location).version == self.version
+
+    def latest(self) -> "Bank":
+        """This same object, unless there is a newer version."""
+        return self if self.is_latest() else Bank(self.location)
+
+    def transform_bytes(self) -> bytes:
+        if digest(self._transform) not in self.manifest.transform:
+            raise InputError(f"the bank is damaged: {self.location / self.manifest.transform} fails its checksum")
+        return self._transform
+
+    def check_model(self, fingerprint: str, where: Where) -> None:
+        """Keys mean nothing to any model but the one that made them."""
+        if fingerprint != self.manifest.model_fingerprint:
+            raise InputError(
+                f"the bank at {self.location} was built with another model ({self.manifest.model}, fingerprint "
+                f"{self.manifest.model_fingerprint[:12]}), not with {where} ({fingerprint[:12]}): use that model, or "
+                f"run `memcap memory rebuild {self.location} --model {where}`"
+            )
+
+    def dead(self, record: SegmentRecord) -> list[int]:
+        """The rows of a segment's image table that this version does not show."""
+        return sorted({*record.superseded, *self.manifest.removed.get(record.name, ())})
+
+    def live(self, record: SegmentRecord) -> Slice:
+        return Slice.of(self.segments[record.name], without=self.dead(record))
+
+    def images(self) -> Iterator[BankImage]:
+        """The live images, read one segment at a time."""
+        for record in self.manifest.segments:
+            yield from bank_images(self.live(record).images())
+
+    def image(self, source: str, image_id: str) -> BankImage | None:
+        for record, rows_I, _ in self.locate([serial(source, image_id)], ["id"]):
+            return next(bank_images(self.segments[record.name].images().take(rows_I)))
+        return None
+
+    def locate(
+        self, serials: Sequence[int], columns: Sequence[str]
+    ) -> Iterator[tuple[SegmentRecord, np.ndarray, pa.Table]]:
+        """The live images with these serials, a segment at a time: their rows, and those rows' columns."""
+        wanted = pa.array(serials, pa.int64())
+        shards = set(np.unique(wanted.to_numpy() % self.manifest.shards).tolist())
+        for record in self.manifest.segments:
+            if record.shard in shards:
+                live = self.live(record)
+                found = live.where(pc.is_in(pa.array(live.serials_I), wanted).to_numpy(zero_copy_only=False))
+                if len(found.rows_I):
+                    yield record, found.rows_I, found.images(columns)
+
+
+def check_shards(shards: int) -> None:
+    if not 1 <= shards <= MAX_SHARDS:
+        raise InputError(f"a bank has from 1 to {MAX_SHARDS} shards, not {shards}")
