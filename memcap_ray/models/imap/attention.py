@@ -1,0 +1,128 @@
+"""Key-value attention (Eq. 12 to 16), and the two simpler attentions that the paper compares it with.
+
+The visual and the language memory have separate weights. They are stacked, so that one operation serves both.
+Shapes: S memories (visual, then language), R rows, M regions, D slot width, A attention width, H hidden width.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from memcap_ray.models.imap.config import ImapConfig
+
+GATE_BIAS = -3.0
+"""Erase and add start nearly shut. Half open, they would wipe the regions from the keys within a sentence."""
+
+
+class Slots(NamedTuple):
+    keys: Tensor
+    """`keys_SRMD`. The attentions that never erase hold theirs already projected, as `keys_SRMA`."""
+    values_SRMD: Tensor
+    padding_RM1: Tensor
+    """Added to scores: 0 for a real region, and minus infinity for padding."""
+
+    def rows(self, rows: Tensor | slice) -> "Slots":
+        return Slots(self.keys[:, rows], self.values_SRMD[:, rows], self.padding_RM1[rows])
+
+
+class Attention(nn.Module):
+    """Additive attention that keeps no record of where it has looked: the paper's IAP."""
+
+    def __init__(self, config: ImapConfig) -> None:
+        super().__init__()
+        self.memories = 1 + config.language
+        self.key_SDA = self._weights(config.slot_width, config.attention_width)
+        self.query_SHA = self._weights(config.hidden_width, config.attention_width)
+        self.bias_S1A = nn.Parameter(torch.zeros(self.memories, 1, config.attention_width))
+        self.score_S1A = nn.Parameter(self._weights(config.attention_width, 1).detach().mT.contiguous())
+
+    def _weights(self, inputs: int, outputs: int) -> nn.Parameter:
+        return nn.Parameter(torch.randn(self.memories, inputs, outputs) * inputs**-0.5)
+
+    def start(self, values_SRMD: Tensor, mask_RM: Tensor) -> Slots:
+        padding_RM1 = values_SRMD.new_zeros(mask_RM.shape).masked_fill(~mask_RM, -torch.inf)[..., None]
+        return Slots(self._first_keys(values_SRMD), values_SRMD, padding_RM1)
+
+    def _first_keys(self, values_SRMD: Tensor) -> Tensor:
+        return self._project(values_SRMD).to(values_SRMD.dtype)
+
+    def _project(self, keys_SRMD: Tensor) -> Tensor:
+        return torch.bmm(keys_SRMD.flatten(1, 2), self.key_SDA).view(*keys_SRMD.shape[:3], -1)
+
+    def projected_keys(self, slots: Slots) -> Tensor:
+        """`projected_SRMA`: the keys' share of g's first layer, which Eq. 12 and Eq. 15 have in common."""
+        return slots.keys
+
+    def _scores(self, slots: Slots, projected_SRMA: Tensor, query_SRH: Tensor) -> Tensor:
+        """g of Eq. 12 and 15, as `scores_SRM1`."""
+        query_SRA = torch.baddbmm(self.bias_S1A, query_SRH, self.query_SHA)
+        hidden_SRMA = (projected_SRMA + query_SRA.unsqueeze(2)).tanh_()
+        scores = torch.bmm(self.score_S1A, hidden_SRMA.flatten(1, 2).mT)
+        return scores.view(*hidden_SRMA.shape[:3], 1) + slots.padding_RM1
+
+    def read(self, slots: Slots, projected_SRMA: Tensor, query_RH: Tensor) -> tuple[Tensor, Tensor]:
+        """The context of each memory, `context_SRD`, and the weights that made it, `alpha_SRM1`."""
+        scores_SRM1 = self._scores(slots, projected_SRMA, query_RH.expand(self.memories, -1, -1))
+        # Eq. 12. Adding the visual scores to the language ones gives the renormalised product of the two attentions.
+        alpha_SRM1 = scores_SRM1.cumsum(0).softmax(2)
+        return (alpha_SRM1 * slots.values_SRMD).sum(2), alpha_SRM1  # Eq. 13
+
+    def write(
+        self, slots: Slots, projected_SRMA: Tensor, alpha_SRM1: Tensor, h_RH: Tensor, live_R1: Tensor | None
+    ) -> Slots:
+        """Record one attention step in the rows that have not halted; None means that none has."""
+        return slots
+
+
+class CoverageAttention(Attention):
+    """The paper's ICAP: g also reads the attention that each region has had so far (Tu et al. 2016)."""
+
+    def __init__(self, config: ImapConfig) -> None:
+        super().__init__(config)
+        # Zero at first: coverage grows with every word, and would saturate g's tanh.
+        self.coverage_S11A = nn.Parameter(torch.zeros(self.memories, 1, 1, config.attention_width))
+
+    def write(
+        self, slots: Slots, projected_SRMA: Tensor, alpha_SRM1: Tensor, h_RH: Tensor, live_R1: Tensor | None
+    ) -> Slots:
+        if live_R1 is not None:
+            alpha_SRM1 = alpha_SRM1 * live_R1.unsqueeze(2)
+        # g's first layer is linear in the coverage, so the running sum can live in the projected keys.
+        return slots._replace(keys=torch.addcmul(slots.keys, alpha_SRM1, self.coverage_S11A))
+
+
+class KeyValueAttention(Attention):
+    """The paper's IMAP: the decoder rewrites the keys after every read, and the values stay as they are."""
+
+    def __init__(self, config: ImapConfig) -> None:
+        super().__init__(config)
+        # W_e and W_a side by side.
+        self.gates_SHG = self._weights(config.hidden_width, 2 * config.slot_width)
+        self.gates_bias_S1G = nn.Parameter(torch.full((self.memories, 1, 2 * config.slot_width), GATE_BIAS))
+
+    def _first_keys(self, values_SRMD: Tensor) -> Tensor:
+        return values_SRMD
+
+    def projected_keys(self, slots: Slots) -> Tensor:
+        return self._project(slots.keys)
+
+    def write(
+        self, slots: Slots, projected_SRMA: Tensor, alpha_SRM1: Tensor, h_RH: Tensor, live_R1: Tensor | None
+    ) -> Slots:
+        h_SRH = h_RH.expand(self.memories, -1, -1)
+        omega_SRM1 = self._scores(slots, projected_SRMA, h_SRH).softmax(2)  # Eq. 15
+        if live_R1 is not None:
+            omega_SRM1 = omega_SRM1 * live_R1.unsqueeze(2)
+        gates_SRG = torch.baddbmm(self.gates_bias_S1G, h_SRH, self.gates_SHG).sigmoid()
+        erase_SR1D, add_SR1D = gates_SRG.unsqueeze(2).chunk(2, 3)
+        # Eq. 14 (erase) and Eq. 16 (add): K (1 - omega F) + omega F~ = K + omega (F~ - K F)
+        change_SRMD = add_SR1D - slots.keys * erase_SR1D
+        return slots._replace(keys=slots.keys + omega_SRM1 * change_SRMD)
+
+
+ATTENTIONS: dict[str, type[Attention]] = {
+    "key_value": KeyValueAttention,
+    "plain": Attention,
+    "coverage": CoverageAttention,
+}

@@ -1,0 +1,119 @@
+"""The word LSTMs, and the adaptive number of attention steps that they take for each word (Eq. 2 to 8, and 11).
+
+Shapes: R rows, K attention steps, S memories, M regions, H hidden width, G = 4 H gates, E embedding, U topic.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
+
+from memcap_ray.models.imap.attention import ATTENTIONS, Slots
+from memcap_ray.models.imap.cell import Cell, Hidden
+from memcap_ray.models.imap.config import ImapConfig
+
+
+class WordState(NamedTuple):
+    first: Hidden
+    second: Hidden
+    query: Hidden
+    """Stays zero in the variants that have no query LSTM."""
+    slots: Slots
+
+    def rows(self, rows: Tensor | slice) -> "WordState":
+        return WordState(self.first.rows(rows), self.second.rows(rows), self.query.rows(rows), self.slots.rows(rows))
+
+    def new_sentence(self, chosen_R1: Tensor) -> "WordState":
+        """The chosen rows' LSTMs start afresh. Their keys carry on: that is how a paragraph avoids repeating."""
+        first, second, query = (Hidden(*(part.masked_fill(chosen_R1, 0) for part in lstm)) for lstm in self[:3])
+        return WordState(first, second, query, self.slots)
+
+
+class Word(NamedTuple):
+    state: WordState
+    """`state.second.h_RH` is Eq. 7's average, from which the word is predicted."""
+    halt_KR1: Tensor
+    """The logits of Eq. 5. After a row has halted they are infinite, which costs no time in Eq. 17."""
+    beta_KR1: Tensor
+    alphas_SRM1: list[Tensor]
+
+    def attention_RM(self) -> Tensor:
+        visual_KRM = torch.stack(self.alphas_SRM1)[:, 0, :, :, 0]
+        return (self.beta_KR1 * visual_KRM).sum(0)
+
+    def time(self) -> Tensor:
+        """Eq. 17's n (1 - a), summed over the attention steps and the rows."""
+        steps_K = torch.arange(1, len(self.halt_KR1) + 1, device=self.halt_KR1.device)
+        return (steps_K[:, None, None] * (-self.halt_KR1).sigmoid()).sum()
+
+
+class WordLSTMs(nn.Module):
+    def __init__(self, config: ImapConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.hidden_width
+        self.attention = ATTENTIONS[config.attention](config)
+        self.first = Cell(width, width)
+        self.first_from_topic = nn.Linear(config.topic_width, 4 * width, bias=False)
+        self.second = Cell(self.attention.memories * config.slot_width + width, width)
+        self.second_bias_G = nn.Parameter(torch.zeros(4 * width))
+        # The query LSTM is part of the key-value module; without that, the first LSTM asks, as in Top-Down attention.
+        self.query = Cell(width, width) if config.attention == "key_value" else None
+        self.from_word = nn.Linear(config.embedding_width, (8 if self.query else 4) * width)
+        self.confidence = nn.Sequential(
+            nn.Linear(width, config.attention_width), nn.ReLU(), nn.Linear(config.attention_width, 1)
+        )
+
+    def start(self, values_SRMD: Tensor, mask_RM: Tensor) -> WordState:
+        zeros_RH = values_SRMD.new_zeros(len(mask_RM), self.config.hidden_width)
+        blank = Hidden(zeros_RH, zeros_RH)
+        return WordState(blank, blank, blank, self.attention.start(values_SRMD, mask_RM))
+
+    def constants(self, embedding_RE: Tensor, topic_RG: Tensor) -> tuple[Tensor, Tensor]:
+        """What the previous word and the topic add to the gates of the first LSTM and of the query LSTM."""
+        first_RG, query_RG = self.from_word(embedding_RE).tensor_split([topic_RG.shape[1]], 1)
+        return first_RG + topic_RG, query_RG
+
+    def forward(self, state: WordState, first_RG: Tensor, query_RG: Tensor) -> Word:
+        """All the attention steps of one word, given its `constants`."""
+        first, second, query, slots = state
+        seconds, halts, log_betas, alphas = [], [], [], []
+        live_R1: Tensor | None = None  # None until a row halts, which spares the usual case all the masking
+        log_rest_R1: Tensor | float = 0.0  # the logarithm of Eq. 6's product
+
+        for steps in range(1, self.config.max_attention_steps + 1):
+            first = _unless_halted(self.first(first_RG, first, second.h_RH), first, live_R1)  # Eq. 2 and 3
+            if self.query:
+                query = _unless_halted(self.query(query_RG, query, first.h_RH), query, live_R1)  # Eq. 11
+            projected_SRMA = self.attention.projected_keys(slots)
+            context_SRD, alpha_SRM1 = self.attention.read(slots, projected_SRMA, (query if self.query else first).h_RH)
+            # Eq. 4. A halted row runs on here, but with a beta of zero.
+            second = self.second(self.second_bias_G, second, *context_SRD.unbind(), first.h_RH)
+            slots = self.attention.write(slots, projected_SRMA, alpha_SRM1, second.h_RH, live_R1)
+
+            halt_R1 = self.confidence(second.h_RH).to(second.c_RH.dtype)  # Eq. 5
+            log_rest_R1 = logsigmoid(-halt_R1) + log_rest_R1
+            log_beta_R1 = halt_R1 + log_rest_R1  # Eq. 8, since log a = logit + log (1 - a)
+            if live_R1 is not None:
+                halt_R1, log_beta_R1 = halt_R1.where(live_R1, torch.inf), log_beta_R1.where(live_R1, -torch.inf)
+            seconds.append(second)
+            halts.append(halt_R1)
+            log_betas.append(log_beta_R1)
+            alphas.append(alpha_SRM1)
+
+            if steps < self.config.max_attention_steps:
+                going_R1 = log_rest_R1 >= math.log(self.config.epsilon)  # Eq. 6
+                going = int(going_R1.sum())
+                if not going:
+                    break
+                live_R1 = going_R1 if going < len(going_R1) else None
+
+        beta_KR1 = torch.stack(log_betas).softmax(0)  # normalised: Eq. 8 alone does not sum to 1
+        second = Hidden(*((beta_KR1 * torch.stack(parts)).sum(0) for parts in zip(*seconds, strict=True)))  # Eq. 7
+        return Word(WordState(first, second, query, slots), torch.stack(halts), beta_KR1, alphas)
+
+
+def _unless_halted(new: Hidden, old: Hidden, live_R1: Tensor | None) -> Hidden:
+    return new if live_R1 is None else new.where(live_R1, old)
