@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -21,6 +23,18 @@ def load_image(source: ImageInput, name: str | None = None) -> Image.Image:
         return _as_seen(source)
     data = source if isinstance(source, bytes) else Location(source).read_bytes()
     name = name or ("the image" if isinstance(source, bytes) else str(source))
+    with _opened(data, name) as image:
+        return _as_seen(image)
+
+
+def check_image(data: bytes, name: str) -> None:
+    """Refuse what the header alone shows `load_image` would refuse. Damage further into the file passes."""
+    with _opened(data, name):
+        pass
+
+
+@contextmanager
+def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
     if not data:
         raise InputError(f"cannot read {name}: the file is empty")
     too_large = InputError(f"cannot read {name}: it has more than {MAX_PIXELS:,} pixels")
@@ -29,7 +43,7 @@ def load_image(source: ImageInput, name: str | None = None) -> Image.Image:
             image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise too_large
-        return _as_seen(image)
+        yield image
     except Image.DecompressionBombError:
         raise too_large from None
     except Image.UnidentifiedImageError:
