@@ -8,12 +8,17 @@ from memcap_ray.core.manifest import Manifest
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 
 MAX_SHARDS = 4096
+INDEX_FROM = 16_384
+"""Below this many keys, exact search is about as quick as an index."""
 
 
 class Counts(BaseModel):
     images: int = 0
     entries: int = 0
     corrections: int = 0
+
+    def is_large(self) -> bool:
+        return self.entries >= INDEX_FROM
 
 
 class SegmentRecord(BaseModel):
@@ -25,6 +30,9 @@ class SegmentRecord(BaseModel):
     checksums: dict[str, str]
     superseded: list[int] = []
     """The rows of its image table that a later segment replaces in this version."""
+
+    def dead(self, removed: dict[str, list[int]]) -> list[int]:
+        return sorted({*self.superseded, *removed.get(self.name, ())})
 
 
 class Basis(BaseModel):
@@ -68,6 +76,9 @@ class BankManifest(Basis, Manifest):
     """The image rows, by segment, that have been removed and not yet compacted away."""
     ledger: str | None = None
     """The file of digests by which a routine add recognises a removed image."""
+
+    def is_indexed(self, record: SegmentRecord) -> bool:
+        return not self.exact and record.stored.is_large()
 
 
 def version_file(version: int) -> str:

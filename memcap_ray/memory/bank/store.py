@@ -99,9 +99,14 @@ class Bank:
                 f"run `memcap memory rebuild {self.location} --model {where}`"
             )
 
+    def shares_keys_with(self, other: "Bank") -> bool:
+        """Whether a key made for the other version means the same in this one."""
+        same_model = self.manifest.model_fingerprint == other.manifest.model_fingerprint
+        return same_model and self._transform == other._transform
+
     def dead(self, record: SegmentRecord) -> list[int]:
         """The rows of a segment's image table that this version does not show."""
-        return sorted({*record.superseded, *self.manifest.removed.get(record.name, ())})
+        return record.dead(self.manifest.removed)
 
     def live(self, record: SegmentRecord) -> Slice:
         return Slice.of(self.segments[record.name], without=self.dead(record))

@@ -1,0 +1,144 @@
+"""Adding images to a bank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from memcap_ray.core.batches import batched
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import Where
+from memcap_ray.memory.bank import merging
+from memcap_ray.memory.bank.drafts import Draft, editing
+from memcap_ray.memory.bank.ledger import Ledger
+from memcap_ray.memory.bank.manifest import SegmentRecord
+from memcap_ray.memory.bank.records import Entries
+from memcap_ray.memory.bank.segments import Segment, Slice, Unsaved, serial
+from memcap_ray.memory.bank.store import Bank
+
+Verdict = Literal["added", "replaced", "restored", "unchanged", "skipped"]
+STORED: tuple[Verdict, ...] = ("added", "replaced", "restored")
+
+
+@dataclass(frozen=True)
+class Added:
+    """How many images met each fate."""
+
+    version: int
+    added: int = 0
+    replaced: int = 0
+    restored: int = 0
+    """Removed earlier, and now put back on purpose."""
+    unchanged: int = 0
+    skipped: int = 0
+    """Removed earlier, and so left out."""
+
+
+class Candidate(NamedTuple):
+    """As much of an image as says whether the bank needs it."""
+
+    source: str
+    id: str
+    hash: str
+    captions: list[str]
+    pin: float | None = None
+
+
+def triage(bank: Bank, candidates: Sequence[Candidate], replace: bool = False) -> list[Verdict]:
+    """What adding each would do. A job asks first, so that the model sees only the images that will be stored."""
+    serials = [serial(one.source, one.id) for one in candidates]
+    held = {
+        (row["source"], row["id"]): Candidate(**row)
+        for _, _, table in bank.locate(serials, Candidate._fields)
+        for row in table.to_pylist()
+    }
+    ledger = Ledger.read(bank)
+
+    def verdict(one: Candidate) -> Verdict:
+        old = held.get((one.source, one.id))
+        if old == one:
+            return "unchanged"
+        if old and old.hash != one.hash and not replace:
+            raise InputError(
+                f"the bank already has an image {one.id!r} from {one.source!r}, with other pixels: "
+                "use --replace to put the new one in its place"
+            )
+        if old:
+            return "replaced"
+        if ledger.bars(one.source, one.id, one.hash):
+            return "restored" if replace or one.pin is not None else "skipped"
+        return "added"
+
+    return [verdict(one) for one in candidates]
+
+
+def add(where: Where | Bank, entries: Entries, replace: bool = False) -> Added:
+    """Give a `Bank`, the one whose transform made the keys, to be refused if it has been rebuilt meanwhile."""
+    return add_segments(where, [Unsaved(entries)], replace)
+
+
+def add_segments(
+    where: Where | Bank, parts: Sequence[Segment], replace: bool = False, run: merging.RunMerges = merging.run_here
+) -> Added:
+    """Add the images of all the parts as one version, or none if the bank has them all."""
+    with editing(where) as (bank, draft):
+        if isinstance(where, Bank) and not bank.shares_keys_with(where):
+            raise InputError(f"the bank at {bank.location} was rebuilt while these keys were made: add them again")
+        new, verdicts = [], []
+        # Many parts are judged at once, since each judgement reads the bank's table of identities.
+        for group in batched(parts, 256):
+            rows = [row for part in group for row in part.images(Candidate._fields).to_pylist()]
+            found = triage(bank, [Candidate(**row) for row in rows], replace)
+            stored = (verdict in STORED for verdict in found)
+            new += [whole.where(np.fromiter(stored, bool, len(whole.rows_I))) for whole in map(Slice.of, group)]
+            verdicts += found
+        tally = {verdict: verdicts.count(verdict) for verdict in set(verdicts)}
+        if not (new := [part for part in new if len(part.rows_I)]):
+            return Added(bank.version, **tally)
+
+        admit(draft, new)
+        serials_I = np.concatenate([part.serials_I for part in new])
+        records = {record.name: record for record in draft.manifest.segments}
+        for record, rows_I, _ in bank.locate(serials_I.tolist(), ["id"]):
+            records[record.name].superseded = sorted([*record.superseded, *rows_I.tolist()])
+        draft.rewrite(_joining(draft, new), new, run)
+        summary = ", ".join(f"{tally[verdict]} {verdict}" for verdict in STORED if verdict in tally)
+        kind = "correct" if merging.count(new).corrections else "add"
+        return Added(draft.publish(f"{kind}: {summary}").version, **tally)
+
+
+def admit(draft: Draft, new: Sequence[Slice]) -> None:
+    """Refuse entries that do not fit the bank or one another."""
+    manifest, seen = draft.manifest, set()
+    for part in new:
+        table = part.images(["source", "id", "vector"]).to_pylist()
+        if (width := part.segment.keys().shape[1]) != manifest.key_width:
+            raise InputError(f"the bank's keys are {manifest.key_width} wide, and these are {width}")
+        for row, number, size in zip(table, part.serials_I.tolist(), part.sizes_I, strict=True):
+            image, width = f"image {row['id']!r} from {row['source']!r}", len(row["vector"]) // 2
+            manifest.image_width = manifest.image_width or width
+            if width != manifest.image_width:
+                raise InputError(f"the bank's image vectors are {manifest.image_width} wide, and {image} has {width}")
+            if number in seen:
+                raise InputError(f"{image} is given twice")
+            if not size:
+                raise InputError(f"{image} has no caption, so the bank has nothing to keep of it")
+            seen.add(number)
+
+
+def _joining(draft: Draft, new: Sequence[Slice]) -> list[SegmentRecord]:
+    """The segments to merge with the new entries: those that they outgrow, and those that are half dead."""
+    shards = draft.manifest.shards
+    added_S = np.sum([np.bincount(part.serials_I % shards, part.sizes_I, shards) for part in new], axis=0)
+    joining = []
+    for shard in np.flatnonzero(added_S).tolist():
+        records = [record for record in draft.manifest.segments if record.shard == shard]
+        sizes = [draft.live_counts(record).entries for record in records]
+        outgrown = merging.outgrown(sizes, int(added_S[shard]))
+        joining += [
+            record
+            for place, record in enumerate(records)
+            if place in outgrown or 2 * sizes[place] <= record.stored.entries
+        ]
+    return joining

@@ -1,0 +1,134 @@
+"""Removing images from every version of a bank, and the receipt that says what that leaves."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import Location, Where
+from memcap_ray.memory.bank.drafts import Draft, editing
+from memcap_ray.memory.bank.ledger import Ledger
+from memcap_ray.memory.bank.segments import IMAGES
+from memcap_ray.memory.bank.store import Bank
+
+_COLUMNS = ["source", "id", "hash", "location", "dataset", "pin"]
+
+
+class NotInBank(InputError):
+    """No version of the bank holds the image."""
+
+
+@dataclass(frozen=True)
+class RemovedImage:
+    source: str
+    id: str
+    hash: str
+    trained_on: bool | None
+    """Whether the model's weights were trained on it; None when that is not known."""
+    copies: list[str]
+    """What still exists outside the bank: the image file, its dataset, and the dataset's features."""
+    twins: list[str]
+    """The ids under which the bank still holds the same pixels."""
+
+
+@dataclass(frozen=True)
+class Receipt:
+    version: int
+    images: list[RemovedImage]
+
+
+def remove(
+    where: Where | Bank,
+    ids: Sequence[str] = (),
+    hashes: Sequence[str] = (),
+    source: str | None = None,
+    trained_on: Callable[[Sequence[str]], Sequence[bool | None]] | None = None,
+) -> Receipt:
+    """Hide the images with these ids, and all with these content hashes, or nothing if one is not in the bank.
+
+    `source` says whose ids these are, should two sources share one. `trained_on` is the model's method of that name.
+    """
+    if not ids and not hashes:
+        raise InputError("say what to remove: an image's id, or its file with --image")
+    with editing(where) as (bank, draft):
+        wanted_ids, wanted_hashes = set(ids), set(hashes)
+        rows = [
+            row
+            for row in _stored_rows(draft, ids, hashes)
+            if row["hash"] in wanted_hashes or source in (None, row["source"])
+        ]
+        named = [row for row in rows if row["id"] in wanted_ids and source in (None, row["source"])]
+        _check_found(bank, ids, named, wanted_hashes - {row["hash"] for row in rows})
+
+        ledger = Ledger.read(bank)
+        for row in named:
+            ledger.bar_identity(row["source"], row["id"])
+        for row in rows:
+            draft.manifest.removed.setdefault(row["segment"], []).append(row["row"])
+            # Withdrawing a correction says nothing against the picture itself.
+            if row["pin"] is None or row["hash"] in wanted_hashes:
+                ledger.bar_content(row["hash"])
+        ledger.write(draft)
+
+        copies: dict[tuple[str, str, str], set[str]] = {}
+        for row in rows:
+            copies.setdefault((row["source"], row["id"], row["hash"]), set()).update(_copies(row))
+        gone = [content_hash for *_, content_hash in copies]
+        trained = trained_on(gone) if trained_on else [None] * len(gone)
+        twins = _twins(draft, gone)
+        images = [
+            RemovedImage(*key, seen, sorted(filter(_may_exist, copies[key])), twins.get(key[2], []))
+            for key, seen in zip(copies, trained, strict=True)
+        ]
+        return Receipt(draft.publish(f"remove: {len(images)} removed").version, images)
+
+
+def _stored_rows(draft: Draft, ids: Sequence[str], hashes: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Every copy not yet removed, in the segments of every version: a rollback may return to any of them."""
+    wanted = pc.field("id").isin(pa.array(ids, pa.string())) | pc.field("hash").isin(pa.array(hashes, pa.string()))
+    for file in sorted((draft.location / "segments").path.glob(f"*.{IMAGES}")):
+        name = file.name.partition(".")[0]
+        table = draft.segment(name).images(_COLUMNS)
+        removed = set(draft.manifest.removed.get(name, ()))
+        for row in table.append_column("row", pa.array(range(len(table)))).filter(wanted).to_pylist():
+            if row["row"] not in removed:
+                yield {**row, "segment": name}
+
+
+def _check_found(bank: Bank, ids: Sequence[str], named: list[dict[str, Any]], unknown_hashes: set[str]) -> None:
+    sources: dict[str, set[str]] = {image_id: set() for image_id in ids}
+    for row in named:
+        sources[row["id"]].add(row["source"])
+    for image_id, found in sources.items():
+        if not found:
+            raise NotInBank(f"the bank at {bank.location} has no image with id {image_id!r}; nothing was removed")
+        if len(found) > 1:
+            raise InputError(f"id {image_id!r} is used by {' and '.join(sorted(found))}: choose one with --source")
+    if unknown_hashes:
+        raise NotInBank(
+            f"the bank at {bank.location} has no image with exactly that file's bytes (hash {min(unknown_hashes)}); "
+            "nothing was removed. A resized or re-saved copy does not match: give the image's id"
+        )
+
+
+def _copies(row: dict[str, Any]) -> list[str]:
+    return [
+        place for place in (row["location"], row["dataset"], row["dataset"] and f"{row['dataset']}/features") if place
+    ]
+
+
+def _may_exist(place: str) -> bool:
+    """Object storage is not asked: a removal must not wait for it, or fail with it."""
+    return not Location(place).is_local or Location(place).exists()
+
+
+def _twins(draft: Draft, hashes: Sequence[str]) -> dict[str, list[str]]:
+    twins: dict[str, list[str]] = {}
+    for record in draft.manifest.segments:
+        table = draft.live(record).images(["hash", "id"])
+        for row in table.filter(pc.field("hash").isin(hashes)).to_pylist():
+            twins.setdefault(row["hash"], []).append(row["id"])
+    return twins

@@ -1,0 +1,126 @@
+"""Nearest keys within one block of a shard: exactly through BLAS, or by inverted lists and a re-rank.
+
+Both return candidates that include the k nearest found, in no order, with -1 at an infinite distance as padding. A
+distance is computed from the stored key and the query alone, so it does not depend on how the bank is laid out.
+
+Shapes: N keys, Q queries, C candidates, D key width, P (query, key) pairs.
+"""
+
+import math
+from typing import Any, Self
+
+import faiss
+import numpy as np
+
+_SCORES_AT_ONCE = 1 << 23
+_KEYS_AT_ONCE = 16_384
+
+
+class Exact:
+    def __init__(self, keys_ND: np.ndarray) -> None:
+        self.keys_ND = np.ascontiguousarray(keys_ND, np.float32)
+        self.norms_N = np.einsum("nd,nd->n", self.keys_ND, self.keys_ND)
+        self.longest = self.norms_N.max(initial=0)
+
+    def admit(self, live_N: np.ndarray) -> np.ndarray:
+        """What `search` takes in order to see these keys only."""
+        return np.where(live_N, self.norms_N, np.float32(np.inf))
+
+    def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        """The candidates include every key that ties with the k-th."""
+        norms_N = self.norms_N if admitted is None else admitted
+        count = len(norms_N)
+        step, last = max(1, _SCORES_AT_ONCE // count), min(k, count) - 1
+        # BLAS rounds differently for different shapes, so it only shortlists, with a margin for its error.
+        margins_Q = 1e-5 * (np.einsum("qd,qd->q", queries_QD, queries_QD) + self.longest)
+        shortlist = [np.empty(0, np.int64)]
+        for start in range(0, len(queries_QD), step):
+            scores_QN = (-2 * queries_QD[start : start + step]) @ self.keys_ND.T
+            scores_QN += norms_N
+            limits_Q = np.partition(scores_QN, last, axis=1)[:, last] + margins_Q[start : start + step]
+            limits_Q = np.minimum(limits_Q, np.finfo(np.float32).max)
+            shortlist.append(np.flatnonzero(scores_QN <= limits_Q[:, None]) + start * count)
+        query_P, key_P = np.divmod(np.concatenate(shortlist), count)
+        distances_P = np.empty(len(key_P), np.float32)
+        pointers = map(faiss.swig_ptr, (queries_QD, query_P, self.keys_ND, key_P, distances_P))
+        faiss.pairwise_indexed_L2sqr(self.keys_ND.shape[1], len(key_P), *pointers)
+
+        found_Q = np.bincount(query_P, minlength=len(queries_QD))
+        filled_QC = np.arange(found_Q.max(initial=0)) < found_Q[:, None]
+        distances_QC, rows_QC = np.full(filled_QC.shape, np.inf, np.float32), np.full(filled_QC.shape, -1)
+        distances_QC[filled_QC], rows_QC[filled_QC] = distances_P, key_P
+        return distances_QC, rows_QC
+
+
+class Approximate:
+    """Inverted lists of 4-bit product codes shortlist; the fp16 keys, which stay on disk, then rank the shortlist."""
+
+    PROBES = 8
+    SHORTLIST = 3
+    CODE_BYTES = 64
+
+    def __init__(self, codes: faiss.Index, keys_ND: np.ndarray) -> None:
+        self.codes, self.keys_ND = codes, keys_ND
+        self.lists = faiss.extract_index_ivf(codes).nlist
+        self.stored = _view(keys_ND)
+
+    @classmethod
+    def build(cls, keys_ND: np.ndarray) -> Self:
+        count, width = keys_ND.shape
+        lists = max(1, min(round(1.5 * math.sqrt(count)), count // 32))
+        parts = min(2 * cls.CODE_BYTES, math.ceil(width / 4) * 2)
+        padded = math.ceil(width / parts) * parts
+        inverted = faiss.index_factory(padded, f"IVF{lists},PQ{parts}x4fsr")
+        inverted.cp.niter = inverted.pq.cp.niter = 5
+        inverted.cp.min_points_per_centroid = inverted.pq.cp.min_points_per_centroid = 1
+        codes = faiss.IndexPreTransform(faiss.RemapDimensionsTransform(width, padded, True), inverted)
+        stored = _view(keys_ND)
+        sample = np.random.default_rng(0).choice(count, min(count, 32 * lists), replace=False)
+        codes.train(stored.reconstruct_batch(np.sort(sample)))
+        for start in range(0, count, _KEYS_AT_ONCE):
+            codes.add(stored.reconstruct_n(start, min(_KEYS_AT_ONCE, count - start)))
+        return cls(codes, keys_ND)
+
+    def to_bytes(self) -> bytes:
+        return faiss.serialize_index(self.codes).tobytes()
+
+    @classmethod
+    def from_bytes(cls, data: bytes | memoryview, keys_ND: np.ndarray) -> Self | None:
+        """None when this FAISS cannot read it, or it was made for other keys."""
+        try:
+            codes = faiss.deserialize_index(np.frombuffer(data, np.uint8))
+        except RuntimeError:
+            return None
+        return cls(codes, keys_ND) if (codes.ntotal, codes.d) == keys_ND.shape else None
+
+    def admit(self, live_N: np.ndarray) -> faiss.IDSelector:
+        """What `search` takes in order to see these keys only."""
+        return faiss.IDSelectorBitmap(np.packbits(live_N, bitorder="little"))
+
+    def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        wanted, probes = max(self.SHORTLIST * k, 64), self.PROBES
+        rows_QC = self._shortlist(queries_QD, wanted, probes, admitted)
+        # The nearest lists may be short, or mostly removed: look further until k live keys are found.
+        while probes < self.lists and len(short := np.flatnonzero((rows_QC >= 0).sum(1) < k)):
+            probes *= 4
+            rows_QC[short] = self._shortlist(queries_QD[short], wanted, probes, admitted)
+        distances_QK, rows_QK = np.empty((len(rows_QC), k), np.float32), np.empty((len(rows_QC), k), np.int64)
+        given, found = map(faiss.swig_ptr, (queries_QD, rows_QC)), map(faiss.swig_ptr, (distances_QK, rows_QK))
+        self.stored.search_subset(len(rows_QC), next(given), wanted, next(given), k, *found)
+        return np.where(rows_QK >= 0, distances_QK, np.float32(np.inf)), rows_QK
+
+    def _shortlist(self, queries_QD: np.ndarray, wanted: int, probes: int, admitted: Any) -> np.ndarray:
+        settings = faiss.SearchParametersIVF(nprobe=min(probes, self.lists), sel=admitted)
+        return self.codes.search(queries_QD, wanted, params=settings)[1]
+
+
+def _view(keys_ND: np.ndarray) -> faiss.Index:
+    """An index over fp16 keys that does not copy them. FAISS reads fp16 many times faster than numpy does."""
+    index = faiss.IndexScalarQuantizer(keys_ND.shape[1], faiss.ScalarQuantizer.QT_fp16)
+    raw = keys_ND.view(np.uint8)
+    index.codes.is_owned = False
+    index.codes.view_data = index.codes.c_ptr = faiss.swig_ptr(raw)
+    index.codes.view_size = index.codes.c_size = raw.size
+    index.ntotal = len(keys_ND)
+    index.referenced_objects = [raw]
+    return index
