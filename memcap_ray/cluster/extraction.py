@@ -1,0 +1,67 @@
+"""Feature extraction on Ray Data. A rerun does only what is missing."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from memcap_ray.cluster.pool import run_on_pool
+from memcap_ray.cluster.runtime import cluster
+from memcap_ray.core.batches import batched
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import Progress, log
+from memcap_ray.data.dataset import Dataset, Example
+from memcap_ray.encoders.config import EncoderConfig, load_encoder
+from memcap_ray.encoders.examples import encode_examples
+from memcap_ray.encoders.known import load_known_encoder
+from memcap_ray.encoders.store import FeatureStore
+
+FILE_IMAGES = (128, 1024)
+"""The least and most images in a file. An interruption loses the files under way; a large set wants few files."""
+
+
+def extract(
+    dataset: Dataset,
+    config: EncoderConfig,
+    fingerprint: str | None = None,
+    examples: Iterable[Example] | None = None,
+) -> FeatureStore:
+    """Store the features of `examples`, by default the whole dataset. Starts no cluster when none is missing.
+
+    `fingerprint` is that of the encoder a model was trained with. Given it, the encoder is loaded only if needed.
+    """
+    store = FeatureStore(dataset, fingerprint or load_encoder(config).fingerprint)
+    wanted = dataset.examples() if examples is None else examples
+    missing = {example.hash: example for example in wanted if example.hash not in store.addresses}
+    if not missing:
+        return store
+    log.info("Extracting the features of %d images into %s", len(missing), store.location)
+    # In hash order, so that the images in a row group are unrelated even when the source is sorted by class.
+    size = min(max(len(missing) // 256, FILE_IMAGES[0]), FILE_IMAGES[1])
+    jobs = list(batched((missing[key] for key in sorted(missing)), size))
+    progress, problems = Progress("Extracted", len(missing)), []
+    with cluster():
+        worker = partial(_Extractor, config, FeatureStore(dataset, store.fingerprint))
+        for count, failed in run_on_pool(worker, jobs):
+            progress.advance(count)
+            problems += failed
+    if problems:
+        others = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+        raise InputError(f"{problems[0]}{others}. The other features are stored: mend or remove it, and import again")
+    return FeatureStore(dataset, store.fingerprint)
+
+
+class _Extractor:
+    def __init__(self, config: EncoderConfig, store: FeatureStore, device: str) -> None:
+        self.encoder, self.store = load_known_encoder(config, store.fingerprint, device), store
+        self.batch_size = 8 if device == "cpu" else 64
+
+    def __call__(self, examples: list[Example]) -> tuple[int, list[str]]:
+        features, problems = {}, []
+        for batch in batched(examples, self.batch_size):
+            for example, result in zip(batch, encode_examples(self.encoder, batch), strict=True):
+                if isinstance(result, InputError):
+                    problems.append(str(result))
+                else:
+                    features[example.hash] = result
+        if features:
+            self.store.write(features)
+        return len(examples), problems

@@ -1,0 +1,55 @@
+"""Sizing a group of workers before launch, so that it never waits for resources that will not come."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import ray
+
+from memcap_ray.core.errors import InputError
+
+Node = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Plan:
+    workers: int
+    threads: int
+    """How many each worker runs."""
+    cpus: float
+    """How many each worker reserves: fewer than its threads when other work holds some, and maybe none."""
+    gpus: int
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpus else "cpu"
+
+    def __str__(self) -> str:
+        return f"{self.workers} x " + ("1 GPU" if self.gpus else f"{self.threads} CPU thread{'s' * (self.threads > 1)}")
+
+
+def plan(workers: int | None = None, per_node: int = 1, at_most: int | None = None, gpu: bool | None = None) -> Plan:
+    """One worker for each GPU or, with no GPU, up to `per_node` on each node; `workers` overrides the count."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return plan_for(nodes, ray.available_resources().get("CPU", 0), workers, per_node, at_most, gpu)
+
+
+def plan_for(
+    nodes: Sequence[Node], free_cpus: float, workers: int | None, per_node: int, at_most: int | None, gpu: bool | None
+) -> Plan:
+    gpus = int(sum(node.get("GPU", 0) for node in nodes)) if gpu is not False else 0
+    if (gpu and not gpus) or (gpus and workers and workers > gpus):
+        raise InputError(f"this needs {workers or 1} GPUs, and the cluster has {gpus}")
+    usable = [node for node in nodes if node.get("GPU" if gpus else "CPU", 0)] or list(nodes)
+    cores = min(node.get("CPU", 0) for node in usable)
+    if workers is None:
+        workers = gpus or len(usable) * max(1, min(per_node, int(cores)))
+        workers = max(1, min(workers, at_most or workers))
+    if gpus:
+        share = min(node.get("CPU", 0) / node["GPU"] for node in usable)
+    else:
+        share = cores / math.ceil(workers / len(usable))
+    # Ray takes a fraction of one CPU, or whole CPUs. A quarter stays free for Ray's own helpers.
+    reserved = min(share, free_cpus / workers) * 0.75
+    cpus = math.floor(reserved) if reserved >= 1 else math.floor(reserved * 100) / 100
+    return Plan(workers, max(1, int(share)), cpus, min(gpus, 1))

@@ -1,0 +1,73 @@
+"""Joining the cluster in RAY_ADDRESS, or starting a private one that makes no outside call."""
+
+import logging
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants
+from ray.exceptions import AuthenticationError
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import log
+
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps the node on loopback; otherwise Ray discovers an address
+    "RAY_worker_niceness": "0",
+    "RAY_DEDUP_LOGS": "0",
+}
+
+
+@contextmanager
+def cluster() -> Iterator[None]:
+    """Be connected to Ray inside the block. Blocks nest, and the outermost one ends the connection."""
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            if (address := os.environ.get("RAY_ADDRESS")) and address != "local":
+                _join(address)
+            else:
+                _start(stack)
+            stack.callback(ray.shutdown)
+        yield
+
+
+def _join(address: str) -> None:
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (ConnectionError, AuthenticationError, ValueError) as error:
+        raise InputError(f"cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+
+
+def _start(stack: ExitStack) -> None:
+    log.info("Starting a private Ray cluster")
+    # Ray's socket paths must fit in about 100 bytes, which rules out a long TMPDIR.
+    parent = "/tmp" if len(tempfile.gettempdir()) > 20 else None
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="mc-", dir=parent, ignore_cleanup_errors=True))
+    # Ray probes cloud metadata addresses unless it finds this file in its home. Its daemons get a home that has
+    # one; its workers get the user's back, for the model cache and storage credentials.
+    (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}")
+    workers = {"env_vars": {"HOME": str(Path.home())}}
+    stack.enter_context(patch.dict(os.environ, {"RAY_AUTH_TOKEN": _token(), **_PRIVATE}))
+    stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read when Ray was imported
+    with patch.dict(os.environ, HOME=folder):
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            runtime_env=workers,
+            _temp_dir=folder,
+        )
+
+
+@cache
+def _token() -> str:
+    """One for the process, because Ray keeps the first token that it reads."""
+    return os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)

@@ -1,0 +1,21 @@
+"""Encoding a dataset's examples, with one result or one error for each."""
+
+from collections.abc import Sequence
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.data.dataset import Example
+from memcap_ray.data.images import load_image
+from memcap_ray.encoders.base import Encoder, Features
+
+
+def encode_examples(encoder: Encoder, examples: Sequence[Example]) -> list[Features | InputError]:
+    results: dict[int, Features | InputError] = {}
+    images = {}
+    for index, example in enumerate(examples):
+        try:
+            images[index] = load_image(example.image)
+        except InputError as error:
+            results[index] = error
+    if images:
+        results.update(zip(images, encoder.encode(list(images.values())), strict=True))
+    return [results[index] for index in range(len(examples))]

@@ -1,0 +1,15 @@
+"""Loading the very encoder that some features or a model were made with."""
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.encoders.base import Encoder
+from memcap_ray.encoders.config import EncoderConfig, load_encoder
+
+
+def load_known_encoder(config: EncoderConfig, fingerprint: str, device: str = "cpu") -> Encoder:
+    encoder = load_encoder(config, device)
+    if encoder.fingerprint != fingerprint:
+        raise InputError(
+            f"the {config.kind} encoder ({config.backbone}) is not the one that the model was trained with: "
+            f"its fingerprint is {encoder.fingerprint[:12]}, not {fingerprint[:12]}"
+        )
+    return encoder
