@@ -1,0 +1,35 @@
+"""Choosing a model."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from memcap_ray.core.config import Section
+from memcap_ray.models.imap.config import ImapConfig
+
+
+class LstmConfig(Section):
+    embedding: int = Field(512, ge=1)
+    hidden: int = Field(512, ge=1)
+    attention: int = Field(256, ge=1)
+    dropout: float = Field(0.5, ge=0, lt=1)
+    feature_dropout: float = Field(0.1, ge=0, lt=1)
+    word_dropout: float = Field(0.05, ge=0, lt=1)
+    """The share of input words replaced by the unknown word, which is also what follows a bank's new word."""
+    whole_image: bool = True
+    """Add the encoder's whole-image vector to the regions' mean in Eq. 1. False is the paper's form."""
+
+
+class ModelConfig(Section):
+    kind: Literal["lstm", "imap"] = "lstm"
+    min_count: int = Field(3, ge=1)
+    """Words seen less often in the training split are unknown to the model. A bank can still say them."""
+    max_words: int = Field(30, ge=1)
+    max_sentences: int = Field(6, ge=1)
+    """Training captions are cut to this many sentences, each of at most `max_words`."""
+    lstm: LstmConfig = LstmConfig()
+    imap: ImapConfig = ImapConfig()
+
+    @property
+    def reads_phrases(self) -> bool:
+        return self.kind == "imap" and self.imap.language
