@@ -1,10 +1,14 @@
 """How keys are made and how neighbours are mixed in. A bank stores both."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import Field
 
 from memcap_ray.core.config import Section
+
+Signal = Literal["bias", "nearest", "farthest", "agreement", "variety", "model_support"]
+SIGNALS: tuple[Signal, ...] = get_args(Signal)
+"""What a gate can look at; `gate.signals` defines them."""
 
 
 class KeyRecipe(Section):
@@ -23,5 +27,5 @@ class Mixing(Section):
     """In units of the bank's distance scale."""
     weight: float = Field(0.3, ge=0, le=1)
     """The memory's share of the probability; with a gate, its greatest share."""
-    gate: tuple[float, ...] | None = None
-    """Coefficients that make the weight depend on the neighbours. None is the paper's fixed weight."""
+    gate: dict[Signal, float] | None = None
+    """Coefficients, by signal, that make the weight depend on the neighbours. None is the paper's fixed weight."""
