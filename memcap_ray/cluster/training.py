@@ -1,0 +1,82 @@
+"""Training on Ray Train: DDP over NCCL on GPUs and gloo on CPUs, fed by Ray Data."""
+
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pyarrow as pa
+import ray
+import ray.data
+import ray.train
+import ray.train.torch
+import torch
+
+from memcap_ray.cluster.pool import as_dataset, pack, quiet_ray_data, results, unpack
+from memcap_ray.cluster.resources import plan
+from memcap_ray.cluster.runtime import cluster
+from memcap_ray.core.errors import MemcapError
+from memcap_ray.core.progress import log, show_progress
+from memcap_ray.tracking import Tracker
+from memcap_ray.training.feed import Batch, Window
+from memcap_ray.training.job import Job
+from memcap_ray.training.loop import TrainingStopped, train
+from memcap_ray.training.workers import Workers
+
+
+def train_on_cluster(job: Job, tracker: Tracker) -> None:
+    """Ray restarts the workers when one dies; they, and any later launch of the job, go on from its checkpoint."""
+    config = job.settings.train
+    with cluster():
+        resources = plan(config.workers, at_most=len(job.training), gpu=config.gpu)
+        job.training.steps(config.batch_images, resources.workers)  # refuses more workers than images
+        log.info("Ray Train: %s", resources)
+        trainer = ray.train.torch.TorchTrainer(
+            _work,
+            train_loop_config={"job": ray.put(job), "tracker": tracker, "threads": resources.threads},
+            torch_config=ray.train.torch.TorchConfig(backend="nccl" if resources.gpus else "gloo"),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=resources.workers,
+                use_gpu=bool(resources.gpus),
+                # Ray Train cannot place a worker that asks for nothing.
+                resources_per_worker={"CPU": resources.cpus, "GPU": resources.gpus, "memory": 2**20},
+            ),
+            run_config=ray.train.RunConfig(
+                name=f"ray-{uuid.uuid4().hex[:8]}",  # a name used before would resume Ray's record of that launch
+                storage_path=str(job.checkpoints),
+                failure_config=ray.train.FailureConfig(max_failures=config.max_failures),
+                logging_config=ray.train.LoggingConfig(log_level="WARNING"),
+            ),
+        )
+        try:
+            stopped = trainer.fit().return_value
+        except ray.train.TrainingFailedError as error:
+            raise MemcapError(f"training failed; run it again to resume from its checkpoint. {error}") from None
+    if stopped:
+        raise stopped
+
+
+def _work(config: dict[str, Any]) -> TrainingStopped | None:
+    show_progress()
+    torch.set_num_threads(config["threads"])
+    with config["tracker"] as tracker:
+        try:
+            train(ray.get(config["job"]), Workers(ray.train.torch.get_device()), tracker.metrics, _load_on_cluster)
+        except TrainingStopped as stopped:
+            return stopped
+    return None
+
+
+def _load_on_cluster(windows: Sequence[Window]) -> Iterable[list[Batch]]:
+    """Read ahead of the worker, as far as the object store has room."""
+    quiet_ray_data()
+    ray.data.DataContext.get_current().execution_options.preserve_order = True
+    # The readers reserve no CPU: on a small machine the workers hold them all, and would wait for ever.
+    return results(
+        as_dataset(windows).map_batches(
+            _load, batch_size=1, batch_format="pyarrow", num_cpus=0, compute=ray.data.TaskPoolStrategy(size=1)
+        )
+    )
+
+
+def _load(block: pa.Table) -> pa.Table:
+    return pack(unpack(block).load())

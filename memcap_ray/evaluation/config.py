@@ -1,0 +1,44 @@
+"""The settings of the memory and evaluation stages."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from memcap_ray.core.config import Section
+from memcap_ray.memory.settings import KeyRecipe, Mixing
+
+
+class TuneConfig(Section):
+    """The values that tuning tries, one setting at a time. Weight 0 is always among them."""
+
+    enabled: bool = True
+    images: int = Field(1000, ge=2)
+    """Tune on at most this many images of each dataset."""
+    weights: tuple[Annotated[float, Field(ge=0, le=1)], ...] = (0.2, 0.4, 0.6, 0.8, 0.99)
+    temperatures: tuple[Annotated[float, Field(gt=0)], ...] = (0.03, 0.1, 0.3, 1.0)
+    ks: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = (8, 32, 64)
+    gate: bool = True
+    """Also try a weight that depends on the neighbours. False keeps the paper's fixed one."""
+    keys: tuple[KeyRecipe, ...] = ()
+    """Key recipes to compare with the bank's own, on a sample of it. The bank is rebuilt if another wins."""
+    key_sample: int = Field(1000, ge=2)
+
+
+class MemoryConfig(Section):
+    enabled: bool = True
+    shards: int = Field(2, ge=1)
+    images: int | None = Field(None, ge=1)
+    """Build from a sample of this many training images."""
+    exact: bool = False
+    """Search every segment exactly, however large."""
+    key: KeyRecipe = KeyRecipe()
+    mixing: Mixing = Mixing()
+    """Where tuning starts or, with tuning off, what is used."""
+    tune: TuneConfig = TuneConfig()
+
+
+class EvaluateConfig(Section):
+    split: str = "test"
+    images: int | None = Field(None, ge=2)
+    meteor: bool = True
+    """METEOR takes about 20 s and 1.5 GB to start."""

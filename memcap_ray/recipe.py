@@ -1,0 +1,54 @@
+"""A run's whole config: the sections of each part, put together."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from memcap_ray.core.config import Section
+from memcap_ray.data.scenes import ScenesConfig
+from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.encoders.config import EncoderConfig
+from memcap_ray.evaluation.config import EvaluateConfig, MemoryConfig
+from memcap_ray.models.config import ModelConfig
+from memcap_ray.training.config import ScstConfig, TrainConfig
+
+
+class DataConfig(Section):
+    """Where the images come from: `dataset` if it is set, else `source`, else `scenes`."""
+
+    dataset: str | None = None
+    """A dataset that is already imported. It is used where it lies."""
+    source: str | None = None
+    """An annotation file or folder to import, as `memcap data import` does."""
+    images: str | None = None
+    format: str | None = None
+    name: str | None = None
+    scenes: ScenesConfig | None = None
+    """Generate the built-in scenes."""
+
+
+class StudyConfig(Section):
+    seeds: tuple[int, ...] = Field((0, 1, 2), min_length=1)
+    variants: tuple[Literal["IMAP", "w/o memory", "w/o language", "coverage"], ...] = Field(
+        ("IMAP", "w/o memory", "w/o language", "coverage"), min_length=1
+    )
+    """For `study ablation`."""
+    fractions: tuple[Annotated[float, Field(gt=0, le=1)], ...] = Field((0.125, 0.25, 0.5, 1.0), min_length=1)
+    """For `study memory-scale`: the shares of the training split that the banks hold."""
+
+
+class RunConfig(Section):
+    out: str | None = None
+    """By default, runs/ and the config's name."""
+    overwrite: bool = False
+    """Replace a model or bank in `out` that was made with other settings or data."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    data: DataConfig = DataConfig()
+    encoder: EncoderConfig = EncoderConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    scst: ScstConfig = ScstConfig()
+    decode: DecodeConfig = DecodeConfig()
+    memory: MemoryConfig = MemoryConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
+    study: StudyConfig = StudyConfig()

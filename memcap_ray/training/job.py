@@ -1,0 +1,132 @@
+"""Everything that a training worker needs, worked out once before launch."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import log
+from memcap_ray.core.storage import Location, digest
+from memcap_ray.data.dataset import Dataset, Example
+from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.encoders.config import EncoderConfig
+from memcap_ray.encoders.store import FeatureStore
+from memcap_ray.models.batch import Captions, Regions
+from memcap_ray.models.config import ModelConfig
+from memcap_ray.models.decoder import TrainableDecoder
+from memcap_ray.models.store import Architecture, Model, ModelManifest
+from memcap_ray.text.vocabulary import MARKS, Vocabulary
+from memcap_ray.text.words import sentences
+from memcap_ray.training.config import ScstConfig, TrainConfig
+from memcap_ray.training.feed import Feed
+
+# These say where and how training runs, not what it computes, so a job may resume with other values.
+_CIRCUMSTANCES = {"workers", "gpu", "checkpoint_minutes", "max_failures", "init"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    encoder: EncoderConfig
+    model: ModelConfig
+    train: TrainConfig
+    scst: ScstConfig
+    decode: DecodeConfig
+    seed: int
+
+    def identity(self, dataset: Dataset, init: Model | None) -> dict[str, Any]:
+        """All that decides the resulting weights. A stored model or checkpoint is reused only if this is the same."""
+        sections = {"encoder": self.encoder, "model": self.model, "scst": self.scst, "decode": self.decode}
+        return {
+            **{name: section.model_dump(mode="json") for name, section in sections.items()},
+            "train": self.train.model_dump(mode="json", exclude=_CIRCUMSTANCES) | {"init": init and init.fingerprint},
+            "seed": self.seed,
+            "data": dataset.manifest.fingerprint,
+        }
+
+
+@dataclass
+class Job:
+    folder: Location
+    settings: Settings
+    manifest: ModelManifest
+    vocabulary: Vocabulary
+    training: Feed
+    validation: Feed
+    init: Location | None
+
+    @property
+    def checkpoints(self) -> Location:
+        identity = digest(json.dumps(self.manifest.training["settings"], sort_keys=True))
+        return self.folder / "checkpoints" / identity[:12]
+
+    def decoder(self) -> TrainableDecoder:
+        """The same initial weights in every worker."""
+        torch.manual_seed(self.settings.seed)
+        decoder = self.manifest.architecture.build(self.vocabulary)
+        if self.init:
+            weights = decoder.state_dict()
+            for name, old in Model.load(self.init).decoder.state_dict().items():
+                weights[name][: len(old)] = old  # new words follow the old ones, and keep their random rows
+        return decoder
+
+    def trained_on(self) -> set[str]:
+        return set(self.training.hashes.to_pylist()) | (Model.load(self.init).training_hashes() if self.init else set())
+
+
+def job_examples(dataset: Dataset, config: TrainConfig) -> tuple[list[Example], list[Example]]:
+    """The training and the validation images."""
+    training, validation = (
+        [example for example in dataset.sample(split, limit) if example.captions]
+        for split, limit in (("train", config.images), ("val", config.validation_images))
+    )
+    if not training or len(validation) < 2:
+        raise InputError(
+            f"training needs captioned images in the train split, and at least 2 in val to choose a checkpoint; "
+            f"the dataset at {dataset.location} has {len(training)} and {len(validation)}"
+        )
+    return training, validation
+
+
+def prepare_job(folder: Location, settings: Settings, dataset: Dataset, store: FeatureStore, init: Model | None) -> Job:
+    training, validation = job_examples(dataset, settings.train)
+    captions = [caption for example in training for caption in example.captions]
+    if init and not settings.train.epochs:
+        vocabulary = init.vocabulary  # SCST alone could not learn a new word
+    else:
+        phrases = store.phrases({example.hash for example in training}) if settings.model.reads_phrases else ()
+        vocabulary = Vocabulary.build(captions, settings.model.min_count, phrases)
+        vocabulary = init.vocabulary.extended(vocabulary) if init else vocabulary
+    if len(vocabulary) == len(MARKS):
+        raise InputError(
+            f"no word occurs {settings.model.min_count} times in the training split: lower model.min_count"
+        )
+
+    first = store.read([training[0].hash])
+    widths = {"region_width": first[0].vectors_MD.shape[1], "image_width": len(first[0].image_G)}
+    manifest = ModelManifest(
+        architecture=Architecture(model=settings.model, **widths),
+        encoder=settings.encoder,
+        encoder_fingerprint=store.fingerprint,
+        decode=settings.decode.model_dump(),
+        training={"settings": settings.identity(dataset, init), "dataset": str(dataset.location)},
+    )
+    feeds = Feed(store, training), Feed(store, validation)
+    job = Job(folder, settings, manifest, vocabulary, *feeds, init.location if init else None)
+
+    # A model that cannot read these features says so here, and not in a worker a minute later.
+    decoder = job.decoder()
+    decoder.loss(Regions.collate(first, vocabulary), Captions.collate([[vocabulary.encode(captions[0], 1, 1)]]))
+    parameters = sum(parameter.numel() for parameter in decoder.parameters())
+    log.info(
+        "%d images, %d captions (%d cut to model.max_words or max_sentences), %d words, %.1fM parameters",
+        *(len(training), len(captions), _count_cut(captions, settings.model), len(vocabulary), parameters / 1e6),
+    )
+    return job
+
+
+def _count_cut(captions: Sequence[str], config: ModelConfig) -> int:
+    lengths = ([len(sentence) for sentence in sentences(caption)] for caption in captions)
+    return sum(len(each) > config.max_sentences or max(each, default=0) > config.max_words for each in lengths)

@@ -1,0 +1,111 @@
+"""The two objectives. Each is a module whose forward pass gives one batch's loss, which is what DDP wraps.
+
+Shapes: B images, S captions drawn for each, C captions, T tokens, N real tokens, V vocabulary.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from memcap_ray.decoding.rules import apply_rules, histories
+from memcap_ray.decoding.search import sample
+from memcap_ray.memory.neighbours import stored_token
+from memcap_ray.metrics.cider import CiderD
+from memcap_ray.metrics.diagnostics import is_dangling
+from memcap_ray.models.batch import Captions, Regions
+from memcap_ray.models.decoder import TrainableDecoder
+from memcap_ray.text.vocabulary import Piece, Vocabulary
+from memcap_ray.text.words import is_punctuation
+from memcap_ray.training.feed import Batch
+from memcap_ray.training.job import Job
+
+
+class Objective(nn.Module):
+    def __init__(self, decoder: TrainableDecoder, job: Job) -> None:
+        super().__init__()
+        self.decoder, self.vocabulary, self.settings = decoder, job.vocabulary, job.settings
+
+    def regions(self, batch: Batch) -> Regions:
+        return Regions.collate(batch.features, self.vocabulary, next(self.parameters()).device)
+
+
+class CrossEntropy(Objective):
+    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, float]]:
+        """The loss and some counts, each summed over the batch."""
+        limits = self.settings.model.max_sentences, self.settings.model.max_words
+        tokens = [[self.vocabulary.encode(text, *limits) for text in texts] for texts in batch.captions]
+        regions = self.regions(batch)
+        captions = Captions.collate(tokens, regions.mask_BM.device)
+        loss = self.decoder.loss(regions, captions, self.settings.train.label_smoothing)
+        return loss, {"tokens": len(captions.targets_N), "captions": len(captions.image_C)}
+
+
+class Reward:
+    """CIDEr-D with the training split's document frequencies.
+
+    The end of a sentence counts as a word. Otherwise "... in front of a" outscores any finished sentence.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, references: Sequence[Sequence[str]]) -> None:
+        self.vocabulary = vocabulary
+        self.cider = CiderD(map(self._references, references))
+
+    def _references(self, texts: Sequence[str]) -> list[list[int]]:
+        return [_scored(self.vocabulary.pieces(text)) for text in texts]
+
+    def __call__(self, drawn: Sequence[Sequence[int]], references: Sequence[Sequence[str]]) -> np.ndarray:
+        """`rewards_BS`, for the same number of draws from each image."""
+        words, each = self.vocabulary.words, len(drawn) // len(references)
+        hypotheses = [_scored([Piece(token, words[token]) for token in tokens]) for tokens in drawn]
+        repeated = [one for one in map(self._references, references) for _ in range(each)]
+        return self.cider.score(hypotheses, repeated).reshape(len(references), each)
+
+
+def _scored(pieces: Sequence[Piece]) -> list[int]:
+    return [stored_token(piece) for piece in pieces if not is_punctuation(piece.spelling)]
+
+
+def advantages(rewards_BS: np.ndarray, greedy_first: bool) -> np.ndarray:
+    """Each sample's reward less its baseline. A greedy caption in the first column is the baseline, and is dropped."""
+    if greedy_first:
+        return rewards_BS[:, 1:] - rewards_BS[:, :1]
+    return rewards_BS - (rewards_BS.sum(1, keepdims=True) - rewards_BS) / (rewards_BS.shape[1] - 1)
+
+
+class SelfCritical(Objective):
+    """IMAP's Eq. 18-19: draw captions without a graph, then take their gradient in one teacher-forced pass."""
+
+    def __init__(self, decoder: TrainableDecoder, job: Job) -> None:
+        super().__init__(decoder, job)
+        self.reward = Reward(job.vocabulary, job.training.captions.to_pylist())
+        changes: dict[str, object] = {"seed": None, "temperature": 1.0}
+        if job.settings.scst.trigram_penalty is not None:
+            changes["trigram_penalty"] = job.settings.scst.trigram_penalty
+        self.rules = job.settings.decode.model_copy(update=changes)
+        self.eval()  # with dropout, the second pass would not be of the policy that drew the captions
+
+    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, float]]:
+        config, regions = self.settings.scst, self.regions(batch)
+        greedy = config.baseline == "greedy"
+        each = config.samples + greedy
+        drawn = [one.tokens for one in sample(self.decoder, regions, self.rules, each, greedy)]
+        # Autocast keeps the weights that it cast for sampling, and those copies have no graph.
+        torch.clear_autocast_cache()
+        rewards_BS = self.reward(drawn, batch.captions)
+        advantage_C = advantages(rewards_BS, greedy).flatten()
+        by_image = [drawn[start + greedy : start + each] for start in range(0, len(drawn), each)]
+
+        captions = Captions.collate(by_image, regions.mask_BM.device)
+        scores_NV = apply_rules(self.decoder.log_probs(regions, captions), histories(captions.tokens_CT), self.rules)
+        surprise_N = nn.functional.cross_entropy(scores_NV, captions.targets_N, reduction="none")
+        advantage_N = torch.from_numpy(advantage_C).to(surprise_N).repeat_interleave(captions.mask_CT.sum(1))
+        return (advantage_N * surprise_N).sum(), {
+            "tokens": len(surprise_N),
+            "captions": len(advantage_C),
+            "reward": 100 * rewards_BS[:, int(greedy) :].sum(),
+            "advantage": 100 * np.abs(advantage_C).sum(),
+            "length": len(surprise_N) - len(advantage_C),
+            "dangling": sum(is_dangling(self.vocabulary.decode(tokens)) for some in by_image for tokens in some),
+        }

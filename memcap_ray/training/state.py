@@ -1,0 +1,80 @@
+"""What changes while a stage trains, and its checkpoint: one safetensors file."""
+
+import copy
+import math
+from typing import Any
+
+import safetensors.torch
+import torch
+from pydantic import BaseModel
+
+from memcap_ray.core.storage import Location
+from memcap_ray.models.decoder import TrainableDecoder
+from memcap_ray.training.config import StageConfig
+
+
+class Position(BaseModel):
+    step: int = 0
+    best_cider: float = -1.0
+    best_epoch: int = 0
+    sums: dict[str, float] = {}
+    """Over the epoch so far."""
+    dead_steps: int = 0
+    curve: list[dict[str, Any]] = []
+
+
+class TrainingState:
+    def __init__(self, decoder: TrainableDecoder, config: StageConfig, steps_per_epoch: int) -> None:
+        self.decoder, self.config, self.steps_per_epoch = decoder, config, steps_per_epoch
+        self.average = copy.deepcopy(decoder).eval().requires_grad_(False)
+        self.best = copy.deepcopy(self.average).cpu()
+        self.position = Position()
+        groups = [
+            {"params": [one for one in decoder.parameters() if (one.ndim > 1) == decayed], "weight_decay": decay}
+            for decayed, decay in ((True, config.weight_decay), (False, 0.0))
+        ]
+        self.optimiser = torch.optim.AdamW(groups, config.learning_rate, betas=(0.9, 0.99), fused=True)
+
+    def learning_rate(self) -> float:
+        config = self.config
+        steps = config.epochs * self.steps_per_epoch
+        rising = (self.position.step + 1) / max(1, config.warmup * steps)
+        falling = (1 + math.cos(math.pi * self.position.step / steps)) / 2
+        return config.learning_rate * min(rising, config.final_rate + (1 - config.final_rate) * falling)
+
+    def update(self) -> None:
+        """Apply the gradients."""
+        torch.nn.utils.clip_grad_norm_(self.decoder.parameters(), self.config.clip_norm)
+        for group in self.optimiser.param_groups:
+            group["lr"] = self.learning_rate()
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        self.position.step += 1
+        # The window grows with the run at first, so that the average soon forgets where it began.
+        window = max(1, min(self.config.average_epochs * self.steps_per_epoch, self.position.step / 5))
+        for averaged, current in zip(self.average.parameters(), self.decoder.parameters(), strict=True):
+            averaged.lerp_(current.detach(), 1 / window)
+
+    def _modules(self) -> torch.nn.ModuleDict:
+        return torch.nn.ModuleDict({"current": self.decoder, "average": self.average, "best": self.best})
+
+    def save(self, file: Location) -> None:
+        tensors = {f"weights/{name}": tensor for name, tensor in self._modules().state_dict().items()}
+        for index, moments in self.optimiser.state_dict()["state"].items():
+            tensors |= {f"optimiser/{index}/{name}": tensor for name, tensor in moments.items()}
+        tensors["position"] = torch.frombuffer(bytearray(self.position.model_dump_json().encode()), dtype=torch.uint8)
+        file.write_bytes(safetensors.torch.save({name: one.cpu().contiguous() for name, one in tensors.items()}))
+
+    def restore(self, file: Location) -> None:
+        tensors = safetensors.torch.load(file.read_bytes())
+        self.position = Position.model_validate_json(tensors.pop("position").numpy().tobytes())
+        weights: dict[str, torch.Tensor] = {}
+        moments: dict[int, dict[str, torch.Tensor]] = {}
+        for key, tensor in tensors.items():
+            kind, *names = key.split("/")
+            if kind == "weights":
+                weights[names[0]] = tensor
+            else:
+                moments.setdefault(int(names[0]), {})[names[1]] = tensor
+        self._modules().load_state_dict(weights)
+        self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": moments})
