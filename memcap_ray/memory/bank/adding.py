@@ -9,10 +9,10 @@ import numpy as np
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Where
-from memcap_ray.memory.bank import merging
+from memcap_ray.memory.bank import commits, merging
 from memcap_ray.memory.bank.drafts import Draft, editing
 from memcap_ray.memory.bank.ledger import Ledger
-from memcap_ray.memory.bank.manifest import SegmentRecord
+from memcap_ray.memory.bank.manifest import Basis, SegmentRecord
 from memcap_ray.memory.bank.records import Entries
 from memcap_ray.memory.bank.segments import Segment, Slice, Unsaved, serial
 from memcap_ray.memory.bank.store import Bank
@@ -97,7 +97,7 @@ def add_segments(
         if not (new := [part for part in new if len(part.rows_I)]):
             return Added(bank.version, **tally)
 
-        admit(draft, new)
+        _admit(draft, new)
         serials_I = np.concatenate([part.serials_I for part in new])
         records = {record.name: record for record in draft.manifest.segments}
         for record, rows_I, _ in bank.locate(serials_I.tolist(), ["id"]):
@@ -108,7 +108,19 @@ def add_segments(
         return Added(draft.publish(f"{kind}: {summary}").version, **tally)
 
 
-def admit(draft: Draft, new: Sequence[Slice]) -> None:
+def fill(
+    draft: Draft, basis: Basis, transform: bytes, parts: Sequence[Segment], run: merging.RunMerges = merging.run_here
+) -> None:
+    """Make the draft hold these parts and nothing else, under a new basis: the heart of building and rebuilding."""
+    name = commits.write_transform(draft.location, draft.manifest.version, transform)
+    fresh = {**vars(basis), "transform": name, "segments": [], "image_width": None}
+    draft.manifest = draft.manifest.model_copy(update=fresh)
+    new = [Slice.of(part) for part in parts]
+    _admit(draft, new)
+    draft.rewrite([], new, run)
+
+
+def _admit(draft: Draft, new: Sequence[Slice]) -> None:
     """Refuse entries that do not fit the bank or one another."""
     manifest, seen = draft.manifest, set()
     for part in new:

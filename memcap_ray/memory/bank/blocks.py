@@ -14,6 +14,7 @@ import pyarrow as pa
 from memcap_ray.memory import index
 from memcap_ray.memory.bank.hits import Hits
 from memcap_ray.memory.bank.segments import Slice
+from memcap_ray.memory.keys import unit
 from memcap_ray.memory.neighbours import SimilarImage, Source
 
 _COLUMNS = ["source", "id", "hash", "captions", "vector", "pin"]
@@ -23,7 +24,7 @@ _PLACE_BITS = 20
 class Block:
     def __init__(self, slices: Sequence[Slice], keys: index.Exact | index.Approximate | None = None) -> None:
         """`keys` searches the slices' entries, in order. By default they are searched exactly."""
-        self.keys = keys or index.Exact(np.concatenate([chunk for part in slices for chunk in part.keys()]))
+        self.keys = keys or index.Exact(np.concatenate([chunk for part in slices for chunk in part.key_chunks()]))
         images = pa.concat_tables(part.images(_COLUMNS) for part in slices)
         vectors_IG = np.frombuffer(b"".join(images["vector"].to_pylist()), "<f2").reshape(len(images), -1)
         self.vectors = index.Exact(unit(vectors_IG))
@@ -96,8 +97,3 @@ class Block:
         for query, row, distance in zip(np.nonzero(found_QC)[0], rows, distances_QC[found_QC].tolist(), strict=True):
             results[query].append(SimilarImage(row["source"], row["id"], row["captions"], 1 - distance / 2, row["pin"]))
         return results
-
-
-def unit(vectors_IG: np.ndarray) -> np.ndarray:
-    vectors_IG = np.ascontiguousarray(vectors_IG, np.float32)
-    return vectors_IG / np.maximum(np.linalg.norm(vectors_IG, axis=1, keepdims=True), 1e-12)

@@ -1,17 +1,14 @@
 """Every edit of a bank. Each publishes at most one version, whole or not at all."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from memcap_ray.core.storage import Where
-from memcap_ray.memory.bank import commits, merging
-from memcap_ray.memory.bank.adding import Added, add, admit
-from memcap_ray.memory.bank.drafts import Draft, editing
+from memcap_ray.memory.bank import merging
+from memcap_ray.memory.bank.adding import Added, add
+from memcap_ray.memory.bank.drafts import editing
 from memcap_ray.memory.bank.inspection import info, log, verify
-from memcap_ray.memory.bank.manifest import Basis
 from memcap_ray.memory.bank.removing import NotInBank, Receipt, remove
-from memcap_ray.memory.bank.segments import Segment, Slice
 from memcap_ray.memory.bank.store import Bank, check_shards
 from memcap_ray.memory.settings import Mixing
 
@@ -22,7 +19,6 @@ __all__ = [
     "Receipt",
     "add",
     "compact",
-    "fill",
     "info",
     "log",
     "remove",
@@ -59,7 +55,7 @@ def rollback(where: Where | Bank, version: int | None = None) -> Bank:
         return draft.publish(f"rollback to {target.version}")
 
 
-def compact(where: Where | Bank, run: merging.RunMerges = merging.run_here) -> Compacted:
+def compact(where: Where | Bank) -> Compacted:
     """Erase removed and replaced images from the files, merge each shard's segments, and drop all older versions."""
     with editing(where) as (bank, draft):
         manifest, before = draft.manifest, info(bank)["bytes"]
@@ -74,29 +70,17 @@ def compact(where: Where | Bank, run: merging.RunMerges = merging.run_here) -> C
                 stale += loose
         if not stale and manifest.oldest == bank.version:
             return Compacted(bank.version, 0, 0)
-        draft.rewrite(stale, run=run)
+        draft.rewrite(stale)
         manifest.oldest, manifest.removed = manifest.version, {}
         after = draft.publish("compact")
     return Compacted(after.version, after.version - bank.manifest.oldest, max(0, before - info(after)["bytes"]))
 
 
-def reshard(where: Where | Bank, shards: int, run: merging.RunMerges = merging.run_here) -> Bank:
+def reshard(where: Where | Bank, shards: int) -> Bank:
     check_shards(shards)
     with editing(where) as (bank, draft):
         if shards == bank.manifest.shards:
             return bank
         draft.manifest.shards = shards
-        draft.rewrite(draft.manifest.segments, run=run)
+        draft.rewrite(draft.manifest.segments)
         return draft.publish(f"reshard to {shards}")
-
-
-def fill(
-    draft: Draft, basis: Basis, transform: bytes, parts: Sequence[Segment], run: merging.RunMerges = merging.run_here
-) -> None:
-    """Make the draft hold these parts and nothing else, under a new basis: the heart of building and rebuilding."""
-    name = commits.write_transform(draft.location, draft.manifest.version, transform)
-    fresh = {**vars(basis), "transform": name, "segments": [], "image_width": None}
-    draft.manifest = draft.manifest.model_copy(update=fresh)
-    new = [Slice.of(part) for part in parts]
-    admit(draft, new)
-    draft.rewrite([], new, run)

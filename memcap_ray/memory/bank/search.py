@@ -9,12 +9,13 @@ from typing import Any, Self
 import numpy as np
 
 from memcap_ray.memory import index
-from memcap_ray.memory.bank.blocks import Block, unit
+from memcap_ray.memory.bank.blocks import Block
 from memcap_ray.memory.bank.cache import load_index
 from memcap_ray.memory.bank.hits import Hits, merge_hits, merge_similar
 from memcap_ray.memory.bank.records import Entries
 from memcap_ray.memory.bank.segments import Slice, Unsaved
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.keys import unit
 from memcap_ray.memory.neighbours import Neighbours, SimilarImage, Source
 
 # A handle holds a shard, a block of that shard, and a row of that block.
@@ -70,7 +71,7 @@ class Shard:
         return [next(answers[slot]) for slot in slots.tolist()]
 
     def similar_images(self, images_QG: np.ndarray, k: int, pinned: bool = False) -> list[list[SimilarImage]]:
-        units_QG = unit(images_QG)
+        units_QG = unit(np.ascontiguousarray(images_QG))
         return merge_similar((block.similar_images(units_QG, k, pinned) for block in self._blocks), len(units_QG), k)
 
     def holds(self, hashes: Sequence[str]) -> list[bool]:

@@ -108,7 +108,7 @@ class Segment:
         with self.file(KEYS).publish() as file:
             file.write(len(header).to_bytes(8, "little") + header.encode())
             for part in slices:
-                for keys_ND in part.keys():
+                for keys_ND in part.key_chunks():
                     file.write(keys_ND.tobytes())
 
 
@@ -179,7 +179,7 @@ class Slice:
     def entries(self) -> pa.Table:
         return self.segment.entries().take(self.entry_rows())
 
-    def keys(self) -> Iterator[np.ndarray]:
+    def key_chunks(self) -> Iterator[np.ndarray]:
         keys_ND, rows_N = self.segment.keys(), self.entry_rows()
         for start in range(0, len(rows_N), CHUNK_KEYS):
             yield keys_ND[rows_N[start : start + CHUNK_KEYS]]

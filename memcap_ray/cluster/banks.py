@@ -1,0 +1,202 @@
+"""Building, growing and rebuilding a bank on Ray Data."""
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace as changed
+
+import numpy as np
+
+from memcap_ray.cluster.bank_workers import Batch, BatchReader, Stored, encode_batches, run_merges
+from memcap_ray.cluster.extraction import extract
+from memcap_ray.cluster.runtime import cluster
+from memcap_ray.core.batches import batched
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.manifest import MANIFEST
+from memcap_ray.core.progress import log
+from memcap_ray.core.storage import Location, Where
+from memcap_ray.data.dataset import Dataset, Example
+from memcap_ray.encoders.store import FeatureStore
+from memcap_ray.memory.bank import commits
+from memcap_ray.memory.bank.adding import STORED, Added, Candidate, add_segments, fill, triage
+from memcap_ray.memory.bank.drafts import Draft, editing
+from memcap_ray.memory.bank.ledger import Ledger
+from memcap_ray.memory.bank.manifest import BankManifest, Basis
+from memcap_ray.memory.bank.records import BankImage
+from memcap_ray.memory.bank.store import Bank, check_shards
+from memcap_ray.memory.encoding import fit_transform
+from memcap_ray.memory.keys import KeyTransform
+from memcap_ray.memory.settings import KeyRecipe, Mixing
+from memcap_ray.models.store import Model
+
+SAMPLE_IMAGES = 500
+"""The key transform is fitted on this many: those with the lowest content hashes."""
+BATCH_IMAGES = (256, 2048)
+"""The least and most images in a worker's batch. A large job wants few files."""
+
+
+def build_bank(
+    where: Where,
+    model: Where,
+    dataset: Dataset,
+    split: str = "train",
+    shards: int = 2,
+    recipe: KeyRecipe = KeyRecipe(),  # noqa: B008
+    mixing: Mixing = Mixing(),  # noqa: B008
+    limit: int | None = None,
+    exact: bool = False,
+) -> Bank:
+    """The bank appears whole or not at all. A folder that already has one is refused."""
+    location = Location(where)
+    check_shards(shards)
+    commits.check_vacant(location)
+    loaded, examples = Model.load(model), _captioned(dataset, split, limit)
+    with cluster(), commits.staging(location) as folder:
+        stored = _features(loaded, dataset, examples)
+        sample = heapq.nsmallest(SAMPLE_IMAGES, examples, key=lambda example: (example.hash, example.id))
+        transform = _fit(loaded, recipe, _batches(dataset, sample, stored))
+        parts = encode_batches(loaded, transform, _batches(dataset, examples, stored), folder)
+        with commits.writing(location, new=True):
+            basis = _basis(loaded, transform)
+            draft = Draft(location, BankManifest(**vars(basis), shards=shards, mixing=mixing, exact=exact))
+            fill(draft, basis, transform.to_bytes(), parts, run_merges)
+            return draft.publish("build")
+
+
+def add_dataset(
+    where: Where, model: Where, dataset: Dataset, split: str = "train", replace: bool = False, limit: int | None = None
+) -> Added:
+    """Only new and changed images reach the encoder and the model. With none, no cluster is started."""
+    bank, loaded = Bank(where), Model.load(model)
+    bank.check_model(loaded.fingerprint, model)
+    examples = _captioned(dataset, split, limit)
+    verdicts = triage(bank, [Candidate(dataset.name, one.id, one.hash, one.captions) for one in examples], replace)
+    wanted = [example for example, verdict in zip(examples, verdicts, strict=True) if verdict in STORED]
+    tally, result = Counter(verdicts), Added(bank.version)
+    if wanted:
+        transform = KeyTransform.from_bytes(bank.transform_bytes())
+        with commits.staging(bank.location) as folder, cluster():
+            batches = _batches(dataset, wanted, _features(loaded, dataset, wanted))
+            result = add_segments(bank, encode_batches(loaded, transform, batches, folder), replace, run_merges)
+    return changed(result, unchanged=result.unchanged + tally["unchanged"], skipped=result.skipped + tally["skipped"])
+
+
+def rebuild_bank(
+    where: Where,
+    model: Where,
+    recipe: KeyRecipe | None = None,
+    out: Where | None = None,
+    datasets: Sequence[Dataset] = (),
+) -> Bank:
+    """Make every live image's keys again, as the bank's next version or as a new bank at `out`.
+
+    `datasets` are searched for the images before those that the bank remembers, which may have moved.
+    """
+    source = Bank(where)
+    location = Location(out or where)
+    in_place = location == source.location
+    if not in_place:
+        commits.check_vacant(location)
+    loaded = Model.load(model)
+    with ExitStack() as stack:
+        folder = stack.enter_context(commits.staging(location))
+        if in_place:
+            # Other writers wait throughout: keys that they made meanwhile would be the old model's.
+            source, draft = stack.enter_context(editing(location))
+        else:
+            stack.enter_context(commits.writing(location, new=True))
+            draft = Draft(location, source.manifest.model_copy(update={"version": 0, "oldest": 1, "removed": {}}))
+            Ledger.read(source).write(draft)
+        if not source.manifest.counts.images:
+            raise InputError(f"the bank at {source.location} has no images to rebuild from")
+        stack.enter_context(cluster())
+        sample, batches = _live_batches(source, loaded, datasets)
+        transform = _fit(loaded, recipe or source.manifest.key, sample)
+        parts = encode_batches(loaded, transform, batches, folder)
+        fill(draft, _basis(loaded, transform), transform.to_bytes(), parts, run_merges)
+        draft.manifest.tuning = None
+        return draft.publish("rebuild")
+
+
+def _captioned(dataset: Dataset, split: str, limit: int | None) -> list[Example]:
+    if limit is not None and limit < 1:
+        raise InputError(f"the limit must be at least 1 image, not {limit}")
+    examples = dataset.sample(split, limit)
+    captioned = [example for example in examples if example.captions]
+    if not captioned:
+        raise InputError(f"the {split!r} split of {dataset.location} has no captions to remember")
+    if len(captioned) < len(examples):
+        log.info("Leaving out %d images that have no caption", len(examples) - len(captioned))
+    return captioned
+
+
+def _features(model: Model, dataset: Dataset, examples: Sequence[Example]) -> dict[str, Stored]:
+    """By content hash, extracting those that are missing."""
+    store = extract(dataset, model.manifest.encoder, model.manifest.encoder_fingerprint, examples)
+    hashes = [example.hash for example in examples]
+    places = (Stored(str(dataset.location), store.location, address) for address in store.locate(hashes))
+    return dict(zip(hashes, places, strict=True))
+
+
+def _batch_size(images: int) -> int:
+    return min(max(images // 256, BATCH_IMAGES[0]), BATCH_IMAGES[1])
+
+
+def _batches(dataset: Dataset, examples: Sequence[Example], stored: dict[str, Stored]) -> list[Batch]:
+    """In the order of the features' files, so that each row group is read once."""
+    ordered, no_vector = sorted(examples, key=lambda example: stored[example.hash].address), np.zeros(0, np.float16)
+    return [
+        Batch(
+            [BankImage(dataset.name, one.id, one.hash, one.captions, one.image, "", no_vector) for one in group],
+            [stored[one.hash] for one in group],
+        )
+        for group in batched(ordered, _batch_size(len(ordered)))
+    ]
+
+
+def _live_batches(bank: Bank, model: Model, datasets: Sequence[Dataset]) -> tuple[list[Batch], list[Batch]]:
+    """The sample for the key transform, and all of a bank's images."""
+    slices = [bank.live(record) for record in bank.manifest.segments]
+    hashes = [part.images(["hash"])["hash"].to_numpy() for part in slices]
+    missing = {one for hashes_I in hashes for one in hashes_I}
+    sampled = heapq.nsmallest(SAMPLE_IMAGES, missing)
+    remembered = {one for part in slices for one in part.images(["dataset"])["dataset"].unique().to_pylist() if one}
+    stored: dict[str, Stored] = {}
+    for dataset in [*datasets, *(Dataset(one) for one in sorted(remembered) if (Location(one) / MANIFEST).exists())]:
+        ready = FeatureStore(dataset, model.manifest.encoder_fingerprint).addresses
+        examples = [
+            one
+            for one in dataset.examples()
+            if one.hash in missing and (one.hash in ready or (one.image and Location(one.image).exists()))
+        ]
+        stored |= _features(model, dataset, examples)
+        missing -= stored.keys()
+
+    sample, batches, size = [], [], _batch_size(bank.manifest.counts.images)
+    for part, hashes_I in zip(slices, hashes, strict=True):
+        groups = [np.flatnonzero(np.isin(hashes_I, sampled)).tolist(), *batched(range(len(hashes_I)), size)]
+        first, *rest = (
+            Batch(part.where(np.array(rows, int)), list(map(stored.get, hashes_I[rows]))) for rows in groups
+        )
+        sample.append(first)
+        batches += rest
+    return sample, batches
+
+
+def _fit(model: Model, recipe: KeyRecipe, sample: Sequence[Batch]) -> KeyTransform:
+    read = BatchReader(model)
+    pairs = [pair for batch in sample for pair in zip(*read(batch), strict=True)]
+    pairs.sort(key=lambda pair: (pair[0].hash, pair[0].id))
+    return fit_transform(model, recipe, [image.captions for image, _ in pairs], [features for _, features in pairs])
+
+
+def _basis(model: Model, transform: KeyTransform) -> Basis:
+    return Basis(
+        model=str(model.location),
+        model_fingerprint=model.fingerprint,
+        encoder_fingerprint=model.manifest.encoder_fingerprint,
+        key=transform.recipe,
+        key_width=transform.width,
+        scale=transform.scale,
+    )
