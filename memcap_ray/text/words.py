@@ -9,9 +9,13 @@ import regex
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]"
 _LETTERS = rf"(?:(?!{_UNSPACED})\w)+"
 # Inner punctuation stays inside a word: AB-1234, 3.5, dog's, km/h, 10:30, 1,000.
-_WORD = regex.compile(rf"{_LETTERS}(?:(?:[-'’/&]|(?<=\d)[.,:](?=\d)|(?<=\b\p{{L}})\.){_LETTERS})*|\X")
+_COMPOUND = rf"{_LETTERS}(?:(?:[-'’/&]|(?<=\d)[.,:](?=\d)|(?<=\b\p{{L}})\.){_LETTERS})*"
+# The last dot of "U.S. flag" or "9 a.m., when" ends no sentence.
+_INITIALS = r"(?:[\p{Lu}\p{Ll}]\.){2,8}(?=,| \p{Ll})"
+_WORD = regex.compile(rf"{_INITIALS}|{_COMPOUND}|\X")
 _FULL_WIDTH = regex.compile(rf"{_UNSPACED}|[\u3000-\u303f\uff00-\uff65]")
 _CLOSING = regex.compile(r"[\p{Pe}\p{Pf},.;:!?%°…]|['’]")
+_BRACKET_END = regex.compile(r"[\p{Pe}”]")
 _OPENING = regex.compile(r"[\p{Ps}\p{Pi}$£#¿¡]")
 _CLITIC = regex.compile(r"(?<=\w) (?=['’](?:s|re|ve|ll|d|m)\b|n['’]t\b)")
 _HAS_LETTER = regex.compile(r"[\p{L}\p{N}]")
@@ -39,11 +43,18 @@ def sentences(text: str) -> list[list[str]]:
     """The words of each sentence. A full stop is the boundary itself, so it is not among the words."""
     found: list[list[str]] = [[]]
     for word in words(text):
-        if word not in FULL_STOPS:
+        if len(found) > 1 and not found[-1] and _closes(word, found[-2]):
+            found[-2].append(word)
+        elif word not in FULL_STOPS:
             found[-1].append(word)
         if word in FULL_STOPS or word in EXCLAMATIONS:
             found.append([])
     return [sentence for sentence in found if not all(map(is_punctuation, sentence))]
+
+
+def _closes(word: str, sentence: list[str]) -> bool:
+    """Whether a mark that follows the sentence's stop belongs to it, as in: A sign says "stop."."""
+    return sentence.count('"') % 2 == 1 if word == '"' else bool(_BRACKET_END.fullmatch(word))
 
 
 def join(parts: Iterable[str]) -> str:
