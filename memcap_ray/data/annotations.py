@@ -3,11 +3,12 @@
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
@@ -18,8 +19,19 @@ MAX_NAME = 1_000
 """For an id or a path."""
 MAX_LINE = 1_000_000
 
-# Half of a UTF-16 pair, which a JSON escape can spell and Parquet cannot store, and the NUL that no path may hold.
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+# Control characters other than white space, and the surrogates that stand for undecodable bytes or half an emoji.
+_NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\ud800-\udfff]")
+_NOT_UTF8 = "it is not plain UTF-8 text; save the file as UTF-8, without control characters"
+
+
+def id_text(value: object) -> object:
+    """A whole number's digits, also when a table library has written 7 as 7.0. Anything else is left to be checked."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return str(int(value))
+    return str(value) if type(value) is int else value
+
+
+Id = Annotated[str, BeforeValidator(id_text)]
 
 
 class Row(NamedTuple):
@@ -42,9 +54,7 @@ class Row(NamedTuple):
 
 
 class Record(BaseModel):
-    """The keys that a reader needs from a JSON object. Numbers become text, so that ids are strings throughout."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=True)
+    """The keys that a reader needs from a JSON object. Other keys are ignored."""
 
 
 RecordT = TypeVar("RecordT", bound=Record)
@@ -75,7 +85,7 @@ class AnnotationFile:
             return json.loads(data, object_pairs_hook=lambda pairs: {k: v for k, v in pairs if k != "tokens"})
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
-            raise self.error(f"line {line}", "the text is not UTF-8; save the file as UTF-8") from None
+            raise self.error(f"line {line}", _NOT_UTF8) from None
         except (ValueError, RecursionError) as error:
             raise self.error("", f"not valid JSON: {error}") from None
 
@@ -91,7 +101,7 @@ class AnnotationFile:
                 if len(line) > MAX_LINE:
                     raise self.error(f"line {number}", f"the line has more than {MAX_LINE:,} characters")
                 if _NOT_TEXT.search(line):
-                    raise self.error(f"line {number}", "the text is not UTF-8; save the file as UTF-8")
+                    raise self.error(f"line {number}", _NOT_UTF8)
                 # Joining files end to end leaves a byte-order mark where each began.
                 if line := line.lstrip("\ufeff").strip():
                     yield f"line {number}", line
@@ -130,7 +140,8 @@ class AnnotationFile:
         id = self._text(place, "id", id or "", MAX_NAME) or image
         if not id:
             raise self.error(place, "it names no image: expected the key 'image'")
-        tidy = [" ".join(self._text(place, "caption", caption, MAX_CAPTION).split()) for caption in captions]
+        checked = (self._text(place, "caption", caption, MAX_CAPTION) for caption in captions)
+        tidy = [" ".join(unicodedata.normalize("NFC", caption).split()) for caption in checked]
         spelling = (split or "").strip().lower()
         if spelling and spelling not in SPELLINGS:
             raise self.error(place, f"the split is {split!r:.60}, but must be train, val or test")

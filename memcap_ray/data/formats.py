@@ -87,6 +87,7 @@ def read_rows(file: AnnotationFile, format: str | None = None) -> Iterator[Row]:
     format = format or next((name for name, known in FORMATS.items() if known.recognises(file)), None)
     if format is None:
         next(file.lines(), None)  # text in another encoding gets the message that says so
-        raise file.error("", f"the format is not recognised; the choices for --format are {', '.join(FORMATS)}")
+        choices = ", ".join(FORMATS)
+        raise file.error("", f"no format starts with {file.start[:40]!r}; the choices for --format are {choices}")
     yield from FORMATS[format].read(file)
     file.release()

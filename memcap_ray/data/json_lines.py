@@ -2,17 +2,21 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
-from memcap_ray.data.annotations import AnnotationFile, Record, Row
+from pydantic import BeforeValidator
+
+from memcap_ray.data.annotations import AnnotationFile, Id, Record, Row
 from memcap_ray.data.dataset import Dataset
+
+_Captions = Annotated[list[str] | None, BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class _Line(Record):
-    id: str | None = None
+    id: Id | None = None
     image: str | None = None
-    caption: list[str] | str | None = None
-    captions: list[str] | str | None = None
+    caption: _Captions = None
+    captions: _Captions = None
     split: str | None = None
     truth: Any = None
 
@@ -22,7 +26,7 @@ def read_json_lines(file: AnnotationFile) -> Iterator[Row]:
     for place, line in file.records(_Line) if file.start.startswith("[") else _lines(file):
         if not line.model_fields_set & {"caption", "captions"}:
             raise file.error(place, "expected the key 'caption' or 'captions'")
-        captions = [*_listed(line.caption), *_listed(line.captions)]
+        captions = (line.caption or []) + (line.captions or [])
         row = file.row(place, line.id, line.image or "", captions, line.split)
         yield row._replace(truth=line.truth) if isinstance(line.truth, dict) and "objects" in line.truth else row
 
@@ -42,7 +46,3 @@ def _lines(file: AnnotationFile) -> Iterator[tuple[str, _Line]]:
             problem = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             raise file.error(place, f"not valid JSON ({problem}); each line must be one whole object") from None
         yield place, file.record(_Line, place, fields)
-
-
-def _listed(captions: list[str] | str | None) -> list[str]:
-    return [captions] if isinstance(captions, str) else captions or []

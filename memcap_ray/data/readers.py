@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from memcap_ray.data.annotations import AnnotationFile, Record, Row
+from memcap_ray.data.annotations import AnnotationFile, Id, Record, Row, id_text
 from memcap_ray.data.splits import SPLITS, split_in_name
 
 UNLISTED = "unlisted"
 """The split of an image that the set's split lists leave out. The importer reports these and skips them."""
-FLICKR_LINE = re.compile(r"([^\t#]{1,1000})#\d+(?:\s+(.*))?")
+FLICKR_LINE = re.compile(r'"?([^\t#]{1,1000})#\d+"?(?:\s++([^\t]*))?')
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 _FLICKR_LISTS = {"train": "train", "val": "dev", "test": "test"}
 
 
@@ -16,8 +17,11 @@ def read_flickr8k(file: AnnotationFile) -> Iterator[Row]:
     def rows() -> Iterator[Row]:
         for place, line in file.lines():
             if not (match := FLICKR_LINE.fullmatch(line)):
-                raise file.error(place, f"expected IMAGE#NUMBER, a tab and a caption, but found {line!r:.60}")
-            yield file.row(place, None, match[1], [match[2] or ""], folder="Flicker8k_Dataset")
+                raise file.error(place, f"expected IMAGE#NUMBER, one tab and a caption, but found {line!r:.60}")
+            caption = match[2] or ""
+            if quoted := _QUOTED.fullmatch(caption):  # as a spreadsheet saves it
+                caption = quoted[1].replace('""', '"')
+            yield file.row(place, None, match[1], [caption], folder="Flicker8k_Dataset")
 
     lists = _lists_beside(file, {split: f"Flickr_8k.{word}Images.txt" for split, word in _FLICKR_LISTS.items()})
     listed = [part.row(place, None, line, split=split) for split, part in lists for place, line in part.lines()]
@@ -31,7 +35,7 @@ class _Sentence(Record):
 class _KarpathyImage(Record):
     filename: str
     filepath: str = ""
-    cocoid: str | None = None
+    cocoid: Id | None = None
     split: str | None = None
     sentences: list[_Sentence]
 
@@ -45,13 +49,13 @@ def read_karpathy(file: AnnotationFile) -> Iterator[Row]:
 
 
 class _CocoImage(Record):
-    id: str
+    id: Id
     file_name: str
     url: str | None = None
 
 
 class _CocoCaption(Record):
-    image_id: str
+    image_id: Id
     caption: str
 
 
@@ -71,7 +75,7 @@ def read_coco(file: AnnotationFile) -> Iterator[Row]:
 
 
 class _Paragraph(Record):
-    image_id: str
+    image_id: Id
     paragraph: str
     url: str = ""
 
@@ -86,7 +90,7 @@ def read_stanford(file: AnnotationFile) -> Iterator[Row]:
     for split, part in _lists_beside(file, {split: f"{split}_split.json" for split in SPLITS}):
         if not isinstance(part.document, list):
             raise part.error("", "expected a JSON list of image ids")
-        listed += [part.row(f"[{index}]", str(id), "", split=split) for index, id in enumerate(part.document)]
+        listed += [part.row(f"[{index}]", str(id_text(id)), "", split=split) for index, id in enumerate(part.document)]
     return _with_splits(rows(), listed)
 
 
