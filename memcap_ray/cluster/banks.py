@@ -175,10 +175,8 @@ def _live_batches(bank: Bank, model: Model, datasets: Sequence[Dataset]) -> tupl
 
     sample, batches, size = [], [], _batch_size(bank.manifest.counts.images)
     for part, hashes_I in zip(slices, hashes, strict=True):
-        groups = [np.flatnonzero(np.isin(hashes_I, sampled)).tolist(), *batched(range(len(hashes_I)), size)]
-        first, *rest = (
-            Batch(part.where(np.array(rows, int)), list(map(stored.get, hashes_I[rows]))) for rows in groups
-        )
+        groups = [np.flatnonzero(np.isin(hashes_I, sampled)), *map(np.array, batched(range(len(hashes_I)), size))]
+        first, *rest = (Batch(part.where(rows), [stored.get(one) for one in hashes_I[rows]]) for rows in groups)
         sample.append(first)
         batches += rest
     return sample, batches

@@ -55,14 +55,14 @@ class Exact:
 class Approximate:
     """Inverted lists of 4-bit product codes shortlist; the fp16 keys, which stay on disk, then rank the shortlist."""
 
-    PROBES = 8
+    PROBES = 16
     SHORTLIST = 3
     CODE_BYTES = 64
 
     def __init__(self, codes: faiss.Index, keys_ND: np.ndarray) -> None:
-        self.codes, self.keys_ND = codes, keys_ND
+        self.codes = codes
         self.lists = faiss.extract_index_ivf(codes).nlist
-        self.stored = _view(keys_ND)
+        self.refined = faiss.IndexRefine(codes, _view(keys_ND))
 
     @classmethod
     def build(cls, keys_ND: np.ndarray) -> Self:
@@ -70,7 +70,7 @@ class Approximate:
         lists = max(1, min(round(1.5 * math.sqrt(count)), count // 32))
         parts = min(2 * cls.CODE_BYTES, math.ceil(width / 4) * 2)
         padded = math.ceil(width / parts) * parts
-        inverted = faiss.index_factory(padded, f"IVF{lists},PQ{parts}x4fsr")
+        inverted = faiss.index_factory(padded, f"IVF{lists},PQ{parts}x4fs")
         inverted.cp.niter = inverted.pq.cp.niter = 5
         inverted.cp.min_points_per_centroid = inverted.pq.cp.min_points_per_centroid = 1
         codes = faiss.IndexPreTransform(faiss.RemapDimensionsTransform(width, padded, True), inverted)
@@ -98,20 +98,18 @@ class Approximate:
         return faiss.IDSelectorBitmap(np.packbits(live_N, bitorder="little"))
 
     def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        wanted, probes = max(self.SHORTLIST * k, 64), self.PROBES
-        rows_QC = self._shortlist(queries_QD, wanted, probes, admitted)
+        probes = self.PROBES
+        distances_QK, rows_QK = self._probe(queries_QD, k, probes, admitted)
         # The nearest lists may be short, or mostly removed: look further until k live keys are found.
-        while probes < self.lists and len(short := np.flatnonzero((rows_QC >= 0).sum(1) < k)):
+        while probes < self.lists and len(short := np.flatnonzero(rows_QK[:, -1] < 0)):
             probes *= 4
-            rows_QC[short] = self._shortlist(queries_QD[short], wanted, probes, admitted)
-        distances_QK, rows_QK = np.empty((len(rows_QC), k), np.float32), np.empty((len(rows_QC), k), np.int64)
-        given, found = map(faiss.swig_ptr, (queries_QD, rows_QC)), map(faiss.swig_ptr, (distances_QK, rows_QK))
-        self.stored.search_subset(len(rows_QC), next(given), wanted, next(given), k, *found)
+            distances_QK[short], rows_QK[short] = self._probe(queries_QD[short], k, probes, admitted)
         return np.where(rows_QK >= 0, distances_QK, np.float32(np.inf)), rows_QK
 
-    def _shortlist(self, queries_QD: np.ndarray, wanted: int, probes: int, admitted: Any) -> np.ndarray:
-        settings = faiss.SearchParametersIVF(nprobe=min(probes, self.lists), sel=admitted)
-        return self.codes.search(queries_QD, wanted, params=settings)[1]
+    def _probe(self, queries_QD: np.ndarray, k: int, probes: int, admitted: Any) -> tuple[np.ndarray, np.ndarray]:
+        scan = faiss.SearchParametersIVF(nprobe=min(probes, self.lists), sel=admitted)
+        settings = faiss.IndexRefineSearchParameters(k_factor=max(self.SHORTLIST, 48 / k), base_index_params=scan)
+        return self.refined.search(queries_QD, k, params=settings)
 
 
 def _view(keys_ND: np.ndarray) -> faiss.Index:

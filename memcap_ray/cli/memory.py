@@ -1,0 +1,240 @@
+"""`memcap memory`: building, editing and inspecting a bank."""
+
+import json
+from dataclasses import asdict
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.tracking import Tracker
+
+app = typer.Typer(help="Build, edit and inspect a memory bank.", no_args_is_help=True)
+
+
+class Key(StrEnum):
+    context = "context"
+    image_aware = "image_aware"
+
+
+BankFolder = Annotated[str, typer.Argument(metavar="BANK", help="The bank's folder.")]
+ModelFolder = Annotated[str, typer.Option(help="The model's folder.")]
+Data = Annotated[str, typer.Option(help="The dataset's folder.")]
+Split = Annotated[str, typer.Option(help="The split to remember, or all.")]
+Limit = Annotated[int | None, typer.Option(min=1, help="Take at most this many images, chosen by content hash.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+@app.command()
+def build(
+    bank: BankFolder,
+    model: ModelFolder,
+    data: Data,
+    split: Split = "train",
+    shards: Annotated[int, typer.Option(min=1, help="How many shards to spread the images over.")] = 2,
+    key: Annotated[Key, typer.Option(help="The paper's key, or one that also holds the image.")] = Key.context,
+    exact: Annotated[bool, typer.Option("--exact", help="Build no index: always search exactly.")] = False,
+    limit: Limit = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a new bank from a dataset's captions."""
+    from memcap_ray.cluster.banks import build_bank
+    from memcap_ray.data.dataset import Dataset
+    from memcap_ray.memory.settings import KeyRecipe
+    from memcap_ray.tracking import Tracker
+
+    dataset, recipe = Dataset(data), KeyRecipe(kind=key.value)
+    settings = {"model": model, "data": data, "split": split, "shards": shards, "exact": exact, "limit": limit}
+    with Tracker.start("memory build", {**settings, "key": recipe.model_dump()}, bank) as tracker:
+        built = build_bank(bank, model, dataset, split, shards, recipe, limit=limit, exact=exact)
+        _track(tracker, built)
+    _show_version(built, as_json)
+
+
+@app.command()
+def add(
+    bank: BankFolder,
+    model: ModelFolder,
+    data: Data,
+    split: Split = "train",
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Accept other pixels under a known id, and put removed images back.")
+    ] = False,
+    limit: Limit = None,
+    as_json: AsJson = False,
+) -> None:
+    """Add a dataset's new images, and replace those whose captions changed."""
+    from memcap_ray.cluster.banks import add_dataset
+    from memcap_ray.data.dataset import Dataset
+    from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.tracking import Tracker
+
+    dataset = Dataset(data)
+    settings = {"model": model, "data": data, "split": split, "replace": replace, "limit": limit}
+    with Tracker.start("memory add", settings, Bank(bank).location) as tracker:
+        result = add_dataset(bank, model, dataset, split, replace, limit)
+        fates = {fate: count for fate, count in asdict(result).items() if fate != "version"}
+        tracker.metrics(fates)
+        _track(tracker, Bank(bank))
+    lines = [f"Version {result.version}: " + ", ".join(f"{count:,} {fate}" for fate, count in fates.items() if count)]
+    if result.skipped:
+        lines.append("The skipped images were removed from this bank earlier; --replace would put them back.")
+    _show(asdict(result), lines, as_json)
+
+
+@app.command()
+def remove(
+    bank: BankFolder,
+    ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Ids of images or corrections.")] = None,
+    image: Annotated[list[str] | None, typer.Option(help="Remove every image with this file's bytes.")] = None,
+    source: Annotated[str | None, typer.Option(help="Whose ids these are, when two sources share one.")] = None,
+    model: Annotated[str | None, typer.Option(help="The bank's model, for the receipt, if it has moved.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Hide images from every version at once, and say what is left of them elsewhere."""
+    from memcap_ray.core.errors import InputError
+    from memcap_ray.core.progress import log
+    from memcap_ray.core.storage import Location, digest
+    from memcap_ray.memory.bank import edits
+    from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.models.store import Model
+
+    opened, hashes = Bank(bank), [digest(Location(file).read_bytes()) for file in image or ()]
+    try:
+        loaded = Model.load(model or opened.manifest.model)
+        opened.check_model(loaded.fingerprint, loaded.location)
+        trained_on = loaded.trained_on
+    except InputError:
+        if model:
+            raise
+        log.info("The bank's model is no longer at %s; --model says where it is now", opened.manifest.model)
+        trained_on = None
+    receipt = edits.remove(bank, ids or (), hashes, source, trained_on)
+    weights = {True: "were trained on it", False: "were not trained on it", None: "could not be checked"}
+    lines = []
+    for one in receipt.images:
+        lines += [f"Removed {one.id} ({one.source})", f"  The model's weights {weights[one.trained_on]}."]
+        lines += [f"  Outside the bank: {copy}" for copy in one.copies]
+        lines += [f"  The bank still has the same pixels as {twin}" for twin in one.twins]
+    lines.append(f"Version {receipt.version}. To erase them from the bank's files: memcap memory compact {bank}")
+    _show(asdict(receipt), lines, as_json)
+
+
+@app.command()
+def compact(bank: BankFolder, as_json: AsJson = False) -> None:
+    """Erase removed images from the files. This drops every older version."""
+    from memcap_ray.memory.bank import edits
+
+    result = edits.compact(bank)
+    dropped = f"dropped {result.versions_dropped} older versions, which can no longer be rolled back to"
+    outcome = f"{dropped}; freed {result.bytes_freed / 1e6:,.1f} MB" if result.versions_dropped else "already compact"
+    _show(asdict(result), [f"Version {result.version}: {outcome}"], as_json)
+
+
+@app.command()
+def info(bank: BankFolder, as_json: AsJson = False) -> None:
+    """Show what the bank holds, and its settings."""
+    import yaml
+
+    from memcap_ray.memory.bank import edits
+
+    facts = edits.info(bank)
+    brief = {**facts, "tuning": "tuned; --json has the record" if facts["tuning"] else "not tuned"}
+    _show(
+        facts, [yaml.safe_dump(brief, sort_keys=False, allow_unicode=True, default_flow_style=None, width=200)], as_json
+    )
+
+
+@app.command("log")
+def log_(bank: BankFolder, as_json: AsJson = False) -> None:
+    """List the versions that can be rolled back to."""
+    from memcap_ray.memory.bank import edits
+
+    versions = edits.log(bank)
+    layout = "{version:>5}  {time}  {images:>9,} images  {entries:>11,} entries  {action}"
+    _show(versions, [layout.format(**version) for version in versions], as_json)
+
+
+@app.command()
+def rollback(
+    bank: BankFolder,
+    version: Annotated[int | None, typer.Argument(help="Default: the one before the newest.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Publish an earlier version again. Removed images stay removed."""
+    from memcap_ray.memory.bank import edits
+
+    _show_version(edits.rollback(bank, version), as_json)
+
+
+@app.command()
+def verify(bank: BankFolder, as_json: AsJson = False) -> None:
+    """Check every file's checksum, and the indexes' recall against exact search. Exits with 1 on damage."""
+    from memcap_ray.memory.bank import edits
+
+    health = edits.verify(bank)
+    recall = "every search is exact" if health.recall is None else f"recall@16 is {health.recall:.2f}"
+    _show(
+        asdict(health), health.problems or [f"Version {health.version}: {health.files} files intact; {recall}"], as_json
+    )
+    if health.problems:
+        raise typer.Exit(1)
+
+
+@app.command()
+def reshard(
+    bank: BankFolder,
+    shards: Annotated[int, typer.Option(min=1, help="How many shards to have.")],
+    as_json: AsJson = False,
+) -> None:
+    """Spread the same entries over another number of shards."""
+    from memcap_ray.memory.bank import edits
+
+    _show_version(edits.reshard(bank, shards), as_json)
+
+
+@app.command()
+def rebuild(
+    bank: BankFolder,
+    model: ModelFolder,
+    key: Annotated[Key | None, typer.Option(help="Switch to this key. Default: the bank's.")] = None,
+    out: Annotated[str | None, typer.Option(help="Make a new bank here, and leave this one alone.")] = None,
+    data: Annotated[list[str] | None, typer.Option(help="Where a dataset is now, if it has moved.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make the keys again for a new model or key, keeping corrections and removals."""
+    from memcap_ray.cluster.banks import rebuild_bank
+    from memcap_ray.core.progress import log
+    from memcap_ray.data.dataset import Dataset
+    from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.memory.settings import KeyRecipe
+    from memcap_ray.tracking import Tracker
+
+    old, datasets = Bank(bank).manifest.key, [Dataset(one) for one in data or ()]
+    recipe = KeyRecipe(kind=key.value) if key and key != old.kind else old
+    settings = {"bank": bank, "model": model, "key": recipe.model_dump()}
+    with Tracker.start("memory rebuild", settings, out or bank) as tracker:
+        rebuilt = rebuild_bank(bank, model, recipe, out, datasets)
+        _track(tracker, rebuilt)
+    log.info("The mixing settings are those of the old keys: run `memcap memory tune` to choose them again")
+    _show_version(rebuilt, as_json)
+
+
+def _track(tracker: "Tracker", bank: "Bank") -> None:
+    manifest = bank.manifest
+    tracker.metrics(manifest.counts.model_dump())
+    tracker.tags({"bank": bank.location, "bank_version": bank.version, "model_fingerprint": manifest.model_fingerprint})
+
+
+def _show_version(bank: "Bank", as_json: bool) -> None:
+    from memcap_ray.memory.bank import edits
+
+    facts = edits.info(bank)
+    line = "{location} is at version {version}: {images:,} images and {entries:,} entries in {shards} shards"
+    _show(facts, [line.format(**facts)], as_json)
+
+
+def _show(result: Any, lines: list[str], as_json: bool) -> None:
+    typer.echo(json.dumps(result) if as_json else "\n".join(lines).rstrip())

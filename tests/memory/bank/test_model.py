@@ -1,0 +1,113 @@
+"""Random edits, against a dictionary of images searched by brute force."""
+
+import shutil
+import tempfile
+from dataclasses import replace
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from memcap_ray.memory.bank import edits, manifest, merging
+from memcap_ray.memory.bank.search import LocalSearch
+from memcap_ray.memory.bank.store import Bank
+from tests.memory.bank.helpers import assert_brute_force, entries, image, new_bank
+
+names = st.sampled_from("abcdefgh")
+captions = st.lists(
+    st.sampled_from(["a red dog", "a red cat runs", "dog", "a Größe"]), min_size=1, max_size=2, unique=True
+)
+
+
+class Edits(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = tempfile.mkdtemp()
+        self.search = LocalSearch(new_bank(self.folder, exact=True))
+        self.versions = {1: {}}
+        self.removed = set()
+
+    def teardown(self):
+        shutil.rmtree(self.folder)
+
+    @property
+    def now(self):
+        return self.versions[max(self.versions)]
+
+    def publish(self, images):
+        self.versions[max(self.versions) + 1] = dict(images)
+
+    def store(self, images, deliberate):
+        def state(one):
+            return one and (one.captions, one.pin)
+
+        wanted = [one for one in images if deliberate or one.id in self.now or one.id not in self.removed]
+        if any(state(one) != state(self.now.get(one.id)) for one in wanted):
+            self.publish(self.now | {one.id: one for one in wanted})
+
+    @initialize(texts=st.dictionaries(names, captions, min_size=4))
+    def start(self, texts):
+        self.add(texts, False)
+
+    @rule(texts=st.dictionaries(names, captions, min_size=1), deliberate=st.booleans())
+    def add(self, texts, deliberate):
+        images = [image(name, *written) for name, written in texts.items()]
+        edits.add(self.folder, entries(*images), replace=deliberate)
+        self.store(images, deliberate)
+
+    @rule(name=names, written=captions)
+    def correct(self, name, written):
+        one = replace(image(name, written[0], pin=0.9), pixels=name.encode())
+        edits.add(self.folder, entries(one))
+        self.store([one], deliberate=True)
+
+    @rule(name=names, by_hash=st.booleans())
+    def remove(self, name, by_hash):
+        what = {"hashes": [image(name).hash]} if by_hash else {"ids": [name]}
+        if not any(name in images for images in self.versions.values()):
+            with pytest.raises(edits.NotInBank):
+                edits.remove(self.folder, **what)
+            return
+        edits.remove(self.folder, **what)
+        self.removed.add(name)
+        for images in self.versions.values():
+            images.pop(name, None)
+        self.publish(self.now)
+
+    @rule()
+    def compact(self):
+        self.versions = {edits.compact(self.folder).version: self.now}
+        stored = sum(record.stored.images for record in Bank(self.folder).manifest.segments)
+        assert stored == len(self.now)
+
+    @rule(back=st.integers(1, 5))
+    def rollback(self, back):
+        if (version := max(self.versions) - back) in self.versions:
+            edits.rollback(self.folder, version)
+            self.publish(self.versions[version])
+
+    @rule(shards=st.integers(1, 3))
+    def reshard(self, shards):
+        if shards != Bank(self.folder).manifest.shards:
+            self.publish(self.now)
+        edits.reshard(self.folder, shards)
+
+    @invariant()
+    def matches(self):
+        self.search = self.search.refreshed()
+        bank = self.search.bank
+        assert bank.version == max(self.versions)
+        assert {one.id: (one.captions, one.pin, one.pixels) for one in bank.images()} == {
+            one.id: (one.captions, one.pin, one.pixels) for one in self.now.values()
+        }
+        assert bank.manifest.counts.corrections == sum(one.pin is not None for one in self.now.values())
+        assert self.search.holds([image(name).hash for name in "abcdefgh"]) == [name in self.now for name in "abcdefgh"]
+        assert_brute_force(self.search, self.now.values(), 8)
+
+
+def test_random_edits_match_a_brute_force_model(monkeypatch):
+    monkeypatch.setattr(manifest, "INDEX_FROM", 8)
+    monkeypatch.setattr(merging, "MAX_KEYS", 24)
+    limits = settings(max_examples=20, stateful_step_count=15, deadline=None, derandomize=True, database=None)
+    run_state_machine_as_test(Edits, settings=limits)

@@ -1,0 +1,137 @@
+import pickle
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pyarrow.fs as pafs
+import pytest
+
+from memcap_ray.core import storage
+from memcap_ray.core.errors import InputError
+from memcap_ray.memory import index
+from memcap_ray.memory.bank import edits
+from memcap_ray.memory.bank.search import LocalSearch, MemorySearch, Shard, ShardedSearch
+from memcap_ray.memory.bank.store import Bank
+from tests.memory.bank.helpers import (
+    QUERIES,
+    answers,
+    assert_brute_force,
+    contents,
+    entries,
+    files,
+    image,
+    new_bank,
+    scenery,
+    vector,
+)
+
+
+@pytest.mark.parametrize("k", [1, 7, 500])
+def test_one_and_three_exact_shards_are_brute_force_with_the_same_ties(tmp_path, early_index, k):
+    images = scenery(50)
+    new_bank(tmp_path / "one", shards=1, exact=True)
+    edits.add(tmp_path / "one", entries(*images))
+    new_bank(tmp_path / "three", shards=3, exact=True)
+    for part in (images[:9:-1], images[2:10], images[:2]):
+        edits.add(tmp_path / "three", entries(*part))
+    one, three = LocalSearch(Bank(tmp_path / "one")), LocalSearch(Bank(tmp_path / "three"))
+
+    assert_brute_force(one, images, k)
+    assert answers(one, k) == answers(three, k) == answers(MemorySearch(entries(*images)), k)
+    assert answers(three, k, QUERIES[2:3]) == answers(three, k)[2:3]
+
+
+def test_an_empty_bank_has_no_neighbours(tmp_path):
+    search = LocalSearch(new_bank(tmp_path))
+    assert answers(search, 3) == [[]] * len(QUERIES)
+    assert search.similar_images(np.ones((2, 4)), 3) == [[], []]
+    assert search.holds(["x"]) == [False]
+
+
+def test_similar_images_are_ranked_by_cosine_and_pins_are_found_alone(folder):
+    fix = image("fix", "a quokka", source="corrections", pin=0.9)
+    edits.add(folder, entries(fix))
+    edits.remove(folder, ["4.jpg"])
+    search, query = LocalSearch(Bank(folder)), vector("4.jpg", 4).astype(np.float64)
+    cosines = {
+        one.id: query @ one.vector / np.linalg.norm(query) / np.linalg.norm(one.vector.astype(np.float64))
+        for one in [*scenery(30), fix]
+        if one.id != "4.jpg"
+    }
+
+    [found] = search.similar_images(query[None], 5)
+    assert [one.image_id for one in found] == sorted(cosines, key=cosines.get, reverse=True)[:5]
+    assert [one.similarity for one in found] == pytest.approx([cosines[one.image_id] for one in found], abs=1e-5)
+    [[pinned]] = search.similar_images(query[None], 5, pinned=True)
+    assert (pinned.image_id, pinned.captions, pinned.pin) == ("fix", ["a quokka"], 0.9)
+    assert search.holds([fix.hash, image("4.jpg").hash, image("5.jpg").hash]) == [True, False, True]
+
+
+def test_shards_elsewhere_need_only_their_own_files(folder):
+    expected, shards = answers(LocalSearch(Bank(folder)), 9), []
+    for number in range(2):
+        copy = shutil.copytree(folder, folder.with_name(f"copy{number}"))
+        for record in Bank(copy).manifest.segments:
+            for file in copy.glob(f"segments/{record.name}.*") if record.shard != number else ():
+                file.unlink()
+        shards.append(Shard(pickle.loads(pickle.dumps(Bank(copy))), number))
+
+    def call(method, calls):
+        return {n: pickle.loads(pickle.dumps(getattr(shards[n], method)(*given))) for n, given in calls.items()}
+
+    assert answers(ShardedSearch(2, call), 9) == expected
+
+
+def test_a_newer_version_reuses_loaded_segments_and_leaves_the_old_search_alone(early_index, folder, monkeypatch):
+    old = LocalSearch(Bank(folder))
+    before = answers(old, 9)
+    assert old.refreshed() is old
+    edits.add(folder, entries(image("fix", "a quokka", pin=0.9)))
+    edits.remove(folder, [before[0][0][3]])
+    expected = answers(LocalSearch(Bank(folder)), 9)
+
+    monkeypatch.delattr(index, "Approximate")
+    assert answers(old.refreshed(), 9) == expected != before
+    assert answers(old, 9) == before
+
+
+def test_an_index_finds_k_live_neighbours_when_nearly_all_are_removed(tmp_path, early_index, monkeypatch):
+    monkeypatch.setattr(index.Approximate, "PROBES", 1)
+    images = scenery(200)
+    new_bank(tmp_path, shards=1)
+    edits.add(tmp_path, entries(*images))
+    edits.remove(tmp_path, [one.id for one in images[3:]])
+    assert [segment["search"] for segment in edits.info(tmp_path)["segments"]] == ["ivf"]
+    search = LocalSearch(Bank(tmp_path))
+    assert [len(found) for found in answers(search, 20)] == [20] * len(QUERIES)
+    assert_brute_force(search, images[:3], 30)
+
+
+@pytest.mark.parametrize("damage", [b"", b"junk" * 100, None])
+def test_a_missing_or_damaged_index_is_made_again(early_index, folder, damage):
+    expected, file = contents(folder), min(folder.glob("segments/*.faiss"))
+    original = file.read_bytes()
+    file.unlink() if damage is None else file.write_bytes(damage)
+    assert contents(folder) == expected
+    assert file.read_bytes() == original
+
+
+def test_a_bank_opens_from_object_storage_and_is_left_untouched(early_index, folder, monkeypatch):
+    expected = contents(folder)
+    min(folder.glob("segments/*.faiss")).unlink()
+    before = files(folder)
+    bucket = pafs.SubTreeFileSystem(str(folder.parent), pafs.LocalFileSystem())
+    monkeypatch.setattr(storage, "_file_system", lambda root: bucket)
+
+    assert contents("bucket://bank") == expected
+    assert edits.verify("bucket://bank").problems == []
+    with pytest.raises(InputError, match="object storage"):
+        edits.add("bucket://bank", entries(image("new")))
+    assert files(folder) == before
+
+
+def test_entries_may_come_in_any_order(tmp_path):
+    images = scenery(5)
+    tidy = entries(*images)
+    columns = {name: value[::-1] for name, value in vars(tidy).items() if name != "images"}
+    assert answers(MemorySearch(replace(tidy, **columns)), 9) == answers(MemorySearch(tidy), 9)

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+from memcap_ray.memory.index import Approximate, Exact
+
+
+def clustered(count, width, seed):
+    centres = np.random.default_rng(0).normal(size=(40, width))
+    random = np.random.default_rng(seed)
+    return (centres[random.integers(40, size=count)] + 0.5 * random.normal(size=(count, width))).astype(np.float16)
+
+
+def distances(queries, keys):
+    return np.array([np.square(keys.astype(np.float64) - query).sum(1) for query in queries])
+
+
+def test_exact_search_is_right_where_blas_cannot_tell_keys_apart():
+    random = np.random.default_rng(0)
+    keys = (300 + random.normal(size=(500, 64))).astype(np.float16)
+    queries = keys[:10].astype(np.float32) + 0.1
+    found = np.sort(Exact(keys).search(queries, 5)[0])[:, :5]
+    np.testing.assert_allclose(found, np.sort(distances(queries, keys))[:, :5], rtol=1e-5)
+
+
+@pytest.mark.parametrize("width", [3, 37, 258])
+def test_an_index_has_good_recall_and_true_distances_at_any_width(width):
+    keys, queries = clustered(2000, width, 1), clustered(30, width, 2).astype(np.float32)
+    built = Approximate.from_bytes(Approximate.build(keys).to_bytes(), keys)
+    found, rows = built.search(queries, 16)
+    true = distances(queries, keys)
+
+    np.testing.assert_allclose(found, np.take_along_axis(true, rows, 1), rtol=1e-4)
+    assert (found <= np.sort(true)[:, 15:16] * 1.0001).mean() > 0.85
+    assert Approximate.from_bytes(built.to_bytes(), keys[1:]) is None
