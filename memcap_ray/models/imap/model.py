@@ -51,6 +51,9 @@ class Imap(TrainableDecoder):
         self.words = WordLSTMs(config)
         # END's row stands for the end of any sentence. BREAK's is unused, and keeps the rows in step with the tokens.
         self.output = nn.Linear(width, vocabulary_size)
+        # Larger than torch's defaults, so that what a region holds reaches the words, and is learnt, from the start.
+        nn.init.normal_(self.visual_slot.weight, std=region_width**-0.5)
+        nn.init.normal_(self.output.weight, std=2 * width**-0.5)
 
     def start(self, regions: Regions) -> State:
         image_BG, words = self._encode(regions)
