@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby, zip_longest
+from itertools import chain, groupby, repeat
 from typing import Any
 
 from memcap_ray.data.shapes import COLOURS, PLACES, SHAPES, SIZES, SceneObject
@@ -54,5 +54,5 @@ def _mentions(clause: list[str]) -> Iterator[SceneObject]:
         elif word in SHAPES:
             things.append((size, colour, word))
             size = colour = ""
-    for thing, place in zip_longest(things, places[: len(things)]):
-        yield SceneObject(*thing, place or "")
+    for (size, colour, shape), place in zip(things, chain(places, repeat("")), strict=False):
+        yield SceneObject(size, colour, shape, place)
