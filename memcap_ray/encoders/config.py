@@ -1,21 +1,60 @@
 """Choosing an encoder."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
 from memcap_ray.core.config import Section
+from memcap_ray.core.storage import Location
 from memcap_ray.encoders.base import Encoder
+
+DEFAULT_REGIONS = {"detector": 16, "densecap": 50, "visual_genome": 50, "bottom_up": 100}
 
 
 class EncoderConfig(Section):
-    kind: Literal["grid", "builtin"] = "grid"
+    kind: Literal["grid", "builtin", "detector", "densecap", "visual_genome", "bottom_up"] = "grid"
     backbone: str = "facebook/dinov2-small"
     """A Hugging Face vision model, by name or folder."""
     image_size: int = Field(224, ge=16, le=2048)
     """Images are resized to this square, whole: nothing is cropped away."""
     grid: int = Field(4, ge=1, le=64)
     """The backbone's feature map is pooled to `grid` x `grid` regions."""
+    regions: int | None = Field(None, ge=1, le=1000)
+    """The most boxes kept for an image; by default, the kind's entry in `DEFAULT_REGIONS`."""
+    detector: str = "facebook/detr-resnet-50"
+    """A Hugging Face detector of the DETR family, by name or folder."""
+    detector_size: int = Field(384, ge=32, le=2048)
+    """The square that the detector sees."""
+    min_score: float = Field(0.3, ge=0, le=1)
+    """A box that scores less is kept, but its phrase does not name the detector's guess."""
+    vectors: Literal["backbone", "detector"] = "backbone"
+    """A detected box's vector: pooled from the backbone's feature map, or the detector's own query state."""
+    source: str | None = None
+    """The file or folder that an imported kind reads."""
+    source_tag: str = ""
+    """Names what made the source. Imports with different tags are stored apart, and fit different models."""
+
+    @field_validator("source")
+    @classmethod
+    def _absolute(cls, source: str | None) -> str | None:
+        return str(Location(source)) if source else None  # workers run in other folders
+
+    @model_validator(mode="after")
+    def _source_fits_kind(self) -> Self:
+        if self.reads_pixels_alone and self.source:
+            raise ValueError(f"kind {self.kind} reads no source; set kind to densecap, visual_genome or bottom_up")
+        if not self.reads_pixels_alone and not self.source:
+            raise ValueError(f"kind {self.kind} needs a source, the file to import")
+        return self
+
+    @property
+    def reads_pixels_alone(self) -> bool:
+        """Whether any image can be encoded. The other kinds look a dataset's images up in `source`."""
+        return self.kind in ("grid", "builtin", "detector")
+
+    @property
+    def max_regions(self) -> int:
+        return self.regions or DEFAULT_REGIONS[self.kind]
 
 
 def load_encoder(config: EncoderConfig, device: str = "cpu") -> Encoder:
@@ -24,6 +63,18 @@ def load_encoder(config: EncoderConfig, device: str = "cpu") -> Encoder:
         from memcap_ray.encoders.builtin import BuiltinEncoder
 
         return BuiltinEncoder()
+    if config.kind == "detector":
+        from memcap_ray.encoders.detector import DetectorEncoder
+
+        return DetectorEncoder(config, device)
+    if config.kind in ("densecap", "visual_genome"):
+        from memcap_ray.encoders.described import DescribedRegions
+
+        return DescribedRegions(config, device)
+    if config.kind == "bottom_up":
+        from memcap_ray.encoders.bottom_up import BottomUpFeatures
+
+        return BottomUpFeatures(config)
     from memcap_ray.encoders.grid import GridEncoder
 
     return GridEncoder(config.backbone, config.image_size, config.grid, device)

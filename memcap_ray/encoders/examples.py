@@ -6,13 +6,19 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.data.dataset import Example
 from memcap_ray.data.images import load_image
 from memcap_ray.encoders.base import Encoder, Features
+from memcap_ray.encoders.imported import ImportedEncoder
 
 
 def encode_examples(encoder: Encoder, examples: Sequence[Example]) -> list[Features | InputError]:
+    """Serves every kind of encoder. One bad image does not cost the others their features."""
+    if isinstance(encoder, ImportedEncoder):
+        return encoder.encode_examples(examples)
     results: dict[int, Features | InputError] = {}
     images = {}
     for index, example in enumerate(examples):
         try:
+            if not example.image:
+                raise InputError(f"image {example.id} has no file, so only encoder.kind=bottom_up can serve it")
             images[index] = load_image(example.image)
         except InputError as error:
             results[index] = error

@@ -1,0 +1,36 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.data.dataset import Dataset
+from memcap_ray.encoders.base import Features
+from memcap_ray.encoders.store import GROUP_ROWS, FeatureStore
+
+
+def test_features_come_back_as_written_in_any_order_after_a_move(tmp_path, example):
+    rng = np.random.default_rng(0)
+    written = {}
+    for index in range(2 * GROUP_ROWS + 9):
+        count = 1 + index % 4
+        extras = (rng.random((count, 4)), [f"chose à {index}"] * count) if index % 2 else (None, None)
+        written[f"hash{index}"] = Features.of(rng.normal(size=(count, 6)), rng.normal(size=3), *extras)
+    store, keys = FeatureStore(Dataset.write(tmp_path / "a", "set", [example("1")]), "encoder"), list(written)
+    store.write({key: written[key] for key in keys[:5]})
+    assert set(store.addresses) == set(keys[:5])
+    store.write({key: written[key] for key in keys[5:]})
+    assert set(store.addresses) == set(keys)
+
+    moved = FeatureStore(Dataset(shutil.move(tmp_path / "a", tmp_path / "b")), "encoder")
+    wanted = [*rng.permutation(keys).tolist(), keys[0]]
+    for key, features in zip(wanted, moved.read(wanted), strict=True):
+        np.testing.assert_equal(vars(features), vars(written[key]))
+    assert list(moved.phrases({"hash0", "hash1"})) == ["chose à 1"] * 2
+
+
+def test_another_encoders_features_are_not_served(tmp_path, example):
+    dataset = Dataset.write(tmp_path / "set", "set", [example("1")])
+    FeatureStore(dataset, "one").write({"hash": Features.of(np.ones((1, 2)))})
+    with pytest.raises(InputError, match="memcap extract"):
+        FeatureStore(dataset, "other").read(["hash"])
