@@ -17,6 +17,7 @@ from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.data.dataset import Dataset, Example
+from memcap_ray.encoders.base import Features
 from memcap_ray.encoders.store import FeatureStore
 from memcap_ray.memory.bank import commits
 from memcap_ray.memory.bank.adding import STORED, Added, Candidate, add_segments, fill, triage
@@ -119,6 +120,13 @@ def rebuild_bank(
         return draft.publish("rebuild")
 
 
+def sample_bank(
+    bank: Bank, model: Model, count: int, datasets: Sequence[Dataset] = ()
+) -> tuple[list[BankImage], list[Features]]:
+    """The `count` live images with the lowest content hashes, and their features."""
+    return _read(model, _live_batches(bank, model, datasets, count)[0])
+
+
 def _captioned(dataset: Dataset, split: str, limit: int | None) -> list[Example]:
     if limit is not None and limit < 1:
         raise InputError(f"the limit must be at least 1 image, not {limit}")
@@ -155,12 +163,14 @@ def _batches(dataset: Dataset, examples: Sequence[Example], stored: dict[str, St
     ]
 
 
-def _live_batches(bank: Bank, model: Model, datasets: Sequence[Dataset]) -> tuple[list[Batch], list[Batch]]:
+def _live_batches(
+    bank: Bank, model: Model, datasets: Sequence[Dataset], count: int = SAMPLE_IMAGES
+) -> tuple[list[Batch], list[Batch]]:
     """The sample for the key transform, and all of a bank's images."""
     slices = [bank.live(record) for record in bank.manifest.segments]
     hashes = [part.images(["hash"])["hash"].to_numpy() for part in slices]
     missing = {one for hashes_I in hashes for one in hashes_I}
-    sampled = heapq.nsmallest(SAMPLE_IMAGES, missing)
+    sampled = heapq.nsmallest(count, missing)
     remembered = {one for part in slices for one in part.images(["dataset"])["dataset"].unique().to_pylist() if one}
     stored: dict[str, Stored] = {}
     for dataset in [*datasets, *(Dataset(one) for one in sorted(remembered) if (Location(one) / MANIFEST).exists())]:
@@ -182,11 +192,16 @@ def _live_batches(bank: Bank, model: Model, datasets: Sequence[Dataset]) -> tupl
     return sample, batches
 
 
-def _fit(model: Model, recipe: KeyRecipe, sample: Sequence[Batch]) -> KeyTransform:
+def _read(model: Model, sample: Sequence[Batch]) -> tuple[list[BankImage], list[Features]]:
     read = BatchReader(model)
     pairs = [pair for batch in sample for pair in zip(*read(batch), strict=True)]
     pairs.sort(key=lambda pair: (pair[0].hash, pair[0].id))
-    return fit_transform(model, recipe, [image.captions for image, _ in pairs], [features for _, features in pairs])
+    return [image for image, _ in pairs], [features for _, features in pairs]
+
+
+def _fit(model: Model, recipe: KeyRecipe, sample: Sequence[Batch]) -> KeyTransform:
+    images, features = _read(model, sample)
+    return fit_transform(model, recipe, [image.captions for image in images], features)
 
 
 def _basis(model: Model, transform: KeyTransform) -> Basis:

@@ -140,7 +140,7 @@ class Location:
             pq.write_table(table, file, **options)
 
 
-Where = str | os.PathLike[str] | Location
+Where = str | os.PathLike | Location
 
 
 @lru_cache
@@ -157,3 +157,10 @@ def digest(*parts: bytes | memoryview | str) -> str:
     for part in parts:
         state.update(part.encode() if isinstance(part, str) else part)
     return state.hexdigest()[:32]
+
+
+def lasting(where: Where) -> Location:
+    """Where an output goes. `ray job submit --working-dir` runs in a copy that Ray deletes, so not into that."""
+    location = Location(where)
+    _, in_copy, rest = location.uri.partition("/runtime_resources/working_dir_files/")
+    return Location(f"~/memcap/{rest.partition('/')[2]}") if in_copy else location

@@ -3,7 +3,7 @@
 import heapq
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -100,6 +100,13 @@ class Dataset:
             for batch in pq.ParquetFile(file).iter_batches(8192):
                 rows = batch if split in (None, "all") else batch.filter(pc.field("split") == split)
                 yield from (_example(row, self.location) for row in rows.to_pylist())
+
+    def find(self, ids: Sequence[str]) -> list[Example]:
+        wanted = set(ids)
+        found = {example.id: example for example in self.examples() if example.id in wanted}
+        if missing := [one for one in ids if one not in found]:
+            raise InputError(f"the dataset at {self.location} has no image with id {missing[0]!r}")
+        return [found[one] for one in ids]
 
     def sample(self, split: str | None, limit: int | None) -> list[Example]:
         """At most `limit` examples, chosen by content hash: spread over the file, and nested as `limit` grows."""

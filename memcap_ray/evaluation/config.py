@@ -21,7 +21,9 @@ class TuneConfig(Section):
     """Also try a weight that depends on the neighbours. False keeps the paper's fixed one."""
     keys: tuple[KeyRecipe, ...] = ()
     """Key recipes to compare with the bank's own, on a sample of it. The bank is rebuilt if another wins."""
-    key_sample: int = Field(1000, ge=2)
+    key_sample: int = Field(500, ge=2)
+    key_images: int = Field(200, ge=2)
+    """The comparison's size: images of the bank, and of each dataset's split."""
 
 
 class MemoryConfig(Section):

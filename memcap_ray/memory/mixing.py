@@ -31,15 +31,17 @@ class Recall:
     """The neighbours' values as the search numbers them: new words follow the model's vocabulary."""
     shares_RK: np.ndarray
     weight_R: np.ndarray
-    p_model_RK: np.ndarray
-    """The model's probability for each neighbour's word."""
+    model_RV: Tensor | None
+    """The model's own log-probabilities. They are large, so they are kept only when evidence is wanted."""
 
 
 @dataclass
-class _State:
+class MemoryState:
     inner: Any
-    images_RG: np.ndarray
-    recent_R3: np.ndarray
+    images_BG: np.ndarray
+    image_R: np.ndarray
+    said_RT: np.ndarray
+    """Stored tokens, the latest first, then padding."""
 
 
 def neighbour_shares(distances_RK: np.ndarray, temperature: float) -> np.ndarray:
@@ -60,28 +62,41 @@ class MemoryDecoder:
     """Serves one batch: it numbers the new words as it meets them, so that no process holds a table of them all."""
 
     def __init__(
-        self, decoder: Decoder, vocabulary_size: int, search: NeighbourSearch, transform: KeyTransform, mixing: Mixing
+        self,
+        decoder: Decoder,
+        vocabulary_size: int,
+        search: NeighbourSearch,
+        transform: KeyTransform,
+        mixing: Mixing,
+        evidence: bool = False,
     ) -> None:
         self.decoder, self.known = decoder, vocabulary_size
-        self.search, self.transform, self.mixing = search, transform, mixing
+        self.search, self.transform, self.mixing, self.evidence = search, transform, mixing, evidence
         self.new_words: dict[int, int] = {}
 
-    def start(self, regions: Regions) -> _State:
-        recent_B3 = np.full((len(regions), RECENT_WORDS), START, np.int64)
-        return _State(self.decoder.start(regions), regions.image_BG.cpu().numpy(), recent_B3)
+    def start(self, regions: Regions) -> MemoryState:
+        said_BT = np.full((len(regions), RECENT_WORDS), START, np.int64)
+        return MemoryState(
+            self.decoder.start(regions), regions.image_BG.cpu().numpy(), np.arange(len(regions)), said_BT
+        )
 
-    def reorder(self, state: _State, rows_R: Tensor) -> _State:
-        rows = rows_R.cpu().numpy()
-        return _State(self.decoder.reorder(state.inner, rows_R), state.images_RG[rows], state.recent_R3[rows])
+    def reorder(self, state: MemoryState, rows_R: Tensor) -> MemoryState:
+        inner, rows = self.decoder.reorder(state.inner, rows_R), rows_R.cpu().numpy()
+        return MemoryState(inner, state.images_BG, state.image_R[rows], state.said_RT[rows])
 
-    def step(self, state: _State, tokens_R: Tensor) -> Step:
+    def queries(self, contexts_RH: np.ndarray, state: MemoryState) -> np.ndarray:
+        return self.transform(contexts_RH, state.images_BG[state.image_R], state.said_RT[:, :RECENT_WORDS])
+
+    def neighbours(self, contexts_RH: np.ndarray, state: MemoryState) -> Neighbours:
+        return self.search.search(self.queries(contexts_RH, state), self.mixing.k)
+
+    def step(self, state: MemoryState, tokens_R: Tensor) -> Step:
         # The model reads a new word as its unknown word, just as it did when the bank's keys were made.
         step = self.decoder.step(state.inner, tokens_R.masked_fill(tokens_R >= self.known, UNKNOWN))
         new_words = list(self.new_words)
         stored = [token if token < self.known else new_words[token - self.known] for token in tokens_R.tolist()]
-        recent_R3 = np.column_stack([stored, state.recent_R3[:, :-1]])
-        queries_RD = self.transform(step.context_RH.float().cpu().numpy(), state.images_RG, recent_R3)
-        recall = self._recall(self.search.search(queries_RD, self.mixing.k), step.log_probs_RV)
+        after = MemoryState(step.state, state.images_BG, state.image_R, np.column_stack([stored, state.said_RT]))
+        recall = self._recall(self.neighbours(step.context_RH.float().cpu().numpy(), after), step.log_probs_RV)
 
         device = step.log_probs_RV.device
         p_model_RW = torch.nn.functional.pad(step.log_probs_RV.exp(), (0, len(self.new_words)))
@@ -91,7 +106,6 @@ class MemoryDecoder:
         p_RW.scatter_add_(1, torch.from_numpy(recall.tokens_RK).to(device), recalled_RK)
         # The floor is for the model's own words: a new word that no neighbour of this row offers stays impossible.
         p_RW[:, : self.known].clamp_(min=_LEAST_PROBABILITY)
-        after = _State(step.state, state.images_RG, recent_R3)
         return Step(p_RW.log(), step.context_RH, step.attention_RM, after, recall)
 
     def _recall(self, neighbours: Neighbours, log_probs_RV: Tensor) -> Recall:
@@ -103,4 +117,4 @@ class MemoryDecoder:
         shares_RK = neighbour_shares(distances_RK, self.mixing.temperature)
         p_model_RK = model_probabilities(log_probs_RV, neighbours.tokens_QK)
         weight_R = memory_weight(self.mixing, distances_RK, tokens_RK, shares_RK, p_model_RK)
-        return Recall(neighbours, tokens_RK, shares_RK, weight_R, p_model_RK)
+        return Recall(neighbours, tokens_RK, shares_RK, weight_R, log_probs_RV if self.evidence else None)

@@ -29,3 +29,7 @@ class Mixing(Section):
     """The memory's share of the probability; with a gate, its greatest share."""
     gate: dict[Signal, float] | None = None
     """Coefficients, by signal, that make the weight depend on the neighbours. None is the paper's fixed weight."""
+
+
+USUAL_KEYS = (KeyRecipe(), KeyRecipe(kind="image_aware", context_dims=128))
+"""What `memory tune --keys` compares."""

@@ -1,0 +1,199 @@
+"""The public face: load, caption, explain, and edit the memory. It starts no cluster."""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self, overload
+
+import numpy as np
+from PIL import Image
+
+from memcap_ray.core.batches import batched
+from memcap_ray.core.config import validate
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import Location, Where, digest
+from memcap_ray.data.annotations import MAX_CAPTION
+from memcap_ray.data.dataset import Dataset
+from memcap_ray.data.images import ImageInput, load_image
+from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.encoders.base import Encoder, Features
+from memcap_ray.encoders.known import load_known_encoder
+from memcap_ray.encoders.store import FeatureStore
+from memcap_ray.memory import pins
+from memcap_ray.memory.bank import adding, removing
+from memcap_ray.memory.bank.records import BankImage
+from memcap_ray.memory.captioning import caption_features
+from memcap_ray.memory.encoding import encode_entries
+from memcap_ray.memory.evidence import Caption
+from memcap_ray.memory.keys import unit
+from memcap_ray.memory.reader import LocalMemory, Memory
+from memcap_ray.models.store import Model
+from memcap_ray.text.words import sentences
+
+_ENCODED_TOGETHER = 16
+
+
+@dataclass(frozen=True)
+class Correction:
+    id: str
+    before: str
+    after: str
+    bank_version: int
+    threshold: float
+    lookalikes: list[str]
+    """The ids of other images in the bank that pass the threshold, and so would get this caption too."""
+
+
+class Captioner:
+    """Make one with `Captioner.load`. Every call sees the bank's newest version, whoever made it."""
+
+    def __init__(self, model: Model, memory: Callable[[], Memory] | None = None) -> None:
+        self._model, self._memory = model, memory
+
+    @classmethod
+    def load(cls, model: Where, memory: Where | None = None, device: str | None = None) -> Self:
+        """`model` and `memory` are folders or object-storage URIs. By default a GPU is used if there is one."""
+        loaded = Model.load(model, device)
+        return cls(loaded, None if memory is None else LocalMemory(loaded, memory))
+
+    @overload
+    def caption(self, images: ImageInput, **decode: Any) -> str: ...
+    @overload
+    def caption(self, images: Sequence[ImageInput], **decode: Any) -> list[str]: ...
+    def caption(self, images: Any, **decode: Any) -> str | list[str]:
+        """A caption for one image (a path, bytes or a Pillow image), or a list of them for a list.
+
+        Keywords change the model's decoding settings, as in `beam=5` or `sample=True`.
+        """
+        texts = [one.caption for one in self._describe(_listed(images), False, decode)]
+        return texts[0] if isinstance(images, ImageInput) else texts
+
+    @overload
+    def explain(self, images: ImageInput, **decode: Any) -> Caption: ...
+    @overload
+    def explain(self, images: Sequence[ImageInput], **decode: Any) -> list[Caption]: ...
+    def explain(self, images: Any, **decode: Any) -> Caption | list[Caption]:
+        """As `caption`, with the evidence for each word."""
+        found = self._describe(_listed(images), True, decode)
+        return found[0] if isinstance(images, ImageInput) else found
+
+    def explain_ids(self, dataset: Where, ids: Sequence[str], **decode: Any) -> list[Caption]:
+        """As `explain`, from a dataset's stored features: the only way for a model trained on imported ones."""
+        store = FeatureStore(Dataset(dataset), self._model.manifest.encoder_fingerprint)
+        features = store.read([example.hash for example in Dataset(dataset).find(ids)])
+        return self._from_features(features, True, decode)
+
+    def add(
+        self,
+        images: Sequence[ImageInput],
+        captions: Sequence[str | Sequence[str]],
+        ids: Sequence[str] | None = None,
+        source: str = "examples",
+        replace: bool = False,
+    ) -> adding.Added:
+        """Add images to the bank, each with one caption or a list. An id defaults to the image's content hash."""
+        memory = self._editable()
+        if (
+            isinstance(images, ImageInput)
+            or isinstance(captions, str)
+            or len({len(images), len(captions), len(ids or images)}) > 1
+        ):
+            raise InputError("give lists of the same length: one item of `captions`, and of `ids`, for each image")
+        if not images:
+            return adding.Added(memory.bank.version)
+        texts = [[_checked(text) for text in ([one] if isinstance(one, str) else one)] for one in captions]
+        features = [one for batch in batched(images, _ENCODED_TOGETHER) for one in self._encode(batch)]
+        records = [
+            _record(image, source, ids[row] if ids else None, texts[row], features[row])
+            for row, image in enumerate(images)
+        ]
+        return adding.add(memory.bank, encode_entries(self._model, memory.transform, records, features), replace)
+
+    def correct(self, image: ImageInput, caption: str, id: str | None = None) -> Correction:
+        """From now on this image, or a resized or recompressed copy, gets exactly this caption."""
+        memory, caption, pixels = self._editable(), _checked(caption), load_image(image)
+        features, *copies = self._encode([pixels, *pins.degraded_copies(pixels)])
+        similar = memory.search.similar_images(features.image_G[None], 16)[0]
+        of_copies = unit(np.stack([copy.image_G for copy in copies])) @ unit(features.image_G)
+        threshold = pins.pin_threshold(of_copies.tolist(), [other.similarity for other in similar])
+        record = _record(image, pins.SOURCE, id, [caption], features, threshold)
+
+        before = self._from_features([features])[0].caption
+        added = adding.add(memory.bank, encode_entries(self._model, memory.transform, [record], [features]), True)
+        after = self._from_features([features])[0].caption
+        lookalikes = [other.image_id for other in similar if threshold <= other.similarity < 0.9999]
+        return Correction(record.id, before, after, added.version, threshold, lookalikes)
+
+    def remove(
+        self, ids: str | Sequence[str] = (), image: ImageInput | None = None, source: str | None = None
+    ) -> removing.Receipt:
+        """Hide images by id, or by a file's exact bytes, at once and in every version. `memory compact` erases them."""
+        hashes = [] if image is None else [digest(_file_bytes(image))]
+        named = [ids] if isinstance(ids, str) else ids
+        return removing.remove(self._editable().bank, named, hashes, source, self._model.trained_on)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        manifest = self._model.manifest
+        if not manifest.encoder.reads_pixels_alone:
+            raise InputError(
+                f"the model at {self._model.location} was trained on imported {manifest.encoder.kind} features, so it "
+                "cannot read pixels: caption a dataset's images by id, with `memcap caption ID --data DATASET`"
+            )
+        return load_known_encoder(manifest.encoder, manifest.encoder_fingerprint, str(self._model.device))
+
+    def _encode(self, images: Sequence[ImageInput]) -> list[Features]:
+        return self._encoder.encode([load_image(image) for image in images])
+
+    def _describe(self, images: Sequence[ImageInput], evidence: bool, decode: dict[str, Any]) -> list[Caption]:
+        found = []
+        for many in batched(images, 8 * _ENCODED_TOGETHER):
+            features = [one for batch in batched(many, _ENCODED_TOGETHER) for one in self._encode(batch)]
+            found += self._from_features(features, evidence, decode)
+        return found
+
+    def _from_features(
+        self, features: Sequence[Features], evidence: bool = False, decode: dict[str, Any] | None = None
+    ) -> list[Caption]:
+        config = validate(DecodeConfig, self._model.manifest.decode | (decode or {}))
+        return caption_features(self._model, features, config, self._memory and self._memory(), evidence)
+
+    def _editable(self) -> Memory:
+        if self._memory is None:
+            raise InputError("this captioner has no memory to edit: use Captioner.load(model, memory=BANK)")
+        return self._memory()
+
+
+def _listed(images: Any) -> list[ImageInput]:
+    listed = [images] if isinstance(images, ImageInput) else list(images)
+    if wrong := [image for image in listed if not isinstance(image, ImageInput)]:
+        raise InputError(f"an image is a path, bytes or a Pillow image, not {type(wrong[0]).__name__}")
+    return listed
+
+
+def _checked(caption: str) -> str:
+    if len(caption) > MAX_CAPTION:
+        raise InputError(f"a caption has at most {MAX_CAPTION:,} characters, and this has {len(caption):,}")
+    if not sentences(caption):
+        raise InputError(f"a caption needs at least one word, and {caption!r} has none")
+    return caption.strip()
+
+
+def _file_bytes(image: ImageInput) -> bytes:
+    if isinstance(image, Image.Image):
+        file = io.BytesIO()
+        load_image(image).save(file, "PNG")
+        return file.getvalue()
+    return image if isinstance(image, bytes) else Location(image).read_bytes()
+
+
+def _record(
+    image: ImageInput, source: str, id: str | None, captions: list[str], features: Features, pin: float | None = None
+) -> BankImage:
+    data = _file_bytes(image)
+    location = "" if isinstance(image, bytes | Image.Image) else str(Location(image))
+    # The bank keeps the pixels that a rebuild could find nowhere else, and always a correction's.
+    pixels = data if pin is not None or not location else None
+    content = digest(data)
+    return BankImage(source, id or content[:16], content, captions, location, "", features.image_G, pin, pixels)

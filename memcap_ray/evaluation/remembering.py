@@ -1,0 +1,24 @@
+"""Tuning decodes the same images again and again, mostly down the same paths. This searches each path once."""
+
+import numpy as np
+
+from memcap_ray.memory.mixing import MemoryDecoder, MemoryState
+from memcap_ray.memory.neighbours import Neighbours
+
+Found = dict[bytes, tuple[np.ndarray, ...]]
+"""For one batch of images: the neighbours of each image and words so far."""
+
+
+class RememberingDecoder(MemoryDecoder):
+    def remember(self, found: Found, most: int) -> None:
+        """`most` is the largest k that any user of `found` will ask for."""
+        self.found, self.most = found, most
+
+    def neighbours(self, contexts_RH: np.ndarray, state: MemoryState) -> Neighbours:
+        paths = [row.tobytes() for row in np.column_stack([state.image_R, state.said_RT])]
+        if missing := [row for row, path in enumerate(paths) if path not in self.found]:
+            new = self.search.search(self.queries(contexts_RH, state)[missing], self.most)
+            rows = zip(new.distances_QK, new.tokens_QK, new.entries_QK, strict=True)
+            self.found.update(zip((paths[row] for row in missing), rows, strict=True))
+        columns = zip(*(self.found[path] for path in paths), strict=True)
+        return Neighbours(*(np.stack(column)[:, : self.mixing.k] for column in columns))

@@ -1,0 +1,47 @@
+"""An evaluation's scores as rows and sentences, for the terminal and the report alike."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+METRICS = ("CIDEr", "BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L")
+_CONTROLS = {
+    "nearest_images": "Control: nearest images' consensus",
+    "best_constant": "Control: best constant caption",
+    "shuffled_images": "Control: shuffled images",
+}
+
+
+def score_rows(scores: Mapping[str, Any]) -> list[list[str]]:
+    """A header, then one row for each system."""
+    names = [name for name in METRICS if name in scores]
+    systems = {"With memory": scores, "No memory": scores["no_memory"]} if "no_memory" in scores else {"Model": scores}
+    systems |= {
+        title: {"CIDEr": scores["controls"][key]} for key, title in _CONTROLS.items() if key in scores["controls"]
+    }
+    rows = [[title, *(f"{one[name]:.1f}" if name in one else "" for name in names)] for title, one in systems.items()]
+    return [["", *names], *rows]
+
+
+def score_notes(scores: Mapping[str, Any]) -> list[str]:
+    notes = [f"{scores['images']} {scores['split']} images of {scores['dataset']}; tokenizer: {scores['tokenizer']}"]
+    for key, title in (("gain", "Gain from memory"), ("gain_over_nearest_images", "Gain over the nearest images")):
+        if key in scores:
+            low, high = scores[key]["interval"]
+            notes.append(f"{title}: {scores[key]['CIDEr']:+.1f} CIDEr (95% interval {low:+.1f} to {high:+.1f})")
+    shown = (
+        f"{name.replace('_', ' ')} {format(value, '.1f' if '_per_' in name else '.1%')}"
+        for name, value in scores["diagnostics"].items()
+    )
+    return [*notes, f"Captions: {', '.join(shown)}", *(f"Warning: {warning}" for warning in scores["warnings"])]
+
+
+def text_table(rows: Sequence[Sequence[str]]) -> str:
+    """Aligned, and valid Markdown."""
+    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in [rows[0], rule, *rows[1:]])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def score_text(scores: Mapping[str, Any]) -> str:
+    return "\n".join([text_table(score_rows(scores)), "", *score_notes(scores)])

@@ -1,0 +1,133 @@
+"""Choosing a bank's mixing, and its key, by the CIDEr of decoded validation captions.
+
+Likelihood misleads here: it favours a weight and temperature that decode worse. It only shapes the gate, whose use
+decoded captions then decide.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from memcap_ray.core.progress import log
+from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.decoding.search import beam_search
+from memcap_ray.encoders.base import Features
+from memcap_ray.evaluation.config import TuneConfig
+from memcap_ray.evaluation.remembering import Found, RememberingDecoder
+from memcap_ray.evaluation.split import Split
+from memcap_ray.memory.encoding import read_captions, teacher_batches
+from memcap_ray.memory.evidence import spell
+from memcap_ray.memory.gate import fit_gate, signals
+from memcap_ray.memory.mixing import model_probabilities, neighbour_shares
+from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.settings import Mixing, Signal
+from memcap_ray.metrics.cider import Cider
+from memcap_ray.models.store import Model
+
+GATE_IMAGES = 128
+GATE_SHIFTS = (0.0, 1.0, 2.5)
+"""Added to the gate's fitted bias. Decoding tends to want more of the memory than likelihood does."""
+_BATCH_IMAGES = 128
+
+
+@dataclass
+class Trial:
+    mixing: Mixing
+    ciders: list[float]
+    """One for each dataset."""
+
+    @property
+    def score(self) -> float:
+        """The geometric mean, so that a domain with high scores does not drown one with low."""
+        return math.exp(np.mean(np.log1p(self.ciders))) - 1
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self.mixing.model_dump(), "CIDEr": self.score, "by_dataset": self.ciders}
+
+
+class Tuner:
+    def __init__(self, model: Model, memory: Memory, splits: Sequence[Split], config: TuneConfig) -> None:
+        self.model, self.memory, self.splits, self.config = model, memory, splits, config
+        self.decode = DecodeConfig(**model.manifest.decode)
+        self.most = max((*config.ks, memory.mixing.k))
+        self.scorers = [Cider(split.references) for split in splits]
+        self.batches: list[list[tuple[list[Features], Found]]] = [
+            [(batch, {}) for batch in split.features(_BATCH_IMAGES)] for split in splits
+        ]
+        self.trials: dict[str, Trial] = {}
+
+    def trial(self, mixing: Mixing) -> Trial:
+        name = mixing.model_dump_json() if mixing.weight else "none"
+        if name not in self.trials:
+            captions = [[text for batch in split for text in self._captions(*batch, mixing)] for split in self.batches]
+            ciders = [float(scorer.score(texts).mean()) for scorer, texts in zip(self.scorers, captions, strict=True)]
+            self.trials[name] = Trial(mixing, ciders)
+            log.info("  %s: CIDEr %s", describe(mixing), " and ".join(f"{cider:.1f}" for cider in ciders))
+        return self.trials[name]
+
+    def _captions(self, features: list[Features], searched: Found, mixing: Mixing) -> list[str]:
+        vocabulary = self.model.vocabulary
+        mixed = RememberingDecoder(
+            self.model.decoder, len(vocabulary), self.memory.search, self.memory.transform, mixing
+        )
+        mixed.remember(searched, self.most)
+        found = beam_search(mixed if mixing.weight else self.model.decoder, self.model.regions(features), self.decode)
+        return [vocabulary.render(pieces) for pieces in spell(found, vocabulary, self.memory)]
+
+    def _best(self, start: Mixing, setting: str, values: Iterable[Any]) -> Mixing:
+        candidates = [start, *(start.model_copy(update={setting: value}) for value in values)]
+        return max(map(self.trial, candidates), key=lambda trial: trial.score).mixing
+
+    def tune(self) -> Trial:
+        """One setting at a time. Of equal scores the first tried wins, and no memory is tried first."""
+        config, start = self.config, self.memory.mixing
+        self.trial(start.model_copy(update={"weight": 0.0, "gate": None}))
+        best = start.model_copy(
+            update={"weight": start.weight if start.weight and not start.gate else 0.4, "gate": None}
+        )
+        weights = [weight for weight in config.weights if weight]
+        if weights:
+            best = self._best(
+                best.model_copy(update={"weight": min(weights, key=lambda w: abs(w - best.weight))}), "weight", weights
+            )
+            for setting, values in (("temperature", config.temperatures), ("k", config.ks), ("weight", weights)):
+                best = self._best(best, setting, values)
+        if config.gate:
+            gate = self._fit_gate(best)
+            for shift in GATE_SHIFTS:
+                self.trial(best.model_copy(update={"weight": 1.0, "gate": gate | {"bias": gate["bias"] + shift}}))
+        return max(self.trials.values(), key=lambda trial: trial.score)
+
+    @torch.no_grad()
+    def _fit_gate(self, mixing: Mixing) -> dict[Signal, float]:
+        """On the reference captions, with the model frozen."""
+        rows = []
+        for split, batches in zip(self.splits, self.batches, strict=True):
+            features = [one for batch, _ in batches for one in batch]
+            for row in np.unique(np.linspace(0, len(features) - 1, GATE_IMAGES).astype(int)).tolist():
+                rows.append(self._observe(split.examples[row].captions, features[row], mixing))
+        return fit_gate(*(np.concatenate(column) for column in zip(*rows, strict=True)))
+
+    def _observe(self, captions: list[str], features: Features, mixing: Mixing) -> tuple[np.ndarray, ...]:
+        """The gate's signals at each token, and the true token's probability under the model and under the memory."""
+        reading, transform = read_captions(self.model, [captions], [features]), self.memory.transform
+        log_probs_NV = self.model.decoder.log_probs(*next(teacher_batches(self.model, [captions], [features])))
+        found = self.memory.search.search(reading.keys(transform), mixing.k)
+        distances_NK, truth_N1 = found.distances_QK / transform.scale, reading.tokens_N[:, None]
+        shares_NK = neighbour_shares(distances_NK, mixing.temperature)
+        return (
+            signals(distances_NK, found.tokens_QK, shares_NK, model_probabilities(log_probs_NV, found.tokens_QK)),
+            model_probabilities(log_probs_NV, truth_N1)[:, 0],
+            (shares_NK * (found.tokens_QK == truth_N1)).sum(1),
+        )
+
+
+def describe(mixing: Mixing) -> str:
+    if not mixing.weight:
+        return "weight 0 (no memory)"
+    weight = f"gated weight (bias {mixing.gate.get('bias', 0):.2f})" if mixing.gate else f"weight {mixing.weight:g}"
+    return f"k {mixing.k}, temperature {mixing.temperature:g}, {weight}"

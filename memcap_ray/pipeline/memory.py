@@ -1,0 +1,135 @@
+"""Building, tuning and growing a bank, as jobs."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from memcap_ray.cluster.banks import add_dataset, build_bank, rebuild_bank, sample_bank
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.manifest import MANIFEST
+from memcap_ray.core.progress import log
+from memcap_ray.core.storage import Location, Where
+from memcap_ray.data.dataset import Dataset
+from memcap_ray.evaluation.config import MemoryConfig, TuneConfig
+from memcap_ray.evaluation.scoring import evaluate, flat_scores
+from memcap_ray.evaluation.split import Split
+from memcap_ray.evaluation.tuning import Tuner, describe
+from memcap_ray.memory.bank.edits import reshard, set_mixing
+from memcap_ray.memory.bank.search import MemorySearch
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.encoding import read_captions
+from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.settings import KeyRecipe
+from memcap_ray.models.store import Model
+from memcap_ray.pipeline.splits import open_split
+from memcap_ray.tracking import Tracker
+
+
+def memory_stage(
+    config: MemoryConfig, model: Model, dataset: Dataset, where: Location, overwrite: bool, tracker: Tracker
+) -> Bank:
+    """A bank that is already there is brought up to date and never deleted, since it may hold corrections."""
+    if not (where / MANIFEST).exists():
+        bank = build_bank(
+            where,
+            model.location,
+            dataset,
+            "train",
+            config.shards,
+            config.key,
+            config.mixing,
+            config.images,
+            config.exact,
+        )
+    else:
+        bank = _updated(Bank(where), config, model, dataset, overwrite)
+    if not config.tune.enabled:
+        bank = bank if bank.manifest.mixing == config.mixing else set_mixing(bank, config.mixing)
+    elif bank.manifest.tuning is None:
+        bank = tune_bank(where, model, [dataset], "val", config.tune, tracker)
+    else:
+        log.info("The bank at %s is already tuned: %s", where, describe(bank.manifest.mixing))
+    tracker.tags({"memory": where, "bank_version": bank.version})
+    return bank
+
+
+def _updated(bank: Bank, config: MemoryConfig, model: Model, dataset: Dataset, overwrite: bool) -> Bank:
+    other_key = bank.manifest.key not in (config.key, *config.tune.keys)
+    if overwrite and (other_key or bank.manifest.model_fingerprint != model.fingerprint):
+        bank = rebuild_bank(bank.location, model.location, config.key, datasets=[dataset])
+    elif other_key:
+        raise InputError(f"the bank at {bank.location} has another memory.key: rebuild it with overwrite=true")
+    add_dataset(bank.location, model.location, dataset, "train", overwrite, config.images)
+    return bank.latest() if bank.manifest.shards == config.shards else reshard(bank.location, config.shards)
+
+
+def tune_bank(
+    where: Where, model: Model, datasets: Sequence[Dataset], split: str, config: TuneConfig, tracker: Tracker
+) -> Bank:
+    """Store the mixing that decodes best on these datasets' split, having first rebuilt the bank if another key wins."""
+    bank = Bank(where)
+    bank.check_model(model.fingerprint, model.location)
+    splits = [open_split(model, dataset, split, config.images) for dataset in datasets]
+    keys = _compare_keys(bank, model, splits, config) if set(config.keys) - {bank.manifest.key} else {}
+    if keys and (winner := max(keys, key=lambda recipe: keys[recipe])) != bank.manifest.key:
+        log.info("Rebuilding the bank with the winning key")
+        bank = rebuild_bank(where, model.location, winner, datasets=datasets)
+
+    memory = Memory.of(model, bank)
+    for one in splits:
+        if held := sum(memory.search.holds([example.hash for example in one.examples])):
+            log.warning("Warning: %d of the %s images are in the bank, so tuning will overrate it", held, one.name)
+    log.info("Tuning the memory on %d images", sum(len(one.examples) for one in splits))
+    tuner = Tuner(model, memory, splits, config)
+    best = tuner.tune()
+    record: dict[str, Any] = {
+        "datasets": [dataset.name for dataset in datasets],
+        "split": split,
+        "images": [len(one.examples) for one in splits],
+        "CIDEr": best.score,
+        "CIDEr_no_memory": tuner.trials["none"].score,
+        "trials": [trial.to_dict() for trial in tuner.trials.values()],
+        "keys": [{**recipe.model_dump(), "CIDEr": score} for recipe, score in keys.items()],
+    }
+    log.info("Chose %s", describe(best.mixing))
+    tracker.table("tuning", record["trials"])
+    tracker.metrics({"tune/CIDEr": best.score, "tune/CIDEr_no_memory": record["CIDEr_no_memory"]})
+    return set_mixing(bank, best.mixing, record)
+
+
+def _compare_keys(bank: Bank, model: Model, splits: Sequence[Split], config: TuneConfig) -> dict[KeyRecipe, float]:
+    """Each recipe's best score with a sample of the bank, searched exactly. The bank's own comes first, and wins ties."""
+    images, features = sample_bank(bank, model, config.key_sample, [one.dataset for one in splits])
+    reading = read_captions(model, [image.captions for image in images], features)
+    fewer = [replace(one, examples=sorted(one.examples, key=lambda e: e.hash)[: config.key_images]) for one in splits]
+    brief = config.model_copy(update={"ks": (), "gate": False})
+    scores = {}
+    for recipe in dict.fromkeys([bank.manifest.key, *config.keys]):
+        log.info("Trying the key %s on %d of the bank's images", recipe, len(images))
+        transform = reading.fit(recipe)
+        memory = Memory(bank, MemorySearch(reading.entries(transform, images)), transform, bank.manifest.mixing)
+        scores[recipe] = Tuner(model, memory, fewer, brief).tune().score
+    return scores
+
+
+def grow_bank(
+    where: Where, model: Model, dataset: Dataset, split: str, scored: Split, tune: bool, tracker: Tracker
+) -> dict[str, Any]:
+    """Add a dataset, scoring before and after, and show that the weights on disk did not change."""
+
+    def measure(when: str) -> dict[str, Any]:
+        memory = Memory.of(model, Bank(where))
+        scores = evaluate(model, scored, memory, meteor=False).scores
+        checksum = Model.load(model.location).fingerprint  # loading checks it against the files
+        tracker.metrics({f"{when}/{key}": value for key, value in flat_scores(scores).items()})
+        tracker.tags({f"weights_checksum_{when}": checksum, f"bank_version_{when}": memory.bank.version})
+        return {**scores, "weights_checksum": checksum}
+
+    before = measure("before")
+    added = add_dataset(where, model.location, dataset, split)
+    if tune:
+        tune_bank(where, model, [scored.dataset], "val", TuneConfig(), tracker)
+    after = measure("after")
+    unchanged = before["weights_checksum"] == after["weights_checksum"]
+    tracker.tags({"memory": where, "model": model.location, "weights_unchanged": unchanged})
+    return {"added": asdict(added), "before": before, "after": after, "weights_unchanged": unchanged}

@@ -1,0 +1,120 @@
+"""`memcap run` and `memcap train`: the stages in order, as one MLflow run."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from memcap_ray.cluster.runtime import cluster
+from memcap_ray.core.progress import log
+from memcap_ray.core.storage import Location, lasting
+from memcap_ray.data.dataset import Dataset
+from memcap_ray.evaluation.report import HTML, JSON, read_report, write_report
+from memcap_ray.evaluation.scoring import evaluate, flat_scores
+from memcap_ray.evaluation.split import Split, scored_examples
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.reader import Memory
+from memcap_ray.models.store import Model
+from memcap_ray.pipeline.memory import memory_stage
+from memcap_ray.pipeline.splits import open_split
+from memcap_ray.pipeline.training import check, data_stage, train_stage
+from memcap_ray.recipe import RunConfig
+from memcap_ray.tracking import Tracker
+
+
+@dataclass
+class Run:
+    config: RunConfig
+    out: Location
+    dataset: Dataset
+    tracker: Tracker
+    seconds: dict[str, float]
+
+    @contextmanager
+    def _timed(self, stage: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.seconds[stage] = round(time.monotonic() - started, 1)
+
+    def train(self) -> Model:
+        with self._timed("extract and train"):
+            return train_stage(self.config, self.dataset, self.out, self.tracker)
+
+    def remember(self, model: Model) -> Bank | None:
+        if not self.config.memory.enabled:
+            return None
+        with self._timed("memory"):
+            return memory_stage(
+                self.config.memory, model, self.dataset, self.out / "memory", self.config.overwrite, self.tracker
+            )
+
+    def split(self, model: Model) -> Split:
+        return open_split(model, self.dataset, self.config.evaluate.split, self.config.evaluate.images)
+
+    def report(self, model: Model, bank: Bank | None, studies: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Evaluate, unless the report in `out` is of this very model, bank and data."""
+        subject = [
+            model.fingerprint,
+            bank and bank.version,
+            self.dataset.manifest.fingerprint,
+            self.config.evaluate.model_dump(),
+        ]
+        report = read_report(self.out)
+        current = report.get("subject") == subject and (self.out / HTML).exists()
+        if current and not studies:
+            log.info("The report at %s is up to date", self.out / HTML)
+        else:
+            with self._timed("evaluate"):
+                split, memory = self.split(model), bank and Memory.of(model, bank)
+                if not current:
+                    report = self._evaluate(model, split, memory) | {"subject": subject, "seconds": self.seconds}
+            report |= studies or {}
+            write_report(self.out, report, model, split, memory)
+        scores = {key: value for key, value in report.items() if key not in ("config", "training", "mixing")}
+        self.tracker.metrics(flat_scores(scores, f"{report['split']}/"))
+        self.tracker.table("samples", report["samples"])
+        self.tracker.tags({"report": self.out / HTML, "predictions": report["predictions"]})
+        for name in (JSON, HTML):
+            self.tracker.artifact(self.out / name)
+        return report
+
+    def _evaluate(self, model: Model, split: Split, memory: Memory | None) -> dict[str, Any]:
+        evaluation = evaluate(model, split, memory, meteor=self.config.evaluate.meteor)
+        evaluation.save_predictions(self.out)
+        return evaluation.scores | {
+            "model": str(model.location),
+            "memory": memory and str(memory.bank.location),
+            "mixing": memory and memory.mixing.model_dump(),
+            "training": {
+                stage: model.manifest.training[stage] for stage in ("xe", "scst") if stage in model.manifest.training
+            },
+            "samples": evaluation.samples(),
+            "config": self.config.model_dump(mode="json"),
+        }
+
+
+@contextmanager
+def start(job: str, config: RunConfig, evaluates: bool = True) -> Iterator[Run]:
+    """The data comes first, so that a mistake in it is reported before a cluster or a tracked run is started."""
+    check(config)
+    out, started = lasting(config.out or "runs/memcap"), time.monotonic()
+    dataset = data_stage(config, out)
+    for split in ("train", "val"):
+        dataset.count(split)
+    if evaluates:
+        scored_examples(dataset, config.evaluate.split, 2)
+    seconds = {"data": round(time.monotonic() - started, 1)}
+    with Tracker.start(job, config.model_dump(mode="json"), out) as tracker, cluster():
+        yield Run(config, out, dataset, tracker, seconds)
+
+
+def train(config: RunConfig) -> Model:
+    with start("train", config, evaluates=False) as job:
+        return job.train()
+
+
+def run(config: RunConfig) -> tuple[Location, dict[str, Any]]:
+    with start("run", config) as job:
+        model = job.train()
+        return job.out, job.report(model, job.remember(model))

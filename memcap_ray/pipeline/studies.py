@@ -1,0 +1,178 @@
+"""The papers' two experiments: IMAP's ablation (its Table 2), and Fei's score against the bank's size."""
+
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from memcap_ray.cluster.banks import add_dataset, build_bank
+from memcap_ray.cluster.pool import run_on_pool
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import log
+from memcap_ray.core.storage import Location
+from memcap_ray.evaluation.plots import scale_plot
+from memcap_ray.evaluation.scoring import caption_split, diagnose, evaluate
+from memcap_ray.evaluation.summary import text_table
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.reader import Memory
+from memcap_ray.metrics.coco import Scorer
+from memcap_ray.models.store import Model
+from memcap_ray.pipeline.run import Run, start
+from memcap_ray.pipeline.training import finish, pending_job
+from memcap_ray.recipe import RunConfig
+from memcap_ray.tracking import Tracker
+from memcap_ray.training.job import Job
+from memcap_ray.training.loop import MODEL, XE_MODEL, TrainingStopped, train
+from memcap_ray.training.workers import Workers
+
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "IMAP": ("imap", {"attention": "key_value", "language": True}),
+    "w/o memory": ("iap", {"attention": "plain", "language": True}),
+    "w/o language": ("no-language", {"attention": "key_value", "language": False}),
+    "coverage": ("icap", {"attention": "coverage", "language": True}),
+}
+"""Each variant's folder, and its switches."""
+_SCORES = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "CIDEr")
+_SHARES = ("objects_covered", "objects_invented", "repeated_sentences")
+
+
+def ablation(config: RunConfig) -> str:
+    """Train every variant with every seed, one to a worker, and return the table. A rerun trains what is missing."""
+    if config.model.kind != "imap" or config.train.init or not config.train.epochs:
+        raise InputError("the ablation trains IMAP's variants from scratch: it needs model.kind=imap and no train.init")
+    with start("study ablation", config) as run:
+        cells = {
+            (variant, seed): run.out / "ablation" / f"{VARIANTS[variant][0]}-{seed}"
+            for variant in config.study.variants
+            for seed in config.study.seeds
+        }
+        pending = (pending_job(_variant(config, *cell), run.dataset, folder) for cell, folder in cells.items())
+        for name in run_on_pool(partial(_trainer, run.tracker), [job for job in pending if job], config.train.gpu):
+            log.info("Trained %s", name)
+
+        rows = _score_cells(run, cells)
+        table = _ablation_table(rows)
+        (run.out / "ablation.json").write_text(json.dumps(rows, indent=2) + "\n")
+        (run.out / "ablation.md").write_text(table + "\n")
+        run.tracker.table("ablation", rows)
+        run.tracker.artifact(run.out / "ablation.md")
+        return table
+
+
+def _variant(config: RunConfig, variant: str, seed: int) -> RunConfig:
+    imap = config.model.imap.model_copy(update=VARIANTS[variant][1])
+    return config.model_copy(update={"seed": seed, "model": config.model.model_copy(update={"imap": imap})})
+
+
+def _trainer(tracker: Tracker, device: str) -> Callable[[Job], str]:
+    def work(job: Job) -> str:
+        name = job.folder.name
+        try:
+            train(
+                job,
+                Workers(device),
+                lambda values, step: tracker.metrics({f"{name}/{k}": v for k, v in values.items()}, step),
+            )
+        except TrainingStopped as stopped:
+            raise TrainingStopped(f"{name}: {stopped}") from None
+        finally:
+            tracker.flush()
+        finish(job)
+        return name
+
+    return work
+
+
+def _score_cells(run: Run, cells: dict[tuple[str, int], Location]) -> list[dict[str, Any]]:
+    stages = {"XE": XE_MODEL, "SCST": MODEL} if run.config.scst.epochs else {"XE": MODEL}
+    split, rows = run.split(Model.load(next(iter(cells.values())) / MODEL)), []
+    with Scorer(split.references) as scorer:
+        for stage, name in stages.items():
+            for (variant, seed), folder in cells.items():
+                captions = caption_split(Model.load(folder / name, None), split, None)
+                scores = scorer.score(captions, run.config.evaluate.meteor).overall | diagnose(captions, split.examples)
+                run.tracker.metrics({f"{VARIANTS[variant][0]}/{stage}/{key}": v for key, v in scores.items()}, seed)
+                rows.append({"stage": stage, "variant": variant, "seed": seed, **scores})
+    return rows
+
+
+def _ablation_table(rows: list[dict[str, Any]]) -> str:
+    """The mean over seeds, and their standard deviation. Shares are in percent."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[f"{row['variant']}, {row['stage']}"].append(row)
+    columns = [name for name in (*_SCORES, *_SHARES) if name in rows[0]]
+
+    def cell(values: list[float]) -> str:
+        return f"{statistics.mean(values):.1f}" + (f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else "")
+
+    header = ["", *(f"{name.replace('_', ' ')} %" if name in _SHARES else name for name in columns)]
+    body = [
+        [title, *(cell([row[name] * (100 if name in _SHARES else 1) for row in group]) for name in columns)]
+        for title, group in groups.items()
+    ]
+    return text_table([header, *body])
+
+
+def memory_scale(config: RunConfig) -> str:
+    """Do the run, then score nested parts of its bank, with the same model and the same mixing."""
+    if not config.memory.enabled:
+        raise InputError("this study is of the memory, but memory.enabled is false")
+    with start("study memory-scale", config) as run:
+        model = run.train()
+        bank = run.remember(model)
+        assert bank is not None
+        rows = _scale_rows(run, model, bank)
+        (run.out / "memory-scale.png").write_bytes(scale_plot(rows))
+        run.tracker.artifact(run.out / "memory-scale.png")
+        run.tracker.table("memory_scale", rows)
+        run.report(model, bank, {"memory_scale": rows})
+    body = [
+        [
+            str(row["images"]),
+            f"{row['CIDEr']:.1f}",
+            "{:+.1f} ({:+.1f} to {:+.1f})".format(row["gain"], *row["interval"]),
+            f"{row['nearest_images']:.1f}",
+        ]
+        for row in rows
+    ]
+    return text_table([["Bank images", "CIDEr", "Gain (95% interval)", "Nearest images"], *body])
+
+
+def _scale_rows(run: Run, model: Model, bank: Bank) -> list[dict[str, Any]]:
+    whole = min(run.config.memory.images or run.dataset.count("train"), run.dataset.count("train"))
+    sizes = sorted({max(1, round(share * whole)) for share in run.config.study.fractions})
+    scratch, settings, split, rows = run.out / "memory-scale-bank", bank.manifest, run.split(model), []
+    scratch.delete()
+    try:
+        for size in sizes:
+            if size == sizes[0]:
+                build_bank(
+                    scratch,
+                    model.location,
+                    run.dataset,
+                    "train",
+                    settings.shards,
+                    settings.key,
+                    settings.mixing,
+                    size,
+                    settings.exact,
+                )
+            elif size < whole:
+                add_dataset(scratch, model.location, run.dataset, "train", limit=size)
+            memory = Memory.of(model, bank if size == whole else Bank(scratch))
+            scores = evaluate(model, split, memory, meteor=False).scores
+            numbers = {
+                "CIDEr": scores["CIDEr"],
+                "gain": scores["gain"]["CIDEr"],
+                "no_memory": scores["no_memory"]["CIDEr"],
+                "nearest_images": scores["controls"]["nearest_images"],
+            }
+            images = memory.bank.manifest.counts.images
+            run.tracker.metrics({f"memory_scale/{key}": value for key, value in numbers.items()}, images)
+            rows.append({"images": images, **numbers, "interval": scores["gain"]["interval"]})
+    finally:
+        scratch.delete()
+    return rows

@@ -1,0 +1,95 @@
+"""The stages up to a trained model: data, features and training. Each is skipped when it is already done."""
+
+from typing import Any
+
+from memcap_ray.cluster.extraction import extract
+from memcap_ray.cluster.training import train_on_cluster
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.manifest import MANIFEST
+from memcap_ray.core.progress import log
+from memcap_ray.core.storage import Location
+from memcap_ray.data.dataset import Dataset
+from memcap_ray.data.importer import import_dataset
+from memcap_ray.data.scenes import generate_scenes
+from memcap_ray.models.store import Model, ModelManifest
+from memcap_ray.recipe import RunConfig
+from memcap_ray.tracking import Tracker
+from memcap_ray.training.job import Job, Settings, job_examples, prepare_job
+from memcap_ray.training.loop import MODEL, XE_MODEL
+
+
+def check(config: RunConfig) -> None:
+    """What can be refused before anything is started or written."""
+    if not (config.data.dataset or config.data.source or config.data.scenes):
+        raise InputError(
+            "say where the data is: data.source=FILE with data.images=DIR, or data.dataset=DATASET for one "
+            "that is already imported"
+        )
+    if not config.train.epochs and not (config.train.init and config.scst.epochs):
+        needed = "train.init=MODEL, the XE model to continue from" if config.scst.epochs else "train.epochs above 0"
+        raise InputError(f"there is nothing to train: this config needs {needed}")
+
+
+def data_stage(config: RunConfig, out: Location) -> Dataset:
+    data = config.data
+    if data.dataset:
+        return Dataset(data.dataset)
+    if data.source:
+        dataset = import_dataset(data.source, out / "dataset", data.images, data.format, data.name)
+    else:
+        assert data.scenes is not None
+        dataset = generate_scenes(data.scenes, out / "dataset", data.name or "scenes")
+    log.info("Dataset %s: %s", dataset.name, ", ".join(f"{n} {split}" for split, n in dataset.manifest.splits.items()))
+    return dataset
+
+
+def pending_job(config: RunConfig, dataset: Dataset, out: Location) -> Job | None:
+    """The training still to do, with its features extracted; None when `out` already holds its model."""
+    init = Model.load(config.train.init) if config.train.init else None
+    if init and init.location in (out / MODEL, out / XE_MODEL):
+        raise InputError(f"training would replace train.init, {init.location}: give another folder as out=")
+    encoder, model = (
+        (init.manifest.encoder, init.manifest.architecture.model) if init else (config.encoder, config.model)
+    )
+    settings = Settings(encoder, model, config.train, config.scst, config.decode, config.seed)
+    if (out / MODEL / MANIFEST).exists():
+        changed = _differences(ModelManifest.read(out / MODEL).training["settings"], settings.identity(dataset, init))
+        if not changed:
+            log.info("The model at %s is already trained", out / MODEL)
+            return None
+        if not config.overwrite:
+            raise InputError(
+                f"{out / MODEL} was trained with other settings ({', '.join(changed[:5])}): give another folder as "
+                "out=, or replace it with overwrite=true"
+            )
+    training, validation = job_examples(dataset, config.train)
+    known = init.manifest.encoder_fingerprint if init else None
+    store = extract(dataset, encoder, known, [*training, *validation])
+    return prepare_job(out, settings, dataset, store, init)
+
+
+def train_stage(config: RunConfig, dataset: Dataset, out: Location, tracker: Tracker) -> Model:
+    if job := pending_job(config, dataset, out):
+        train_on_cluster(job, tracker)
+        finish(job)
+    model = Model.load(out / MODEL, None)
+    tracker.tags({"dataset": dataset.location, "model": model.location, "model_fingerprint": model.fingerprint})
+    return model
+
+
+def finish(job: Job) -> None:
+    """A finished job's checkpoints have no use. Those of other settings may belong to a job still to be resumed."""
+    job.checkpoints.delete()
+    if not job.checkpoints.parent.children():
+        job.checkpoints.parent.delete()
+
+
+def _differences(stored: dict[str, Any], wanted: dict[str, Any], prefix: str = "") -> list[str]:
+    """Among the stored keys only: a setting that a later release adds does not outdate a model."""
+    found = []
+    for key, value in stored.items():
+        if isinstance(value, dict) and isinstance(wanted.get(key), dict):
+            found += _differences(value, wanted[key], f"{prefix}{key}.")
+        elif value != wanted.get(key):
+            found.append(prefix + key)
+    return found
