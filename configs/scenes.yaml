@@ -1,0 +1,20 @@
+# The sentence captioner and its memory on generated scenes. It downloads nothing; `memcap demo` runs it.
+data:
+  scenes: {train: 1500, val: 100, test: 100, max_objects: 2}
+encoder:
+  kind: builtin
+model:
+  kind: lstm
+  min_count: 1
+  lstm: {embedding: 32, hidden: 96, attention: 48, dropout: 0.1, feature_dropout: 0.0, word_dropout: 0.1}
+train:
+  epochs: 10
+  batch_images: 16
+  learning_rate: 1.0e-2
+  label_smoothing: 0.0
+decode:
+  max_tokens: 40
+memory:
+  key: {kind: image_aware, context_dims: 64}
+evaluate:
+  meteor: false

@@ -1,0 +1,6 @@
+#!/usr/bin/env python
+"""ray job submit -- jobs/grow_memory.py BANK --model MODEL --data DATASET [--tune]"""
+
+from memcap_ray.cli.main import job
+
+job(["memory", "grow"])

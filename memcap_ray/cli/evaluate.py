@@ -1,0 +1,64 @@
+"""`memcap evaluate`."""
+
+from typing import Annotated
+
+import typer
+
+from memcap_ray.cli.options import (
+    AsJson,
+    Beam,
+    DataFolder,
+    MemoryFolder,
+    ModelFolder,
+    SplitName,
+    TrigramPenalty,
+    given,
+    print_json,
+)
+
+
+def evaluate(
+    model: ModelFolder,
+    data: DataFolder,
+    memory: MemoryFolder = None,
+    split: SplitName = "test",
+    as_json: AsJson = False,
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="For the predictions; by default evaluations/DATASET-SPLIT beside the model."),
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=2, help="Score a sample of this many images.")] = None,
+    beam: Beam = None,
+    trigram_penalty: TrigramPenalty = None,
+    meteor: Annotated[bool, typer.Option(help="METEOR takes about 20 s and 1.5 GB to start.")] = True,
+) -> None:
+    """Score a split with its controls and, given a bank, the memory's gain. Saves the captions as COCO results."""
+    from urllib.parse import quote
+
+    from memcap_ray.core.config import validate
+    from memcap_ray.core.storage import lasting
+    from memcap_ray.data.dataset import Dataset
+    from memcap_ray.decoding.config import DecodeConfig
+    from memcap_ray.evaluation import scoring
+    from memcap_ray.evaluation.summary import score_text
+    from memcap_ray.memory.reader import LocalMemory
+    from memcap_ray.models.store import Model
+    from memcap_ray.pipeline.splits import open_split
+    from memcap_ray.tracking import Tracker
+
+    dataset, loaded = Dataset(data), Model.load(model, None)
+    decode = validate(DecodeConfig, loaded.manifest.decode | given(beam=beam, trigram_penalty=trigram_penalty))
+    bank = LocalMemory(loaded, memory)() if memory else None
+    scored = open_split(loaded, dataset, split, limit)
+    folder = lasting(out or loaded.location.parent / "evaluations" / quote(f"{dataset.name}-{split}", safe=""))
+    with Tracker.start("evaluate", {"split": split, "limit": limit, "decode": decode.model_dump()}, folder) as tracker:
+        evaluation = scoring.evaluate(loaded, scored, bank, decode, meteor)
+        evaluation.save_predictions(folder)
+        places = given(model=loaded.location, dataset=dataset.location, memory=bank and bank.bank.location)
+        tracker.tags(places | {"predictions": evaluation.scores["predictions"]})
+        tracker.metrics(scoring.flat_scores(evaluation.scores, f"{split}/"))
+        tracker.table("samples", evaluation.samples())
+    if as_json:
+        print_json(evaluation.scores)
+    else:
+        print(f"{score_text(evaluation.scores)}\nPredictions: {evaluation.scores['predictions']}")

@@ -1,0 +1,51 @@
+"""The `memcap` command. Commands import what they need when they run, so that `--help` is quick."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from memcap_ray.cli import caption, data, evaluate, memory, run, score, serve, teach
+from memcap_ray.core.errors import InputError, MemcapError
+from memcap_ray.core.progress import show_progress
+
+app = typer.Typer(
+    help="An image captioner that can be taught, corrected and asked for its evidence without retraining.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    run.demo,
+    run.run,
+    run.extract,
+    run.train,
+    caption.caption,
+    evaluate.evaluate,
+    score.score,
+    serve.serve,
+):
+    app.command()(command)
+for command in (teach.tune, teach.correct, teach.grow):
+    memory.app.command()(command)
+app.add_typer(data.app, name="data")
+app.add_typer(memory.app, name="memory")
+app.add_typer(run.study, name="study")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 2 for bad input and 1 for a job that failed, in both cases with one message."""
+    show_progress()
+    try:
+        app(arguments, prog_name="memcap")
+    except (MemcapError, OSError) as error:
+        print(f"memcap: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError | NotADirectoryError | FileExistsError) else 1)
+
+
+def job(command: Sequence[str], default_config: str | None = None) -> None:
+    """Run a command with a job script's arguments. A config may be left out, or be followed by overrides alone."""
+    arguments = sys.argv[1:]
+    if default_config and (not arguments or "=" in arguments[0]):
+        arguments = [default_config, *arguments]
+    main([*command, *arguments])

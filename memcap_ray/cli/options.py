@@ -1,0 +1,25 @@
+"""The arguments and options that several commands share."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a shipped config.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For example train.epochs=3.")]
+BankFolder = Annotated[str, typer.Argument(metavar="BANK", help="The bank's folder.")]
+ModelFolder = Annotated[str, typer.Option("--model", metavar="MODEL", help="A trained model's folder.")]
+MemoryFolder = Annotated[str | None, typer.Option("--memory", metavar="BANK", help="A bank to decode with.")]
+DataFolder = Annotated[str, typer.Option("--data", metavar="DATASET", help="An imported dataset's folder.")]
+SplitName = Annotated[str, typer.Option("--split", help="train, val, test or all.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Beam = Annotated[int | None, typer.Option(help="Beam width; 1 is greedy. By default the model's own.")]
+TrigramPenalty = Annotated[float | None, typer.Option(help="Penalty for each repeat of a trigram.")]
+
+
+def given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, ensure_ascii=False), flush=True)

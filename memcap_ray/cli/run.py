@@ -1,0 +1,106 @@
+"""The commands that take a config."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from memcap_ray.cli.options import Config, Overrides
+
+if TYPE_CHECKING:
+    from memcap_ray.core.storage import Location
+    from memcap_ray.recipe import RunConfig
+
+study = typer.Typer(help="Reproduce the papers' experiments.", no_args_is_help=True)
+
+
+def _load(config: str | None, overrides: list[str] | None) -> "RunConfig":
+    from memcap_ray.core.config import load_config
+    from memcap_ray.recipe import RunConfig
+
+    loaded = load_config(RunConfig, config, overrides or ())
+    return loaded if loaded.out or not config else loaded.model_copy(update={"out": f"runs/{Path(config).stem}"})
+
+
+def _serve_command(out: "Location", with_memory: bool) -> str:
+    memory = ["--memory", str(out / "memory")] if with_memory else []
+    return shlex.join(["memcap", "serve", "--model", str(out / "model"), *memory])
+
+
+def run(config: Config, overrides: Overrides = None) -> None:
+    """Import, extract, train, build and tune the memory, and evaluate. Stages that are done are skipped."""
+    loaded = _load(config, overrides)
+    from memcap_ray.evaluation.summary import score_text
+    from memcap_ray.pipeline import run as pipeline
+
+    out, report = pipeline.run(loaded)
+    print(
+        f"{score_text(report)}\n\nReport: {out / 'report.html'}\nServe:  {_serve_command(out, loaded.memory.enabled)}"
+    )
+
+
+def train(config: Config, overrides: Overrides = None) -> None:
+    """Train a model with XE, SCST or both, and print its folder. Run it again to resume."""
+    loaded = _load(config, overrides)
+    from memcap_ray.pipeline import run as pipeline
+
+    print(pipeline.train(loaded).location)
+
+
+def extract(
+    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="An imported dataset's folder.")],
+    overrides: Overrides = None,
+    config: Annotated[
+        str | None, typer.Option(help="The config whose encoder to use; by default DINOv2-small.")
+    ] = None,
+) -> None:
+    """Extract the features that a dataset lacks, and print their folder."""
+    from memcap_ray.data.dataset import Dataset
+
+    encoder, opened = _load(config, overrides).encoder, Dataset(dataset)
+    from memcap_ray.cluster import extraction
+    from memcap_ray.tracking import Tracker
+
+    with Tracker.start("extract", {"encoder": encoder.model_dump(mode="json")}, opened.location) as tracker:
+        store = extraction.extract(opened, encoder)
+        tracker.tags({"dataset": opened.location, "features": store.location})
+        tracker.metrics({"images": len(store.addresses)})
+    print(store.location)
+
+
+def demo(out: Annotated[str, typer.Option(metavar="DIR", help="Where to write.")] = "runs/demo") -> None:
+    """Go through every stage on built-in scenes, then teach the model a new shape by memory alone."""
+    from memcap_ray.cli.caption import evidence_text
+    from memcap_ray.evaluation.summary import score_text
+    from memcap_ray.pipeline import demo as pipeline
+
+    folder, report, lesson = pipeline.demo(out)
+    print(f"\n{score_text(report)}\nReport: {folder / 'report.html'}\n")
+    print(
+        f"The model never saw a {pipeline.NEW_SHAPE}. Examples went into its memory, and its weights stayed the same.\n"
+        f"Of {lesson.scenes} new scenes with one, it names {lesson.named_before} alone and {lesson.named_after} with "
+        f"the memory; of {lesson.ordinary} without one, {lesson.false_alarms}."
+    )
+    for image, alone, explained in lesson.samples:
+        print(f"\n{image}\nNo memory:   {alone}\nWith memory: {explained.caption}\n{evidence_text(explained)}")
+    print(f"\nServe it:\n  {_serve_command(folder, True)}")
+    print(f"  curl -F {shlex.quote(f'image=@{lesson.samples[0][0]}')} http://127.0.0.1:8000/v1/caption")
+
+
+@study.command()
+def ablation(config: Config, overrides: Overrides = None) -> None:
+    """IMAP's Table 2: its variants over several seeds, after XE and after SCST."""
+    loaded = _load(config, overrides)
+    from memcap_ray.pipeline import studies
+
+    print(studies.ablation(loaded))
+
+
+@study.command("memory-scale")
+def memory_scale(config: Config, overrides: Overrides = None) -> None:
+    """Fei's scale experiment: the score against the bank's size, with one frozen model."""
+    loaded = _load(config, overrides)
+    from memcap_ray.pipeline import studies
+
+    print(studies.memory_scale(loaded))

@@ -1,0 +1,104 @@
+"""The memory commands that decode captions: tune, correct and grow."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from memcap_ray.cli.options import AsJson, BankFolder, DataFolder, ModelFolder, SplitName, given, print_json
+from memcap_ray.core.progress import log
+
+
+def tune(
+    bank: BankFolder,
+    model: ModelFolder,
+    data: Annotated[list[str], typer.Option(metavar="DATASET", help="Repeat it for a bank of several domains.")],
+    split: SplitName = "val",
+    limit: Annotated[int | None, typer.Option(min=2, help="At most this many images of each dataset (1000).")] = None,
+    keys: Annotated[bool, typer.Option("--keys", help="Compare key recipes too, and rebuild if another wins.")] = False,
+    gate: Annotated[bool, typer.Option(help="Try a weight that depends on the neighbours, besides fixed ones.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Choose k, temperature and weight by the CIDEr of decoded captions, and store them in the bank."""
+    from memcap_ray.core.storage import lasting
+    from memcap_ray.data.dataset import Dataset
+    from memcap_ray.evaluation.config import TuneConfig
+    from memcap_ray.evaluation.tuning import describe
+    from memcap_ray.memory.settings import USUAL_KEYS
+    from memcap_ray.models.store import Model
+    from memcap_ray.pipeline.memory import tune_bank
+    from memcap_ray.tracking import Tracker
+
+    config, where = TuneConfig(gate=gate, keys=USUAL_KEYS if keys else (), **given(images=limit)), lasting(bank)
+    datasets, loaded = [Dataset(one) for one in data], Model.load(model, None)
+    with Tracker.start("memory tune", config.model_dump(mode="json"), where) as tracker:
+        manifest = tune_bank(where, loaded, datasets, split, config, tracker).manifest
+        tracker.tags({"memory": where, "model": loaded.location, "bank_version": manifest.version})
+    record = manifest.tuning or {}
+    if as_json:
+        print_json(
+            {
+                **manifest.mixing.model_dump(),
+                "key": manifest.key.model_dump(),
+                "bank_version": manifest.version,
+                **record,
+            }
+        )
+    else:
+        print(f"Version {manifest.version}: {manifest.key.kind} key, {describe(manifest.mixing)}")
+        print(f"{split} CIDEr {record['CIDEr']:.1f}; with no memory, {record['CIDEr_no_memory']:.1f}")
+
+
+def correct(
+    bank: BankFolder,
+    model: ModelFolder,
+    image: Annotated[str, typer.Option(metavar="FILE", help="The image that was captioned wrongly.")],
+    caption: Annotated[str, typer.Option(metavar="TEXT", help="What it should say.")],
+    id: Annotated[str | None, typer.Option("--id", help="By default, from the file's content hash.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give an image, and its resized or recompressed copies, exactly this caption. Similar images lean towards it."""
+    from memcap_ray.captioner import Captioner
+
+    correction = Captioner.load(model, bank).correct(image, caption, id)
+    if correction.lookalikes:
+        log.warning(
+            "Warning: these images look like copies of it, and get this caption too: %s",
+            ", ".join(correction.lookalikes),
+        )
+    if as_json:
+        print_json(asdict(correction))
+    else:
+        print(f"Before: {correction.before}\nAfter:  {correction.after}\nId:     {correction.id}")
+
+
+def grow(
+    bank: BankFolder,
+    model: ModelFolder,
+    data: DataFolder,
+    split: SplitName = "train",
+    score_data: Annotated[str | None, typer.Option(metavar="DATASET", help="What to score; by default --data.")] = None,
+    score_split: Annotated[str, typer.Option(help="The split to score.")] = "val",
+    tune: Annotated[bool, typer.Option("--tune", help="Tune again afterwards, on the scored dataset's val.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Add a dataset as `add` does, and log the scores and the weights' checksum, before and after, to MLflow."""
+    from memcap_ray.core.storage import lasting
+    from memcap_ray.data.dataset import Dataset
+    from memcap_ray.models.store import Model
+    from memcap_ray.pipeline.memory import grow_bank
+    from memcap_ray.pipeline.splits import open_split
+    from memcap_ray.tracking import Tracker
+
+    dataset, loaded, where = Dataset(data), Model.load(model, None), lasting(bank)
+    dataset.count(split)
+    scored = open_split(loaded, Dataset(score_data or data), score_split)
+    settings = {"data": str(dataset.location), "split": split, "score_split": score_split, "tune": tune}
+    with Tracker.start("memory grow", settings, where) as tracker:
+        result = grow_bank(where, loaded, dataset, split, scored, tune, tracker)
+    if as_json:
+        print_json(result)
+        return
+    print(", ".join(f"{count} {fate}" for fate, count in result["added"].items() if fate != "version"))
+    for when in ("before", "after"):
+        print(f"{when.capitalize():6} CIDEr {result[when]['CIDEr']:.1f}, weights {result[when]['weights_checksum']}")

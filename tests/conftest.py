@@ -1,0 +1,93 @@
+"""What the tests share: one Ray cluster, small scenes, and two small models trained on them without Ray."""
+
+import contextlib
+import io
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from tests import support
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_surroundings(tmp_path_factory):
+    """No test joins the user's cluster or writes to the user's tracker."""
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db"
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the real data sets are not beside the checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(_own_surroundings):
+    from memcap_ray.cluster.runtime import cluster
+
+    with cluster():
+        yield
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """Sentence scenes, with their features stored."""
+    return support.make_scenes(tmp_path_factory.mktemp("scenes"), train=96, val=12, test=12, max_objects=1)
+
+
+@pytest.fixture(scope="session")
+def paragraphs(tmp_path_factory):
+    """Paragraph scenes, with their features stored."""
+    folder = tmp_path_factory.mktemp("paragraphs")
+    return support.make_scenes(
+        folder, "paragraphs", train=48, val=6, test=6, min_objects=2, max_objects=3, style="paragraph"
+    )
+
+
+@pytest.fixture(scope="session")
+def model(scenes, tmp_path_factory):
+    return support.train_here(scenes, tmp_path_factory.mktemp("lstm"), "train.epochs=12")
+
+
+@pytest.fixture(scope="session")
+def imap_model(paragraphs, tmp_path_factory):
+    return support.train_here(paragraphs, tmp_path_factory.mktemp("imap"), "model.kind=imap", "train.epochs=6")
+
+
+@pytest.fixture(scope="session")
+def make_bank():
+    return support.make_bank
+
+
+@pytest.fixture(scope="session")
+def bank(model, tmp_path_factory):
+    """Of the training scenes, in 2 shards. Copy it before editing."""
+    return support.make_bank(model, tmp_path_factory.mktemp("bank") / "memory")
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs the command in this process."""
+    from memcap_ray.cli.main import main
+    from memcap_ray.core.progress import log
+
+    def run(*arguments):
+        out, err = io.StringIO(), io.StringIO()
+        log.handlers.clear()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        log.handlers.clear()
+        log.propagate = True
+        return SimpleNamespace(code=stopped.value.code, out=out.getvalue(), err=err.getvalue())
+
+    return run

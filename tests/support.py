@@ -1,0 +1,100 @@
+"""The product's own stages, run in this process, for tests whose subject is not Ray."""
+
+from memcap_ray.core.config import load_config
+from memcap_ray.core.storage import Location
+
+TINY = [
+    "encoder.kind=builtin",
+    "model.min_count=1",
+    "model.lstm={embedding: 16, hidden: 48, attention: 16, dropout: 0, feature_dropout: 0}",
+    "model.imap={embedding_width: 16, hidden_width: 32, topic_width: 16, slot_width: 16, attention_width: 16}",
+    "model.imap.dropout=0",
+    "model.imap.max_attention_steps=2",
+    "train={epochs: 2, batch_images: 8, learning_rate: 0.02, label_smoothing: 0}",
+    "decode.max_tokens=32",
+    "evaluate.meteor=false",
+]
+
+
+def tiny_config(dataset, out, *overrides):
+    from memcap_ray.recipe import RunConfig
+
+    return load_config(RunConfig, None, [*TINY, f"data.dataset={dataset.location}", f"out={out}", *overrides])
+
+
+def store_features(dataset):
+    from memcap_ray.encoders.builtin import BuiltinEncoder
+    from memcap_ray.encoders.examples import encode_examples
+    from memcap_ray.encoders.store import FeatureStore
+
+    encoder, examples = BuiltinEncoder(), list(dataset.examples())
+    store = FeatureStore(dataset, encoder.fingerprint)
+    store.write(dict(zip((one.hash for one in examples), encode_examples(encoder, examples), strict=True)))
+    return store
+
+
+def make_scenes(folder, name="scenes", **settings):
+    from memcap_ray.data.scenes import ScenesConfig, generate_scenes
+
+    dataset = generate_scenes(ScenesConfig(**settings), folder, name)
+    store_features(dataset)
+    return dataset
+
+
+def make_job(dataset, out, *overrides):
+    from memcap_ray.pipeline.training import pending_job
+
+    return pending_job(tiny_config(dataset, out, *overrides), dataset, Location(out))
+
+
+def train_here(dataset, out, *overrides):
+    from memcap_ray.models.store import Model
+    from memcap_ray.training.loop import train
+    from memcap_ray.training.workers import Workers
+
+    train(make_job(dataset, out, *overrides), Workers(), lambda metrics, step: None)
+    return Model.load(Location(out) / "model")
+
+
+def split_of(model, dataset, name="test"):
+    from memcap_ray.pipeline.splits import open_split
+
+    return open_split(model, dataset, name)
+
+
+def entries_of(model, transform, dataset, name="train"):
+    from memcap_ray.memory.bank.records import BankImage
+    from memcap_ray.memory.encoding import encode_entries
+
+    split = split_of(model, dataset, name)
+    features = [one for batch in split.features() for one in batch]
+    images = [
+        BankImage(dataset.name, one.id, one.hash, one.captions, one.image, str(dataset.location), vectors.image_G)
+        for one, vectors in zip(split.examples, features, strict=True)
+    ]
+    return encode_entries(model, transform, images, features)
+
+
+def make_bank(model, folder, shards=2, dataset=None, key=None, mixing=None):
+    """A bank of the model's training split, or of `dataset`'s."""
+    from memcap_ray.data.dataset import Dataset
+    from memcap_ray.memory.bank.adding import add
+    from memcap_ray.memory.bank.manifest import Basis
+    from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.memory.encoding import fit_transform
+    from memcap_ray.memory.settings import KeyRecipe, Mixing
+
+    dataset = dataset or Dataset(model.manifest.training["dataset"])
+    split = split_of(model, dataset, "train")
+    transform = fit_transform(model, key or KeyRecipe(), split.references, next(split.features(10_000)))
+    basis = Basis(
+        model=str(model.location),
+        model_fingerprint=model.fingerprint,
+        encoder_fingerprint=model.manifest.encoder_fingerprint,
+        key=transform.recipe,
+        key_width=transform.width,
+        scale=transform.scale,
+    )
+    bank = Bank.create(folder, basis, transform.to_bytes(), shards, mixing or Mixing(k=8, weight=0.5))
+    add(bank, entries_of(model, transform, dataset))
+    return bank.location
