@@ -2,14 +2,16 @@
 
 import uuid
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import pyarrow as pa
 import ray.data
 
-from memcap_ray.cluster.pool import ACTORS_PER_NODE, as_dataset, pack, results, run_on_pool, unpack
+from memcap_ray.cluster.pool import ACTORS_PER_NODE, as_dataset, pack, quiet_ray_data, results, run_on_pool, unpack
 from memcap_ray.cluster.resources import plan
+from memcap_ray.cluster.runtime import cluster
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location, digest
@@ -25,8 +27,9 @@ from memcap_ray.memory.encoding import encode_entries
 from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.models.store import Model
 
-SPREAD_FROM = 1 << 19
-"""Fewer keys than this are merged and indexed in the driver, sooner than workers could start."""
+# The driver finishes less work than this sooner than workers could start.
+SPREAD_FROM_IMAGES = 256
+SPREAD_FROM_KEYS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -81,22 +84,35 @@ class BatchReader:
         return self._encoder.encode([load_image(data, image.id)])[0]
 
 
+def cluster_for(images: int) -> AbstractContextManager[None]:
+    """One cluster for all the stages of a large job. In a small one, only extraction starts one, if it must."""
+    return cluster() if images >= SPREAD_FROM_IMAGES else nullcontext()
+
+
 def encode_batches(model: Model, transform: KeyTransform, batches: Sequence[Batch], folder: Location) -> list[Segment]:
     """Leave each batch's entries in `folder`. They come back in the batches' order, however the work was shared."""
-    progress, parts = Progress("Remembered", sum(len(batch.stored) for batch in batches)), {}
-    worker = partial(_EntryWriter, model.location, model.fingerprint, transform.to_bytes(), folder)
-    for number, part in run_on_pool(worker, list(enumerate(batches))):
+    jobs, images = list(enumerate(batches)), sum(len(batch.stored) for batch in batches)
+    worker = partial(_start_writer, model.location, model.fingerprint, transform, folder)
+    here = images < SPREAD_FROM_IMAGES
+    progress, parts = Progress("Remembered", images), {}
+    for number, part in map(_EntryWriter(model, transform, folder), jobs) if here else run_on_pool(worker, jobs):
         parts[number] = part
         progress.advance(len(batches[number].stored))
     return [parts[number] for number in range(len(batches))]
 
 
+def _start_writer(
+    where: Location, fingerprint: str, transform: KeyTransform, folder: Location, device: str
+) -> "_EntryWriter":
+    model = Model.load(where, device)
+    if model.fingerprint != fingerprint:
+        raise InputError(f"the model at {where} was replaced while the job ran")
+    return _EntryWriter(model, transform, folder)
+
+
 class _EntryWriter:
-    def __init__(self, model: Location, fingerprint: str, transform: bytes, folder: Location, device: str) -> None:
-        self.model, self.transform, self.folder = Model.load(model, device), KeyTransform.from_bytes(transform), folder
-        self.read = BatchReader(self.model)
-        if self.model.fingerprint != fingerprint:
-            raise InputError(f"the model at {model} was replaced while the job ran")
+    def __init__(self, model: Model, transform: KeyTransform, folder: Location) -> None:
+        self.model, self.transform, self.folder, self.read = model, transform, folder, BatchReader(model)
 
     def __call__(self, job: tuple[int, Batch]) -> tuple[int, Segment]:
         number, batch = job
@@ -114,17 +130,19 @@ class _EntryWriter:
 def run_merges(merges: Sequence[merging.Merge]) -> list[SegmentRecord]:
     keys = sum(part.size for merge in merges for part in merge.slices)
     log.info("Writing %d keys into %d segments", keys, len(merges))
-    if keys < SPREAD_FROM or len(merges) == 1:
+    if keys < SPREAD_FROM_KEYS or len(merges) == 1:
         return merging.run_here(merges)
-    resources = plan(per_node=ACTORS_PER_NODE, at_most=len(merges), gpu=False)
-    done = as_dataset(merges).map_batches(
-        _merge,
-        batch_size=1,
-        batch_format="pyarrow",
-        compute=ray.data.TaskPoolStrategy(size=resources.workers),
-        num_cpus=resources.cpus,
-    )
-    records = {record.name: record for record in results(done)}
+    with cluster():
+        quiet_ray_data()
+        resources = plan(per_node=ACTORS_PER_NODE, at_most=len(merges), gpu=False)
+        done = as_dataset(merges).map_batches(
+            _merge,
+            batch_size=1,
+            batch_format="pyarrow",
+            compute=ray.data.TaskPoolStrategy(size=resources.workers),
+            num_cpus=resources.cpus,
+        )
+        records = {record.name: record for record in results(done)}
     return [records[merge.target.name] for merge in merges]
 
 

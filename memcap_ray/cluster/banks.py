@@ -8,9 +8,8 @@ from dataclasses import replace as changed
 
 import numpy as np
 
-from memcap_ray.cluster.bank_workers import Batch, BatchReader, Stored, encode_batches, run_merges
+from memcap_ray.cluster.bank_workers import Batch, BatchReader, Stored, cluster_for, encode_batches, run_merges
 from memcap_ray.cluster.extraction import extract
-from memcap_ray.cluster.runtime import cluster
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
@@ -53,7 +52,7 @@ def build_bank(
     check_shards(shards)
     commits.check_vacant(location)
     loaded, examples = Model.load(model), _captioned(dataset, split, limit)
-    with cluster(), commits.staging(location) as folder:
+    with commits.staging(location) as folder, cluster_for(len(examples)):
         stored = _features(loaded, dataset, examples)
         sample = heapq.nsmallest(SAMPLE_IMAGES, examples, key=lambda example: (example.hash, example.id))
         transform = _fit(loaded, recipe, _batches(dataset, sample, stored))
@@ -77,7 +76,7 @@ def add_dataset(
     tally, result = Counter(verdicts), Added(bank.version)
     if wanted:
         transform = KeyTransform.from_bytes(bank.transform_bytes())
-        with commits.staging(bank.location) as folder, cluster():
+        with commits.staging(bank.location) as folder, cluster_for(len(wanted)):
             batches = _batches(dataset, wanted, _features(loaded, dataset, wanted))
             result = add_segments(bank, encode_batches(loaded, transform, batches, folder), replace, run_merges)
     return changed(result, unchanged=result.unchanged + tally["unchanged"], skipped=result.skipped + tally["skipped"])
@@ -111,7 +110,7 @@ def rebuild_bank(
             Ledger.read(source).write(draft)
         if not source.manifest.counts.images:
             raise InputError(f"the bank at {source.location} has no images to rebuild from")
-        stack.enter_context(cluster())
+        stack.enter_context(cluster_for(source.manifest.counts.images))
         sample, batches = _live_batches(source, loaded, datasets)
         transform = _fit(loaded, recipe or source.manifest.key, sample)
         parts = encode_batches(loaded, transform, batches, folder)
