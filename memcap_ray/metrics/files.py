@@ -1,0 +1,115 @@
+"""Predictions and references from files, paired by image id."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import Location, Where
+from memcap_ray.data.dataset import Dataset
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """A caption and its references for each predicted image."""
+
+    ids: list[str]
+    captions: list[str]
+    references: list[list[str]]
+    unpredicted: int
+    """Images that have references and no prediction. In a dataset, only the splits with a prediction count."""
+
+
+def read_pairs(predictions: Where, references: Where) -> Pairs:
+    said, source = read_predictions(predictions), Location(references)
+    truth = _dataset_references(source, said) if source.is_folder() else read_references(source)
+    if unknown := [id for id in said if id not in truth]:
+        like = f"; its ids look like {next(iter(truth))!r}" if truth and len(unknown) == len(said) else ""
+        raise InputError(f"{source} has no reference caption for {_some(unknown)} of {Location(predictions)}{like}")
+    ids = [id for id in truth if id in said]
+    return Pairs(ids, [said[id] for id in ids], [truth[id] for id in ids], len(truth) - len(ids))
+
+
+def read_predictions(where: Where) -> dict[str, str]:
+    """COCO results, or the `imgToEval` mapping that pycocoevalcap's users save."""
+    file = Location(where)
+    content = _read_json(file)
+    mapping = content.get("imgToEval") if isinstance(content, dict) else None
+    if isinstance(mapping, dict):
+        content = [{**row, "image_id": id} if isinstance(row, dict) else row for id, row in mapping.items()]
+    if not isinstance(content, list):
+        hint = "; it looks like the references, which come second" if _annotations(content) is not None else ""
+        raise InputError(f'{file} must hold COCO results, like [{{"image_id": 1, "caption": "a dog"}}]{hint}')
+    rows = list(_captions(content, file))
+    if not rows:
+        raise InputError(f"{file} holds no predictions")
+    if repeated := [id for id, count in Counter(id for id, _ in rows).items() if count > 1]:
+        raise InputError(f"{file} has more than one caption for {_some(repeated)}: keep one for each image")
+    return dict(rows)
+
+
+def read_references(where: Where) -> dict[str, list[str]]:
+    """COCO caption annotations."""
+    file = Location(where)
+    rows = _annotations(_read_json(file))
+    if rows is None:
+        raise InputError(
+            f'{file} must hold COCO annotations, like {{"annotations": [{{"image_id": 1, "caption": "a dog"}}]}}; '
+            "for other formats, give the folder that `memcap data import` makes"
+        )
+    found: dict[str, list[str]] = {}
+    for id, caption in _captions(rows, file):
+        found.setdefault(id, []).append(caption)
+    return found
+
+
+def _dataset_references(folder: Location, said: dict[str, str]) -> dict[str, list[str]]:
+    examples = [example for example in Dataset(folder).examples() if example.captions]
+    splits = {example.split for example in examples if example.id in said}
+    return {example.id: example.captions for example in examples if example.split in splits or not splits}
+
+
+def _annotations(content: Any) -> list[Any] | None:
+    rows = content.get("annotations") if isinstance(content, dict) else None
+    return rows if isinstance(rows, list) else None
+
+
+def _captions(rows: list[Any], file: Location) -> Iterator[tuple[str, str]]:
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, dict) or "image_id" not in row or "caption" not in row:
+            raise InputError(f"{file}: entry {number} needs an image_id and a caption, but is {_shown(row)}")
+        id, caption = row["image_id"], row["caption"]
+        if isinstance(id, float) and id.is_integer():  # pandas writes 42.0
+            id = int(id)
+        if type(id) not in (int, str):
+            raise InputError(f"{file}: entry {number} has image_id {_shown(id)}, which is not a whole number or text")
+        if not isinstance(caption, str):
+            raise InputError(f"{file}: entry {number} (image {id}) has caption {_shown(caption)}, which is not text")
+        yield str(id), caption
+
+
+def _read_json(file: Location) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(fields := dict(pairs)) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise InputError(f"{file} gives the key {key!r} more than once in one object: keep one")
+        return fields
+
+    try:
+        return json.loads(file.read_bytes(), object_pairs_hook=unique)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{file} is not UTF-8 (see byte {error.start}): save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not valid JSON: {error}") from None
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def _some(ids: list[str]) -> str:
+    listed = ", ".join(map(repr, ids[:3])) + (", ..." if len(ids) > 3 else "")
+    return f"image {listed}" if len(ids) == 1 else f"{len(ids)} images ({listed})"

@@ -1,0 +1,37 @@
+import json
+import shutil
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from memcap_ray.cli.score import score
+
+
+def run(*arguments):
+    app = typer.Typer()
+    app.command()(score)
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def test_perfect_captions_get_full_marks_as_text_and_as_json(tmp_path):
+    texts = ["a dog runs on grass", "two men ride their bikes", "the red bus stops here"]
+    rows = [{"image_id": id, "caption": text} for id, text in enumerate(texts)]
+    (tmp_path / "said.json").write_text(json.dumps(rows[:2]))
+    (tmp_path / "truth.json").write_text(json.dumps({"annotations": rows}))
+    arguments = (tmp_path / "said.json", tmp_path / "truth.json", "--no-meteor")
+    result = json.loads(run(*arguments, "--json"))
+    assert [result[key] for key in ("CIDEr", "BLEU-4", "ROUGE-L")] == pytest.approx([1000, 100, 100])
+    assert (result["images"], result["unpredicted"]) == (2, 1)
+    assert run(*arguments).split()[:2] == ["CIDEr", "1000.00"]
+
+
+@pytest.mark.shared_data
+@pytest.mark.skipif(not shutil.which("java"), reason="needs Java")
+def test_a_third_partys_scores_are_reproduced(shared_data):
+    predictions = shared_data / "stanford_text" / "scored_output_test.json"
+    result = json.loads(run(predictions, predictions.with_name("para_captions_test.json"), "--json"))
+    published = json.loads(predictions.read_bytes())["overall"]
+    expected = {name.replace("Bleu", "BLEU").replace("_", "-"): 100 * value for name, value in published.items()}
+    print(result, expected)
+    assert {name: result[name] for name in expected} == pytest.approx(expected, abs=0.01)
