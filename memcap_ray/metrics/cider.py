@@ -36,7 +36,7 @@ class CiderD:
         self._keys: list[np.ndarray] = []
         self._idf: list[np.ndarray] = []
         for keys_U, gram_T, sequence_T in _ngrams(tokens_T, lengths_S):
-            seen, _ = np.unique(gram_T << _SHIFT | image_S[sequence_T], return_counts=True)
+            seen, _ = _runs(gram_T << _SHIFT | image_S[sequence_T])
             # One more row, which sorts last, stands for every n-gram outside the corpus: it counts as seen once.
             frequency_U = np.bincount(seen >> _SHIFT, minlength=len(keys_U) + 1).clip(min=1)
             self._keys.append(np.append(keys_U, np.iinfo(np.int64).max))
@@ -54,10 +54,12 @@ class CiderD:
         bigrams_S = np.maximum(lengths_S - 1, 0)  # the published code measures length in bigrams
         total_H = np.zeros(len(hypotheses))
         corpus_tokens = np.fromiter(map(self._numbers.get, numbers, repeat(_LOW)), np.int64, len(numbers))
+        # Numbered in the corpus's order, the keys come sorted for its tables too, which are then searched much faster.
+        tokens_T, corpus_tokens = corpus_tokens.argsort().argsort()[tokens_T], np.sort(corpus_tokens)
         rows_U = np.zeros(1, np.int64)
         for order, (keys_U, gram_T, sequence_T) in enumerate(_ngrams(tokens_T, lengths_S)):
             rows_U = _find(self._keys[order], rows_U[keys_U >> _SHIFT] << _SHIFT | corpus_tokens[keys_U & _LOW])
-            entries_E, counts_E = np.unique(gram_T << _SHIFT | sequence_T, return_counts=True)
+            entries_E, counts_E = _runs(gram_T << _SHIFT | sequence_T)
             gram_E, sequence_E = entries_E >> _SHIFT, entries_E & _LOW
             weight_E = counts_E * self._idf[order][rows_U][gram_E]
             norm_S = np.sqrt(np.bincount(sequence_E, weight_E**2, len(lengths_S)))
@@ -119,23 +121,40 @@ def _flatten(sequences: Sequence[Tokens]) -> tuple[dict[Hashable, int], np.ndarr
 
 
 def _ngrams(tokens_T: np.ndarray, lengths_S: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """For each order: the sorted distinct keys, and each occurrence's row among them and its sequence."""
+    """For each order: the sorted distinct keys, and each occurrence's row among them and its sequence, sorted too."""
     sequence_T = np.repeat(np.arange(len(lengths_S)), lengths_S)
-    # Tokens are numbered densely already, so unigrams need no sort.
-    yield np.arange(tokens_T.max(initial=-1) + 1), tokens_T, sequence_T
-    ends_S, start_T, gram_T = lengths_S.cumsum(), np.arange(len(tokens_T)), tokens_T
-    for extra in range(1, ORDERS):
-        fits = start_T + extra < ends_S[sequence_T]
-        start_T, sequence_T = start_T[fits], sequence_T[fits]
-        keys_U, gram_T = np.unique(gram_T[fits] << _SHIFT | tokens_T[start_T + extra], return_inverse=True)
-        yield keys_U, gram_T, sequence_T
+    left_T = lengths_S.cumsum()[sequence_T] - np.arange(len(tokens_T))
+    start_T, gram_T = np.arange(len(tokens_T)), np.zeros_like(tokens_T)
+    width = tokens_T.max(initial=0) + 1
+    for extra in range(ORDERS):
+        fits = left_T[start_T] > extra
+        start_T, gram_T = start_T[fits], gram_T[fits]
+        last_T = tokens_T[start_T + extra]
+        order = _stable_order(gram_T * width + last_T)
+        keys_U, counts_U = _runs((gram_T << _SHIFT | last_T)[order])
+        start_T, gram_T = start_T[order], np.repeat(np.arange(len(keys_U)), counts_U)
+        yield keys_U, gram_T, sequence_T[start_T]
+
+
+def _stable_order(values: np.ndarray) -> np.ndarray:
+    """A stable argsort. Sorting the values with their places in the low bits is several times faster, if both fit."""
+    bits = len(values).bit_length()
+    if int(values.max(initial=0)).bit_length() + bits > 63:
+        return values.argsort(kind="stable")
+    return np.sort(values << bits | np.arange(len(values))) & ((1 << bits) - 1)
+
+
+def _runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values of a sorted array, and how often each occurs."""
+    is_edge = np.ones(len(values) + 1, bool)
+    is_edge[1:-1] = values[1:] != values[:-1]
+    edges = np.flatnonzero(is_edge)
+    return values[edges[:-1]], np.diff(edges)
 
 
 def _find(table: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Each key's row in a sorted table, or the last row if it is not there."""
-    order = keys.argsort()  # a large table is searched much faster in order
-    rows = np.empty_like(order)
-    rows[order] = table.searchsorted(keys[order])
+    rows = table.searchsorted(keys)
     return np.where(table[rows] == keys, rows, len(table) - 1)
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pycocoevalcap.cider.cider import Cider as CocoCider
 from sacreeos.metric.cider_d import CiderD as SacreCiderD
 
-from memcap_ray.metrics.cider import Cider, CiderD, cider
+from memcap_ray.metrics.cider import Cider, CiderD, _stable_order, cider
 
 
 def images(vocabulary):
@@ -61,3 +61,9 @@ def test_mismatched_input_is_refused():
         metric.score([["a"], ["b"]], [[["a"]]])
     with pytest.raises(ValueError, match="at least one reference"):
         metric.score([["a"]], [[]])
+
+
+@pytest.mark.parametrize("scale", [1, 2**58])
+def test_the_fast_sort_is_a_stable_one_however_large_the_keys(scale):
+    values = np.random.default_rng(0).integers(0, 9, 200) * scale
+    assert _stable_order(values).tolist() == sorted(range(200), key=values.__getitem__)
