@@ -1,0 +1,98 @@
+"""Starting and stopping the application for `memcap serve`, on a private cluster or beside others on a shared one."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import ray
+from ray import serve
+from ray.serve.context import _get_global_client
+
+from memcap_ray.cluster.runtime import cluster
+from memcap_ray.core.errors import InputError, MemcapError
+from memcap_ray.core.progress import log
+from memcap_ray.serving.app import application
+from memcap_ray.serving.config import ServeConfig
+from memcap_ray.serving.engine import check_servable
+
+APPLICATION = "memcap"
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+
+
+def check(model: str, memory: str | None, host: str, port: int) -> ServeConfig:
+    """Refuse what is wrong before Ray is started for nothing."""
+    if os.environ.get("RAY_ADDRESS", "local") in ("local", "") and not ray.is_initialized():
+        check_port(host, port)  # on a shared cluster, the port may be held by the very proxy that we will use
+    check_servable(model, memory)
+    return ServeConfig(model=model, memory=memory)
+
+
+def check_port(host: str, port: int) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # as Serve binds
+            probe.bind((host, port))
+    except OSError as error:
+        raise InputError(f"cannot listen on {url(host, port)}: {error.strerror}; change --port or --host") from None
+    # That option also lets two Serve proxies bind one port, and each would get half of the requests.
+    with socket.socket(family) as probe:
+        probe.settimeout(1)
+        if probe.connect_ex((host, port)) == 0:
+            raise InputError(f"cannot listen on {url(host, port)}: Address already in use; change --port or --host")
+
+
+def url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@contextmanager
+def serving(config: ServeConfig, host: str, port: int) -> Iterator[str]:
+    """Serve inside the block, which gets the URL and begins when captions can be had."""
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    with cluster(), _proxy(host, port):
+        log.info("Loading the model%s", " and the memory's shards" if config.memory else "")
+        try:
+            _deploy(config)
+            yield url(host, port)
+        finally:
+            serve.delete(APPLICATION)
+
+
+def _deploy(config: ServeConfig) -> None:
+    gpus = int(ray.available_resources().get("GPU", 0) >= 1)
+    try:
+        handle = serve.run(application(config, gpus), name=APPLICATION, logging_config=_QUIET)
+    except RuntimeError as error:
+        raise MemcapError(f"the captioner did not start: {str(error).strip().splitlines()[-1]}") from None
+    if problem := handle.problem.remote(config.shard_timeout).result():
+        raise MemcapError(problem)
+
+
+@contextmanager
+def _proxy(host: str, port: int) -> Iterator[None]:
+    """Use the cluster's Serve if it runs. Otherwise start it, and stop it again unless others have come to use it."""
+    if running := _get_global_client(raise_if_no_controller_running=False):
+        theirs = running.http_config
+        if (theirs.host, theirs.port) != (host, port):
+            raise InputError(
+                f"Serve already runs on this cluster, and has one address for all its applications: "
+                f"to use it, give --host {theirs.host} --port {theirs.port}"
+            )
+        for name, one in running.get_serve_details()["applications"].items():
+            if name == APPLICATION or one["route_prefix"] == "/":
+                raise InputError(
+                    f"this cluster already serves an application {name!r} at {one['route_prefix']}: "
+                    "stop it, or deploy with another name and route_prefix from a Serve config file"
+                )
+        yield
+        return
+    check_port(host, port)
+    try:
+        serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_QUIET)
+        yield
+    finally:
+        if not serve.status().applications:
+            serve.shutdown()

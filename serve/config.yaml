@@ -1,0 +1,20 @@
+# serve run serve/config.yaml
+# As it stands, this serves what `memcap demo` wrote. On a cluster, give paths or URIs that every node can read.
+proxy_location: HeadOnly
+http_options:
+  host: 127.0.0.1 # without this line, a config file listens on every interface
+  port: 8000
+
+applications:
+  - name: memcap
+    route_prefix: /
+    import_path: memcap_ray.serving.app:build
+    args:
+      model: runs/demo/model
+      memory: runs/demo/memory
+    deployments:
+      - name: captioner
+        num_replicas: 1
+        ray_actor_options:
+          num_cpus: 0
+          num_gpus: 0

@@ -1,0 +1,76 @@
+import shutil
+import socket
+
+import httpx
+import pytest
+import ray
+from ray import serve
+
+from memcap_ray import Captioner
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import Location
+from memcap_ray.encoders.config import EncoderConfig
+from memcap_ray.serving import launch
+from memcap_ray.serving.app import build
+from memcap_ray.serving.config import ServeConfig
+
+
+def test_what_is_wrong_is_refused_before_ray_starts(cli, model, imap_model, bank, free_port, tmp_path, monkeypatch):
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was started"))
+    imported = shutil.copytree(model.location.path, tmp_path / "imported")
+    encoder = EncoderConfig(kind="bottom_up", source="features.tsv")
+    model.manifest.model_copy(update={"encoder": encoder}).write(Location(imported))
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for arguments, message in [
+            ([tmp_path / "none"], "there is no model at"),
+            ([model.location, "--memory", tmp_path / "none"], "there is no bank at"),
+            ([imap_model.location, "--memory", bank], "was built with another model"),
+            ([imported], "cannot read pixels"),
+            ([model.location, "--port", taken.getsockname()[1]], "already in use"),
+        ]:
+            result = cli("serve", "--port", free_port(), "--model", *arguments)
+            assert (result.code, result.out) == (2, "") and message in result.err and result.err.count("\n") == 1
+
+
+def test_the_builder_checks_its_arguments(model):
+    with pytest.raises(InputError, match="model=MODEL"):
+        build({})
+    with pytest.raises(InputError, match="did you mean 'memory'"):
+        build({"model": str(model.location), "memroy": "bank"})
+
+
+def test_imap_with_a_bank_is_served_beside_another_application(
+    ray_cluster, imap_model, paragraphs, make_bank, free_port, tmp_path
+):
+    bank, port = make_bank(imap_model, tmp_path / "memory"), free_port()
+    config = ServeConfig(model=str(imap_model.location), memory=str(bank))
+    photo = Location(next(paragraphs.examples("test")).image).read_bytes()
+    expected = Captioner.load(imap_model.location, bank).explain(photo)
+
+    # It holds every CPU of the cluster.
+    other = serve.deployment(ray_actor_options={"num_cpus": ray.cluster_resources()["CPU"]})(lambda request: "other")
+    serve.start("HeadOnly", {"host": "127.0.0.1", "port": port})
+    try:
+        serve.run(other.options(graceful_shutdown_wait_loop_s=0.1).bind(), name="other", route_prefix="/other")
+        with pytest.raises(InputError, match=f"--port {port}"), launch.serving(config, "127.0.0.1", port - 1):
+            pass
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as http:
+            with launch.serving(config, "127.0.0.1", port):
+                answer = http.post("/v1/caption?evidence=true", content=photo).json()
+                with pytest.raises(InputError, match="already serves"), launch.serving(config, "127.0.0.1", port):
+                    pass
+                assert http.get("/healthz").status_code == 200
+            assert set(serve.status().applications) == {"other"} and http.get("/other").text == "other"
+    finally:
+        serve.shutdown()
+
+    assert answer["caption"] == expected.caption
+    assert [word["sentence"] for word in answer["words"]] == [word.sentence for word in expected.words]
+    assert answer["words"][-1]["sentence"] > 0
+    tokens = [word["tokens"][0] for word in answer["words"]]
+    assert [one["p_memory"] for one in tokens] == pytest.approx(
+        [w.tokens[0].p_memory for w in expected.words], abs=1e-4
+    )
+    assert max(one["weight"] * one["p_memory"] for one in tokens) > 0

@@ -1,0 +1,216 @@
+"""One real `memcap serve` process, with its private cluster. The last test stops it."""
+
+import importlib
+import io
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from PIL import Image
+
+from memcap_ray import Captioner
+from memcap_ray.memory.bank import edits
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.settings import Mixing
+from memcap_ray.serving.schemas import MAX_BODY_BYTES, Answer, Problem
+
+importlib.import_module("ray")  # which puts its own copy of psutil on the path
+psutil = importlib.import_module("psutil")
+
+
+@pytest.fixture(scope="module")
+def server(model, bank, free_port, tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("server"), free_port()
+    shutil.copytree(bank.path, folder / "memory")
+    command = [sys.executable, "-c", "from memcap_ray.cli.main import main; main()", "serve"]
+    command += ["--model", str(model.location), "--memory", "memory", "--port", str(port)]
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as http,
+    ):
+        try:
+            assert process.stdout.readline() == f"Serving at {http.base_url}\n", (folder / "log").read_text()
+            assert f"curl -F image=@photo.jpg {http.base_url}/v1/caption" in process.stdout.readline()
+            local = Captioner.load(model.location, folder / "memory")
+            yield SimpleNamespace(http=http, process=process, bank=folder / "memory", local=local, log=folder / "log")
+        finally:
+            process.terminate()
+
+
+def post(server, photo, **options):
+    return server.http.post("/v1/caption", params=options, files={"image": (photo.name, photo.read_bytes())})
+
+
+def rounded(value):
+    """A batch's arithmetic differs from a single image's in the last bits."""
+    if isinstance(value, dict):
+        return {key: rounded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [rounded(item) for item in value]
+    return pytest.approx(value, abs=1e-4) if isinstance(value, float) else value
+
+
+def eventually(request, seconds=120):
+    deadline = time.monotonic() + seconds
+    while (response := request()).status_code == 503 and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return response
+
+
+def shard_processes(server):
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    return [one for one in children if is_alive(one) and "ray::ShardHost" in "".join(one.cmdline())]
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_it_is_ready_when_it_says_so(server, model, cli):
+    version = Bank(server.bank).version
+    assert server.http.get("/healthz").json() == {"status": "ok", "model": model.fingerprint, "bank_version": version}
+    summary, info = server.http.get("/v1/memory").json(), json.loads(cli("memory", "info", server.bank, "--json").out)
+    assert summary == {key: info[key] for key in summary} and summary["shards"] == len(shard_processes(server)) == 2
+
+
+def test_cli_python_and_http_give_the_same_caption(server, model, photos, cli):
+    origin = {"model": model.fingerprint, "bank_version": Bank(server.bank).version, "degraded": False}
+    for photo in photos[:3]:
+        line = cli("caption", photo, "--model", model.location, "--memory", server.bank, "--evidence", "--json").out
+        response = post(server, photo, evidence=True)
+        assert response.json() == rounded({**json.loads(line), "image": photo.name, **origin})
+        assert response.json()["words"] == rounded(server.local.explain(photo).to_dict()["words"])
+        assert Answer.model_validate_json(response.text).words[0].tokens[0].neighbours
+
+        raw = server.http.post("/v1/caption", content=photo.read_bytes())
+        assert raw.json() == {"image": None, "caption": server.local.caption(photo), **origin}
+
+
+def test_concurrent_requests_each_get_their_own_answer(server, photos, tmp_path):
+    cut = tmp_path / "cut.png"
+    cut.write_bytes(photos[0].read_bytes()[:300])  # its header is sound, so it reaches a batch
+    settings = [{}, {"beam": 1}, {"sample": True, "seed": 7, "temperature": 2}, {"max_tokens": 2}]
+    requests = [(photo, settings[row % 4]) for row, photo in enumerate(photos)]
+    requests.insert(5, (cut, {}))
+    with ThreadPoolExecutor(len(requests)) as pool:
+        responses = list(pool.map(lambda one: post(server, one[0], **one[1]), requests))
+    for (photo, options), response in zip(requests, responses, strict=True):
+        if photo == cut:
+            assert response.status_code == 400 and "cannot read cut.png" in response.json()["error"]
+        else:
+            assert response.json()["caption"] == server.local.caption(photo, **options)
+
+
+def huge_png():
+    file = io.BytesIO()
+    Image.new("1", (10_000, 9_000)).save(file, "PNG")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("request_for", "status", "message"),
+    [
+        (lambda photo: {}, 400, "the request is empty"),
+        (lambda photo: {"content": str(photo)}, 400, "not an image"),
+        (lambda photo: {"files": {"image": (None, str(photo))}}, 400, "no file named `image`"),
+        (lambda photo: {"files": {"file": photo.read_bytes()}}, 400, "no file named `image`"),
+        (lambda photo: {"files": [("image", photo.read_bytes())] * 2}, 400, "send one image"),
+        (lambda photo: {"files": {"image": photo.read_bytes()}, "data": {"beam": "2"}}, 400, "options go in the URL"),
+        (lambda photo: {"content": b"x", "headers": {"content-type": "multipart/form-data"}}, 400, "boundary"),
+        (lambda photo: {"content": huge_png()}, 400, "more than 80,000,000 pixels"),
+        (lambda photo: {"content": bytes(MAX_BODY_BYTES + 1)}, 413, "larger than 32 MiB"),
+        (lambda photo: {"content": (bytes(2**20) for _ in range(33))}, 413, "larger than 32 MiB"),
+        (lambda photo: {"params": {"beam": 9}}, 422, "'beam' cannot be '9': input should be less than or equal to 8"),
+        (lambda photo: {"params": {"temperature": "nan"}}, 422, "'temperature' cannot be 'nan'"),
+        (lambda photo: {"params": {"bean": 2}}, 422, "unknown option 'bean'"),
+    ],
+)
+def test_a_bad_request_gets_one_message(server, photos, request_for, status, message):
+    response = server.http.post("/v1/caption", **request_for(photos[0]))
+    assert response.status_code == status and message in Problem.model_validate_json(response.text).error
+
+
+def test_the_description_lists_what_is_served(server):
+    paths = server.http.get(server.http.get("/").json()["openapi"]).json()["paths"]
+    assert set(paths) == {"/", "/healthz", "/v1/caption", "/v1/memory"}
+    caption = paths["/v1/caption"]["post"]
+    assert set(caption["responses"]) == {"200", "400", "413", "422", "503"}
+    assert caption["responses"]["422"]["content"]["application/json"]["schema"]["$ref"].endswith("/Problem")
+    assert {"evidence", "beam"} < {parameter["name"] for parameter in caption["parameters"]}
+    assert server.http.get("/elsewhere").json() == {"error": "Not Found"}
+
+
+def test_a_lost_shard_is_reported_and_comes_back(server, photos):
+    shard = shard_processes(server)[0]
+    shard.suspend()
+    try:
+        health = server.http.get("/healthz")
+    finally:
+        shard.kill()
+    assert health.status_code == 503 and health.headers["retry-after"] and "no answer" in health.json()["error"]
+    response = eventually(lambda: post(server, photos[0], evidence=True))
+    assert response.json()["words"] == rounded(server.local.explain(photos[0]).to_dict()["words"])
+
+
+def test_the_next_request_sees_each_edit(server, model, photos, cli):
+    def answer():
+        found = eventually(lambda: post(server, photos[0], evidence=True)).json()
+        assert found["bank_version"] == Bank(server.bank).version
+        assert found["words"] == rounded(server.local.explain(photos[0]).to_dict()["words"])
+        return found
+
+    def edit(command, *arguments):
+        assert cli("memory", command, server.bank, *arguments).code == 0
+        return answer()
+
+    before = answer()["caption"]
+    text = "A <b>zeppelin</b> über Köln"
+    corrected = edit("correct", "--model", model.location, "--image", photos[0], "--caption", text, "--id", "fix")
+    assert (corrected["caption"], corrected["pinned"]["id"]) == (text, "fix")
+    assert edit("remove", "fix")["caption"] == before
+    assert edit("compact")["caption"] == before
+    assert edit("reshard", "--shards", 3)["caption"] == before
+
+    edits.set_mixing(server.bank, Mixing(k=1, weight=1))
+    server.local.add([photos[0]], ["quokka"])
+    assert len(answer()["words"][0]["tokens"][0]["neighbours"]) == 1
+    assert answer()["caption"].lower().startswith("quokka")
+
+
+def test_a_bank_for_another_model_is_a_clear_503(server, photos, imap_model, make_bank):
+    kept = server.bank.rename(server.bank.with_name("kept"))
+    assert "does not exist" in post(server, photos[0]).json()["error"]
+    make_bank(imap_model, server.bank, shards=3)
+    for response in post(server, photos[0]), server.http.get("/healthz"):
+        assert response.status_code == 503 and "was built with another model" in response.json()["error"]
+    shutil.rmtree(server.bank)
+    kept.rename(server.bank)
+    assert eventually(lambda: post(server, photos[0])).json()["caption"] == server.local.caption(photos[0])
+
+
+def test_a_second_server_on_the_port_is_refused(server, model, cli, monkeypatch):
+    monkeypatch.setattr("ray.is_initialized", lambda: False)  # other tests' cluster is not this command's
+    result = cli("serve", "--model", model.location, "--port", server.http.base_url.port)
+    assert result.code == 2 and "already in use" in result.err
+
+
+def test_sigterm_leaves_no_process(server):
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    server.process.send_signal(signal.SIGTERM)
+    assert server.process.wait(120) == 0
+    deadline = time.monotonic() + 30
+    while (left := list(filter(is_alive, children))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert len(children) > 5 and not left
+    assert "Traceback" not in server.log.read_text()
