@@ -156,7 +156,7 @@ def _tsv_rows(path: Path) -> Iterator[tuple[str, TsvRow]]:
 
 
 def _open_npz(file: Path) -> np.lib.npyio.NpzFile:
-    return np.lib.npyio.NpzFile(file, allow_pickle=False)
+    return np.lib.npyio.NpzFile(file, allow_pickle=False)  # type: ignore[arg-type]  # it takes a path too
 
 
 def _first(arrays: Mapping[str, np.ndarray], names: Sequence[str]) -> np.ndarray | None:

@@ -6,6 +6,7 @@ carriage return, so the jars are driven from here.
 
 import subprocess
 import tempfile
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -77,7 +78,7 @@ class Meteor:
 
 
 def _line(text: str) -> bytes:
-    return f"{' '.join(text.split())}\n".encode(errors="replace")
+    return unicodedata.normalize("NFC", f"{' '.join(text.split())}\n").encode(errors="replace")
 
 
 def _first_line(output: bytes) -> str:

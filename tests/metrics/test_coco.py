@@ -46,9 +46,9 @@ def test_scores_equal_pycocoevalcaps_in_any_locale(monkeypatch, capfd):
 def test_no_caption_disturbs_its_neighbours():
     breaks = [f"a{mark}b" for mark in ("\n", "\r", "\r\n", "\x0b", "\x0c", "\x85", "\u2028", "\u2029")]
     odd = ["", "...", "🐕", "\ud83d", "\x00", "<a href='x", "y'>", "<!-- a", "b -->", "一只狗", "555", "123"]
-    tokenized = ptb_tokenize(["", *breaks, *odd, "The end.", "", ""])
+    tokenized = ptb_tokenize(["", *breaks, *odd, "The cafe\u0301.", "", ""])
     assert tokenized[1 : len(breaks) + 1] == ["a b"] * len(breaks)
-    assert tokenized[-6:] == ["一只狗", "555", "123", "the end", "", ""]
+    assert tokenized[-6:] == ["一只狗", "555", "123", "the café", "", ""]
 
 
 @needs_java
