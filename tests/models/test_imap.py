@@ -27,8 +27,8 @@ def make_model(attention="key_value", language=True, **settings):
     """Every width differs and every weight is random, so that no mix-up hides behind a shape or a zero."""
     sizes = {"embedding_width": 5, "hidden_width": 6, "topic_width": 4, "slot_width": 3, "attention_width": 8}
     settings = {"dropout": 0, "epsilon": 0.1, "word_weight": 0.7, "time_weight": 0.3, **sizes, **settings}
-    torch.manual_seed(0)
     model = Imap(ImapConfig(attention=attention, language=language, **settings), VOCABULARY, REGION_WIDTH).double()
+    torch.manual_seed(0)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.normal_(std=0.7)
