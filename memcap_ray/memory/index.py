@@ -57,6 +57,8 @@ class Approximate:
 
     PROBES = 16
     SHORTLIST = 3
+    """In multiples of k."""
+    CODED_DIMS = 256
     CODE_BYTES = 64
 
     def __init__(self, codes: faiss.Index, keys_ND: np.ndarray) -> None:
@@ -68,12 +70,12 @@ class Approximate:
     def build(cls, keys_ND: np.ndarray) -> Self:
         count, width = keys_ND.shape
         lists = max(1, min(round(1.5 * math.sqrt(count)), count // 32))
-        parts = min(2 * cls.CODE_BYTES, math.ceil(width / 4) * 2)
-        padded = math.ceil(width / parts) * parts
-        inverted = faiss.index_factory(padded, f"IVF{lists},PQ{parts}x4fs")
+        # The random rotation shares the variance out evenly among the codes, which keys joined from unlike parts need.
+        rotation = f"PCAR{cls.CODED_DIMS}" if width > cls.CODED_DIMS else f"RR{cls.CODED_DIMS}"
+        codes = faiss.index_factory(width, f"{rotation},IVF{lists},PQ{2 * cls.CODE_BYTES}x4fs")
+        inverted = faiss.downcast_index(codes.index)
         inverted.cp.niter = inverted.pq.cp.niter = 5
         inverted.cp.min_points_per_centroid = inverted.pq.cp.min_points_per_centroid = 1
-        codes = faiss.IndexPreTransform(faiss.RemapDimensionsTransform(width, padded, True), inverted)
         stored = _view(keys_ND)
         sample = np.random.default_rng(0).choice(count, min(count, 32 * lists), replace=False)
         codes.train(stored.reconstruct_batch(np.sort(sample)))

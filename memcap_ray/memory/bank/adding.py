@@ -113,7 +113,7 @@ def fill(
 ) -> None:
     """Make the draft hold these parts and nothing else, under a new basis: the heart of building and rebuilding."""
     name = commits.write_transform(draft.location, draft.manifest.version, transform)
-    fresh = {**vars(basis), "transform": name, "segments": [], "image_width": None}
+    fresh: dict[str, object] = {**vars(basis), "transform": name, "segments": [], "image_width": None}
     draft.manifest = draft.manifest.model_copy(update=fresh)
     new = [Slice.of(part) for part in parts]
     _admit(draft, new)

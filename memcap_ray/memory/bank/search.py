@@ -111,7 +111,7 @@ class LocalSearch(ShardedSearch):
     def __init__(self, bank: Bank, previous: "LocalSearch | None" = None) -> None:
         earlier = dict(enumerate(previous.shards)) if previous else {}
         self.bank = bank
-        self.shards = [Shard(bank, number, earlier.get(number)) for number in range(bank.manifest.shards)]
+        self.shards: list[Shard] = [Shard(bank, number, earlier.get(number)) for number in range(bank.manifest.shards)]
         super().__init__(len(self.shards), _in_process(self.shards))
 
     def refreshed(self, bank: Bank | None = None) -> "LocalSearch":
