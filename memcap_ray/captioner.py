@@ -19,6 +19,7 @@ from memcap_ray.data.images import ImageInput, load_image
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.base import Encoder, Features
 from memcap_ray.encoders.known import load_known_encoder
+from memcap_ray.encoders.sources import follow_source
 from memcap_ray.encoders.store import FeatureStore
 from memcap_ray.memory import pins
 from memcap_ray.memory.bank import adding, removing
@@ -80,8 +81,10 @@ class Captioner:
 
     def explain_ids(self, dataset: Where, ids: Sequence[str], **decode: Any) -> list[Caption]:
         """As `explain`, from a dataset's stored features: the only way for a model trained on imported ones."""
-        store = FeatureStore(Dataset(dataset), self._model.manifest.encoder_fingerprint)
-        features = store.read([example.hash for example in Dataset(dataset).find(ids)])
+        opened, manifest = Dataset(dataset), self._model.manifest
+        store = FeatureStore(opened, manifest.encoder_fingerprint)
+        follow_source(store, manifest.encoder, from_model=True)
+        features = store.read([example.hash for example in opened.find(ids)])
         return self._from_features(features, True, decode)
 
     def add(

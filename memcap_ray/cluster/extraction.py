@@ -12,6 +12,7 @@ from memcap_ray.data.dataset import Dataset, Example
 from memcap_ray.encoders.config import EncoderConfig, load_encoder
 from memcap_ray.encoders.examples import encode_examples
 from memcap_ray.encoders.known import load_known_encoder
+from memcap_ray.encoders.sources import follow_source
 from memcap_ray.encoders.store import FeatureStore
 
 FILE_IMAGES = (128, 1024)
@@ -29,6 +30,7 @@ def extract(
     `fingerprint` is that of the encoder a model was trained with. Given it, the encoder is loaded only if needed.
     """
     store = FeatureStore(dataset, fingerprint or load_encoder(config).fingerprint)
+    config = follow_source(store, config, from_model=fingerprint is not None)
     wanted = dataset.examples() if examples is None else examples
     missing = {example.hash: example for example in wanted if example.hash not in store.addresses}
     if not missing:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import ray.data
 from ray import cloudpickle
+from ray.exceptions import OutOfMemoryError, RayActorError, WorkerCrashedError
 
 from memcap_ray.cluster.resources import Plan, plan
 from memcap_ray.core.errors import MemcapError
@@ -27,8 +28,8 @@ def quiet_ray_data() -> None:
 
 
 def as_dataset(jobs: Sequence[object]) -> ray.data.Dataset:
-    """One block for each job, pickled for the journey."""
-    return ray.data.from_arrow([pack(job) for job in jobs])
+    """One block for each job, pickled for the journey. (`from_arrow` would wait for a free CPU to measure them.)"""
+    return ray.data.from_blocks([pack(job) for job in jobs])
 
 
 def pack(value: object) -> pa.Table:
@@ -41,11 +42,15 @@ def unpack(block: pa.Table) -> Any:
 
 def results(dataset: ray.data.Dataset) -> Iterator[Any]:
     """Stream a dataset of packed values, raising any that is one of our errors."""
-    for block in dataset.iter_batches(batch_size=1, batch_format="pyarrow"):
-        result = unpack(block)
-        if isinstance(result, MemcapError):
-            raise result
-        yield result
+    try:
+        for block in dataset.iter_batches(batch_size=1, batch_format="pyarrow"):
+            result = unpack(block)
+            if isinstance(result, MemcapError):
+                raise result
+            yield result
+    except (RayActorError, OutOfMemoryError, WorkerCrashedError) as error:
+        cause = str(error).splitlines()[0]
+        raise MemcapError(f"a worker died, perhaps for lack of memory; run the command again. {cause}") from None
 
 
 def run_on_pool(
@@ -57,6 +62,8 @@ def run_on_pool(
     quiet_ray_data()
     resources = plan(per_node=ACTORS_PER_NODE, at_most=len(jobs), gpu=gpu)
     log.info("Ray Data: %d batches of work on %s", len(jobs), resources)
+    # Ray prints a false alarm for every pool of restartable actors. They are worth it only where a node can be lost.
+    restarts = -1 if len(ray.nodes()) > 1 else 0
     yield from results(
         as_dataset(jobs).map_batches(
             _Actor,
@@ -66,6 +73,7 @@ def run_on_pool(
             compute=ray.data.ActorPoolStrategy(size=resources.workers, max_tasks_in_flight_per_actor=1),
             num_cpus=resources.cpus,
             num_gpus=resources.gpus,
+            max_restarts=restarts,
         )
     )
 

@@ -21,8 +21,13 @@ _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps the node on loopback; otherwise Ray discovers an address
+}
+# These suit a cluster of one machine that lasts for one job. The user's own values win.
+_DEFAULTS = {
     "RAY_worker_niceness": "0",
-    "RAY_DEDUP_LOGS": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
 
 
@@ -54,9 +59,13 @@ def _start(stack: ExitStack) -> None:
     # Ray probes cloud metadata addresses unless it finds this file in its home. Its daemons get a home that has
     # one; its workers get the user's back, for the model cache and storage credentials.
     (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}")
-    workers = {"env_vars": {"HOME": str(Path.home())}}
-    stack.enter_context(patch.dict(os.environ, {"RAY_AUTH_TOKEN": _token(), **_PRIVATE}))
-    stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read when Ray was imported
+    workers = {
+        "env_vars": {"HOME": str(Path.home())},
+        "worker_process_setup_hook": "memcap_ray.cluster.quiet.quiet_worker",
+    }
+    stack.enter_context(patch.dict(os.environ, {**_DEFAULTS, **os.environ, "RAY_AUTH_TOKEN": _token(), **_PRIVATE}))
+    # Ray read these two from the environment when it was imported.
+    stack.enter_context(patch.multiple(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_DISABLE_WORKER_LOG_PREFIX=True))
     with patch.dict(os.environ, HOME=folder):
         ray.init(
             address="local",

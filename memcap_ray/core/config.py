@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -54,6 +54,17 @@ def validate(kind: type[SectionT], fields: dict[str, Any]) -> SectionT:
     raise InputError(f"config key {key!r} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}")
 
 
+class _Loader(yaml.SafeLoader):
+    """A second `train:` block would otherwise replace the first without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for place, (key, _) in enumerate(node.value):
+            if key.value in names[:place]:
+                raise yaml.YAMLError(f"duplicate key {key.value!r} on line {key.start_mark.line + 1}")
+        return super().construct_mapping(node, deep)
+
+
 def _read(source: str) -> dict[str, Any]:
     file, shipped = Location(source), shipped_configs()
     if not file.exists() or file.is_folder():
@@ -62,7 +73,7 @@ def _read(source: str) -> dict[str, Any]:
             raise InputError(f"config {source} does not exist; the shipped ones are {', '.join(shipped)}")
         file = Location(shipped[name])
     try:
-        fields = yaml.safe_load(file.read_bytes()) or {}
+        fields = yaml.load(file.read_bytes(), _Loader) or {}
     except yaml.YAMLError as error:
         raise InputError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(fields, dict):
@@ -89,5 +100,6 @@ def _override(fields: dict[str, Any], override: str) -> None:
 def _keys(kind: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in kind.model_fields.items():
         yield prefix + name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from _keys(field.annotation, f"{prefix}{name}.")
+        for inner in (field.annotation, *get_args(field.annotation)):
+            if isinstance(inner, type) and issubclass(inner, BaseModel):
+                yield from _keys(inner, f"{prefix}{name}.")
