@@ -4,6 +4,10 @@ proxy_location: HeadOnly
 http_options:
   host: 127.0.0.1 # without this line, a config file listens on every interface
   port: 8000
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60" # by default, a proxy that starts slowly on a busy machine is killed
 
 applications:
   - name: memcap

@@ -1,9 +1,10 @@
 """`memcap serve`: the captioner over HTTP."""
 
 import signal
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Annotated
 
 import typer
@@ -25,9 +26,15 @@ def serve(
     from memcap_ray.serving import launch
 
     config = launch.check(model, memory, host, port)
-    # Ray takes over SIGTERM as it starts, so the cluster comes first.
-    with suppress(KeyboardInterrupt), cluster(), _one_interrupt(), launch.serving(config, host, port) as url:
-        typer.echo(f"Serving at {url}\n  curl -F image=@photo.jpg {url}/v1/caption")
+    results = sys.stdout
+    with (
+        suppress(KeyboardInterrupt),
+        redirect_stdout(sys.stderr),  # Ray prints some of its warnings there
+        cluster(),  # before our handlers, since Ray takes over SIGTERM as it starts
+        _one_interrupt(),
+        launch.serving(config, host, port) as url,
+    ):
+        typer.echo(f"Serving at {url}\n  curl -F image=@photo.jpg {url}/v1/caption", results)
         try:
             while True:
                 time.sleep(1)

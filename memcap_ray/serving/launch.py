@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 
 from memcap_ray.cluster.runtime import cluster
@@ -19,6 +20,15 @@ from memcap_ray.serving.engine import check_servable
 
 APPLICATION = "memcap"
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
+_CONTROLLER = {
+    "runtime_env": {
+        "env_vars": {
+            # By default Serve kills a proxy that takes 15 s to start, as it does on a machine that is also training.
+            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+            "PYTHONWARNINGS": "ignore::DeprecationWarning",  # about Ray's use of its own API
+        }
+    }
+}
 
 
 def check(model: str, memory: str | None, host: str, port: int) -> ServeConfig:
@@ -61,12 +71,23 @@ def serving(config: ServeConfig, host: str, port: int) -> Iterator[str]:
             serve.delete(APPLICATION)
 
 
+def start_serve(host: str, port: int) -> None:
+    try:
+        serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_QUIET, controller_options=_CONTROLLER)
+    except (TimeoutError, RayError) as error:
+        raise MemcapError(f"Serve's HTTP proxy did not start: {_last_line(error)}") from None
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip().rpartition("\n")[2]
+
+
 def _deploy(config: ServeConfig) -> None:
     gpus = int(ray.available_resources().get("GPU", 0) >= 1)
     try:
         handle = serve.run(application(config, gpus), name=APPLICATION, logging_config=_QUIET)
     except RuntimeError as error:
-        raise MemcapError(f"the captioner did not start: {str(error).strip().splitlines()[-1]}") from None
+        raise MemcapError(f"the captioner did not start: {_last_line(error)}") from None
     if problem := handle.problem.remote(config.shard_timeout).result():
         raise MemcapError(problem)
 
@@ -91,7 +112,7 @@ def _proxy(host: str, port: int) -> Iterator[None]:
         return
     check_port(host, port)
     try:
-        serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_QUIET)
+        start_serve(host, port)
         yield
     finally:
         if not serve.status().applications:

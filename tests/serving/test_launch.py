@@ -51,7 +51,7 @@ def test_imap_with_a_bank_is_served_beside_another_application(
 
     # It holds every CPU of the cluster.
     other = serve.deployment(ray_actor_options={"num_cpus": ray.cluster_resources()["CPU"]})(lambda request: "other")
-    serve.start("HeadOnly", {"host": "127.0.0.1", "port": port})
+    launch.start_serve("127.0.0.1", port)
     try:
         serve.run(other.options(graceful_shutdown_wait_loop_s=0.1).bind(), name="other", route_prefix="/other")
         with pytest.raises(InputError, match=f"--port {port}"), launch.serving(config, "127.0.0.1", port - 1):

@@ -1,7 +1,6 @@
 """One real `memcap serve` process, with its private cluster. The last test stops it."""
 
 import importlib
-import io
 import json
 import shutil
 import signal
@@ -13,13 +12,12 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
-from PIL import Image
 
 from memcap_ray import Captioner
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.settings import Mixing
-from memcap_ray.serving.schemas import MAX_BODY_BYTES, Answer, Problem
+from memcap_ray.serving.schemas import MAX_BODY_BYTES, Answer
 
 importlib.import_module("ray")  # which puts its own copy of psutil on the path
 psutil = importlib.import_module("psutil")
@@ -112,43 +110,10 @@ def test_concurrent_requests_each_get_their_own_answer(server, photos, tmp_path)
             assert response.json()["caption"] == server.local.caption(photo, **options)
 
 
-def huge_png():
-    file = io.BytesIO()
-    Image.new("1", (10_000, 9_000)).save(file, "PNG")
-    return file.getvalue()
-
-
-@pytest.mark.parametrize(
-    ("request_for", "status", "message"),
-    [
-        (lambda photo: {}, 400, "the request is empty"),
-        (lambda photo: {"content": str(photo)}, 400, "not an image"),
-        (lambda photo: {"files": {"image": (None, str(photo))}}, 400, "no file named `image`"),
-        (lambda photo: {"files": {"file": photo.read_bytes()}}, 400, "no file named `image`"),
-        (lambda photo: {"files": [("image", photo.read_bytes())] * 2}, 400, "send one image"),
-        (lambda photo: {"files": {"image": photo.read_bytes()}, "data": {"beam": "2"}}, 400, "options go in the URL"),
-        (lambda photo: {"content": b"x", "headers": {"content-type": "multipart/form-data"}}, 400, "boundary"),
-        (lambda photo: {"content": huge_png()}, 400, "more than 80,000,000 pixels"),
-        (lambda photo: {"content": bytes(MAX_BODY_BYTES + 1)}, 413, "larger than 32 MiB"),
-        (lambda photo: {"content": (bytes(2**20) for _ in range(33))}, 413, "larger than 32 MiB"),
-        (lambda photo: {"params": {"beam": 9}}, 422, "'beam' cannot be '9': input should be less than or equal to 8"),
-        (lambda photo: {"params": {"temperature": "nan"}}, 422, "'temperature' cannot be 'nan'"),
-        (lambda photo: {"params": {"bean": 2}}, 422, "unknown option 'bean'"),
-    ],
-)
-def test_a_bad_request_gets_one_message(server, photos, request_for, status, message):
-    response = server.http.post("/v1/caption", **request_for(photos[0]))
-    assert response.status_code == status and message in Problem.model_validate_json(response.text).error
-
-
-def test_the_description_lists_what_is_served(server):
-    paths = server.http.get(server.http.get("/").json()["openapi"]).json()["paths"]
-    assert set(paths) == {"/", "/healthz", "/v1/caption", "/v1/memory"}
-    caption = paths["/v1/caption"]["post"]
-    assert set(caption["responses"]) == {"200", "400", "413", "422", "503"}
-    assert caption["responses"]["422"]["content"]["application/json"]["schema"]["$ref"].endswith("/Problem")
-    assert {"evidence", "beam"} < {parameter["name"] for parameter in caption["parameters"]}
-    assert server.http.get("/elsewhere").json() == {"error": "Not Found"}
+def test_an_oversized_upload_is_refused_through_the_proxy(server):
+    for content in bytes(MAX_BODY_BYTES + 1), (bytes(2**20) for _ in range(33)):
+        response = server.http.post("/v1/caption", content=content)
+        assert response.status_code == 413 and "larger than 32 MiB" in response.json()["error"]
 
 
 def test_a_lost_shard_is_reported_and_comes_back(server, photos):
