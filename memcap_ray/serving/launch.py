@@ -33,7 +33,7 @@ _CONTROLLER = {
 
 def check(model: str, memory: str | None, host: str, port: int) -> ServeConfig:
     """Refuse what is wrong before Ray is started for nothing."""
-    if os.environ.get("RAY_ADDRESS", "local") in ("local", "") and not ray.is_initialized():
+    if not _is_shared() and not ray.is_initialized():
         check_port(host, port)  # on a shared cluster, the port may be held by the very proxy that we will use
     check_servable(model, memory)
     return ServeConfig(model=model, memory=memory)
@@ -115,5 +115,9 @@ def _proxy(host: str, port: int) -> Iterator[None]:
         start_serve(host, port)
         yield
     finally:
-        if not serve.status().applications:
+        if _is_shared() and not serve.status().applications:  # a private cluster takes Serve with it
             serve.shutdown()
+
+
+def _is_shared() -> bool:
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local")

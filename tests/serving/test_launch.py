@@ -1,10 +1,14 @@
+import pkgutil
 import shutil
 import socket
+from pathlib import Path
 
 import httpx
 import pytest
 import ray
+import yaml
 from ray import serve
+from ray.serve.schema import ServeDeploySchema
 
 from memcap_ray import Captioner
 from memcap_ray.core.errors import InputError
@@ -39,6 +43,16 @@ def test_the_builder_checks_its_arguments(model):
         build({})
     with pytest.raises(InputError, match="did you mean 'memory'"):
         build({"model": str(model.location), "memroy": "bank"})
+
+
+def test_the_shipped_config_names_what_the_builder_makes(model, bank):
+    file = Path(__file__).parents[2] / "serve" / "config.yaml"
+    config = ServeDeploySchema.model_validate(yaml.safe_load(file.read_text()))
+    [declared] = config.applications
+    assert config.http_options.host == "127.0.0.1" and pkgutil.resolve_name(declared.import_path) is build
+    assert pkgutil.resolve_name("serve.app:build") is build and ServeConfig(**declared.args).memory
+    built = build({"model": str(model.location), "memory": str(bank)})
+    assert [one.name for one in declared.deployments] == [built._bound_deployment.name]
 
 
 def test_imap_with_a_bank_is_served_beside_another_application(
