@@ -120,12 +120,12 @@ class Captioner:
         similar = memory.search.similar_images(features.image_G[None], 16)[0]
         of_copies = unit(np.stack([copy.image_G for copy in copies])) @ unit(features.image_G)
         threshold = pins.pin_threshold(of_copies.tolist(), [other.similarity for other in similar])
-        record = _record(image, pins.SOURCE, id, [caption], features, threshold)
+        record = _record(image, pins.SOURCE, _correction_id(id, memory, features), [caption], features, threshold)
 
         before = self._from_features([features])[0].caption
         added = adding.add(memory.bank, encode_entries(self._model, memory.transform, [record], [features]), True)
         after = self._from_features([features])[0].caption
-        lookalikes = [other.image_id for other in similar if threshold <= other.similarity < 0.9999]
+        lookalikes = [other.image_id for other in similar if threshold <= other.similarity < pins.IDENTICAL]
         return Correction(record.id, before, after, added.version, threshold, lookalikes)
 
     def remove(
@@ -181,6 +181,18 @@ def _checked(caption: str) -> str:
     if not sentences(caption):
         raise InputError(f"a caption needs at least one word, and {caption!r} has none")
     return caption.strip()
+
+
+def _correction_id(id: str | None, memory: Memory, features: Features) -> str | None:
+    """A picture has one correction, however its file was saved: of two, neither would be sure to win."""
+    [earlier] = memory.pins([features.image_G])
+    if earlier is None or earlier.similarity < pins.IDENTICAL:
+        return id
+    if id not in (None, earlier.image_id):
+        raise InputError(
+            f"this image already has the correction {earlier.image_id!r}: give that id, or none, to replace it"
+        )
+    return earlier.image_id
 
 
 def _file_bytes(image: ImageInput) -> bytes:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from memcap_ray.cli.options import AsJson, BankFolder, DataFolder, ModelFolder, SplitName
+
 if TYPE_CHECKING:
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.tracking import Tracker
@@ -19,20 +21,15 @@ class Key(StrEnum):
     image_aware = "image_aware"
 
 
-BankFolder = Annotated[str, typer.Argument(metavar="BANK", help="The bank's folder.")]
-ModelFolder = Annotated[str, typer.Option(help="The model's folder.")]
-Data = Annotated[str, typer.Option(help="The dataset's folder.")]
-Split = Annotated[str, typer.Option(help="The split to remember, or all.")]
 Limit = Annotated[int | None, typer.Option(min=1, help="Take at most this many images, chosen by content hash.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 @app.command()
 def build(
     bank: BankFolder,
     model: ModelFolder,
-    data: Data,
-    split: Split = "train",
+    data: DataFolder,
+    split: SplitName = "train",
     shards: Annotated[int, typer.Option(min=1, help="How many shards to spread the images over.")] = 2,
     key: Annotated[Key, typer.Option(help="The paper's key, or one that also holds the image.")] = Key.context,
     exact: Annotated[bool, typer.Option("--exact", help="Build no index: always search exactly.")] = False,
@@ -42,10 +39,10 @@ def build(
     """Make a new bank from a dataset's captions."""
     from memcap_ray.cluster.banks import build_bank
     from memcap_ray.data.dataset import Dataset
-    from memcap_ray.memory.settings import KeyRecipe
+    from memcap_ray.memory.settings import USUAL_KEYS
     from memcap_ray.tracking import Tracker
 
-    dataset, recipe = Dataset(data), KeyRecipe(kind=key.value)
+    dataset, recipe = Dataset(data), USUAL_KEYS[key.value]
     settings = {"model": model, "data": data, "split": split, "shards": shards, "exact": exact, "limit": limit}
     with Tracker.start("memory build", {**settings, "key": recipe.model_dump()}, bank) as tracker:
         built = build_bank(bank, model, dataset, split, shards, recipe, limit=limit, exact=exact)
@@ -57,8 +54,8 @@ def build(
 def add(
     bank: BankFolder,
     model: ModelFolder,
-    data: Data,
-    split: Split = "train",
+    data: DataFolder,
+    split: SplitName = "train",
     replace: Annotated[
         bool, typer.Option("--replace", help="Accept other pixels under a known id, and put removed images back.")
     ] = False,
@@ -209,11 +206,11 @@ def rebuild(
     from memcap_ray.core.progress import log
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.memory.bank.store import Bank
-    from memcap_ray.memory.settings import KeyRecipe
+    from memcap_ray.memory.settings import USUAL_KEYS
     from memcap_ray.tracking import Tracker
 
     old, datasets = Bank(bank).manifest.key, [Dataset(one) for one in data or ()]
-    recipe = KeyRecipe(kind=key.value) if key and key != old.kind else old
+    recipe = USUAL_KEYS[key.value] if key and key != old.kind else old
     settings = {"bank": bank, "model": model, "key": recipe.model_dump()}
     with Tracker.start("memory rebuild", settings, out or bank) as tracker:
         rebuilt = rebuild_bank(bank, model, recipe, out, datasets)
@@ -225,7 +222,9 @@ def rebuild(
 def _track(tracker: "Tracker", bank: "Bank") -> None:
     manifest = bank.manifest
     tracker.metrics(manifest.counts.model_dump())
-    tracker.tags({"bank": bank.location, "bank_version": bank.version, "model_fingerprint": manifest.model_fingerprint})
+    tracker.tags(
+        {"memory": bank.location, "bank_version": bank.version, "model_fingerprint": manifest.model_fingerprint}
+    )
 
 
 def _show_version(bank: "Bank", as_json: bool) -> None:

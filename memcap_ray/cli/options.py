@@ -5,9 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
+
+def _lasting(folder: str) -> str:
+    from memcap_ray.core.storage import lasting
+
+    return str(lasting(folder))
+
+
 Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a shipped config.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For example train.epochs=3.")]
-BankFolder = Annotated[str, typer.Argument(metavar="BANK", help="The bank's folder.")]
+BankFolder = Annotated[str, typer.Argument(metavar="BANK", help="The bank's folder.", callback=_lasting)]
 ModelFolder = Annotated[str, typer.Option("--model", metavar="MODEL", help="A trained model's folder.")]
 MemoryFolder = Annotated[str | None, typer.Option("--memory", metavar="BANK", help="A bank to decode with.")]
 DataFolder = Annotated[str, typer.Option("--data", metavar="DATASET", help="An imported dataset's folder.")]

@@ -20,7 +20,6 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Choose k, temperature and weight by the CIDEr of decoded captions, and store them in the bank."""
-    from memcap_ray.core.storage import lasting
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.evaluation.config import TuneConfig
     from memcap_ray.evaluation.tuning import describe
@@ -29,11 +28,11 @@ def tune(
     from memcap_ray.pipeline.memory import tune_bank
     from memcap_ray.tracking import Tracker
 
-    config, where = TuneConfig(gate=gate, keys=USUAL_KEYS if keys else (), **given(images=limit)), lasting(bank)
+    config = TuneConfig(gate=gate, keys=tuple(USUAL_KEYS.values()) if keys else (), **given(images=limit))
     datasets, loaded = [Dataset(one) for one in data], Model.load(model, None)
-    with Tracker.start("memory tune", config.model_dump(mode="json"), where) as tracker:
-        manifest = tune_bank(where, loaded, datasets, split, config, tracker).manifest
-        tracker.tags({"memory": where, "model": loaded.location, "bank_version": manifest.version})
+    with Tracker.start("memory tune", config.model_dump(mode="json"), bank) as tracker:
+        manifest = tune_bank(bank, loaded, datasets, split, config, tracker).manifest
+        tracker.tags({"memory": bank, "model": loaded.location, "bank_version": manifest.version})
     record = manifest.tuning or {}
     if as_json:
         print_json(
@@ -83,19 +82,18 @@ def grow(
     as_json: AsJson = False,
 ) -> None:
     """Add a dataset as `add` does, and log the scores and the weights' checksum, before and after, to MLflow."""
-    from memcap_ray.core.storage import lasting
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.models.store import Model
     from memcap_ray.pipeline.memory import grow_bank
     from memcap_ray.pipeline.splits import open_split
     from memcap_ray.tracking import Tracker
 
-    dataset, loaded, where = Dataset(data), Model.load(model, None), lasting(bank)
+    dataset, loaded = Dataset(data), Model.load(model, None)
     dataset.count(split)
     scored = open_split(loaded, Dataset(score_data or data), score_split)
     settings = {"data": str(dataset.location), "split": split, "score_split": score_split, "tune": tune}
-    with Tracker.start("memory grow", settings, where) as tracker:
-        result = grow_bank(where, loaded, dataset, split, scored, tune, tracker)
+    with Tracker.start("memory grow", settings, bank) as tracker:
+        result = grow_bank(bank, loaded, dataset, split, scored, tune, tracker)
     if as_json:
         print_json(result)
         return

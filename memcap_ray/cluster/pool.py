@@ -62,8 +62,6 @@ def run_on_pool(
     quiet_ray_data()
     resources = plan(per_node=ACTORS_PER_NODE, at_most=len(jobs), gpu=gpu)
     log.info("Ray Data: %d batches of work on %s", len(jobs), resources)
-    # Ray prints a false alarm for every pool of restartable actors. They are worth it only where a node can be lost.
-    restarts = -1 if len(ray.nodes()) > 1 else 0
     yield from results(
         as_dataset(jobs).map_batches(
             _Actor,
@@ -73,7 +71,6 @@ def run_on_pool(
             compute=ray.data.ActorPoolStrategy(size=resources.workers, max_tasks_in_flight_per_actor=1),
             num_cpus=resources.cpus,
             num_gpus=resources.gpus,
-            max_restarts=restarts,
         )
     )
 

@@ -14,7 +14,7 @@ import ray
 from ray._private import ray_constants
 from ray.exceptions import AuthenticationError
 
-from memcap_ray.core.errors import InputError
+from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log
 
 _PRIVATE = {
@@ -25,6 +25,7 @@ _PRIVATE = {
 # These suit a cluster of one machine that lasts for one job. The user's own values win.
 _DEFAULTS = {
     "RAY_worker_niceness": "0",
+    "RAY_raylet_start_wait_time_s": "120",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
@@ -67,13 +68,13 @@ def _start(stack: ExitStack) -> None:
     # Ray read these two from the environment when it was imported.
     stack.enter_context(patch.multiple(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_DISABLE_WORKER_LOG_PREFIX=True))
     with patch.dict(os.environ, HOME=folder):
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            runtime_env=workers,
-            _temp_dir=folder,
-        )
+        try:
+            ray.init(
+                "local", include_dashboard=False, logging_level=logging.ERROR, runtime_env=workers, _temp_dir=folder
+            )
+        except Exception as error:  # Ray reports a start-up timeout as a bare Exception
+            ray.shutdown()
+            raise MemcapError(f"Ray did not start; if the machine is very busy, try again. {error}") from None
 
 
 @cache

@@ -1,23 +1,20 @@
 """Training on Ray Train: DDP over NCCL on GPUs and gloo on CPUs, fed by Ray Data."""
 
 import uuid
-from collections.abc import Iterable, Sequence
 from typing import Any
 
-import pyarrow as pa
 import ray
 import ray.data
 import ray.train
 import ray.train.torch
 import torch
 
-from memcap_ray.cluster.pool import as_dataset, pack, quiet_ray_data, results, unpack
+from memcap_ray.cluster.feeding import load_on_cluster
 from memcap_ray.cluster.resources import plan
 from memcap_ray.cluster.runtime import cluster
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.progress import log, show_progress
 from memcap_ray.tracking import Tracker
-from memcap_ray.training.feed import Batch, Window
 from memcap_ray.training.job import Job
 from memcap_ray.training.loop import TrainingStopped, train
 from memcap_ray.training.workers import Workers
@@ -60,23 +57,7 @@ def _work(config: dict[str, Any]) -> TrainingStopped | None:
     torch.set_num_threads(config["threads"])
     with config["tracker"] as tracker:
         try:
-            train(ray.get(config["job"]), Workers(ray.train.torch.get_device()), tracker.metrics, _load_on_cluster)
+            train(ray.get(config["job"]), Workers(ray.train.torch.get_device()), tracker.metrics, load_on_cluster)
         except TrainingStopped as stopped:
             return stopped
     return None
-
-
-def _load_on_cluster(windows: Sequence[Window]) -> Iterable[list[Batch]]:
-    """Read ahead of the worker, as far as the object store has room."""
-    quiet_ray_data()
-    ray.data.DataContext.get_current().execution_options.preserve_order = True
-    # The readers reserve no CPU: on a small machine the workers hold them all, and would wait for ever.
-    return results(
-        as_dataset(windows).map_batches(
-            _load, batch_size=1, batch_format="pyarrow", num_cpus=0, compute=ray.data.TaskPoolStrategy(size=1)
-        )
-    )
-
-
-def _load(block: pa.Table) -> pa.Table:
-    return pack(unpack(block).load())

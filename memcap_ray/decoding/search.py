@@ -69,7 +69,7 @@ class _Rows:
         ended = (one[~live_R].tolist() for one in (group_R, said_RT, score_R, rows_RT, log_probs_RT))
         for group, tokens, score, rows, log_probs in zip(*ended, strict=True):
             normalised = score / length**self.config.length_penalty
-            self.finished[group].append(Hypothesis(tokens, normalised, rows, log_probs, self.traces))
+            self.finished[group].append(Hypothesis(tokens, normalised, rows, log_probs, self.traces[:]))
         self.group_R, self.last_R, self.score_R = group_R[live_R], tokens_R[live_R], score_R[live_R]
         self.said_RT, self.rows_RT, self.log_probs_RT = said_RT[live_R], rows_RT[live_R], log_probs_RT[live_R]
         if len(self):

@@ -110,6 +110,7 @@ def _supporters(one: Hypothesis, place: int, known: int) -> list[int]:
         and recall.weight_R[row] * recall.shares_RK[row, same_K].sum() < math.exp(one.log_probs[place]) / 2
     ):
         return []
+    same_K &= recall.shares_RK[row] >= recall.shares_RK[row, same_K].max(initial=0) / 4  # far ones have no vote
     return list(recall.neighbours.entries_QK[row, same_K][:_VOTES].tolist())
 
 

@@ -9,6 +9,8 @@ from memcap_ray.data.images import load_image
 
 SOURCE = "corrections"
 """The source name under which a bank holds corrections."""
+IDENTICAL = 0.99999
+"""The similarity from which two images count as the same pixels."""
 
 _COPIES = ((0.5, 50), (0.75, 30))
 """(scale, JPEG quality): about the worst that sharing a picture does to it."""

@@ -31,5 +31,5 @@ class Mixing(Section):
     """Coefficients, by signal, that make the weight depend on the neighbours. None is the paper's fixed weight."""
 
 
-USUAL_KEYS = (KeyRecipe(), KeyRecipe(kind="image_aware", context_dims=128))
-"""What `memory tune --keys` compares."""
+USUAL_KEYS = {"context": KeyRecipe(), "image_aware": KeyRecipe(kind="image_aware", context_dims=128)}
+"""What `--key` names, and `memory tune --keys` compares."""

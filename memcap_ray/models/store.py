@@ -44,7 +44,7 @@ class ModelManifest(Manifest):
     encoder: EncoderConfig
     encoder_fingerprint: str
     decode: dict[str, Any] = {}  # noqa: RUF012
-    """The decoding settings that it was validated with, and uses by default."""
+    """The decoding settings that it uses by default."""
     training: dict[str, Any] = {}  # noqa: RUF012
     """The settings that made it, and each stage's curve."""
 

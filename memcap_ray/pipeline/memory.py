@@ -66,7 +66,7 @@ def _updated(bank: Bank, config: MemoryConfig, model: Model, dataset: Dataset, o
 def tune_bank(
     where: Where, model: Model, datasets: Sequence[Dataset], split: str, config: TuneConfig, tracker: Tracker
 ) -> Bank:
-    """Store the mixing that decodes best on these datasets' split, having first rebuilt the bank if another key wins."""
+    """Store the mixing that decodes best on these datasets' split. If another key wins, rebuild the bank first."""
     bank = Bank(where)
     bank.check_model(model.fingerprint, model.location)
     splits = [open_split(model, dataset, split, config.images) for dataset in datasets]
@@ -98,7 +98,7 @@ def tune_bank(
 
 
 def _compare_keys(bank: Bank, model: Model, splits: Sequence[Split], config: TuneConfig) -> dict[KeyRecipe, float]:
-    """Each recipe's best score with a sample of the bank, searched exactly. The bank's own comes first, and wins ties."""
+    """Each recipe's best score on a sample of the bank, searched exactly. The bank's own is first, and wins ties."""
     images, features = sample_bank(bank, model, config.key_sample, [one.dataset for one in splits])
     reading = read_captions(model, [image.captions for image in images], features)
     fewer = [replace(one, examples=sorted(one.examples, key=lambda e: e.hash)[: config.key_images]) for one in splits]

@@ -56,6 +56,7 @@ class Run:
         """Evaluate, unless the report in `out` is of this very model, bank and data."""
         subject = [
             model.fingerprint,
+            model.manifest.decode,
             bank and bank.version,
             self.dataset.manifest.fingerprint,
             self.config.evaluate.model_dump(),

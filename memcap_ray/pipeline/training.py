@@ -53,9 +53,13 @@ def pending_job(config: RunConfig, dataset: Dataset, out: Location) -> Job | Non
     )
     settings = Settings(encoder, model, config.train, config.scst, config.decode, config.seed)
     if (out / MODEL / MANIFEST).exists():
-        changed = _differences(ModelManifest.read(out / MODEL).training["settings"], settings.identity(dataset, init))
-        if not changed:
+        stored = ModelManifest.read(out / MODEL)
+        changed = _differences(stored.training["settings"], settings.identity(dataset, init))
+        if all(key.startswith("decode.") for key in changed):
             log.info("The model at %s is already trained", out / MODEL)
+            if stored.decode != config.decode.model_dump():
+                log.info("Its decoding settings are now this config's")
+                stored.model_copy(update={"decode": config.decode.model_dump()}).write(out / MODEL)
             return None
         if not config.overwrite:
             raise InputError(

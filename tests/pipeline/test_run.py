@@ -1,0 +1,137 @@
+"""The main job through the command line, on real Ray and MLflow."""
+
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+from mlflow import MlflowClient
+
+from memcap_ray.data.dataset import Dataset
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.settings import KeyRecipe
+from memcap_ray.models.store import Model
+from tests.support import TINY, make_scenes, train_here
+
+SETTINGS = ["train.epochs=4", "model.lstm.word_dropout=0"]
+TUNING = "memory.tune={weights: [0.3], temperatures: [], ks: [], keys: [{kind: image_aware}], key_sample: 20}"
+MARKUP = "<script>alert(1)</script>"
+
+
+def tracked(job, folder):
+    client = MlflowClient(os.environ["MLFLOW_TRACKING_URI"])
+    experiment = client.get_experiment_by_name("memcap").experiment_id
+    return client, client.search_runs([experiment], f"tags.job = '{job}' and tags.folder = '{folder}'")
+
+
+@pytest.fixture(scope="module")
+def run(ray_cluster, scenes, cli, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    rows = [{"image": one.image, "split": one.split, "captions": one.captions} for one in scenes.examples()]
+    for row in rows[-12:]:
+        row["captions"] = [f"{MARKUP} {row['captions'][0]}", *row["captions"]]
+    (out / "captions.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    arguments = [
+        "flickr8k",
+        *TINY,
+        *SETTINGS,
+        TUNING,
+        "train.workers=2",
+        f"data.source={out}/captions.jsonl",
+        f"out={out}",
+    ]
+    result = cli("run", *arguments)
+    assert result.code == 0, result.err
+    return SimpleNamespace(out=out, arguments=arguments, printed=result.out, tracked=tracked("run", out))
+
+
+def test_it_leaves_a_dataset_model_bank_and_report(run):
+    report, bank = json.loads((run.out / "report.json").read_text()), Bank(run.out / "memory")
+    assert report["CIDEr"] > 2 * report["controls"]["shuffled_images"]
+    assert (bank.manifest.counts.images, bank.manifest.shards) == (96, 2)
+    assert report["mixing"] == bank.manifest.mixing.model_dump()
+    assert bank.manifest.key.kind == max(bank.manifest.tuning["keys"], key=lambda key: key["CIDEr"])["kind"]
+    assert f"memcap serve --model {run.out}/model --memory {run.out}/memory" in run.printed
+    assert not (run.out / "checkpoints").exists()
+    page = (run.out / "report.html").read_text()
+    assert MARKUP not in page
+    assert "&lt;script&gt;alert(1)" in page
+
+
+def test_two_workers_match_one(run, tmp_path):
+    one, two = train_here(Dataset(run.out / "dataset"), tmp_path, *SETTINGS), Model.load(run.out / "model")
+    torch.testing.assert_close(two.decoder.state_dict(), one.decoder.state_dict(), atol=2e-3, rtol=0)
+
+
+def test_one_mlflow_run_holds_the_config_curves_scores_samples_and_locations(run):
+    client, [only] = run.tracked
+    report = json.loads((run.out / "report.json").read_text())
+    assert (only.info.status, only.data.params["train.epochs"]) == ("FINISHED", "4")
+    assert only.data.metrics["test/CIDEr"] == pytest.approx(report["CIDEr"])
+    curve = [point.value for point in client.get_metric_history(only.info.run_id, "xe/val_CIDEr")]
+    assert curve == pytest.approx([row["val_CIDEr"] for row in report["training"]["xe"]["curve"]])
+    assert (only.data.tags["model"], only.data.tags["memory"]) == (f"{run.out}/model", f"{run.out}/memory")
+    assert {"samples.json", "report.html"} <= {one.path for one in client.list_artifacts(only.info.run_id)}
+
+
+def test_a_rerun_changes_nothing_and_other_settings_are_refused(run, cli):
+    def stamps():
+        return [
+            (run.out / name).stat().st_mtime_ns
+            for name in ("model/manifest.json", "memory/manifest.json", "report.json")
+        ]
+
+    before = stamps()
+    assert cli("run", *run.arguments).out == run.printed
+    refused = cli("run", *run.arguments, "train.epochs=5")
+    assert refused.code == 2
+    assert "other settings (train.epochs)" in refused.err
+    assert stamps() == before
+
+
+def test_the_scale_study_plots_nested_banks(run, cli):
+    assert cli("study", "memory-scale", *run.arguments, "study.fractions=[0.25, 1]").code == 0
+    report = json.loads((run.out / "report.json").read_text())
+    assert [row["images"] for row in report["memory_scale"]] == [24, 96]
+    assert report["memory_scale"][-1]["CIDEr"] == pytest.approx(report["CIDEr"])
+    assert "CIDEr against the bank" in (run.out / "report.html").read_text()
+    client, [study] = tracked("study memory-scale", run.out)
+    assert "memory-scale.png" in {one.path for one in client.list_artifacts(study.info.run_id)}
+
+
+def test_growing_teaches_a_new_shape_and_leaves_the_weights_alone(ray_cluster, model, make_bank, cli, tmp_path):
+    bank = make_bank(model, tmp_path / "bank", key=KeyRecipe(kind="image_aware"))
+    stars = make_scenes(tmp_path / "stars", "stars", train=80, val=10, test=0, max_objects=1, required_shape="star")
+    result = json.loads(
+        cli("memory", "grow", bank, "--model", model.location, "--data", stars.location, "--tune", "--json").out
+    )
+    assert result["added"]["added"] == 80
+    assert result["before"]["diagnostics"]["objects_covered"] == 0 < result["after"]["diagnostics"]["objects_covered"]
+    _, [job] = tracked("memory grow", bank)
+    assert job.data.metrics["after/CIDEr"] > job.data.metrics["before/CIDEr"]
+    assert job.data.tags["weights_checksum_before"] == job.data.tags["weights_checksum_after"] == model.fingerprint
+
+
+def test_the_ablation_trains_each_variant_with_each_seed(ray_cluster, paragraphs, cli, tmp_path):
+    settings = ["train.epochs=1", "train.images=16", "scst={epochs: 1, batch_images: 16, samples: 2}"]
+    study = "study={seeds: [0, 1], variants: [w/o memory, w/o language]}"
+    result = cli(
+        "study",
+        "ablation",
+        "imap_scenes",
+        *TINY,
+        *settings,
+        study,
+        f"data.dataset={paragraphs.location}",
+        f"out={tmp_path}",
+    )
+    assert result.code == 0, result.err
+    assert [line.split("|")[1].strip() for line in result.out.splitlines()[2:]] == [
+        f"{variant}, {stage}" for stage in ("XE", "SCST") for variant in ("w/o memory", "w/o language")
+    ]
+    models = {folder.name: Model.load(folder / "model") for folder in (tmp_path / "ablation").iterdir()}
+    assert len({model.fingerprint for model in models.values()}) == 4
+    assert models["iap-1"].manifest.architecture.model.imap.attention == "plain"
+    assert not models["no-language-0"].manifest.architecture.model.imap.language
+    assert "iap/SCST/CIDEr" in tracked("study ablation", tmp_path)[1][0].data.metrics

@@ -1,0 +1,125 @@
+import io
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from memcap_ray import Captioner, InputError
+from memcap_ray.memory.pins import pin_threshold
+from memcap_ray.memory.settings import KeyRecipe, Mixing
+from tests.support import make_bank
+
+
+@pytest.fixture
+def own_bank(bank, tmp_path):
+    return shutil.copytree(bank.path, tmp_path / "memory")
+
+
+@pytest.fixture(scope="module")
+def files(scenes):
+    return [example.image for example in scenes.examples("test")]
+
+
+def copy_of(file, scale, quality):
+    image, data = Image.open(file).convert("RGB"), io.BytesIO()
+    image.resize((int(image.width * scale), int(image.height * scale))).save(data, "JPEG", quality=quality)
+    return data.getvalue()
+
+
+def test_files_bytes_pictures_stored_features_and_the_command_agree(model, bank, scenes, files, cli):
+    captioner = Captioner.load(model.location, bank)
+    captions = captioner.caption(files)
+    assert len(set(captions)) > len(files) / 2
+    with open(files[0], "rb") as file:  # noqa: PTH123
+        assert captioner.caption(file.read()) == captioner.caption(Image.open(files[0])) == captions[0]
+    ids = [example.id for example in scenes.examples("test")]
+    assert [one.caption for one in captioner.explain_ids(scenes.location, ids)] == captions
+    printed = cli("caption", *files, "--model", model.location, "--memory", bank, "--json").out.splitlines()
+    assert list(map(json.loads, printed)) == [
+        {"image": one, "caption": text} for one, text in zip(files, captions, strict=True)
+    ]
+
+
+def test_captioning_imports_neither_ray_nor_training(model, bank, files):
+    program = (
+        "import sys, memcap_ray; assert 'torch' not in sys.modules; import memcap_ray.cli.main;"
+        "assert not {'torch', 'pyarrow'} & set(sys.modules);"
+        "print(memcap_ray.Captioner.load(*sys.argv[1:3]).caption(sys.argv[3]));"
+        "assert not {'ray', 'mlflow', 'memcap_ray.training'} & set(sys.modules)"
+    )
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program, str(model.location), str(bank), files[0]], text=True
+    )
+    assert printed.strip() == Captioner.load(model.location, bank).caption(files[0])
+
+
+@pytest.mark.parametrize("key", ["context", "image_aware"])
+def test_new_words_are_said_as_spelt_and_the_caption_carries_on(model, files, tmp_path, key):
+    bank = make_bank(
+        model, tmp_path / "bank", key=KeyRecipe(kind=key), mixing=Mixing(k=4, temperature=0.01, weight=0.99)
+    )
+    captioner = Captioner.load(model.location, bank)
+    texts = [
+        "A runway at the top.",
+        "The AB-1234 is a 3.5 mm ring.",
+        "A square of Größe XL, at the left.",
+        "A LARGE ring.",
+    ]
+    assert captioner.add(files[:4], texts).added == 4
+    assert captioner.caption(files[:4]) == texts
+    runway = captioner.explain(files[0]).words[1]
+    assert (runway.word, runway.tokens[0].p_model) == ("runway", 0)
+    assert captioner.add(files[:4], texts).unchanged == 4
+
+
+def test_a_correction_takes_on_copies_leaves_the_rest_and_can_be_withdrawn(model, own_bank, files):
+    captioner, other_reader = Captioner.load(model.location, own_bank), Captioner.load(model.location, own_bank)
+    before, text = captioner.caption(files), "part AB-1234  (3.5 mm) <b>Größe</b>!"
+    correction = captioner.correct(files[0], text)
+    assert (correction.before, correction.after) == (before[0], text)
+    assert other_reader.caption([files[0], copy_of(files[0], 0.7, 80), copy_of(files[0], 2, 60)]) == [text] * 3
+    assert other_reader.caption(files[1:]) == before[1:]
+    explained = captioner.explain(files[0])
+    assert explained.pinned.id == correction.id
+    assert {one.image_id for word in explained.words for one in word.tokens[0].neighbours} == {correction.id}
+
+    assert captioner.correct(Image.open(files[0]).convert("RGBA"), "Second thoughts.").id == correction.id
+    assert other_reader.caption(files[0]) == "Second thoughts."
+    assert captioner.remove(correction.id).images[0].trained_on is False
+    assert other_reader.caption(files) == before
+
+
+def test_a_removed_image_leaves_the_evidence_at_once(model, own_bank, scenes):
+    captioner, example = Captioner.load(model.location, own_bank), next(scenes.examples("train"))
+
+    def cited():
+        return [{one.image_id for one in word.tokens[0].neighbours} for word in captioner.explain(example.image).words]
+
+    assert example.id in cited()[0]
+    assert captioner.remove(image=example.image).images[0].trained_on is True
+    assert all(ids and example.id not in ids for ids in cited())
+
+
+def test_the_pin_threshold_passes_every_copy_and_stops_short_of_the_next_image():
+    assert pin_threshold([0.95, 0.9], [0.5]) == pytest.approx(0.85)
+    assert pin_threshold([0.95, 0.9], [1.0, 0.88]) == pytest.approx(0.89)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda one, file: one.caption(file, beams=2), "did you mean 'beam'"),
+        (lambda one, file: one.caption([file, 3]), "not int"),
+        (lambda one, file: one.caption(b"text"), "not an image"),
+        (lambda one, file: one.correct(file, " ... "), "at least one word"),
+        (lambda one, file: one.correct(file, "a " * 9999), "at most 5,000 characters"),
+        (lambda one, file: one.add([file], ["One.", "Two."]), "same length"),
+        (lambda one, file: one.remove("nobody"), "no image with id 'nobody'"),
+    ],
+)
+def test_bad_input_is_named(model, own_bank, files, call, message):
+    with pytest.raises(InputError, match=message):
+        call(Captioner.load(model.location, own_bank), files[0])

@@ -1,0 +1,108 @@
+from dataclasses import replace
+from itertools import chain, count
+
+import numpy as np
+import pytest
+import torch
+
+from memcap_ray import Captioner
+from memcap_ray.data.dataset import Dataset
+from memcap_ray.models.store import Model
+from memcap_ray.text.vocabulary import END
+from memcap_ray.training.feed import load_here
+from memcap_ray.training.loop import TrainingStopped, train
+from memcap_ray.training.objectives import Reward, advantages
+from memcap_ray.training.workers import Workers
+from tests.support import make_job, store_features, train_here
+
+
+def ignore(metrics, step):
+    pass
+
+
+def recaptioned(dataset, folder, captions):
+    new = Dataset.write(folder, "new", (replace(one, captions=captions(one)) for one in dataset.examples()))
+    store_features(new)
+    return new
+
+
+def test_a_job_interrupted_in_each_stage_equals_an_uninterrupted_one(scenes, tmp_path):
+    settings = ["train.images=32", "model.lstm.dropout=0.3", "train.checkpoint_minutes=0"]
+    settings += ["scst={epochs: 1, batch_images: 8, samples: 2, learning_rate: 0.01}"]
+    whole, taken = train_here(scenes, tmp_path / "whole", *settings), count(1)
+
+    def failing(windows):
+        for batch in chain.from_iterable(load_here(windows)):
+            if next(taken) in (7, 12):
+                raise KeyboardInterrupt
+            yield [batch]
+
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            train(make_job(scenes, tmp_path / "cut", *settings), Workers(), ignore, failing)
+    train(make_job(scenes, tmp_path / "cut", *settings), Workers(), ignore, failing)
+    assert next(taken) == 8 + 4 + 2 + 1  # no step was taken twice
+    resumed = Model.load(tmp_path / "cut" / "model")
+    assert (resumed.fingerprint, resumed.manifest.training) == (whole.fingerprint, whole.manifest.training)
+
+
+def test_validation_cider_picks_the_checkpoint(model, scenes):
+    from memcap_ray.metrics.cider import cider
+
+    examples, record = list(scenes.examples("val")), model.manifest.training["xe"]
+    captions = Captioner.load(model.location).caption([one.image for one in examples])
+    best = max(row["val_CIDEr"] for row in record["curve"])
+    assert cider(captions, [one.captions for one in examples]).mean() == pytest.approx(best)
+    assert best > 2 * record["curve"][1]["val_CIDEr"]
+
+
+@pytest.mark.parametrize("baseline", ["mean", "greedy"])
+def test_scst_raises_the_reward(scenes, tmp_path, baseline):
+    weak = train_here(scenes, tmp_path / "xe", "train.epochs=6")
+    scst = f"scst={{epochs: 4, batch_images: 16, learning_rate: 0.005, baseline: {baseline}, trigram_penalty: 1}}"
+    tuned = train_here(scenes, tmp_path / "scst", f"train.init={weak.location}", "train.epochs=0", scst)
+    curve = tuned.manifest.training["scst"]["curve"]
+    assert curve[-1]["reward"] > 1.2 * curve[1]["reward"]
+    assert {"length", "dangling"} <= curve[-1].keys()
+
+
+def test_the_xe_model_is_kept_when_scst_is_no_better(model, scenes, tmp_path):
+    scst = "scst={epochs: 1, batch_images: 48, learning_rate: 1.0, average_epochs: 0}"
+    kept = train_here(scenes, tmp_path, f"train.init={model.location}", "train.epochs=0", scst)
+    assert kept.fingerprint == model.fingerprint
+    assert kept.manifest.training["scst"]["best_epoch"] == 0
+
+
+def test_a_dead_reward_stops_scst_and_keeps_the_xe_model(scenes, tmp_path):
+    same = recaptioned(scenes, tmp_path / "data", lambda example: ["The same words."])
+    with pytest.raises(TrainingStopped, match=r"dead reward.*model-xe"):
+        train_here(same, tmp_path, "train.epochs=1", "scst={epochs: 1, batch_images: 32}")
+    assert "same" in Model.load(tmp_path / "model-xe").vocabulary.words
+
+
+def test_continuing_on_other_data_keeps_the_old_words_and_learns_another_script(model, scenes, tmp_path):
+    sizes = {"small": "小的图形。", "large": "一个大图形。"}
+    chinese = recaptioned(scenes, tmp_path / "data", lambda one: [sizes[one.truth["objects"][0]["size"]]])
+    job = make_job(chinese, tmp_path, f"train.init={model.location}", "train.epochs=6")
+    known = len(model.vocabulary)
+    assert job.vocabulary.words[:known] == model.vocabulary.words
+    assert torch.equal(job.decoder().embedding.weight[:known], model.decoder.embedding.weight)
+    train(job, Workers(), ignore)
+    examples = list(chinese.examples("test"))
+    assert Captioner.load(tmp_path / "model").caption([one.image for one in examples]) == [
+        one.captions[0] for one in examples
+    ]
+
+
+def test_the_reward_counts_the_end_of_the_sentence(model, scenes):
+    references = [one.captions for one in scenes.examples("train")]
+    whole = model.vocabulary.encode(references[0][0])
+    assert whole[-1] == END
+    [[ended, cut]] = Reward(model.vocabulary, references)([whole, whole[:-1]], references[:1])
+    assert ended > cut > 0
+
+
+def test_the_baselines():
+    rewards = np.array([[1.0, 2.0, 6.0]])
+    assert advantages(rewards, greedy_first=False).tolist() == [[-3, -1.5, 4.5]]
+    assert advantages(rewards, greedy_first=True).tolist() == [[1, 5]]
