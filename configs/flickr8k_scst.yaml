@@ -3,9 +3,9 @@
 train:
   epochs: 0
 scst:
-  epochs: 6
+  epochs: 7
   batch_images: 40
-  learning_rate: 4.0e-4
+  learning_rate: 3.0e-4
   final_rate: 0.3
   samples: 5
   baseline: mean

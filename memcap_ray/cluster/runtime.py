@@ -25,7 +25,6 @@ _PRIVATE = {
 # These suit a cluster of one machine that lasts for one job. The user's own values win.
 _DEFAULTS = {
     "RAY_worker_niceness": "0",
-    "RAY_raylet_start_wait_time_s": "120",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
