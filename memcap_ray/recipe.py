@@ -30,9 +30,9 @@ class DataConfig(Section):
 class StudyConfig(Section):
     seeds: tuple[int, ...] = Field((0, 1, 2), min_length=1)
     variants: tuple[Literal["IMAP", "w/o memory", "w/o language", "coverage"], ...] = Field(
-        ("IMAP", "w/o memory", "w/o language", "coverage"), min_length=1
+        ("IMAP", "w/o memory", "w/o language"), min_length=1
     )
-    """For `study ablation`."""
+    """For `study ablation`; by default the rows of the paper's Table 2."""
     fractions: tuple[Annotated[float, Field(gt=0, le=1)], ...] = Field((0.125, 0.25, 0.5, 1.0), min_length=1)
     """For `study memory-scale`: the shares of the training split that the banks hold."""
 

@@ -14,11 +14,10 @@ def load_on_cluster(windows: Sequence[Window]) -> Iterable[list[Batch]]:
     quiet_ray_data()
     ray.data.DataContext.get_current().execution_options.preserve_order = True
     # The readers reserve no CPU: on a small machine the workers hold them all, and would wait for ever.
-    return results(
-        as_dataset(windows).map_batches(
-            _load, batch_size=1, batch_format="pyarrow", num_cpus=0, compute=ray.data.TaskPoolStrategy(size=1)
-        )
+    loaded = as_dataset(windows).map_batches(
+        _load, batch_size=1, batch_format="pyarrow", num_cpus=0, compute=ray.data.TaskPoolStrategy(size=1)
     )
+    return results(loaded, prefetch=1)
 
 
 def _load(block: pa.Table) -> pa.Table:

@@ -40,10 +40,10 @@ def unpack(block: pa.Table) -> Any:
     return cloudpickle.loads(block["value"][0].as_py())
 
 
-def results(dataset: ray.data.Dataset) -> Iterator[Any]:
-    """Stream a dataset of packed values, raising any that is one of our errors."""
+def results(dataset: ray.data.Dataset, prefetch: int = 0) -> Iterator[Any]:
+    """Stream a dataset of packed values, raising any that is one of our errors. Each waits for `prefetch` more."""
     try:
-        for block in dataset.iter_batches(batch_size=1, batch_format="pyarrow"):
+        for block in dataset.iter_batches(prefetch_batches=prefetch, batch_size=1, batch_format="pyarrow"):
             result = unpack(block)
             if isinstance(result, MemcapError):
                 raise result

@@ -1,0 +1,89 @@
+"""Correct 50 images of a split, in a copy of the bank, and measure what that does to them and to the rest.
+
+    python benchmarks/corrections.py MODEL BANK DATASET [SPLIT]
+
+A correction is the image's first reference; every third also gets a part number that the model never saw. The copies
+that are tried here are not the ones that a pin is calibrated on. Prints JSON.
+"""
+
+import io
+import json
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+
+import numpy as np
+from PIL import Image
+
+from memcap_ray import Captioner
+from memcap_ray.data.dataset import Dataset
+from memcap_ray.data.images import load_image
+from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.memory.captioning import caption_features
+from memcap_ray.memory.keys import unit
+from memcap_ray.memory.reader import LocalMemory
+from memcap_ray.metrics.cider import cider
+from memcap_ray.models.store import Model
+from memcap_ray.pipeline.splits import open_split
+
+CORRECTIONS, NEAREST = 50, 10
+COPIES = {"0.6x, JPEG 75": (0.6, 75), "same size, JPEG 40": (1, 40), "2x, JPEG 85": (2, 85)}
+
+
+def copy_of(file: str, scale: float, quality: int) -> bytes:
+    image, data = load_image(file), io.BytesIO()
+    size = round(image.width * scale), round(image.height * scale)
+    image.resize(size, Image.Resampling.LANCZOS).save(data, "JPEG", quality=quality)
+    return data.getvalue()
+
+
+def measure(model: Model, bank: str, dataset: Dataset, name: str) -> dict[str, object]:
+    split, memory = open_split(model, dataset, name), LocalMemory(model, bank)
+    examples, features = split.examples, [one for batch in split.features() for one in batch]
+    config, captioner = DecodeConfig(**model.manifest.decode), Captioner(model, memory)
+    by_hash = sorted(range(len(examples)), key=lambda row: examples[row].hash)
+    chosen, others = by_hash[:CORRECTIONS], by_hash[CORRECTIONS:]
+    rest, files = [features[row] for row in others], [examples[row].image for row in chosen]
+    texts = [f"AB-{row}: " * (place % 3 == 0) + examples[row].captions[0] for place, row in enumerate(chosen)]
+
+    before = caption_features(model, rest, config, memory())
+    captioner.caption(files[0])  # loads the encoder
+    seconds = []
+    for file, text in zip(files, texts, strict=True):
+        started = time.perf_counter()
+        captioner.correct(file, text)
+        seconds.append(time.perf_counter() - started)
+    after = caption_features(model, rest, config, memory())
+
+    def taken(images: list[str] | list[bytes]) -> int:
+        return sum(said == text for said, text in zip(captioner.caption(images), texts, strict=True))
+
+    vectors = unit(np.stack([one.image_G for one in features]))
+    nearest = np.argsort(-vectors[chosen] @ vectors[others].T)[:, :NEAREST]
+    changed = np.array([old.caption != new.caption for old, new in zip(before, after, strict=True)])
+    wanted = [[text] for text in texts for _ in range(NEAREST)]
+    return {
+        "taken": {"original": taken(files)}
+        | {key: taken([copy_of(f, *how) for f in files]) for key, how in COPIES.items()},
+        "other_images": len(others),
+        "changed": int(changed.sum()),
+        "false_pins": sum(one.pinned is not None for one in after),
+        "changed_share_of_ten_nearest": float(changed[nearest].mean()),
+        "changed_share_of_the_rest": float(np.delete(changed, nearest.ravel()).mean()),
+        "ten_nearest_CIDEr_against_the_correction": [
+            float(cider([said[row].caption for row in nearest.ravel()], wanted).mean()) for said in (before, after)
+        ],
+        "seconds": {"median": statistics.median(seconds), "longest": max(seconds)},
+    }
+
+
+def main(model: str, bank: str, dataset: str, split: str = "test") -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copytree(bank, f"{folder}/bank")
+        print(json.dumps(measure(Model.load(model), copy, Dataset(dataset), split), indent=2))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
