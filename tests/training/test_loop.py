@@ -7,11 +7,13 @@ import torch
 
 from memcap_ray import Captioner
 from memcap_ray.data.dataset import Dataset
+from memcap_ray.decoding.rules import apply_rules
+from memcap_ray.decoding.search import sample
 from memcap_ray.models.store import Model
-from memcap_ray.text.vocabulary import END
+from memcap_ray.text.vocabulary import END, START
 from memcap_ray.training.feed import load_here
 from memcap_ray.training.loop import TrainingStopped, train
-from memcap_ray.training.objectives import Reward, advantages
+from memcap_ray.training.objectives import Reward, SelfCritical, advantages
 from memcap_ray.training.workers import Workers
 from tests.support import make_job, store_features, train_here
 
@@ -56,14 +58,38 @@ def test_validation_cider_picks_the_checkpoint(model, scenes):
     assert best > 2 * record["curve"][1]["val_CIDEr"]
 
 
-@pytest.mark.parametrize("baseline", ["mean", "greedy"])
-def test_scst_raises_the_reward(scenes, tmp_path, baseline):
+def test_scst_raises_the_reward(scenes, tmp_path):
     weak = train_here(scenes, tmp_path / "xe", "train.epochs=6")
-    scst = f"scst={{epochs: 4, batch_images: 16, learning_rate: 0.005, baseline: {baseline}, trigram_penalty: 1}}"
+    scst = "scst={epochs: 4, batch_images: 16, learning_rate: 0.005, trigram_penalty: 1}"
     tuned = train_here(scenes, tmp_path / "scst", f"train.init={weak.location}", "train.epochs=0", scst)
     curve = tuned.manifest.training["scst"]["curve"]
     assert curve[-1]["reward"] > 1.2 * curve[1]["reward"]
     assert {"length", "dangling"} <= curve[-1].keys()
+
+
+@pytest.mark.parametrize("baseline", ["mean", "greedy"])
+def test_the_scst_gradient_is_reinforce_one_word_at_a_time(imap_model, paragraphs, tmp_path, baseline):
+    scst = f"scst={{epochs: 1, samples: 2, baseline: {baseline}, trigram_penalty: 1}}"
+    job = make_job(paragraphs, tmp_path, f"train.init={imap_model.location}", "train.epochs=0", scst)
+    objective, [(_, batch), *_] = SelfCritical(job.decoder(), job), job.training.in_order(1)
+    decoder, regions, greedy = objective.decoder, objective.regions(batch), baseline == "greedy"
+    torch.manual_seed(0)
+    loss, _ = objective(batch)
+    torch.manual_seed(0)
+    drawn = [one.tokens for one in sample(decoder, regions, objective.rules, 2 + greedy, greedy)]
+    [rewards] = objective.reward(drawn, batch.captions)
+
+    expected = 0
+    for row in range(greedy, len(drawn)):
+        state, said = decoder.start(regions), [START]
+        for token in drawn[row]:
+            step = decoder.step(state, torch.tensor(said[-1:]))
+            policy = apply_rules(step.log_probs_RV, torch.tensor([said]), objective.rules).log_softmax(1)
+            expected -= (rewards[row] - rewards[0 if greedy else 1 - row]) * policy[0, token]  # Eq. 19
+            state, said = step.state, [*said, token]
+    assert expected != 0
+    ours, theirs = (torch.autograd.grad(value, list(decoder.parameters())) for value in (loss, expected))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
 
 
 def test_the_xe_model_is_kept_when_scst_is_no_better(model, scenes, tmp_path):
