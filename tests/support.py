@@ -77,9 +77,9 @@ def entries_of(model, transform, dataset, name="train"):
 
 def make_bank(model, folder, shards=2, dataset=None, key=None, mixing=None):
     """A bank of the model's training split, or of `dataset`'s."""
+    from memcap_ray.cluster.banks import basis_of
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.memory.bank.adding import add
-    from memcap_ray.memory.bank.manifest import Basis
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.memory.encoding import fit_transform
     from memcap_ray.memory.settings import KeyRecipe, Mixing
@@ -87,14 +87,8 @@ def make_bank(model, folder, shards=2, dataset=None, key=None, mixing=None):
     dataset = dataset or Dataset(model.manifest.training["dataset"])
     split = split_of(model, dataset, "train")
     transform = fit_transform(model, key or KeyRecipe(), split.references, next(split.features(10_000)))
-    basis = Basis(
-        model=str(model.location),
-        model_fingerprint=model.fingerprint,
-        encoder_fingerprint=model.manifest.encoder_fingerprint,
-        key=transform.recipe,
-        key_width=transform.width,
-        scale=transform.scale,
+    bank = Bank.create(
+        folder, basis_of(model, transform), transform.to_bytes(), shards, mixing or Mixing(k=8, weight=0.5)
     )
-    bank = Bank.create(folder, basis, transform.to_bytes(), shards, mixing or Mixing(k=8, weight=0.5))
     add(bank, entries_of(model, transform, dataset))
     return bank.location

@@ -26,8 +26,8 @@ for command in (
     serve.serve,
 ):
     app.command()(command)
-for command in (teach.tune, teach.correct, teach.grow):
-    memory.app.command()(command)
+for edit in (teach.tune, teach.correct, teach.grow):
+    memory.app.command()(edit)
 app.add_typer(data.app, name="data")
 app.add_typer(memory.app, name="memory")
 app.add_typer(run.study, name="study")

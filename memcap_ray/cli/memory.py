@@ -76,6 +76,8 @@ def add(
         tracker.metrics(fates)
         _track(tracker, Bank(bank))
     lines = [f"Version {result.version}: " + ", ".join(f"{count:,} {fate}" for fate, count in fates.items() if count)]
+    if result.added:
+        lines.append("If these images are of a new kind, run `memcap memory tune` so that the memory has more say.")
     if result.skipped:
         lines.append("The skipped images were removed from this bank earlier; --replace would put them back.")
     _show(asdict(result), lines, as_json)

@@ -58,7 +58,7 @@ def build_bank(
         transform = _fit(loaded, recipe, _batches(dataset, sample, stored))
         parts = encode_batches(loaded, transform, _batches(dataset, examples, stored), folder)
         with commits.writing(location, new=True):
-            basis = _basis(loaded, transform)
+            basis = basis_of(loaded, transform)
             draft = Draft(location, BankManifest(**vars(basis), shards=shards, mixing=mixing, exact=exact))
             fill(draft, basis, transform.to_bytes(), parts, run_merges)
             return draft.publish("build")
@@ -114,7 +114,7 @@ def rebuild_bank(
         sample, batches = _live_batches(source, loaded, datasets)
         transform = _fit(loaded, recipe or source.manifest.key, sample)
         parts = encode_batches(loaded, transform, batches, folder)
-        fill(draft, _basis(loaded, transform), transform.to_bytes(), parts, run_merges)
+        fill(draft, basis_of(loaded, transform), transform.to_bytes(), parts, run_merges)
         draft.manifest.tuning = None
         return draft.publish("rebuild")
 
@@ -203,7 +203,7 @@ def _fit(model: Model, recipe: KeyRecipe, sample: Sequence[Batch]) -> KeyTransfo
     return fit_transform(model, recipe, [image.captions for image in images], features)
 
 
-def _basis(model: Model, transform: KeyTransform) -> Basis:
+def basis_of(model: Model, transform: KeyTransform) -> Basis:
     return Basis(
         model=str(model.location),
         model_fingerprint=model.fingerprint,

@@ -67,7 +67,7 @@ class Run:
             log.info("The report at %s is up to date", self.out / HTML)
         else:
             with self._timed("evaluate"):
-                split, memory = self.split(model), bank and Memory.of(model, bank)
+                split, memory = self.split(model), Memory.of(model, bank) if bank else None
                 if not current:
                     report = self._evaluate(model, split, memory) | {"subject": subject, "seconds": self.seconds}
             report |= studies or {}

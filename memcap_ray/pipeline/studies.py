@@ -43,7 +43,7 @@ def ablation(config: RunConfig) -> str:
     if config.model.kind != "imap" or config.train.init or not config.train.epochs:
         raise InputError("the ablation trains IMAP's variants from scratch: it needs model.kind=imap and no train.init")
     with start("study ablation", config) as run:
-        cells = {
+        cells: dict[tuple[str, int], Location] = {
             (variant, seed): run.out / "ablation" / f"{VARIANTS[variant][0]}-{seed}"
             for variant in config.study.variants
             for seed in config.study.seeds
