@@ -15,6 +15,6 @@ train:
 decode:
   max_tokens: 40
 memory:
-  key: {kind: image_aware, context_dims: 64}
+  key: {kind: image_aware, context_dims: 64, image_weight: 1, words_weight: 1}
 evaluate:
   meteor: false

@@ -1,19 +1,16 @@
 """The public face: load, caption, explain, and edit the memory. It starts no cluster."""
 
-import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, overload
 
 import numpy as np
-from PIL import Image
 
 from memcap_ray.core.batches import batched
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.storage import Location, Where, digest
-from memcap_ray.data.annotations import MAX_CAPTION
+from memcap_ray.core.storage import Where, digest
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import ImageInput, load_image
 from memcap_ray.decoding.config import DecodeConfig
@@ -23,14 +20,13 @@ from memcap_ray.encoders.sources import follow_source
 from memcap_ray.encoders.store import FeatureStore
 from memcap_ray.memory import pins
 from memcap_ray.memory.bank import adding, removing
-from memcap_ray.memory.bank.records import BankImage
 from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.encoding import encode_entries
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.keys import unit
 from memcap_ray.memory.reader import LocalMemory, Memory
+from memcap_ray.memory.teaching import bank_image, checked_caption, correction_id, file_bytes
 from memcap_ray.models.store import Model
-from memcap_ray.text.words import sentences
 
 _ENCODED_TOGETHER = 16
 
@@ -44,6 +40,8 @@ class Correction:
     threshold: float
     lookalikes: list[str]
     """The ids of other images in the bank that pass the threshold, and so would get this caption too."""
+    overlaps: str | None
+    """An earlier correction that this image passed for. It stays, for the images that are nearer to it."""
 
 
 class Captioner:
@@ -91,7 +89,7 @@ class Captioner:
         self,
         images: Sequence[ImageInput],
         captions: Sequence[str | Sequence[str]],
-        ids: Sequence[str] | None = None,
+        ids: Sequence[str | int] | None = None,
         source: str = "examples",
         replace: bool = False,
     ) -> adding.Added:
@@ -105,35 +103,39 @@ class Captioner:
             raise InputError("give lists of the same length: one item of `captions`, and of `ids`, for each image")
         if not images:
             return adding.Added(memory.bank.version)
-        texts = [[_checked(text) for text in ([one] if isinstance(one, str) else one)] for one in captions]
+        texts = [[checked_caption(text) for text in ([one] if isinstance(one, str) else one)] for one in captions]
         features = [one for batch in batched(images, _ENCODED_TOGETHER) for one in self._encode(batch)]
         records = [
-            _record(image, source, ids[row] if ids else None, texts[row], features[row])
+            bank_image(image, source, str(ids[row]) if ids else None, texts[row], features[row])
             for row, image in enumerate(images)
         ]
         return adding.add(memory.bank, encode_entries(self._model, memory.transform, records, features), replace)
 
     def correct(self, image: ImageInput, caption: str, id: str | None = None) -> Correction:
         """From now on this image, or a resized or recompressed copy, gets exactly this caption."""
-        memory, caption, pixels = self._editable(), _checked(caption), load_image(image)
+        memory, caption, pixels = self._editable(), checked_caption(caption), load_image(image)
         features, *copies = self._encode([pixels, *pins.degraded_copies(pixels)])
         similar = memory.search.similar_images(features.image_G[None], 16)[0]
         of_copies = unit(np.stack([copy.image_G for copy in copies])) @ unit(features.image_G)
         threshold = pins.pin_threshold(of_copies.tolist(), [other.similarity for other in similar])
-        record = _record(image, pins.SOURCE, _correction_id(id, memory, features), [caption], features, threshold)
+        [earlier] = memory.pins([features.image_G])
+        record = bank_image(image, pins.SOURCE, correction_id(id, earlier, memory.bank), [caption], features, threshold)
 
         before = self._from_features([features])[0].caption
         added = adding.add(memory.bank, encode_entries(self._model, memory.transform, [record], [features]), True)
         after = self._from_features([features])[0].caption
-        lookalikes = [other.image_id for other in similar if threshold <= other.similarity < pins.IDENTICAL]
-        return Correction(record.id, before, after, added.version, threshold, lookalikes)
+        lookalikes = [
+            other.image_id for other in similar if other.pin is None and threshold <= other.similarity < pins.IDENTICAL
+        ]
+        overlaps = earlier.image_id if earlier and earlier.image_id != record.id else None
+        return Correction(record.id, before, after, added.version, threshold, lookalikes, overlaps)
 
     def remove(
-        self, ids: str | Sequence[str] = (), image: ImageInput | None = None, source: str | None = None
+        self, ids: str | int | Sequence[str | int] = (), image: ImageInput | None = None, source: str | None = None
     ) -> removing.Receipt:
         """Hide images by id, or by a file's exact bytes, at once and in every version. `memory compact` erases them."""
-        hashes = [] if image is None else [digest(_file_bytes(image))]
-        named = [ids] if isinstance(ids, str) else ids
+        hashes = [] if image is None else [digest(file_bytes(image))]
+        named = [str(ids)] if isinstance(ids, str | int) else list(map(str, ids))
         return removing.remove(self._editable().bank, named, hashes, source, self._model.trained_on)
 
     @cached_property
@@ -173,42 +175,3 @@ def _listed(images: Any) -> list[ImageInput]:
     if wrong := [image for image in listed if not isinstance(image, ImageInput)]:
         raise InputError(f"an image is a path, bytes or a Pillow image, not {type(wrong[0]).__name__}")
     return listed
-
-
-def _checked(caption: str) -> str:
-    if len(caption) > MAX_CAPTION:
-        raise InputError(f"a caption has at most {MAX_CAPTION:,} characters, and this has {len(caption):,}")
-    if not sentences(caption):
-        raise InputError(f"a caption needs at least one word, and {caption!r} has none")
-    return caption.strip()
-
-
-def _correction_id(id: str | None, memory: Memory, features: Features) -> str | None:
-    """A picture has one correction, however its file was saved: of two, neither would be sure to win."""
-    [earlier] = memory.pins([features.image_G])
-    if earlier is None or earlier.similarity < pins.IDENTICAL:
-        return id
-    if id not in (None, earlier.image_id):
-        raise InputError(
-            f"this image already has the correction {earlier.image_id!r}: give that id, or none, to replace it"
-        )
-    return earlier.image_id
-
-
-def _file_bytes(image: ImageInput) -> bytes:
-    if isinstance(image, Image.Image):
-        file = io.BytesIO()
-        load_image(image).save(file, "PNG")
-        return file.getvalue()
-    return image if isinstance(image, bytes) else Location(image).read_bytes()
-
-
-def _record(
-    image: ImageInput, source: str, id: str | None, captions: list[str], features: Features, pin: float | None = None
-) -> BankImage:
-    data = _file_bytes(image)
-    location = "" if isinstance(image, bytes | Image.Image) else str(Location(image))
-    # The bank keeps the pixels that a rebuild could find nowhere else, and always a correction's.
-    pixels = data if pin is not None or not location else None
-    content = digest(data)
-    return BankImage(source, id or content[:16], content, captions, location, "", features.image_G, pin, pixels)

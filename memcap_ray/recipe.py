@@ -23,6 +23,7 @@ class DataConfig(Section):
     images: str | None = None
     format: str | None = None
     name: str | None = None
+    max_bad_images: int | None = Field(None, ge=0)
     scenes: ScenesConfig | None = None
     """Generate the built-in scenes."""
 

@@ -92,6 +92,18 @@ def test_a_correction_takes_on_copies_leaves_the_rest_and_can_be_withdrawn(model
     assert other_reader.caption(files) == before
 
 
+def test_one_correction_never_replaces_another_unasked(model, own_bank, files):
+    captioner, copy = Captioner.load(model.location, own_bank), copy_of(files[0], 0.7, 80)
+    captioner.correct(files[0], "First.", id="fix")
+    with pytest.raises(InputError, match="belongs to another image's correction"):
+        captioner.correct(files[1], "Second.", id="fix")
+    second = captioner.correct(copy, "Of the copy.")
+    assert (second.overlaps, captioner.caption([files[0], copy])) == ("fix", ["First.", "Of the copy."])
+    captioner.remove(second.id)
+    assert captioner.correct(copy, "Of both.", id="fix").overlaps is None
+    assert captioner.caption([files[0], copy]) == ["Of both."] * 2
+
+
 def test_a_removed_image_leaves_the_evidence_at_once(model, own_bank, scenes):
     captioner, example = Captioner.load(model.location, own_bank), next(scenes.examples("train"))
 
@@ -117,6 +129,8 @@ def test_the_pin_threshold_passes_every_copy_and_stops_short_of_the_next_image()
         (lambda one, file: one.correct(file, " ... "), "at least one word"),
         (lambda one, file: one.correct(file, "a " * 9999), "at most 5,000 characters"),
         (lambda one, file: one.add([file], ["One.", "Two."]), "same length"),
+        (lambda one, file: one.correct(file, "caf\udce9"), "not a character"),
+        (lambda one, file: one.remove([6]), "no image with id '6'"),
         (lambda one, file: one.remove("nobody"), "no image with id 'nobody'"),
     ],
 )

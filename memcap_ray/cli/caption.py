@@ -32,6 +32,8 @@ def caption(
     trigram_penalty: TrigramPenalty = None,
 ) -> None:
     """Caption images. One that cannot be read is reported, the others are captioned, and the exit status is 2."""
+    if not sample and (temperature is not None or seed is not None):
+        raise InputError("--temperature and --seed are for sampling: add --sample")
     from memcap_ray.captioner import Captioner
 
     captioner = Captioner.load(model, memory)

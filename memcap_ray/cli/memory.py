@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from memcap_ray.cli.options import AsJson, BankFolder, DataFolder, ModelFolder, SplitName
+from memcap_ray.core.progress import log
 
 if TYPE_CHECKING:
     from memcap_ray.memory.bank.store import Bank
@@ -94,7 +95,6 @@ def remove(
 ) -> None:
     """Hide images from every version at once, and say what is left of them elsewhere."""
     from memcap_ray.core.errors import InputError
-    from memcap_ray.core.progress import log
     from memcap_ray.core.storage import Location, digest
     from memcap_ray.memory.bank import edits
     from memcap_ray.memory.bank.store import Bank
@@ -117,6 +117,9 @@ def remove(
         lines += [f"Removed {one.id} ({one.source})", f"  The model's weights {weights[one.trained_on]}."]
         lines += [f"  Outside the bank: {copy}" for copy in one.copies]
         lines += [f"  The bank still has the same pixels as {twin}" for twin in one.twins]
+    lines.append(
+        "Reports and evidence saved earlier, a run's report.html and its copy in MLflow among them, may quote it."
+    )
     lines.append(f"Version {receipt.version}. To erase them from the bank's files: memcap memory compact {bank}")
     _show(asdict(receipt), lines, as_json)
 
@@ -165,7 +168,10 @@ def rollback(
     """Publish an earlier version again. Removed images stay removed."""
     from memcap_ray.memory.bank import edits
 
-    _show_version(edits.rollback(bank, version), as_json)
+    rolled = edits.rollback(bank, version)
+    if rolled.manifest.removed:
+        log.info("Removed images stay removed; `memcap memory add --replace` puts them back")
+    _show_version(rolled, as_json)
 
 
 @app.command()
@@ -205,7 +211,6 @@ def rebuild(
 ) -> None:
     """Make the keys again for a new model or key, keeping corrections and removals."""
     from memcap_ray.cluster.banks import rebuild_bank
-    from memcap_ray.core.progress import log
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.memory.settings import USUAL_KEYS

@@ -65,6 +65,12 @@ def correct(
             "Warning: these images look like copies of it, and get this caption too: %s",
             ", ".join(correction.lookalikes),
         )
+    if correction.overlaps:
+        log.warning(
+            "Warning: this looks like a copy of the image corrected as %s, which keeps its own caption. "
+            "If it is the same picture, remove that correction",
+            correction.overlaps,
+        )
     if as_json:
         print_json(asdict(correction))
     else:

@@ -75,7 +75,10 @@ class Location:
     def children(self) -> list["Location"]:
         """What the folder holds, by name, without hidden files. A missing folder is empty."""
         fs, path = self._resolve()
-        names = sorted(info.base_name for info in fs.get_file_info(pafs.FileSelector(path, allow_not_found=True)))
+        try:
+            names = sorted(one.base_name for one in fs.get_file_info(pafs.FileSelector(path, allow_not_found=True)))
+        except UnicodeDecodeError as error:
+            raise InputError(f"{self} holds a file whose name is not UTF-8, {error.object!r}: rename it") from None
         return [self / name for name in names if not name.startswith(".")]
 
     def delete(self) -> None:

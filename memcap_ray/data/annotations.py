@@ -20,7 +20,7 @@ MAX_NAME = 1_000
 MAX_LINE = 1_000_000
 
 # Control characters other than white space, and the surrogates that stand for undecodable bytes or half an emoji.
-_NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\ud800-\udfff]")
+NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\ud800-\udfff]")
 _NOT_UTF8 = "it is not plain UTF-8 text; save the file as UTF-8, without control characters"
 
 
@@ -100,7 +100,7 @@ class AnnotationFile:
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
                 if len(line) > MAX_LINE:
                     raise self.error(f"line {number}", f"the line has more than {MAX_LINE:,} characters")
-                if _NOT_TEXT.search(line):
+                if NOT_TEXT.search(line):
                     raise self.error(f"line {number}", _NOT_UTF8)
                 # Joining files end to end leaves a byte-order mark where each began.
                 if line := line.lstrip("\ufeff").strip():
@@ -150,6 +150,6 @@ class AnnotationFile:
     def _text(self, place: str, what: str, text: str, limit: int) -> str:
         if len(text) > limit:
             raise self.error(place, f"the {what} has {len(text):,} characters, and the limit is {limit:,}")
-        if found := _NOT_TEXT.search(text):
+        if found := NOT_TEXT.search(text):
             raise self.error(place, f"the {what} holds {found[0]!r}, which is not a character of text")
         return text.strip()

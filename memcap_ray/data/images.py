@@ -20,7 +20,10 @@ ImageInput = Where | bytes | Image.Image
 def load_image(source: ImageInput, name: str | None = None) -> Image.Image:
     """`name` is what an error message calls the image; by default, its path."""
     if isinstance(source, Image.Image):
-        return _as_seen(source)
+        try:
+            return _as_seen(source)
+        except OSError as error:  # Pillow reads a file's pixels only now
+            raise InputError(f"cannot read {name or 'the image'}: {error}") from None
     data = source if isinstance(source, bytes) else Location(source).read_bytes()
     name = name or ("the image" if isinstance(source, bytes) else str(source))
     with _opened(data, name) as image:

@@ -131,7 +131,8 @@ def _with_images(rows: list[Row], images: Location | None, budget: int, skipped:
             raise InputError(
                 f"too many bad images ({budget:,} allowed, of {len(rows):,}): "
                 f"{'; '.join(skip.reason for skip in bad[:3])}{'; and more' * (len(bad) > 3)}. "
-                "Give the images' folder with --images, or skip more with --max-bad-images"
+                "Give the images' folder with --images (in a run, data.images), or skip more with --max-bad-images "
+                "(data.max_bad_images)"
             )
     skipped[:0] = bad
 

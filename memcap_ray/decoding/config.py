@@ -12,7 +12,7 @@ class DecodeConfig(Section):
     """A finished beam's log-probability is divided by its length to this power."""
     sample: bool = False
     """Draw each word at random, in place of beam search."""
-    temperature: float = Field(1.0, gt=0)
+    temperature: float = Field(1.0, ge=0.001)
     seed: int | None = Field(None, ge=0, lt=2**63)
     """For sampling. None draws afresh each time."""
     max_tokens: int = Field(200, ge=1, le=1024)

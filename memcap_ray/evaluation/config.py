@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from memcap_ray.core.config import Section
+from memcap_ray.memory.bank.manifest import MAX_SHARDS
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 
 
@@ -28,7 +29,7 @@ class TuneConfig(Section):
 
 class MemoryConfig(Section):
     enabled: bool = True
-    shards: int = Field(2, ge=1)
+    shards: int = Field(2, ge=1, le=MAX_SHARDS)
     images: int | None = Field(None, ge=1)
     """Build from a sample of this many training images."""
     exact: bool = False

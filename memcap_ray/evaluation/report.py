@@ -23,7 +23,11 @@ SHOWN_SAMPLES = 12
 
 
 def read_report(folder: Location) -> dict[str, Any]:
-    return dict(json.loads((folder / JSON).read_bytes())) if (folder / JSON).exists() else {}
+    """Empty if it is missing or damaged, so that it is made again."""
+    try:
+        return dict(json.loads((folder / JSON).read_bytes()))
+    except (InputError, ValueError, TypeError):
+        return {}
 
 
 def write_report(folder: Location, report: dict[str, Any], model: Model, split: Split, memory: Memory | None) -> None:

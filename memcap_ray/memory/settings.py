@@ -16,8 +16,8 @@ class KeyRecipe(Section):
     """`context` is Fei's key. `image_aware` adds the whole-image vector and the last three words to it."""
     context_dims: int | None = Field(None, ge=1)
     """Keep this many principal components of the context vector. None keeps it as it is, as the paper does."""
-    image_weight: float = Field(1.0, ge=0)
-    words_weight: float = Field(1.0, ge=0)
+    image_weight: float = Field(0.5, ge=0)
+    words_weight: float = Field(0.3, ge=0)
     """The lengths of the image-aware key's two extra parts; its context part has length 1."""
 
 

@@ -59,7 +59,14 @@ def _updated(bank: Bank, config: MemoryConfig, model: Model, dataset: Dataset, o
         bank = rebuild_bank(bank.location, model.location, config.key, datasets=[dataset])
     elif other_key:
         raise InputError(f"the bank at {bank.location} has another memory.key: rebuild it with overwrite=true")
-    add_dataset(bank.location, model.location, dataset, "train", overwrite, config.images)
+    add_dataset(bank.location, model.location, dataset, "train", limit=config.images)
+    training = {example.id for example in dataset.examples("train")}
+    if stale := [one.id for one in bank.images() if one.source == dataset.name and one.id not in training]:
+        log.warning(
+            "Warning: the bank keeps %d images that are no longer in the training split, such as %s; "
+            "`memcap memory remove` takes them out",
+            *(len(stale), stale[0]),
+        )
     return bank.latest() if bank.manifest.shards == config.shards else reshard(bank.location, config.shards)
 
 

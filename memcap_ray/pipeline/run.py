@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from memcap_ray.cluster.runtime import cluster
+from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
-from memcap_ray.core.storage import Location, lasting
+from memcap_ray.core.storage import Location, digest, lasting
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.evaluation.report import HTML, JSON, read_report, write_report
 from memcap_ray.evaluation.scoring import evaluate, flat_scores
@@ -57,7 +58,7 @@ class Run:
         subject = [
             model.fingerprint,
             model.manifest.decode,
-            bank and bank.version,
+            bank and digest(bank.manifest.model_dump_json()),
             self.dataset.manifest.fingerprint,
             self.config.evaluate.model_dump(),
         ]
@@ -101,8 +102,13 @@ def start(job: str, config: RunConfig, evaluates: bool = True) -> Iterator[Run]:
     check(config)
     out, started = lasting(config.out or "runs/memcap"), time.monotonic()
     dataset = data_stage(config, out)
-    for split in ("train", "val"):
-        dataset.count(split)
+    for split in ("train", "val", *([config.evaluate.split] if evaluates else [])):
+        try:
+            dataset.count(split)
+        except InputError as error:
+            raise InputError(
+                f"{error}. A run needs one: name each image's split in the source, or use more images"
+            ) from None
     if evaluates:
         scored_examples(dataset, config.evaluate.split, 2)
     seconds = {"data": round(time.monotonic() - started, 1)}

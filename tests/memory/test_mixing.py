@@ -98,7 +98,7 @@ def test_decoding_a_remembered_caption_makes_the_keys_that_were_stored(model, sc
 
 
 def test_the_hash_of_the_last_words_is_the_one_that_stored_banks_have():
-    transform = KeyTransform(KeyRecipe(kind="image_aware"), np.zeros(1, np.float32), None, 66, 1.0)
+    transform = KeyTransform(KeyRecipe(kind="image_aware", words_weight=1), np.zeros(1, np.float32), None, 66, 1.0)
     key = transform(np.ones((1, 1)), np.ones((1, 1)), np.array([[7, -12345, 0]]))[0, 2:]
     state, total = 0, np.zeros(64)
     for token in (7, -12345, 0):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -88,6 +89,22 @@ def test_a_rerun_changes_nothing_and_other_settings_are_refused(run, cli):
     assert refused.code == 2
     assert "other settings (train.epochs)" in refused.err
     assert stamps() == before
+
+
+def test_other_data_is_refused_before_it_replaces_the_runs(run, cli, tmp_path):
+    before = Dataset(run.out / "dataset").manifest
+    (tmp_path / "fewer.jsonl").write_text("\n".join((run.out / "captions.jsonl").read_text().splitlines()[1:]))
+    refused = cli("run", *run.arguments, f"data.source={tmp_path}/fewer.jsonl")
+    assert (refused.code, Dataset(run.out / "dataset").manifest) == (2, before)
+    assert "made from other data" in refused.err
+
+
+def test_overwriting_does_not_bring_a_removed_image_back(run, cli, tmp_path):
+    out, gone = shutil.copytree(run.out, tmp_path / "copy"), next(Dataset(run.out / "dataset").examples("train")).id
+    assert cli("memory", "remove", out / "memory", gone).code == 0
+    assert cli("run", *run.arguments, f"out={out}", "overwrite=true").code == 0
+    assert gone not in {image.id for image in Bank(out / "memory").images()}
+    assert json.loads((out / "report.json").read_text())["bank_version"] == Bank(out / "memory").version
 
 
 def test_the_scale_study_plots_nested_banks(run, cli):

@@ -1,0 +1,64 @@
+"""Turning an image and text that a user hands over into a record for the bank."""
+
+import io
+
+from PIL import Image
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import Location, digest
+from memcap_ray.data.annotations import MAX_CAPTION, MAX_NAME, NOT_TEXT
+from memcap_ray.data.images import ImageInput, load_image
+from memcap_ray.encoders.base import Features
+from memcap_ray.memory import pins
+from memcap_ray.memory.bank.records import BankImage
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.neighbours import SimilarImage
+from memcap_ray.text.words import sentences
+
+
+def checked_text(what: str, text: str, limit: int = MAX_NAME) -> str:
+    if len(text) > limit:
+        raise InputError(f"{what} has at most {limit:,} characters, and this has {len(text):,}")
+    if found := NOT_TEXT.search(text):
+        raise InputError(f"{what} cannot hold {found[0]!r}, which is not a character of UTF-8 text")
+    return text.strip()
+
+
+def checked_caption(caption: str) -> str:
+    if not sentences(text := checked_text("a caption", caption, MAX_CAPTION)):
+        raise InputError(f"a caption needs at least one word, and {caption!r} has none")
+    return text
+
+
+def correction_id(id: str | None, earlier: SimilarImage | None, bank: Bank) -> str | None:
+    """`earlier` is the correction that answers for the image now. None means a new id.
+
+    A mere lookalike must not replace it unasked. The same pixels must: of two corrections, neither is sure to win.
+    """
+    if earlier and (id == earlier.image_id or earlier.similarity >= pins.IDENTICAL):
+        if id not in (None, earlier.image_id):
+            raise InputError(f"this image already has the correction {earlier.image_id!r}: give that id, or none")
+        return earlier.image_id
+    if id and bank.image(pins.SOURCE, checked_text("an id", id)):
+        raise InputError(f"the id {id!r} belongs to another image's correction: choose another, or remove that one")
+    return id
+
+
+def file_bytes(image: ImageInput) -> bytes:
+    if isinstance(image, Image.Image):
+        file = io.BytesIO()
+        load_image(image).save(file, "PNG")
+        return file.getvalue()
+    return image if isinstance(image, bytes) else Location(image).read_bytes()
+
+
+def bank_image(
+    image: ImageInput, source: str, id: str | None, captions: list[str], features: Features, pin: float | None = None
+) -> BankImage:
+    data = file_bytes(image)
+    location = "" if isinstance(image, bytes | Image.Image) else str(Location(image))
+    # The bank keeps the pixels that a rebuild could find nowhere else, and always a correction's.
+    pixels = data if pin is not None or not location else None
+    content = digest(data)
+    identity = checked_text("a source", source), checked_text("an id", id or content[:16])
+    return BankImage(*identity, content, captions, location, "", features.image_G, pin, pixels)
