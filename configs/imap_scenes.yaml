@@ -18,6 +18,7 @@ model:
     dropout: 0
     max_attention_steps: 2 # the paper has 4; training time is proportional to this
 train:
+  threads: 1
   epochs: 5 # with 4, a seed can stop short of naming every object
   batch_images: 32
   learning_rate: 1.0e-2

@@ -17,6 +17,7 @@ model:
     dropout: 0.3
     max_attention_steps: 2
 train:
+  threads: 1
   epochs: 30
   batch_images: 24
   learning_rate: 5.0e-3

@@ -11,6 +11,7 @@ from hypothesis import settings
 
 from tests import support
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and Ray needs the other cores
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -1,6 +1,7 @@
 """Training on Ray Train: DDP over NCCL on GPUs and gloo on CPUs, fed by Ray Data."""
 
 import uuid
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -25,6 +26,7 @@ def train_on_cluster(job: Job, tracker: Tracker) -> None:
     config = job.settings.train
     with cluster():
         resources = plan(config.workers, at_most=len(job.training), gpu=config.gpu)
+        resources = replace(resources, threads=config.threads or resources.threads)
         job.training.steps(config.batch_images, resources.workers)  # refuses more workers than images
         log.info("Ray Train: %s", resources)
         trainer = ray.train.torch.TorchTrainer(
@@ -41,6 +43,9 @@ def train_on_cluster(job: Job, tracker: Tracker) -> None:
                 name=f"ray-{uuid.uuid4().hex[:8]}",  # a name used before would resume Ray's record of that launch
                 storage_path=str(job.checkpoints),
                 failure_config=ray.train.FailureConfig(max_failures=config.max_failures),
+                # With OpenMP's default, threads spin for one that another program has displaced, and a step takes
+                # ten times as long.
+                worker_runtime_env={"env_vars": {"GOMP_SPINCOUNT": "5000"}},
                 logging_config=ray.train.LoggingConfig(log_level="WARNING"),
             ),
         )

@@ -33,6 +33,8 @@ class TrainConfig(StageConfig):
     validation_images: int = Field(5000, ge=2)
     workers: int | None = Field(None, ge=1)
     """By default one for each GPU or, with none, for each node."""
+    threads: int | None = Field(None, ge=1)
+    """For each worker; by default its share of the cores. A very small model is quickest with 1."""
     gpu: bool | None = None
     checkpoint_minutes: float = Field(10, ge=0)
     """Between checkpoints within an epoch. There is one after every epoch too."""

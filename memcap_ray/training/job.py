@@ -24,7 +24,7 @@ from memcap_ray.training.config import ScstConfig, TrainConfig
 from memcap_ray.training.feed import Feed
 
 # These say where and how training runs, not what it computes, so a job may resume with other values.
-_CIRCUMSTANCES = {"workers", "gpu", "checkpoint_minutes", "max_failures", "init"}
+_CIRCUMSTANCES = {"workers", "threads", "gpu", "checkpoint_minutes", "max_failures", "init"}
 
 
 @dataclass(frozen=True)
