@@ -9,7 +9,7 @@ model:
   lstm: {embedding: 32, hidden: 96, attention: 48, dropout: 0.1, feature_dropout: 0.0, word_dropout: 0.1}
 train:
   threads: 1
-  epochs: 10
+  epochs: 5
   batch_images: 16
   learning_rate: 1.0e-2
   label_smoothing: 0.0

@@ -1,6 +1,7 @@
 """Run by each worker of the private cluster as it starts, so it imports nothing."""
 
 import logging
+import threading
 
 
 def quiet_worker() -> None:
@@ -8,3 +9,8 @@ def quiet_worker() -> None:
     # to free resources on a cluster that outlives the job, which the private one does not.
     cleaner = logging.getLogger("ray.train.v2._internal.execution.controller.placement_group_cleaner")
     cleaner.addFilter(lambda record: record.levelno > logging.WARNING)
+    # On a busy machine the question can also time out, which ends that thread with a traceback and does no harm.
+    report = threading.excepthook
+    threading.excepthook = lambda failure: (
+        None if failure.thread and failure.thread.name == "PlacementGroupCleanerMonitor" else report(failure)
+    )
