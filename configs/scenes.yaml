@@ -1,6 +1,6 @@
 # The sentence captioner and its memory on generated scenes. It downloads nothing; `memcap demo` runs it.
 data:
-  scenes: {train: 1500, val: 100, test: 100, max_objects: 2}
+  scenes: {train: 1000, val: 60, test: 100, max_objects: 2}
 encoder:
   kind: builtin
 model:
@@ -16,6 +16,7 @@ train:
 decode:
   max_tokens: 40
 memory:
-  key: {kind: image_aware, context_dims: 64, image_weight: 1, words_weight: 1}
+  mixing: {temperature: 1.0}
+  tune: {weights: [0.3, 0.6, 0.9], temperatures: [0.3], ks: [8], gate: false}
 evaluate:
   meteor: false

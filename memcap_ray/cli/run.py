@@ -75,17 +75,18 @@ def demo(out: Annotated[str, typer.Option(metavar="DIR", help="Where to write.")
     from memcap_ray.evaluation.summary import score_text
     from memcap_ray.pipeline import demo as pipeline
 
-    folder, report, lesson = pipeline.demo(out)
-    print(f"\n{score_text(report)}\nReport: {folder / 'report.html'}\n")
+    done = pipeline.demo(out)
+    print(f"\n{score_text(done.report)}\nReport: {done.out / 'report.html'}\n")
     print(
-        f"The model never saw a {pipeline.NEW_SHAPE}. Examples went into its memory, and its weights stayed the same.\n"
-        f"Of {lesson.scenes} new scenes with one, it names {lesson.named_before} alone and {lesson.named_after} with "
-        f"the memory; of {lesson.ordinary} without one, {lesson.false_alarms}."
+        f"The model never saw a {pipeline.NEW_SHAPE}. With the same weights and a bank of them ({done.new_bank}), it "
+        f"gets the shape, colour and place right for {done.covered_after:.0%} of new ones; alone, for "
+        f"{done.covered_before:.0%}."
     )
-    for image, alone, explained in lesson.samples:
-        print(f"\n{image}\nNo memory:   {alone}\nWith memory: {explained.caption}\n{evidence_text(explained)}")
-    print(f"\nServe it:\n  {_serve_command(folder, True)}")
-    print(f"  curl -F {shlex.quote(f'image=@{lesson.samples[0][0]}')} http://127.0.0.1:8000/v1/caption")
+    for sample in done.samples:
+        print(f"\n{sample.image}\nNo memory:   {sample.alone}\nWith memory: {sample.with_memory.caption}")
+        print(evidence_text(sample.with_memory))
+    print(f"\nServe it:\n  {_serve_command(done.out, True)}")
+    print(f"  curl -F {shlex.quote(f'image=@{done.samples[0].image}')} http://127.0.0.1:8000/v1/caption")
 
 
 @study.command()

@@ -4,59 +4,68 @@ from dataclasses import dataclass
 from typing import Any
 
 from memcap_ray.captioner import Captioner
-from memcap_ray.cluster.banks import add_dataset
+from memcap_ray.cluster.extraction import extract
 from memcap_ray.core.config import load_config
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
+from memcap_ray.data.dataset import Example
 from memcap_ray.data.scenes import ScenesConfig, generate_scenes
-from memcap_ray.evaluation.scoring import caption_split
+from memcap_ray.evaluation.scoring import caption_split, diagnose
+from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.reader import Memory
-from memcap_ray.pipeline.memory import tune_bank
+from memcap_ray.models.store import Model
+from memcap_ray.pipeline.memory import memory_stage
 from memcap_ray.pipeline.run import start
 from memcap_ray.pipeline.splits import open_split
 from memcap_ray.recipe import RunConfig
 
 NEW_SHAPE = "star"
+_NEW_SCENES = ScenesConfig(train=250, val=30, test=60, seed=1, max_objects=1, required_shape=NEW_SHAPE)
 
 
 @dataclass
-class Lesson:
-    """For held-out scenes that each have the new shape."""
-
-    scenes: int
-    named_before: int
-    named_after: int
-    false_alarms: int
-    """Captions that name it among the `ordinary` held-out scenes, none of which has it."""
-    ordinary: int
-    samples: list[tuple[str, str, Caption]]
-    """An image, the model's own caption, and the caption with the memory."""
+class Sample:
+    image: str
+    alone: str
+    with_memory: Caption
 
 
-def demo(out: str) -> tuple[Location, dict[str, Any], Lesson]:
+@dataclass
+class Demo:
+    out: Location
+    report: dict[str, Any]
+    new_bank: Location
+    covered_before: float
+    covered_after: float
+    """The share of held-out objects of the new shape that are named with the right shape, colour and place."""
+    samples: list[Sample]
+
+
+def demo(out: str) -> Demo:
     config = load_config(RunConfig, "scenes", [f"out={out}"])
     with start("demo", config) as run:
+        extract(run.dataset, config.encoder)  # every split at once: starting workers takes longer than the work
         model = run.train()
         bank = run.remember(model)
         assert bank is not None
         report = run.report(model, bank)
 
-        log.info("Teaching the memory a shape that the model never saw: the %s", NEW_SHAPE)
-        scenes = ScenesConfig(train=600, val=60, test=60, seed=1, max_objects=1, required_shape=NEW_SHAPE)
-        new = generate_scenes(scenes, run.out / "stars", "stars")
-        if (
-            add_dataset(bank.location, model.location, new).added
-            or len((bank.manifest.tuning or {}).get("datasets", ())) < 2
-        ):
-            tune_bank(bank.location, model, [run.dataset, new], "val", config.memory.tune, run.tracker)
-        memory, split, ordinary = Memory.of(model, bank.latest()), open_split(model, new, "test"), run.split(model)
-        before, after = caption_split(model, split, None), caption_split(model, split, memory)
-        others = caption_split(model, ordinary, memory)
-        counts = [sum(NEW_SHAPE in caption for caption in captions) for captions in (before, after, others)]
-        run.tracker.metrics(dict(zip(("new_shape/before", "new_shape/after", "new_shape/false"), counts, strict=True)))
+        log.info("Giving the same model a memory of a shape that it never saw: the %s", NEW_SHAPE)
+        new = generate_scenes(_NEW_SCENES, run.out / "stars", "stars")
+        extract(new, config.encoder)
+        new_bank = memory_stage(config.memory, model, new, run.out / "star-memory", False, run.tracker)
+        split = open_split(model, new, "test")
+        before, after = (
+            diagnose(caption_split(model, split, memory), split.examples)["objects_covered"]
+            for memory in (None, Memory.of(model, new_bank))
+        )
+        run.tracker.metrics({"new_shape/covered_before": before, "new_shape/covered_after": after})
+        run.tracker.tags({"memory": bank.location, "star_memory": new_bank.location})
+    samples = [_sample(model, bank, next(run.dataset.examples("test"))), _sample(model, new_bank, split.examples[0])]
+    return Demo(run.out, report, new_bank.location, before, after, samples)
 
-    images = [example.image for example in split.examples[:2]]
-    explained = Captioner.load(model.location, bank.location).explain(images)
-    samples = list(zip(images, before, explained, strict=False))
-    return run.out, report, Lesson(len(after), counts[0], counts[1], counts[2], len(others), samples)
+
+def _sample(model: Model, bank: Bank, example: Example) -> Sample:
+    alone, remembering = Captioner.load(model.location), Captioner.load(model.location, bank.location)
+    return Sample(example.image, alone.caption(example.image), remembering.explain(example.image))
