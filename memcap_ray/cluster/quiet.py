@@ -9,7 +9,9 @@ def quiet_worker() -> None:
     # to free resources on a cluster that outlives the job, which the private one does not.
     cleaner = logging.getLogger("ray.train.v2._internal.execution.controller.placement_group_cleaner")
     cleaner.addFilter(lambda record: record.levelno > logging.WARNING)
-    # On a busy machine the question can also time out, which ends that thread with a traceback and does no harm.
+    # The question can also time out, which does no harm but prints a traceback, there or when the job stops asking.
+    stopper = logging.getLogger("ray.train.v2._internal.callbacks.placement_group_callback")
+    stopper.addFilter(lambda record: "Failed to stop PlacementGroupCleaner" not in record.getMessage())
     report = threading.excepthook
     threading.excepthook = lambda failure: (
         None if failure.thread and failure.thread.name == "PlacementGroupCleanerMonitor" else report(failure)
