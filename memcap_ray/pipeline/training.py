@@ -87,7 +87,7 @@ def pending_job(config: RunConfig, dataset: Dataset, out: Location) -> Job | Non
     training, validation = job_examples(dataset, config.train)
     known = init.manifest.encoder_fingerprint if init else None
     store = extract(dataset, encoder, known, [*training, *validation])
-    return prepare_job(out, settings, dataset, store, init)
+    return prepare_job(out, settings, dataset, store, init, training, validation)
 
 
 def train_stage(config: RunConfig, dataset: Dataset, out: Location, tracker: Tracker) -> Model:

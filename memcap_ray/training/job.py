@@ -90,8 +90,15 @@ def job_examples(dataset: Dataset, config: TrainConfig) -> tuple[list[Example], 
     return training, validation
 
 
-def prepare_job(folder: Location, settings: Settings, dataset: Dataset, store: FeatureStore, init: Model | None) -> Job:
-    training, validation = job_examples(dataset, settings.train)
+def prepare_job(
+    folder: Location,
+    settings: Settings,
+    dataset: Dataset,
+    store: FeatureStore,
+    init: Model | None,
+    training: list[Example],
+    validation: list[Example],
+) -> Job:
     captions = [caption for example in training for caption in example.captions]
     if init and not settings.train.epochs:
         vocabulary = init.vocabulary  # SCST alone could not learn a new word
