@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self, overload
 
 import numpy as np
@@ -14,8 +13,7 @@ from memcap_ray.core.storage import Where, digest
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import ImageInput, load_image
 from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.encoders.base import Encoder, Features
-from memcap_ray.encoders.known import load_known_encoder
+from memcap_ray.encoders.base import Features
 from memcap_ray.encoders.sources import follow_source
 from memcap_ray.encoders.store import FeatureStore
 from memcap_ray.memory import pins
@@ -138,18 +136,8 @@ class Captioner:
         named = [str(ids)] if isinstance(ids, str | int) else list(map(str, ids))
         return removing.remove(self._editable().bank, named, hashes, source, self._model.trained_on)
 
-    @cached_property
-    def _encoder(self) -> Encoder:
-        manifest = self._model.manifest
-        if not manifest.encoder.reads_pixels_alone:
-            raise InputError(
-                f"the model at {self._model.location} was trained on imported {manifest.encoder.kind} features, so it "
-                "cannot read pixels: caption a dataset's images by id, with `memcap caption ID --data DATASET`"
-            )
-        return load_known_encoder(manifest.encoder, manifest.encoder_fingerprint, str(self._model.device))
-
     def _encode(self, images: Sequence[ImageInput]) -> list[Features]:
-        return self._encoder.encode([load_image(image) for image in images])
+        return self._model.encode([load_image(image) for image in images])
 
     def _describe(self, images: Sequence[ImageInput], evidence: bool, decode: dict[str, Any]) -> list[Caption]:
         found = []

@@ -103,7 +103,7 @@ def remove(
     opened, hashes = Bank(bank), [digest(Location(file).read_bytes()) for file in image or ()]
     try:
         loaded = Model.load(model or opened.manifest.model)
-        opened.check_model(loaded.fingerprint, loaded.location)
+        opened.check_model(loaded.fingerprint, loaded.source)
         trained_on = loaded.trained_on
     except InputError:
         if model:

@@ -15,13 +15,27 @@ def _lasting(folder: str) -> str:
 Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a shipped config.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For example train.epochs=3.")]
 BankFolder = Annotated[str, typer.Argument(metavar="BANK", help="The bank's folder.", callback=_lasting)]
-ModelFolder = Annotated[str, typer.Option("--model", metavar="MODEL", help="A trained model's folder.")]
+ModelFolder = Annotated[str, typer.Option("--model", metavar="MODEL", help="A model's folder, or hf:NAME.")]
+ModelOrDefault = Annotated[
+    str | None,
+    typer.Option("--model", metavar="MODEL", help="A model's folder, or hf:NAME. Default: the bank's, or SmolVLM."),
+]
+Prompt = Annotated[str | None, typer.Option(help="What to ask an hf: model.")]
 MemoryFolder = Annotated[str | None, typer.Option("--memory", metavar="BANK", help="A bank to decode with.")]
 DataFolder = Annotated[str, typer.Option("--data", metavar="DATASET", help="An imported dataset's folder.")]
 SplitName = Annotated[str, typer.Option("--split", help="train, val, test or all.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Beam = Annotated[int | None, typer.Option(help="Beam width; 1 is greedy. By default the model's own.")]
 TrigramPenalty = Annotated[float | None, typer.Option(help="Penalty for each repeat of a trigram.")]
+
+
+def chosen_model(model: str | None, memory: str | None, prompt: str | None = None) -> str:
+    """What `ModelOrDefault` and `Prompt` come to."""
+    from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.models.pretrained.names import DEFAULT_MODEL, with_prompt
+
+    source = model or (Bank(memory).manifest.model if memory else DEFAULT_MODEL)
+    return source if prompt is None else with_prompt(source, prompt)
 
 
 def given(**options: Any) -> dict[str, Any]:

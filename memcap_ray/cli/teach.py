@@ -32,7 +32,7 @@ def tune(
     datasets, loaded = [Dataset(one) for one in data], Model.load(model, None)
     with Tracker.start("memory tune", config.model_dump(mode="json"), bank) as tracker:
         manifest = tune_bank(bank, loaded, datasets, split, config, tracker).manifest
-        tracker.tags({"memory": bank, "model": loaded.location, "bank_version": manifest.version})
+        tracker.tags({"memory": bank, "model": loaded.source, "bank_version": manifest.version})
     record = manifest.tuning or {}
     if as_json:
         print_json(

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 import pyarrow as pa
 import ray.data
@@ -16,8 +16,7 @@ from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.images import load_image
-from memcap_ray.encoders.base import Encoder, Features
-from memcap_ray.encoders.known import load_known_encoder
+from memcap_ray.encoders.base import Features
 from memcap_ray.encoders.store import Address, read_features
 from memcap_ray.memory.bank import merging
 from memcap_ray.memory.bank.manifest import SegmentRecord
@@ -53,11 +52,6 @@ class BatchReader:
     def __init__(self, model: Model) -> None:
         self.model = model
 
-    @cached_property
-    def _encoder(self) -> Encoder:
-        manifest = self.model.manifest
-        return load_known_encoder(manifest.encoder, manifest.encoder_fingerprint, self.model.device.type)
-
     def __call__(self, batch: Batch) -> tuple[list[BankImage], list[Features]]:
         images = list(bank_images(batch.images.images())) if isinstance(batch.images, Slice) else batch.images
         found: dict[Stored, Features] = {}
@@ -81,7 +75,7 @@ class BatchReader:
                 f"{image.dataset or '(none)'} or the file {image.location or '(none)'}. Name a dataset that has it "
                 "with --data, or remove it from the bank"
             )
-        return self._encoder.encode([load_image(data, image.id)])[0]
+        return self.model.encode([load_image(data, image.id)])[0]
 
 
 def cluster_for(images: int) -> AbstractContextManager[None]:
@@ -92,7 +86,7 @@ def cluster_for(images: int) -> AbstractContextManager[None]:
 def encode_batches(model: Model, transform: KeyTransform, batches: Sequence[Batch], folder: Location) -> list[Segment]:
     """Leave each batch's entries in `folder`. They come back in the batches' order, however the work was shared."""
     jobs, images = list(enumerate(batches)), sum(len(batch.stored) for batch in batches)
-    worker = partial(_start_writer, model.location, model.fingerprint, transform, folder)
+    worker = partial(_start_writer, model.source, model.fingerprint, transform, folder)
     here = images < SPREAD_FROM_IMAGES
     progress, parts = Progress("Remembered", images), {}
     for number, part in map(_EntryWriter(model, transform, folder), jobs) if here else run_on_pool(worker, jobs):
@@ -102,7 +96,7 @@ def encode_batches(model: Model, transform: KeyTransform, batches: Sequence[Batc
 
 
 def _start_writer(
-    where: Location, fingerprint: str, transform: KeyTransform, folder: Location, device: str
+    where: str, fingerprint: str, transform: KeyTransform, folder: Location, device: str
 ) -> "_EntryWriter":
     model = Model.load(where, device)
     if model.fingerprint != fingerprint:

@@ -205,7 +205,7 @@ def _fit(model: Model, recipe: KeyRecipe, sample: Sequence[Batch]) -> KeyTransfo
 
 def basis_of(model: Model, transform: KeyTransform) -> Basis:
     return Basis(
-        model=str(model.location),
+        model=model.source,
         model_fingerprint=model.fingerprint,
         encoder_fingerprint=model.manifest.encoder_fingerprint,
         key=transform.recipe,

@@ -1,11 +1,13 @@
 """The encoder seam: images in, region vectors out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 from PIL import Image
+
+from memcap_ray.encoders.sketches import sketch
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Features:
     boxes_M4: np.ndarray | None = None
     """float32 (left, top, right, bottom), as fractions of the image's width and height."""
     phrases: list[str] | None = None
+    sketch: bytes | None = None
+    """The pixels in miniature, by which a copy is told from a lookalike. None where there are no pixels."""
 
     @classmethod
     def of(
@@ -43,6 +47,11 @@ class Encoder(Protocol):
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
         """Takes RGB images from `load_image`. An image's features do not depend on the others in its batch."""
         ...
+
+
+def encode_images(encoder: Encoder, images: Sequence[Image.Image]) -> list[Features]:
+    found = encoder.encode(images) if images else []
+    return [replace(one, sketch=sketch(image)) for one, image in zip(found, images, strict=True)]
 
 
 def grid_boxes(side: int) -> np.ndarray:

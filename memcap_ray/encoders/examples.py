@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from memcap_ray.core.errors import InputError
 from memcap_ray.data.dataset import Example
 from memcap_ray.data.images import load_image
-from memcap_ray.encoders.base import Encoder, Features
+from memcap_ray.encoders.base import Encoder, Features, encode_images
 from memcap_ray.encoders.imported import ImportedEncoder
 
 
@@ -23,5 +23,5 @@ def encode_examples(encoder: Encoder, examples: Sequence[Example]) -> list[Featu
         except InputError as error:
             results[index] = error
     if images:
-        results.update(zip(images, encoder.encode(list(images.values())), strict=True))
+        results.update(zip(images, encode_images(encoder, list(images.values())), strict=True))
     return [results[index] for index in range(len(examples))]

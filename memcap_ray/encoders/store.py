@@ -27,6 +27,7 @@ SCHEMA = pa.schema(
         ("image", pa.binary()),
         ("boxes", pa.binary()),
         ("phrases", pa.list_(pa.string())),
+        ("sketch", pa.binary()),  # older files lack it
     ]
 )
 
@@ -116,6 +117,7 @@ def _row(key: str, features: Features) -> dict[str, Any]:
         "image": features.image_G.astype("<f2").tobytes(),
         "boxes": None if features.boxes_M4 is None else features.boxes_M4.astype("<f4").tobytes(),
         "phrases": features.phrases,
+        "sketch": features.sketch,
     }
 
 
@@ -125,4 +127,5 @@ def _features(row: dict[str, Any]) -> Features:
         np.frombuffer(row["image"], "<f2"),
         None if row["boxes"] is None else np.frombuffer(row["boxes"], "<f4").reshape(-1, 4),
         row["phrases"],
+        row.get("sketch"),
     )

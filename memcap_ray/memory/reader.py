@@ -24,7 +24,7 @@ class Memory:
     @classmethod
     def of(cls, model: Model, bank: Bank, search: NeighbourSearch | None = None) -> "Memory":
         """By default the shards are searched in this process."""
-        bank.check_model(model.fingerprint, model.location)
+        bank.check_model(model.fingerprint, model.source)
         transform = KeyTransform.from_bytes(bank.transform_bytes())
         return cls(bank, search or LocalSearch(bank), transform, bank.manifest.mixing)
 
@@ -39,7 +39,7 @@ class LocalMemory:
 
     def __init__(self, model: Model, where: Where) -> None:
         bank = Bank(where)
-        bank.check_model(model.fingerprint, model.location)  # before the shards are loaded for nothing
+        bank.check_model(model.fingerprint, model.source)  # before the shards are loaded for nothing
         self.model, self.search = model, LocalSearch(bank)
         self.memory = Memory.of(model, bank, self.search)
 

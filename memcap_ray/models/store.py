@@ -2,18 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 import safetensors.torch
 import torch
+from PIL import Image
 from pydantic import BaseModel
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.storage import Location, Where, digest
-from memcap_ray.encoders.base import Features
+from memcap_ray.encoders.base import Encoder, Features, encode_images
 from memcap_ray.encoders.config import EncoderConfig
+from memcap_ray.encoders.known import load_known_encoder
 from memcap_ray.models.batch import Regions
 from memcap_ray.models.config import ModelConfig
 from memcap_ray.models.decoder import TrainableDecoder
@@ -51,7 +54,8 @@ class ModelManifest(Manifest):
 
 @dataclass
 class Model:
-    location: Location
+    source: str
+    """What `load` takes to give this model again."""
     manifest: ModelManifest
     vocabulary: Vocabulary
     decoder: TrainableDecoder
@@ -72,7 +76,26 @@ class Model:
         decoder = manifest.architecture.build(vocabulary)
         decoder.load_state_dict(safetensors.torch.load(weights))
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        return cls(location, manifest, vocabulary, decoder.to(device).eval())
+        return cls(str(location), manifest, vocabulary, decoder.to(device).eval())
+
+    @property
+    def location(self) -> Location:
+        return Location(self.source)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        """Loaded when first asked for: stored features need none."""
+        config = self.manifest.encoder
+        if not config.reads_pixels_alone:
+            raise InputError(
+                f"the model at {self.source} was trained on imported {config.kind} features, so it cannot read "
+                "pixels: caption a dataset's images by id, with `memcap caption ID --data DATASET`"
+            )
+        return load_known_encoder(config, self.manifest.encoder_fingerprint, str(self.device))
+
+    def encode(self, images: Sequence[Image.Image]) -> list[Features]:
+        """Takes images from `load_image`."""
+        return encode_images(self.encoder, images)
 
     @property
     def fingerprint(self) -> str:

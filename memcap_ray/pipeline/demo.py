@@ -67,5 +67,5 @@ def demo(out: str) -> Demo:
 
 
 def _sample(model: Model, bank: Bank, example: Example) -> Sample:
-    alone, remembering = Captioner.load(model.location), Captioner.load(model.location, bank.location)
+    alone, remembering = Captioner.load(model.source), Captioner.load(model.source, bank.location)
     return Sample(example.image, alone.caption(example.image), remembering.explain(example.image))

@@ -32,7 +32,7 @@ def memory_stage(
     if not (where / MANIFEST).exists():
         bank = build_bank(
             where,
-            model.location,
+            model.source,
             dataset,
             "train",
             config.shards,
@@ -56,10 +56,10 @@ def memory_stage(
 def _updated(bank: Bank, config: MemoryConfig, model: Model, dataset: Dataset, overwrite: bool) -> Bank:
     other_key = bank.manifest.key not in (config.key, *config.tune.keys)
     if overwrite and (other_key or bank.manifest.model_fingerprint != model.fingerprint):
-        bank = rebuild_bank(bank.location, model.location, config.key, datasets=[dataset])
+        bank = rebuild_bank(bank.location, model.source, config.key, datasets=[dataset])
     elif other_key:
         raise InputError(f"the bank at {bank.location} has another memory.key: rebuild it with overwrite=true")
-    add_dataset(bank.location, model.location, dataset, "train", limit=config.images)
+    add_dataset(bank.location, model.source, dataset, "train", limit=config.images)
     training = {example.id for example in dataset.examples("train")}
     if stale := [one.id for one in bank.images() if one.source == dataset.name and one.id not in training]:
         log.warning(
@@ -75,12 +75,12 @@ def tune_bank(
 ) -> Bank:
     """Store the mixing that decodes best on these datasets' split. If another key wins, rebuild the bank first."""
     bank = Bank(where)
-    bank.check_model(model.fingerprint, model.location)
+    bank.check_model(model.fingerprint, model.source)
     splits = [open_split(model, dataset, split, config.images) for dataset in datasets]
     keys = _compare_keys(bank, model, splits, config) if set(config.keys) - {bank.manifest.key} else {}
     if keys and (winner := max(keys, key=lambda recipe: keys[recipe])) != bank.manifest.key:
         log.info("Rebuilding the bank with the winning key")
-        bank = rebuild_bank(where, model.location, winner, datasets=datasets)
+        bank = rebuild_bank(where, model.source, winner, datasets=datasets)
 
     memory = Memory.of(model, bank)
     for one in splits:
@@ -127,16 +127,16 @@ def grow_bank(
     def measure(when: str) -> dict[str, Any]:
         memory = Memory.of(model, Bank(where))
         scores = evaluate(model, scored, memory, meteor=False).scores
-        checksum = Model.load(model.location).fingerprint  # loading checks it against the files
+        checksum = Model.load(model.source).fingerprint  # loading checks it against the files
         tracker.metrics({f"{when}/{key}": value for key, value in flat_scores(scores).items()})
         tracker.tags({f"weights_checksum_{when}": checksum, f"bank_version_{when}": memory.bank.version})
         return {**scores, "weights_checksum": checksum}
 
     before = measure("before")
-    added = add_dataset(where, model.location, dataset, split)
+    added = add_dataset(where, model.source, dataset, split)
     if tune:
         tune_bank(where, model, [scored.dataset], "val", TuneConfig(), tracker)
     after = measure("after")
     unchanged = before["weights_checksum"] == after["weights_checksum"]
-    tracker.tags({"memory": where, "model": model.location, "weights_unchanged": unchanged})
+    tracker.tags({"memory": where, "model": model.source, "weights_unchanged": unchanged})
     return {"added": asdict(added), "before": before, "after": after, "weights_unchanged": unchanged}

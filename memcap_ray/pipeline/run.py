@@ -17,9 +17,10 @@ from memcap_ray.evaluation.split import Split, scored_examples
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
+from memcap_ray.pipeline.data import data_stage
 from memcap_ray.pipeline.memory import memory_stage
 from memcap_ray.pipeline.splits import open_split
-from memcap_ray.pipeline.training import check, data_stage, train_stage
+from memcap_ray.pipeline.training import check, train_stage
 from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
 
@@ -85,7 +86,7 @@ class Run:
         evaluation = evaluate(model, split, memory, meteor=self.config.evaluate.meteor)
         evaluation.save_predictions(self.out)
         return evaluation.scores | {
-            "model": str(model.location),
+            "model": model.source,
             "memory": memory and str(memory.bank.location),
             "mixing": memory and memory.mixing.model_dump(),
             "training": {

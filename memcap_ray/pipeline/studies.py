@@ -151,7 +151,7 @@ def _scale_rows(run: Run, model: Model, bank: Bank) -> list[dict[str, Any]]:
             if size == sizes[0]:
                 build_bank(
                     scratch,
-                    model.location,
+                    model.source,
                     run.dataset,
                     "train",
                     settings.shards,
@@ -161,7 +161,7 @@ def _scale_rows(run: Run, model: Model, bank: Bank) -> list[dict[str, Any]]:
                     settings.exact,
                 )
             elif size < whole:
-                add_dataset(scratch, model.location, run.dataset, "train", limit=size)
+                add_dataset(scratch, model.source, run.dataset, "train", limit=size)
             memory = Memory.of(model, bank if size == whole else Bank(scratch))
             scores = evaluate(model, split, memory, meteor=False).scores
             numbers = {

@@ -1,6 +1,5 @@
-"""The stages up to a trained model: data, features and training. Each is skipped when it is already done."""
+"""The stages from a dataset to a model: features and training. Each is skipped when it is already done."""
 
-import tempfile
 from typing import Any
 
 from memcap_ray.cluster.extraction import extract
@@ -10,10 +9,8 @@ from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
-from memcap_ray.data.importer import import_dataset
-from memcap_ray.data.scenes import generate_scenes
 from memcap_ray.models.store import Model, ModelManifest
-from memcap_ray.recipe import DataConfig, RunConfig
+from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
 from memcap_ray.training.job import Job, Settings, job_examples, prepare_job
 from memcap_ray.training.loop import MODEL, XE_MODEL
@@ -31,34 +28,6 @@ def check(config: RunConfig) -> None:
         raise InputError(f"there is nothing to train: this config needs {needed}")
     if config.train.init:
         ModelManifest.read(Location(config.train.init))
-
-
-def data_stage(config: RunConfig, out: Location) -> Dataset:
-    if config.data.dataset:
-        return Dataset(config.data.dataset)
-    folder = out / "dataset"
-    old = Dataset(folder) if (folder / MANIFEST).exists() else None
-    name = config.data.name or (old and old.name) or None  # the bank knows the images by this name
-    if old and (out / MODEL / MANIFEST).exists() and not config.overwrite:
-        # The model was made from the old one, so other data must be refused before it replaces that.
-        with tempfile.TemporaryDirectory() as scratch:
-            if _make_dataset(config.data, Location(scratch), name).manifest.fingerprint != old.manifest.fingerprint:
-                raise InputError(
-                    f"{out} holds a model and a dataset made from other data: give another folder as out=, replace "
-                    "them with overwrite=true, or add the new data to its bank with `memcap memory add`"
-                )
-        if not config.data.source or Location(next(old.examples()).image).exists():
-            return old  # otherwise the images have moved, and importing again follows them
-    dataset = _make_dataset(config.data, folder, name)
-    log.info("Dataset %s: %s", dataset.name, ", ".join(f"{n} {split}" for split, n in dataset.manifest.splits.items()))
-    return dataset
-
-
-def _make_dataset(data: DataConfig, folder: Location, name: str | None) -> Dataset:
-    if data.source:
-        return import_dataset(data.source, folder, data.images, data.format, name, max_bad_images=data.max_bad_images)
-    assert data.scenes is not None
-    return generate_scenes(data.scenes, folder, name or "scenes")
 
 
 def pending_job(config: RunConfig, dataset: Dataset, out: Location) -> Job | None:
@@ -95,7 +64,7 @@ def train_stage(config: RunConfig, dataset: Dataset, out: Location, tracker: Tra
         train_on_cluster(job, tracker)
         finish(job)
     model = Model.load(out / MODEL, None)
-    tracker.tags({"dataset": dataset.location, "model": model.location, "model_fingerprint": model.fingerprint})
+    tracker.tags({"dataset": dataset.location, "model": model.source, "model_fingerprint": model.fingerprint})
     return model
 
 

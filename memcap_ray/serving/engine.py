@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
-from memcap_ray.captioner import Captioner
 from memcap_ray.cluster.shards import RemoteSearch, ShardActors, VersionGone
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError, MemcapError
@@ -44,8 +43,8 @@ def check_servable(model: str, memory: str | None) -> None:
     """Everything that can be known to be wrong without a cluster."""
     loaded = Model.load(model)
     if memory is not None:
-        Bank(memory).check_model(loaded.fingerprint, loaded.location)
-    Captioner(loaded)._encoder  # noqa: B018
+        Bank(memory).check_model(loaded.fingerprint, loaded.source)
+    loaded.encoder  # noqa: B018
 
 
 class Engine:
@@ -53,7 +52,7 @@ class Engine:
 
     def __init__(self, config: ServeConfig) -> None:
         self.model = Model.load(config.model, device=None)
-        self._encoder = Captioner(self.model)._encoder
+        self.model.encoder  # noqa: B018
         self._actors = ShardActors(config.memory, config.shard_timeout) if config.memory else None
         self._memory: Memory | None = None
         self._refreshing = threading.Lock()
@@ -89,7 +88,7 @@ class Engine:
         refused: dict[int, Outcome] = {}
         features: dict[int, Features] = {}
         for images in _decoded(jobs, refused):
-            features |= zip(images, self._encoder.encode(list(images.values())), strict=True)
+            features |= zip(images, self.model.encode(list(images.values())), strict=True)
         answers = self._with_memory(lambda memory: self._answers(jobs, features, memory)) if features else {}
         return [refused.get(row) or answers[row] for row in range(len(jobs))]
 

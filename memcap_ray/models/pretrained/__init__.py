@@ -1,0 +1,1 @@
+"""A Hugging Face image-text-to-text model behind the decoder seam."""
