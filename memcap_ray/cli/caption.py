@@ -2,28 +2,48 @@
 
 import sys
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from memcap_ray.cli.options import AsJson, Beam, MemoryFolder, ModelFolder, TrigramPenalty, given, print_json
+from memcap_ray.cli.options import (
+    AsJson,
+    Beam,
+    MemoryFolder,
+    ModelOrDefault,
+    Prompt,
+    TrigramPenalty,
+    chosen_model,
+    given,
+    print_json,
+)
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 
 if TYPE_CHECKING:
-    from memcap_ray.captioner import Captioner
-    from memcap_ray.memory.evidence import Caption
+    from memcap_ray.decoding.config import DecodeConfig
+    from memcap_ray.memory.evidence import Caption, Consensus
+    from memcap_ray.models.store import Model
 
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
+_SHOWN_VOTERS = 5
 
 
 def caption(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Images or folders of them; with --data, ids.")],
-    model: ModelFolder,
+    model: ModelOrDefault = None,
     memory: MemoryFolder = None,
+    prompt: Prompt = None,
     evidence: Annotated[bool, typer.Option("--evidence", help="Show why each word was chosen.")] = False,
     as_json: AsJson = False,
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Write a .parquet, .jsonl or .csv file. A rerun does only what is missing."),
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an --out that is not memcap's, or has other settings.")
+    ] = False,
     data: Annotated[str | None, typer.Option(metavar="DATASET", help="Caption by id, from stored features.")] = None,
     beam: Beam = None,
     sample: Annotated[bool, typer.Option("--sample", help="Draw words at random, in place of beam search.")] = False,
@@ -34,60 +54,90 @@ def caption(
     """Caption images. One that cannot be read is reported, the others are captioned, and the exit status is 2."""
     if not sample and (temperature is not None or seed is not None):
         raise InputError("--temperature and --seed are for sampling: add --sample")
-    from memcap_ray.captioner import Captioner
-
-    captioner = Captioner.load(model, memory)
+    if overwrite and out is None:
+        raise InputError("--overwrite is for the file that --out names: add --out")
+    if data and out is not None:
+        raise InputError("--out is for image files: with --data, add --json and redirect the output")
+    source = chosen_model(model, memory, prompt)
     decode = given(
         beam=beam, sample=sample or None, temperature=temperature, seed=seed, trigram_penalty=trigram_penalty
     )
-    results: Iterator[tuple[str, Caption | InputError]]
-    if data:
-        results = zip(paths, captioner.explain_ids(data, paths, **decode), strict=True)
+    if out is not None:
+        failed = _write(paths, out, source, memory, decode, evidence, overwrite, as_json)
+    elif data:
+        from memcap_ray.captioner import Captioner
+
+        found = Captioner.load(source, memory).explain_ids(data, paths, **decode)
+        failed = _print(zip(paths, found, strict=True), evidence, as_json)
     else:
-        results = _caption_files(captioner, _files(paths), evidence, decode)
-    failed = False
-    for name, result in results:
-        if isinstance(result, InputError):
-            failed = True
-            print(f"memcap: {result}", file=sys.stderr)
-            if as_json:
-                print_json({"image": name, "error": str(result)})
-        elif as_json:
-            print_json({"image": name, **result.to_dict(evidence)})
-        else:
-            print(f"{name}\t{' '.join(result.caption.split())}" + (f"\n{evidence_text(result)}\n" if evidence else ""))
+        failed = _print(_caption_here(paths, source, memory, decode, evidence), evidence, as_json)
     if failed:
         raise typer.Exit(2)
 
 
-def _files(paths: Sequence[str]) -> list[str]:
-    from memcap_ray.core.storage import Location
+def _load(source: str, decode: dict[str, Any]) -> "tuple[Model, DecodeConfig]":
+    from memcap_ray.core.config import validate
+    from memcap_ray.decoding.config import DecodeConfig
+    from memcap_ray.models.store import Model
 
-    files = []
-    for path in paths:
-        if not Location(path).is_folder():
-            files.append(path)
-        elif names := [one.name for one in Location(path).children() if one.name.lower().endswith(_SUFFIXES)]:
-            files += [f"{path.rstrip('/')}/{name}" for name in names]
+    model = Model.load(source, device=None)
+    return model, validate(DecodeConfig, model.manifest.decode | decode)
+
+
+def _write(
+    paths: Sequence[str],
+    out: str,
+    source: str,
+    memory: str | None,
+    decode: dict[str, Any],
+    evidence: bool,
+    overwrite: bool,
+    as_json: bool,
+) -> bool:
+    from memcap_ray.bulk.formats import writer_for
+
+    writer_for(out, evidence)  # before a model is downloaded for nothing
+    from memcap_ray.cluster.captioning import caption_in_bulk
+    from memcap_ray.memory.bank.store import Bank
+
+    model, config = _load(source, decode)
+    done = caption_in_bulk(paths, out, model, Bank(memory) if memory else None, config, evidence, overwrite)
+    if as_json:
+        print_json(asdict(done))
+    else:
+        print(f"{done.out}: {done.captioned} captioned, {done.kept} kept from earlier runs, {done.errors} failed")
+    return bool(done.errors)
+
+
+def _caption_here(
+    paths: Sequence[str], source: str, memory: str | None, decode: dict[str, Any], evidence: bool
+) -> "Iterator[tuple[str, Caption | str]]":
+    from memcap_ray.bulk.files import ENCODED_TOGETHER, caption_files
+    from memcap_ray.bulk.folders import image_files
+    from memcap_ray.memory.reader import LocalMemory
+
+    files = [file for path in paths for file in sorted(image_files(path), key=lambda file: file.name)]
+    model, config = _load(source, decode)
+    newest = LocalMemory(model, memory) if memory else None
+    for batch in batched(files, ENCODED_TOGETHER):
+        found = caption_files(model, newest() if newest else None, batch, config, evidence)
+        yield from zip((file.name for file in batch), found, strict=True)
+
+
+def _print(results: "Iterable[tuple[str, Caption | str]]", evidence: bool, as_json: bool) -> bool:
+    """Says whether any image failed."""
+    failed = False
+    for name, result in results:
+        if isinstance(result, str):
+            failed = True
+            print(f"memcap: {result}", file=sys.stderr)
+            if as_json:
+                print_json({"image": name, "error": result})
+        elif as_json:
+            print_json({"image": name, **result.to_dict(evidence)})
         else:
-            raise InputError(f"the folder {path} has no images ({', '.join(_SUFFIXES)})")
-    return files
-
-
-def _caption_files(
-    captioner: "Captioner", files: Sequence[str], evidence: bool, decode: dict[str, Any]
-) -> "Iterator[tuple[str, Caption | InputError]]":
-    from memcap_ray.data.images import load_image
-
-    for batch in batched(files, 16):
-        images, errors = [], {}
-        for file in batch:
-            try:
-                images.append(load_image(file))
-            except InputError as error:
-                errors[file] = error
-        captions = iter(captioner._describe(images, evidence, decode))
-        yield from ((file, errors.get(file) or next(captions)) for file in batch)
+            print(f"{name}\t{' '.join(result.caption.split())}" + (f"\n{evidence_text(result)}\n" if evidence else ""))
+    return failed
 
 
 def evidence_text(caption: "Caption") -> str:
@@ -97,9 +147,8 @@ def evidence_text(caption: "Caption") -> str:
     sources = ["nearest caption with this word", ""]
     for word in caption.words or ():
         for token in word.tokens:
-            rows.append(
-                [word.word, *(f"{value:.2f}" for value in (token.p, token.p_model, token.p_memory, token.weight))]
-            )
+            name = word.word if len(word.tokens) == 1 else f"{word.word} [{token.token.strip()}]"
+            rows.append([name, *(f"{value:.2f}" for value in (token.p, token.p_model, token.p_memory, token.weight))])
             nearest = next((one for one in token.neighbours if one.token == token.token), None)
             sources.append(f"{nearest.image_id}: {textwrap.shorten(nearest.caption, 70)}" if nearest else "")
     lines = text_table(rows).splitlines()
@@ -109,4 +158,17 @@ def evidence_text(caption: "Caption") -> str:
         lines.insert(
             0, f"Pinned by correction {pin.id} (similarity {pin.similarity:.3f}, threshold {pin.threshold:.3f})"
         )
+    if vote := getattr(caption, "consensus", None):
+        lines[:0] = _consensus_lines(vote, caption.caption)
     return "\n".join(lines)
+
+
+def _consensus_lines(vote: "Consensus", caption: str) -> list[str]:
+    kind = "one of their own captions" if vote.quoted else "this among the decoder's captions"
+    lines = [f"The nearest images chose {kind} (agreement {vote.agreement:.2f})"]
+    if vote.first_choice != caption:
+        lines.append(f"The decoder's first choice: {' '.join(vote.first_choice.split())}")
+    for one in sorted(vote.voters, key=lambda one: -one.weight)[:_SHOWN_VOTERS]:
+        says = f"{one.image_id}: {textwrap.shorten(one.caption, 70)}"
+        lines.append(f"  weight {one.weight:.2f}, similarity {one.similarity:.3f}, {says}")
+    return lines

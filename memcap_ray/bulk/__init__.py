@@ -1,0 +1,1 @@
+"""Captioning folders of files: finding the images, keeping what is done, and writing the results."""

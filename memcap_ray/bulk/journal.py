@@ -1,0 +1,209 @@
+"""What a bulk job has done so far, kept beside its output so that the same command carries on after a kill.
+
+    OUT.progress/manifest.json         what the captions were made with, and the checksum of OUT as we wrote it
+    OUT.progress/SETTINGS-*.parquet    location, stamp, result (JSON); errors are left out, so they are tried again
+
+The list of images is in a scratch SQLite file, which sorts and joins millions of rows in a few megabytes.
+"""
+
+import hashlib
+import json
+import shutil
+import sqlite3
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+import filelock
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import BaseModel
+
+from memcap_ray.bulk.folders import SUFFIXES, ImageFile, image_files
+from memcap_ray.bulk.formats import Row, group_rows, writer_for
+from memcap_ray.core.batches import batched
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.manifest import Manifest
+from memcap_ray.core.progress import log
+from memcap_ray.core.storage import Location, digest
+
+_PART = pa.schema(dict.fromkeys(("location", "stamp", "result"), pa.string()))
+_TABLE = """
+    CREATE TABLE images (location TEXT PRIMARY KEY, argument, name, stamp, problem, result, failed DEFAULT 0);
+    CREATE INDEX in_order ON images (argument, name);
+"""
+
+
+class Settings(BaseModel):
+    """All that a result depends on, but for its image."""
+
+    model: str
+    """The fingerprint."""
+    bank_version: int | None
+    bank: str | None
+    """A digest of that version's manifest, since numbers alone would not tell two banks apart."""
+    decode: dict[str, Any]
+    evidence: bool
+
+    def differences(self, earlier: "Settings") -> list[str]:
+        def facts(one: Settings) -> dict[str, Any]:
+            bank = one.bank and f"version {one.bank_version} ({one.bank[:8]})"
+            return {"model": one.model[:12], "bank": bank, "evidence": one.evidence, **one.decode}
+
+        old, new = facts(earlier), facts(self)
+        return [f"{key} was {old.get(key)}, is {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]
+
+
+class JournalManifest(Manifest):
+    KIND = "caption journal"
+
+    settings: Settings
+    paths: list[str]
+    replaceable: list[str] = []  # noqa: RUF012
+    """SHA-256 of each file that may be replaced at OUT: ours, or the one that `--overwrite` gave up."""
+
+
+@contextmanager
+def open_journal(paths: Sequence[str], out: Location, settings: Settings, overwrite: bool) -> Iterator["Journal"]:
+    """Whatever is refused is refused before anything is changed."""
+    with ExitStack() as stack:
+        journal = Journal(stack.enter_context(closing(sqlite3.connect(""))), paths, out, settings)
+        journal.check(overwrite)
+        journal.list_images()
+        if out.is_local:
+            try:
+                stack.enter_context(filelock.FileLock(journal.folder.path / ".lock", timeout=0))
+            except filelock.Timeout:
+                raise InputError(f"another job is writing {out}: wait for it, or choose another --out") from None
+        journal.resume()
+        yield journal
+
+
+class Journal:
+    def __init__(self, index: sqlite3.Connection, paths: Sequence[str], out: Location, settings: Settings) -> None:
+        self.index, self.paths, self.out, self.settings = index, paths, out, settings
+        self.write = writer_for(out.name, settings.evidence)
+        self.folder = Location(f"{out}.progress")
+        self.manifest = JournalManifest(settings=settings, paths=[Location(path).uri for path in paths])
+        # In each part's name, so that no kill or rival job can pass off a result as made with other settings.
+        self.prefix = digest(json.dumps(settings.model_dump(), sort_keys=True))[:16]
+
+    def check(self, overwrite: bool) -> None:
+        if self.out.is_folder():
+            raise InputError(f"--out names a file, and {self.out} is a folder")
+        earlier = JournalManifest.read(self.folder) if self.folder.children() else None
+        self.manifest.replaceable = [found] if (found := _checksum(self.out)) else []
+        if overwrite:
+            return
+        if found and not (earlier and found in earlier.replaceable):
+            reason = "has been edited since memcap wrote it" if earlier else "already exists"
+            raise InputError(f"{self.out} {reason}: choose another --out, or replace it with --overwrite")
+        if earlier and self._parts():
+            given = set(self.manifest.paths)
+            left_out = [path for path in earlier.paths if given.isdisjoint(_and_above(path))]
+            changes = self.settings.differences(earlier.settings) + [f"{path} is not given" for path in left_out[:1]]
+            if changes:
+                raise InputError(
+                    f"{self.out} was begun with other settings ({'; '.join(changes)}): choose another --out, or "
+                    "replace it with --overwrite"
+                )
+
+    def list_images(self) -> None:
+        self.index.executescript(_TABLE)
+        for argument, path in enumerate(self.paths):
+            if not path.lower().endswith(SUFFIXES) and not Location(path).exists():
+                raise InputError(f"{Location(path)} does not exist")
+            self.index.executemany(
+                "INSERT OR IGNORE INTO images (location, argument, name, stamp, problem) VALUES (?, ?, ?, ?, ?)",
+                ((one.location, argument, one.name, one.stamp, one.problem) for one in image_files(path)),
+            )
+
+    def resume(self) -> None:
+        self.manifest.write(self.folder)
+        for part in self._parts():
+            if not part.name.startswith(self.prefix):
+                part.delete()
+                continue
+            try:
+                with part.open() as file:
+                    for batch in pq.ParquetFile(file).iter_batches(group_rows(self.settings.evidence)):
+                        update = "UPDATE images SET result = :result WHERE location = :location AND stamp = :stamp"
+                        self.index.executemany(update, batch.to_pylist())
+            except (pa.ArrowInvalid, OSError):
+                log.warning("%s is damaged, so its images are captioned again", part)
+
+    def count(self) -> tuple[int, int, int]:
+        """The images in all, those that have an outcome, and those whose outcome is an error."""
+        return self.index.execute("SELECT count(*), count(result), sum(failed) FROM images").fetchone()
+
+    def pending(self, most: int) -> Iterator[list[ImageFile]]:
+        query = (
+            "SELECT name, location, stamp, problem FROM images WHERE result IS NULL AND location > ? "
+            "ORDER BY location LIMIT ?"
+        )
+        last = ""
+        while files := [ImageFile(*row) for row in self.index.execute(query, (last, most))]:
+            last = files[-1].location
+            yield files
+
+    def record(self, outcomes: Sequence[tuple[ImageFile, Row]]) -> None:
+        """Each outcome has `caption` or `error`. The captions are on disk when this returns."""
+        rows = [(json.dumps(one, ensure_ascii=False), "error" in one, file) for file, one in outcomes]
+        if good := [(file.location, file.stamp, result) for result, failed, file in rows if not failed]:
+            self._write_part(good)
+        update = "UPDATE images SET result = ?, failed = ? WHERE location = ?"
+        self.index.executemany(update, [(result, failed, file.location) for result, failed, file in rows])
+
+    def finish(self) -> None:
+        """Publish the output, and fold the parts into one, which forgets the images that have gone."""
+        origin = self.settings.model_dump(include={"model", "bank_version"})
+        done = self.index.execute("SELECT name, result FROM images ORDER BY argument, name")
+        rows = ({"image": name, **json.loads(result), **origin} for name, result in done)
+        with tempfile.TemporaryFile() as draft:
+            self.write(rows, draft, self.settings.evidence)
+            if (found := _checksum(self.out)) and found not in self.manifest.replaceable:
+                raise InputError(
+                    f"{self.out} was changed while the job ran. The captions are kept: move that file away, or add "
+                    "--overwrite, and run the command again"
+                )
+            # The checksum goes first, so that a kill between the two writes leaves a file that we still know.
+            draft.seek(0)
+            self.manifest.replaceable.append(hashlib.file_digest(draft, "sha256").hexdigest())
+            self.manifest.write(self.folder)
+            draft.seek(0)
+            with self.out.publish() as file:
+                shutil.copyfileobj(draft, file)
+        del self.manifest.replaceable[:-1]
+        self.manifest.write(self.folder)
+        parts = self._parts()
+        if self.index.execute("SELECT 1 FROM images WHERE NOT failed").fetchone():
+            self._write_part(self.index.execute("SELECT location, stamp, result FROM images WHERE NOT failed"))
+        for part in parts:
+            part.delete()
+
+    def _parts(self) -> list[Location]:
+        return [file for file in self.folder.children() if file.name.endswith(".parquet")]
+
+    def _write_part(self, rows: Iterable[tuple[str, str, str]]) -> None:
+        part = self.folder / f"{self.prefix}-{uuid.uuid4().hex}.parquet"
+        with part.publish() as file, pq.ParquetWriter(file, _PART, compression="zstd") as writer:
+            for group in batched(rows, group_rows(self.settings.evidence)):
+                writer.write_table(pa.table(list(zip(*group, strict=True)), schema=_PART))
+
+
+def _checksum(file: Location) -> str | None:
+    if not file.exists():
+        return None
+    state = hashlib.sha256()
+    with file.open() as opened:
+        while chunk := opened.read(1 << 20):
+            state.update(chunk)
+    return state.hexdigest()
+
+
+def _and_above(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
