@@ -1,6 +1,7 @@
 """The Ray Serve application: a replica holds the model, batches its requests, and fans out to the shard actors."""
 
 import asyncio
+import os
 from typing import Any
 
 import ray
@@ -11,8 +12,9 @@ from ray import serve
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log, show_progress
-from memcap_ray.serving.config import ServeConfig
-from memcap_ray.serving.engine import Engine, Job, Outcome, Unavailable, check_servable
+from memcap_ray.serving.config import TOKEN_VARIABLE, ServeConfig
+from memcap_ray.serving.engine import Engine, Job, Outcome, check_servable
+from memcap_ray.serving.errors import Unavailable
 from memcap_ray.serving.routes import create_api
 
 LOAD_SECONDS = 600
@@ -20,7 +22,8 @@ LOAD_SECONDS = 600
 
 
 class Replica:
-    async def __init__(self, config: ServeConfig) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ServeConfig, token: str | None) -> None:  # type: ignore[misc]
+        self.token = token
         show_progress()
         torch.set_num_threads(config.threads or _half_the_cores())
         self.engine = await asyncio.to_thread(Engine, config)
@@ -29,7 +32,7 @@ class Replica:
             log.warning("The memory is not ready: %s", problem)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_api(self.engine, self._batch)
+        return create_api(self.engine, self._batch, self.token)
 
     async def problem(self, timeout: float) -> str | None:
         """Why captions cannot be had, if they cannot."""
@@ -55,7 +58,7 @@ def application(config: ServeConfig, gpus: int = 0) -> Any:
         max_constructor_retry_count=2,
         graceful_shutdown_wait_loop_s=0.2,
     )
-    return deployment.bind(config)
+    return deployment.bind(config, os.environ.get(TOKEN_VARIABLE, "").strip() or None)
 
 
 def build(args: dict[str, Any]) -> Any:

@@ -5,19 +5,33 @@ from pydantic import Field, field_validator
 from memcap_ray.cluster.shards import TIMEOUT_SECONDS
 from memcap_ray.core.config import Section
 from memcap_ray.core.storage import Location
+from memcap_ray.models.pretrained.names import is_pretrained
+
+TOKEN_VARIABLE = "MEMCAP_API_TOKEN"
+"""The token for edits is no argument, since Serve shows those in its status and its logs."""
 
 
 class ServeConfig(Section):
     model: str
     memory: str | None = None
+    redact: bool = False
+    """Show nothing of the bank's records: no ids, captions or thumbnails."""
+    degraded: bool = False
+    """While a shard is lost, answer from the others and say so, in place of a 503."""
     batch_size: int = Field(16, ge=1, le=128)
     """The most requests that are captioned together."""
+    max_requests: int = Field(64, ge=1)
+    """The most images that one replica holds, waiting or under way. One more gets a 503 at once."""
+    threads: int | None = Field(None, ge=1)
+    """For the model. By default its node's cores."""
     shard_timeout: float = Field(TIMEOUT_SECONDS, gt=0)
     """Seconds for one call to the shards, retries included."""
-    threads: int | None = Field(None, ge=1)
-    """For the model. By default half of its node's cores, which leaves the rest to the shards and the proxy."""
+    shard_replicas: int = Field(1, ge=0, le=16)
+    """Actors for each shard. With 0 there are none, and each captioner searches the whole bank in its own process."""
+    shard_gpus: float = Field(0, ge=0, le=1)
+    """The share of a GPU that each shard actor reserves and searches on."""
 
     @field_validator("model", "memory")
     @classmethod
     def _absolute(cls, where: str | None) -> str | None:
-        return where and str(Location(where))  # replicas run in other folders
+        return where if not where or is_pretrained(where) else str(Location(where))  # replicas run in other folders

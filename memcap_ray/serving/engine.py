@@ -2,15 +2,14 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from PIL import Image
 
-from memcap_ray.cluster.shards import RemoteSearch, ShardActors, VersionGone
 from memcap_ray.core.config import validate
-from memcap_ray.core.errors import InputError, MemcapError
+from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
 from memcap_ray.data.images import MAX_PIXELS, load_image
 from memcap_ray.decoding.config import DecodeConfig
@@ -20,16 +19,12 @@ from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
 from memcap_ray.serving.config import ServeConfig
+from memcap_ray.serving.errors import Unavailable
+from memcap_ray.serving.memory import ServedMemory
+from memcap_ray.serving.redaction import redacted
 from memcap_ray.serving.schemas import CaptionOptions
 
-Result = TypeVar("Result")
 Outcome = dict[str, Any] | Exception
-
-_ATTEMPTS = 5
-
-
-class Unavailable(MemcapError):
-    """The request is sound, but the memory cannot answer it now."""
 
 
 @dataclass(frozen=True)
@@ -48,49 +43,41 @@ def check_servable(model: str, memory: str | None) -> None:
 
 
 class Engine:
-    """One thread at a time may call `caption`, while any number call the rest."""
-
     def __init__(self, config: ServeConfig) -> None:
-        self.model = Model.load(config.model, device=None)
+        self.config, self.model = config, Model.load(config.model, device=None)
         self.model.encoder  # noqa: B018
-        self._actors = ShardActors(config.memory, config.shard_timeout) if config.memory else None
-        self._memory: Memory | None = None
-        self._refreshing = threading.Lock()
+        self.model_lock = threading.Lock()
+        """Batches and edits take turns with the model."""
+        self.memory = ServedMemory(self.model, config) if config.memory else None
 
     def caption(self, jobs: Sequence[Job]) -> list[Outcome]:
         """For each job its answer, or the error to tell its client."""
         try:
-            return self._caption_together(jobs)
-        except Unavailable as error:
-            return [Unavailable(str(error)) for _ in jobs]
+            with self.model_lock:
+                return self._caption_together(jobs)
         except Exception as error:
             if len(jobs) > 1:  # find whose fault it was
                 return [self.caption([job])[0] for job in jobs]
             log.exception("Could not caption an image")
             return [error]
 
-    def bank(self) -> Bank | None:
-        return self._with_memory(lambda memory: memory.bank if memory else None)
-
     def ready(self, timeout: float) -> int | None:
         """The newest version, once every shard has answered for it."""
-
-        def probe(memory: Memory | None) -> int | None:
-            if memory is None:
-                return None
-            assert isinstance(memory.search, RemoteSearch)
-            memory.search.wait_until_loaded(timeout)
-            return memory.bank.version
-
-        return self._with_memory(probe)
+        return self.memory.ready(timeout) if self.memory else None
 
     def _caption_together(self, jobs: Sequence[Job]) -> list[Outcome]:
-        refused: dict[int, Outcome] = {}
+        outcomes: dict[int, Outcome] = {}
         features: dict[int, Features] = {}
-        for images in _decoded(jobs, refused):
+        for images in _decoded(jobs, outcomes):
             features |= zip(images, self.model.encode(list(images.values())), strict=True)
-        answers = self._with_memory(lambda memory: self._answers(jobs, features, memory)) if features else {}
-        return [refused.get(row) or answers[row] for row in range(len(jobs))]
+        remembered = {row: one for row, one in features.items() if self.memory and jobs[row].options.memory}
+        outcomes |= self._answers(jobs, {row: features[row] for row in features if row not in remembered}, None)
+        if self.memory and remembered:
+            try:
+                outcomes |= self.memory.use(lambda memory: self._answers(jobs, remembered, memory))
+            except Unavailable as error:
+                outcomes |= {row: Unavailable(str(error)) for row in remembered}
+        return [outcomes[row] for row in range(len(jobs))]
 
     def _answers(self, jobs: Sequence[Job], features: dict[int, Features], memory: Memory | None) -> dict[int, Outcome]:
         groups: dict[tuple[DecodeConfig, int | None], list[int]] = defaultdict(list)
@@ -105,28 +92,9 @@ class Engine:
             evidence = any(jobs[row].options.evidence for row in rows)
             captions = caption_features(self.model, [features[row] for row in rows], config, memory, evidence)
             for row, caption in zip(rows, captions, strict=True):
-                answers[row] = {"image": jobs[row].name, **caption.to_dict(jobs[row].options.evidence), **origin}
+                said = caption.to_dict(jobs[row].options.evidence)
+                answers[row] = {"image": jobs[row].name, **(redacted(said) if self.config.redact else said), **origin}
         return answers
-
-    def _with_memory(self, work: Callable[[Memory | None], Result]) -> Result:
-        """Do all of `work` with the newest version. Whatever is wrong with the bank is not the client's fault."""
-        for _ in range(_ATTEMPTS):
-            try:
-                return work(self._newest())
-            except VersionGone:
-                continue
-            except MemcapError as error:
-                raise Unavailable(str(error)) from None
-        raise Unavailable("the bank is changing faster than its shards can load it")
-
-    def _newest(self) -> Memory | None:
-        if self._actors is None:
-            return None
-        with self._refreshing:
-            search = self._actors.latest()
-            if self._memory is None or self._memory.search is not search:
-                self._memory = Memory.of(self.model, search.bank, search)
-            return self._memory
 
 
 def _decoded(jobs: Sequence[Job], refused: dict[int, Outcome]) -> Iterator[dict[int, Image.Image]]:

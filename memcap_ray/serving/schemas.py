@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from memcap_ray.memory.evidence import Pin, Word
+from memcap_ray.data.annotations import MAX_CAPTION, MAX_NAME
+from memcap_ray.memory.evidence import Word
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -19,6 +20,8 @@ class CaptionOptions(Schema):
 
     evidence: bool = False
     """Add `words` and `ends`: why each word was chosen."""
+    memory: bool = True
+    """With false the model answers alone: no neighbours, and no corrections."""
     beam: int | None = Field(None, ge=1, le=8)
     """1 is greedy."""
     length_penalty: float | None = Field(None, ge=0, le=4)
@@ -35,7 +38,14 @@ class CaptionOptions(Schema):
     """Taken from a word's log-probability for each earlier use of the trigram that it would complete."""
 
     def decoding(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"evidence"}, exclude_none=True)
+        return self.model_dump(exclude={"evidence", "memory"}, exclude_none=True)
+
+
+class Pinned(Schema):
+    id: str | None
+    """The correction's id; null when the server redacts."""
+    similarity: float
+    threshold: float
 
 
 class Answer(Schema):
@@ -46,18 +56,66 @@ class Answer(Schema):
     """Only with `evidence=true`."""
     ends: list[Word] = Field(default_factory=list)
     """The same for the decision to end each sentence."""
-    pinned: Pin | None = None
+    pinned: Pinned | None = None
     """Only when a correction gave the caption."""
     model: str
     """The model's fingerprint."""
     bank_version: int | None
-    """The one version of the bank behind the whole answer; null without a bank."""
+    """The one version of the bank behind the whole answer; null without a bank, or with `memory=false`."""
     degraded: bool
-    """Whether part of the bank was left out. This server answers 503 instead, so it is false."""
+    """Whether a lost shard was left out. Only a server that is set to allow it answers so; others give a 503."""
+
+
+class Example(Schema):
+    """The fields beside `image`."""
+
+    caption: str = Field(max_length=MAX_CAPTION)
+    id: str | None = Field(None, max_length=MAX_NAME)
+    """By default, made from the image's bytes."""
+    pin: bool = False
+    """Make it a correction: this image and its copies get exactly this caption."""
+    replace: bool = False
+    """Without `pin`: take the place of another image with this id, or put back one that was removed."""
+
+
+class WhichSource(Schema):
+    source: str | None = Field(None, max_length=MAX_NAME)
+    """Whose id it is. Needed only when several sources have it."""
+
+
+class Edit(Schema):
+    id: str
+    model: str
+    """The model's fingerprint."""
+    bank_version: int
+    """Every later request, on any replica, sees this version or a newer one."""
+
+
+class Stored(Edit):
+    source: str
+    before: str | None = None
+    """Only with `pin`: the image's caption just before."""
+    after: str | None = None
+    """Only with `pin`: its caption now."""
+    lookalikes: list[str] = Field(default_factory=list)
+    """Only with `pin`: other images in the bank that would get this caption too. Empty when the server redacts."""
+
+
+class Removed(Schema):
+    source: str
+    id: str
+    trained_on: bool | None
+    """Whether the model's weights were trained on it; null when that is not known."""
+    twins: list[str]
+    """The ids under which the bank still holds the same pixels. Empty when the server redacts."""
+
+
+class Removal(Edit):
+    removed: list[Removed]
 
 
 class MemorySummary(Schema):
-    """The keys mean what they do in `memcap memory info --json`."""
+    """All but the last two keys mean what they do in `memcap memory info --json`."""
 
     version: int
     time: str
@@ -68,10 +126,15 @@ class MemorySummary(Schema):
     model_fingerprint: str
     key: KeyRecipe
     mixing: Mixing
+    editable: bool
+    """Whether edits are on. They still need the token."""
+    redacted: bool
+    """Whether the bank's ids, captions and thumbnails are withheld."""
 
 
 class Health(Schema):
-    status: Literal["ok"]
+    status: Literal["ok", "degraded"]
+    """`degraded`: a shard is lost, and the server is set to answer without it."""
     model: str
     bank_version: int | None
 

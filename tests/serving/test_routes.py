@@ -64,10 +64,10 @@ def test_a_bad_request_gets_one_message(http, photos, request_for, status, messa
 
 
 def test_the_description_lists_what_is_served(http):
-    paths = http.get(http.get("/").json()["openapi"]).json()["paths"]
-    assert set(paths) == {"/", "/healthz", "/v1/caption", "/v1/memory"}
+    paths = http.get(http.get("/", headers={"accept": "application/json"}).json()["openapi"]).json()["paths"]
+    assert set(paths) > {"/", "/healthz", "/v1/caption", "/v1/memory"}
     caption = paths["/v1/caption"]["post"]
-    assert set(caption["responses"]) == {"200", "400", "413", "422", "503"}
+    assert set(caption["responses"]) == {"200", "400", "408", "413", "422", "503"}
     assert caption["responses"]["422"]["content"]["application/json"]["schema"]["$ref"].endswith("/Problem")
     assert {"evidence", "beam"} < {parameter["name"] for parameter in caption["parameters"]}
     assert http.get("/elsewhere").json() == {"error": "Not Found"}

@@ -9,6 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -24,6 +25,9 @@ NUMBERED_FOLDERS = ("segments", "transforms", "ledgers", "versions")
 STAGING = "staging"
 PATIENCE_SECONDS = 3600
 
+_QUIET_SECONDS = 2
+_patience: ContextVar[float] = ContextVar("patience", default=PATIENCE_SECONDS)
+
 
 class BankBusy(MemcapError):
     """Another writer kept the bank for longer than this one would wait."""
@@ -31,6 +35,16 @@ class BankBusy(MemcapError):
 
 def writer_lock(location: Location) -> FileLock:
     return FileLock(location.path / ".lock")
+
+
+@contextmanager
+def impatient(seconds: float) -> Iterator[None]:
+    """Inside the block, this thread's edits wait only so long for another writer, and then raise `BankBusy`."""
+    before = _patience.set(seconds)
+    try:
+        yield
+    finally:
+        _patience.reset(before)
 
 
 def check_vacant(location: Location) -> None:
@@ -47,15 +61,17 @@ def check_vacant(location: Location) -> None:
 def writing(location: Location, new: bool = False) -> Iterator[None]:
     """Be the bank's only writer. Leftovers are cleared before the edit, and after it however it ends."""
     check = check_vacant if new else BankManifest.read
-    lock = writer_lock(location)
+    lock, patience = writer_lock(location), _patience.get()
     check(location)
     try:
         location.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock.acquire(timeout=2, poll_interval=0.01)
+            lock.acquire(timeout=min(patience, _QUIET_SECONDS), poll_interval=0.01)
         except Timeout:
+            if patience <= _QUIET_SECONDS:
+                raise
             log.info("Waiting for another writer to finish with %s", location)
-            lock.acquire(timeout=PATIENCE_SECONDS)
+            lock.acquire(timeout=patience - _QUIET_SECONDS)
         try:
             check(location)
             _sweep(location)
@@ -66,7 +82,7 @@ def writing(location: Location, new: bool = False) -> Iterator[None]:
         finally:
             lock.release()
     except Timeout:
-        raise BankBusy(f"another writer has held the bank at {location} for {PATIENCE_SECONDS} s") from None
+        raise BankBusy(f"another writer has held the bank at {location} for {patience:g} s") from None
     except OSError as error:
         raise MemcapError(f"cannot write to the bank at {location}: {error}. Its last version is intact") from error
 

@@ -1,0 +1,52 @@
+"""How each error becomes a status with one message, and how the OpenAPI description lists them."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from memcap_ray.core.errors import InputError, MemcapError
+from memcap_ray.serving.schemas import CaptionOptions, Problem
+
+RETRY_AFTER_SECONDS = 2
+
+
+class Unavailable(MemcapError):
+    """The request is sound, but cannot be answered now."""
+
+
+def handle_errors(api: FastAPI) -> None:
+    for kind in (InputError, Unavailable, RequestValidationError, HTTPException, Exception):
+        api.add_exception_handler(kind, _explain)
+
+
+def problems(causes: dict[int, str]) -> dict[int | str, dict[str, Any]]:
+    """A route's `responses`."""
+    wait = {"headers": {"Retry-After": {"description": "Seconds.", "schema": {"type": "integer"}}}}
+    return {
+        status: {"model": Problem, "description": cause, **(wait if status == 503 else {})}
+        for status, cause in sorted(causes.items())
+    }
+
+
+async def _explain(request: Request, error: Exception) -> JSONResponse:
+    match error:
+        case InputError():
+            return JSONResponse({"error": str(error)}, 400)
+        case Unavailable():
+            return JSONResponse({"error": str(error)}, 503, {"Retry-After": str(RETRY_AFTER_SECONDS)})
+        case RequestValidationError():
+            return JSONResponse({"error": _bad_option(request, error.errors()[0])}, 422)
+        case HTTPException():
+            return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+    return JSONResponse({"error": "the server failed on this request; its log says why"}, 500)
+
+
+def _bad_option(request: Request, problem: dict[str, Any]) -> str:
+    name, reason = problem["loc"][-1], problem["msg"]
+    if problem["type"] == "extra_forbidden":
+        known = ", ".join(CaptionOptions.model_fields) if request.method == "POST" else "source"
+        return f"unknown option {name!r}; the options are {known}"
+    return f"option {name!r} cannot be {problem['input']!r:.100}: {reason[0].lower()}{reason[1:]}"
