@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, overload
 
-import numpy as np
-
 from memcap_ray.core.batches import batched
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
@@ -23,7 +21,7 @@ from memcap_ray.memory.encoding import encode_entries
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.keys import unit
 from memcap_ray.memory.reader import LocalMemory, Memory
-from memcap_ray.memory.teaching import bank_image, checked_caption, correction_id, file_bytes
+from memcap_ray.memory.teaching import bank_image, checked_caption, correction_id, file_bytes, lookalikes
 from memcap_ray.models.store import Model
 
 _ENCODED_TOGETHER = 16
@@ -112,21 +110,18 @@ class Captioner:
     def correct(self, image: ImageInput, caption: str, id: str | None = None) -> Correction:
         """From now on this image, or a resized or recompressed copy, gets exactly this caption."""
         memory, caption, pixels = self._editable(), checked_caption(caption), load_image(image)
-        features, *copies = self._encode([pixels, *pins.degraded_copies(pixels)])
+        [features] = self._model.encode([pixels])
         similar = memory.search.similar_images(features.image_G[None], 16)[0]
-        of_copies = unit(np.stack([copy.image_G for copy in copies])) @ unit(features.image_G)
+        of_copies = unit(self._model.image_vectors(pins.degraded_copies(pixels))) @ unit(features.image_G)
         threshold = pins.pin_threshold(of_copies.tolist(), [other.similarity for other in similar])
-        [earlier] = memory.pins([features.image_G])
+        [earlier] = memory.pins([features])
         record = bank_image(image, pins.SOURCE, correction_id(id, earlier, memory.bank), [caption], features, threshold)
-
         before = self._from_features([features])[0].caption
         added = adding.add(memory.bank, encode_entries(self._model, memory.transform, [record], [features]), True)
         after = self._from_features([features])[0].caption
-        lookalikes = [
-            other.image_id for other in similar if other.pin is None and threshold <= other.similarity < pins.IDENTICAL
-        ]
+        alike = lookalikes(memory.bank, similar, threshold, features.sketch)
         overlaps = earlier.image_id if earlier and earlier.image_id != record.id else None
-        return Correction(record.id, before, after, added.version, threshold, lookalikes, overlaps)
+        return Correction(record.id, before, after, added.version, threshold, alike, overlaps)
 
     def remove(
         self, ids: str | int | Sequence[str | int] = (), image: ImageInput | None = None, source: str | None = None

@@ -1,4 +1,4 @@
-"""What the tests share: one Ray cluster, small scenes, and two small models trained on them without Ray."""
+"""What the tests share: one Ray cluster, small scenes, and a small model of each kind, made without Ray."""
 
 import contextlib
 import io
@@ -63,6 +63,19 @@ def model(scenes, tmp_path_factory):
 @pytest.fixture(scope="session")
 def imap_model(paragraphs, tmp_path_factory):
     return support.train_here(paragraphs, tmp_path_factory.mktemp("imap"), "model.kind=imap", "train.epochs=6")
+
+
+@pytest.fixture(scope="session")
+def transformer_model(scenes, tmp_path_factory):
+    settings = "model.kind=transformer", "train.epochs=12", "train.learning_rate=0.01"
+    return support.train_here(scenes, tmp_path_factory.mktemp("transformer"), *settings)
+
+
+@pytest.fixture(scope="session")
+def pretrained_model(tmp_path_factory):
+    from memcap_ray.models.store import Model
+
+    return Model.load(support.tiny_pretrained(tmp_path_factory.mktemp("pretrained")))
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ TINY = [
     "model.min_count=1",
     "model.lstm={embedding: 16, hidden: 48, attention: 16, dropout: 0, feature_dropout: 0}",
     "model.imap={embedding_width: 16, hidden_width: 32, topic_width: 16, slot_width: 16, attention_width: 16}",
+    "model.transformer={width: 32, layers: 2, heads: 2, feed_forward: 32, dropout: 0, feature_dropout: 0}",
     "model.imap.dropout=0",
     "model.imap.max_attention_steps=2",
     "train={epochs: 2, batch_images: 8, learning_rate: 0.02, label_smoothing: 0}",
@@ -22,12 +23,12 @@ def tiny_config(dataset, out, *overrides):
     return load_config(RunConfig, None, [*TINY, f"data.dataset={dataset.location}", f"out={out}", *overrides])
 
 
-def store_features(dataset):
+def store_features(dataset, encoder=None):
     from memcap_ray.encoders.builtin import BuiltinEncoder
     from memcap_ray.encoders.examples import encode_examples
     from memcap_ray.encoders.store import FeatureStore
 
-    encoder, examples = BuiltinEncoder(), list(dataset.examples())
+    encoder, examples = encoder or BuiltinEncoder(), list(dataset.examples())
     store = FeatureStore(dataset, encoder.fingerprint)
     store.write(dict(zip((one.hash for one in examples), encode_examples(encoder, examples), strict=True)))
     return store
@@ -56,17 +57,19 @@ def train_here(dataset, out, *overrides):
     return Model.load(Location(out) / "model")
 
 
-def split_of(model, dataset, name="test"):
+def split_of(model, dataset, name="test", limit=None):
     from memcap_ray.pipeline.splits import open_split
 
-    return open_split(model, dataset, name)
+    if not (dataset.location / "features" / model.manifest.encoder_fingerprint).exists():
+        store_features(dataset, model.encoder)
+    return open_split(model, dataset, name, limit)
 
 
-def entries_of(model, transform, dataset, name="train"):
+def entries_of(model, transform, dataset, name="train", limit=None):
     from memcap_ray.memory.bank.records import BankImage
     from memcap_ray.memory.encoding import encode_entries
 
-    split = split_of(model, dataset, name)
+    split = split_of(model, dataset, name, limit)
     features = [one for batch in split.features() for one in batch]
     images = [
         BankImage(dataset.name, one.id, one.hash, one.captions, one.image, str(dataset.location), vectors.image_G)
@@ -75,20 +78,33 @@ def entries_of(model, transform, dataset, name="train"):
     return encode_entries(model, transform, images, features)
 
 
-def make_bank(model, folder, shards=2, dataset=None, key=None, mixing=None):
+def make_bank(model, folder, shards=2, dataset=None, key=None, mixing=None, limit=None):
     """A bank of the model's training split, or of `dataset`'s."""
     from memcap_ray.cluster.banks import basis_of
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.memory.bank.adding import add
     from memcap_ray.memory.bank.store import Bank
-    from memcap_ray.memory.encoding import fit_transform
+    from memcap_ray.memory.encoding import read_captions
     from memcap_ray.memory.settings import KeyRecipe, Mixing
 
     dataset = dataset or Dataset(model.manifest.training["dataset"])
-    split = split_of(model, dataset, "train")
-    transform = fit_transform(model, key or KeyRecipe(), split.references, next(split.features(10_000)))
+    split = split_of(model, dataset, "train", limit)
+    transform = read_captions(model, split.references, next(split.features(10_000))).fit(key or KeyRecipe())
     bank = Bank.create(
         folder, basis_of(model, transform), transform.to_bytes(), shards, mixing or Mixing(k=8, weight=0.5)
     )
-    add(bank, entries_of(model, transform, dataset))
+    add(bank, entries_of(model, transform, dataset, limit=limit))
     return bank.location
+
+
+def tiny_pretrained(folder):
+    """The folder of a tiny, randomly initialised pretrained captioner, as `memcap run` would write it."""
+    from memcap_ray.encoders.config import EncoderConfig
+    from memcap_ray.models.pretrained.config import PretrainedConfig
+    from memcap_ray.models.store import Model
+    from tests import tiny_hub
+
+    config = PretrainedConfig(name=str(tiny_hub.captioner(Location(folder).path / "captioner")))
+    encoder = EncoderConfig(backbone=str(tiny_hub.backbone(Location(folder).path / "backbone")), image_size=32)
+    Model.pretrained(config, encoder, {"beam": 1, "max_tokens": 24}).manifest.write(Location(folder) / "model")
+    return str(Location(folder) / "model")

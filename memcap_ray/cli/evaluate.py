@@ -25,7 +25,7 @@ def evaluate(
     as_json: AsJson = False,
     out: Annotated[
         str | None,
-        typer.Option(metavar="DIR", help="For the predictions; by default evaluations/DATASET-SPLIT beside the model."),
+        typer.Option(metavar="DIR", help="For the predictions. Default: evaluations/, beside the model or in runs/."),
     ] = None,
     limit: Annotated[int | None, typer.Option(min=2, help="Score a sample of this many images.")] = None,
     beam: Beam = None,
@@ -36,12 +36,13 @@ def evaluate(
     from urllib.parse import quote
 
     from memcap_ray.core.config import validate
-    from memcap_ray.core.storage import lasting
+    from memcap_ray.core.storage import Location, lasting
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.decoding.config import DecodeConfig
     from memcap_ray.evaluation import scoring
     from memcap_ray.evaluation.summary import score_text
     from memcap_ray.memory.reader import LocalMemory
+    from memcap_ray.models.pretrained.names import is_pretrained
     from memcap_ray.models.store import Model
     from memcap_ray.pipeline.splits import open_split
     from memcap_ray.tracking import Tracker
@@ -50,11 +51,12 @@ def evaluate(
     decode = validate(DecodeConfig, loaded.manifest.decode | given(beam=beam, trigram_penalty=trigram_penalty))
     bank = LocalMemory(loaded, memory)() if memory else None
     scored = open_split(loaded, dataset, split, limit)
-    folder = lasting(out or loaded.location.parent / "evaluations" / quote(f"{dataset.name}-{split}", safe=""))
+    home = Location("runs") if is_pretrained(model) else loaded.location.parent
+    folder = lasting(out or home / "evaluations" / quote(f"{dataset.name}-{split}", safe=""))
     with Tracker.start("evaluate", {"split": split, "limit": limit, "decode": decode.model_dump()}, folder) as tracker:
         evaluation = scoring.evaluate(loaded, scored, bank, decode, meteor)
         evaluation.save_predictions(folder)
-        places = given(model=loaded.location, dataset=dataset.location, memory=bank and bank.bank.location)
+        places = given(model=loaded.source, dataset=dataset.location, memory=bank and bank.bank.location)
         tracker.tags(places | {"predictions": evaluation.scores["predictions"]})
         tracker.metrics(scoring.flat_scores(evaluation.scores, f"{split}/"))
         tracker.table("samples", evaluation.samples())

@@ -45,7 +45,7 @@ def train(config: Config, overrides: Overrides = None) -> None:
     loaded = _load(config, overrides)
     from memcap_ray.pipeline import run as pipeline
 
-    print(pipeline.train(loaded).location)
+    print(pipeline.train(loaded).source)
 
 
 def extract(
@@ -57,8 +57,11 @@ def extract(
 ) -> None:
     """Extract the features that a dataset lacks, and print their folder."""
     from memcap_ray.data.dataset import Dataset
+    from memcap_ray.encoders.config import tower_of
 
-    encoder, opened = _load(config, overrides).encoder, Dataset(dataset)
+    loaded, opened = _load(config, overrides), Dataset(dataset)
+    pretrained = loaded.model.kind == "pretrained"
+    encoder = tower_of(loaded.encoder, loaded.model.pretrained.name) if pretrained else loaded.encoder
     from memcap_ray.cluster import extraction
     from memcap_ray.tracking import Tracker
 

@@ -61,7 +61,12 @@ class BatchReader:
         pairs = list(zip(images, batch.stored, strict=True))
         features = [found[place] if place else self._from_pixels(image) for image, place in pairs]
         return [
-            replace(image, vector=one.image_G, dataset=place.dataset if place else image.dataset)
+            replace(
+                image,
+                vector=one.image_G,
+                sketch=one.sketch or image.sketch,
+                dataset=place.dataset if place else image.dataset,
+            )
             for (image, place), one in zip(pairs, features, strict=True)
         ], features
 
@@ -124,7 +129,8 @@ class _EntryWriter:
 def run_merges(merges: Sequence[merging.Merge]) -> list[SegmentRecord]:
     keys = sum(part.size for merge in merges for part in merge.slices)
     log.info("Writing %d keys into %d segments", keys, len(merges))
-    if keys < SPREAD_FROM_KEYS or len(merges) == 1:
+    unsaved = any(isinstance(part.segment, Unsaved) for merge in merges for part in merge.slices)
+    if keys < SPREAD_FROM_KEYS or len(merges) == 1 or unsaved:
         return merging.run_here(merges)
     with cluster():
         quiet_ray_data()

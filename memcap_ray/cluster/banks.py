@@ -24,8 +24,9 @@ from memcap_ray.memory.bank.drafts import Draft, editing
 from memcap_ray.memory.bank.ledger import Ledger
 from memcap_ray.memory.bank.manifest import BankManifest, Basis
 from memcap_ray.memory.bank.records import BankImage
+from memcap_ray.memory.bank.segments import Segment, Unsaved
 from memcap_ray.memory.bank.store import Bank, check_shards
-from memcap_ray.memory.encoding import fit_transform
+from memcap_ray.memory.encoding import read_captions
 from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 from memcap_ray.models.store import Model
@@ -51,12 +52,12 @@ def build_bank(
     location = Location(where)
     check_shards(shards)
     commits.check_vacant(location)
-    loaded, examples = Model.load(model), _captioned(dataset, split, limit)
+    loaded, examples = Model.load(model, None), _captioned(dataset, split, limit)
     with commits.staging(location) as folder, cluster_for(len(examples)):
         stored = _features(loaded, dataset, examples)
         sample = heapq.nsmallest(SAMPLE_IMAGES, examples, key=lambda example: (example.hash, example.id))
-        transform = _fit(loaded, recipe, _batches(dataset, sample, stored))
-        parts = encode_batches(loaded, transform, _batches(dataset, examples, stored), folder)
+        batches = _batches(dataset, sample, stored), _batches(dataset, examples, stored)
+        transform, parts = _keys(loaded, recipe, *batches, folder)
         with commits.writing(location, new=True):
             basis = basis_of(loaded, transform)
             draft = Draft(location, BankManifest(**vars(basis), shards=shards, mixing=mixing, exact=exact))
@@ -68,7 +69,7 @@ def add_dataset(
     where: Where, model: Where, dataset: Dataset, split: str = "train", replace: bool = False, limit: int | None = None
 ) -> Added:
     """Only new and changed images reach the encoder and the model. With none, no cluster is started."""
-    bank, loaded = Bank(where), Model.load(model)
+    bank, loaded = Bank(where), Model.load(model, None)
     bank.check_model(loaded.fingerprint, model)
     examples = _captioned(dataset, split, limit)
     verdicts = triage(bank, [Candidate(dataset.name, one.id, one.hash, one.captions) for one in examples], replace)
@@ -98,7 +99,7 @@ def rebuild_bank(
     in_place = location == source.location
     if not in_place:
         commits.check_vacant(location)
-    loaded = Model.load(model)
+    loaded = Model.load(model, None)
     with ExitStack() as stack:
         folder = stack.enter_context(commits.staging(location))
         if in_place:
@@ -112,8 +113,7 @@ def rebuild_bank(
             raise InputError(f"the bank at {source.location} has no images to rebuild from")
         stack.enter_context(cluster_for(source.manifest.counts.images))
         sample, batches = _live_batches(source, loaded, datasets)
-        transform = _fit(loaded, recipe or source.manifest.key, sample)
-        parts = encode_batches(loaded, transform, batches, folder)
+        transform, parts = _keys(loaded, recipe or source.manifest.key, sample, batches, folder)
         fill(draft, basis_of(loaded, transform), transform.to_bytes(), parts, run_merges)
         draft.manifest.tuning = None
         return draft.publish("rebuild")
@@ -198,9 +198,16 @@ def _read(model: Model, sample: Sequence[Batch]) -> tuple[list[BankImage], list[
     return [image for image, _ in pairs], [features for _, features in pairs]
 
 
-def _fit(model: Model, recipe: KeyRecipe, sample: Sequence[Batch]) -> KeyTransform:
+def _keys(
+    model: Model, recipe: KeyRecipe, sample: Sequence[Batch], batches: Sequence[Batch], folder: Location
+) -> tuple[KeyTransform, list[Segment]]:
+    """Fit the transform on the sample, and make all the batches' entries. A sample that is the whole is read once."""
     images, features = _read(model, sample)
-    return fit_transform(model, recipe, [image.captions for image in images], features)
+    reading = read_captions(model, [image.captions for image in images], features)
+    transform = reading.fit(recipe)
+    if len(images) == sum(len(batch.stored) for batch in batches):
+        return transform, [Unsaved(reading.entries(transform, images))]
+    return transform, encode_batches(model, transform, batches, folder)
 
 
 def basis_of(model: Model, transform: KeyTransform) -> Basis:

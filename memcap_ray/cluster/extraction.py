@@ -38,6 +38,8 @@ def extract(
     log.info("Extracting the features of %d images into %s", len(missing), store.location)
     # In hash order, so that the images in a row group are unrelated even when the source is sorted by class.
     size = min(max(len(missing) // 256, FILE_IMAGES[0]), FILE_IMAGES[1])
+    if config.kind == "pretrained":  # tens of times slower, and ten times larger
+        size //= 4
     jobs = list(batched((missing[key] for key in sorted(missing)), size))
     progress, problems = Progress("Extracted", len(missing)), []
     with cluster():

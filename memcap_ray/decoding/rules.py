@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.text.vocabulary import BREAK, END, START, UNKNOWN
+from memcap_ray.text.lexicon import BREAK, END, START, UNKNOWN
 
 
 def apply_rules(log_probs_RV: Tensor, said_RT: Tensor, config: DecodeConfig) -> Tensor:

@@ -13,7 +13,7 @@ from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.rules import apply_rules
 from memcap_ray.models.batch import Regions
 from memcap_ray.models.decoder import Decoder
-from memcap_ray.text.vocabulary import END, START
+from memcap_ray.text.lexicon import END, START
 
 
 @dataclass
@@ -77,9 +77,14 @@ class _Rows:
         return live_R
 
 
-@torch.no_grad()
 def beam_search(decoder: Decoder, regions: Regions, config: DecodeConfig) -> list[Hypothesis]:
-    """Each image's best hypothesis. A beam that finishes keeps its place, so an image's search narrows to nothing."""
+    """Each image's best hypothesis."""
+    return [beams[0] for beams in ranked_beams(decoder, regions, config)]
+
+
+@torch.no_grad()
+def ranked_beams(decoder: Decoder, regions: Regions, config: DecodeConfig) -> list[list[Hypothesis]]:
+    """Each image's hypotheses, best first. A beam that finishes keeps its place, so a search narrows to nothing."""
     rows, beam = _Rows(decoder, regions, config), config.beam
     slot_R = torch.zeros_like(rows.group_R)
     room_B = torch.full_like(rows.group_R, beam)
@@ -101,7 +106,8 @@ def beam_search(decoder: Decoder, regions: Regions, config: DecodeConfig) -> lis
         room_B.index_add_(0, image_R, -(~live_R).long())
         slot_R = slot_R[live_R]
     # A caption that ended beats one that was cut off, whose loop may be very probable.
-    return [max(found, key=lambda one: (one.tokens[-1] == END, one.score)) for found in rows.finished]
+    whole = ([one for one in found if one.tokens[-1] == END] or found for found in rows.finished)
+    return [sorted(found, key=lambda one: -one.score) for found in whole]
 
 
 @torch.no_grad()
@@ -126,5 +132,13 @@ def sample(
     return [found[0] for found in rows.finished]
 
 
-def decode(decoder: Decoder, regions: Regions, config: DecodeConfig) -> list[Hypothesis]:
-    return sample(decoder, regions, config) if config.sample else beam_search(decoder, regions, config)
+@torch.no_grad()
+def follow(decoder: Decoder, regions: Regions, tokens: list[int]) -> Hypothesis:
+    """One image's given caption, as if a search had found it."""
+    state, traces, log_probs = decoder.start(regions), [], []
+    for last, token in zip([START, *tokens], tokens, strict=False):
+        step = decoder.step(state, torch.tensor([last], device=regions.mask_BM.device))
+        state = step.state
+        traces.append(Trace(step.attention_RM, step.recall))
+        log_probs.append(step.log_probs_RV[0, token].item())
+    return Hypothesis(tokens, sum(log_probs), [0] * len(tokens), log_probs, traces)

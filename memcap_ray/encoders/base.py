@@ -1,5 +1,6 @@
 """The encoder seam: images in, region vectors out."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -44,6 +45,7 @@ class Encoder(Protocol):
     fingerprint: str
     """Covers the weights and the preprocessing, and neither the device nor where the weights came from."""
 
+    @abstractmethod
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
         """Takes RGB images from `load_image`. An image's features do not depend on the others in its batch."""
         ...

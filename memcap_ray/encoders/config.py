@@ -1,18 +1,23 @@
 """Choosing an encoder."""
 
+import json
 from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from memcap_ray.core.config import Section
-from memcap_ray.core.storage import Location
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.plugins import Plugin
+from memcap_ray.core.storage import Location, digest
 from memcap_ray.encoders.base import Encoder
 
 DEFAULT_REGIONS = {"detector": 16, "densecap": 50, "visual_genome": 50, "bottom_up": 100}
 
 
 class EncoderConfig(Section):
-    kind: Literal["grid", "builtin", "detector", "densecap", "visual_genome", "bottom_up"] = "grid"
+    kind: Literal["grid", "builtin", "detector", "densecap", "visual_genome", "bottom_up", "pretrained", "custom"] = (
+        "grid"
+    )
     backbone: str = "facebook/dinov2-small"
     """A Hugging Face vision model, by name or folder."""
     image_size: int = Field(224, ge=16, le=2048)
@@ -33,6 +38,9 @@ class EncoderConfig(Section):
     """The file or folder that an imported kind reads."""
     source_tag: str = ""
     """Names what made the source. Imports with different tags are stored apart, and fit different models."""
+    captioner: str | None = None
+    """The pretrained model whose vision tower gives the regions. `backbone` then gives the whole-image vector."""
+    custom: Plugin | None = None
 
     @field_validator("source")
     @classmethod
@@ -45,16 +53,25 @@ class EncoderConfig(Section):
             raise ValueError(f"kind {self.kind} reads no source; set kind to densecap, visual_genome or bottom_up")
         if not self.reads_pixels_alone and not self.source:
             raise ValueError(f"kind {self.kind} needs a source, the file to import")
+        if self.kind == "pretrained" and not self.captioner:
+            raise ValueError("kind pretrained needs a captioner; model.kind=pretrained sets both")
+        if (self.kind == "custom") != (self.custom is not None):
+            raise ValueError("kind=custom and custom.path, the class to import, go together")
         return self
 
     @property
     def reads_pixels_alone(self) -> bool:
         """Whether any image can be encoded. The other kinds look a dataset's images up in `source`."""
-        return self.kind in ("grid", "builtin", "detector")
+        return self.kind in ("grid", "builtin", "detector", "pretrained", "custom")
 
     @property
     def max_regions(self) -> int:
         return self.regions or DEFAULT_REGIONS[self.kind]
+
+
+def tower_of(config: EncoderConfig, captioner: str) -> EncoderConfig:
+    """A pretrained model's own encoder, with this config's backbone."""
+    return EncoderConfig(kind="pretrained", captioner=captioner, backbone=config.backbone, image_size=config.image_size)
 
 
 def load_encoder(config: EncoderConfig, device: str = "cpu") -> Encoder:
@@ -63,6 +80,16 @@ def load_encoder(config: EncoderConfig, device: str = "cpu") -> Encoder:
         from memcap_ray.encoders.builtin import BuiltinEncoder
 
         return BuiltinEncoder()
+    if config.custom:
+        encoder = config.custom.build(Encoder, device=device)  # type: ignore[type-abstract]
+        if not isinstance(getattr(encoder, "fingerprint", None), str):
+            raise InputError(f"{config.custom.path} needs a `fingerprint`: a string that changes when its features do")
+        encoder.fingerprint = digest(json.dumps([encoder.fingerprint, config.custom.options], sort_keys=True))
+        return encoder
+    if config.kind == "pretrained":
+        from memcap_ray.encoders.tower import TowerEncoder
+
+        return TowerEncoder(config, device)
     if config.kind == "detector":
         from memcap_ray.encoders.detector import DetectorEncoder
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from memcap_ray.core.config import Section
 from memcap_ray.memory.bank.manifest import MAX_SHARDS
-from memcap_ray.memory.settings import KeyRecipe, Mixing
+from memcap_ray.memory.settings import Consensus, KeyRecipe, Mixing
 
 
 class TuneConfig(Section):
@@ -20,6 +20,8 @@ class TuneConfig(Section):
     ks: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = (8, 32, 64)
     gate: bool = True
     """Also try a weight that depends on the neighbours. False keeps the paper's fixed one."""
+    consensus: tuple[Consensus, ...] | None = None
+    """The votes to try. By default the usual ones or, with `gate` off, none, which is the paper's form."""
     keys: tuple[KeyRecipe, ...] = ()
     """Key recipes to compare with the bank's own, on a sample of it. The bank is rebuilt if another wins."""
     key_sample: int = Field(500, ge=2)

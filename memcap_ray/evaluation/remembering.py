@@ -1,12 +1,29 @@
 """Tuning decodes the same images again and again, mostly down the same paths. This searches each path once."""
 
+from typing import Any
+
 import numpy as np
 
 from memcap_ray.memory.mixing import MemoryDecoder, MemoryState
 from memcap_ray.memory.neighbours import Neighbours
+from memcap_ray.models.batch import Regions
+from memcap_ray.models.decoder import Decoder
 
 Found = dict[bytes, tuple[np.ndarray, ...]]
 """For one batch of images: the neighbours of each image and words so far."""
+
+
+class Started:
+    """A decoder for one batch of images, which it reads once: most of a pretrained model's work."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder, self.step, self.reorder = decoder, decoder.step, decoder.reorder
+        self.first: Any = None
+
+    def start(self, regions: Regions) -> Any:
+        if self.first is None:
+            self.first = self.decoder.start(regions)
+        return self.first
 
 
 class RememberingDecoder(MemoryDecoder):

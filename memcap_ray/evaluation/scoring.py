@@ -128,7 +128,7 @@ def _consensus(scorer: Scorer, split: Split, memory: Memory) -> np.ndarray:
 
 def _leaks(model: Model, split: Split, memory: Memory | None) -> dict[str, Any]:
     hashes = [example.hash for example in split.examples]
-    counts = {"trained_on": sum(model.trained_on(hashes))} | (
+    counts = {"trained_on": model.trained_on(hashes).count(True)} | (
         {"in_bank": sum(memory.search.holds(hashes))} if memory else {}
     )
     places = {"trained_on": "were in the model's training data", "in_bank": "are in the bank"}

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from memcap_ray.core.progress import Progress
 from memcap_ray.encoders.base import Features
 from memcap_ray.memory.bank.records import BankImage, Entries
 from memcap_ray.memory.keys import RECENT_WORDS, KeyTransform
@@ -16,7 +17,7 @@ from memcap_ray.memory.neighbours import stored_token
 from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.store import Model
-from memcap_ray.text.vocabulary import START, Piece
+from memcap_ray.text.lexicon import START, Piece
 
 BATCH_IMAGES = 32
 
@@ -57,7 +58,8 @@ def teacher_batches(
 ) -> Iterator[tuple[Regions, Captions]]:
     """Whole captions, never cut: the bank keeps what training had no room for."""
     for start in range(0, len(captions), BATCH_IMAGES):
-        tokens = [list(map(model.vocabulary.encode, texts)) for texts in captions[start : start + BATCH_IMAGES]]
+        some = captions[start : start + BATCH_IMAGES]
+        tokens = [[[piece.token for piece in model.vocabulary.pieces(text)] for text in texts] for texts in some]
         if any(tokens):
             yield model.regions(features[start : start + BATCH_IMAGES]), Captions.collate(tokens, model.device)
 
@@ -65,9 +67,10 @@ def teacher_batches(
 @torch.no_grad()
 def read_captions(model: Model, captions: Sequence[Sequence[str]], features: Sequence[Features]) -> Reading:
     """`captions` and `features` have one item for each image."""
-    contexts = [
-        model.decoder.contexts(*batch).float().cpu().numpy() for batch in teacher_batches(model, captions, features)
-    ]
+    contexts, progress = [], Progress("Read the captions of", len(captions))
+    for regions, tokens in teacher_batches(model, captions, features):
+        contexts.append(model.decoder.contexts(regions, tokens).float().cpu().numpy())
+        progress.advance(len(regions))
     pieces: list[Piece] = []
     places: list[tuple[int, int, int]] = []
     for image, texts in enumerate(captions):
@@ -88,12 +91,6 @@ def read_captions(model: Model, captions: Sequence[Sequence[str]], features: Seq
         caption_N,
         position_N,
     )
-
-
-def fit_transform(
-    model: Model, recipe: KeyRecipe, captions: Sequence[Sequence[str]], features: Sequence[Features]
-) -> KeyTransform:
-    return read_captions(model, captions, features).fit(recipe)
 
 
 def encode_entries(

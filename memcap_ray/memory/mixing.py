@@ -3,6 +3,7 @@
 Shapes: R rows, K neighbours, V the model's vocabulary, W that plus the bank's new words met so far.
 """
 
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +13,11 @@ from torch import Tensor
 
 from memcap_ray.memory.gate import memory_weight
 from memcap_ray.memory.keys import RECENT_WORDS, KeyTransform
-from memcap_ray.memory.neighbours import Neighbours, NeighbourSearch
+from memcap_ray.memory.neighbours import Neighbours, NeighbourSearch, stored_token
 from memcap_ray.memory.settings import Mixing
 from memcap_ray.models.batch import Regions
 from memcap_ray.models.decoder import Decoder, Step
-from memcap_ray.text.vocabulary import START, UNKNOWN
+from memcap_ray.text.lexicon import START, UNKNOWN, Piece
 
 _LEAST_PROBABILITY = 1e-30
 """At weight 1 most words have none at all, and a search whose neighbours all break a rule still needs a way on."""
@@ -64,15 +65,22 @@ class MemoryDecoder:
     def __init__(
         self,
         decoder: Decoder,
-        vocabulary_size: int,
+        vocabulary: Sized,
         search: NeighbourSearch,
         transform: KeyTransform,
         mixing: Mixing,
         evidence: bool = False,
     ) -> None:
-        self.decoder, self.known = decoder, vocabulary_size
+        self.decoder, self.known = decoder, len(vocabulary)
         self.search, self.transform, self.mixing, self.evidence = search, transform, mixing, evidence
         self.new_words: dict[int, int] = {}
+
+    def number(self, piece: Piece) -> int:
+        """The token that a search would say for this piece."""
+        return self._number(stored_token(piece))
+
+    def _number(self, stored: int) -> int:
+        return stored if stored >= 0 else self.new_words.setdefault(stored, self.known + len(self.new_words))
 
     def start(self, regions: Regions) -> MemoryState:
         said_BT = np.full((len(regions), RECENT_WORDS), START, np.int64)
@@ -111,8 +119,7 @@ class MemoryDecoder:
     def _recall(self, neighbours: Neighbours, log_probs_RV: Tensor) -> Recall:
         tokens_RK = neighbours.tokens_QK.copy()
         new_RK = tokens_RK < 0
-        numbers = self.new_words
-        tokens_RK[new_RK] = [numbers.setdefault(word, self.known + len(numbers)) for word in tokens_RK[new_RK].tolist()]
+        tokens_RK[new_RK] = [self._number(word) for word in tokens_RK[new_RK].tolist()]
         distances_RK = neighbours.distances_QK / self.transform.scale
         shares_RK = neighbour_shares(distances_RK, self.mixing.temperature)
         p_model_RK = model_probabilities(log_probs_RV, neighbours.tokens_QK)

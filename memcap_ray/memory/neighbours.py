@@ -5,12 +5,12 @@ Shapes: Q queries, K neighbours, D key width, G whole-image width.
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
-from memcap_ray.text.vocabulary import UNKNOWN, Piece
+from memcap_ray.text.lexicon import UNKNOWN, Piece
 
 
 def stored_token(piece: Piece) -> int:
@@ -57,6 +57,10 @@ class SimilarImage:
     """Cosine similarity of the whole-image vectors."""
     pin: float | None = None
     """For a correction: the similarity from which an image counts as a copy of this one."""
+    sketch: bytes | None = field(default=None, repr=False)
+    """A correction's pixels in miniature."""
+    vector: np.ndarray = field(default_factory=lambda: np.zeros(0), compare=False, repr=False)
+    """The whole-image vector, at length 1."""
 
 
 class NeighbourSearch(Protocol):

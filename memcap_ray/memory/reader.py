@@ -1,17 +1,22 @@
 """One version of a bank, ready to decode with."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from memcap_ray.core.storage import Where
+from memcap_ray.encoders.base import Features
+from memcap_ray.encoders.sketches import could_be_copies
 from memcap_ray.memory.bank.search import LocalSearch
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.keys import KeyTransform
-from memcap_ray.memory.neighbours import NeighbourSearch, SimilarImage
+from memcap_ray.memory.neighbours import NeighbourSearch, SimilarImage, Source
 from memcap_ray.memory.settings import Mixing
 from memcap_ray.models.store import Model
+
+PIN_CANDIDATES = 64
+"""Among lookalikes, a poor copy's vector can be nearer to many other corrections than to its own."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +33,21 @@ class Memory:
         transform = KeyTransform.from_bytes(bank.transform_bytes())
         return cls(bank, search or LocalSearch(bank), transform, bank.manifest.mixing)
 
-    def pins(self, images: Sequence[np.ndarray]) -> list[SimilarImage | None]:
-        """For each whole-image vector, the most similar correction that it is a copy of."""
-        found = self.search.similar_images(np.stack(images), 8, pinned=True)
-        return [next((one for one in similar if one.similarity >= (one.pin or 0)), None) for similar in found]
+    def sources(self, entries: Iterable[int]) -> dict[int, Source]:
+        """One call to the shards for any number of entries."""
+        wanted = sorted(set(entries) - {-1})
+        return dict(zip(wanted, self.search.describe(wanted), strict=True)) if wanted else {}
+
+    def pins(self, features: Sequence[Features]) -> list[SimilarImage | None]:
+        """For each image, the most similar correction that it is a copy of."""
+        if not self.bank.manifest.counts.corrections:
+            return [None] * len(features)
+        found = self.search.similar_images(np.stack([one.image_G for one in features]), PIN_CANDIDATES, pinned=True)
+        copied = (
+            (pin for pin in similar if pin.similarity >= (pin.pin or 0) and could_be_copies(pin.sketch, image.sketch))
+            for similar, image in zip(found, features, strict=True)
+        )
+        return [next(pins, None) for pins in copied]
 
 
 class LocalMemory:

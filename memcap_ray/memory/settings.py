@@ -21,6 +21,19 @@ class KeyRecipe(Section):
     """The lengths of the image-aware key's two extra parts; its context part has length 1."""
 
 
+class Consensus(Section):
+    """The most similar images choose among the search's captions, by agreement with their own."""
+
+    images: int = Field(64, ge=1, le=256)
+    """How many vote."""
+    beams: int = Field(8, ge=1, le=64)
+    """The search is at least this wide."""
+    quotes: int = Field(0, ge=0)
+    """The captions of this many of the nearest images are candidates too."""
+    likelihood: float = Field(0.0, ge=0)
+    """A candidate's score in the search, times this, is added to its agreement."""
+
+
 class Mixing(Section):
     k: int = Field(32, ge=1, le=1024)
     temperature: float = Field(0.3, gt=0)
@@ -29,6 +42,8 @@ class Mixing(Section):
     """The memory's share of the probability; with a gate, its greatest share."""
     gate: dict[Signal, float] | None = None
     """Coefficients, by signal, that make the weight depend on the neighbours. None is the paper's fixed weight."""
+    consensus: Consensus | None = None
+    """None takes the search's likeliest caption, as the paper does."""
 
 
 USUAL_KEYS = {"context": KeyRecipe(), "image_aware": KeyRecipe(kind="image_aware", context_dims=128)}

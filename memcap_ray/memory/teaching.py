@@ -1,6 +1,7 @@
 """Turning an image and text that a user hands over into a record for the bank."""
 
 import io
+from collections.abc import Sequence
 
 from PIL import Image
 
@@ -9,8 +10,10 @@ from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.annotations import MAX_CAPTION, MAX_NAME, NOT_TEXT
 from memcap_ray.data.images import ImageInput, load_image
 from memcap_ray.encoders.base import Features
+from memcap_ray.encoders.sketches import could_be_copies
 from memcap_ray.memory import pins
 from memcap_ray.memory.bank.records import BankImage
+from memcap_ray.memory.bank.segments import serial
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.neighbours import SimilarImage
 from memcap_ray.text.words import sentences
@@ -44,6 +47,13 @@ def correction_id(id: str | None, earlier: SimilarImage | None, bank: Bank) -> s
     return id
 
 
+def lookalikes(bank: Bank, similar: Sequence[SimilarImage], threshold: float, sketch: bytes | None) -> list[str]:
+    """The ids of the bank's other images that would pass for copies of a correction."""
+    near = [one for one in similar if one.pin is None and threshold <= one.similarity < pins.IDENTICAL]
+    tables = bank.locate([serial(one.source, one.image_id) for one in near], ["id", "sketch"])
+    return [row["id"] for *_, table in tables for row in table.to_pylist() if could_be_copies(row["sketch"], sketch)]
+
+
 def file_bytes(image: ImageInput) -> bytes:
     if isinstance(image, Image.Image):
         file = io.BytesIO()
@@ -61,4 +71,4 @@ def bank_image(
     pixels = data if pin is not None or not location else None
     content = digest(data)
     identity = checked_text("a source", source), checked_text("an id", id or content[:16])
-    return BankImage(*identity, content, captions, location, "", features.image_G, pin, pixels)
+    return BankImage(*identity, content, captions, location, "", features.image_G, pin, pixels, sketch=features.sketch)

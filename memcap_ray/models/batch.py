@@ -6,13 +6,14 @@ Shapes: B images, M regions, D region width, G whole-image width, P words of a p
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from memcap_ray.encoders.base import Features
-from memcap_ray.text.vocabulary import START, Vocabulary
+from memcap_ray.text.lexicon import BREAK, END, START, Lexicon
 
 PHRASE_WORDS = 8
 
@@ -31,7 +32,7 @@ class Regions:
 
     @classmethod
     def collate(
-        cls, features: Sequence[Features], vocabulary: Vocabulary, device: torch.device | str = "cpu"
+        cls, features: Sequence[Features], vocabulary: Lexicon, device: torch.device | str = "cpu"
     ) -> "Regions":
         counts_B = np.array([len(one.vectors_MD) for one in features])
         mask_BM = np.arange(counts_B.max()) < counts_B[:, None]
@@ -40,7 +41,7 @@ class Regions:
         phrases_BMP = None
         if all(one.phrases is not None for one in features):
             phrases = [phrase for one in features for phrase in one.phrases or ()]
-            tokens = {phrase: vocabulary.encode(phrase, 1, PHRASE_WORDS)[:-1] for phrase in set(phrases)}
+            tokens = {phrase: _phrase_tokens(vocabulary, phrase) for phrase in set(phrases)}
             phrases_NP = pad([tokens[phrase] for phrase in phrases])
             padded_BMP = np.full((*mask_BM.shape, phrases_NP.shape[1]), START)
             padded_BMP[mask_BM] = phrases_NP
@@ -80,6 +81,11 @@ class Captions:
     @cached_property
     def targets_N(self) -> Tensor:
         return self.tokens_CT[self.mask_CT]
+
+
+def _phrase_tokens(vocabulary: Lexicon, phrase: str) -> list[int]:
+    tokens = (piece.token for piece in vocabulary.pieces(phrase))
+    return list(takewhile(lambda token: token not in (END, BREAK), tokens))[:PHRASE_WORDS]
 
 
 def pad(rows: Sequence[Sequence[int]]) -> np.ndarray:

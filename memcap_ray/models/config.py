@@ -1,11 +1,13 @@
 """Choosing a model."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from memcap_ray.core.config import Section
+from memcap_ray.core.plugins import Plugin
 from memcap_ray.models.imap.config import ImapConfig
+from memcap_ray.models.pretrained.config import PretrainedConfig
 
 
 class LstmConfig(Section):
@@ -20,8 +22,24 @@ class LstmConfig(Section):
     """Add the encoder's whole-image vector to the regions' mean in Eq. 1. False is the paper's form."""
 
 
+class TransformerConfig(Section):
+    width: int = Field(512, ge=2)
+    layers: int = Field(3, ge=1)
+    heads: int = Field(8, ge=1)
+    feed_forward: int = Field(2048, ge=1)
+    dropout: float = Field(0.1, ge=0, lt=1)
+    feature_dropout: float = Field(0.1, ge=0, lt=1)
+    word_dropout: float = Field(0.05, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _divides(self) -> Self:
+        if self.width % self.heads or self.width % 2:
+            raise ValueError(f"width ({self.width}) must be even, and a multiple of heads ({self.heads})")
+        return self
+
+
 class ModelConfig(Section):
-    kind: Literal["lstm", "imap"] = "lstm"
+    kind: Literal["lstm", "transformer", "imap", "pretrained", "custom"] = "lstm"
     min_count: int = Field(3, ge=1)
     """Words seen less often in the training split are unknown to the model. A bank can still say them."""
     max_words: int = Field(30, ge=1)
@@ -29,6 +47,15 @@ class ModelConfig(Section):
     """Training captions are cut to this many sentences, each of at most `max_words`."""
     lstm: LstmConfig = LstmConfig()
     imap: ImapConfig = ImapConfig()
+    transformer: TransformerConfig = TransformerConfig()
+    pretrained: PretrainedConfig = PretrainedConfig()
+    custom: Plugin | None = None
+
+    @model_validator(mode="after")
+    def _custom_fits_kind(self) -> Self:
+        if (self.kind == "custom") != (self.custom is not None):
+            raise ValueError("kind=custom and custom.path, the class to import, go together")
+        return self
 
     @property
     def reads_phrases(self) -> bool:

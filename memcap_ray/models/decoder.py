@@ -4,12 +4,15 @@ Shapes: R rows being decoded, V vocabulary, H context width, M regions, N real t
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from memcap_ray.models.batch import Captions, Regions
+from memcap_ray.text.lexicon import START, UNKNOWN
 
 
 @dataclass
@@ -54,14 +57,36 @@ class TrainableDecoder(nn.Module, ABC):
     @abstractmethod
     def reorder(self, state: Any, rows_R: Tensor) -> Any: ...
 
-    @abstractmethod
+    # A decoder overrides these three when it has a faster way than stepping.
+
     def contexts(self, regions: Regions, captions: Captions) -> Tensor:
-        """`contexts_NH`: what stepping through the captions would give, computed at once."""
+        """`contexts_NH`: what stepping through the captions gives."""
+        return torch.stack([step.context_RH for step in self._steps(regions, captions)], 1)[captions.mask_CT]
 
-    @abstractmethod
     def log_probs(self, regions: Regions, captions: Captions) -> Tensor:
-        """`log_probs_NV`: what stepping through the captions would give, computed at once."""
+        """`log_probs_NV`: what stepping through the captions gives."""
+        return torch.stack([step.log_probs_RV for step in self._steps(regions, captions)], 1)[captions.mask_CT]
 
-    @abstractmethod
     def loss(self, regions: Regions, captions: Captions, label_smoothing: float = 0.0) -> Tensor:
         """The XE objective, summed over the captions. Every parameter takes part in it."""
+        log_probs_NV = self.log_probs(regions, captions)
+        loss = nn.functional.nll_loss(log_probs_NV, captions.targets_N, reduction="sum")
+        return loss.lerp(-log_probs_NV.mean(1).sum(), label_smoothing) if label_smoothing else loss
+
+    def _steps(self, regions: Regions, captions: Captions) -> Iterator[Step]:
+        state = self.reorder(self.start(regions), captions.image_C)
+        for tokens_C in captions.inputs_CT.T:
+            step = self.step(state, tokens_C)
+            state = step.state
+            yield step
+
+
+def normalised(logits_RV: Tensor) -> Tensor:
+    """Log-probabilities, in float32 even under autocast."""
+    return logits_RV.log_softmax(1, dtype=torch.promote_types(logits_RV.dtype, torch.float32))
+
+
+def with_unknown_words(inputs_N: Tensor, dropout: nn.Dropout) -> Tensor:
+    """In training, some words read as the unknown word, which is also what a bank's new word is read as."""
+    dropped_N = dropout(torch.ones_like(inputs_N, dtype=torch.float32)) == 0
+    return inputs_N.masked_fill(dropped_N & (inputs_N != START), UNKNOWN)

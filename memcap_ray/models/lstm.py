@@ -12,8 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.config import LstmConfig
-from memcap_ray.models.decoder import Step, TrainableDecoder
-from memcap_ray.text.vocabulary import START, UNKNOWN
+from memcap_ray.models.decoder import Step, TrainableDecoder, normalised, with_unknown_words
 
 
 @dataclass
@@ -77,8 +76,7 @@ class AttentionLstm(TrainableDecoder):
 
     def _predict(self, context_RH: Tensor) -> Tensor:
         # Eq. 4
-        logits_RV = self.output(self.dropout(context_RH))
-        return logits_RV.log_softmax(1, dtype=torch.promote_types(logits_RV.dtype, torch.float32))
+        return normalised(self.output(self.dropout(context_RH)))
 
     def start(self, regions: Regions) -> _State:
         image = self._see(regions)
@@ -99,9 +97,7 @@ class AttentionLstm(TrainableDecoder):
     def contexts(self, regions: Regions, captions: Captions) -> Tensor:
         image, mask_CT = self._see(regions), captions.mask_CT
         image_N = captions.image_C[:, None].expand_as(mask_CT)[mask_CT]
-        inputs_N = captions.inputs_CT[mask_CT]
-        dropped_N = self.word_dropout(torch.ones_like(inputs_N, dtype=torch.float32)) == 0
-        inputs_N = inputs_N.masked_fill(dropped_N & (inputs_N != START), UNKNOWN)
+        inputs_N = with_unknown_words(captions.inputs_CT[mask_CT], self.word_dropout)
 
         # Attention does not feed the LSTM, so only Eq. 1 needs a loop, over the captions that are still going.
         index_CT = mask_CT.flatten().cumsum(0).view_as(mask_CT) - 1

@@ -1,48 +1,69 @@
-"""A trained model and its folder: a manifest, the weights, the vocabulary, and the hashes of what it learnt from."""
+"""A model and its folder: a manifest, the weights, the vocabulary, and the hashes of what it learnt from.
+
+A pretrained model's folder has the manifest alone, which names it.
+"""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import safetensors.torch
 import torch
 from PIL import Image
 from pydantic import BaseModel
 
+from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.storage import Location, Where, digest
 from memcap_ray.encoders.base import Encoder, Features, encode_images
-from memcap_ray.encoders.config import EncoderConfig
+from memcap_ray.encoders.config import EncoderConfig, load_encoder, tower_of
 from memcap_ray.encoders.known import load_known_encoder
 from memcap_ray.models.batch import Regions
 from memcap_ray.models.config import ModelConfig
 from memcap_ray.models.decoder import TrainableDecoder
 from memcap_ray.models.imap.model import Imap
 from memcap_ray.models.lstm import AttentionLstm
+from memcap_ray.models.pretrained.config import DECODE, PretrainedConfig
+from memcap_ray.models.pretrained.names import is_pretrained
+from memcap_ray.models.transformer import Transformer
+from memcap_ray.text.lexicon import Lexicon
 from memcap_ray.text.vocabulary import Vocabulary
 
 WEIGHTS, VOCABULARY, TRAINED_ON = "weights.safetensors", "vocabulary.json", "trained_on.parquet"
+IMAGE_BACKBONE = EncoderConfig().backbone
+"""Gives an hf:NAME model its whole-image vectors."""
 
 
 class Architecture(BaseModel):
     model: ModelConfig
-    region_width: int
-    image_width: int
+    region_width: int = 0
+    image_width: int = 0
+    """A pretrained model needs neither."""
 
     def build(self, vocabulary: Vocabulary) -> TrainableDecoder:
         if self.model.kind == "imap":
             return Imap(self.model.imap, len(vocabulary), self.region_width)
-        return AttentionLstm(self.model.lstm, len(vocabulary), self.region_width, self.image_width)
+        sizes = {"vocabulary_size": len(vocabulary), "region_width": self.region_width, "image_width": self.image_width}
+        if self.model.custom:
+            decoder = self.model.custom.build(TrainableDecoder, **sizes)  # type: ignore[type-abstract]
+            if not hasattr(decoder, "context_width"):
+                raise InputError(f"{self.model.custom.path} needs a `context_width`: that of its steps' `context_RH`")
+            return decoder
+        if self.model.kind == "transformer":
+            return Transformer(self.model.transformer, **sizes)
+        return AttentionLstm(self.model.lstm, **sizes)
 
 
 class ModelManifest(Manifest):
     KIND = "model"
+    FORMAT = 2
 
     fingerprint: str = ""
-    """Covers the weights and the vocabulary. `save_model` fills it in."""
+    """Covers the weights, the vocabulary and any prompt. `save_model` fills it in."""
     architecture: Architecture
     encoder: EncoderConfig
     encoder_fingerprint: str
@@ -57,26 +78,58 @@ class Model:
     source: str
     """What `load` takes to give this model again."""
     manifest: ModelManifest
-    vocabulary: Vocabulary
+    vocabulary: Lexicon
     decoder: TrainableDecoder
 
     @classmethod
     def load(cls, where: Where, device: str | None = "cpu") -> "Model":
         """`device=None` takes a GPU when there is one."""
-        if str(where).startswith("hf:"):
-            raise InputError(f"{where}: pretrained captioners are not supported; give the folder of a trained model")
+        device = device or default_device()
+        if is_pretrained(where):
+            config = validate(PretrainedConfig, PretrainedConfig.fields_of(str(where)))
+            return cls.pretrained(config, EncoderConfig(backbone=IMAGE_BACKBONE), DECODE, device)
         location = Location(where)
         if not (location / MANIFEST).exists() and (location / "model" / MANIFEST).exists():
             raise InputError(f"{location} is a run's folder; its model is {location / 'model'}")
         manifest = ModelManifest.read(location)
+        if manifest.architecture.model.kind == "pretrained":
+            model = cls.pretrained(manifest.architecture.model.pretrained, manifest.encoder, manifest.decode, device)
+            if model.fingerprint != manifest.fingerprint:
+                raise InputError(f"the files of {model.source} or its backbone have changed since {location} was made")
+            return replace(model, source=str(location))
         weights, words = (location / WEIGHTS).read_bytes(), (location / VOCABULARY).read_bytes()
         if digest(weights, words) != manifest.fingerprint:
             raise InputError(f"the model at {location} is damaged: its files do not match its fingerprint")
         vocabulary = Vocabulary.model_validate_json(words)
         decoder = manifest.architecture.build(vocabulary)
         decoder.load_state_dict(safetensors.torch.load(weights))
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         return cls(str(location), manifest, vocabulary, decoder.to(device).eval())
+
+    @classmethod
+    def pretrained(
+        cls, config: PretrainedConfig, encoder: EncoderConfig, decode: dict[str, Any], device: str = "cpu"
+    ) -> "Model":
+        """Of `encoder`, the backbone counts: it gives the whole-image vector."""
+        from memcap_ray.encoders.hub import load_pretrained  # transformers takes seconds to import
+        from memcap_ray.models.pretrained.decoder import PretrainedDecoder
+
+        found = load_pretrained(config.name, device)
+        config, encoder = config.model_copy(update={"name": found.name}), tower_of(encoder, found.name)
+        decoder, tower = PretrainedDecoder(found, config.prompt), load_encoder(encoder, device)
+        manifest = ModelManifest(
+            fingerprint=digest(tower.fingerprint, config.prompt),
+            architecture=Architecture(model=ModelConfig(kind="pretrained", pretrained=config)),
+            encoder=encoder,
+            encoder_fingerprint=tower.fingerprint,
+            decode=decode,
+        )
+        model = cls(config.source, manifest, decoder.vocabulary, decoder.eval())
+        model.encoder = tower
+        return model
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.manifest.architecture.model.kind == "pretrained"
 
     @property
     def location(self) -> Location:
@@ -97,6 +150,11 @@ class Model:
         """Takes images from `load_image`."""
         return encode_images(self.encoder, images)
 
+    def image_vectors(self, images: Sequence[Image.Image]) -> np.ndarray:
+        """The whole-image vectors alone, which an encoder may have a quicker way to."""
+        quick = getattr(self.encoder, "image_vectors", None)
+        return quick(images) if quick else np.stack([one.image_G for one in self.encoder.encode(images)])
+
     @property
     def fingerprint(self) -> str:
         return self.manifest.fingerprint
@@ -112,9 +170,16 @@ class Model:
         """The content hash of every image that the weights learnt from, in any stage."""
         return set((self.location / TRAINED_ON).read_table()["hash"].to_pylist())
 
-    def trained_on(self, hashes: Sequence[str]) -> list[bool]:
+    def trained_on(self, hashes: Sequence[str]) -> list[bool | None]:
+        """None when that is not known, as for a pretrained model."""
+        if self.is_pretrained:
+            return [None] * len(hashes)
         seen = self.training_hashes()
         return [key in seen for key in hashes]
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def save_model(

@@ -19,6 +19,7 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
 from memcap_ray.pipeline.data import data_stage
 from memcap_ray.pipeline.memory import memory_stage
+from memcap_ray.pipeline.pretrained import pretrained_stage
 from memcap_ray.pipeline.splits import open_split
 from memcap_ray.pipeline.training import check, train_stage
 from memcap_ray.recipe import RunConfig
@@ -40,6 +41,9 @@ class Run:
         self.seconds[stage] = round(time.monotonic() - started, 1)
 
     def train(self) -> Model:
+        if self.config.model.kind == "pretrained":
+            with self._timed("extract"):
+                return pretrained_stage(self.config, self.dataset, self.out, self.tracker)
         with self._timed("extract and train"):
             return train_stage(self.config, self.dataset, self.out, self.tracker)
 
@@ -118,6 +122,8 @@ def start(job: str, config: RunConfig, evaluates: bool = True) -> Iterator[Run]:
 
 
 def train(config: RunConfig) -> Model:
+    if config.model.kind == "pretrained":
+        raise InputError("a pretrained model is not trained here: `memcap run` gives it a memory")
     with start("train", config, evaluates=False) as job:
         return job.train()
 

@@ -9,6 +9,7 @@ from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
+from memcap_ray.models.pretrained.names import is_pretrained
 from memcap_ray.models.store import Model, ModelManifest
 from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
@@ -23,11 +24,15 @@ def check(config: RunConfig) -> None:
             "say where the data is: data.source=FILE with data.images=DIR, or data.dataset=DATASET for one "
             "that is already imported"
         )
-    if not config.train.epochs and not (config.train.init and config.scst.epochs):
+    if config.model.kind == "pretrained":
+        if config.train.init or config.scst.epochs:
+            raise InputError("a pretrained model is not trained here: leave out train.init and scst.epochs")
+    elif not config.train.epochs and not (config.train.init and config.scst.epochs):
         needed = "train.init=MODEL, the XE model to continue from" if config.scst.epochs else "train.epochs above 0"
         raise InputError(f"there is nothing to train: this config needs {needed}")
-    if config.train.init:
-        ModelManifest.read(Location(config.train.init))
+    init = config.train.init
+    if init and (is_pretrained(init) or ModelManifest.read(Location(init)).architecture.model.kind == "pretrained"):
+        raise InputError(f"train.init must be a model that memcap trained, and {init} is a pretrained one")
 
 
 def pending_job(config: RunConfig, dataset: Dataset, out: Location) -> Job | None:
@@ -41,7 +46,9 @@ def pending_job(config: RunConfig, dataset: Dataset, out: Location) -> Job | Non
     settings = Settings(encoder, model, config.train, config.scst, config.decode, config.seed)
     if (out / MODEL / MANIFEST).exists():
         stored = ModelManifest.read(out / MODEL)
-        changed = _differences(stored.training["settings"], settings.identity(dataset, init))
+        changed = _differences(
+            stored.training.get("settings", {"model": "pretrained"}), settings.identity(dataset, init)
+        )
         if all(key.startswith("decode.") for key in changed):
             log.info("The model at %s is already trained", out / MODEL)
             if stored.decode != config.decode.model_dump():

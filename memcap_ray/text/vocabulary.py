@@ -3,22 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import NamedTuple, Self
+from itertools import accumulate
+from typing import Self
 
 from pydantic import BaseModel
 
+from memcap_ray.text.lexicon import BREAK, END, MARKS, UNKNOWN, Piece, Span
 from memcap_ray.text.words import EXCLAMATIONS, FULL_STOPS, join, sentences
-
-START, END, BREAK, UNKNOWN = range(4)
-"""START is also the padding. BREAK ends a sentence that another follows; END ends the last one."""
-MARKS = ["<start>", "<end>", "<sentence>", "<unknown>"]
-
-
-class Piece(NamedTuple):
-    """One token of a caption, with the spelling that it had there. UNKNOWN keeps its spelling too."""
-
-    token: int
-    spelling: str
 
 
 class Vocabulary(BaseModel):
@@ -63,6 +54,12 @@ class Vocabulary(BaseModel):
     def __len__(self) -> int:
         return len(self.words)
 
+    def spelling(self, token: int) -> str:
+        return self.words[token]
+
+    def label(self, spelling: str) -> str:
+        return spelling.lower()
+
     @cached_property
     def _tokens(self) -> dict[str, int]:
         return {word.lower(): token for token, word in enumerate(self.words)}
@@ -95,6 +92,10 @@ class Vocabulary(BaseModel):
                 parts.append(self.full_stop)
             fresh = token in (BREAK, END)
         return join(parts)
+
+    def spans(self, pieces: Sequence[Piece]) -> list[Span]:
+        before = accumulate((piece.token == BREAK for piece in pieces), initial=0)
+        return [Span(piece.spelling, next(before), range(place, place + 1)) for place, piece in enumerate(pieces)]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.render(Piece(token, self.words[token]) for token in tokens)

@@ -18,7 +18,8 @@ from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.config import ModelConfig
 from memcap_ray.models.decoder import TrainableDecoder
 from memcap_ray.models.store import Architecture, Model, ModelManifest
-from memcap_ray.text.vocabulary import MARKS, Vocabulary
+from memcap_ray.text.lexicon import MARKS
+from memcap_ray.text.vocabulary import Vocabulary
 from memcap_ray.text.words import sentences
 from memcap_ray.training.config import ScstConfig, TrainConfig
 from memcap_ray.training.feed import Feed
@@ -100,12 +101,14 @@ def prepare_job(
     validation: list[Example],
 ) -> Job:
     captions = [caption for example in training for caption in example.captions]
-    if init and not settings.train.epochs:
-        vocabulary = init.vocabulary  # SCST alone could not learn a new word
+    known = init and init.vocabulary
+    assert known is None or isinstance(known, Vocabulary)
+    if known and not settings.train.epochs:
+        vocabulary = known  # SCST alone could not learn a new word
     else:
         phrases = store.phrases({example.hash for example in training}) if settings.model.reads_phrases else ()
         vocabulary = Vocabulary.build(captions, settings.model.min_count, phrases)
-        vocabulary = init.vocabulary.extended(vocabulary) if init else vocabulary
+        vocabulary = known.extended(vocabulary) if known else vocabulary
     if len(vocabulary) == len(MARKS):
         raise InputError(
             f"no word occurs {settings.model.min_count} times in the training split: lower model.min_count"

@@ -16,7 +16,8 @@ from memcap_ray.metrics.cider import CiderD
 from memcap_ray.metrics.diagnostics import is_dangling
 from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.decoder import TrainableDecoder
-from memcap_ray.text.vocabulary import Piece, Vocabulary
+from memcap_ray.text.lexicon import Piece
+from memcap_ray.text.vocabulary import Vocabulary
 from memcap_ray.text.words import is_punctuation
 from memcap_ray.training.feed import Batch
 from memcap_ray.training.job import Job

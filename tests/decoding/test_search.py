@@ -11,7 +11,7 @@ from memcap_ray.decoding.rules import apply_rules, histories
 from memcap_ray.decoding.search import beam_search, sample
 from memcap_ray.models.batch import Regions
 from memcap_ray.models.decoder import Step
-from memcap_ray.text.vocabulary import BREAK, END, START, UNKNOWN
+from memcap_ray.text.lexicon import BREAK, END, START, UNKNOWN
 
 WORDS = (4, 5)
 

@@ -13,7 +13,7 @@ from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.memory.mixing import MemoryDecoder
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import SIGNALS, KeyRecipe, Mixing
-from memcap_ray.text.vocabulary import START
+from memcap_ray.text.lexicon import START
 from tests.support import entries_of, make_bank, split_of
 
 CONFIG = DecodeConfig(max_tokens=32)
@@ -21,7 +21,7 @@ GATE = {"bias": 0.5, "nearest": -1.0, "agreement": 1.0}
 
 
 def mixed(model, memory, **settings):
-    return MemoryDecoder(model.decoder, len(model.vocabulary), memory.search, memory.transform, Mixing(**settings))
+    return MemoryDecoder(model.decoder, model.vocabulary, memory.search, memory.transform, Mixing(**settings))
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from memcap_ray.text.vocabulary import BREAK, END, START
+from memcap_ray.text.lexicon import BREAK, END, START
 
 
 @dataclass

@@ -9,7 +9,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.imap.config import ImapConfig
 from memcap_ray.models.imap.model import Imap
-from memcap_ray.text.vocabulary import BREAK, END, START
+from memcap_ray.text.lexicon import BREAK, END, START
 from tests.models import imap_reference
 
 VOCABULARY, REGION_WIDTH = 11, 7

@@ -6,7 +6,7 @@ from memcap_ray.models.batch import PHRASE_WORDS, Captions, Regions
 from memcap_ray.models.imap.config import ImapConfig
 from memcap_ray.models.imap.model import Imap
 from memcap_ray.recipe import RunConfig
-from memcap_ray.text.vocabulary import BREAK, END, MARKS
+from memcap_ray.text.lexicon import BREAK, END, MARKS
 
 
 @pytest.mark.parametrize("name", ["imap_scenes", "imap_small", "imap_stanford"])

@@ -8,7 +8,8 @@ from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.config import LstmConfig
 from memcap_ray.models.lstm import AttentionLstm
 from memcap_ray.recipe import RunConfig
-from memcap_ray.text.vocabulary import END, MARKS, START, Vocabulary
+from memcap_ray.text.lexicon import END, MARKS, START
+from memcap_ray.text.vocabulary import Vocabulary
 
 VOCABULARY = Vocabulary(words=[*MARKS, *"abcde"])
 CAPTIONS = [[[4, 5, END], [6, 7, 8, 4, END]], [[5, END]], [[8, 8, 7, END]]]

@@ -1,6 +1,7 @@
 import pytest
 
-from memcap_ray.text.vocabulary import BREAK, END, MARKS, UNKNOWN, Vocabulary
+from memcap_ray.text.lexicon import BREAK, END, MARKS, UNKNOWN
+from memcap_ray.text.vocabulary import Vocabulary
 
 
 @pytest.mark.parametrize(

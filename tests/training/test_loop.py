@@ -10,7 +10,7 @@ from memcap_ray.data.dataset import Dataset
 from memcap_ray.decoding.rules import apply_rules
 from memcap_ray.decoding.search import sample
 from memcap_ray.models.store import Model
-from memcap_ray.text.vocabulary import END, START
+from memcap_ray.text.lexicon import END, START
 from memcap_ray.training.feed import load_here
 from memcap_ray.training.loop import TrainingStopped, train
 from memcap_ray.training.objectives import Reward, SelfCritical, advantages

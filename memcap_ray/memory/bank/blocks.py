@@ -29,6 +29,10 @@ class Block:
         vectors_IG = np.frombuffer(b"".join(images["vector"].to_pylist()), "<f2").reshape(len(images), -1)
         self.vectors = index.Exact(unit(vectors_IG))
         self.pins_I = images["pin"].to_numpy()
+        self.sketches: dict[int, bytes | None] = {}
+        if len(pinned := np.flatnonzero(~np.isnan(self.pins_I))):
+            sketches = pa.concat_tables(part.images(["sketch"]) for part in slices)["sketch"]
+            self.sketches = dict(zip(pinned.tolist(), sketches.take(pinned).to_pylist(), strict=True))
         self.images = images.drop_columns("vector").combine_chunks()
 
         entries = pa.concat_tables(part.entries() for part in slices)
@@ -92,8 +96,14 @@ class Block:
             return [[] for _ in units_QG]
         distances_QC, rows_QC = self.vectors.search(units_QG, k, self.vectors.admit(eligible_I))
         found_QC = rows_QC >= 0
-        rows = self.images.take(rows_QC[found_QC]).to_pylist()
+        rows, row_C = np.unique(rows_QC[found_QC], return_inverse=True)
+        facts = self.images.select(["source", "id", "captions", "pin"]).take(rows).to_pylist()
+        known = [
+            (*fields.values(), self.sketches.get(row), vector_G)
+            for row, fields, vector_G in zip(rows.tolist(), facts, self.vectors.keys_ND[rows], strict=True)
+        ]
         results: list[list[SimilarImage]] = [[] for _ in units_QG]
-        for query, row, distance in zip(np.nonzero(found_QC)[0], rows, distances_QC[found_QC].tolist(), strict=True):
-            results[query].append(SimilarImage(row["source"], row["id"], row["captions"], 1 - distance / 2, row["pin"]))
+        for query, row, distance in zip(np.nonzero(found_QC)[0], row_C, distances_QC[found_QC].tolist(), strict=True):
+            source, image_id, captions, pin, sketch, vector_G = known[row]
+            results[query].append(SimilarImage(source, image_id, captions, 1 - distance / 2, pin, sketch, vector_G))
         return results

@@ -50,6 +50,7 @@ class Basis(BaseModel):
 
 class BankManifest(Basis, Manifest):
     KIND = "bank"
+    FORMAT = 2
 
     version: int = 0
     time: str = ""

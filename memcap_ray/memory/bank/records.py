@@ -26,6 +26,7 @@ class BankImage:
     pixels: bytes | None = None
     """A correction keeps its file, so that it can be encoded again for another model."""
     thumbnail: bytes | None = None
+    sketch: bytes | None = None
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ IMAGE_SCHEMA = pa.schema(
         ("thumbnail", pa.large_binary()),
         ("serial", pa.int64()),
         ("entries", pa.int32()),
+        ("sketch", pa.binary()),
     ]
 )
 # Entries lie image by image, so the images' `entries` column says whose each one is.
@@ -80,7 +81,10 @@ class Segment:
             raise InputError(f"the bank is damaged: {self.file(kind)} cannot be read") from None
 
     def images(self, columns: Sequence[str] | None = None) -> pa.Table:
-        return self._table(IMAGES, columns)
+        table, wanted = self._table(IMAGES, columns), list(columns or IMAGE_SCHEMA.names)
+        if "sketch" in wanted and "sketch" not in table.column_names:  # written in format 1
+            table = table.append_column("sketch", pa.nulls(len(table), pa.binary()))
+        return table.select(wanted)
 
     def entries(self) -> pa.Table:
         return self._table(ENTRIES, None)

@@ -16,7 +16,7 @@ from memcap_ray.models.decoder import Step, TrainableDecoder
 from memcap_ray.models.imap.cell import Cell, Hidden
 from memcap_ray.models.imap.config import ImapConfig
 from memcap_ray.models.imap.words import Word, WordLSTMs, WordState
-from memcap_ray.text.vocabulary import BREAK, END, START
+from memcap_ray.text.lexicon import BREAK, END, START
 
 ENDING_COPIES = 4
 """A context holds each of its two endings this often, because FAISS is fastest on widths that divide by 8."""

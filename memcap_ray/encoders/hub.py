@@ -1,0 +1,103 @@
+"""Finding, checking and loading a Hugging Face image-text-to-text model. Its encoder and its decoder share one copy."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from PIL import Image
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import digest
+from memcap_ray.encoders.backbone import loading
+
+ARCHITECTURES: dict[str, dict[str, Any]] = {
+    "idefics3": {"do_image_splitting": False},
+    "smolvlm": {"do_image_splitting": False},
+    "llava": {},
+}
+"""Those that put a fixed number of vectors into a causal language model's input, and their processors' options.
+
+Splitting would run the vision tower on 17 tiles of each image.
+"""
+LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3")
+_FILES = (".json", ".safetensors", ".txt", ".model", ".jinja")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    name: str
+    """An absolute folder, or NAME@REVISION with the revision that was found."""
+    checksum: str
+    """Of its weights, tokenizer and settings. A revision that changes none of them leaves it as it is."""
+    model: Any
+    processor: Any
+
+    @property
+    def image_options(self) -> dict[str, Any]:
+        return ARCHITECTURES[self.model.config.model_type]
+
+    def chat(self, prompt: str, answer: str | None = None) -> str:
+        """An image and a question, as the model's template writes them."""
+        turns = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
+        turns += [] if answer is None else [{"role": "assistant", "content": [{"type": "text", "text": answer}]}]
+        with loading(self.name):
+            return str(self.processor.apply_chat_template(turns, add_generation_prompt=answer is None))
+
+    def inputs(self, image: Image.Image, prompt: str) -> Any:
+        """What the library's own `generate` takes."""
+        text, start = self.chat(prompt), self.processor.tokenizer.bos_token
+        has_start = bool(start and text.startswith(start))
+        return self.processor(
+            text=[text], images=[[image]], add_special_tokens=not has_start, return_tensors="pt", **self.image_options
+        )
+
+
+def load_pretrained(name: str, device: str = "cpu") -> Pretrained:
+    return _load(*_find(name), "cuda" if device == "cuda:0" else device)
+
+
+@lru_cache
+def _find(name: str) -> tuple[str, Path]:
+    if not name:
+        raise InputError("hf: needs a model's name, as in hf:HuggingFaceTB/SmolVLM-256M-Instruct")
+    with loading(name):
+        if (folder := Path(name).expanduser()).is_dir():
+            _check(name, folder / "config.json")
+            return str(folder.resolve()), folder.resolve()
+        repository, _, revision = name.partition("@")
+        config = Path(huggingface_hub.hf_hub_download(repository, "config.json", revision=revision or None))
+        _check(name, config)  # before gigabytes are downloaded for nothing
+        patterns = {"allow_patterns": [f"*{suffix}" for suffix in _FILES], "ignore_patterns": ["*/*"]}
+        folder = Path(huggingface_hub.snapshot_download(repository, revision=config.parent.name, **patterns))
+    return f"{repository}@{folder.name}", folder
+
+
+def _check(name: str, file: Path) -> None:
+    config = json.loads(file.read_bytes())
+    kind, language = config.get("model_type"), (config.get("text_config") or {}).get("model_type", "llama")
+    if kind not in ARCHITECTURES:
+        raise InputError(
+            f"{name} has the architecture {kind!r}, which memcap cannot caption with; it takes "
+            f"{', '.join(ARCHITECTURES)}. Another can be plugged in as a custom decoder"
+        )
+    if language not in LANGUAGE_MODELS:
+        raise InputError(f"{name} has the language model {language!r}; memcap takes {', '.join(LANGUAGE_MODELS)}")
+
+
+@lru_cache(1)
+def _load(name: str, folder: Path, device: str) -> Pretrained:
+    dtype = torch.bfloat16 if device.startswith("cuda") and torch.cuda.is_bf16_supported() else torch.float32
+    with loading(name):
+        model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, use_safetensors=True)
+        processor = transformers.AutoProcessor.from_pretrained(folder)
+    checksums = []
+    for file in sorted(file for file in folder.iterdir() if file.suffix in _FILES):
+        with file.open("rb") as stream:
+            checksums.append(hashlib.file_digest(stream, "sha256").hexdigest())
+    return Pretrained(name, digest(*checksums), model.to(device).eval().requires_grad_(False), processor)

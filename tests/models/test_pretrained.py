@@ -1,0 +1,129 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+from memcap_ray import Captioner, InputError
+from memcap_ray.data.images import load_image
+from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.decoding.search import beam_search
+from memcap_ray.encoders.tower import TowerEncoder, from_halves, to_halves
+from memcap_ray.models import store
+from memcap_ray.models.store import Model
+from memcap_ray.text.lexicon import END, first_sentences
+from memcap_ray.text.subwords import OFFSET, Subwords
+from tests import support, tiny_hub
+
+
+@pytest.fixture(autouse=True)
+def _tiny_backbone(monkeypatch, pretrained_model):
+    monkeypatch.setattr(store, "IMAGE_BACKBONE", pretrained_model.manifest.encoder.backbone)
+
+
+@pytest.fixture(scope="module")
+def images(scenes):
+    first, second, *_ = (load_image(example.image) for example in scenes.examples("test"))
+    return [first, second.resize((200, 90))]
+
+
+@pytest.mark.parametrize(
+    ("kind", "language"), [("idefics3", "llama"), ("smolvlm", "qwen3"), ("llava", "qwen2"), ("llava", "mistral")]
+)
+def test_greedy_equals_the_librarys_generate(kind, language, images, tmp_path):
+    folder = tiny_hub.captioner(tmp_path, kind, language)
+    model = Model.load(f"hf:{folder}?prompt=What & where?")
+    found = beam_search(model.decoder, model.regions(model.encode(images)), DecodeConfig(beam=1, max_tokens=16))
+
+    theirs = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    for image, ours in zip(images, found, strict=True):
+        content = [{"type": "image"}, {"type": "text", "text": "What & where?"}]
+        text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        options = {} if kind == "llava" else {"do_image_splitting": False}
+        inputs = processor(text=[text], images=[[image]], return_tensors="pt", **options)
+        tokens = theirs.generate(**inputs, do_sample=False, max_new_tokens=16)[0, inputs["input_ids"].shape[1] :]
+        assert ours.tokens == [END if token == 2 else OFFSET + token for token in tokens.tolist()]
+    assert len(set(found[0].tokens)) > 4
+    assert found[0].tokens != found[1].tokens
+    assert model.vocabulary.render(model.vocabulary.pieces("A red ring .")) == "A red ring."
+
+
+def test_stored_tower_features_lose_next_to_nothing():
+    vectors = torch.randn(50, 8, generator=torch.Generator().manual_seed(0)) * torch.logspace(-2, 3, 8)
+    torch.testing.assert_close(from_halves(to_halves(vectors)), vectors, rtol=1e-6, atol=1e-9)
+
+
+def test_subwords_group_into_whole_words_and_sentences():
+    subwords = Subwords(tiny_hub.tokenizer(), 330, " ")
+    pieces = subwords.pieces("A 3.5 mm dog 's ring, 红色. We see <s>!")
+    spans = subwords.spans(pieces)
+    assert [(span.word, span.sentence) for span in spans] == [
+        *((word, 0) for word in ["A", "3.5", "mm", "dog's", "ring", ",", "红", "色", "."]),
+        *((word, 1) for word in ["We", "see", "<", "s", ">", "!", "<end>"]),
+    ]
+    assert [place for span in spans for place in span.places] == list(range(len(pieces)))
+    assert subwords.render(first_sentences(subwords, pieces, 1)) == "A 3.5 mm dog's ring, 红色."
+    assert len({subwords.spelling(token) for token in range(len(subwords))}) == len(subwords)
+
+
+def test_the_prompt_is_part_of_the_model_but_not_of_its_features(pretrained_model, scenes, tmp_path):
+    name = f"hf:{pretrained_model.manifest.encoder.captioner}"
+    one, other = Model.load(name), Model.load(f"{name}?prompt=Why?")
+    assert one.manifest.encoder_fingerprint == other.manifest.encoder_fingerprint
+    bank = support.make_bank(other, tmp_path / "bank", dataset=scenes, limit=4)
+    with pytest.raises(InputError, match=r"another model \(hf:.*\?prompt=Why\?"):
+        Captioner.load(name, bank)
+    with pytest.raises(InputError, match="cannot hold <image>"):
+        Model.load(f"{name}?prompt=<image>")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "blip"}, "the architecture 'blip'"),
+        ({"model_type": "llava", "text_config": {"model_type": "gemma2"}}, "the language model 'gemma2'"),
+        ({"model_type": "llava"}, "cannot load the Hugging Face model"),
+    ],
+)
+def test_what_cannot_be_used_is_refused_by_name(config, message, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=message):
+        Model.load(f"hf:{tmp_path}")
+
+
+def test_a_run_and_every_memory_command_see_each_image_once(
+    ray_cluster, pretrained_model, scenes, cli, tmp_path, monkeypatch
+):
+    encoder, out = pretrained_model.manifest.encoder, tmp_path / "run"
+    rows = [{"image": one.image, "split": one.split, "captions": one.captions} for one in scenes.examples()]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    arguments = [
+        *("run", "pretrained", f"data.source={tmp_path}/rows.jsonl", f"out={out}", "memory.images=24"),
+        *(f"model.pretrained.name={encoder.captioner}", f"encoder.backbone={encoder.backbone}"),
+        *("decode.max_tokens=24", "memory.tune.images=4", "evaluate={images: 4, meteor: false}"),
+    ]
+    result = cli(*arguments)
+    assert result.code == 0, result.err
+    report = json.loads((out / "report.json").read_text())
+    assert report["CIDEr"] > report["no_memory"]["CIDEr"] + 50
+    assert [file.name for file in (out / "model").iterdir()] == ["manifest.json"]
+    assert "has another prompt" in cli(*arguments, "model.pretrained.prompt=Why?").err
+
+    name, bank, image = f"hf:{encoder.captioner}", out / "memory", rows[-1]["image"]
+    model, data = ("--model", name), ("--data", out / "dataset")
+    with monkeypatch.context() as patch:
+        patch.setattr(TowerEncoder, "encode", None)
+        patch.setattr("memcap_ray.cluster.extraction.run_on_pool", None)
+        scored = cli("evaluate", *model, *data, "--memory", bank, "--limit", 4, "--no-meteor", "--out", tmp_path)
+        assert "With memory" in scored.out
+        for command in (
+            ("add", bank, *model, *data, "--split", "val", "--limit", 4),
+            ("rebuild", bank, "--model", f"{name}?prompt=Why?", "--out", tmp_path / "other"),
+            ("build", tmp_path / "new", *model, *data, "--limit", 8),
+            ("tune", tmp_path / "new", *model, *data, "--limit", 2, "--no-gate"),
+        ):
+            assert cli("memory", *command).code == 0
+    assert cli("memory", "correct", bank, *model, "--image", image, "--caption", "Mine.", "--id", "fix").code == 0
+    assert cli("caption", image, "--memory", bank).out == f"{image}\tMine.\n"
+    assert "could not be checked" in cli("memory", "remove", bank, "fix").out
