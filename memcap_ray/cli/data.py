@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
-app = typer.Typer(help="Import and export datasets.", no_args_is_help=True)
+from memcap_ray.cli.options import AsJson, Overrides, print_json
+
+app = typer.Typer(help="Import, inspect and export datasets.", no_args_is_help=True)
 
 
 @app.command("import")
@@ -14,7 +16,11 @@ def import_(
     out: Annotated[str, typer.Option(help="The dataset's folder. A dataset already there is replaced.")],
     images: Annotated[str | None, typer.Option(help="The images' folder. Default: beside the source.")] = None,
     format: Annotated[
-        str | None, typer.Option(help="flickr8k, karpathy, coco, stanford or jsonl. Default: recognised.")
+        str | None,
+        typer.Option(
+            help="csv, tsv, xlsx, parquet, jsonl, imagefolder, sidecar, webdataset, flickr8k, karpathy, coco or "
+            "stanford. Default: recognised."
+        ),
     ] = None,
     name: Annotated[
         str | None, typer.Option(help="The source name, by which a bank tells datasets apart. Default: from the path.")
@@ -28,17 +34,76 @@ def import_(
     max_bad_images: Annotated[
         int | None, typer.Option(min=0, help="How many missing or unreadable images to skip. Default: 10, or 2%.")
     ] = None,
+    encoding: Annotated[str | None, typer.Option(help="The text's encoding, such as cp1252. Default: UTF-8.")] = None,
+    sheet: Annotated[str | None, typer.Option(help="A workbook's sheet. Default: the one with captions.")] = None,
+    image_column: Annotated[str | None, typer.Option(help="The column of paths or embedded images.")] = None,
+    caption_column: Annotated[list[str] | None, typer.Option(help="A column of captions. May be repeated.")] = None,
+    id_column: Annotated[str | None, typer.Option(help="The column of image ids.")] = None,
+    split_column: Annotated[str | None, typer.Option(help="The column that says train, val or test.")] = None,
+    group_column: Annotated[
+        str | None, typer.Option(help="Keep images with one value here, such as a patient, in one hashed split.")
+    ] = None,
 ) -> None:
     """Make a dataset from captions and images."""
     from memcap_ray.data.importer import import_dataset
     from memcap_ray.data.splits import SPLITS
 
     dataset = import_dataset(
-        source, out, images, format, name, split=split, no_images=no_images, max_bad_images=max_bad_images
+        *(source, out, images, format, name),
+        split=split,
+        no_images=no_images,
+        max_bad_images=max_bad_images,
+        encoding=encoding,
+        sheet=sheet,
+        image_column=image_column,
+        caption_column=caption_column,
+        id_column=id_column,
+        split_column=split_column,
+        group_column=group_column,
     )
     counts = ", ".join(f"{dataset.manifest.splits.get(part, 0):,} {part}" for part in SPLITS)
     totals = f"{dataset.count():,} images ({counts}) and {dataset.manifest.captions:,} captions"
     typer.echo(f"Imported {dataset.name} into {dataset.location}: {totals}")
+
+
+@app.command()
+def show(
+    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="The dataset's folder.")],
+    overrides: Overrides = None,
+    config: Annotated[str | None, typer.Option(help="The config whose image size and caption limits to use.")] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The contact sheet. Default: DATASET/contact-sheet.html.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=0, help="How many images the sheet shows; 0 writes none.")] = 48,
+    as_json: AsJson = False,
+) -> None:
+    """Print counts, lengths and duplicates, and write a contact sheet of the images as the model sees them."""
+    from memcap_ray.core.config import load_config
+    from memcap_ray.core.errors import InputError
+    from memcap_ray.core.storage import Location
+    from memcap_ray.data.contact_sheet import contact_sheet
+    from memcap_ray.data.dataset import Dataset
+    from memcap_ray.data.summary import summarise, summary_text
+    from memcap_ray.encoders.builtin import CELL, GRID
+    from memcap_ray.recipe import RunConfig
+
+    recipe, opened = load_config(RunConfig, config, overrides or ()), Dataset(dataset)
+    sheet = Location(out) if out else opened.location / "contact-sheet.html"
+    if not sheet.name.lower().endswith((".html", ".htm")):
+        raise InputError(f"the contact sheet is a web page, so --out must end in .html, not {sheet.name!r}")
+    if limit:
+        page = contact_sheet(
+            opened, GRID * CELL if recipe.encoder.kind == "builtin" else recipe.encoder.image_size, limit
+        )
+        try:
+            sheet.write_text(page)
+        except OSError as error:
+            raise InputError(f"cannot write {sheet}: {error}. Name another file with --out") from None
+    summary = summarise(opened, recipe.model.max_words, recipe.model.max_sentences)
+    if as_json:
+        print_json({**summary, "contact_sheet": str(sheet) if limit else None})
+    else:
+        typer.echo(summary_text(summary) + f"\n\nContact sheet: {sheet}" * bool(limit))
 
 
 @app.command()

@@ -55,14 +55,19 @@ def validate(kind: type[SectionT], fields: dict[str, Any]) -> SectionT:
 
 
 class _Loader(yaml.SafeLoader):
-    """A second `train:` block would otherwise replace the first without a word."""
+    """Scalars stay text and each key's type converts them: YAML would make 7 of 007, 8 of 010 and false of no."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        # A second `train:` block would otherwise replace the first without a word.
         names = [key.value for key, _ in node.value]
         for place, (key, _) in enumerate(node.value):
             if key.value in names[:place]:
                 raise yaml.YAMLError(f"duplicate key {key.value!r} on line {key.start_mark.line + 1}")
         return super().construct_mapping(node, deep)
+
+
+for _kind in ("int", "float", "bool", "timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_yaml_str)
 
 
 def _read(source: str) -> dict[str, Any]:
@@ -74,6 +79,8 @@ def _read(source: str) -> dict[str, Any]:
         file = Location(shipped[name])
     try:
         fields = yaml.load(file.read_bytes(), _Loader) or {}
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{file} is not plain UTF-8 text (see position {error.position}): save it as UTF-8") from None
     except yaml.YAMLError as error:
         raise InputError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(fields, dict):
@@ -90,9 +97,8 @@ def _override(fields: dict[str, Any], override: str) -> None:
         if not isinstance(fields.get(parent), dict):
             fields[parent] = {}
         fields = fields[parent]
-    # Scalars stay text and the key's type converts them, so that out=007 and out=no name the folders typed.
     try:
-        fields[leaf] = yaml.safe_load(text) if text == "null" or text.startswith(("[", "{")) else text
+        fields[leaf] = yaml.load(text, _Loader) if text == "null" or text.startswith(("[", "{")) else text
     except yaml.YAMLError:
         raise InputError(f"the value of {key} is not a valid list or mapping: {text}") from None
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import posixpath
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,14 +51,16 @@ class Location:
     def path(self) -> Path:
         """The local path, for work that needs a POSIX file system."""
         if not self.is_local:
-            raise InputError(f"{self} is in object storage, but this needs a local or network file system")
+            raise InputError(
+                f"{self} is in object storage, but this needs a local or network file system: copy it to one"
+            )
         return Path(self.uri)
 
     def _resolve(self) -> tuple[pafs.FileSystem, str]:
         if self.is_local:
             return pafs.LocalFileSystem(), self.uri
         scheme, _, path = self.uri.partition("://")
-        return _file_system(f"{scheme}://{path.partition('/')[0]}"), path
+        return _file_system(f"{scheme}://{path.partition('/')[0]}"), posixpath.normpath(path)
 
     def _info(self) -> pafs.FileInfo:
         fs, path = self._resolve()
@@ -74,12 +77,23 @@ class Location:
 
     def children(self) -> list["Location"]:
         """What the folder holds, by name, without hidden files. A missing folder is empty."""
+        return [self / name for name in self.names()]
+
+    def names(self) -> list[str]:
+        return [name for name, _ in self._list(recursive=False)]
+
+    def walk(self) -> list[str]:
+        """The relative paths of the files at any depth, without what is hidden."""
+        return [path for path, is_file in self._list(recursive=True) if is_file]
+
+    def _list(self, recursive: bool) -> list[tuple[str, bool]]:
         fs, path = self._resolve()
         try:
-            names = sorted(one.base_name for one in fs.get_file_info(pafs.FileSelector(path, allow_not_found=True)))
+            found = fs.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=recursive))
+            entries = sorted((one.path[len(path) :].lstrip("/"), one.is_file) for one in found)
         except UnicodeDecodeError as error:
             raise InputError(f"{self} holds a file whose name is not UTF-8, {error.object!r}: rename it") from None
-        return [self / name for name in names if not name.startswith(".")]
+        return [(name, is_file) for name, is_file in entries if "/." not in f"/{name}"]
 
     def delete(self) -> None:
         fs, path = self._resolve()

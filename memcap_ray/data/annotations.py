@@ -6,22 +6,24 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import IO, Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
+from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.splits import SPELLINGS
 
 MAX_CAPTION = 5_000
 MAX_NAME = 1_000
 """For an id or a path."""
 MAX_LINE = 1_000_000
+UNNAMED = "(unnamed)"
+"""Stands for the path of an image that comes as bytes alone."""
 
 # Control characters other than white space, and the surrogates that stand for undecodable bytes or half an emoji.
 NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\ud800-\udfff]")
-_NOT_UTF8 = "it is not plain UTF-8 text; save the file as UTF-8, without control characters"
 
 
 def id_text(value: object) -> object:
@@ -48,6 +50,12 @@ class Row(NamedTuple):
     folder: str = ""
     """The subfolder in which the set's own download keeps the image."""
     truth: dict[str, Any] | None = None
+    group: str = ""
+    pixels: bytes | None = None
+    """The image file's bytes, where the source holds them, until they are unpacked."""
+    hash: str = ""
+    fault: str = ""
+    """Why the image cannot be used."""
 
     def error(self, problem: str) -> InputError:
         return self.file.error(self.place, problem)
@@ -61,8 +69,15 @@ RecordT = TypeVar("RecordT", bound=Record)
 
 
 class AnnotationFile:
-    def __init__(self, location: Location) -> None:
-        self.location = location
+    """`subfolder` is the folder of the source in which it was found, such as train. `is_folder`: it is the source."""
+
+    def __init__(
+        self, location: Location, options: ImportOptions, subfolder: str = "", is_folder: bool = False
+    ) -> None:
+        self.location, self.options, self.subfolder, self.is_folder = location, options, subfolder, is_folder
+        self.encoding = options.encoding or "utf-8"
+        self.literal = True
+        """Whether its paths are first taken to the letter, as those of the research formats and memcap's own are."""
 
     def __str__(self) -> str:
         return str(self.location)
@@ -74,18 +89,19 @@ class AnnotationFile:
     def start(self) -> str:
         """The first few lines, for recognising the format."""
         with self.location.open() as file:
-            return bytes(file.read(65_536)).decode("utf-8-sig", "replace").lstrip()
+            return bytes(file.read(65_536)).decode(self.encoding, "replace").lstrip("\ufeff").lstrip()
 
     @cached_property
     def document(self) -> Any:
         with self.location.open() as file:
             data = bytes(file.read())
         try:
+            text = data.decode(self.encoding).lstrip("\ufeff") if self.options.encoding else data
             # Karpathy's token lists take most of the memory, and nothing reads them.
-            return json.loads(data, object_pairs_hook=lambda pairs: {k: v for k, v in pairs if k != "tokens"})
+            return json.loads(text, object_pairs_hook=lambda pairs: {k: v for k, v in pairs if k != "tokens"})
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
-            raise self.error(f"line {line}", _NOT_UTF8) from None
+            raise self._not_text(f"line {line}") from None
         except (ValueError, RecursionError) as error:
             raise self.error("", f"not valid JSON: {error}") from None
 
@@ -96,21 +112,42 @@ class AnnotationFile:
 
     def lines(self) -> Iterator[tuple[str, str]]:
         """The place and the text of each line that is not blank."""
-        with io.TextIOWrapper(self.location.open(), "utf-8-sig", "surrogateescape") as text:
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
-                if len(line) > MAX_LINE:
-                    raise self.error(f"line {number}", f"the line has more than {MAX_LINE:,} characters")
-                if NOT_TEXT.search(line):
-                    raise self.error(f"line {number}", _NOT_UTF8)
-                # Joining files end to end leaves a byte-order mark where each began.
-                if line := line.lstrip("\ufeff").strip():
-                    yield f"line {number}", line
+        for number, line in enumerate(self.all_lines(), 1):
+            if line := line.strip():
+                yield f"line {number}", line
 
-    def record(self, kind: type[RecordT], place: str, fields: object) -> RecordT:
-        if not isinstance(fields, dict):
-            raise self.error(place, f"expected a JSON object, but found {fields!r:.60}")
+    def all_lines(self) -> Iterator[str]:
+        return self.decoded(self.location.open())
+
+    def decoded(self, stream: IO[bytes], within: str = "") -> Iterator[str]:
+        """Each line with its end. `within` starts the places in messages, for a file inside this one."""
+        with io.TextIOWrapper(stream, self.encoding, "surrogateescape") as text:
+            try:
+                for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
+                    if len(line) > MAX_LINE:
+                        raise self.error(f"{within}line {number}", f"the line has more than {MAX_LINE:,} characters")
+                    if NOT_TEXT.search(line):
+                        raise self._not_text(f"{within}line {number}")
+                    # Joining files end to end leaves a byte-order mark where each began.
+                    yield line.lstrip("\ufeff")
+            except UnicodeError:  # UTF-16 has faults that no escape can stand for
+                raise self._not_text(within.removesuffix(", ")) from None
+
+    def _not_text(self, place: str) -> InputError:
+        return self.error(
+            place,
+            f"it is not plain {self.encoding.upper()} text; save it as UTF-8, without control characters, or name its "
+            "encoding with --encoding (in a run, data.encoding), such as cp1252, utf-16 or gb18030",
+        )
+
+    def fields(self, place: str, item: object) -> dict[str, Any]:
+        if not isinstance(item, dict):
+            raise self.error(place, f"expected a JSON object, but found {item!r:.60}")
+        return {key.strip().lower(): value for key, value in item.items()}
+
+    def record(self, kind: type[RecordT], place: str, item: object) -> RecordT:
         try:
-            return kind.model_validate({key.strip().lower(): value for key, value in fields.items()})
+            return kind.model_validate(self.fields(place, item))
         except ValidationError as error:
             problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
@@ -119,12 +156,14 @@ class AnnotationFile:
         raise self.error(place, f"{key!r} cannot be {problem['input']!r:.60}: {problem['msg'].lower()}")
 
     def records(self, kind: type[RecordT], key: str = "") -> Iterator[tuple[str, RecordT]]:
+        return ((place, self.record(kind, place, item)) for place, item in self.items(key))
+
+    def items(self, key: str = "") -> Iterator[tuple[str, Any]]:
         """The objects in the document's list `key`, or in the document if it is itself the list."""
         items = self.document.get(key) if key and isinstance(self.document, dict) else self.document
         if not isinstance(items, list):
             raise self.error("", f"expected a list under {key!r}" if key else "expected a JSON list")
-        for index, fields in enumerate(items):
-            yield f"{key}[{index}]", self.record(kind, f"{key}[{index}]", fields)
+        return ((f"{key}[{index}]", item) for index, item in enumerate(items))
 
     def row(
         self,
@@ -134,18 +173,23 @@ class AnnotationFile:
         captions: Iterable[str] = (),
         split: str | None = None,
         folder: str = "",
+        group: str = "",
+        pixels: bytes | None = None,
     ) -> Row:
         """Check and tidy the values, the same way for every format. The id defaults to the path."""
         image = self._text(place, "path", image, MAX_NAME).replace("\\", "/").removeprefix("./")
         id = self._text(place, "id", id or "", MAX_NAME) or image
         if not id:
-            raise self.error(place, "it names no image: expected the key 'image'")
-        checked = (self._text(place, "caption", caption, MAX_CAPTION) for caption in captions)
-        tidy = [" ".join(unicodedata.normalize("NFC", caption).split()) for caption in checked]
-        spelling = (split or "").strip().lower()
+            raise self.error(place, "it names no image: every row needs its own path or id")
+        tidy = [self.caption(place, caption) for caption in captions]
+        spelling = "" if self.options.split else (split or "").strip().lower()
         if spelling and spelling not in SPELLINGS:
-            raise self.error(place, f"the split is {split!r:.60}, but must be train, val or test")
-        return Row(id, image, tidy, SPELLINGS.get(spelling), self, place, folder)
+            raise self.error(place, f"the split is {split!r:.60}, but must be train, val or test; or use --split")
+        group = group and unicodedata.normalize("NFC", self._text(place, "group", group, MAX_NAME))
+        return Row(id, image, tidy, SPELLINGS.get(spelling), self, place, folder, None, group, pixels)
+
+    def caption(self, place: str, text: str) -> str:
+        return " ".join(unicodedata.normalize("NFC", self._text(place, "caption", text, MAX_CAPTION)).split())
 
     def _text(self, place: str, what: str, text: str, limit: int) -> str:
         if len(text) > limit:

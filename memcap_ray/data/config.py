@@ -1,12 +1,42 @@
-"""Where a run's data comes from."""
+"""Where a run's data comes from, and how a source is read."""
 
-from pydantic import Field
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
 
 from memcap_ray.core.config import Section
 from memcap_ray.data.scenes import ScenesConfig
 
 
-class DataConfig(Section):
+class ImportOptions(Section):
+    """Each is a flag of `memcap data import`, a keyword of `import_dataset` and a key under `data.`."""
+
+    split: str | None = None
+    """Overrides the source's splits: train, val or test for every image, or hash."""
+    no_images: bool = False
+    """Read no image file."""
+    max_bad_images: int | None = Field(None, ge=0)
+    encoding: str | None = None
+    """Of the source's text; by default UTF-8."""
+    sheet: str | None = None
+    """Of a workbook; by default the one that holds captions."""
+    image_column: str | None = None
+    caption_column: Annotated[
+        tuple[str, ...] | None, BeforeValidator(lambda names: [names] if isinstance(names, str) else names)
+    ] = None
+    """One name, or several."""
+    id_column: str | None = None
+    split_column: str | None = None
+    group_column: str | None = None
+    """Images that share its value get the same hashed split."""
+
+    @property
+    def named_columns(self) -> list[str]:
+        names = [self.image_column, *(self.caption_column or ()), self.id_column, self.split_column, self.group_column]
+        return [name for name in names if name]
+
+
+class DataConfig(ImportOptions):
     """Where the images come from: `dataset` if it is set, else `source`, else `scenes`."""
 
     dataset: str | None = None
@@ -16,6 +46,5 @@ class DataConfig(Section):
     images: str | None = None
     format: str | None = None
     name: str | None = None
-    max_bad_images: int | None = Field(None, ge=0)
     scenes: ScenesConfig | None = None
     """Generate the built-in scenes."""

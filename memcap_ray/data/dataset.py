@@ -16,6 +16,8 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.storage import Location, Where, digest
 
+SKIPPED = "skipped.jsonl"
+"""Lists the images that the import left out."""
 SCHEMA = pa.schema(
     [
         ("id", pa.string()),

@@ -1,18 +1,40 @@
 """The one path from a file or bytes to the RGB pixels that a person would see."""
 
 import io
+import struct
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, Where
 
 MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+MAX_BYTES = 1_000_000_000
+TOO_MANY_BYTES = f"it has more than {MAX_BYTES:,} bytes"
+
+# HEIC is among them so that a phone's photo is reported as unreadable, and is not overlooked.
+_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".gif",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".avif",
+    ".ppm",
+    ".pgm",
+    ".heic",
+)
+_LARGE_PIXELS, _ONE_LARGE = 16_000_000, threading.Lock()
 
 ImageInput = Where | bytes | Image.Image
 
@@ -36,6 +58,19 @@ def check_image(data: bytes, name: str) -> None:
         pass
 
 
+def verify_image(data: bytes, name: str) -> str:
+    """Refuse all that `load_image` would, and return the format's name. Threads take turns at large images."""
+    with _opened(data, name) as image:
+        image.draft(None, (1, 1))  # a JPEG is still read to its end, but makes a 64th of the pixels
+        with _ONE_LARGE if image.width * image.height > _LARGE_PIXELS else nullcontext():
+            _as_seen(image)
+        return "JPEG" if image.format == "MPO" else str(image.format)
+
+
+def has_image_suffix(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
 @contextmanager
 def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
     if not data:
@@ -51,14 +86,37 @@ def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
         raise too_large from None
     except Image.UnidentifiedImageError:
         raise InputError(f"cannot read {name}: it is not an image ({', '.join(FORMATS)})") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, struct.error) as error:
         raise InputError(f"cannot read {name}: {error}") from None
 
 
 def _as_seen(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    image.load()
+    # A viewer shows a photo whose EXIF is damaged as it is stored.
+    with suppress(SyntaxError, ValueError, TypeError, struct.error):
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        image = _eight_bits(image)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        # Inks mean little without their profile: the plain formula gives colours that no press prints.
+        with suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip deep greys to white. 32-bit files state no range, so the usual one that fits is taken."""
+    values = np.nan_to_num(np.asarray(image), posinf=0, neginf=0)
+    low, high = float(values.min()), float(values.max())
+    if image.mode.startswith("I;16") or (image.mode == "I" and low >= 0 and 255 < high < 65_536):
+        grey = values >> 8
+    else:
+        top = 1 if image.mode == "F" and high <= 1 else 255
+        low, high = (0, top) if low >= 0 and high <= top else (low, high)
+        grey = np.rint((values - low) * (255 / (high - low or 1)))
+    if isinstance(clear := image.info.get("transparency"), int):
+        grey[values == clear] = 255
+    return Image.fromarray(grey.astype(np.uint8))

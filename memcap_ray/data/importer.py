@@ -3,19 +3,23 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where, digest
 from memcap_ray.data.annotations import AnnotationFile, Row
-from memcap_ray.data.dataset import Dataset, Example
+from memcap_ray.data.config import ImportOptions
+from memcap_ray.data.dataset import SKIPPED, Dataset, Example
 from memcap_ray.data.formats import annotation_files, read_rows
-from memcap_ray.data.image_files import hash_images
+from memcap_ray.data.image_files import Unpacker, hash_images
+from memcap_ray.data.image_paths import Finder
 from memcap_ray.data.readers import UNLISTED
-from memcap_ray.data.splits import SPLITS, hashed_split, split_in_name
+from memcap_ray.data.splits import SPELLINGS, SPLITS, hashed_split, split_in_name
+from memcap_ray.data.summary import crosses_splits, group_text, identical_images
 
-SKIPPED = "skipped.jsonl"
 _GENERIC = re.compile(r"\b(annotations?|captions?|data|datasets?|labels|metadata|paragraphs|text|token|v1)\b")
 
 
@@ -25,56 +29,71 @@ class Skip(NamedTuple):
     reason: str
 
 
+class TooManyBadImages(InputError):
+    pass
+
+
 def import_dataset(
     source: Where | Sequence[Where],
     out: Where,
     images: Where | None = None,
     format: str | None = None,
     name: str | None = None,
-    *,
-    split: str | None = None,
-    no_images: bool = False,
-    max_bad_images: int | None = None,
+    **options: Any,
 ) -> Dataset:
     """Read one or more annotation files, or folders of them. A refused import leaves `out` as it was.
 
-    `split` overrides the source's splits, with one for every image or with "hash". `no_images` reads no image file.
+    `options` are the fields of `ImportOptions`.
     """
-    if split not in (None, "hash", *SPLITS):
-        raise InputError(f"--split must be train, val, test or hash, not {split!r}")
-    if images is not None and no_images:
-        raise InputError("--images and --no-images contradict each other; give one")
-    if images is not None and not Location(images).is_folder():
-        raise InputError(f"the images' folder {Location(images)} does not exist, or is not a folder")
-    target = Location(out)
-    if target.exists() and not target.is_folder():
-        raise InputError(f"{target} is a file, but a dataset is a folder")
+    settings, target = validate(ImportOptions, options), Location(out)
+    folder = None if images is None else Location(images)
+    _check(settings, folder, target)
     sources = [source] if isinstance(source, str) or not isinstance(source, Sequence) else source
-    files = list({str(file): file for each in sources for file in annotation_files(Location(each), format)}.values())
+    found = (file for each in sources for file in annotation_files(Location(each), format, settings))
+    files = list({str(file): file for file in found}.values())
     name = name or _default_name(files)
 
     skipped: list[Skip] = []
-    rows = _usable(_merge(_read(files, format, split)), skipped, by_hash=split == "hash")
-    if not rows:
-        example = f" ({skipped[0].id}: {skipped[0].reason})" if skipped else ""
-        raise InputError(f"{', '.join(map(str, files))}: found no image with a caption{example}")
-    if no_images:
-        examples = (_example(row, "", digest(name, "\0", row.id)) for row in rows)
-        dataset = Dataset.write(target, name, examples)
-    else:
-        budget = min(max(10, len(rows) // 50), len(rows) // 2) if max_bad_images is None else max_bad_images
-        folder = None if images is None else Location(images)
-        dataset = Dataset.write(target, name, _with_images(rows, folder, budget, skipped))
-    _report(skipped, target / SKIPPED)
+    with Unpacker(target, store=not settings.no_images) as unpack:
+        rows = _usable(_merge(unpack(_read(files, format, settings.split))), skipped, settings)
+        if not rows:
+            example = f" ({skipped[0].id}: {skipped[0].reason})" if skipped else ""
+            raise InputError(f"{', '.join(map(str, files))}: found no image with a caption{example}")
+        if settings.no_images:
+            dataset = Dataset.write(target, name, (_example(row, "", digest(name, "\0", row.id)) for row in rows))
+        else:
+            dataset = _write_with_images(target, name, rows, folder, settings, skipped)
+    del rows
+    _report_skipped(skipped, target / SKIPPED)
+    if not settings.no_images:
+        _report_identical(dataset)
     return dataset
+
+
+def _check(options: ImportOptions, images: Location | None, target: Location) -> None:
+    if options.split not in (None, "hash", *SPLITS):
+        raise InputError(f"--split must be train, val, test or hash, not {options.split!r}")
+    try:
+        "a".encode(options.encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise InputError(f"--encoding cannot be {options.encoding!r}; try cp1252, utf-16 or gb18030") from None
+    if images and options.no_images:
+        raise InputError("--images and --no-images contradict each other; give one")
+    if images and not images.is_folder():
+        raise InputError(f"the images' folder {images} does not exist, or is not a folder")
+    if target.exists() and not target.is_folder():
+        raise InputError(f"{target} is a file, but a dataset is a folder")
 
 
 def _read(files: list[AnnotationFile], format: str | None, split: str | None) -> Iterator[Row]:
     for file in files:
+        folder = SPELLINGS.get(file.subfolder.lower())
         # train.jsonl beside val.jsonl names a split; a lone test.jsonl is more likely somebody's first try.
-        named = split_in_name(file.location.name) if len(files) > 1 else None
+        named = folder or (split_in_name(file.location.name) if len(files) > 1 else None)
         log.info("Reading %s", file)
         for row in read_rows(file, format):
+            if folder and row.pixels is None and row.id == row.image and not row.id.startswith(f"{file.subfolder}/"):
+                row = row._replace(id=f"{file.subfolder}/{row.id}")  # train/ and test/ may each have a 1.jpg
             if split:
                 yield row._replace(split=None if split == "hash" else split)
             else:
@@ -87,22 +106,25 @@ def _merge(rows: Iterable[Row]) -> list[Row]:
         first = merged.setdefault(row.id, row)
         if first is row:
             continue
-        for what, earlier, now in (("file", first.image, row.image), ("split", first.split, row.split)):
+        for field, what in (("image", "file"), ("split", "split"), ("group", "group")):
+            earlier, now = getattr(first, field), getattr(row, field)
             if earlier and now and earlier != now:
                 there = first.place if first.file is row.file else f"{first.file}, {first.place}"
-                raise row.error(f"image {row.id!r} has the {what} {now!r} here, but {earlier!r} at {there}")
+                fix = "; if the ids do not tell images apart, name another --id-column" * (field == "image")
+                raise row.error(f"image {row.id!r} has the {what} {now!r} here, but {earlier!r} at {there}{fix}")
+            if now and not earlier:
+                first = merged[row.id] = first._replace(**{field: now})
         first.captions.extend(row.captions)
-        merged[row.id] = first._replace(image=first.image or row.image, split=first.split or row.split)
     return list(merged.values())
 
 
-def _usable(rows: list[Row], skipped: list[Skip], by_hash: bool) -> list[Row]:
-    """The rows that have a caption and a place in a split."""
+def _usable(rows: list[Row], skipped: list[Skip], options: ImportOptions) -> list[Row]:
+    """The rows that have a caption and a place in a split, and those whose image counts against the budget."""
     kept, blanks = [], 0
     for row in rows:
         blanks += row.captions.count("")
         row.captions[:] = filter(None, row.captions)
-        if not row.captions:
+        if not row.captions and (options.no_images or not row.fault):
             skipped.append(Skip(row.id, row.image, f"it has no caption ({row.file}, {row.place})"))
         elif row.split == UNLISTED:
             skipped.append(Skip(row.id, row.image, "it is on no split list"))
@@ -110,25 +132,52 @@ def _usable(rows: list[Row], skipped: list[Skip], by_hash: bool) -> list[Row]:
             kept.append(row)
     if blanks:
         log.warning("Blank captions left out: %d", blanks)
-    if unsplit := next((row for row in kept if not row.split), None):
+    if unsplit := next((row for row in kept if not row.split and not row.fault), None):
         if any(row.split for row in kept):
             raise unsplit.error("this image has no split, but others have; give it one, or use --split for them all")
-        if not by_hash:
-            log.info("The source gives no splits, so a hash of each id chooses: about 80% train, 10% val, 10% test")
+        if options.split != "hash":
+            key = options.group_column or "id"
+            log.info("The source gives no splits, so a hash of each %s chooses: about 80/10/10%%", key)
+    if options.group_column:
+        _report_groups(kept, options.group_column)
     return kept
 
 
-def _with_images(rows: list[Row], images: Location | None, budget: int, skipped: list[Skip]) -> Iterator[Example]:
-    if pathless := next((row for row in rows if not row.image), None):
-        raise pathless.error("it names no image file: add the key 'image', or use --no-images")
+def _report_groups(rows: list[Row], column: str) -> None:
+    if alone := sum(not row.group for row in rows):
+        log.warning("Images with no %s, each taken as a group of its own: %d", column, alone)
+    splits: dict[str, str | None] = {}
+    if torn := {row.group for row in rows if row.group and splits.setdefault(row.group, row.split) != row.split}:
+        log.warning(
+            "Warning: the source's splits part %d values of %s, such as %r; --split hash keeps each together",
+            *(len(torn), column, min(torn)),
+        )
+
+
+def _write_with_images(
+    target: Location, name: str, rows: list[Row], images: Location | None, options: ImportOptions, skipped: list[Skip]
+) -> Dataset:
+    if not any(row.image or row.fault for row in rows):
+        raise rows[0].error("it names no image file: add the key 'image', or use --no-images")
+    budget = options.max_bad_images
+    budget = min(max(10, len(rows) // 50), len(rows) // 2) if budget is None else budget
+    # Models hold a dataset's fingerprint, so a source that imports by its exact paths is never read otherwise.
+    if all(row.file.literal for row in rows):
+        with suppress(TooManyBadImages):
+            return Dataset.write(target, name, _with_images(rows, Finder(images, False), budget, skipped))
+    finder = Finder(images, True)
+    return Dataset.write(target, name, _with_images(_merge(finder.relative(rows)), finder, budget, skipped))
+
+
+def _with_images(rows: list[Row], finder: Finder, budget: int, skipped: list[Skip]) -> Iterator[Example]:
     bad: list[Skip] = []
-    for row, path, result in hash_images(rows, images):
-        if isinstance(result, str):
-            yield _example(row, path, result)
+    for row in hash_images(rows, finder):
+        if not row.fault:
+            yield _example(row, row.image, row.hash)
             continue
-        bad.append(Skip(row.id, path, str(result)))
+        bad.append(Skip(row.id, row.image, row.fault))
         if len(bad) > budget:
-            raise InputError(
+            raise TooManyBadImages(
                 f"too many bad images ({budget:,} allowed, of {len(rows):,}): "
                 f"{'; '.join(skip.reason for skip in bad[:3])}{'; and more' * (len(bad) > 3)}. "
                 "Give the images' folder with --images (in a run, data.images), or skip more with --max-bad-images "
@@ -138,10 +187,10 @@ def _with_images(rows: list[Row], images: Location | None, budget: int, skipped:
 
 
 def _example(row: Row, path: str, hash: str) -> Example:
-    return Example(row.id, path, hash, row.captions, row.split or hashed_split(row.id), row.truth)
+    return Example(row.id, path, hash, row.captions, row.split or hashed_split(row.group or row.id), row.truth)
 
 
-def _report(skipped: list[Skip], file: Location) -> None:
+def _report_skipped(skipped: list[Skip], file: Location) -> None:
     if not skipped:
         file.delete()
         return
@@ -151,13 +200,30 @@ def _report(skipped: list[Skip], file: Location) -> None:
     log.warning("Images skipped: %d, all listed in %s", len(skipped), file)
 
 
+def _report_identical(dataset: Dataset) -> None:
+    groups = identical_images(dataset)
+    if leaks := list(filter(crosses_splits, groups)):
+        log.warning(
+            "Warning: identical images lie in different splits, which flatters scores. Sets: %d, such as %s. "
+            "`memcap data show` lists them",
+            *(len(leaks), "; ".join(map(group_text, leaks[:3]))),
+        )
+    if shared := sum(len({one["image"] for one in group}) < len(group) for group in groups):
+        log.warning(
+            "Files with more than one id: %d. If the ids number captions, give the images' column as --id-column",
+            shared,
+        )
+
+
 def _default_name(files: list[AnnotationFile]) -> str:
     """The telling words of the folder's and the file's names. Not the contents: editing a caption keeps the name."""
 
     def telling(text: str) -> list[str]:
         return _GENERIC.sub("", re.sub(r"[\W_]", " ", text.lower())).split()
 
-    *folders, file = str(files[0]).split("/")
+    first = files[0]
+    home = first.location.parent.parent if first.subfolder else first.location
+    *folders, file = (f"{home}/" if first.subfolder or first.is_folder else str(home)).split("/")
     folder = next((name for name in reversed(folders) if telling(name)), "")
     stem = telling(file.rpartition(".")[0] or file) if len(files) == 1 else []
     extra = [word for word in stem if word not in telling(folder)]

@@ -2,33 +2,25 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BeforeValidator
-
-from memcap_ray.data.annotations import AnnotationFile, Id, Record, Row
+from memcap_ray.core.progress import log
+from memcap_ray.data.annotations import AnnotationFile, Row
+from memcap_ray.data.columns import IMAGE_NAMES, Columns, plain
 from memcap_ray.data.dataset import Dataset
-
-_Captions = Annotated[list[str] | None, BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-
-
-class _Line(Record):
-    id: Id | None = None
-    image: str | None = None
-    caption: _Captions = None
-    captions: _Captions = None
-    split: str | None = None
-    truth: Any = None
 
 
 def read_json_lines(file: AnnotationFile) -> Iterator[Row]:
     """One object on each line, or the same objects in one JSON list."""
-    for place, line in file.records(_Line) if file.start.startswith("[") else _lines(file):
-        if not line.model_fields_set & {"caption", "captions"}:
-            raise file.error(place, "expected the key 'caption' or 'captions'")
-        captions = (line.caption or []) + (line.captions or [])
-        row = file.row(place, line.id, line.image or "", captions, line.split)
-        yield row._replace(truth=line.truth) if isinstance(line.truth, dict) and "objects" in line.truth else row
+    layouts: dict[tuple[str, ...], Columns] = {}
+    for place, item in file.items() if file.start.startswith("[") else _lines(file):
+        fields = file.fields(place, item)
+        if (keys := tuple(fields)) not in layouts:
+            layouts[keys] = Columns(file, place, keys, _is_own(file, keys))
+            if len(layouts) == 1 and not layouts[keys].own:
+                log.info("Keys: %s", layouts[keys])
+        row, truth = layouts[keys].row(place, list(fields.values())), fields.get("truth")
+        yield row._replace(truth=truth) if isinstance(truth, dict) and "objects" in truth else row
 
 
 def export_lines(dataset: Dataset, split: str | None = None) -> Iterator[str]:
@@ -38,11 +30,19 @@ def export_lines(dataset: Dataset, split: str | None = None) -> Iterator[str]:
         yield json.dumps({**fields, "truth": example.truth} if example.truth else fields, ensure_ascii=False) + "\n"
 
 
-def _lines(file: AnnotationFile) -> Iterator[tuple[str, _Line]]:
+def _is_own(file: AnnotationFile, keys: tuple[str, ...]) -> bool:
+    """An object that is whole in memcap's own keys has its others ignored, whatever they would mean in a table."""
+    if "caption" not in keys and "captions" not in keys:
+        return False
+    pathless = file.options.no_images or not any(plain(key) in IMAGE_NAMES for key in keys)
+    return "image" in keys or ("id" in keys and pathless)
+
+
+def _lines(file: AnnotationFile) -> Iterator[tuple[str, Any]]:
+    decoder = json.JSONDecoder(strict=False)  # a tab typed inside a caption has only one meaning
     for place, text in file.lines():
         try:
-            fields = json.loads(text, strict=False)  # a tab typed inside a caption has only one meaning
+            yield place, decoder.decode(text)
         except (ValueError, RecursionError) as error:
             problem = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             raise file.error(place, f"not valid JSON ({problem}); each line must be one whole object") from None
-        yield place, file.record(_Line, place, fields)

@@ -102,7 +102,7 @@ def _url_parts(url: str) -> tuple[str, str]:
 
 def _lists_beside(file: AnnotationFile, names: dict[str, str]) -> list[tuple[str, AnnotationFile]]:
     places = {split: file.location.parent / name for split, name in names.items()}
-    return [(split, AnnotationFile(place)) for split, place in places.items() if place.exists()]
+    return [(split, AnnotationFile(place, file.options)) for split, place in places.items() if place.exists()]
 
 
 def _with_splits(rows: Iterable[Row], listed: list[Row]) -> Iterator[Row]:

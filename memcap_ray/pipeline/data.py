@@ -6,7 +6,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
-from memcap_ray.data.config import DataConfig
+from memcap_ray.data.config import DataConfig, ImportOptions
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.importer import import_dataset
 from memcap_ray.data.scenes import generate_scenes
@@ -37,6 +37,7 @@ def data_stage(config: RunConfig, out: Location) -> Dataset:
 
 def _make_dataset(data: DataConfig, folder: Location, name: str | None) -> Dataset:
     if data.source:
-        return import_dataset(data.source, folder, data.images, data.format, name, max_bad_images=data.max_bad_images)
+        options = data.model_dump(include=set(ImportOptions.model_fields))
+        return import_dataset(data.source, folder, data.images, data.format, name, **options)
     assert data.scenes is not None
     return generate_scenes(data.scenes, folder, name or "scenes")

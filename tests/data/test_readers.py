@@ -124,8 +124,8 @@ FAULTS = [
     ("a.jsonl", LINES + "7", "line 3: expected a JSON object"),
     ("a.jsonl", LINES.encode("cp1252"), "line 1: it is not plain UTF-8"),
     ("a.txt", TOKENS.encode("utf-16"), "line 1: it is not plain UTF-8"),
-    ("a.jsonl", [{"image": "a", "text": "A cat"}], "line 1: expected the key 'caption'"),
-    ("a.jsonl", [{"file": "a", "caption": "A cat"}], "line 1: it names no image"),
+    ("a.jsonl", [{"image": "a", "says": "A cat"}], "line 1: expected an image column and a caption column"),
+    ("a.jsonl", [{"image": " ", "caption": "A cat"}], "line 1: it names no image"),
     ("a.jsonl", [{"image": "a", "caption": float("nan")}], "'caption' cannot be nan"),
     ("a.jsonl", [{"id": float("nan"), "image": "a", "caption": "A cat"}], "'id' cannot be nan"),
     ("a.jsonl", [{"image": "a", "caption": "\x1b[32mA cat"}], "the caption holds"),
@@ -157,8 +157,8 @@ def test_a_fault_is_named_and_nothing_is_written(put, read, tmp_path, name, cont
 def test_format_overrides_recognition(put, read):
     source = put("a.jsonl", json.dumps(coco((1, "1.jpg"))))
     assert read(source, format="coco", no_images=True, split="val") == [("1", "", ["Photo 1"], "val")]
-    with pytest.raises(InputError, match="no format 'csv'; the formats are coco"):
-        read(source, format="csv")
+    with pytest.raises(InputError, match="no format 'yolo'; the formats are .*coco"):
+        read(source, format="yolo")
 
 
 @pytest.mark.shared_data

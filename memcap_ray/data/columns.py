@@ -1,0 +1,129 @@
+"""Which columns of a table, or keys of a JSON object, mean what; and a row from their values."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+from memcap_ray.data.annotations import UNNAMED, AnnotationFile, Row, id_text
+from memcap_ray.data.config import ImportOptions
+
+# As `plain` spells them. The first that a table has is used.
+IMAGE_NAMES = (
+    *("image", "filename", "imagepath", "imagefile", "imagefilename", "imagename", "img", "imgpath", "imgname"),
+    *("filepath", "path", "file", "photo", "picture", "jpg", "png", "webp", "imageurl", "url"),
+)
+ID_NAMES = ("imageid", "imgid", "id")
+SPLIT_NAMES = ("split", "subset", "partition")
+_CAPTION = re.compile(
+    r"(?:image)?(caption|text|txt|comment|description|sentence|paragraph|alttext|alt|raw)(?:s|text)?\d*"
+)
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s_.\-]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def is_header(names: Sequence[str], options: ImportOptions) -> bool:
+    """Whether these name a caption and the image that it belongs to."""
+    have = set(map(plain, names))
+    images = {*IMAGE_NAMES, *ID_NAMES, *(plain(name) for name in (options.image_column, options.id_column) if name)}
+    captions = have & set(map(plain, options.caption_column or ())) or any(map(_CAPTION.fullmatch, have))
+    return bool(captions and have & images)
+
+
+def no_header(names: Sequence[str]) -> str:
+    return (
+        f"expected an image column and a caption column, but found {_listed(names)}; name them with --image-column "
+        "and --caption-column (in a run, data.image_column and data.caption_column)"
+    )
+
+
+class Columns:
+    """The places of the columns among `names`. With `own`, only memcap's own JSON keys are found without a flag."""
+
+    def __init__(self, file: AnnotationFile, place: str, names: Sequence[str], own: bool = False) -> None:
+        self.file, self.place, self.names, self.own = file, place, names, own
+        self.keys = [name.strip().lower() if own else plain(name) for name in names]
+        options = file.options
+        self.image = self._one("image", options.image_column, IMAGE_NAMES)
+        self.id = self._one("id", options.id_column, ID_NAMES)
+        self.split = self._one("split", options.split_column, SPLIT_NAMES)
+        self.group = None if options.group_column is None else self._one("group", options.group_column, ())
+        flagged = [index for name in options.caption_column or () for index in self._flagged("caption", name)]
+        self.captions = list(dict.fromkeys(flagged)) or self._usual_captions()
+        if not self.captions or (self.image is None and self.id is None):
+            raise file.error(place, no_header(names))
+        if not own:
+            file.literal = False
+            self.image = self.id if self.image is None else self.image
+
+    def __str__(self) -> str:
+        single = {"image": self.image, "id": self.id, "split": self.split, "group": self.group}
+        parts = [f"{role} {self.names[index]!r}" for role, index in single.items() if index is not None]
+        return ", ".join([*parts, f"captions {_listed([self.names[index] for index in self.captions])}"])
+
+    @property
+    def used(self) -> list[int]:
+        return sorted({*self.captions, *(n for n in (self.image, self.id, self.split, self.group) if n is not None)})
+
+    def _flagged(self, role: str, flag: str) -> list[int]:
+        found = [index for index, name in enumerate(self.names) if name.strip() == flag]
+        found = found or [index for index, name in enumerate(self.names) if plain(name) == plain(flag)]
+        if not found:
+            problem = f"there is no column {flag!r} for --{role}-column; the columns are {_listed(self.names)}"
+            raise self.file.error(self.place, problem)
+        return found
+
+    def _one(self, role: str, flag: str | None, usual: Sequence[str]) -> int | None:
+        key = next((key for key in ([role] if self.own else usual) if key in self.keys), None)
+        found = self._flagged(role, flag) if flag else [index for index, one in enumerate(self.keys) if one == key]
+        if len(found) > 1:
+            raise self.file.error(self.place, f"{len(found)} columns are called {self.names[found[0]]!r}: rename one")
+        return found[0] if found else None
+
+    def _usual_captions(self) -> list[int]:
+        """All the columns of one family, such as caption_1 to caption_5."""
+        if self.own:
+            return [self.keys.index(key) for key in ("caption", "captions") if key in self.keys]
+        families: dict[str, list[int]] = {}
+        for index, key in enumerate(self.keys):
+            if found := _CAPTION.fullmatch(key):
+                families.setdefault(found[1], []).append(index)
+        if len(families) > 1 and "caption" not in families:
+            rivals = _listed([self.names[indices[0]] for indices in families.values()])
+            raise self.file.error(self.place, f"any of {rivals} could hold the captions; choose with --caption-column")
+        return families.get("caption") or next(iter(families.values()), [])
+
+    def row(self, place: str, cells: Sequence[Any]) -> Row:
+        """A caption's cell may be a list. An image's may be the file's bytes, or Hugging Face's {bytes, path}."""
+        captions: list[str] = []
+        for index in self.captions:
+            value = cells[index]
+            texts = value if isinstance(value, list) else () if value is None else (value,)
+            captions += [self._text(place, index, text) for text in texts]
+        image, pixels = None if self.image is None else cells[self.image], None
+        if isinstance(image, bytes):
+            image, pixels = UNNAMED, image
+        elif isinstance(image, dict) and image.keys() & {"bytes", "path"}:
+            pixels = image["bytes"] if isinstance(image.get("bytes"), bytes) else None
+            image = image.get("path") or (None if pixels is None else UNNAMED)
+        path = "" if image is None else self._text(place, self.image, id_text(image))
+        id, split, group = (
+            "" if index is None or cells[index] is None else self._text(place, index, id_text(cells[index]))
+            for index in (self.id, self.split, self.group)
+        )
+        if self.id == self.image and not self.own:
+            id = ""  # tidied as the path is
+        row = self.file.row(place, id, path, captions, split, group=group, pixels=pixels)
+        return row if self.own or row.id.isascii() else row._replace(id=unicodedata.normalize("NFC", row.id))
+
+    def _text(self, place: str, index: int | None, value: object) -> str:
+        if not isinstance(value, str):
+            raise self.file.error(place, f"{self.names[index or 0]!r} cannot be {value!r:.60}: it must be text")
+        return value
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = [f"{name.strip()!r:.40}" for name in names if name.strip()]
+    return ", ".join(shown[:20]) + ", ..." * (len(shown) > 20) or "nothing"

@@ -1,0 +1,97 @@
+"""What a dataset holds: counts, lengths and duplicates."""
+
+from collections import Counter
+from typing import Any
+
+import pyarrow.compute as pc
+
+from memcap_ray.data.dataset import SKIPPED, Dataset
+from memcap_ray.data.splits import SPLITS
+from memcap_ray.text.words import is_punctuation, sentences
+
+
+def identical_images(dataset: Dataset) -> list[list[dict[str, str]]]:
+    """Each set of examples whose files have the same bytes, as their `id`, `image` and `split`."""
+    table = (dataset.location / dataset.manifest.table).read_table(["id", "image", "split", "hash"])
+    counts = table["hash"].value_counts()
+    repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+    groups: dict[str, list[dict[str, str]]] = {}
+    for batch in table.filter(pc.is_in(table["hash"], repeated)).to_batches(8192):
+        for row in batch.to_pylist():
+            groups.setdefault(row.pop("hash"), []).append(row)
+    return list(groups.values())
+
+
+def crosses_splits(group: list[dict[str, str]]) -> bool:
+    return len({one["split"] for one in group}) > 1
+
+
+def group_text(group: list[dict[str, str]]) -> str:
+    """A few members, led by one from each split."""
+    firsts = list({one["split"]: one for one in reversed(group)}.values())[::-1]
+    shown = [*firsts, *(one for one in group[:4] if one not in firsts)][:4]
+    return " = ".join(f"{one['id']} ({one['split']})" for one in shown) + " = ..." * (len(group) > len(shown))
+
+
+def summarise(dataset: Dataset, max_words: int, max_sentences: int) -> dict[str, Any]:
+    """`max_words` in a sentence and `max_sentences` are where training cuts a caption."""
+    splits = {split: {"images": 0, "captions": 0} for split in SPLITS}
+    lengths: dict[str, Counter[int]] = {name: Counter() for name in ("captions", "words", "sentences")}
+    vocabulary: Counter[str] = Counter()
+    texts: dict[str, set[str]] = {split: set() for split in SPLITS}
+    cut = 0
+    for example in dataset.examples():
+        splits[example.split]["images"] += 1
+        splits[example.split]["captions"] += len(example.captions)
+        lengths["captions"][len(example.captions)] += 1
+        texts[example.split].update(example.captions)
+        for parts in map(sentences, example.captions):
+            words = [word.lower() for part in parts for word in part if not is_punctuation(word)]
+            vocabulary.update(words)
+            lengths["words"][len(words)] += 1
+            lengths["sentences"][len(parts)] += 1
+            cut += len(parts) > max_sentences or any(len(part) > max_words for part in parts)
+    skipped = dataset.location / SKIPPED
+    return {
+        "name": dataset.name,
+        "images": dataset.count(),
+        "captions": dataset.manifest.captions,
+        "splits": splits,
+        "skipped": skipped.read_bytes().count(b"\n") if skipped.exists() else 0,
+        "captions_per_image": _spread(lengths["captions"]),
+        "words_per_caption": _spread(lengths["words"]),
+        "sentences_per_caption": _spread(lengths["sentences"]),
+        "distinct_words": len(vocabulary),
+        "cut_captions": cut,
+        "repeated_captions": dataset.manifest.captions - len(set().union(*texts.values())),
+        "held_out_captions_in_train": len((texts["val"] | texts["test"]) & texts["train"]),
+        "identical_images": identical_images(dataset),
+    }
+
+
+def summary_text(summary: dict[str, Any]) -> str:
+    lines = [f"{summary['name']}: {summary['images']:,} images, {summary['captions']:,} captions", ""]
+    lines.append(f"{'':24}{'images':>10}{'captions':>10}")
+    lines += [f"{split:24}{n['images']:>10,}{n['captions']:>10,}" for split, n in summary["splits"].items()]
+    lines += ["", f"{'':24}{'least':>10}{'median':>10}{'95%':>10}{'most':>10}"]
+    for key in ("captions_per_image", "words_per_caption", "sentences_per_caption"):
+        lines.append(f"{key.replace('_', ' '):24}" + "".join(f"{value:>10,}" for value in summary[key].values()))
+    groups = sorted(summary["identical_images"], key=crosses_splits, reverse=True)
+    lines += [
+        "",
+        f"Distinct words: {summary['distinct_words']:,}",
+        f"Captions that training cuts (model.max_words, model.max_sentences): {summary['cut_captions']:,}",
+        f"Images skipped at import ({SKIPPED}): {summary['skipped']:,}",
+        f"Captions that repeat another: {summary['repeated_captions']:,}",
+        f"Distinct val and test captions that train has too: {summary['held_out_captions_in_train']:,}",
+        f"Sets of identical images: {len(groups):,}, of which {sum(map(crosses_splits, groups)):,} across splits",
+        *(f"  {group_text(group)}" for group in groups[:10]),
+        *["  --json lists them all"] * (len(groups) > 10),
+    ]
+    return "\n".join(lines)
+
+
+def _spread(counts: Counter[int]) -> dict[str, int]:
+    values = sorted(counts.elements()) or [0]
+    places = {"min": 0, "median": 50, "p95": 95, "max": 100}
+    return {name: values[(len(values) - 1) * percent // 100] for name, percent in places.items()}
