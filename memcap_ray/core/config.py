@@ -1,6 +1,7 @@
 """Typed configuration from a YAML file and KEY=VALUE overrides."""
 
 import difflib
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -54,8 +55,13 @@ def validate(kind: type[SectionT], fields: dict[str, Any]) -> SectionT:
     raise InputError(f"config key {key!r} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}")
 
 
+_PLAIN = re.compile(r"true|false|[-+]?(0|[1-9][\d_]*|0x[\da-f]+|[\d_]*\.\d*(e[-+]\d+)?)", re.IGNORECASE)
+
+
 class _Loader(yaml.SafeLoader):
-    """Scalars stay text and each key's type converts them: YAML would make 7 of 007, 8 of 010 and false of no."""
+    def construct_plain(self, node: yaml.ScalarNode) -> Any:
+        """YAML would make 7 of 007, 8 of 010 and false of no. These stay text, and the key's type converts them."""
+        return yaml.SafeLoader.yaml_constructors[node.tag](self, node) if _PLAIN.fullmatch(node.value) else node.value
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         # A second `train:` block would otherwise replace the first without a word.
@@ -67,7 +73,7 @@ class _Loader(yaml.SafeLoader):
 
 
 for _kind in ("int", "float", "bool", "timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_plain)
 
 
 def _read(source: str) -> dict[str, Any]:
@@ -82,7 +88,10 @@ def _read(source: str) -> dict[str, Any]:
     except yaml.reader.ReaderError as error:
         raise InputError(f"{file} is not plain UTF-8 text (see position {error.position}): save it as UTF-8") from None
     except yaml.YAMLError as error:
-        raise InputError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+        problem = re.sub(
+            r"\s+", " ", str(error).replace("\xa0", "<no-break space>").replace('in "<byte string>",', "at")
+        )
+        raise InputError(f"{file} is not valid YAML: {problem}") from None
     if not isinstance(fields, dict):
         raise InputError(f"{file} must hold keys and values, such as `train: {{epochs: 3}}`")
     return fields
