@@ -9,23 +9,45 @@ from typing import Annotated
 
 import typer
 
-from memcap_ray.cli.options import MemoryFolder, ModelFolder
+from memcap_ray.cli.options import MemoryFolder, ModelOrDefault, Prompt, chosen_model
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
 def serve(
-    model: ModelFolder,
+    model: ModelOrDefault = None,
     memory: MemoryFolder = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    prompt: Prompt = None,
+    redact: Annotated[bool, typer.Option("--redact", help="Show no ids, captions or images of the bank.")] = False,
+    degraded: Annotated[
+        bool, typer.Option("--degraded", help="Answer without a lost shard, and say so, in place of a 503.")
+    ] = False,
+    max_replicas: Annotated[int, typer.Option(min=1, help="Under load, run up to this many copies of the model.")] = 1,
+    shard_replicas: Annotated[
+        int, typer.Option(min=0, max=16, help="Actors for each shard; 0 searches in the model's own process.")
+    ] = 1,
+    shard_gpus: Annotated[float, typer.Option(min=0, max=1, help="The share of a GPU for each shard actor.")] = 0,
 ) -> None:
-    """Serve captions over HTTP until Ctrl-C. Edits to the bank are seen without a restart."""
+    """Serve captions over HTTP until Ctrl-C. Set MEMCAP_API_TOKEN to allow edits to the bank over HTTP."""
     from memcap_ray.cluster.runtime import cluster
+    from memcap_ray.core.config import validate
     from memcap_ray.core.progress import log
     from memcap_ray.serving import launch
+    from memcap_ray.serving.config import ServeConfig
 
-    config = launch.check(model, memory, host, port)
+    settings = {
+        "model": chosen_model(model, memory, prompt),
+        "memory": memory,
+        "redact": redact,
+        "degraded": degraded,
+        "max_replicas": max_replicas,
+        "shard_replicas": shard_replicas,
+        "shard_gpus": shard_gpus,
+    }
+    config = validate(ServeConfig, settings)
+    launch.check(config, host, port)
     results = sys.stdout
     with (
         suppress(KeyboardInterrupt),

@@ -1,49 +1,54 @@
-"""A bank's shards as restartable Ray actors, and the fan-out to them.
+"""Searching a bank whose shards are Ray actors: one call to all of them at once, with timeouts and retries."""
 
-Every call names the version that it is about, and an actor loads what it lacks. So an actor has no state that a
-restart could lose, and an edit needs no announcement. This module does not import torch, so neither do the actors.
-"""
-
+import itertools
 import time
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
-from ray.exceptions import ActorDiedError, GetTimeoutError, RayError, RayTaskError
+from ray.exceptions import RayError, RayTaskError
 
-from memcap_ray.core.errors import InputError, MemcapError
-from memcap_ray.core.progress import show_progress
-from memcap_ray.core.storage import Location, Where, digest
+from memcap_ray.cluster.shard_host import Stamp, VersionGone
+from memcap_ray.cluster.shard_pool import Place, Pool, ShardPool
+from memcap_ray.cluster.shard_watch import WatchedActor
+from memcap_ray.core.errors import MemcapError
+from memcap_ray.core.storage import Location, Where
 from memcap_ray.memory.bank.manifest import BankManifest
-from memcap_ray.memory.bank.search import Shard, ShardedSearch
+from memcap_ray.memory.bank.search import ShardedSearch
 from memcap_ray.memory.bank.store import Bank
 
-NAMESPACE = "memcap"
-TIMEOUT_SECONDS = 10.0
-ACTORS_PER_NODE = 4
-"""Or one for each core, if that is more. Past that, shards share actors: more processes would only cost memory."""
+__all__ = ["TIMEOUT_SECONDS", "RemoteSearch", "ShardActors", "ShardUnavailable", "VersionGone"]
 
-_PAUSE_SECONDS = 0.2
-_KEPT_VERSIONS, _KEPT_SECONDS = 3, 30
+TIMEOUT_SECONDS = 10.0
+
+Observe = Callable[..., None]
+"""Takes a metric's name, a value, and the values of its labels."""
+
+_PAUSE_SECONDS = 0.05
+_turns = itertools.count()
 
 
 class ShardUnavailable(MemcapError):
-    """A shard gave no answer in time. Nothing is made of the other shards' answers."""
+    """Some shards gave no answer in time. Nothing is made of the other shards' answers."""
 
-
-class VersionGone(MemcapError):
-    """A removal or a compaction came before a shard had loaded this version. Begin again with the newest."""
+    def __init__(self, shards: Collection[int], timeout: float) -> None:
+        others = f" (and {len(shards) - 1} more)" if len(shards) > 1 else ""
+        super().__init__(f"shard {min(shards)}{others} of the memory gave no answer in {timeout:g} s")
+        self.shards = frozenset(shards)
 
 
 class ShardActors:
-    """Processes that serve the same bank share its actors, by name. The actors end with the process that started
-    them, and whoever needs one next starts it again.
-    """
-
-    def __init__(self, where: Where, timeout: float = TIMEOUT_SECONDS) -> None:
+    def __init__(
+        self,
+        where: Where,
+        timeout: float = TIMEOUT_SECONDS,
+        pool: Pool | None = None,
+        observe: Observe = lambda *_: None,
+    ) -> None:
+        """Processes that are given the same `pool` share its actors. By default this one has its own."""
         self.location, self.timeout = Location(where), timeout
+        self._pool, self._observe = pool or ShardPool(where), observe
         self._search: RemoteSearch | None = None
 
     def latest(self) -> "RemoteSearch":
@@ -53,140 +58,130 @@ class ShardActors:
         if last and BankManifest.read(self.location) == last.bank.manifest:
             return last
         bank = Bank(self.location)
-        count, running = min(bank.manifest.shards, _room()), last.actors if last else []
-        actors = running[:count] + [_Actor(self.location, slot) for slot in range(len(running), count)]
-        # Actors that a reshard has made spare end when the last search that uses them is dropped.
-        self._search = search = RemoteSearch(bank, _FanOut(actors, bank.version, _stamp(bank), self.timeout))
-        return search
+        shards = bank.manifest.shards
+        slots = last.slots if last and last.bank.manifest.shards == shards else self._slots(shards)
+        self._search = RemoteSearch(bank, _FanOut(slots, shards, Stamp.of(bank), self.timeout, self._observe))
+        return self._search
+
+    def _slots(self, shards: int) -> list[list[WatchedActor]]:
+        return [
+            [WatchedActor(self._pool, Place(slot, replica), one, self.timeout) for replica, one in enumerate(handles)]
+            for slot, handles in enumerate(self._pool.hosts(shards))
+        ]
 
 
 class RemoteSearch(ShardedSearch):
-    """One whole version of a bank. It raises `ShardUnavailable` or `VersionGone` rather than answer in part."""
+    """One version of a bank. It raises `ShardUnavailable` or `VersionGone` rather than answer in part unasked."""
 
     def __init__(self, bank: Bank, fan_out: "_FanOut") -> None:
         super().__init__(bank.manifest.shards, fan_out)
-        self.bank, self.actors, self._fan_out = bank, fan_out.actors, fan_out
+        self.bank, self.slots, self._fan_out = bank, fan_out.slots, fan_out
+
+    def without(self, shards: frozenset[int]) -> "RemoteSearch":
+        """A search of the other shards alone. Should it lose one more, it raises without waiting for its return."""
+        return RemoteSearch(self.bank, replace(self._fan_out, left_out=shards, waits=False))
+
+    def lost(self) -> frozenset[int]:
+        """The shards that are known to have no actor that answers."""
+        return frozenset(number for number in range(self._fan_out.shards) if not self._fan_out.answering(number))
+
+    def require(self) -> None:
+        """Wait for the lost shards as a call would."""
+        self._fan_out.choose(range(self._fan_out.shards), time.monotonic() + self._fan_out.timeout)
+
+    def tend(self) -> None:
+        """Called now and then, this has idle actors replaced when they die, and has them load edits ahead of need."""
+        for actor in itertools.chain(*self.slots):
+            self._fan_out.check(actor)
 
     def wait_until_loaded(self, timeout: float) -> None:
-        self._fan_out("holds", dict.fromkeys(range(self.bank.manifest.shards), ((),)), timeout)
-
-
-def actor_name(where: Where, slot: int) -> str:
-    return f"shard-{slot}-{digest(str(Location(where)))[:12]}"
+        """Until an actor of every shard says afresh that it holds this version."""
+        started, waiting = time.monotonic(), dict(enumerate(self.slots))
+        while True:
+            for slot, actors in list(waiting.items()):
+                for actor in actors:
+                    self._fan_out.check(actor)
+                if reports := [problem for sent, problem in (actor.report for actor in actors) if sent >= started]:
+                    if reports[0]:
+                        raise reports[0]
+                    del waiting[slot]
+            if not waiting:
+                return
+            if (waited := time.monotonic() - started) >= timeout:
+                raise ShardUnavailable(waiting, timeout)
+            time.sleep(min(_PAUSE_SECONDS, waited + 0.002))
 
 
 @dataclass(frozen=True)
 class _FanOut:
-    actors: list["_Actor"]
-    version: int
-    stamp: str
+    slots: list[list[WatchedActor]]
+    shards: int
+    stamp: Stamp
     timeout: float
+    observe: Observe
+    left_out: frozenset[int] = frozenset()
+    waits: bool = True
 
-    def __call__(self, method: str, calls: Mapping[int, tuple], timeout: float | None = None) -> dict[int, Any]:
+    def __call__(self, method: str, calls: Mapping[int, tuple]) -> dict[int, Any]:
         """Ask all the shards at once, and those that fail again, until the time is up."""
-        timeout = timeout or self.timeout
-        deadline = time.monotonic() + timeout
+        started, wanted = time.monotonic(), [number for number in calls if number not in self.left_out]
+        deadline = started + self.timeout
         answers: dict[int, Any] = {}
+        while missing := [number for number in wanted if number not in answers]:
+            if time.monotonic() >= deadline:
+                raise ShardUnavailable(missing, self.timeout)
+            answers |= self._attempt(method, calls, self.choose(missing, deadline), deadline)
+        self.observe("fan_out_seconds", time.monotonic() - started)
+        return {number: answers[number] for number in wanted}
+
+    def _attempt(
+        self, method: str, calls: Mapping[int, tuple], actors: dict[int, WatchedActor], deadline: float
+    ) -> dict[int, Any]:
+        sent, answers = time.monotonic(), {}
+        until = min(deadline, sent + self.timeout / len(self.slots[0]))  # which leaves each replica its turn
+        asked = {
+            number: actor.handle.ask.remote(self.stamp, number, method, calls[number])
+            for number, actor in actors.items()
+        }
+        for number, promise in asked.items():
+            try:
+                answer, seconds = ray.get(promise, timeout=max(0, until - time.monotonic()))
+            except RayTaskError:
+                raise
+            except RayError:  # it has died, hangs, is loading, or is out of reach
+                actors[number].lose(sent)
+                self.observe("shard_failures", 1, number)
+                continue
+            if isinstance(answer, MemcapError):
+                raise answer
+            answers[number] = answer
+            self.observe("shard_seconds", seconds, number)
+        return answers
+
+    def choose(self, numbers: Iterable[int], deadline: float) -> dict[int, WatchedActor]:
+        """An actor for each shard, its replicas in turn.
+
+        A lost shard is waited for until it has been lost for `timeout`, so later calls do not each wait that long.
+        """
+        turn = next(_turns)
         while True:
-            handles = {number: self._actor(number).handle for number in calls if number not in answers}
-            asked = {
-                number: handle.ask.remote(self.version, self.stamp, number, method, calls[number])
-                for number, handle in handles.items()
-            }
-            for number, promise in asked.items():
-                try:
-                    answers[number] = ray.get(promise, timeout=max(0, deadline - time.monotonic()))
-                except RayTaskError:
-                    raise
-                except ActorDiedError:
-                    self._actor(number).replace(handles[number])
-                except (GetTimeoutError, RayError):
-                    pass  # it is restarting, loading, or out of reach
-                if isinstance(answers.get(number), MemcapError):
-                    raise answers[number]
-            if not (missing := sorted(calls.keys() - answers.keys())):
-                return {number: answers[number] for number in calls}
-            if time.monotonic() + _PAUSE_SECONDS >= deadline:
-                others = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
-                raise ShardUnavailable(f"shard {missing[0]}{others} of the memory gave no answer in {timeout:g} s")
+            found = {number: self.answering(number) for number in numbers}
+            if not (lost := [number for number, actors in found.items() if not actors]):
+                return {number: actors[turn % len(actors)] for number, actors in found.items()}
+            now = time.monotonic()
+            since = min(max(actor.lost_since or now for actor in self._actors(number)) for number in lost)
+            if not self.waits or now >= min(deadline, since + self.timeout):
+                raise ShardUnavailable(lost, self.timeout)
             time.sleep(_PAUSE_SECONDS)
 
-    def _actor(self, number: int) -> "_Actor":
-        return self.actors[number % len(self.actors)]
+    def answering(self, number: int) -> list[WatchedActor]:
+        for actor in self._actors(number):
+            if actor.lost_since is not None:
+                self.check(actor)
+        return [actor for actor in self._actors(number) if actor.lost_since is None]
 
+    def check(self, actor: WatchedActor) -> None:
+        actor.check(self.stamp, range(actor.place.slot, self.shards, len(self.slots)))
 
-class _Actor:
-    def __init__(self, location: Location, slot: int) -> None:
-        self.location, self.slot = location, slot
-        self.handle = self._find_or_start()
-
-    def replace(self, dead: Any) -> None:
-        """Ray restarts an actor that crashed, but not one whose owner has gone."""
-        if self.handle is dead:
-            self.handle = self._find_or_start()
-
-    def _find_or_start(self) -> Any:
-        name = actor_name(self.location, self.slot)
-        return _Host.options(name=name, namespace=NAMESPACE, get_if_exists=True).remote(self.location, self.slot)
-
-
-@dataclass
-class _Version:
-    bank: Bank
-    shards: dict[int, Shard] = field(default_factory=dict)
-    used: float = 0.0
-
-
-class ShardHost:
-    """What runs in an actor. It keeps the last few versions, so that requests under way can finish."""
-
-    def __init__(self, location: Location, slot: int) -> None:
-        show_progress()
-        self.location = location
-        self.versions: dict[str, _Version] = {}
-        """By stamp, the least recently used first."""
-        with suppress(MemcapError):  # the first call meets the same error, and reports it
-            bank = Bank(location)
-            self._shard(bank.version, _stamp(bank), slot)
-
-    def ask(self, version: int, stamp: str, number: int, method: str, arguments: tuple) -> Any:
-        # Our errors travel as values: raised here, Ray would bury the message under its tracebacks.
-        try:
-            return getattr(self._shard(version, stamp, number), method)(*arguments)
-        except MemcapError as error:
-            return error
-
-    def _shard(self, version: int, stamp: str, number: int) -> Shard:
-        held = self.versions.pop(stamp, None) or _Version(self._open(version, stamp))
-        others = list(self.versions.items())
-        self.versions[stamp] = held
-        if number not in held.shards:
-            previous = next((one.shards[number] for _, one in reversed(others) if number in one.shards), None)
-            held.shards[number] = Shard(held.bank, number, previous)
-        held.used = time.monotonic()
-        for age, (key, one) in enumerate(reversed(others), 1):
-            if age >= _KEPT_VERSIONS or held.used - one.used > _KEPT_SECONDS:
-                del self.versions[key]
-        return held.shards[number]
-
-    def _open(self, version: int, stamp: str) -> Bank:
-        bank = Bank(self.location)
-        if bank.version != version:
-            with suppress(InputError):
-                bank = Bank(self.location, version)
-        if _stamp(bank) != stamp:
-            raise VersionGone(f"the bank changed while version {version} was being loaded")
-        return bank
-
-
-# They reserve no CPU, so they never wait for one, however many they are and whatever else runs.
-_Host = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy="SPREAD")(ShardHost)
-
-
-def _stamp(bank: Bank) -> str:
-    """A later removal applies to old versions too, and renumbers their entries. Then the stamp differs."""
-    return digest(bank.manifest.model_dump_json())
-
-
-def _room() -> int:
-    return sum(max(ACTORS_PER_NODE, int(node["Resources"].get("CPU", 0))) for node in ray.nodes() if node["Alive"])
+    def _actors(self, number: int) -> list[WatchedActor]:
+        return self.slots[number % len(self.slots)]

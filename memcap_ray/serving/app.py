@@ -1,38 +1,49 @@
 """The Ray Serve application: a replica holds the model, batches its requests, and fans out to the shard actors."""
 
 import asyncio
+import math
 import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import ray
 import torch
 from fastapi import FastAPI
 from ray import serve
+from ray.serve.config import DeploymentActorConfig
 
 from memcap_ray.core.config import validate
-from memcap_ray.core.errors import InputError
+from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log, show_progress
 from memcap_ray.serving.config import TOKEN_VARIABLE, ServeConfig
 from memcap_ray.serving.engine import Engine, Job, Outcome, check_servable
-from memcap_ray.serving.errors import Unavailable
+from memcap_ray.serving.errors import RETRY_AFTER_SECONDS, Unavailable
+from memcap_ray.serving.keeper import Keeper, RemoteKeeper
 from memcap_ray.serving.routes import create_api
 
 LOAD_SECONDS = 600
-"""How long a new replica waits for the shards before it takes requests anyway, and answers them with 503."""
+"""How long a new replica waits for the shards before it takes requests anyway, and answers them as shards are lost."""
+TEND_SECONDS = 2
+_SPARE_REQUESTS = 64
+"""Room beyond `max_requests`, so that a full replica still gets to answer /healthz, edits, and the refusals."""
 
 
 class Replica:
     async def __init__(self, config: ServeConfig, token: str | None) -> None:  # type: ignore[misc]
-        self.token = token
         show_progress()
-        torch.set_num_threads(config.threads or _half_the_cores())
-        self.engine = await asyncio.to_thread(Engine, config)
+        torch.set_num_threads(config.threads or _share_of_cores(config.max_replicas))
+        keeper = RemoteKeeper(lambda: serve.get_deployment_actor("keeper"), config.shard_timeout)
+        # One thread for all batches: each thread that calls torch gets its own OpenMP team and its own heap.
+        self._worker, self._token = ThreadPoolExecutor(1), token
+        self.engine = await asyncio.wrap_future(self._worker.submit(Engine, config, keeper))
         self._batch.set_max_batch_size(config.batch_size)
         if problem := await self.problem(LOAD_SECONDS):
             log.warning("The memory is not ready: %s", problem)
+        self._tending = asyncio.create_task(self._tend())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_api(self.engine, self._batch, self.token)
+        return create_api(self.engine, self._batch, self._token)
 
     async def problem(self, timeout: float) -> str | None:
         """Why captions cannot be had, if they cannot."""
@@ -45,16 +56,42 @@ class Replica:
     # The wait is short because batches mostly form by themselves, from the requests that came during the last one.
     @serve.batch(batch_wait_timeout_s=0.005)
     async def _batch(self, jobs: list[Job]) -> list[Outcome]:
-        return await asyncio.to_thread(self.engine.caption, jobs)
+        return await asyncio.wrap_future(self._worker.submit(self.engine.caption, jobs))
+
+    async def _tend(self) -> None:
+        chores = [self.engine.metrics.send, *([self.engine.memory.tend] if self.engine.memory else [])]
+        while True:
+            await asyncio.sleep(TEND_SECONDS)
+            for chore in chores:
+                with suppress(MemcapError, OSError):  # requests and /healthz report what is wrong
+                    await asyncio.to_thread(chore)
 
 
-def application(config: ServeConfig, gpus: int = 0) -> Any:
+def application(config: ServeConfig, **actor_options: Any) -> Any:
     """It reserves no CPU, so it starts on a full cluster too. A Serve config file can override any of this."""
+    keeper = DeploymentActorConfig(
+        name="keeper",
+        actor_class=Keeper,
+        init_args=(config.memory, config.shard_replicas, config.shard_gpus),
+        # The shards end with it, so it stays on the node whose loss ends the cluster anyway.
+        actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
+    )
+    scaling = {
+        "max_replicas": config.max_replicas,
+        "target_ongoing_requests": config.batch_size,
+        "upscale_delay_s": 10,
+    }
+    # OpenMP's threads would spin through every call to the shards, on the cores that the shards need.
+    quiet_threads = {"env_vars": {"GOMP_SPINCOUNT": "5000"}}
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="captioner",
-        ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
-        max_ongoing_requests=2 * config.batch_size + 8,
+        ray_actor_options={"num_cpus": 0, "runtime_env": quiet_threads, **actor_options},
+        deployment_actors=[keeper],
+        autoscaling_config=scaling if config.max_replicas > 1 else None,
+        max_ongoing_requests=config.max_requests + _SPARE_REQUESTS,
+        max_queued_requests=config.max_requests + _SPARE_REQUESTS,
+        backpressure_config={"retry_after_s": RETRY_AFTER_SECONDS},
         max_constructor_retry_count=2,
         graceful_shutdown_wait_loop_s=0.2,
     )
@@ -70,6 +107,13 @@ def build(args: dict[str, Any]) -> Any:
     return application(config)
 
 
-def _half_the_cores() -> int:
-    here = ray.get_runtime_context().get_node_id()
-    return max(1, next(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["NodeID"] == here) // 2)
+def _share_of_cores(replicas: int) -> int:
+    """The CPUs that this replica reserved, or else its node's, shared with the replicas that may come to join it.
+
+    None are set aside for the shards: they work while the model waits for them.
+    """
+    context = ray.get_runtime_context()
+    if reserved := int(context.get_assigned_resources().get("CPU", 0)):
+        return reserved
+    cores = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]}
+    return max(1, cores[context.get_node_id()] // math.ceil(replicas / len(cores)))

@@ -1,6 +1,8 @@
 """What to serve. These are the `args` of a Serve config file."""
 
-from pydantic import Field, field_validator
+from typing import Self
+
+from pydantic import Field, field_validator, model_validator
 
 from memcap_ray.cluster.shards import TIMEOUT_SECONDS
 from memcap_ray.core.config import Section
@@ -22,8 +24,10 @@ class ServeConfig(Section):
     """The most requests that are captioned together."""
     max_requests: int = Field(64, ge=1)
     """The most images that one replica holds, waiting or under way. One more gets a 503 at once."""
+    max_replicas: int = Field(1, ge=1)
+    """Above 1, Serve adds captioner replicas while each holds more than a batch of requests."""
     threads: int | None = Field(None, ge=1)
-    """For the model. By default its node's cores."""
+    """For the model. By default the CPUs that its replica reserves, or else its share of the node's."""
     shard_timeout: float = Field(TIMEOUT_SECONDS, gt=0)
     """Seconds for one call to the shards, retries included."""
     shard_replicas: int = Field(1, ge=0, le=16)
@@ -35,3 +39,9 @@ class ServeConfig(Section):
     @classmethod
     def _absolute(cls, where: str | None) -> str | None:
         return where if not where or is_pretrained(where) else str(Location(where))  # replicas run in other folders
+
+    @model_validator(mode="after")
+    def _gpus_need_actors(self) -> Self:
+        if self.shard_gpus and not (self.memory and self.shard_replicas):
+            raise ValueError("shard_gpus is for shard actors: give a memory, and shard_replicas of 1 or more")
+        return self

@@ -9,7 +9,6 @@ from typing import TypeVar
 from starlette.exceptions import HTTPException
 
 from memcap_ray.captioner import Captioner
-from memcap_ray.cluster.shards import VersionGone
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.images import load_image
@@ -19,6 +18,7 @@ from memcap_ray.memory.bank.removing import NotInBank
 from memcap_ray.memory.teaching import checked_caption, checked_text
 from memcap_ray.serving.engine import Engine
 from memcap_ray.serving.errors import Unavailable
+from memcap_ray.serving.memory import with_steady_bank
 from memcap_ray.serving.schemas import Example, Removal, Removed, Stored
 
 Result = TypeVar("Result")
@@ -26,7 +26,6 @@ Result = TypeVar("Result")
 SOURCE = "examples"
 WRITER_SECONDS = 2
 """How long an edit waits for a writer in another process."""
-_ATTEMPTS = 5
 
 
 class Editor:
@@ -43,8 +42,12 @@ class Editor:
         return self._location.is_local and os.access(self._location.path, os.W_OK)
 
     def store(self, data: bytes, name: str | None, example: Example) -> Stored:
-        # After these, what the bank refuses is a conflict with what it holds.
+        # Once the request itself is known to be sound, what the bank refuses is a conflict with what it holds.
         caption, image_id = checked_caption(example.caption), checked_text("an id", example.id or "") or None
+        if image_id and ("\n" in image_id or {".", ".."} & set(image_id.split("/"))):
+            raise InputError(
+                f"the id {image_id!r} cannot be part of a URL, so it could never be removed: choose another"
+            )
         with self._writing:
             load_image(data, name)
             if example.pin:
@@ -85,12 +88,7 @@ class Editor:
             with commits.writing(self._location):
                 pass  # so that captions do not wait for the model while this waits for another writer
             with self._engine.model_lock:
-                for _ in range(_ATTEMPTS - 1):
-                    try:
-                        return edit()
-                    except VersionGone:
-                        continue  # an edit that is made twice is made once
-                return edit()
+                return with_steady_bank(edit)  # making an edit twice changes nothing more
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -1,9 +1,11 @@
 """Captioning a batch of requests: one version of the bank for all of them, and a fate of its own for each."""
 
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from PIL import Image
@@ -20,9 +22,11 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.errors import Unavailable
+from memcap_ray.serving.keeper import RemoteKeeper
 from memcap_ray.serving.memory import ServedMemory
+from memcap_ray.serving.metrics import Metrics, Registry
 from memcap_ray.serving.redaction import redacted
-from memcap_ray.serving.schemas import CaptionOptions
+from memcap_ray.serving.schemas import CaptionOptions, Health
 
 Outcome = dict[str, Any] | Exception
 
@@ -43,50 +47,78 @@ def check_servable(model: str, memory: str | None) -> None:
 
 
 class Engine:
-    def __init__(self, config: ServeConfig) -> None:
+    """Any number of threads may use it."""
+
+    def __init__(self, config: ServeConfig, keeper: RemoteKeeper | None = None) -> None:
+        """Without a keeper, it has shard actors and metrics of its own."""
         self.config, self.model = config, Model.load(config.model, device=None)
         self.model.encoder  # noqa: B018
         self.model_lock = threading.Lock()
         """Batches and edits take turns with the model."""
-        self.memory = ServedMemory(self.model, config) if config.memory else None
+        self.metrics = Metrics(keeper or Registry())
+        self.memory = ServedMemory(self.model, config, keeper, self.metrics.observe) if config.memory else None
 
     def caption(self, jobs: Sequence[Job]) -> list[Outcome]:
         """For each job its answer, or the error to tell its client."""
+        with self.model_lock:
+            started = time.perf_counter()
+            outcomes = self._caption_or_isolate(jobs)
+        self.metrics.observe("batch_size", len(jobs))
+        self.metrics.observe("batch_seconds", time.perf_counter() - started)
+        self.metrics.observe("degraded_answers", sum(isinstance(one, dict) and one["degraded"] for one in outcomes))
+        return outcomes
+
+    def ready(self, timeout: float) -> Health:
+        """Raises `Unavailable` when a request would."""
+        version, degraded = self.memory.ready(timeout) if self.memory else (None, False)
+        return Health(status="degraded" if degraded else "ok", model=self.model.fingerprint, bank_version=version)
+
+    def _caption_or_isolate(self, jobs: Sequence[Job]) -> list[Outcome]:
         try:
-            with self.model_lock:
-                return self._caption_together(jobs)
+            return self._caption_together(jobs)
         except Exception as error:
             if len(jobs) > 1:  # find whose fault it was
-                return [self.caption([job])[0] for job in jobs]
+                return [self._caption_or_isolate([job])[0] for job in jobs]
             log.exception("Could not caption an image")
             return [error]
 
-    def ready(self, timeout: float) -> int | None:
-        """The newest version, once every shard has answered for it."""
-        return self.memory.ready(timeout) if self.memory else None
-
     def _caption_together(self, jobs: Sequence[Job]) -> list[Outcome]:
+        remembered = {row: job for row, job in enumerate(jobs) if self.memory and job.options.memory}
+        alone = {row: job for row, job in enumerate(jobs) if row not in remembered}
         outcomes: dict[int, Outcome] = {}
-        features: dict[int, Features] = {}
-        for images in _decoded(jobs, outcomes):
-            features |= zip(images, self.model.encode(list(images.values())), strict=True)
-        remembered = {row: one for row, one in features.items() if self.memory and jobs[row].options.memory}
-        outcomes |= self._answers(jobs, {row: features[row] for row in features if row not in remembered}, None)
+        outcomes |= self._answers(alone, self._encode(alone, outcomes), None, False)
         if self.memory and remembered:
+            # Not before the memory is known to answer, so that a refusal is quick; and once, if the work is repeated.
+            features = cache(lambda: self._encode(remembered, outcomes))
             try:
-                outcomes |= self.memory.use(lambda memory: self._answers(jobs, remembered, memory))
+                outcomes |= self.memory.use(lambda *memory: self._answers(remembered, features(), *memory))
             except Unavailable as error:
-                outcomes |= {row: Unavailable(str(error)) for row in remembered}
+                outcomes = {row: Unavailable(str(error)) for row in remembered} | outcomes
         return [outcomes[row] for row in range(len(jobs))]
 
-    def _answers(self, jobs: Sequence[Job], features: dict[int, Features], memory: Memory | None) -> dict[int, Outcome]:
+    def _encode(self, jobs: dict[int, Job], refused: dict[int, Outcome]) -> dict[int, Features]:
+        features: dict[int, Features] = {}
+        for images in _decoded(jobs, refused):
+            try:
+                features |= zip(images, self.model.encode(list(images.values())), strict=True)
+            except InputError as error:  # about one of the images, which must not pass for a fault of the bank
+                if len(images) > 1:
+                    for row in images:
+                        features |= self._encode({row: jobs[row]}, refused)
+                else:
+                    refused |= dict.fromkeys(images, error)
+        return features
+
+    def _answers(
+        self, jobs: dict[int, Job], features: dict[int, Features], memory: Memory | None, degraded: bool
+    ) -> dict[int, Outcome]:
         groups: dict[tuple[DecodeConfig, int | None], list[int]] = defaultdict(list)
         for row in features:
             config = validate(DecodeConfig, self.model.manifest.decode | jobs[row].options.decoding())
             # What a seed draws depends on the rest of the batch, so such a request is decoded alone.
             groups[config, row if config.sample and config.seed is not None else None].append(row)
 
-        origin = {"model": self.model.fingerprint, "bank_version": memory and memory.bank.version, "degraded": False}
+        origin = {"model": self.model.fingerprint, "bank_version": memory and memory.bank.version, "degraded": degraded}
         answers: dict[int, Outcome] = {}
         for (config, _), rows in groups.items():
             evidence = any(jobs[row].options.evidence for row in rows)
@@ -97,10 +129,10 @@ class Engine:
         return answers
 
 
-def _decoded(jobs: Sequence[Job], refused: dict[int, Outcome]) -> Iterator[dict[int, Image.Image]]:
+def _decoded(jobs: dict[int, Job], refused: dict[int, Outcome]) -> Iterator[dict[int, Image.Image]]:
     """The readable images by row, in lots of bounded size: a few small files can hold gigabytes of pixels."""
     lot: dict[int, Image.Image] = {}
-    for row, job in enumerate(jobs):
+    for row, job in jobs.items():
         try:
             lot[row] = load_image(job.data, job.name)
         except InputError as error:

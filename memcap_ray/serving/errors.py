@@ -1,5 +1,7 @@
 """How each error becomes a status with one message, and how the OpenAPI description lists them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -17,16 +19,26 @@ class Unavailable(MemcapError):
     """The request is sound, but cannot be answered now."""
 
 
+@contextmanager
+def unavailable_on_error() -> Iterator[None]:
+    """For work in which nothing that goes wrong is the client's fault."""
+    try:
+        yield
+    except MemcapError as error:
+        raise Unavailable(str(error)) from None
+
+
 def handle_errors(api: FastAPI) -> None:
     for kind in (InputError, Unavailable, RequestValidationError, HTTPException, Exception):
         api.add_exception_handler(kind, _explain)
 
 
 def problems(causes: dict[int, str]) -> dict[int | str, dict[str, Any]]:
-    """A route's `responses`."""
+    """A route's `responses`. Given as a model, FastAPI would list them under the media type of its answers."""
+    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{Problem.__name__}"}}}
     wait = {"headers": {"Retry-After": {"description": "Seconds.", "schema": {"type": "integer"}}}}
     return {
-        status: {"model": Problem, "description": cause, **(wait if status == 503 else {})}
+        status: {"content": content, "description": cause, **(wait if status == 503 else {})}
         for status, cause in sorted(causes.items())
     }
 

@@ -8,13 +8,12 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.exceptions import HTTPException
 
-from memcap_ray.core.errors import InputError
 from memcap_ray.data.annotations import MAX_NAME
 from memcap_ray.serving.admission import Admission
 from memcap_ray.serving.config import TOKEN_VARIABLE
 from memcap_ray.serving.editing import Editor
 from memcap_ray.serving.engine import Engine
-from memcap_ray.serving.errors import Unavailable, problems
+from memcap_ray.serving.errors import problems, unavailable_on_error
 from memcap_ray.serving.schemas import Removal, Stored, WhichSource
 from memcap_ray.serving.thumbnails import LONGEST_SIDE, sources_of, thumbnail
 from memcap_ray.serving.uploads import EXAMPLE_BODY, UPLOAD_PROBLEMS, read_example
@@ -65,7 +64,7 @@ def example_routes(engine: Engine, editor: Editor | None, token: str | None) -> 
         ),
         openapi_extra={"requestBody": EXAMPLE_BODY},
     )
-    async def add(request: Request, editor: Annotated[Editor, Depends(authorised)]) -> Stored:
+    async def add_example(request: Request, editor: Annotated[Editor, Depends(authorised)]) -> Stored:
         """Add an image with its caption or, with `pin`, correct its caption. The edit is on disk when this answers."""
         with admission.place():
             data, name, example = await read_example(request)
@@ -83,7 +82,7 @@ def example_routes(engine: Engine, editor: Editor | None, token: str | None) -> 
             }
         ),
     )
-    async def remove(
+    async def remove_example(
         id: Id, which: Annotated[WhichSource, Query()], editor: Annotated[Editor, Depends(authorised)]
     ) -> Removal:
         """Hide an image in every version of the bank. `memcap memory compact` then erases it from the files."""
@@ -95,13 +94,11 @@ def example_routes(engine: Engine, editor: Editor | None, token: str | None) -> 
         if engine.memory is None or engine.config.redact:
             return None
         bank = engine.memory.newest().bank
-        try:
+        with unavailable_on_error():
             sources = sources_of(bank, image_id) if source is None else [source]
             if len(sources) > 1:
                 raise HTTPException(409, f"this id is used by {' and '.join(sources)}: choose one with ?source=")
             record = bank.image(sources[0], image_id) if sources else None
-        except InputError as error:
-            raise Unavailable(str(error)) from None
         return thumbnail(record) if record else None
 
     jpeg = {"image/jpeg": {"schema": {"type": "string", "format": "binary"}}}
@@ -113,12 +110,10 @@ def example_routes(engine: Engine, editor: Editor | None, token: str | None) -> 
             503: "The bank is missing, damaged or made for another model.",
         }
     )
-    for one in responses.values():  # FastAPI would give them the route's own media type
-        one["content"] = {"application/json": {"schema": {"$ref": f"#/components/schemas/{one.pop('model').__name__}"}}}
     responses[200] = {"description": f"At most {LONGEST_SIDE} pixels on a side.", "content": jpeg}
 
     @router.get("/{id:path}/thumbnail", response_class=Response, responses=responses)
-    async def show(id: Id, which: Annotated[WhichSource, Query()]) -> Response:
+    async def show_thumbnail(id: Id, which: Annotated[WhichSource, Query()]) -> Response:
         """A small copy of an image in the bank."""
         async with few_thumbnails:
             data = await asyncio.to_thread(picture, id, which.source)

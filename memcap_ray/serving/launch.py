@@ -1,6 +1,7 @@
 """Starting and stopping the application for `memcap serve`, on a private cluster or beside others on a shared one."""
 
 import logging
+import math
 import os
 import socket
 from collections.abc import Iterator
@@ -12,8 +13,10 @@ from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 
 from memcap_ray.cluster.runtime import cluster
+from memcap_ray.cluster.shard_pool import gpus_needed
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log
+from memcap_ray.memory.bank.store import Bank
 from memcap_ray.serving.app import application
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.engine import check_servable
@@ -31,12 +34,11 @@ _CONTROLLER = {
 }
 
 
-def check(model: str, memory: str | None, host: str, port: int) -> ServeConfig:
+def check(config: ServeConfig, host: str, port: int) -> None:
     """Refuse what is wrong before Ray is started for nothing."""
     if not _is_shared() and not ray.is_initialized():
         check_port(host, port)  # on a shared cluster, the port may be held by the very proxy that we will use
-    check_servable(model, memory)
-    return ServeConfig(model=model, memory=memory)
+    check_servable(config.model, config.memory)
 
 
 def check_port(host: str, port: int) -> None:
@@ -83,9 +85,14 @@ def _last_line(error: Exception) -> str:
 
 
 def _deploy(config: ServeConfig) -> None:
-    gpus = int(ray.available_resources().get("GPU", 0) >= 1)
+    gpus: float = math.floor(ray.available_resources().get("GPU", 0))
+    if config.shard_gpus:  # the model gets what the shards leave, which may be a share of one of theirs
+        assert config.memory
+        gpus -= gpus_needed(Bank(config.memory).manifest.shards, config.shard_replicas, config.shard_gpus)
     try:
-        handle = serve.run(application(config, gpus), name=APPLICATION, logging_config=_QUIET)
+        handle = serve.run(
+            application(config, num_gpus=round(min(1, max(0, gpus)), 3)), name=APPLICATION, logging_config=_QUIET
+        )
     except RuntimeError as error:
         raise MemcapError(f"the captioner did not start: {_last_line(error)}") from None
     if problem := handle.problem.remote(config.shard_timeout).result():

@@ -3,19 +3,20 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import FastAPI, Query, Request, Response
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
 from starlette.exceptions import HTTPException
 
 from memcap_ray.data.images import check_image
 from memcap_ray.serving.admission import Admission
 from memcap_ray.serving.editing import Editor
 from memcap_ray.serving.engine import Engine, Job, Outcome
-from memcap_ray.serving.errors import handle_errors, problems
+from memcap_ray.serving.errors import handle_errors, problems, unavailable_on_error
 from memcap_ray.serving.example_routes import NO_BANK, example_routes
-from memcap_ray.serving.schemas import Answer, CaptionOptions, Health, Index, MemorySummary
+from memcap_ray.serving.metrics import TimeRequests
+from memcap_ray.serving.schemas import Answer, CaptionOptions, Health, Index, MemorySummary, Problem
 from memcap_ray.serving.uploads import IMAGE_BODY, UPLOAD_PROBLEMS, read_image
 
 HEALTH_SECONDS = 3
@@ -28,6 +29,7 @@ def create_api(engine: Engine, submit: Callable[[Job], Awaitable[Outcome]], toke
     # FastAPI's own documentation pages would load scripts from other sites.
     api = FastAPI(title="memcap", version=version("memcap"), docs_url=None, redoc_url=None)
     handle_errors(api)
+    api.add_middleware(TimeRequests, metrics=engine.metrics)
     admission = Admission(engine.config.max_requests, "images")
     editor = Editor(engine) if engine.memory else None
 
@@ -67,9 +69,21 @@ def create_api(engine: Engine, submit: Callable[[Job], Awaitable[Outcome]], toke
     @api.get("/healthz", responses=problems({503: f"A shard is not answering, or the {_BAD_BANK}"}))
     def health() -> Health:
         """Whether the model is loaded, and every shard answers for the bank's newest version."""
-        return Health(status="ok", model=engine.model.fingerprint, bank_version=engine.ready(HEALTH_SECONDS))
+        return engine.ready(HEALTH_SECONDS)
 
-    @api.get("/", response_model=Index, responses={200: {"content": {"text/html": {"schema": {"type": "string"}}}}})
+    @api.get("/metrics", response_class=PlainTextResponse, responses=problems({503: "The metrics are out of reach."}))
+    def metrics() -> Response:
+        """For Prometheus: the totals of all the replicas."""
+        with unavailable_on_error():
+            return Response(engine.metrics.exposition(), media_type="text/plain; version=0.0.4")
+
+    page_or_index: dict[int | str, dict[str, Any]] = {
+        200: {"content": {"text/html": {"schema": {"type": "string"}}}},
+        # This also defines the schema that `problems` refers to.
+        500: {"model": Problem, "description": "The server failed, as it may on any route. Its log says why."},
+    }
+
+    @api.get("/", response_model=Index, responses=page_or_index)
     def index(request: Request) -> Response:
         """The page. A client that accepts application/json, and not text/html, is told where this description is."""
         accept = request.headers.get("accept", "").lower()

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from memcap_ray.data.annotations import MAX_CAPTION, MAX_NAME
+from memcap_ray.memory.consensus import Vote
 from memcap_ray.memory.evidence import Word
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 
@@ -58,6 +59,8 @@ class Answer(Schema):
     """The same for the decision to end each sentence."""
     pinned: Pinned | None = None
     """Only when a correction gave the caption."""
+    consensus: Vote | None = None
+    """Only with `evidence=true`, when the nearest images chose the caption and the server does not redact."""
     model: str
     """The model's fingerprint."""
     bank_version: int | None

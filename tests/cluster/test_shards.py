@@ -1,14 +1,21 @@
+import itertools
 import os
 import shutil
 import signal
+import time
+from contextlib import contextmanager, suppress
 
+import psutil
 import pytest
 import ray
 
-from memcap_ray.cluster import shards
-from memcap_ray.cluster.shards import NAMESPACE, ShardActors, ShardUnavailable, VersionGone, actor_name
+from memcap_ray.cluster import shard_pool, shard_watch
+from memcap_ray.cluster.shard_pool import Place, ShardPool, best_node, gpus_needed
+from memcap_ray.cluster.shards import ShardActors, ShardUnavailable, VersionGone
+from memcap_ray.core.errors import InputError
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.search import LocalSearch
+from memcap_ray.memory.bank.segments import serial
 from tests.memory.bank.helpers import QUERIES, answers, assert_brute_force, entries, image, new_bank, scenery
 
 IMAGES = scenery(20)
@@ -26,9 +33,22 @@ def fresh(actors, count=3):
     return actors.latest()
 
 
-def inside(actors, slot, function):
-    actor = ray.get_actor(actor_name(actors.location, slot), NAMESPACE)
-    return ray.get(actor.__ray_call__.remote(function), timeout=120)
+def inside(search, slot, function):
+    return ray.get(search.slots[slot][0].handle.__ray_call__.remote(function), timeout=120)
+
+
+def pid_of(search, slot):
+    return inside(search, slot, lambda host: os.getpid())
+
+
+@contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -50,7 +70,7 @@ def test_each_shard_has_a_process_of_its_own_without_torch(actors):
 
         return os.getpid(), {number for one in host.versions.values() for number in one.shards}, "torch" in sys.modules
 
-    pids, held, torch = zip(*(inside(actors, slot, look) for slot in range(3)), strict=True)
+    pids, held, torch = zip(*(inside(actors.latest(), slot, look) for slot in range(3)), strict=True)
     assert len(set(pids)) == 3 and held == ({0}, {1}, {2}) and not any(torch)
 
 
@@ -81,44 +101,75 @@ def test_an_old_version_is_loaded_late_only_if_it_is_still_the_same(actors):
 
 
 def test_more_shards_than_room_share_actors(actors, monkeypatch):
-    monkeypatch.setattr(shards, "_room", lambda: 3)
+    monkeypatch.setattr(shard_pool, "_room", lambda: 3)
     fresh(actors)
     edits.reshard(actors.location, 40)
     search = actors.latest()
-    assert len(search.actors) == 3
+    assert len(search.slots) == 3
     assert_brute_force(search, IMAGES, 30)
 
 
 def test_a_stuck_shard_gives_an_error_and_no_partial_answer(actors):
     fresh(actors).wait_until_loaded(120)
-    hasty, pid = ShardActors(actors.location, timeout=1).latest(), inside(actors, 1, lambda host: os.getpid())
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        with pytest.raises(ShardUnavailable, match="no answer in 1 s"):
+    hasty = ShardActors(actors.location, 1, actors._pool).latest()
+    with stopped(pid_of(hasty, 1)):
+        with pytest.raises(ShardUnavailable, match="no answer in 1 s") as raised:
             hasty.search(QUERIES, 5)
-    finally:
-        os.kill(pid, signal.SIGCONT)
+        assert 1 in raised.value.shards and 1 in hasty.lost()
+        # Asked to leave it out, a search is that of the other shards' images.
+        rest = ShardActors(actors.location, 120, actors._pool).latest().without(frozenset([1]))
+        assert_brute_force(rest, [one for one in IMAGES if serial(one.source, one.id) % 3 != 1], 9)
+    hasty.wait_until_loaded(120)
+    assert not hasty.lost()
     assert_brute_force(actors.latest(), IMAGES, 5)
 
 
-def test_killed_shards_come_back_with_the_same_entries(actors):
+def test_a_killed_shard_comes_back_with_the_same_entries_as_one_actor_for_all_callers(actors):
     search = fresh(actors)
+    other = ShardActors(actors.location, 120, actors._pool).latest()
     found = search.search(QUERIES, 20).entries_QK.ravel().tolist()
-    sources = search.describe(found)
-    pids = [inside(actors, slot, lambda host: os.getpid()) for slot in (0, 1)]
+    sources, pid = search.describe(found), pid_of(search, 0)
 
-    os.kill(pids[0], signal.SIGKILL)  # a crash, which Ray restarts
-    ray.kill(ray.get_actor(actor_name(actors.location, 1), NAMESPACE))  # for good, as when its owner ends
-    while inside_or_none(actors, 1) == pids[1]:
-        pass
+    os.kill(pid, signal.SIGKILL)
     assert search.describe(found) == sources
-    assert_brute_force(search, IMAGES, 20)
-    assert not {inside(actors, slot, lambda host: os.getpid()) for slot in (0, 1)} & set(pids)
+    assert_brute_force(other, IMAGES, 20)
+    assert pid_of(search, 0) == pid_of(other, 0) != pid
 
 
-def inside_or_none(actors, slot):
-    """`ray.kill` returns before the actor is dead."""
-    try:
-        return inside(actors, slot, lambda host: os.getpid())
-    except (ValueError, ray.exceptions.RayActorError):
-        return None
+def test_a_replica_takes_over_and_a_hung_actor_is_replaced_unasked(actors, monkeypatch):
+    fresh(actors, 1)
+    failures = []
+    pool = ShardPool(actors.location, replicas=2)
+    search = ShardActors(actors.location, 2, pool, lambda name, *_: failures.append(name)).latest()
+    [[first, second]] = search.slots
+    while min(first.report[0], second.report[0]) < 0:
+        search.wait_until_loaded(120)
+    pid, hung = pid_of(search, 0), first.handle
+    with stopped(pid):
+        for _ in range(3):
+            assert_brute_force(search, IMAGES, 5)
+        assert failures.count("shard_failures") == 1  # only the first call waited for it
+
+        monkeypatch.setattr(shard_watch, "HUNG_SECONDS", 0)
+        deadline = time.monotonic() + 120
+        while (first.handle == hung or first.lost_since or psutil.pid_exists(pid)) and time.monotonic() < deadline:
+            search.tend()
+            time.sleep(0.1)
+        assert pid_of(search, 0) != pid and not psutil.pid_exists(pid)
+
+
+@pytest.mark.parametrize(("nodes", "slots", "replicas"), [(2, 2, 1), (2, 3, 2), (3, 5, 2), (4, 2, 3), (2, 2, 3)])
+def test_actors_are_spread_evenly_with_a_shards_replicas_apart(nodes, slots, replicas):
+    names, taken = list("abcd"[:nodes]), {}
+    for slot, replica in itertools.product(range(slots), range(replicas)):
+        taken[Place(slot, replica)] = best_node(names, taken, slot)
+    counts = [list(taken.values()).count(name) for name in names]
+    assert max(counts) - min(counts) <= 1
+    assert all(len({taken[slot, one] for one in range(replicas)}) == min(nodes, replicas) for slot in range(slots))
+
+
+def test_gpus_that_the_cluster_lacks_are_refused(ray_cluster, monkeypatch):
+    monkeypatch.setattr("ray.available_resources", lambda: {"GPU": 1})
+    assert gpus_needed(2, 2, 0.25) == 1
+    with pytest.raises(InputError, match="need 2 GPUs, and the cluster has 1 free"):
+        gpus_needed(2, 2, 0.5)

@@ -1,7 +1,11 @@
+import json
+import re
 import socket
 from pathlib import Path
 
+import jsonschema
 import pytest
+from fastapi.testclient import TestClient
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +21,35 @@ def free_port():
 @pytest.fixture(scope="session")
 def photos(scenes):
     return [Path(one.image) for one in scenes.examples("test")]
+
+
+@pytest.fixture(scope="session")
+def client_of():
+    """The routes over a real engine that needs no cluster. Every answer is held against the OpenAPI description."""
+    from memcap_ray.serving.config import ServeConfig
+    from memcap_ray.serving.engine import Engine
+    from memcap_ray.serving.routes import create_api
+
+    def make(token=None, **settings):
+        engine = Engine(ServeConfig(shard_replicas=0, **settings))
+
+        async def submit(job):
+            return engine.caption([job])[0]
+
+        api = create_api(engine, submit, token)
+
+        def is_described(response):
+            for path, methods in api.openapi()["paths"].items():
+                method = response.request.method.lower()
+                if re.fullmatch(path.replace("{id}", ".+"), response.request.url.path) and method in methods:
+                    kinds = methods[method]["responses"][str(response.status_code)]["content"]
+                    schema = kinds[response.headers["content-type"].partition(";")[0]]["schema"]
+                    if "$ref" in schema:
+                        described = {**schema, "components": api.openapi()["components"]}
+                        jsonschema.Draft202012Validator(described).validate(json.loads(response.read()))
+
+        client = TestClient(api)
+        client.event_hooks["response"].append(is_described)
+        return client
+
+    return make

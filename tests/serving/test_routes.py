@@ -1,27 +1,26 @@
 """The routes over a real engine with no bank, which needs no cluster."""
 
+import asyncio
 import io
+import json
+import re
 
+import httpx
 import pytest
-from fastapi.testclient import TestClient
 from PIL import Image
 
 from memcap_ray import Captioner
+from memcap_ray.serving import uploads
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.engine import Engine
+from memcap_ray.serving.page import page
 from memcap_ray.serving.routes import create_api
 from memcap_ray.serving.schemas import MAX_BODY_BYTES, Answer, Problem
 
 
 @pytest.fixture(scope="module")
-def http(model):
-    engine = Engine(ServeConfig(model=str(model.location)))
-
-    async def submit(job):
-        return engine.caption([job])[0]
-
-    with TestClient(create_api(engine, submit)) as client:
-        yield client
+def http(model, client_of):
+    return client_of(model=model.source, token="token")
 
 
 def test_a_model_is_served_without_a_bank(http, model, photos):
@@ -31,7 +30,8 @@ def test_a_model_is_served_without_a_bank(http, model, photos):
     assert response.json() == {"image": "été.png", **expected, **origin}
     assert Answer.model_validate_json(response.text).words
     assert http.get("/healthz").json()["status"] == "ok"
-    assert http.get("/v1/memory").status_code == 404
+    assert http.get("/v1/memory").status_code == http.delete("/v1/memory/examples/1").status_code == 404
+    assert http.get("/v1/memory/examples/1/thumbnail").status_code == 404
 
 
 def huge_png():
@@ -63,11 +63,64 @@ def test_a_bad_request_gets_one_message(http, photos, request_for, status, messa
     assert response.status_code == status and message in Problem.model_validate_json(response.text).error
 
 
-def test_the_description_lists_what_is_served(http):
-    paths = http.get(http.get("/", headers={"accept": "application/json"}).json()["openapi"]).json()["paths"]
-    assert set(paths) > {"/", "/healthz", "/v1/caption", "/v1/memory"}
-    caption = paths["/v1/caption"]["post"]
-    assert set(caption["responses"]) == {"200", "400", "408", "413", "422", "503"}
-    assert caption["responses"]["422"]["content"]["application/json"]["schema"]["$ref"].endswith("/Problem")
-    assert {"evidence", "beam"} < {parameter["name"] for parameter in caption["parameters"]}
+def test_overload_and_a_stalled_upload_are_refused_while_the_rest_is_served(model, photos, monkeypatch):
+    engine, photo = Engine(ServeConfig(model=model.source, max_requests=2)), photos[0].read_bytes()
+
+    async def scenario():
+        arrived, go = asyncio.Queue(), asyncio.Event()
+
+        async def submit(job):
+            arrived.put_nowait(job)
+            await go.wait()
+            return engine.caption([job])[0]
+
+        async def stalled():
+            yield photo[:10]
+            await asyncio.Event().wait()
+
+        async with httpx.AsyncClient(
+            transport=httpx.ASGITransport(create_api(engine, submit)), base_url="http://a"
+        ) as http:
+            held = [asyncio.create_task(http.post("/v1/caption", content=photo)) for _ in range(2)]
+            await arrived.get(), await arrived.get()
+            refused = await http.post("/v1/caption", content=photo)
+            assert (refused.status_code, refused.headers["retry-after"]) == (503, "2") and "busy" in refused.text
+            assert (await http.get("/healthz")).status_code == 200
+            go.set()
+            assert [one.status_code for one in await asyncio.gather(*held)] == [200, 200]
+            with monkeypatch.context() as patch:
+                patch.setattr(uploads, "UPLOAD_SECONDS", 0.01)
+                for _ in range(2):
+                    assert (await http.post("/v1/caption", content=stalled())).status_code == 408
+            assert (await http.post("/v1/caption", content=photo)).status_code == 200
+            return (await http.get("/metrics")).text
+
+    metrics = asyncio.run(asyncio.wait_for(scenario(), 60))
+    for status, count in (200, 3), (408, 2), (503, 1):
+        assert f'memcap_request_seconds_count{{route="caption",status="{status}"}} {count}.0' in metrics
+
+
+def test_the_root_is_the_page_unless_json_is_asked_for(http):
+    for accept in "*/*", "text/html,application/json":
+        assert http.get("/", headers={"accept": accept}).text == page()[0]
+    assert http.get("/", headers={"accept": "application/json"}).json() == {
+        "name": "memcap",
+        "openapi": "/openapi.json",
+    }
     assert http.get("/elsewhere").json() == {"error": "Not Found"}
+
+
+def test_the_description_lists_what_is_served(http):
+    described = http.get("/openapi.json").json()
+    paths, examples = described["paths"], "/v1/memory/examples"
+    plain = {"/", "/healthz", "/metrics", "/v1/caption", "/v1/memory"}
+    assert set(paths) == plain | {examples, f"{examples}/{{id}}", f"{examples}/{{id}}/thumbnail"}
+    assert set(re.findall(r'#/components/schemas/([^"]+)', json.dumps(described))) == set(
+        described["components"]["schemas"]
+    )
+    assert "HTTPValidationError" not in described["components"]["schemas"]
+    assert {"evidence", "memory", "beam"} < {one["name"] for one in paths["/v1/caption"]["post"]["parameters"]}
+    guarded = {(method, path) for path in paths for method, one in paths[path].items() if "security" in one}
+    assert guarded == {("post", examples), ("delete", f"{examples}/{{id}}")}
+    form = paths[examples]["post"]["requestBody"]["content"]["multipart/form-data"]["schema"]
+    assert form["required"] == ["image", "caption"] and {"id", "pin"} < set(form["properties"])

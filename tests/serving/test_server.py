@@ -1,7 +1,7 @@
 """One real `memcap serve` process, with its private cluster. The last test stops it."""
 
-import importlib
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -9,8 +9,10 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from urllib.parse import quote
 
 import httpx
+import psutil
 import pytest
 
 from memcap_ray import Captioner
@@ -19,8 +21,7 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.settings import Mixing
 from memcap_ray.serving.schemas import MAX_BODY_BYTES, Answer
 
-importlib.import_module("ray")  # which puts its own copy of psutil on the path
-psutil = importlib.import_module("psutil")
+TOKEN = "a token for this test"
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +30,12 @@ def server(model, bank, free_port, tmp_path_factory):
     shutil.copytree(bank.path, folder / "memory")
     command = [sys.executable, "-c", "from memcap_ray.cli.main import main; main()", "serve"]
     command += ["--model", str(model.location), "--memory", "memory", "--port", str(port)]
+    environment = {**os.environ, "MEMCAP_API_TOKEN": f"{TOKEN}\n"}
     with (
         (folder / "log").open("w") as log,
-        subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+        subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=log, text=True
+        ) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as http,
     ):
         try:
@@ -79,6 +83,7 @@ def test_it_is_ready_when_it_says_so(server, model, cli):
     version = Bank(server.bank).version
     assert server.http.get("/healthz").json() == {"status": "ok", "model": model.fingerprint, "bank_version": version}
     summary, info = server.http.get("/v1/memory").json(), json.loads(cli("memory", "info", server.bank, "--json").out)
+    assert (summary.pop("editable"), summary.pop("redacted")) == (True, False)
     assert summary == {key: info[key] for key in summary} and summary["shards"] == len(shard_processes(server)) == 2
 
 
@@ -153,6 +158,22 @@ def test_the_next_request_sees_each_edit(server, model, photos, cli):
     assert answer()["caption"].lower().startswith("quokka")
 
 
+def test_an_edit_through_the_proxy_is_on_disk_and_counted(server, photos):
+    image_id, headers = "été/100% a?b#c", {"Authorization": f"Bearer {TOKEN}"}
+    form = {"files": {"image": photos[1].read_bytes()}, "data": {"caption": "Over HTTP", "id": image_id, "pin": "true"}}
+    assert server.http.post("/v1/memory/examples", **form).status_code == 401
+    stored = eventually(lambda: server.http.post("/v1/memory/examples", **form, headers=headers)).json()
+    assert stored["bank_version"] == Bank(server.bank).version and server.local.caption(photos[1]) == "Over HTTP"
+    address = f"/v1/memory/examples/{quote(image_id)}"
+    assert server.http.get(f"{address}/thumbnail").headers["content-type"] == "image/jpeg"
+    assert server.http.delete(address, headers=headers).json()["id"] == image_id
+    assert "pinned" not in eventually(lambda: post(server, photos[1])).json()
+
+    metrics = server.http.get("/metrics").text
+    assert 'memcap_request_seconds_count{route="add_example",status="401"} 1.0' in metrics
+    assert 'memcap_shard_seconds_count{shard="0"}' in metrics and "memcap_batch_size_bucket" in metrics
+
+
 def test_a_bank_for_another_model_is_a_clear_503(server, photos, imap_model, make_bank):
     kept = server.bank.rename(server.bank.with_name("kept"))
     assert "does not exist" in post(server, photos[0]).json()["error"]
@@ -178,4 +199,4 @@ def test_sigterm_leaves_no_process(server):
     while (left := list(filter(is_alive, children))) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert len(children) > 5 and not left
-    assert "Traceback" not in server.log.read_text()
+    assert "Traceback" not in server.log.read_text() and TOKEN not in server.log.read_text()

@@ -1,0 +1,98 @@
+"""What runs in a shard actor.
+
+Every call names the version that it is about, and the actor loads what it lacks. So it has no state that its death
+could lose, and an edit needs no announcement. This module does not import torch, so neither do the actors.
+"""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import ray
+
+from memcap_ray.core.errors import InputError, MemcapError
+from memcap_ray.core.progress import show_progress
+from memcap_ray.core.storage import Location, digest
+from memcap_ray.memory.bank.search import Shard
+from memcap_ray.memory.bank.store import Bank
+
+_KEPT_VERSIONS, _KEPT_SECONDS = 3, 30
+
+
+class VersionGone(MemcapError):
+    """A removal or a compaction came before a shard had loaded this version. Begin again with the newest."""
+
+
+class Stamp(NamedTuple):
+    version: int
+    digest: str
+    """A later removal applies to old versions too, and renumbers their entries. Then this differs."""
+
+    @classmethod
+    def of(cls, bank: Bank) -> Self:
+        return cls(bank.version, digest(bank.manifest.model_dump_json()))
+
+
+@dataclass
+class _Version:
+    bank: Bank
+    shards: dict[int, Shard] = field(default_factory=dict)
+    used: float = 0.0
+
+
+class ShardHost:
+    """It keeps the last few versions, so that requests under way can finish.
+
+    Our errors travel as values: raised here, Ray would bury the message under its tracebacks.
+    """
+
+    def __init__(self, location: Location, gpu: bool) -> None:
+        show_progress()
+        self.location, self.gpu = location, gpu
+        self.versions: dict[Stamp, _Version] = {}
+        """The least recently used first."""
+
+    @ray.method(concurrency_group="ping")
+    def ping(self) -> None:
+        """It has a thread of its own, which tells a process that is loading from one that has hung."""
+
+    def load(self, stamp: Stamp, numbers: Sequence[int]) -> MemcapError | None:
+        try:
+            for number in numbers:
+                self._shard(stamp, number)
+        except MemcapError as error:
+            return error
+        return None
+
+    def ask(self, stamp: Stamp, number: int, method: str, arguments: tuple) -> tuple[Any, float]:
+        """The answer, and the seconds that it took."""
+        started = time.perf_counter()
+        try:
+            answer = getattr(self._shard(stamp, number), method)(*arguments)
+        except MemcapError as error:
+            answer = error
+        return answer, time.perf_counter() - started
+
+    def _shard(self, stamp: Stamp, number: int) -> Shard:
+        held = self.versions.pop(stamp, None) or _Version(self._open(stamp))
+        others = list(self.versions.items())
+        self.versions[stamp] = held
+        if number not in held.shards:
+            previous = next((one.shards[number] for _, one in reversed(others) if number in one.shards), None)
+            held.shards[number] = Shard(held.bank, number, previous, **({"gpu": True} if self.gpu else {}))
+        held.used = time.monotonic()
+        for age, (key, one) in enumerate(reversed(others), 1):
+            if age >= _KEPT_VERSIONS or held.used - one.used > _KEPT_SECONDS:
+                del self.versions[key]
+        return held.shards[number]
+
+    def _open(self, stamp: Stamp) -> Bank:
+        bank = Bank(self.location)
+        if bank.version != stamp.version:
+            with suppress(InputError):
+                bank = Bank(self.location, stamp.version)
+        if Stamp.of(bank) != stamp:
+            raise VersionGone(f"the bank changed while version {stamp.version} was being loaded")
+        return bank

@@ -1,0 +1,181 @@
+"""Edits, thumbnails and redaction, over a real bank that is searched in this process."""
+
+import io
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from memcap_ray import Captioner
+from memcap_ray.core.storage import Location
+from memcap_ray.memory.bank import commits, edits
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.settings import Consensus, Mixing
+from memcap_ray.serving import editing
+
+EXAMPLES = "/v1/memory/examples"
+KEY = {"Authorization": "Bearer right"}
+
+
+@pytest.fixture
+def folder(bank, tmp_path):
+    return shutil.copytree(bank.path, tmp_path / "memory")
+
+
+@pytest.fixture
+def http(client_of, model, folder):
+    return client_of("right", model=model.source, memory=str(folder))
+
+
+def store(http, photo, headers=KEY, **fields):
+    return http.post(EXAMPLES, files={"image": photo.read_bytes()}, data=fields, headers=headers)
+
+
+def caption(http, photo, **options):
+    return http.post("/v1/caption", content=photo.read_bytes(), params=options).json()
+
+
+def test_http_edits_are_pythons_edits(http, model, bank, folder, photos, tmp_path):
+    local = Captioner.load(model.source, shutil.copytree(bank.path, tmp_path / "other"))
+
+    def assert_same(answer):
+        assert (answer["model"], answer["bank_version"]) == (model.fingerprint, Bank(folder).version)
+        restarted = Captioner.load(model.source, folder)
+        for photo in photos[:3]:
+            expected = local.explain(photo).to_dict()
+            assert restarted.explain(photo).to_dict() == expected
+            assert caption(http, photo, evidence=True).items() >= expected.items()
+
+    added = store(http, photos[0], caption="A quokka").json()
+    local.add([photos[0]], ["A quokka"])
+    assert_same(added)
+    assert set(added) == {"id", "source", "model", "bank_version"} and Bank(folder).image(added["source"], added["id"])
+    assert store(http, photos[0], caption="A quokka").json() == added
+
+    text = "A <b>zeppelin</b> über Köln"
+    corrected, expected = (
+        store(http, photos[1], caption=text, id="a/b", pin=True).json(),
+        local.correct(photos[1], text, "a/b"),
+    )
+    assert_same(corrected)
+    assert (corrected["id"], corrected["before"], corrected["after"]) == ("a/b", expected.before, text)
+    alone = caption(http, photos[1], memory=False)
+    assert (alone["caption"], alone["bank_version"]) == (Captioner.load(model.source).caption(photos[1]), None)
+
+    removed = http.delete(f"{EXAMPLES}/a/b", headers=KEY).json()
+    local.remove("a/b")
+    assert_same(removed)
+    assert removed["removed"] == [{"source": "corrections", "id": "a/b", "trained_on": False, "twins": []}]
+    assert http.delete(f"{EXAMPLES}/a/b", headers=KEY).status_code == 404
+
+
+def test_edits_need_the_token_and_are_off_without_one(http, client_of, model, folder, photos):
+    version, held = Bank(folder).version, next(Bank(folder).images()).id
+    closed = client_of(model=model.source, memory=str(folder))
+    wrong = [{}, *({"Authorization": one} for one in ("Bearer wrong", "Bearer ", "Basic right", "Bearer é".encode()))]
+    for client, headers, status in [*((http, one, 401) for one in wrong), (closed, KEY, 403), (closed, {}, 403)]:
+        assert store(client, photos[0], headers, caption="No").status_code == status
+        assert client.delete(f"{EXAMPLES}/{held}", headers=headers).status_code == status
+    assert Bank(folder).version == version
+    assert [client.get("/v1/memory").json()["editable"] for client in (http, closed)] == [True, False]
+
+
+def test_a_bad_edit_gets_one_message_and_changes_nothing(http, folder, photos, tmp_path):
+    version, cut = Bank(folder).version, tmp_path / "cut.png"
+    cut.write_bytes(photos[0].read_bytes()[:300])
+    image = {"image": photos[0].read_bytes()}
+    for response, message in [
+        (store(http, photos[0]), "'caption': field required"),
+        (store(http, photos[0], caption="..."), "at least one word"),
+        (store(http, photos[0], caption="a " * 2501), "at most 5000 characters"),
+        (store(http, photos[0], caption=["a", "b"]), "'caption' more than once"),
+        (store(http, photos[0], caption="a", id="a\0"), "an id cannot hold"),
+        (store(http, photos[0], caption="a", id="a\nb"), "cannot be part of a URL"),
+        (store(http, photos[0], caption="a", id="a/../b"), "cannot be part of a URL"),
+        (store(http, photos[0], caption="a", pin="perhaps"), "'pin': input should be a valid boolean"),
+        (store(http, photos[0], caption="a", pinned="true"), "unknown form field 'pinned'"),
+        (store(http, cut, caption="a"), "cannot read"),
+        (http.post(EXAMPLES, json={"image": str(photos[0]), "caption": "a"}, headers=KEY), "not a multipart form"),
+        (http.post(f"{EXAMPLES}?pin=true", files=image, data={"caption": "a"}, headers=KEY), "form fields only"),
+    ]:
+        assert response.status_code == 400 and message in response.json()["error"]
+    assert http.delete(f"{EXAMPLES}/1?sourc=a", headers=KEY).status_code == 422
+    assert Bank(folder).version == version
+
+
+def test_what_was_not_stored_is_never_acknowledged(http, folder, photos):
+    assert store(http, photos[0], caption="First", id="x").status_code == 200
+    taken = store(http, photos[1], caption="Second", id="x")
+    assert taken.status_code == 409 and "replace=true" in taken.json()["error"]
+
+    assert store(http, photos[2], caption="Third", id="x", pin=True).status_code == 200
+    assert (
+        http.delete(f"{EXAMPLES}/x", headers=KEY).status_code == http.get(f"{EXAMPLES}/x/thumbnail").status_code == 409
+    )
+    assert http.delete(f"{EXAMPLES}/x?source=examples", headers=KEY).status_code == 200
+    assert store(http, photos[0], caption="First", id="x").status_code == 409
+    assert store(http, photos[0], caption="First", id="x", replace=True).status_code == 200
+    assert [Bank(folder).image(source, "x").captions for source in ("examples", "corrections")] == [
+        ["First"],
+        ["Third"],
+    ]
+
+
+def test_another_writer_is_a_503_and_captions_go_on(http, folder, photos, monkeypatch):
+    monkeypatch.setattr(editing, "WRITER_SECONDS", 0.05)
+    held = next(Bank(folder).images()).id
+    with commits.writing(Location(folder)):
+        for response in store(http, photos[0], caption="Later"), http.delete(f"{EXAMPLES}/{held}", headers=KEY):
+            assert response.status_code == 503 and response.headers["retry-after"]
+            assert "another writer has held" in response.json()["error"]
+        assert caption(http, photos[0])["caption"]
+    assert store(http, photos[0], caption="Later").status_code == 200
+
+
+def test_a_thumbnail_is_of_the_very_image_that_was_added(http, model, folder, photos, tmp_path):
+    def thumbnail(image_id):
+        return http.get(f"{EXAMPLES}/{image_id}/thumbnail")
+
+    large, file = tmp_path / "large.jpg", Path(shutil.copy(photos[1], tmp_path / "file.png"))
+    Image.open(photos[0]).resize((1024, 512)).save(large, comment="private", quality=95)
+    store(http, large, caption="Kept pixels", id="a/thumbnail")
+    Captioner.load(model.source, folder).add([file], ["A recorded file"], ["file"])
+    for image_id, photo, size in ("a/thumbnail", large, (256, 128)), ("file", file, Image.open(file).size):
+        response = thumbnail(image_id)
+        shown, wanted = Image.open(io.BytesIO(response.content)), Image.open(photo).resize(size)
+        assert (shown.format, shown.size) == ("JPEG", size) and b"private" not in response.content
+        assert np.abs(np.asarray(shown, float) - np.asarray(wanted.convert("RGB"))).mean() < 8
+
+    shutil.copy(photos[2], file)
+    edits.remove(folder, ["a/thumbnail"])
+    assert [thumbnail(one).status_code for one in ("file", "a/thumbnail", "absent", file)] == [404] * 4
+    file.unlink()
+    assert thumbnail("file").status_code == http.get(f"{EXAMPLES}/file/thumbnail?source=other").status_code == 404
+
+
+def test_redaction_keeps_the_numbers_and_nothing_of_other_records(http, client_of, model, folder, photos, scenes):
+    discreet = client_of("right", model=model.source, memory=str(folder), redact=True)
+    edits.set_mixing(folder, Mixing(k=8, weight=0.5, consensus=Consensus()))
+    store(http, photos[1], caption="Pinned", id="patient-7", pin=True)
+    held = next(scenes.examples("train"))
+
+    shown, hidden = caption(http, photos[0], evidence=True), caption(discreet, photos[0], evidence=True)
+    assert shown.pop("consensus")["voters"]
+    for word in shown["words"] + shown["ends"]:
+        assert word["tokens"][0]["neighbours"]
+        word["tokens"][0]["neighbours"] = []
+    assert hidden == shown
+
+    responses = [
+        discreet.post("/v1/caption?evidence=true", content=photos[1].read_bytes()),
+        discreet.get("/v1/memory"),
+        discreet.get(f"{EXAMPLES}/{held.id}/thumbnail"),
+        store(discreet, photos[1], caption="Another", id="mine", pin=True),
+        store(discreet, Path(held.image), caption="A twin", id="twin", pin=True),
+        discreet.delete(f"{EXAMPLES}/twin", headers=KEY),
+    ]
+    assert [one.status_code for one in responses] == [200, 200, 404, 409, 200, 200]
+    assert responses[0].json()["pinned"]["id"] is None and responses[1].json()["redacted"]
+    assert not [one.id for one in Bank(folder).images() if any(one.id in response.text for response in responses)]
