@@ -23,9 +23,8 @@ from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 
 if TYPE_CHECKING:
-    from memcap_ray.decoding.config import DecodeConfig
-    from memcap_ray.memory.evidence import Caption, Consensus
-    from memcap_ray.models.store import Model
+    from memcap_ray.memory.consensus import Vote
+    from memcap_ray.memory.evidence import Caption
 
 _SHOWN_VOTERS = 5
 
@@ -63,7 +62,17 @@ def caption(
         beam=beam, sample=sample or None, temperature=temperature, seed=seed, trigram_penalty=trigram_penalty
     )
     if out is not None:
-        failed = _write(paths, out, source, memory, decode, evidence, overwrite, as_json)
+        from memcap_ray.bulk.formats import writer_for
+
+        writer_for(out, evidence)  # before a model is downloaded for nothing
+        from memcap_ray.cluster.captioning import caption_in_bulk
+
+        done = caption_in_bulk(paths, out, source, memory, decode, evidence, overwrite)
+        if as_json:
+            print_json(asdict(done))
+        else:
+            print(f"{done.out}: {done.captioned} captioned, {done.kept} kept from earlier runs, {done.errors} failed")
+        failed = done.errors > 0
     elif data:
         from memcap_ray.captioner import Captioner
 
@@ -75,49 +84,19 @@ def caption(
         raise typer.Exit(2)
 
 
-def _load(source: str, decode: dict[str, Any]) -> "tuple[Model, DecodeConfig]":
-    from memcap_ray.core.config import validate
-    from memcap_ray.decoding.config import DecodeConfig
-    from memcap_ray.models.store import Model
-
-    model = Model.load(source, device=None)
-    return model, validate(DecodeConfig, model.manifest.decode | decode)
-
-
-def _write(
-    paths: Sequence[str],
-    out: str,
-    source: str,
-    memory: str | None,
-    decode: dict[str, Any],
-    evidence: bool,
-    overwrite: bool,
-    as_json: bool,
-) -> bool:
-    from memcap_ray.bulk.formats import writer_for
-
-    writer_for(out, evidence)  # before a model is downloaded for nothing
-    from memcap_ray.cluster.captioning import caption_in_bulk
-    from memcap_ray.memory.bank.store import Bank
-
-    model, config = _load(source, decode)
-    done = caption_in_bulk(paths, out, model, Bank(memory) if memory else None, config, evidence, overwrite)
-    if as_json:
-        print_json(asdict(done))
-    else:
-        print(f"{done.out}: {done.captioned} captioned, {done.kept} kept from earlier runs, {done.errors} failed")
-    return bool(done.errors)
-
-
 def _caption_here(
     paths: Sequence[str], source: str, memory: str | None, decode: dict[str, Any], evidence: bool
 ) -> "Iterator[tuple[str, Caption | str]]":
     from memcap_ray.bulk.files import ENCODED_TOGETHER, caption_files
     from memcap_ray.bulk.folders import image_files
+    from memcap_ray.core.config import validate
+    from memcap_ray.decoding.config import DecodeConfig
     from memcap_ray.memory.reader import LocalMemory
+    from memcap_ray.models.store import Model
 
     files = [file for path in paths for file in sorted(image_files(path), key=lambda file: file.name)]
-    model, config = _load(source, decode)
+    model = Model.load(source, device=None)
+    config = validate(DecodeConfig, model.manifest.decode | decode)
     newest = LocalMemory(model, memory) if memory else None
     for batch in batched(files, ENCODED_TOGETHER):
         found = caption_files(model, newest() if newest else None, batch, config, evidence)
@@ -158,17 +137,17 @@ def evidence_text(caption: "Caption") -> str:
         lines.insert(
             0, f"Pinned by correction {pin.id} (similarity {pin.similarity:.3f}, threshold {pin.threshold:.3f})"
         )
-    if vote := getattr(caption, "consensus", None):
-        lines[:0] = _consensus_lines(vote, caption.caption)
+    if caption.consensus:
+        lines[:0] = _consensus_lines(caption.consensus, caption.caption)
     return "\n".join(lines)
 
 
-def _consensus_lines(vote: "Consensus", caption: str) -> list[str]:
+def _consensus_lines(vote: "Vote", caption: str) -> list[str]:
     kind = "one of their own captions" if vote.quoted else "this among the decoder's captions"
     lines = [f"The nearest images chose {kind} (agreement {vote.agreement:.2f})"]
     if vote.first_choice != caption:
         lines.append(f"The decoder's first choice: {' '.join(vote.first_choice.split())}")
-    for one in sorted(vote.voters, key=lambda one: -one.weight)[:_SHOWN_VOTERS]:
+    for one in vote.voters[:_SHOWN_VOTERS]:
         says = f"{one.image_id}: {textwrap.shorten(one.caption, 70)}"
         lines.append(f"  weight {one.weight:.2f}, similarity {one.similarity:.3f}, {says}")
     return lines

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from memcap_ray.bulk.files import caption_files
 from memcap_ray.bulk.folders import ImageFile
@@ -14,6 +15,7 @@ from memcap_ray.cluster.bank_workers import SPREAD_FROM_IMAGES
 from memcap_ray.cluster.pool import run_on_pool
 from memcap_ray.cluster.runtime import cluster
 from memcap_ray.core.batches import batched
+from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location, Where, digest, lasting
@@ -43,16 +45,17 @@ class Summary:
 def caption_in_bulk(
     paths: Sequence[str],
     out: Where,
-    model: Model,
-    bank: Bank | None,
-    config: DecodeConfig,
+    source: str,
+    memory: Where | None,
+    decode: dict[str, Any],
     evidence: bool = False,
     overwrite: bool = False,
 ) -> Summary:
     """Leave one row in `out` for each image under `paths`, doing only what earlier runs have not."""
-    if bank:
-        bank.check_model(model.fingerprint, model.source)
-    settings, target = _settings(model, bank, config, evidence), lasting(out)
+    target, bank = lasting(out), Bank(memory) if memory else None
+    model = Model.load(source)  # on the CPU: the GPUs are for the workers
+    source, settings = model.source, _settings(model, bank, decode, evidence)
+    del model
     with open_journal(paths, target, settings, overwrite) as journal:
         images, kept, _ = journal.count()
         left, shown = images - kept, 0
@@ -60,12 +63,12 @@ def caption_in_bulk(
         size = min(max(left // WAVE_JOBS, JOB_IMAGES[0]), JOB_IMAGES[1])
         # A cluster that is already running may have the GPUs that this process lacks.
         spread = left >= (1 if os.environ.get("RAY_ADDRESS") else SPREAD_FROM_IMAGES)
-        worker = partial(_start_worker, model.source, bank and bank.location, settings)
+        worker = partial(_Worker, source, bank and bank.location, settings)
         progress = Progress("Captioned", left)
         with cluster() if spread else nullcontext():
             for wave in journal.pending(size * WAVE_JOBS):
                 jobs = list(batched(wave, size))
-                for outcomes in run_on_pool(worker, jobs) if spread else map(_Worker(model, bank, settings), jobs):
+                for outcomes in run_on_pool(worker, jobs) if spread else map(worker(None), jobs):
                     journal.record(outcomes)
                     progress.advance(len(outcomes))
                     for error in [one["error"] for _, one in outcomes if "error" in one][: SHOWN_ERRORS - shown]:
@@ -76,27 +79,25 @@ def caption_in_bulk(
     return Summary(str(target), images, left - errors, kept, errors)
 
 
-def _settings(model: Model, bank: Bank | None, config: DecodeConfig, evidence: bool) -> Settings:
+def _settings(model: Model, bank: Bank | None, decode: dict[str, Any], evidence: bool) -> Settings:
+    if bank:
+        bank.check_model(model.fingerprint, model.source)
     return Settings(
         model=model.fingerprint,
         bank_version=bank.version if bank else None,
         bank=digest(bank.manifest.model_dump_json()) if bank else None,
-        decode=config.model_dump(mode="json"),
+        decode=validate(DecodeConfig, model.manifest.decode | decode).model_dump(mode="json"),
         evidence=evidence,
     )
 
 
-def _start_worker(source: str, memory: Location | None, settings: Settings, device: str) -> "_Worker":
-    """The job keeps to the bank's version at its start. Only a removal or a compaction can change that version."""
-    model, bank = Model.load(source, device), Bank(memory, settings.bank_version) if memory else None
-    found = _settings(model, bank, DecodeConfig(**settings.decode), settings.evidence)
-    if changes := found.differences(settings):
-        raise InputError(f"the model or the bank changed while the job ran ({'; '.join(changes)})")
-    return _Worker(model, bank, settings)
-
-
 class _Worker:
-    def __init__(self, model: Model, bank: Bank | None, settings: Settings) -> None:
+    """It keeps to the bank's version at the job's start. Only a removal or a compaction can change that version."""
+
+    def __init__(self, source: str, memory: Location | None, settings: Settings, device: str | None) -> None:
+        model, bank = Model.load(source, device), Bank(memory, settings.bank_version) if memory else None
+        if changes := _settings(model, bank, settings.decode, settings.evidence).differences(settings):
+            raise InputError(f"the model or the bank changed while the job ran ({'; '.join(changes)})")
         self.model, self.memory = model, Memory.of(model, bank) if bank else None
         self.config, self.evidence = DecodeConfig(**settings.decode), settings.evidence
 

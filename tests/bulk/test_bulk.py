@@ -16,8 +16,7 @@ from PIL import Image
 from memcap_ray import Captioner, InputError
 from memcap_ray.bulk import files as bulk_files
 from memcap_ray.bulk.journal import Journal
-from memcap_ray.cluster import captioning
-from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.cluster import captioning, pool
 from memcap_ray.memory.bank.store import Bank
 
 
@@ -204,6 +203,7 @@ def test_ray_data_gives_the_same_file_from_the_version_at_the_start(job, ray_clu
 
     monkeypatch.setattr(captioning, "run_on_pool", edited_meanwhile)
     monkeypatch.setattr(captioning, "SPREAD_FROM_IMAGES", 1)
+    monkeypatch.setattr(pool, "ACTORS_PER_NODE", 1)  # each takes seconds to start
     assert "Ray Data: 2 batches" in job.run("there.csv").err
     assert (tmp_path / "there.csv").read_bytes() == (tmp_path / "here.csv").read_bytes()
 
@@ -217,10 +217,10 @@ def test_waves_cover_every_image_once(job, tmp_path, monkeypatch):
 
 def test_a_worker_that_starts_after_a_removal_refuses(job, model, scenes):
     bank = Bank(job.memory)
-    settings = captioning._settings(model, bank, DecodeConfig(), False)
+    settings = captioning._settings(model, bank, {}, False)
     job.captioner.remove(next(scenes.examples("train")).id)
     with pytest.raises(InputError, match="changed while the job ran"):
-        captioning._start_worker(model.source, bank.location, settings, "cpu")
+        captioning._Worker(model.source, bank.location, settings, "cpu")
 
 
 @pytest.mark.parametrize(

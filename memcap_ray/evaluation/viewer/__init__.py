@@ -1,0 +1,36 @@
+"""The evidence viewer and style sheet that report.html and the server's page share, inlined into one file."""
+
+import base64
+import hashlib
+from typing import Any
+
+import jinja2
+
+_FOLDER = "evaluation/viewer"
+_SCRIPTS = ("dom.js", "attention.js", "evidence.js", "viewer.js")
+
+
+def render(name: str, allowed: str, **context: Any) -> tuple[str, str]:
+    """`name`.html with `name`.js, from the package's root, and its Content-Security-Policy.
+
+    The policy lets our own script and style sheet run, by their hashes, and nothing else but the `allowed` directives.
+    """
+    loader = jinja2.PackageLoader("memcap_ray", ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
+
+    def source(file: str) -> str:
+        return loader.get_source(environment, file)[0].replace("\r\n", "\n")  # as a browser does before it hashes
+
+    scripts = [*(f"{_FOLDER}/{file}" for file in _SCRIPTS), f"{name}.js"]
+    script, style = '"use strict";\n' + "\n".join(map(source, scripts)), source(f"{_FOLDER}/style.css")
+    policy = (
+        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; base-uri 'none'; "
+        f"form-action 'none'; require-trusted-types-for 'script'; {allowed}"
+    )
+    html = environment.get_template(f"{name}.html").render(script=script, style=style, policy=policy, **context)
+    return html, policy
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

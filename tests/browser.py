@@ -1,0 +1,36 @@
+"""Headless Chromium, for the page and the report."""
+
+import shutil
+from contextlib import contextmanager
+
+import pytest
+
+MARKUP = '</script><img src=x onerror="document.title=1"><b id=injected>'
+_QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+
+
+@contextmanager
+def chromium():
+    """Hold it for one module at most: while Playwright runs, this thread cannot start an event loop."""
+    from playwright.sync_api import expect, sync_playwright
+
+    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if found is None:
+        pytest.skip("there is no Chromium on PATH")
+    expect.set_options(timeout=30_000)  # for a busy machine
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=found, args=[*_QUIET.split(), "--disable-sync"])
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def watched_tab(browser, home):
+    """Fails if a script throws, breaks the content policy, asks for anything outside `home`, or injects markup."""
+    tab, faults = browser.new_page(), []
+    tab.on("pageerror", lambda error: faults.append(str(error)))
+    tab.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+    tab.on("request", lambda one: one.url.startswith((home, "blob:", "data:")) or faults.append(one.url))
+    yield tab
+    assert not faults and not tab.locator("#injected, img[src=x]").count()
+    tab.close()

@@ -1,0 +1,34 @@
+"""`memcap caption` without --out."""
+
+import shutil
+
+from memcap_ray import Captioner
+from memcap_ray.cli.caption import evidence_text
+from memcap_ray.memory.bank.edits import set_mixing
+from memcap_ray.memory.evidence import Caption, Token, Word
+from memcap_ray.memory.settings import Consensus, Mixing
+
+
+def test_a_folder_is_captioned_at_every_depth_with_the_banks_own_model(cli, model, bank, scenes, tmp_path):
+    files = [tmp_path / name for name in ("a.png", "b/c/d.png", "e.png")]
+    for file, example in zip(files, scenes.examples(), strict=False):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(example.image, file)
+    captions = Captioner.load(model.source, bank).caption(files)
+    printed = cli("caption", tmp_path, "--memory", bank).out.splitlines()
+    assert printed == [f"{file}\t{caption}" for file, caption in zip(files, captions, strict=True)]
+
+
+def test_evidence_shows_the_nearest_images_vote(cli, model, bank, scenes, tmp_path):
+    memory, image = shutil.copytree(bank.path, tmp_path / "memory"), next(scenes.examples("test")).image
+    set_mixing(memory, Mixing(k=8, consensus=Consensus(images=4, beams=3)))
+    vote = Captioner.load(model.source, memory).explain(image).consensus
+    printed = cli("caption", image, "--memory", memory, "--evidence").out
+    assert f"(agreement {vote.agreement:.2f})" in printed
+    assert all(f"similarity {one.similarity:.3f}, {one.image_id}: " in printed for one in vote.voters)
+
+
+def test_each_subword_has_a_row_of_its_own():
+    word = Word("runway", 0, [], [Token(" run", 0.5, 0.5), Token("way", 0.25, 0.25)])
+    rows = [line.split("|")[1:3] for line in evidence_text(Caption("runway", [word])).splitlines()[2:]]
+    assert [[cell.strip() for cell in row] for row in rows] == [["runway [run]", "0.50"], ["runway [way]", "0.25"]]
