@@ -22,7 +22,7 @@ from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.memory.captioning import caption_features
-from memcap_ray.memory.keys import unit
+from memcap_ray.memory.neighbours import unit
 from memcap_ray.memory.reader import LocalMemory
 from memcap_ray.metrics.cider import cider
 from memcap_ray.models.store import Model

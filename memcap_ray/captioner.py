@@ -19,7 +19,7 @@ from memcap_ray.memory.bank import adding, removing
 from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.encoding import encode_entries
 from memcap_ray.memory.evidence import Caption
-from memcap_ray.memory.keys import unit
+from memcap_ray.memory.neighbours import unit
 from memcap_ray.memory.reader import LocalMemory, Memory
 from memcap_ray.memory.teaching import bank_image, checked_caption, correction_id, file_bytes, lookalikes
 from memcap_ray.models.store import Model

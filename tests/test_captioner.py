@@ -3,12 +3,16 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from PIL import Image
 
 from memcap_ray import Captioner, InputError
+from memcap_ray.data.images import load_image
+from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.pins import pin_threshold
+from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 from tests.support import make_bank
 
@@ -102,6 +106,13 @@ def test_one_correction_never_replaces_another_unasked(model, own_bank, files):
     captioner.remove(second.id)
     assert captioner.correct(copy, "Of both.", id="fix").overlaps is None
     assert captioner.caption([files[0], copy]) == ["Of both."] * 2
+
+
+def test_a_lookalike_with_the_same_vector_but_other_pixels_is_not_pinned(model, own_bank, files):
+    Captioner.load(model.location, own_bank).correct(files[0], "Mine.")
+    memory, [same, other] = Memory.of(model, Bank(own_bank)), model.encode([load_image(file) for file in files[:2]])
+    pins = memory.pins([same, replace(same, sketch=other.sketch), replace(same, sketch=None)])
+    assert [pin is not None for pin in pins] == [True, False, True]
 
 
 def test_a_removed_image_leaves_the_evidence_at_once(model, own_bank, scenes):

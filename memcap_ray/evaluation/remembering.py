@@ -3,7 +3,9 @@
 from typing import Any
 
 import numpy as np
+import torch
 
+from memcap_ray.memory.device import DeviceSearch
 from memcap_ray.memory.mixing import MemoryDecoder, MemoryState
 from memcap_ray.memory.neighbours import Neighbours
 from memcap_ray.models.batch import Regions
@@ -18,6 +20,7 @@ class Started:
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self.step, self.reorder = decoder, decoder.step, decoder.reorder
+        self.waits_for_host = getattr(decoder, "waits_for_host", False)
         self.first: Any = None
 
     def start(self, regions: Regions) -> Any:
@@ -31,10 +34,11 @@ class RememberingDecoder(MemoryDecoder):
         """`most` is the largest k that any user of `found` will ask for."""
         self.found, self.most = found, most
 
-    def neighbours(self, contexts_RH: np.ndarray, state: MemoryState) -> Neighbours:
-        paths = [row.tobytes() for row in np.column_stack([state.image_R, state.said_RT])]
+    def ask(self, queries_RD: np.ndarray, state: MemoryState) -> Neighbours:
+        paths = [row.tobytes() for row in torch.column_stack([state.image_R, state.said_RT]).cpu().numpy()]
         if missing := [row for row, path in enumerate(paths) if path not in self.found]:
-            new = self.search.search(self.queries(contexts_RH, state)[missing], self.most)
+            assert not isinstance(self.search, DeviceSearch)
+            new = self.search.search(queries_RD[missing], self.most)
             rows = zip(new.distances_QK, new.tokens_QK, new.entries_QK, strict=True)
             self.found.update(zip((paths[row] for row in missing), rows, strict=True))
         columns = zip(*(self.found[path] for path in paths), strict=True)

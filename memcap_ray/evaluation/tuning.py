@@ -23,7 +23,7 @@ from memcap_ray.memory.encoding import read_captions, teacher_batches
 from memcap_ray.memory.gate import fit_gate, signals
 from memcap_ray.memory.mixing import model_probabilities, neighbour_shares
 from memcap_ray.memory.reader import Memory
-from memcap_ray.memory.settings import Consensus, Mixing, Signal
+from memcap_ray.memory.settings import SIGNALS, Consensus, Mixing, Signal
 from memcap_ray.metrics.cider import Cider
 from memcap_ray.models.store import Model
 
@@ -135,14 +135,18 @@ class Tuner:
     def _observe(self, captions: list[str], features: Features, mixing: Mixing) -> tuple[np.ndarray, ...]:
         """The gate's signals at each token, and the true token's probability under the model and under the memory."""
         reading, transform = read_captions(self.model, [captions], [features]), self.memory.transform
-        log_probs_NV = self.model.decoder.log_probs(*next(teacher_batches(self.model, [captions], [features])))
+        log_probs_NV = self.model.decoder.log_probs(*next(teacher_batches(self.model, [captions], [features]))).cpu()
         found = self.memory.search.search(reading.keys(transform), mixing.k)
-        distances_NK, truth_N1 = found.distances_QK / transform.scale, reading.tokens_N[:, None]
-        shares_NK = neighbour_shares(distances_NK, mixing.temperature)
+        distances_NK, tokens_NK = torch.tensor(found.distances_QK / transform.scale), torch.tensor(found.tokens_QK)
+        shares_NK, truth_N1 = (
+            neighbour_shares(distances_NK, mixing.temperature),
+            torch.tensor(reading.tokens_N[:, None]),
+        )
+        columns = signals(distances_NK, tokens_NK, shares_NK, model_probabilities(log_probs_NV, tokens_NK))
         return (
-            signals(distances_NK, found.tokens_QK, shares_NK, model_probabilities(log_probs_NV, found.tokens_QK)),
-            model_probabilities(log_probs_NV, truth_N1)[:, 0],
-            (shares_NK * (found.tokens_QK == truth_N1)).sum(1),
+            np.column_stack([columns[name].double().numpy() for name in SIGNALS]),
+            model_probabilities(log_probs_NV, truth_N1)[:, 0].numpy(),
+            (shares_NK * (tokens_NK == truth_N1)).sum(1).numpy(),
         )
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from memcap_ray.core.batches import batched
 from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.decoding.search import Hypothesis, follow, ranked_beams, sample
+from memcap_ray.decoding.rows import Hypothesis
+from memcap_ray.decoding.search import follow, ranked_beams, sample
 from memcap_ray.encoders.base import Features
 from memcap_ray.memory.consensus import Vote, elect
 from memcap_ray.memory.evidence import Caption, Pin, explain, explain_pin, with_evidence
@@ -118,7 +119,8 @@ def _search(
 def _decoder(model: Model, memory: Memory | None, evidence: bool) -> Decoder:
     if memory is None:
         return model.decoder
-    return MemoryDecoder(model.decoder, model.vocabulary, memory.search, memory.transform, memory.mixing, evidence)
+    search = memory.on_device or memory.search
+    return MemoryDecoder(model.decoder, model.vocabulary, search, memory.transform, memory.mixing, evidence)
 
 
 def _followed(model: Model, features: Features, text: str, memory: Memory | None) -> Candidate:

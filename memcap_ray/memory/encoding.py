@@ -36,7 +36,7 @@ class Reading:
     position_N: np.ndarray
 
     def keys(self, transform: KeyTransform) -> np.ndarray:
-        return transform(self.contexts_NH, self.images_NG, self.recent_N3)
+        return transform.of_arrays(self.contexts_NH, self.images_NG, self.recent_N3)
 
     def fit(self, recipe: KeyRecipe) -> KeyTransform:
         return KeyTransform.fit(recipe, self.contexts_NH, self.images_NG, self.recent_N3, self.image_N)

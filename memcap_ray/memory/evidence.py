@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from memcap_ray.decoding.search import Hypothesis
+from memcap_ray.decoding.rows import Hypothesis
 from memcap_ray.encoders.base import Features
 from memcap_ray.memory.consensus import Vote
 from memcap_ray.memory.mixing import Recall
@@ -93,30 +93,28 @@ def explain(
 ) -> list[Word]:
     """The words, and the ends of sentences among them."""
     steps = list(zip(path.traces, path.rows, strict=True))
-    entries = [trace.recall.neighbours.entries_QK[row].tolist() for trace, row in steps if trace.recall]
+    entries = [trace.recall.values.entries_RK[row].tolist() for trace, row in steps if trace.recall]
     sources = memory.sources(entry for some in entries for entry in some) if memory else {}
     tokens = []
     for (trace, row), piece, log_prob in zip(steps, pieces, path.log_probs, strict=False):
         token = Token(vocabulary.label(piece.spelling), math.exp(log_prob), math.exp(log_prob))
         if memory and trace.recall:
             _add_recall(token, piece.token, trace.recall, row, memory)
-            token.neighbours = _neighbours(vocabulary, trace.recall, row, sources, memory.transform.scale)
+            token.neighbours = _neighbours(vocabulary, trace.recall, row, sources)
         tokens.append(token)
     return _words(vocabulary.spans(pieces), tokens, path, features)
 
 
 def _add_recall(token: Token, number: int, recall: Recall, row: int, memory: Memory) -> None:
-    same_K = recall.tokens_RK[row] == number
-    token.weight, token.temperature = float(recall.weight_R[row]), memory.mixing.temperature
-    token.p_memory = float(recall.shares_RK[row, same_K].sum())
+    same_K = recall.values.tokens_RK[row] == number
+    token.weight, token.temperature = float(recall.values.weight_R[row]), memory.mixing.temperature
+    token.p_memory = float(recall.values.shares_RK[row, same_K].sum())
     assert recall.model_RV is not None
     token.p_model = math.exp(recall.model_RV[row, number]) if number < recall.model_RV.shape[1] else 0.0
 
 
-def _neighbours(
-    vocabulary: Lexicon, recall: Recall, row: int, sources: dict[int, Source], scale: float
-) -> list[Neighbour]:
-    columns = recall.neighbours.entries_QK[row], recall.neighbours.distances_QK[row] / scale, recall.shares_RK[row]
+def _neighbours(vocabulary: Lexicon, recall: Recall, row: int, sources: dict[int, Source]) -> list[Neighbour]:
+    columns = recall.values.entries_RK[row], recall.values.distances_RK[row], recall.values.shares_RK[row]
     return [
         Neighbour(one.source, one.image_id, one.caption, one.position, vocabulary.label(one.spelling), distance, share)
         for entry, distance, share in zip(*(column.tolist() for column in columns), strict=True)

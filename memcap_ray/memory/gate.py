@@ -5,37 +5,35 @@ Shapes: R rows, K neighbours, S signals.
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from memcap_ray.memory.settings import SIGNALS, Mixing, Signal
 
 
-def signals(
-    distances_RK: np.ndarray, tokens_RK: np.ndarray, shares_RK: np.ndarray, p_model_RK: np.ndarray
-) -> np.ndarray:
-    """One column for each of `SIGNALS`. Distances are in units of the bank's scale."""
-    found_RK = np.isfinite(distances_RK)
-    distances_RK = np.where(found_RK, np.maximum(distances_RK, 0), 0)
-    same_RKK = tokens_RK[:, :, None] == tokens_RK[:, None]
-    p_memory_RK = np.einsum("rkj,rj->rk", same_RKK, shares_RK)
-    columns = {
-        "bias": np.ones(len(tokens_RK)),
-        "nearest": np.log(distances_RK[:, 0] + 0.05),
-        "farthest": np.log(distances_RK.max(1) + 0.05),
-        "agreement": p_memory_RK.max(1),
-        "variety": np.log1p((found_RK / same_RKK.sum(2)).sum(1)),
-        "model_support": np.log((shares_RK * p_model_RK).sum(1) + 1e-3),
+def signals(distances_RK: Tensor, tokens_RK: Tensor, shares_RK: Tensor, p_model_RK: Tensor) -> dict[Signal, Tensor]:
+    """Distances are in units of the bank's scale."""
+    found_RK = distances_RK.isfinite()
+    distances_RK = distances_RK.double().clamp(min=0).where(found_RK, 0)
+    same_RKK = (tokens_RK[:, :, None] == tokens_RK[:, None]).float()
+    p_memory_RK = (same_RKK @ shares_RK[:, :, None].float())[:, :, 0]
+    return {
+        "bias": torch.ones_like(distances_RK[:, 0]),
+        "nearest": (distances_RK[:, 0] + 0.05).log(),
+        "farthest": (distances_RK.amax(1) + 0.05).log(),
+        "agreement": p_memory_RK.amax(1),
+        "variety": (found_RK / same_RKK.sum(2)).sum(1).log1p(),
+        "model_support": ((shares_RK * p_model_RK).sum(1) + 1e-3).log(),
     }
-    return np.column_stack([columns[name] for name in SIGNALS])
 
 
 def memory_weight(
-    mixing: Mixing, distances_RK: np.ndarray, tokens_RK: np.ndarray, shares_RK: np.ndarray, p_model_RK: np.ndarray
-) -> np.ndarray:
-    weight_R = mixing.weight * np.isfinite(distances_RK[:, 0])  # an empty bank has no say
+    mixing: Mixing, distances_RK: Tensor, tokens_RK: Tensor, shares_RK: Tensor, p_model_RK: Tensor
+) -> Tensor:
+    weight_R = mixing.weight * distances_RK[:, 0].isfinite().double()  # an empty bank has no say
     if mixing.gate is None:
         return weight_R
-    logits_R = signals(distances_RK, tokens_RK, shares_RK, p_model_RK) @ [mixing.gate.get(name, 0) for name in SIGNALS]
-    return weight_R * (1 + np.tanh(logits_R / 2)) / 2
+    columns = signals(distances_RK, tokens_RK, shares_RK, p_model_RK)
+    return weight_R * torch.stack([mixing.gate.get(name, 0) * columns[name] for name in SIGNALS]).sum(0).sigmoid()
 
 
 def fit_gate(signals_RS: np.ndarray, p_model_R: np.ndarray, p_memory_R: np.ndarray) -> dict[Signal, float]:

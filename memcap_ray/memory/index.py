@@ -7,10 +7,14 @@ Shapes: N keys, Q queries, C candidates, D key width, P (query, key) pairs.
 """
 
 import math
+from functools import cache, cached_property
 from typing import Any, Self
 
 import faiss
 import numpy as np
+
+Candidates = tuple[np.ndarray, np.ndarray]
+"""Distances and rows."""
 
 _SCORES_AT_ONCE = 1 << 23
 _KEYS_AT_ONCE = 16_384
@@ -22,11 +26,11 @@ class Exact:
         self.norms_N = np.einsum("nd,nd->n", self.keys_ND, self.keys_ND)
         self.longest = self.norms_N.max(initial=0)
 
-    def admit(self, live_N: np.ndarray) -> np.ndarray:
+    def admit(self, live_N: np.ndarray) -> Any:
         """What `search` takes in order to see these keys only."""
         return np.where(live_N, self.norms_N, np.float32(np.inf))
 
-    def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None, rivals: int = 1) -> Candidates:
         """The candidates include every key that ties with the k-th."""
         norms_N = self.norms_N if admitted is None else admitted
         count = len(norms_N)
@@ -52,17 +56,47 @@ class Exact:
         return distances_QC, rows_QC
 
 
+class Flat(Exact):
+    """Exact search by FAISS, on the GPU if this build of it has one. Keys that tie with the k-th may be left out."""
+
+    def __init__(self, keys_ND: np.ndarray) -> None:
+        self.keys_ND = keys_ND
+
+    def admit(self, live_N: np.ndarray) -> Any:
+        """A GPU index takes no filter, so this is an index of those keys alone."""
+        rows, flat = np.flatnonzero(live_N), faiss.IndexFlatL2(self.keys_ND.shape[1])
+        if faiss.get_num_gpus():
+            flat = faiss.index_cpu_to_gpu(_gpu(), 0, flat)
+        for start in range(0, len(rows), _KEYS_AT_ONCE):
+            flat.add(self.keys_ND[rows[start : start + _KEYS_AT_ONCE]].astype(np.float32))
+        return flat, np.append(rows, -1)
+
+    @cached_property
+    def _whole(self) -> Any:
+        return self.admit(np.ones(len(self.keys_ND), bool))
+
+    def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None, rivals: int = 1) -> Candidates:
+        flat, rows = admitted or self._whole
+        distances_QK, places_QK = flat.search(queries_QD, k)
+        return np.where(places_QK >= 0, distances_QK.clip(min=0), np.float32(np.inf)), rows[places_QK]
+
+
+@cache
+def _gpu() -> Any:
+    return faiss.StandardGpuResources()
+
+
 class Approximate:
     """Inverted lists of 4-bit product codes shortlist; the fp16 keys, which stay on disk, then rank the shortlist."""
 
-    PROBES = 16
-    SHORTLIST = 3
-    """In multiples of k."""
-    CODED_DIMS = 256
+    PROBES = 8
+    SHORTLIST = 48
+    """Or k, if that is more."""
+    CODED_DIMS = 128
     CODE_BYTES = 64
 
     def __init__(self, codes: faiss.Index, keys_ND: np.ndarray) -> None:
-        self.codes = codes
+        self.codes, self.keys_ND = codes, keys_ND
         self.lists = faiss.extract_index_ivf(codes).nlist
         self.refined = faiss.IndexRefine(codes, _view(keys_ND))
 
@@ -99,19 +133,22 @@ class Approximate:
         """What `search` takes in order to see these keys only."""
         return faiss.IDSelectorBitmap(np.packbits(live_N, bitorder="little"))
 
-    def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        probes = self.PROBES
-        distances_QK, rows_QK = self._probe(queries_QD, k, probes, admitted)
+    def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None, rivals: int = 1) -> Candidates:
+        """`rivals` is how many indexes of this size the answer is merged from. Beyond two, each does less."""
+        effort = min(1, math.sqrt(2 / rivals))
+        probes, shortlist = max(3, round(effort * self.PROBES)), max(k, effort * self.SHORTLIST)
+
+        def probe(queries_QD: np.ndarray) -> Candidates:
+            scan = faiss.SearchParametersIVF(nprobe=min(probes, self.lists), sel=admitted)
+            settings = faiss.IndexRefineSearchParameters(k_factor=shortlist / k, base_index_params=scan)
+            return self.refined.search(queries_QD, k, params=settings)
+
+        distances_QK, rows_QK = probe(queries_QD)
         # The nearest lists may be short, or mostly removed: look further until k live keys are found.
         while probes < self.lists and len(short := np.flatnonzero(rows_QK[:, -1] < 0)):
             probes *= 4
-            distances_QK[short], rows_QK[short] = self._probe(queries_QD[short], k, probes, admitted)
+            distances_QK[short], rows_QK[short] = probe(queries_QD[short])
         return np.where(rows_QK >= 0, distances_QK, np.float32(np.inf)), rows_QK
-
-    def _probe(self, queries_QD: np.ndarray, k: int, probes: int, admitted: Any) -> tuple[np.ndarray, np.ndarray]:
-        scan = faiss.SearchParametersIVF(nprobe=min(probes, self.lists), sel=admitted)
-        settings = faiss.IndexRefineSearchParameters(k_factor=max(self.SHORTLIST, 48 / k), base_index_params=scan)
-        return self.refined.search(queries_QD, k, params=settings)
 
 
 def _view(keys_ND: np.ndarray) -> faiss.Index:

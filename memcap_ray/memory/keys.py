@@ -4,10 +4,14 @@ Shapes: N contexts, H context width, P kept components, G whole-image width, D k
 """
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
 
 from memcap_ray.memory.settings import KeyRecipe
 
@@ -23,6 +27,7 @@ class KeyTransform:
     width: int
     scale: float
     """The typical squared distance from a key to the nearest one of another image. It is the temperature's unit."""
+    _tensors: dict[torch.device, list[Tensor]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def fit(
@@ -39,18 +44,31 @@ class KeyTransform:
             vectors_HH = np.linalg.eigh(centred_NH.T @ centred_NH).eigenvectors
             components_HP = np.ascontiguousarray(vectors_HH[:, ::-1][:, : recipe.context_dims])
         unscaled = cls(recipe, mean_H, components_HP, 0, 1.0)
-        keys_ND = unscaled(contexts_NH, images_NG, recent_N3)
+        keys_ND = unscaled.of_arrays(contexts_NH, images_NG, recent_N3)
         return replace(unscaled, width=keys_ND.shape[1], scale=_typical_distance(keys_ND, image_N))
 
-    def __call__(self, contexts_NH: np.ndarray, images_NG: np.ndarray, recent_N3: np.ndarray) -> np.ndarray:
+    def __call__(self, contexts_NH: Tensor, images_NG: Tensor, recent_N3: Tensor) -> Tensor:
         """`recent_N3` is the stored tokens of the last three words, the latest first."""
-        keys_ND = contexts_NH - self.mean_H  # centring changes no distance, and suits fp16
-        if self.components_HP is not None:
-            keys_ND = keys_ND @ self.components_HP
+        mean_H, *components = self._on(contexts_NH.device)
+        keys_ND = contexts_NH.float() - mean_H  # centring changes no distance, and suits fp16
+        if components:
+            keys_ND = keys_ND @ components[0]
         if self.recipe.kind == "context":
             return keys_ND
-        image_part_NG = self.recipe.image_weight * unit(images_NG)
-        return np.hstack([unit(keys_ND), image_part_NG, self.recipe.words_weight * _hashed(recent_N3)])
+        image_part_NG = self.recipe.image_weight * normalize(images_NG.float())
+        return torch.hstack([normalize(keys_ND), image_part_NG, self.recipe.words_weight * _hashed(recent_N3)])
+
+    def of_arrays(self, contexts_NH: np.ndarray, images_NG: np.ndarray, recent_N3: np.ndarray) -> np.ndarray:
+        return self(*map(torch.from_numpy, (contexts_NH, images_NG, recent_N3))).numpy()
+
+    def _on(self, device: torch.device) -> list[Tensor]:
+        if device not in self._tensors:
+            arrays = [self.mean_H] + ([] if self.components_HP is None else [self.components_HP])
+            self._tensors[device] = [torch.tensor(array, dtype=torch.float32, device=device) for array in arrays]
+        return self._tensors[device]
+
+    def __reduce__(self) -> tuple[Any, tuple[bytes]]:
+        return KeyTransform.from_bytes, (self.to_bytes(),)  # a worker may not have this process's GPU
 
     def to_bytes(self) -> bytes:
         facts = json.dumps({"recipe": self.recipe.model_dump(), "width": self.width, "scale": self.scale})
@@ -68,25 +86,23 @@ class KeyTransform:
         )
 
 
-def unit(vectors_ND: np.ndarray) -> np.ndarray:
-    vectors_ND = vectors_ND.astype(np.float32, copy=False)
-    return vectors_ND / np.maximum(np.linalg.norm(vectors_ND, axis=-1, keepdims=True), 1e-12)
-
-
-def _hashed(recent_N3: np.ndarray) -> np.ndarray:
+def _hashed(recent_N3: Tensor) -> Tensor:
     """A vector of about length 1: the sum of 64 random signs for each of the last word, last two and last three.
 
-    Stored keys depend on these very bits (SplitMix64's), so they can never change.
+    Stored keys depend on these very bits (SplitMix64's), so they can never change. Torch's integers are signed, so the
+    constants are written less 2**64 and each shift clears what the sign filled.
     """
-    state_N = np.zeros(len(recent_N3), np.uint64)
-    total_ND = np.zeros((len(recent_N3), 64), np.float32)
+
+    def mixed(state_N: Tensor, shift: int) -> Tensor:
+        return state_N ^ ((state_N >> shift) & ((1 << 64 - shift) - 1))
+
+    bit_D = torch.arange(64, device=recent_N3.device) ^ 7  # each byte's highest bit first
+    state_N, bits = torch.zeros_like(recent_N3[:, 0]), []
     for tokens_N in recent_N3.T:
-        state_N = state_N + tokens_N.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-        state_N = (state_N ^ (state_N >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-        state_N = (state_N ^ (state_N >> 27)) * np.uint64(0x94D049BB133111EB)
-        state_N ^= state_N >> 31
-        total_ND += np.unpackbits(state_N.astype("<u8").view(np.uint8).reshape(-1, 8), axis=1)
-    return (2 * total_ND - RECENT_WORDS) / (64 * RECENT_WORDS) ** 0.5
+        state_N = mixed(state_N + tokens_N + (0x9E3779B97F4A7C15 - 2**64), 30) * (0xBF58476D1CE4E5B9 - 2**64)
+        state_N = mixed(mixed(state_N, 27) * (0x94D049BB133111EB - 2**64), 31)
+        bits.append((state_N[:, None] >> bit_D) & 1)
+    return (2 * torch.stack(bits).sum(0) - RECENT_WORDS) / (64 * RECENT_WORDS) ** 0.5
 
 
 def _typical_distance(keys_ND: np.ndarray, image_N: np.ndarray) -> float:

@@ -13,6 +13,11 @@ import numpy as np
 from memcap_ray.text.lexicon import UNKNOWN, Piece
 
 
+def unit(vectors_ND: np.ndarray) -> np.ndarray:
+    vectors_ND = vectors_ND.astype(np.float32, copy=False)
+    return vectors_ND / np.maximum(np.linalg.norm(vectors_ND, axis=-1, keepdims=True), 1e-12)
+
+
 def stored_token(piece: Piece) -> int:
     """The value that the bank keeps for a piece of a caption.
 

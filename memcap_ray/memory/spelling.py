@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from memcap_ray.decoding.search import Hypothesis
+from memcap_ray.decoding.rows import Hypothesis
 from memcap_ray.memory.mixing import Recall
 from memcap_ray.memory.neighbours import Source
 from memcap_ray.memory.reader import Memory
@@ -30,14 +30,16 @@ def _supporters(one: Hypothesis, place: int, known: int) -> list[int]:
     token, row = one.tokens[place], one.rows[place]
     if recall is None or token in (END, BREAK):
         return []
-    same_K = recall.tokens_RK[row] == token
-    if (
-        token < known
-        and recall.weight_R[row] * recall.shares_RK[row, same_K].sum() < math.exp(one.log_probs[place]) / 2
-    ):
+    _, tokens_RK, entries_RK, shares_RK, weight_R = recall.values
+    needed = math.exp(one.log_probs[place]) / 2 if token < known else 0
+    if weight_R[row] < needed:
         return []
-    same_K &= recall.shares_RK[row] >= recall.shares_RK[row, same_K].max(initial=0) / 4  # far ones have no vote
-    return list(recall.neighbours.entries_QK[row, same_K][:_VOTES].tolist())
+    same_K = tokens_RK[row] == token
+    shares_S = shares_RK[row, same_K]
+    if weight_R[row] * shares_S.sum() < needed:
+        return []
+    near_S = shares_S >= shares_S.max(initial=0) / 4  # far ones have no vote
+    return list(entries_RK[row, same_K][near_S][:_VOTES].tolist())
 
 
 def _spelling(token: int, place: int, sources: list[Source], vocabulary: Lexicon) -> str:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from memcap_ray.memory.index import Approximate, Exact
+from memcap_ray.memory.index import Approximate, Exact, Flat
 
 
 def clustered(count, width, seed):
@@ -32,3 +32,12 @@ def test_an_index_has_good_recall_and_true_distances_at_any_width(width):
     np.testing.assert_allclose(found, np.take_along_axis(true, rows, 1), rtol=1e-4)
     assert (found <= np.sort(true)[:, 15:16] * 1.0001).mean() > 0.85
     assert Approximate.from_bytes(built.to_bytes(), keys[1:]) is None
+
+
+def test_the_index_that_a_gpu_shard_uses_is_exact_and_skips_what_is_not_live():
+    keys, queries = clustered(200, 8, 1), clustered(5, 8, 2).astype(np.float32)
+    flat, live, true = Flat(keys), np.arange(200) % 50 == 7, distances(queries, keys)
+    assert (flat.search(queries, 6)[1] == true.argsort(1)[:, :6]).all()
+    found, rows = flat.search(queries, 6, flat.admit(live))
+    assert (rows[:, :4] == np.where(live, true, np.inf).argsort(1)[:, :4]).all()
+    assert (rows[:, 4:] == -1).all() and np.isinf(found[:, 4:]).all()

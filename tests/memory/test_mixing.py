@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -6,12 +7,13 @@ import torch
 
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.search import beam_search
+from memcap_ray.memory.bank.removing import remove
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.gate import fit_gate
 from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.memory.mixing import MemoryDecoder
-from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.reader import LocalMemory, Memory
 from memcap_ray.memory.settings import SIGNALS, KeyRecipe, Mixing
 from memcap_ray.text.lexicon import START
 from tests.support import entries_of, make_bank, split_of
@@ -99,7 +101,7 @@ def test_decoding_a_remembered_caption_makes_the_keys_that_were_stored(model, sc
 
 def test_the_hash_of_the_last_words_is_the_one_that_stored_banks_have():
     transform = KeyTransform(KeyRecipe(kind="image_aware", words_weight=1), np.zeros(1, np.float32), None, 66, 1.0)
-    key = transform(np.ones((1, 1)), np.ones((1, 1)), np.array([[7, -12345, 0]]))[0, 2:]
+    key = transform.of_arrays(np.ones((1, 1)), np.ones((1, 1)), np.array([[7, -12345, 0]]))[0, 2:]
     state, total = 0, np.zeros(64)
     for token in (7, -12345, 0):
         state = (state + token + 0x9E3779B97F4A7C15) % 2**64
@@ -116,3 +118,17 @@ def test_a_fitted_gate_trusts_the_memory_where_it_is_right():
     gate = fit_gate(signals, p_model_R=np.full(400, 0.2), p_memory_R=np.where(nearest < 0, 0.9, 0.01))
     assert gate["bias"] - gate["nearest"] > 3
     assert gate["bias"] + gate["nearest"] < -3
+
+
+def test_keys_on_the_device_give_the_shards_captions_and_evidence(model, bank, features, scenes, tmp_path):
+    folder = shutil.copytree(bank.path, tmp_path / "bank")
+    remove(folder, [example.id for example in scenes.examples("train")][:40])
+    local = LocalMemory(model, folder)
+    whole = Mixing(k=9, weight=0.5)  # an image's three captions share their first key
+    both = (replace(local(), on_device=search, mixing=whole) for search in (None, local.on_device(local.search)))
+    host, device = (caption_features(model, features, CONFIG, memory, evidence=True) for memory in both)
+    assert [one.caption for one in device] == [one.caption for one in host]
+    nearest = [[one.words[-1].tokens[0].neighbours[0] for one in captions] for captions in (host, device)]
+    assert [(one.image_id, one.distance) for one in nearest[1]] == [
+        (one.image_id, pytest.approx(one.distance, abs=1e-3)) for one in nearest[0]
+    ]

@@ -32,7 +32,12 @@ def merge_hits(parts: Sequence[Hits], queries: int, k: int) -> Hits:
     missing = max(0, k - sum(part.entries_QC.shape[1] for part in parts))
     fields = (vars(part).values() for part in [*parts, Hits.none(queries, missing)])
     joined = [np.concatenate(arrays, axis=1) for arrays in zip(*fields, strict=True)]
-    best_QC = np.lexsort((joined[1], joined[0]), axis=1)[:, :k]
+    best_QC = joined[0].argsort(axis=1)[:, : k + 1]
+    # Sorting by rank as well takes several times as long, and most queries have no ties.
+    nearest_QC = np.take_along_axis(joined[0], best_QC, 1)
+    tied_Q = (nearest_QC[:, 1:] == nearest_QC[:, :-1]).any(1)
+    best_QC = best_QC[:, :k].copy()
+    best_QC[tied_Q] = np.lexsort((joined[1][tied_Q], joined[0][tied_Q]), axis=1)[:, :k]
     best_QC += np.arange(queries)[:, None] * joined[0].shape[1]
     return Hits(*(array.take(best_QC) for array in joined))
 

@@ -51,6 +51,7 @@ def info(where: Where | Bank) -> dict[str, Any]:
                 **record.stored.model_dump(include={"images", "entries"}),
                 "hidden_images": len(bank.dead(record)),
                 "search": "ivf" if manifest.is_indexed(record) else "exact",
+                "on_a_gpu_shard": "stays on the CPU" if manifest.is_indexed(record) else "moves to the GPU",
             }
             for record in sorted(manifest.segments, key=lambda record: record.shard)
         ],
@@ -86,12 +87,12 @@ def verify(where: Where | Bank) -> Health:
             problems.append(f"{segment.file(kind)} fails its checksum")
 
     indexed = [] if problems else list(filter(bank.manifest.is_indexed, bank.manifest.segments))
-    recalls = [_recall(Segment(bank.location / "segments", record.name)) for record in indexed]
+    recalls = [_recall(bank.segments[record.name], bank.manifest.rivals(record)) for record in indexed]
     recall = float(np.average(recalls, weights=[record.stored.entries for record in indexed])) if indexed else None
     return Health(bank.version, len(checksums), list(dict.fromkeys(problems)), recall)
 
 
-def _recall(segment: Segment) -> float:
+def _recall(segment: Segment, rivals: int) -> float:
     """Stored keys are the queries, and a key's own image does not count, as when an unseen image is captioned."""
     keys_ND, sizes_I = segment.keys(), segment.images(["entries"])["entries"].to_numpy()
     image_N = np.repeat(np.arange(len(sizes_I)), sizes_I)
@@ -105,7 +106,7 @@ def _recall(segment: Segment) -> float:
         nearest.append(chunk.search(queries_QD, RECALL_K, chunk.admit(~held_out_N[start : start + CHUNK_KEYS]))[0])
     true_QK = np.sort(np.concatenate(nearest, axis=1))[:, :RECALL_K]
     approximate = load_index(segment)
-    found_QK = approximate.search(queries_QD, RECALL_K, approximate.admit(~held_out_N))[0]
+    found_QK = approximate.search(queries_QD, RECALL_K, approximate.admit(~held_out_N), rivals)[0]
     return float((found_QK <= true_QK[:, -1:] * (1 + 1e-4)).mean()) if true_QK.size else 1.0
 
 

@@ -12,6 +12,10 @@ INDEX_FROM = 16_384
 """Below this many keys, exact search is about as quick as an index."""
 
 
+SHARED_FROM = 1 << 19
+"""Segments of this many keys share a search's effort, or it would take as much longer as the bank is larger."""
+
+
 class Counts(BaseModel):
     images: int = 0
     entries: int = 0
@@ -80,6 +84,11 @@ class BankManifest(Basis, Manifest):
 
     def is_indexed(self, record: SegmentRecord) -> bool:
         return not self.exact and record.stored.is_large()
+
+    def rivals(self, record: SegmentRecord) -> int:
+        """How many segments share the effort of a search with this one, itself included."""
+        huge = [one.name for one in self.segments if one.stored.entries >= SHARED_FROM]
+        return len(huge) if record.name in huge else 1
 
 
 def version_file(version: int) -> str:

@@ -15,8 +15,7 @@ from memcap_ray.memory.bank.hits import Hits, merge_hits, merge_similar
 from memcap_ray.memory.bank.records import Entries
 from memcap_ray.memory.bank.segments import Slice, Unsaved
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.keys import unit
-from memcap_ray.memory.neighbours import Neighbours, SimilarImage, Source
+from memcap_ray.memory.neighbours import Neighbours, SimilarImage, Source, unit
 
 # A handle holds a shard, a block of that shard, and a row of that block.
 _SHARD_SHIFT, _BLOCK_SHIFT = 48, 32
@@ -28,12 +27,13 @@ CallShards = Callable[[str, Mapping[int, tuple[Any, ...]]], Mapping[int, Any]]
 class Shard:
     """One shard of one version. It loads nothing of the others, never changes, and may be shared between threads."""
 
-    def __init__(self, bank: Bank, number: int, previous: "Shard | None" = None) -> None:
-        """Segments that `previous` has already loaded are shared with it."""
+    def __init__(self, bank: Bank, number: int, previous: "Shard | None" = None, gpu: bool = False) -> None:
+        """Segments that `previous` has already loaded are shared with it. With `gpu`, exact search runs there."""
         self.number, self.version = number, bank.version
         loaded = previous._loaded if previous else {}
         self._loaded: dict[Hashable, Block] = {}
-        small = []
+        small, exact = [], index.Flat if gpu else index.Exact
+        self._rivals: list[int] = []
         for record in bank.manifest.segments:
             dead = bank.dead(record)
             if record.shard != number or len(dead) == record.stored.images:
@@ -43,26 +43,35 @@ class Shard:
                 continue
             segment = bank.segments[record.name]
             block = loaded.get(record.name) or Block(
-                [Slice.of(segment)], index.Exact(segment.keys()) if bank.manifest.exact else load_index(segment)
+                [Slice.of(segment)], exact if bank.manifest.exact else load_index(segment)
             )
             self._loaded[record.name] = block.without(dead)
+            self._rivals.append(bank.manifest.rivals(record))
         if small:
             pool = tuple((record.name, *bank.dead(record)) for record in small)
-            self._loaded[pool] = loaded.get(pool) or Block([bank.live(record) for record in small])
+            self._loaded[pool] = loaded.get(pool) or Block([bank.live(record) for record in small], exact)
+            self._rivals.append(1)
         self._blocks = list(self._loaded.values())
 
     @classmethod
     def of(cls, entries: Entries) -> Self:
         shard = cls.__new__(cls)
-        shard.number, shard._blocks = 0, [Block([Slice.of(Unsaved(entries))])] if entries.images else []
+        shard.number, shard._rivals = 0, [1]
+        shard._blocks = [Block([Slice.of(Unsaved(entries))], index.Exact)] if entries.images else []
         return shard
+
+    def blocks(self) -> list[tuple[int, Block]]:
+        """Each with the handle of its first entry."""
+        return [(self.number << _SHARD_SHIFT | slot << _BLOCK_SHIFT, block) for slot, block in enumerate(self._blocks)]
 
     def search(self, queries_QD: np.ndarray, k: int) -> Hits:
         queries_QD = np.ascontiguousarray(queries_QD, np.float32)
         parts = [
-            block.search(queries_QD, k, self.number << _SHARD_SHIFT | slot << _BLOCK_SHIFT)
-            for slot, block in enumerate(self._blocks)
+            block.search(queries_QD, k, first, rivals)
+            for (first, block), rivals in zip(self.blocks(), self._rivals, strict=False)
         ]
+        if len(parts) == 1 and parts[0].entries_QC.shape[1] <= k:
+            return parts[0]  # whoever asked will sort it
         return merge_hits(parts, len(queries_QD), k)
 
     def describe(self, entries: Sequence[int]) -> list[Source]:
@@ -113,6 +122,9 @@ class LocalSearch(ShardedSearch):
         self.bank = bank
         self.shards: list[Shard] = [Shard(bank, number, earlier.get(number)) for number in range(bank.manifest.shards)]
         super().__init__(len(self.shards), _in_process(self.shards))
+
+    def blocks(self) -> list[tuple[int, Block]]:
+        return [pair for shard in self.shards for pair in shard.blocks()]
 
     def refreshed(self, bank: Bank | None = None) -> "LocalSearch":
         """A search of `bank`, by default the newest version, that loads only the segments that this one lacks."""

@@ -13,9 +13,10 @@ from torch.nn.functional import layer_norm, logsigmoid
 from memcap_ray.core.errors import InputError
 from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.decoder import Step, TrainableDecoder
+from memcap_ray.models.graphs import Graphed
 from memcap_ray.models.imap.cell import Cell, Hidden
 from memcap_ray.models.imap.config import ImapConfig
-from memcap_ray.models.imap.words import Word, WordLSTMs, WordState
+from memcap_ray.models.imap.words import Word, WordLSTMs, WordState, can_branch
 from memcap_ray.text.lexicon import BREAK, END, START
 
 ENDING_COPIES = 4
@@ -36,7 +37,7 @@ class State(NamedTuple):
 class Imap(TrainableDecoder):
     def __init__(self, config: ImapConfig, vocabulary_size: int, region_width: int) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.graphs = config, Graphed()
         width = config.hidden_width
         self.context_width = width + 2 * ENDING_COPIES
         self.dropout = nn.Dropout(config.dropout)
@@ -61,14 +62,18 @@ class Imap(TrainableDecoder):
         return State(image_BG, sentence, *self._plan(sentence.h_RH), words)
 
     def step(self, state: State, tokens_R: Tensor) -> Step:
+        replayable = tokens_R.is_cuda and not (self.training or torch.is_grad_enabled() or torch.is_autocast_enabled())
+        return Step(*(self.graphs(self._step, state, tokens_R) if replayable else self._step(state, tokens_R)))
+
+    def _step(self, state: State, tokens_R: Tensor) -> tuple[Tensor, Tensor, Tensor, State]:
         fresh_R1 = (tokens_R == BREAK)[:, None]
-        if fresh_R1.any():
+        if not can_branch(tokens_R) or fresh_R1.any():
             sentence = self.sentence(state.image_RG, state.sentence).where(fresh_R1, state.sentence)
             state = State(state.image_RG, sentence, *self._plan(sentence.h_RH), state.words.new_sentence(fresh_R1))
         word = self.words(state.words, *self.words.constants(self.dropout(self.embedding(tokens_R)), state.topic_RG))
         h_RH = word.state.second.h_RH
         log_probs_RV = _fold_stop(self._word_log_probs(h_RH), state.stop_R)
-        return Step(log_probs_RV, _context(h_RH, log_probs_RV), word.attention_RM(), state._replace(words=word.state))
+        return log_probs_RV, _context(h_RH, log_probs_RV), word.attention_RM(), state._replace(words=word.state)
 
     def reorder(self, state: State, rows_R: Tensor) -> State:
         image_RG, sentence, topic_RG, stop_R, words = state
@@ -179,5 +184,5 @@ def _context(h_RH: Tensor, log_probs_RV: Tensor) -> Tensor:
     The stop decision bypasses Eq. 10, so the vector alone would recall END and BREAK alike. With the two endings, a
     sure END is as far from a sure BREAK as orthogonal states are; within a sentence both are near zero.
     """
-    endings_R2 = log_probs_RV[:, [END, BREAK]].exp() * h_RH.norm(dim=1, keepdim=True)
+    endings_R2 = log_probs_RV[:, END : BREAK + 1].exp() * h_RH.norm(dim=1, keepdim=True)
     return torch.cat([h_RH, endings_R2.repeat(1, ENDING_COPIES) / ENDING_COPIES**0.5], 1)

@@ -105,14 +105,19 @@ class WordLSTMs(nn.Module):
 
             if steps < self.config.max_attention_steps:
                 going_R1 = log_rest_R1 >= math.log(self.config.epsilon)  # Eq. 6
-                going = int(going_R1.sum())
-                if not going:
+                going = int(going_R1.sum()) if can_branch(going_R1) else None
+                if going == 0:
                     break
-                live_R1 = going_R1 if going < len(going_R1) else None
+                live_R1 = None if going == len(going_R1) else going_R1
 
         beta_KR1 = torch.stack(log_betas).softmax(0)  # normalised: Eq. 8 alone does not sum to 1
         second = Hidden(*((beta_KR1 * torch.stack(parts)).sum(0) for parts in zip(*seconds, strict=True)))  # Eq. 7
         return Word(WordState(first, second, query, slots), torch.stack(halts), beta_KR1, alphas)
+
+
+def can_branch(tensor: Tensor) -> bool:
+    """Whether to look at values in order to skip work. A GPU would idle while it is asked, so it masks instead."""
+    return not tensor.is_cuda
 
 
 def _unless_halted(new: Hidden, old: Hidden, live_R1: Tensor | None) -> Hidden:

@@ -30,6 +30,9 @@ class State(NamedTuple):
 
 
 class PretrainedDecoder(TrainableDecoder):
+    waits_for_host = True
+    """It counts each image's rows at every step, so a search may as well drop the finished ones."""
+
     def __init__(self, pretrained: Pretrained, prompt: str) -> None:
         super().__init__()
         model, tokenizer = pretrained.model, pretrained.processor.tokenizer

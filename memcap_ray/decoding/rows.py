@@ -1,0 +1,117 @@
+"""The word loop that beam search and sampling share, and the record from which their hypotheses are read back.
+
+Shapes: S slots (an image's beams or samples, image by image), R rows being decoded, T tokens so far, V vocabulary,
+F finished hypotheses.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.decoding.rules import apply_rules
+from memcap_ray.models.decoder import Decoder
+from memcap_ray.text.lexicon import END, START
+
+_RUN_AHEAD = 4
+
+
+@dataclass
+class Trace:
+    """What one step saw for all of its rows, kept so that evidence is what was used and no reconstruction."""
+
+    attention_RM: Tensor
+    recall: Any
+
+
+@dataclass
+class Hypothesis:
+    tokens: list[int]
+    """Ends with END, unless `max_tokens` ran out."""
+    score: float
+    rows: list[int]
+    """For each token, its row in that step's trace."""
+    log_probs: list[float]
+    """Each token's log-probability under the decoder, before the rules."""
+    traces: list[Trace] = field(repr=False)
+
+
+class Choice(NamedTuple):
+    """What each slot holds next. A score of minus infinity leaves it empty."""
+
+    parent_S: Tensor
+    token_S: Tensor
+    score_S: Tensor
+
+
+Choose = Callable[[Tensor, Tensor, Tensor], Choice]
+"""Takes the rows' slots, their scores so far, and `scores_RV` for their next tokens."""
+
+
+def keeps_finished_rows(decoder: Decoder, device: torch.device) -> bool:
+    """Dropping them needs their number, and a GPU stands idle while it is asked. Decoding them on costs it nothing."""
+    return device.type == "cuda" and not getattr(decoder, "waits_for_host", False)
+
+
+class _Lookout:
+    """Tells that every row has finished, a few steps late, without making the device wait."""
+
+    def __init__(self) -> None:
+        self.pending: deque[tuple[Tensor, torch.cuda.Event]] = deque()
+
+    def all_finished(self, live_S: Tensor) -> bool:
+        if not live_S.is_cuda:
+            return not live_S.any()
+        self.pending.append((live_S.any().to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()))
+        while self.pending and (len(self.pending) > _RUN_AHEAD or self.pending[0][1].query()):
+            any_live, copied = self.pending.popleft()
+            copied.synchronize()
+            if not any_live:
+                return True
+        return False
+
+
+def decode_rows(
+    decoder: Decoder, state: Any, slot_R: Tensor, config: DecodeConfig, choose: Choose
+) -> list[tuple[int, Hypothesis]]:
+    """Every hypothesis that finishes, with its slot, in the order of finishing. `slot_R` places `state`'s rows."""
+    keeps, lookout = keeps_finished_rows(decoder, slot_R.device), _Lookout()
+    last_R, said_RT = torch.full_like(slot_R, START), slot_R.new_zeros(len(slot_R), 0)
+    score_R = torch.zeros(len(slot_R), device=slot_R.device)
+    traces, record = [], []
+    for length in range(1, config.max_tokens + 1):
+        step = decoder.step(state, last_R)
+        parent_S, token_S, score_S = choose(slot_R, score_R, apply_rules(step.log_probs_RV, said_RT, config))
+        traces.append(Trace(step.attention_RM, step.recall))
+        record.append((parent_S, slot_R[parent_S], token_S, score_S, step.log_probs_RV[parent_S, token_S]))
+        live_S = (score_S > -torch.inf) & (token_S != END)
+        if length == config.max_tokens or (lookout.all_finished(live_S) if keeps else not live_S.any()):
+            break
+        slot_R = torch.arange(len(live_S), device=live_S.device) if keeps else live_S.nonzero()[:, 0]
+        last_R, score_R = token_S.where(live_S, END)[slot_R], score_S.where(live_S, -torch.inf)[slot_R]
+        said_RT = torch.column_stack([said_RT[parent_S[slot_R]], last_R])
+        state = decoder.reorder(step.state, parent_S[slot_R])
+    return _read_back([torch.stack(column).cpu().numpy() for column in zip(*record, strict=True)], traces, config)
+
+
+def _read_back(record: list[np.ndarray], traces: list[Trace], config: DecodeConfig) -> list[tuple[int, Hypothesis]]:
+    row_TS, from_slot_TS, token_TS, score_TS, log_prob_TS = record
+    cut_off_T1 = np.arange(1, len(token_TS) + 1)[:, None] == config.max_tokens
+    last_F, slot_F = np.nonzero((score_TS > -np.inf) & ((token_TS == END) | cut_off_T1))
+    slots_FT, at_F = np.zeros((len(last_F), len(token_TS)), np.int64), slot_F
+    for place in reversed(range(len(token_TS))):
+        slots_FT[:, place] = at_F
+        at_F = np.where(place <= last_F, from_slot_TS[place, at_F], slot_F)
+    paths = (values[np.arange(len(token_TS)), slots_FT].tolist() for values in (token_TS, row_TS, log_prob_TS))
+    scores = (score_TS[last_F, slot_F] / (last_F + 1) ** config.length_penalty).tolist()
+    return [
+        (slot, Hypothesis(tokens[:length], score, rows[:length], log_probs[:length], traces[:length]))
+        for slot, length, score, tokens, rows, log_probs in zip(
+            slot_F.tolist(), (last_F + 1).tolist(), scores, *paths, strict=True
+        )
+    ]
