@@ -83,15 +83,15 @@ def _read(source: str) -> dict[str, Any]:
         if name not in shipped:
             raise InputError(f"config {source} does not exist; the shipped ones are {', '.join(shipped)}")
         file = Location(shipped[name])
+    data = file.read_bytes()
     try:
-        fields = yaml.load(file.read_bytes(), _Loader) or {}
+        fields = yaml.load(data, _Loader) or {}
     except yaml.reader.ReaderError as error:
         raise InputError(f"{file} is not plain UTF-8 text (see position {error.position}): save it as UTF-8") from None
     except yaml.YAMLError as error:
-        problem = re.sub(
-            r"\s+", " ", str(error).replace("\xa0", "<no-break space>").replace('in "<byte string>",', "at")
-        )
-        raise InputError(f"{file} is not valid YAML: {problem}") from None
+        problem = " ".join(str(error).replace('in "<byte string>",', "at").split())
+        pasted = ". It holds no-break spaces, which YAML does not take for spaces" * ("\xa0".encode() in data)
+        raise InputError(f"{file} is not valid YAML: {problem}{pasted}") from None
     if not isinstance(fields, dict):
         raise InputError(f"{file} must hold keys and values, such as `train: {{epochs: 3}}`")
     return fields

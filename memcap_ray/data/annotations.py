@@ -126,19 +126,19 @@ class AnnotationFile:
                 for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
                     if len(line) > MAX_LINE:
                         raise self.error(f"{within}line {number}", f"the line has more than {MAX_LINE:,} characters")
-                    if NOT_TEXT.search(line):
-                        raise self._not_text(f"{within}line {number}")
+                    if found := NOT_TEXT.search(line):
+                        raise self._not_text(f"{within}line {number}", found[0])
                     # Joining files end to end leaves a byte-order mark where each began.
                     yield line.lstrip("\ufeff")
             except UnicodeError:  # UTF-16 has faults that no escape can stand for
                 raise self._not_text(within.removesuffix(", ")) from None
 
-    def _not_text(self, place: str) -> InputError:
-        return self.error(
-            place,
-            f"it is not plain {self.encoding.upper()} text; save it as UTF-8, without control characters, or name its "
-            "encoding with --encoding (in a run, data.encoding), such as cp1252, utf-16 or gb18030",
-        )
+    def _not_text(self, place: str, found: str = "\ufffd") -> InputError:
+        problem = f"it is not plain {self.encoding.upper()} text; save it as UTF-8"
+        if found < " ":  # UTF-16 without a byte-order mark looks like this too
+            problem = f"it holds the control character {found!r}; remove that"
+        flag = "--encoding (in a run, data.encoding), such as cp1252, utf-16 or gb18030"
+        return self.error(place, f"{problem}, or name the file's encoding with {flag}")
 
     def fields(self, place: str, item: object) -> dict[str, Any]:
         if not isinstance(item, dict):

@@ -16,7 +16,8 @@ from memcap_ray.data.pairs import read_sidecars, read_webdataset, samples
 from memcap_ray.data.parquet import read_parquet
 from memcap_ray.data.readers import FLICKR_LINE, read_coco, read_flickr8k, read_karpathy, read_stanford
 from memcap_ray.data.splits import SPELLINGS, split_in_name
-from memcap_ray.data.tables import is_table, read_separated, read_workbook
+from memcap_ray.data.tables import is_table, read_separated
+from memcap_ray.data.workbooks import read_workbook
 
 ANNOTATION_FOLDERS = ("annotations", "Flickr8k_text")
 """Where downloads keep their annotations, beside the folders of images."""
@@ -163,6 +164,8 @@ def _recognise(file: AnnotationFile) -> str:
             raise file.error("", f"memcap does not read this kind of file; {fix}")
     if format := next((name for name, known in FORMATS.items() if known.recognises(file)), None):
         return format
+    if _named(file, ".json"):
+        return "jsonl"  # whose reader says where the JSON is not valid
     next(file.lines(), None)  # text in another encoding gets the message that says so
     raise file.error(
         "",

@@ -1,21 +1,17 @@
-"""Tables as people type them and spreadsheets save them: separated text, and xlsx workbooks."""
+"""Tables as people type them and spreadsheets save them, as separated text."""
 
 import ast
 import csv
 import json
 import re
-import warnings
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
-from zipfile import BadZipFile
 
 from memcap_ray.core.progress import log
-from memcap_ray.data.annotations import MAX_CAPTION, AnnotationFile, Row, id_text
+from memcap_ray.data.annotations import MAX_CAPTION, AnnotationFile, Row
 from memcap_ray.data.columns import Columns, is_header, no_header
 from memcap_ray.data.images import has_image_suffix
-from memcap_ray.data.splits import SPELLINGS
 
 SEPARATORS = ",\t;|"
 HEADER_ROWS = 50
@@ -48,7 +44,7 @@ def read_separated(file: AnnotationFile) -> Iterator[Row]:
         first = (line.strip() for line in head if any(separator in line for separator in SEPARATORS))
         raise file.error("", no_header(re.split(f"[{SEPARATORS}]", next(first, file.start[:40]))))
     columns = Columns(file, f"line {header.line or 1}", header.names)
-    return _rows(columns, _records(columns, header, chain(head[header.line :], lines)))
+    return table_rows(columns, _records(columns, header, chain(head[header.line :], lines)))
 
 
 def _find_header(file: AnnotationFile, lines: Sequence[str]) -> _Header | None:
@@ -117,7 +113,8 @@ def _holds_a_row(lines: Sequence[str], header: _Header, columns: Columns) -> boo
     return any(len(row) >= len(header.names) and has_image_suffix(row[columns.image or 0].strip()) for row in rows)
 
 
-def _rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> Iterator[Row]:
+def table_rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> Iterator[Row]:
+    """From the places and cells under the header, in a table that holds nothing but text."""
     log.info("Columns: %s", columns)
     used, names = columns.used, [name.strip() for name in columns.names]
     keys = [index for index in (columns.id, columns.group) if index is not None]
@@ -148,71 +145,3 @@ def _captions(cell: str) -> list[str]:
         except (ValueError, SyntaxError):
             pass
     return [cell]
-
-
-def read_workbook(file: AnnotationFile) -> Iterator[Row]:
-    import openpyxl
-
-    try:
-        with file.location.open() as stream:
-            with warnings.catch_warnings(action="ignore"):  # about styles and features that it would not save again
-                book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            tables = _tables(file, book.worksheets)
-            for title, (columns, records) in tables.items():
-                split = SPELLINGS[title.strip().lower()] if len(tables) > 1 else None
-                for row in _rows(columns, _as_text(columns, records)):
-                    yield row._replace(split=split) if split and not row.split else row
-    except (BadZipFile, KeyError, ValueError, SyntaxError, OSError, EOFError, zlib.error) as error:
-        raise file.error("", f"not a readable xlsx workbook ({error}); save it again as xlsx or CSV") from None
-
-
-_Cells = Iterator[tuple[str, Sequence[Any]]]
-
-
-def _tables(file: AnnotationFile, sheets: Sequence[Any]) -> dict[str, tuple[Columns, _Cells]]:
-    """The one sheet that holds captions or, if they are named after the splits, all those that do."""
-    wanted = file.options.sheet
-    chosen = [
-        one for one in sheets if (one.title.lower() == wanted.lower() if wanted else one.sheet_state == "visible")
-    ]
-    if not chosen:
-        raise file.error("", f"there is no sheet {wanted!r}; it has {', '.join(repr(one.title) for one in sheets)}")
-    tables, seen = {}, []
-    for sheet in chosen:
-        records = _cells(sheet)
-        for place, cells in islice(records, HEADER_ROWS):
-            names = [_shown(cell) for cell in cells]
-            seen.append(names)
-            if is_header(names, file.options):
-                tables[sheet.title] = Columns(file, place, names), records
-                break
-    if not tables:
-        raise file.error("", no_header(max(seen, key=lambda names: sum(map(bool, names)), default=[])))
-    if len(tables) > 1 and not all(title.strip().lower() in SPELLINGS for title in tables):
-        raise file.error("", f"the sheets {', '.join(map(repr, tables))} all hold captions; choose with --sheet")
-    return tables
-
-
-def _cells(sheet: Any) -> _Cells:
-    sheet.reset_dimensions()  # some writers record a wrong size, at which the rows would stop
-    return ((f"sheet {sheet.title!r}, row {number}", cells) for number, cells in enumerate(sheet.iter_rows(), 1))
-
-
-def _as_text(columns: Columns, records: _Cells) -> Iterator[tuple[str, list[str]]]:
-    names = {columns.id, columns.image}
-    for place, cells in records:
-        for index, cell in enumerate(cells):
-            if index in names and cell.value is not None and cell.is_date:
-                problem = f"the {columns.names[index]} has become the date {cell.value}; format the column as text"
-                raise columns.file.error(place, problem)
-        yield place, [_shown(cell) for cell in cells]
-
-
-def _shown(cell: Any) -> str:
-    """A cell as the spreadsheet shows it: 7 in the format 000 is 007."""
-    from openpyxl.utils.escape import unescape
-
-    if cell.value is None or isinstance(cell.value, str):
-        return unescape(cell.value or "")
-    text, format = str(id_text(cell.value)), cell.number_format
-    return text.zfill(len(format)) if set(format) == {"0"} else text

@@ -46,15 +46,28 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
     assert (config.out, config.train.learning_rate) == ("Größe", 1e-4)
 
 
+def test_a_value_in_a_file_means_what_was_typed(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "out: 2024-01-31\noverwrite: yes\nseed: 010\ndata: {name: 007, caption_column: [no, en], sheet: 12:30}\n"
+        "model: {kind: custom, custom: {path: 'a:B', options: {width: 16, rate: 1.0e-3, bias: false}}}\n"
+    )
+    config = load_config(RunConfig, str(tmp_path / "c.yaml"))
+    assert (config.out, config.overwrite, config.seed) == ("2024-01-31", True, 10)
+    assert (config.data.name, config.data.caption_column, config.data.sheet) == ("007", ("no", "en"), "12:30")
+    assert config.model.custom.options == {"width": 16, "rate": 0.001, "bias": False}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("train: [", "not valid YAML"),
+        ("seed:\xa03\nout: a\n", "no-break space"),
+        ("out: Größe".encode("cp1252"), "save it as UTF-8"),
         ("- a\n", "must hold keys and values"),
         ("train:\n  epochs: 1\ntrain:\n  images: 5\n", "duplicate key"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
-    (tmp_path / "c.yaml").write_text(text)
+    (tmp_path / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
     with pytest.raises(InputError, match=message):
         load_config(RunConfig, str(tmp_path / "c.yaml"))

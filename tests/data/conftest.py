@@ -4,6 +4,8 @@ import zlib
 import pytest
 from PIL import Image
 
+from memcap_ray.data.importer import import_dataset
+
 
 @pytest.fixture
 def folder(tmp_path):
@@ -31,3 +33,23 @@ def put(folder):
         return file
 
     return put
+
+
+@pytest.fixture
+def read(tmp_path, folder):
+    def read(source, **options):
+        examples = import_dataset(source, tmp_path / "out", **options).examples()
+        return [(e.id, e.image.removeprefix(f"{folder}/"), e.captions, e.split) for e in examples]
+
+    return read
+
+
+@pytest.fixture
+def skipped(tmp_path):
+    """The reason for each id that `read` last left out."""
+
+    def skipped():
+        lines = map(json.loads, (tmp_path / "out/skipped.jsonl").read_bytes().splitlines())
+        return {line["id"]: line["reason"] for line in lines}
+
+    return skipped

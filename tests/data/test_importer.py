@@ -106,3 +106,65 @@ def test_wrong_places_are_named(put, folder, tmp_path):
         import_dataset(source, source)
     with pytest.raises(InputError, match="already a memcap dataset"):
         import_dataset(import_dataset(source, tmp_path / "out", no_images=True).location, tmp_path / "again")
+
+
+def test_a_group_stays_in_one_split_as_rows_are_added(put, read, caplog):
+    def splits(count, **options):
+        lines = [f"{n}.png,Scan {n},P{n % 50},{'train' if n < 50 else 'test'}\n" for n in range(count)][::-1]
+        source = put("a.csv", "image,caption,Patient,split\n" + "".join(lines))
+        return {id: split for id, _, _, split in read(source, no_images=True, group_column="patient", **options)}
+
+    few, many = splits(60, split="hash"), splits(300, split="hash")
+    assert few.items() <= many.items() and set(many.values()) == {"train", "val", "test"}
+    assert all(many[f"{n}.png"] == many[f"{n % 50}.png"] for n in range(300))
+    assert not caplog.text
+    assert splits(60)["50.png"] == "test" and "the source's splits part 10 values of patient" in caplog.text
+
+
+def test_identical_images_are_reported_only_across_splits(put, read, caplog):
+    put("copy.png", put("a.png").read_bytes())
+    table = "image,caption,split\na.png,A cat,train\ncopy.png,A copy,{}\n"
+    read(put("a.csv", table.format("train")))
+    assert not caplog.text
+    read(put("a.csv", table.format("test")))
+    assert "a.png (train) = copy.png (test)" in caplog.text
+
+
+def test_ids_that_number_captions_are_pointed_out(put, read, caplog):
+    put("a.png")
+    source = put("a.csv", "id,image,caption\n1,a.png,A cat\n2,a.png,A pet\n")
+    assert len(read(source)) == 2 and "--id-column" in caplog.text
+    assert [row[:3] for row in read(source, id_column="image")] == [("a.png", "a.png", ["A cat", "A pet"])]
+
+
+def test_truncated_and_oversized_images_are_skipped_at_import(put, read, skipped, monkeypatch):
+    monkeypatch.setattr("memcap_ray.data.image_files.MAX_BYTES", 10_000)
+    put("0.png"), put("1.png", put("1.png").read_bytes()[:-25]), put("2.png", b"P5 90000 90000 255 ")
+    put("3.png", bytes(10_001))
+    assert [row[0] for row in read(put("a.jsonl", rows(4)), max_bad_images=3)] == ["0.png"]
+    for reason, word in zip(skipped().values(), ["truncated", "pixels", "bytes"], strict=True):
+        assert word in reason
+
+
+def test_a_source_keeps_the_fingerprint_that_its_models_hold(put, tmp_path, skipped):
+    """Neither the names of a table's columns nor its readings of cells and paths apply to memcap's own keys."""
+    extra = {"image_id": "x", "file_name": "y.jpg", "text": "Other", "caption_2": "More", "subset": "test"}
+    lines = [{"image": f"{n}.pgm", "captions": ["nan"], "caption": f"['Pet {n}']", **extra} for n in range(12)]
+    lines[3]["image"] = "3.PGM"
+    for n in range(12):
+        put(f"{n}.pgm", b"P5 1 1 255 " + bytes([n]))
+    dataset = import_dataset(put("a.jsonl", lines), tmp_path / "out", name="pets")
+    assert dataset.manifest.fingerprint == "22815bd6d068f9a8d150994e79e4d322"
+    assert "3.pgm does: spell it so" in skipped()["3.PGM"]
+
+
+def test_json_lines_from_windows_finds_its_images(put, read):
+    put("0.png"), put("1.png")
+    windows = [{**row, "image": f"C:\\Pets\\{row['image']}"} for row in rows(2)]
+    assert read(put("windows.jsonl", windows)) == read(put("clean.jsonl", rows(2)))
+
+
+def test_a_name_that_fits_two_files_takes_neither(put, read, skipped):
+    put("a.png"), put("a.jpg"), put("b.png")
+    assert [row[1] for row in read(put("a.csv", "image,caption\na,A cat\nb,A dog\n"))] == ["b.png"]
+    assert list(skipped()) == ["a"]

@@ -12,15 +12,6 @@ LINES = '{"id": 7, "image": "im/a.jpg", "caption": "A café", "split": "val"}\n'
 LINES += '{"id": "007", "image": "im/b.jpg", "captions": ["A cat", "Two cats"], "split": "train"}\n'
 
 
-@pytest.fixture
-def read(tmp_path, folder):
-    def read(source, **options):
-        examples = import_dataset(source, tmp_path / "out", **options).examples()
-        return [(e.id, e.image.removeprefix(f"{folder}/"), e.captions, e.split) for e in examples]
-
-    return read
-
-
 def coco(*images):
     return {
         "images": [{"id": id, "file_name": name} for id, name in images],
@@ -142,6 +133,11 @@ FAULTS = [
     ("a.txt", TOKENS + "c.jpg#0\tA cow\tchecked", "line 4: expected IMAGE#NUMBER"),
     ("a.txt", "Some notes", "no format starts with 'Some notes'"),
     ("a.json", '{"images": [', "not valid JSON"),
+    ("a.json", '// exported\n{"images": []}', "line 1: not valid JSON"),
+    ("a.json", '[{"image": "a", "caption": "é"}]'.encode("cp1252"), "line 1: .*--encoding"),
+    ("a.txt", TOKENS.replace("A cat", "\x1b[32mA cat"), "line 3: it holds the control character"),
+    ("a.xls", "anything", "save it as xlsx or CSV"),
+    ("a.csv.gz", "anything", "unpack it first"),
     ("a.json", {"images": [{"filename": "a", "sentences": [{}]}]}, "'sentences.0.raw' is missing"),
     ("a.json", {**coco((1, "a")), "images": []}, "the image_id '1' is not among"),
 ]
@@ -157,7 +153,7 @@ def test_a_fault_is_named_and_nothing_is_written(put, read, tmp_path, name, cont
 def test_format_overrides_recognition(put, read):
     source = put("a.jsonl", json.dumps(coco((1, "1.jpg"))))
     assert read(source, format="coco", no_images=True, split="val") == [("1", "", ["Photo 1"], "val")]
-    with pytest.raises(InputError, match="no format 'yolo'; the formats are .*coco"):
+    with pytest.raises(InputError, match=r"no format 'yolo'; the formats are .*coco"):
         read(source, format="yolo")
 
 
