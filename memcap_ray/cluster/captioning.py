@@ -63,7 +63,7 @@ def caption_in_bulk(
         size = min(max(left // WAVE_JOBS, JOB_IMAGES[0]), JOB_IMAGES[1])
         # A cluster that is already running may have the GPUs that this process lacks.
         spread = left >= (1 if os.environ.get("RAY_ADDRESS") else SPREAD_FROM_IMAGES)
-        worker = partial(_Worker, source, bank and bank.location, settings)
+        worker = partial(_Worker, source, bank.location if bank else None, settings)
         progress = Progress("Captioned", left)
         with cluster() if spread else nullcontext():
             for wave in journal.pending(size * WAVE_JOBS):

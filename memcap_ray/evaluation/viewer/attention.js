@@ -53,9 +53,12 @@ function softEdges(start, end) {
 
 /** In words, for a screen reader and for regions that have no boxes. */
 function regionList(regions) {
-  const shown = regions.filter((region, rank) => !rank || region.attention >= 0.02).slice(0, 3);
+  const shown = grouped(regions, regionName)
+    .map((same) => [regionName(same[0]), sum(same, (region) => region.attention)])
+    .sort((one, other) => other[1] - one[1])
+    .filter(([, attention], rank) => rank === 0 || (rank < 3 && attention >= 0.02));
   return el("ul.chips", { "aria-label": "The most attended regions" },
-    shown.map((region) => el("li", {}, el("b", {}, percent(region.attention)), " ", regionName(region))));
+    shown.map(([name, attention]) => el("li", {}, el("b", {}, percent(attention)), " ", name)));
 }
 
 function regionName({ phrase, box, index }) {
