@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
@@ -21,6 +22,7 @@ from memcap_ray import Captioner
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.encoders.sketches import sketch
 from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.neighbours import unit
 from memcap_ray.memory.reader import LocalMemory
@@ -42,6 +44,11 @@ def copy_of(file: str, scale: float, quality: int) -> bytes:
 def measure(model: Model, bank: str, dataset: Dataset, name: str) -> dict[str, object]:
     split, memory = open_split(model, dataset, name), LocalMemory(model, bank)
     examples, features = split.examples, [one for batch in split.features() for one in batch]
+    # A feature store written in an earlier release has no sketches.
+    features = [
+        replace(one, sketch=one.sketch or sketch(load_image(example.image)))
+        for one, example in zip(features, examples, strict=True)
+    ]
     config, captioner = DecodeConfig(**model.manifest.decode), Captioner(model, memory)
     by_hash = sorted(range(len(examples)), key=lambda row: examples[row].hash)
     chosen, others = by_hash[:CORRECTIONS], by_hash[CORRECTIONS:]

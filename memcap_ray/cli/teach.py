@@ -16,7 +16,7 @@ def tune(
     split: SplitName = "val",
     limit: Annotated[int | None, typer.Option(min=2, help="At most this many images of each dataset (1000).")] = None,
     keys: Annotated[bool, typer.Option("--keys", help="Compare key recipes too, and rebuild if another wins.")] = False,
-    gate: Annotated[bool, typer.Option(help="Try a weight that depends on the neighbours, besides fixed ones.")] = True,
+    gate: Annotated[bool, typer.Option(help="Try a gated weight and a vote too, besides fixed weights.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Choose k, temperature and weight by the CIDEr of decoded captions, and store them in the bank."""

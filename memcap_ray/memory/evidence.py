@@ -21,6 +21,7 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.text.lexicon import MARKS, UNKNOWN, Lexicon, Piece, Span
 
 SHOWN_REGIONS = 5
+"""Or a quarter of an image's regions, if that is more."""
 
 
 @dataclass
@@ -147,7 +148,7 @@ def _words(spans: list[Span], tokens: list[Token], path: Hypothesis, features: F
                 None if features.boxes_M4 is None else [round(edge, 4) for edge in features.boxes_M4[index].tolist()],
                 features.phrases[index] if features.phrases else None,
             )
-            for index in np.argsort(-attention_M, kind="stable")[:SHOWN_REGIONS].tolist()
+            for index in np.argsort(-attention_M, kind="stable")[: max(SHOWN_REGIONS, len(attention_M) // 4)].tolist()
         ]
         words.append(Word(word, sentence, regions, [tokens[place] for place in places]))
     return words

@@ -1,0 +1,1 @@
+"""Every speed ratio, with both sides measured in the same run."""

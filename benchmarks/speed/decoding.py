@@ -1,0 +1,69 @@
+"""Beam-3 decoding from stored features: with the bank, with none, and with one exact FAISS index."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import faiss
+import numpy as np
+
+from benchmarks.speed.stored import open_run
+from benchmarks.speed.timing import Row, Setup, against, race
+from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.memory.bank.search import LocalSearch
+from memcap_ray.memory.captioning import caption_features
+from memcap_ray.memory.neighbours import Neighbours, Source
+from memcap_ray.memory.reader import Memory
+from memcap_ray.metrics.cider import cider
+from memcap_ray.metrics.intervals import paired_bootstrap
+from memcap_ray.pipeline.splits import open_split
+
+IMAGES = 500
+
+
+class OneFlatIndex:
+    def __init__(self, search: LocalSearch) -> None:
+        faiss.cvar.distance_compute_blas_threshold = 1
+        self.shards, self.index = search, faiss.IndexFlatL2(search.bank.manifest.key_width)
+        tokens, entries = [], []
+        for first, block in search.blocks():
+            rows = np.flatnonzero(block.live_I[block.image_N])
+            self.index.add(block.keys.keys_ND[rows].astype(np.float32))
+            tokens.append(block.tokens(rows))
+            entries.append(first + rows)
+        self.tokens, self.entries = np.concatenate(tokens), np.concatenate(entries)
+
+    def search(self, queries: np.ndarray, k: int) -> Neighbours:
+        distances, rows = self.index.search(queries, k)
+        return Neighbours(distances, self.tokens[rows], self.entries[rows])
+
+    def describe(self, entries: Sequence[int]) -> list[Source]:
+        return self.shards.describe(entries)
+
+    def similar_images(self, *arguments: object, **options: object) -> list:
+        return self.shards.similar_images(*arguments, **options)
+
+
+def measure(setup: Setup) -> Iterator[Row]:
+    model, bank, dataset = open_run(setup)
+    split, search = open_split(model, dataset, "val", IMAGES), LocalSearch(bank)
+    features, config = next(split.features(IMAGES)), DecodeConfig(**model.manifest.decode | {"beam": 3})
+    # A vote would widen the search. A bank that tuning turned off would not be searched at all.
+    mixing = bank.manifest.mixing.model_copy(update={"consensus": None, "weight": bank.manifest.mixing.weight or 0.2})
+    memory = replace(Memory.of(model, bank, search), mixing=mixing)
+
+    def captions(memory: Memory | None) -> list[str]:
+        return [one.caption for one in caption_features(model, features, config, memory)]
+
+    ours, alone = race(lambda: captions(memory), lambda: captions(None), rounds=3)
+    size = f"{len(features)} images, {bank.manifest.counts.entries:,} keys, k {mixing.k}"
+    yield Row("Beam 3 with the bank / with no memory", ours / alone, f"{against(ours, alone)}; {size}", at_most=1.5)
+
+    exact, started = replace(memory, search=OneFlatIndex(search)), time.perf_counter()
+    truth = captions(exact)
+    flat = time.perf_counter() - started
+    yield Row("Speed-up over one exact Flat index", flat / ours, against(ours, flat), at_least=10)
+    fast, slow = (cider(texts, split.references) for texts in (captions(memory), truth))
+    _, low, high = paired_bootstrap(slow, fast)
+    detail = f"{fast.mean():.1f} against {slow.mean():.1f} on validation; interval {low:+.1f} to {high:+.1f}"
+    yield Row("CIDEr lost to exact search", float(slow.mean() - fast.mean()), detail, at_most=0.5)

@@ -1,0 +1,47 @@
+"""Decoding on a GPU: what CUDA graphs save IMAP, and what a memory on the device costs. It is skipped without one."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from benchmarks.speed.made import make
+from benchmarks.speed.timing import Row, Setup, against, race
+from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.decoding.search import beam_search
+from memcap_ray.memory.device import DeviceKeys, DeviceSearch, Part
+from memcap_ray.memory.keys import KeyTransform
+from memcap_ray.memory.mixing import MemoryDecoder
+from memcap_ray.memory.settings import KeyRecipe, Mixing
+
+SENTENCE, PARAGRAPH = DecodeConfig(max_tokens=12), DecodeConfig(max_tokens=60)
+"""Random weights never end a caption, so these are its length."""
+
+
+def graphs(images: int) -> Row:
+    replayed, _, regions, _ = make("imap_stanford", "cuda", images)
+    eager = make("imap_stanford", "cuda", images)[0]
+    eager.graphs = lambda function, *arguments: function(*arguments)
+    rivals = [partial(beam_search, decoder.eval(), regions, PARAGRAPH) for decoder in (replayed, eager)]
+    ours, theirs = race(*rivals, rounds=3, warm_up=4)
+    assert [one.tokens for one in rivals[0]()] == [one.tokens for one in rivals[1]()]
+    return Row(f"IMAP, beam 3, {images} images: speed-up from CUDA graphs", theirs / ours, against(ours, theirs))
+
+
+def memory(name: str, count: int, images: int = 128) -> Row:
+    decoder, vocabulary, regions, _ = make(name, "cuda", images)
+    width, device = decoder.eval().context_width, torch.device("cuda")
+    keys = DeviceKeys(torch.randn(count, width, device=device, dtype=torch.float16).cpu().numpy(), device)
+    tokens = np.random.default_rng(0).integers(4, len(vocabulary), count)
+    search = DeviceSearch([Part(keys, tokens, np.ones(count, bool), 0)], len(vocabulary), device)
+    transform = KeyTransform(KeyRecipe(), np.zeros(width, np.float32), None, width, width)
+    mixed = MemoryDecoder(decoder, vocabulary, search, transform, Mixing(k=64))
+    ours, alone = race(*(partial(beam_search, one, regions, SENTENCE) for one in (mixed, decoder)), warm_up=2)
+    what = f"Beam 3, {name}, {images} images, exact search of {count:,} keys on the GPU / no memory"
+    return Row(what, ours / alone, against(ours, alone))
+
+
+def measure(setup: Setup) -> Iterator[Row]:
+    if torch.cuda.is_available():
+        yield from (graphs(1), graphs(16), memory("flickr8k", 356_000), memory("coco", 6_500_000))

@@ -1,0 +1,112 @@
+"""Steady-state training and extraction under Ray, against bare loops on the same cores."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from benchmarks.speed.stored import open_run
+from benchmarks.speed.timing import Row, Setup, race
+from memcap_ray.cluster.extraction import FILE_IMAGES, extract
+from memcap_ray.cluster.pool import ACTORS_PER_NODE
+from memcap_ray.cluster.resources import plan
+from memcap_ray.cluster.runtime import cluster
+from memcap_ray.cluster.training import train_on_cluster
+from memcap_ray.core.batches import batched
+from memcap_ray.core.config import load_config
+from memcap_ray.core.storage import Location
+from memcap_ray.data.dataset import Dataset
+from memcap_ray.data.images import load_image
+from memcap_ray.models.store import Model
+from memcap_ray.pipeline.training import pending_job
+from memcap_ray.recipe import RunConfig
+from memcap_ray.training.feed import load_here
+from memcap_ray.training.job import Job
+from memcap_ray.training.loop import CURVE_EVERY_STEPS
+from memcap_ray.training.objectives import CrossEntropy
+from memcap_ray.training.workers import Workers
+
+STEPS = 3 * CURVE_EVERY_STEPS
+
+
+@dataclass
+class Clock:
+    """Takes the tracker's place, and notes when each step was reported."""
+
+    file: Path
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None: ...
+
+    def metrics(self, values: Mapping[str, float], step: int) -> None:
+        if "xe/step/loss" in values:
+            with self.file.open("a") as lines:
+                print(json.dumps([step, time.time()]), file=lines)
+
+
+def bare_training(job: Job, device: torch.device) -> float:
+    """Steps a second, over the batches that are timed under Ray, already in memory."""
+    windows = job.training.epoch((job.settings.seed, False, 0), job.settings.train.batch_images, 0, 1)
+    batches, objective = list(chain.from_iterable(load_here(windows))), CrossEntropy(job.decoder().to(device), job)
+    optimiser = torch.optim.AdamW(objective.parameters(), 1e-4, fused=True)
+    for number, batch in enumerate(timed := batches[CURVE_EVERY_STEPS - 5 :]):
+        if number == 5:
+            started = time.perf_counter()
+        with Workers(device).autocast():
+            loss, counts = objective(batch)
+        (loss / counts["tokens"]).backward()
+        torch.nn.utils.clip_grad_norm_(objective.parameters(), 1)
+        optimiser.step()
+        optimiser.zero_grad()
+    return (len(timed) - 5) / (time.perf_counter() - started)
+
+
+def bare_extraction(model: Model, files: list[str]) -> float:
+    def encode() -> None:
+        for batch in batched(files, 8):
+            model.encoder.encode([load_image(file) for file in batch])
+
+    model.encoder.encode([load_image(files[0])])
+    return len(files) / race(encode, rounds=1, warm_up=0)[0]
+
+
+def measure(setup: Setup) -> Iterator[Row]:
+    model, _, dataset = open_run(setup)
+    batch = min(model.manifest.training["settings"]["train"]["batch_images"], dataset.count("train") // STEPS)
+    settings = [
+        f"train={{epochs: 1, images: {STEPS * batch}, batch_images: {batch}, validation_images: 2, workers: 1}}"
+    ]
+    sections = {"encoder": model.manifest.encoder, "model": model.manifest.architecture.model}
+    job = pending_job(
+        load_config(RunConfig, None, settings).model_copy(update=sections), dataset, Location(setup.scratch)
+    )
+    bare_steps = bare_training(job, model.device)
+    bare_images = bare_extraction(model, [one.image for one in dataset.sample("train", FILE_IMAGES[0])])
+
+    with cluster():
+        clock = Clock(setup.scratch / "steps.jsonl")
+        train_on_cluster(job, clock)
+        (first, began), *_, (last, ended) = map(json.loads, clock.file.read_text().splitlines())
+        steps = (last - first) / (ended - began)
+        yield Row(
+            "Training under Ray / bare",
+            steps / bare_steps,
+            f"{steps:.2f} steps/s against {bare_steps:.2f}",
+            at_least=0.9,
+        )
+
+        # Each worker writes two files. Its first includes starting up, so the second is what is timed.
+        workers = plan(per_node=ACTORS_PER_NODE).workers
+        fresh = Dataset.write(setup.scratch / "fresh", "fresh", dataset.sample("all", 2 * workers * FILE_IMAGES[0]))
+        store = extract(fresh, model.manifest.encoder, model.manifest.encoder_fingerprint)
+    written = sorted(file.stat().st_mtime for file in store.location.path.glob("*.parquet"))
+    images = workers * FILE_IMAGES[0] / ((sum(written[workers:]) - sum(written[:workers])) / workers)
+    detail = f"{images:.1f} images/s against {bare_images:.1f}"
+    yield Row("Extraction under Ray / bare", images / bare_images, detail, at_least=0.9)

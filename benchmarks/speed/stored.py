@@ -1,0 +1,15 @@
+"""A run's model, bank and data."""
+
+import json
+
+from benchmarks.speed.timing import Setup
+from memcap_ray.data.dataset import Dataset
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.models.store import Model
+
+
+def open_run(setup: Setup) -> tuple[Model, Bank, Dataset]:
+    dataset = setup.run / "dataset"
+    if not dataset.exists():
+        dataset = json.loads((setup.run / "report.json").read_bytes())["config"]["data"]["dataset"]
+    return Model.load(setup.run / "model"), Bank(setup.run / "memory"), Dataset(dataset)

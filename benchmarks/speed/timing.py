@@ -1,0 +1,49 @@
+"""What the parts share: their settings, a row of results, and a fair way to time rivals."""
+
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+
+class Setup(NamedTuple):
+    run: Path
+    device: str
+    keys: int
+    scratch: Path
+
+
+class Row(NamedTuple):
+    what: str
+    value: float
+    detail: str = ""
+    at_most: float | None = None
+    at_least: float | None = None
+
+    def __str__(self) -> str:
+        target, met = "", ""
+        if self.at_most is not None:
+            target, met = f"<= {self.at_most:g}", "yes" if self.value <= self.at_most else "NO"
+        elif self.at_least is not None:
+            target, met = f">= {self.at_least:g}", "yes" if self.value >= self.at_least else "NO"
+        return f"| {self.what} | {self.value:.3g} | {target} | {met} | {self.detail} |"
+
+
+def race(*rivals: Callable[[], object], rounds: int = 5, warm_up: int = 1) -> list[float]:
+    """Each one's median seconds. They take turns, so that a slow spell of the machine falls on all."""
+    seconds: list[list[float]] = [[] for _ in rivals]
+    for _ in range(warm_up + rounds):
+        for times, rival in zip(seconds, rivals, strict=True):
+            started = time.perf_counter()
+            rival()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            times.append(time.perf_counter() - started)
+    return [statistics.median(times[warm_up:]) for times in seconds]
+
+
+def against(ours: float, theirs: float) -> str:
+    return f"{1000 * ours:,.1f} ms against {1000 * theirs:,.1f}"
