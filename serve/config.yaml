@@ -1,5 +1,5 @@
-# serve run serve/config.yaml
-# As it stands, this serves what `memcap demo` wrote. On a cluster, give paths or URIs that every node can read.
+# One machine: serve run serve/config.yaml
+# As it stands, this serves what `memcap demo` wrote. Set MEMCAP_API_TOKEN to allow edits.
 proxy_location: HeadOnly
 http_options:
   host: 127.0.0.1 # without this line, a config file listens on every interface
@@ -22,3 +22,6 @@ applications:
         ray_actor_options:
           num_cpus: 0
           num_gpus: 0
+          runtime_env:
+            env_vars:
+              GOMP_SPINCOUNT: "5000" # or the model's idle threads spin on the cores that the shards need
