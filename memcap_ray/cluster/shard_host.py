@@ -81,7 +81,7 @@ class ShardHost:
         self.versions[stamp] = held
         if number not in held.shards:
             previous = next((one.shards[number] for _, one in reversed(others) if number in one.shards), None)
-            held.shards[number] = Shard(held.bank, number, previous, **({"gpu": True} if self.gpu else {}))
+            held.shards[number] = Shard(held.bank, number, previous, gpu=self.gpu)
         held.used = time.monotonic()
         for age, (key, one) in enumerate(reversed(others), 1):
             if age >= _KEPT_VERSIONS or held.used - one.used > _KEPT_SECONDS:

@@ -4,7 +4,6 @@ import asyncio
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any
 
 import ray
@@ -63,8 +62,12 @@ class Replica:
         while True:
             await asyncio.sleep(TEND_SECONDS)
             for chore in chores:
-                with suppress(MemcapError, OSError):  # requests and /healthz report what is wrong
+                try:
                     await asyncio.to_thread(chore)
+                except MemcapError:
+                    pass  # requests and /healthz report what is wrong
+                except Exception:  # nothing awaits this task, so it would end unnoticed
+                    log.exception("Could not tend the shards or the metrics")
 
 
 def application(config: ServeConfig, **actor_options: Any) -> Any:

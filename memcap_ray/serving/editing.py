@@ -50,9 +50,11 @@ class Editor:
             )
         with self._writing:
             load_image(data, name)
-            if example.pin:
-                return self._correct(data, caption, image_id)
-            return self._add(data, caption, image_id or digest(data)[:16], example.replace)
+            known_id = image_id or digest(data)[:16]
+            if not example.pin:
+                return self._add(data, caption, known_id, example.replace)
+            # Given no id, a correction takes that of the image's earlier one, and the answer would tell it.
+            return self._correct(data, caption, known_id if self._redact else image_id)
 
     def remove(self, image_id: str, source: str | None) -> Removal:
         with self._writing:

@@ -28,6 +28,7 @@ _CONTROLLER = {
         "env_vars": {
             # By default Serve kills a proxy that takes 15 s to start, as it does on a machine that is also training.
             "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+            "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",  # at Serve's 0.1, the idle controller takes 4% of a core
             "PYTHONWARNINGS": "ignore::DeprecationWarning",  # about Ray's use of its own API
         }
     }

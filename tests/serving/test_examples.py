@@ -9,11 +9,16 @@ import pytest
 from PIL import Image
 
 from memcap_ray import Captioner
+from memcap_ray.cluster.banks import basis_of
 from memcap_ray.core.storage import Location
+from memcap_ray.data.images import load_image
 from memcap_ray.memory.bank import commits, edits
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.settings import Consensus, Mixing
+from memcap_ray.memory.encoding import read_captions
+from memcap_ray.memory.settings import Consensus, KeyRecipe, Mixing
+from memcap_ray.models.store import Model
 from memcap_ray.serving import editing
+from tests import support
 
 EXAMPLES = "/v1/memory/examples"
 KEY = {"Authorization": "Bearer right"}
@@ -173,9 +178,31 @@ def test_redaction_keeps_the_numbers_and_nothing_of_other_records(http, client_o
         discreet.get("/v1/memory"),
         discreet.get(f"{EXAMPLES}/{held.id}/thumbnail"),
         store(discreet, photos[1], caption="Another", id="mine", pin=True),
+        store(discreet, photos[1], caption="Another", pin=True),
         store(discreet, Path(held.image), caption="A twin", id="twin", pin=True),
         discreet.delete(f"{EXAMPLES}/twin", headers=KEY),
     ]
-    assert [one.status_code for one in responses] == [200, 200, 404, 409, 200, 200]
+    assert [one.status_code for one in responses] == [200, 200, 404, 409, 409, 200, 200]
     assert responses[0].json()["pinned"]["id"] is None and responses[1].json()["redacted"]
     assert not [one.id for one in Bank(folder).images() if any(one.id in response.text for response in responses)]
+
+
+def test_a_pretrained_model_is_served_and_corrected(client_of, photos, tmp_path):
+    source = support.tiny_pretrained(tmp_path)
+    model = Model.load(source)
+    features, texts = model.encode([load_image(photo) for photo in photos[:4]]), [["A red star", "A blue ring"]] * 4
+    transform = read_captions(model, texts, features).fit(KeyRecipe())
+    folder = Bank.create(
+        tmp_path / "memory", basis_of(model, transform), transform.to_bytes(), 2, Mixing(k=4, weight=0.9)
+    ).location
+    http, local = client_of("right", model=source, memory=str(folder)), Captioner.load(source, folder)
+
+    assert store(http, photos[0], caption="A zeppelin above Köln").status_code == 200
+    answer = caption(http, photos[0], evidence=True)
+    assert answer.items() >= local.explain(photos[0]).to_dict().items()
+    assert answer["words"][0]["tokens"][0]["neighbours"] and max(len(word["tokens"]) for word in answer["words"]) > 1
+    assert (
+        store(http, photos[1], caption="Pinned <b>", pin=True).json()["after"]
+        == local.caption(photos[1])
+        == "Pinned <b>"
+    )

@@ -32,6 +32,8 @@ def test_what_is_wrong_is_refused_before_ray_starts(cli, model, imap_model, bank
             ([model.location, "--memory", tmp_path / "none"], "there is no bank at"),
             ([imap_model.location, "--memory", bank], "was built with another model"),
             ([imported], "cannot read pixels"),
+            ([model.location, "--prompt", "What?"], "--prompt is for an hf:NAME model"),
+            ([model.location, "--shard-gpus", 0.5], "shard_gpus is for shard actors"),
             ([model.location, "--port", taken.getsockname()[1]], "already in use"),
         ]:
             result = cli("serve", "--port", free_port(), "--model", *arguments)
@@ -45,14 +47,24 @@ def test_the_builder_checks_its_arguments(model):
         build({"model": str(model.location), "memroy": "bank"})
 
 
-def test_the_shipped_config_names_what_the_builder_makes(model, bank):
-    file = Path(__file__).parents[2] / "serve" / "config.yaml"
-    config = ServeDeploySchema.model_validate(yaml.safe_load(file.read_text()))
+@pytest.mark.parametrize("name", ["config.yaml", "cluster.yaml", "rayservice.yaml"])
+def test_a_shipped_config_names_what_the_builder_makes(model, bank, name):
+    fields = yaml.safe_load((Path(__file__).parents[2] / "serve" / name).read_text())
+    in_a_pod = "spec" in fields
+    config = ServeDeploySchema.model_validate(yaml.safe_load(fields["spec"]["serveConfigV2"]) if in_a_pod else fields)
     [declared] = config.applications
-    assert config.http_options.host == "127.0.0.1" and pkgutil.resolve_name(declared.import_path) is build
-    assert pkgutil.resolve_name("serve.app:build") is build and ServeConfig(**declared.args).memory
-    built = build({"model": str(model.location), "memory": str(bank)})
-    assert [one.name for one in declared.deployments] == [built._bound_deployment.name]
+    assert config.http_options.host == ("0.0.0.0" if in_a_pod else "127.0.0.1")
+    assert pkgutil.resolve_name(declared.import_path) is pkgutil.resolve_name("serve.app:build") is build
+    built = build({**declared.args, "model": model.source, "memory": str(bank)})._bound_deployment
+    assert [one.name for one in declared.deployments] == [built.name]
+    scaling = built._deployment_config.autoscaling_config
+    assert (scaling and scaling.max_replicas) == declared.args.get("max_replicas")
+
+
+def test_a_pretrained_models_name_is_not_made_a_path():
+    name = "hf:owner/model?prompt=Say what/where.."
+    config = ServeConfig(model=name, memory="bank")
+    assert (config.model, config.memory) == (name, str(Path.cwd() / "bank"))
 
 
 def test_imap_with_a_bank_is_served_beside_another_application(
