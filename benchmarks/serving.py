@@ -1,0 +1,275 @@
+"""The server under load, on a copy of the bank. Each part prints one line of JSON.
+
+    python benchmarks/serving.py MODEL BANK IMAGES [--part PART]... [--seconds 120] [--degraded]
+
+throughput  clients against in-process batched captioning of the same files, with the server's memory (PSS) over time
+shard       a shard's process is killed
+node        a two-node cluster on this machine loses its second node, and gets another
+edits       images are added, corrected and removed; then every process of the server is killed, and it is restarted
+
+Leave OMP_NUM_THREADS unset, or the in-process baseline does not get all the cores.
+"""
+
+import argparse
+import json
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import httpx
+import torch
+from serving_load import TOKEN, client, free_port, load, recovery, server, summary
+
+from memcap_ray import Captioner
+from memcap_ray.memory.bank import edits as bank_edits
+from memcap_ray.memory.bank.store import Bank
+
+Options = argparse.Namespace
+Result = dict[str, Any]
+
+CHECKED_FILES = 48
+"""The fault parts compare whole evidence, so they use fewer files."""
+EXAMPLES = "/v1/memory/examples"
+
+
+def throughput(options: Options, bank: Path, files: list[Path]) -> Result:
+    files = files[: options.files]
+    captioner = Captioner.load(options.model, bank)
+    captioner.caption(files[:16])
+    started, used, passes = time.monotonic(), time.process_time(), 0
+    while not passes or time.monotonic() - started < options.seconds / 2:
+        expected, passes = captioner.caption(files), passes + 1
+    baseline = passes * len(files) / (time.monotonic() - started)
+    baseline_cpu = (time.process_time() - used) / passes / len(files)
+    del captioner
+
+    def same(row: int, answer: dict) -> bool:
+        return bool(answer["caption"] == expected[row])
+
+    with server(options.model, bank, *options.flags) as running, client(running.url) as http:
+        with load(running.url, files, options.clients, same):
+            time.sleep(min(5, options.seconds / 4))
+        cpu, megabytes = running.total(lambda one: sum(one.cpu_times()[:2])), []
+        with load(running.url, files, options.clients, same) as replies:
+            for _ in range(12):
+                time.sleep(options.seconds / 12)
+                megabytes.append(round(running.total(lambda one: one.memory_full_info().pss).total() / 2**20))
+        cpu = running.total(lambda one: sum(one.cpu_times()[:2])) - cpu
+        metrics = dict(line.rsplit(maxsplit=1) for line in http.get("/metrics").text.splitlines())
+
+    def mean(name: str) -> float:
+        return round(float(metrics[f"memcap_{name}_sum"]) / float(metrics[f"memcap_{name}_count"]), 4)
+
+    served = summary(replies)
+    return {
+        **served,
+        "in_process_images_per_second": round(baseline, 2),
+        "in_process_threads": torch.get_num_threads(),
+        "share_of_in_process": round(served["images_per_second"] / baseline, 3),
+        "captions_unlike_in_process": sum(one.fate == "full" and not one.as_expected for one in replies),
+        "megabytes_over_time": megabytes,
+        "mean_batch_size": mean("batch_size"),
+        "mean_fan_out_seconds": mean("fan_out_seconds"),
+        "cpu_seconds_per_image": {"served": round(cpu.total() / len(replies), 4), "in_process": round(baseline_cpu, 4)},
+        "cpu_seconds": {role: round(seconds, 1) for role, seconds in cpu.most_common(8)},
+    }
+
+
+def whole_bank_check(model: str, bank: Path, files: list[Path]) -> Callable[[int, dict], bool]:
+    """Whether an answer has the whole bank's neighbours at every word. A caption alone often survives a lost shard."""
+
+    def neighbours(answer: dict) -> list[set[tuple]]:
+        tokens = [token for word in answer["words"] for token in word["tokens"]]
+        return [{(one["image_id"], one["caption"], one["position"]) for one in token["neighbours"]} for token in tokens]
+
+    expected = [neighbours(one.to_dict()) for one in Captioner.load(model, bank).explain(files)]
+    assert all(map(any, expected)), "this bank gives some image no neighbours, so a partial answer would not show"
+
+    def check(row: int, answer: dict) -> bool:
+        found = neighbours(answer)
+        # Rounding differs with a batch's size, and can swap the farthest few.
+        return len(found) == len(expected[row]) and all(
+            len(ours & theirs) >= 0.9 * len(theirs) for ours, theirs in zip(found, expected[row], strict=True)
+        )
+
+    return check
+
+
+def shard(options: Options, bank: Path, files: list[Path]) -> Result:
+    files = files[:CHECKED_FILES]
+    check = whole_bank_check(options.model, bank, files)
+    with (
+        server(options.model, bank, *options.flags) as running,
+        load(running.url, files, options.clients, check, evidence=True) as replies,
+    ):
+        time.sleep(options.seconds / 4)
+        next(one for role, one in running.processes() if role == "ShardHost").kill()
+        killed = time.monotonic()
+        time.sleep(options.seconds * 3 / 4)
+    return summary(replies) | recovery(replies, killed)
+
+
+@contextmanager
+def two_nodes(folder: Path) -> Iterator[tuple[Any, Callable[[], Any]]]:
+    """A cluster's head, and a way to add its second node. Like memcap's own cluster, it makes no outside call."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    private = {
+        "HOME": str(folder),
+        "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")),
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_worker_niceness": "0",
+    }
+    with patch.dict(os.environ, private):
+        import ray
+        from ray.cluster_utils import Cluster
+
+        size = {"num_cpus": os.cpu_count(), "object_store_memory": 2**28}
+        head = {**size, "resources": {"first": 1}, "include_dashboard": False, "temp_dir": str(folder)}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+        try:
+            ray.init(cluster.address, logging_level="ERROR", log_to_driver=False)
+            yield cluster, lambda: cluster.add_node(**size, resources={"second": 1})
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+def node(options: Options, bank: Path, files: list[Path]) -> Result:
+    files, port = files[:CHECKED_FILES], free_port()
+    check = whole_bank_check(options.model, bank, files)
+    with two_nodes(bank.parent) as (cluster, add_node):
+        import ray
+        from ray import serve
+
+        from memcap_ray.serving import launch
+        from memcap_ray.serving.app import application
+        from memcap_ray.serving.config import ServeConfig
+
+        second = add_node()
+        config = ServeConfig(
+            model=options.model, memory=str(bank), degraded=options.degraded, shard_replicas=options.shard_replicas
+        )
+        launch.start_serve("127.0.0.1", port)
+        serve.run(application(config, resources={"second" if options.lose_model else "first": 0.01}))
+        doomed = [
+            actor["ActorClassName"].partition(":")[0]
+            for actor in ray._private.state.actors().values()
+            if actor["State"] == "ALIVE" and actor["Address"]["NodeID"] == second.node_id
+        ]
+        with load(launch.url("127.0.0.1", port), files, options.clients, check, evidence=True) as replies:
+            time.sleep(options.seconds / 8)
+            lost = time.monotonic()
+            cluster.remove_node(second, allow_graceful=False)
+            add_node()
+            replaced = time.monotonic()
+            time.sleep(options.seconds * 7 / 8)
+    story = {"lost_actors": sorted(doomed), "replacement_up_after_seconds": round(replaced - lost, 1)}
+    return story | summary(replies) | recovery(replies, replaced)
+
+
+class Teacher(threading.Thread):
+    """Edits until the server dies, and notes what the bank must hold by the answers that it had."""
+
+    def __init__(self, url: str, name: str, files: list[Path]) -> None:
+        super().__init__(name=name)
+        self.url, self.files = url, files
+        self.promised: dict[str, tuple[str, Path]] = {}
+        self.tally: Counter[str] = Counter()
+
+    def run(self) -> None:
+        with client(self.url) as http, suppress(httpx.TransportError):
+            http.headers["Authorization"] = f"Bearer {TOKEN}"
+            for number, file in enumerate(self.files):
+                kind, image_id = ("add", "correct", "remove")[number % 3], f"{self.name}/{number}"
+                form = {"caption": f"Edit {image_id}", "id": image_id, "pin": kind != "add"}
+                response = http.post(EXAMPLES, files={"image": file.read_bytes()}, data=form)
+                if kind == "remove" and response.is_success:
+                    response = http.delete(f"{EXAMPLES}/{image_id}")
+                self.tally[kind if response.is_success else f"status {response.status_code}"] += 1
+                if response.is_success:
+                    self.promised[image_id] = kind, file
+                    kept = is_kept(http, image_id, kind, file, response.json()["bank_version"])
+                    self.tally["unseen by the next request"] += kept is False
+
+
+def is_kept(http: httpx.Client, image_id: str, kind: str, file: Path, version: int = 0) -> bool | None:
+    """None when the server gave no answer to judge by."""
+    response = http.post("/v1/caption", content=file.read_bytes())
+    thumbnail = http.get(f"{EXAMPLES}/{image_id}/thumbnail")
+    if not response.is_success or thumbnail.is_server_error:
+        return None
+    return bool(
+        response.json()["bank_version"] >= version
+        and (response.json()["caption"] == f"Edit {image_id}" and "pinned" in response.json()) == (kind == "correct")
+        and thumbnail.is_success == (kind != "remove")
+    )
+
+
+def edits(options: Options, bank: Path, files: list[Path]) -> Result:
+    asked, taught = files[:CHECKED_FILES], files[CHECKED_FILES:]
+    with server(options.model, bank, *options.flags) as running:
+        teachers = [Teacher(running.url, f"teacher{number}", taught[number::4]) for number in range(4)]
+        with load(running.url, asked, options.clients, lambda *_: True) as replies:
+            for teacher in teachers:
+                teacher.start()
+            time.sleep(options.seconds)
+            before, editing = list(replies), sum(teacher.is_alive() for teacher in teachers)
+            running.kill()
+        for teacher in teachers:
+            teacher.join()
+    promised = {image_id: edit for teacher in teachers for image_id, edit in teacher.promised.items()}
+    with server(options.model, bank, *options.flags) as running, client(running.url) as http:
+        lost = [image_id for image_id, edit in promised.items() if not is_kept(http, image_id, *edit)]
+    return {
+        "captions": summary(before),
+        "edits": {name: sum(one.tally[name] for one in teachers) for teacher in teachers for name in teacher.tally},
+        "clients_editing_at_the_kill": editing,
+        "lost_after_restart": lost,
+        "problems_in_the_bank": bank_edits.verify(bank).problems,
+    }
+
+
+PARTS = {part.__name__: part for part in (throughput, shard, node, edits)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("bank")
+    parser.add_argument("images", type=Path, help="a folder of JPEG or PNG files")
+    parser.add_argument("--part", action="append", choices=PARTS, help="by default, all")
+    parser.add_argument("--seconds", type=float, default=120, help="of load, in each part")
+    parser.add_argument("--clients", type=int, default=16)
+    parser.add_argument("--files", type=int, default=256, help="how many of the images the throughput part uses")
+    parser.add_argument("--degraded", action="store_true", help="answer without a lost shard, in place of a 503")
+    parser.add_argument("--shard-replicas", type=int, default=1)
+    parser.add_argument("--lose-model", action="store_true", help="the lost node holds the captioner too")
+    options = parser.parse_args()
+    options.flags = [f"--shard-replicas={options.shard_replicas}", *["--degraded"] * options.degraded]
+    files = sorted(file for file in options.images.rglob("*") if file.suffix.lower() in (".jpg", ".jpeg", ".png"))
+    if len(files) <= CHECKED_FILES:
+        parser.error(f"{options.images} must hold more than {CHECKED_FILES} images")
+    for name in options.part or PARTS:
+        with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:  # short, for Ray's sockets
+            bank = Path(shutil.copytree(options.bank, Path(folder) / "memory"))
+            about = {"part": name, "clients": options.clients, "shards": Bank(bank).manifest.shards}
+            with redirect_stdout(sys.stderr):  # Ray prints its warnings there
+                result = PARTS[name](options, bank, files)
+            print(json.dumps(about | result), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""What benchmarks/serving.py is made of: a `memcap serve` process, clients that keep it busy, and their summary."""
+
+import itertools
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+import numpy as np
+import psutil
+
+TOKEN = "benchmark"
+HANG_SECONDS = 120
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def client(url: str) -> httpx.Client:
+    return httpx.Client(base_url=url, timeout=HANG_SECONDS, trust_env=False)
+
+
+@dataclass
+class Server:
+    url: str
+    process: psutil.Process
+
+    def processes(self) -> list[tuple[str, psutil.Process]]:
+        """The command and all that it started, each with its role."""
+        found = [("memcap serve", self.process)]
+        for one in self.process.children(recursive=True):
+            with suppress(psutil.Error):
+                words = one.cmdline() or [one.name()]
+                program = next((word for word in words if word.endswith(".py")), words[0])
+                found.append((Path(program).name.removeprefix("ray::").replace(":", ".").partition(".")[0], one))
+        return found
+
+    def total(self, measure: Callable[[psutil.Process], float]) -> Counter[str]:
+        by_role: Counter[str] = Counter()
+        for role, one in self.processes():
+            with suppress(psutil.Error):
+                by_role[role] += measure(one)
+        return by_role
+
+    def kill(self) -> None:
+        """With no chance to finish anything."""
+        for _, one in reversed(self.processes()):
+            with suppress(psutil.Error):
+                one.kill()
+
+
+@contextmanager
+def server(model: str, bank: Path, *options: str) -> Iterator[Server]:
+    port = free_port()
+    command = [sys.executable, "-c", "from memcap_ray.cli.main import main; main()", "serve"]
+    command += ["--model", model, "--memory", str(bank), "--port", str(port), *options]
+    # A killed server leaves Ray's folder behind, so it goes beside the bank's copy.
+    environment = {**os.environ, "MEMCAP_API_TOKEN": TOKEN, "TMPDIR": str(bank.parent)}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout and process.stdout.readline().startswith("Serving at"), "the server did not start"
+            yield Server(f"http://127.0.0.1:{port}", psutil.Process(process.pid))
+        finally:
+            process.terminate()
+
+
+@dataclass(frozen=True)
+class Reply:
+    sent: float
+    finished: float
+    fate: str
+    """`full`, `degraded`, an HTTP status, or the client's error."""
+    as_expected: bool
+
+
+@contextmanager
+def load(
+    url: str, files: Sequence[Path], clients: int, is_expected: Callable[[int, dict], bool], **options: Any
+) -> Iterator[list[Reply]]:
+    """Each client sends the next file as soon as it has its answer, and heeds Retry-After. The last ones finish."""
+    images, turns, stop = [file.read_bytes() for file in files], itertools.count(), threading.Event()
+    replies: list[Reply] = []
+
+    def ask(http: httpx.Client) -> None:
+        while not stop.is_set():
+            row, sent = next(turns) % len(images), time.monotonic()
+            try:
+                response = http.post("/v1/caption", params=options, files={"image": images[row]})
+            except httpx.HTTPError as error:
+                replies.append(Reply(sent, time.monotonic(), type(error).__name__, False))
+                stop.wait(1)
+                continue
+            if response.status_code != 200:
+                replies.append(Reply(sent, time.monotonic(), str(response.status_code), False))
+                stop.wait(float(response.headers.get("retry-after", 1)))
+                continue
+            finished, answer = time.monotonic(), response.json()
+            replies.append(
+                Reply(sent, finished, "degraded" if answer["degraded"] else "full", is_expected(row, answer))
+            )
+
+    with client(url) as http:
+        threads = [threading.Thread(target=ask, args=(http,)) for _ in range(clients)]
+        for thread in threads:
+            thread.start()
+        try:
+            yield replies
+        finally:
+            stop.set()
+            for thread in threads:
+                thread.join()
+
+
+def summary(replies: Sequence[Reply]) -> dict[str, Any]:
+    waits = [one.finished - one.sent for one in replies]
+    seconds = max(one.finished for one in replies) - min(one.sent for one in replies)
+    fates = Counter(one.fate for one in replies)
+    return {
+        "seconds": round(seconds, 1),
+        "replies": dict(fates),
+        "images_per_second": round(fates["full"] / seconds, 2),
+        **{
+            f"{name}_seconds": round(np.percentile(waits, q), 3) for name, q in (("p50", 50), ("p99", 99), ("max", 100))
+        },
+    }
+
+
+def recovery(replies: Sequence[Reply], since: float) -> dict[str, Any]:
+    """When a request sent after `since` had a full answer, with none but full ones after it."""
+    trouble = max([since, *(one.finished for one in replies if one.fate != "full")])
+    full = [one for one in replies if one.fate == "full"]
+    again = min((one.finished for one in full if one.sent >= since and one.finished >= trouble), default=None)
+    return {
+        "full_again_after_seconds": again and round(again - since, 1),
+        "longest_gap_between_full_answers_seconds": round(np.diff(sorted(one.finished for one in full)).max(), 1),
+        "unmarked_partial_answers": sum(not one.as_expected for one in full),
+        # The control: it shows that the comparison does notice a missing shard.
+        "degraded_answers_seen_as_partial": sum(one.fate == "degraded" and not one.as_expected for one in replies),
+    }
