@@ -22,9 +22,8 @@ from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.neighbours import unit
 from memcap_ray.memory.reader import LocalMemory, Memory
 from memcap_ray.memory.teaching import bank_image, checked_caption, correction_id, file_bytes, lookalikes
+from memcap_ray.models.reading import ENCODED_TOGETHER
 from memcap_ray.models.store import Model
-
-_ENCODED_TOGETHER = 16
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,7 @@ class Captioner:
         if not images:
             return adding.Added(memory.bank.version)
         texts = [[checked_caption(text) for text in ([one] if isinstance(one, str) else one)] for one in captions]
-        features = [one for batch in batched(images, _ENCODED_TOGETHER) for one in self._encode(batch)]
+        features = [one for batch in batched(images, ENCODED_TOGETHER) for one in self._encode(batch)]
         records = [
             bank_image(image, source, str(ids[row]) if ids else None, texts[row], features[row])
             for row, image in enumerate(images)
@@ -136,8 +135,8 @@ class Captioner:
 
     def _describe(self, images: Sequence[ImageInput], evidence: bool, decode: dict[str, Any]) -> list[Caption]:
         found = []
-        for many in batched(images, 8 * _ENCODED_TOGETHER):
-            features = [one for batch in batched(many, _ENCODED_TOGETHER) for one in self._encode(batch)]
+        for many in batched(images, 8 * ENCODED_TOGETHER):
+            features = [one for batch in batched(many, ENCODED_TOGETHER) for one in self._encode(batch)]
             found += self._from_features(features, evidence, decode)
         return found
 

@@ -29,8 +29,8 @@ class ImageFile:
     """Why it cannot be read, if the listing alone shows that."""
 
 
-def image_files(path: str) -> Iterator[ImageFile]:
-    """A file itself, whatever its name, or a folder's images at any depth, in no order and without hidden ones."""
+def image_files(path: str, deep: bool = True) -> Iterator[ImageFile]:
+    """A file itself, whatever its name, or a folder's images, in no order and without hidden ones."""
     root = Location(path)
     if _printable(root.uri) != root.uri:
         raise InputError(f"the path {_printable(root.uri)} is not UTF-8: rename it")
@@ -40,7 +40,7 @@ def image_files(path: str) -> Iterator[ImageFile]:
         return
     skipped: Counter[str] = Counter()
     found = False
-    for below, stamp, problem in _walk(inner, "", ()) if root.is_local else _list(system, inner, ""):
+    for below, stamp, problem in _walk(inner, "", (), deep) if root.is_local else _list(system, inner, "", deep):
         if not problem and not below.lower().endswith(SUFFIXES):
             skipped[_printable(PurePath(below).suffix.lower()) or "no suffix"] += 1
             continue
@@ -51,13 +51,14 @@ def image_files(path: str) -> Iterator[ImageFile]:
             f"{path.rstrip('/')}/{shown}", location, stamp, problem and f"cannot read {location}: {problem}"
         )
     if not found:
-        raise InputError(f"the folder {path} has no images ({', '.join(SUFFIXES)})")
+        hint = "" if deep else "; with --out, its subfolders are searched too"
+        raise InputError(f"the folder {path} has no images ({', '.join(SUFFIXES)}){hint}")
     if skipped:
         kinds = ", ".join(f"{count} {suffix}" for suffix, count in skipped.most_common(5))
         log.info("Passed over %d files in %s that are not named as images: %s", skipped.total(), path, kinds)
 
 
-def _walk(root: str, below: str, parents: tuple[str, ...]) -> Iterator[_Entry]:
+def _walk(root: str, below: str, parents: tuple[str, ...], deep: bool) -> Iterator[_Entry]:
     """Not through pyarrow, which holds a folder's whole listing, and gives it all up for one bad entry."""
     here = os.path.realpath(f"{root}/{below}")
     if here in parents:  # a link to a folder above
@@ -76,20 +77,20 @@ def _walk(root: str, below: str, parents: tuple[str, ...]) -> Iterator[_Entry]:
             except OSError as error:  # a broken link, say
                 yield below + entry.name, "", error.strerror if entry.name.lower().endswith(SUFFIXES) else None
                 continue
-            if entry.is_dir():
-                yield from _walk(root, f"{below}{entry.name}/", (*parents, here))
+            if entry.is_dir() and deep:
+                yield from _walk(root, f"{below}{entry.name}/", (*parents, here), deep)
             elif entry.is_file():
                 yield below + entry.name, f"{facts.st_size} {facts.st_mtime_ns}", None
 
 
-def _list(system: pafs.FileSystem, root: str, below: str) -> Iterator[_Entry]:
+def _list(system: pafs.FileSystem, root: str, below: str, deep: bool) -> Iterator[_Entry]:
     for info in system.get_file_info(pafs.FileSelector(f"{root}/{below}")):
         if info.base_name.startswith("."):
             continue
-        if info.type == pafs.FileType.Directory:
-            yield from _list(system, root, f"{below}{info.base_name}/")
-        else:
+        if info.type != pafs.FileType.Directory:
             yield below + info.base_name, f"{info.size} {info.mtime_ns}", None
+        elif deep:
+            yield from _list(system, root, f"{below}{info.base_name}/", deep)
 
 
 def _printable(name: str) -> str:

@@ -87,14 +87,15 @@ def caption(
 def _caption_here(
     paths: Sequence[str], source: str, memory: str | None, decode: dict[str, Any], evidence: bool
 ) -> "Iterator[tuple[str, Caption | str]]":
-    from memcap_ray.bulk.files import ENCODED_TOGETHER, caption_files
+    from memcap_ray.bulk.files import caption_files
     from memcap_ray.bulk.folders import image_files
     from memcap_ray.core.config import validate
     from memcap_ray.decoding.config import DecodeConfig
     from memcap_ray.memory.reader import LocalMemory
+    from memcap_ray.models.reading import ENCODED_TOGETHER
     from memcap_ray.models.store import Model
 
-    files = [file for path in paths for file in sorted(image_files(path), key=lambda file: file.name)]
+    files = [file for path in paths for file in sorted(image_files(path, deep=False), key=lambda file: file.name)]
     model = Model.load(source, device=None)
     config = validate(DecodeConfig, model.manifest.decode | decode)
     newest = LocalMemory(model, memory) if memory else None

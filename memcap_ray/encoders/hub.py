@@ -73,8 +73,10 @@ def _find(name: str) -> tuple[str, Path]:
         repository, _, revision = name.partition("@")
         config = Path(huggingface_hub.hf_hub_download(repository, "config.json", revision=revision or None))
         _check(name, config)  # before gigabytes are downloaded for nothing
-        patterns = {"allow_patterns": [f"*{suffix}" for suffix in _FILES], "ignore_patterns": ["*/*"]}
-        folder = Path(huggingface_hub.snapshot_download(repository, revision=config.parent.name, **patterns))
+        wanted, found = [f"*{suffix}" for suffix in _FILES], config.parent.name
+        folder = Path(
+            huggingface_hub.snapshot_download(repository, revision=found, allow_patterns=wanted, ignore_patterns="*/*")
+        )
     return f"{repository}@{folder.name}", folder
 
 

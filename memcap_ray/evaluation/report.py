@@ -1,15 +1,14 @@
 """A run's report: report.json for programs, and a self-contained report.html for people."""
 
 import base64
-import io
 import json
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.storage import Location, digest
-from memcap_ray.data.images import load_image
+from memcap_ray.core.storage import Location
+from memcap_ray.data.thumbnails import thumbnail
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.evaluation.plots import curves_plot, scale_plot
 from memcap_ray.evaluation.split import Split
@@ -21,7 +20,6 @@ from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.consensus import Voter
 from memcap_ray.memory.evidence import Caption, Neighbour
 from memcap_ray.memory.reader import Memory
-from memcap_ray.memory.teaching import file_bytes
 from memcap_ray.models.store import Model
 
 JSON, HTML = "report.json", "report.html"
@@ -105,17 +103,8 @@ def _thumbnails(bank: Bank, images: list[Identity]) -> Iterator[tuple[str, str, 
 
 
 def _picture(source: str | bytes, content_hash: str, side: int) -> str | None:
-    """None for a dataset of features alone, or a file that has moved or is now another picture."""
-    try:
-        data = file_bytes(source)
-        image = load_image(data)
-    except InputError:
-        return None
-    image.thumbnail((side, side))
-    image.info.clear()  # or Pillow would copy the original's comment
-    file = io.BytesIO()
-    image.save(file, "JPEG", quality=82)
-    return _data_uri(file.getvalue(), "jpeg") if digest(data) == content_hash else None
+    jpeg = thumbnail(source, content_hash, side)
+    return _data_uri(jpeg, "jpeg") if jpeg else None
 
 
 def _data_uri(data: bytes, kind: str) -> str:

@@ -62,11 +62,17 @@ def caption_split(model: Model, split: Split, memory: Memory | None, decode: Dec
 
 
 def evaluate(
-    model: Model, split: Split, memory: Memory | None = None, decode: DecodeConfig | None = None, meteor: bool = True
+    model: Model,
+    split: Split,
+    memory: Memory | None = None,
+    decode: DecodeConfig | None = None,
+    meteor: bool = True,
+    no_memory: list[str] | None = None,
 ) -> Evaluation:
+    """`no_memory` is an earlier evaluation's, to save decoding those captions again."""
     log.info("Evaluating on the %d %s images of %s", len(split.examples), split.name, split.dataset.name)
     captions = caption_split(model, split, memory, decode)
-    no_memory = caption_split(model, split, None, decode) if memory else None
+    no_memory = (no_memory or caption_split(model, split, None, decode)) if memory else None
     with Scorer(split.references) as scorer:
         scored = scorer.score(captions, meteor)
         scores: dict[str, Any] = {

@@ -107,7 +107,8 @@ def elect(
 @lru_cache(8192)
 def _ngrams(text: str) -> tuple[dict[str, float], int]:
     """Each order's counts, scaled to length 1, and the number of words."""
-    words, grams = plain_words(text), {}
+    words = plain_words(text)
+    grams: dict[str, float] = {}
     for order in range(1, 5):
         counts = Counter(" ".join(words[start : start + order]) for start in range(len(words) - order + 1))
         norm = math.hypot(*counts.values())

@@ -146,6 +146,7 @@ def _scale_rows(run: Run, model: Model, bank: Bank) -> list[dict[str, Any]]:
     sizes = sorted({max(1, round(share * whole)) for share in run.config.study.fractions})
     scratch, settings, split, rows = run.out / "memory-scale-bank", bank.manifest, run.split(model), []
     scratch.delete()
+    no_memory = None
     try:
         for size in sizes:
             if size == sizes[0]:
@@ -163,7 +164,8 @@ def _scale_rows(run: Run, model: Model, bank: Bank) -> list[dict[str, Any]]:
             elif size < whole:
                 add_dataset(scratch, model.source, run.dataset, "train", limit=size)
             memory = Memory.of(model, bank if size == whole else Bank(scratch))
-            scores = evaluate(model, split, memory, meteor=False).scores
+            evaluation = evaluate(model, split, memory, meteor=False, no_memory=no_memory)
+            scores, no_memory = evaluation.scores, evaluation.no_memory
             numbers = {
                 "CIDEr": scores["CIDEr"],
                 "gain": scores["gain"]["CIDEr"],

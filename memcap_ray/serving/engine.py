@@ -3,22 +3,21 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from PIL import Image
-
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
-from memcap_ray.data.images import MAX_PIXELS, load_image
+from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.base import Features
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.reader import Memory
+from memcap_ray.models.reading import encode_each
 from memcap_ray.models.store import Model
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.errors import Unavailable
@@ -97,17 +96,13 @@ class Engine:
         return [outcomes[row] for row in range(len(jobs))]
 
     def _encode(self, jobs: dict[int, Job], refused: dict[int, Outcome]) -> dict[int, Features]:
-        features: dict[int, Features] = {}
-        for images in _decoded(jobs, refused):
-            try:
-                features |= zip(images, self.model.encode(list(images.values())), strict=True)
-            except InputError as error:  # about one of the images, which must not pass for a fault of the bank
-                if len(images) > 1:
-                    for row in images:
-                        features |= self._encode({row: jobs[row]}, refused)
-                else:
-                    refused |= dict.fromkeys(images, error)
-        return features
+        encoded = encode_each(self.model, jobs, lambda row: load_image(jobs[row].data, jobs[row].name))
+        for row, error in encoded.items():
+            if isinstance(error, Exception):
+                refused[row] = error
+                if not isinstance(error, InputError):
+                    log.error("Could not encode an image", exc_info=error)
+        return {row: one for row, one in encoded.items() if isinstance(one, Features)}
 
     def _answers(
         self, jobs: dict[int, Job], features: dict[int, Features], memory: Memory | None, degraded: bool
@@ -127,18 +122,3 @@ class Engine:
                 said = caption.to_dict(jobs[row].options.evidence)
                 answers[row] = {"image": jobs[row].name, **(redacted(said) if self.config.redact else said), **origin}
         return answers
-
-
-def _decoded(jobs: dict[int, Job], refused: dict[int, Outcome]) -> Iterator[dict[int, Image.Image]]:
-    """The readable images by row, in lots of bounded size: a few small files can hold gigabytes of pixels."""
-    lot: dict[int, Image.Image] = {}
-    for row, job in jobs.items():
-        try:
-            lot[row] = load_image(job.data, job.name)
-        except InputError as error:
-            refused[row] = error
-        if sum(image.width * image.height for image in lot.values()) > MAX_PIXELS // 2:
-            yield lot
-            lot.clear()
-    if lot:
-        yield lot

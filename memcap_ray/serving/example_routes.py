@@ -9,17 +9,18 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.exceptions import HTTPException
 
 from memcap_ray.data.annotations import MAX_NAME
+from memcap_ray.data.thumbnails import thumbnail
 from memcap_ray.serving.admission import Admission
 from memcap_ray.serving.config import TOKEN_VARIABLE
 from memcap_ray.serving.editing import Editor
 from memcap_ray.serving.engine import Engine
 from memcap_ray.serving.errors import problems, unavailable_on_error
 from memcap_ray.serving.schemas import Removal, Stored, WhichSource
-from memcap_ray.serving.thumbnails import LONGEST_SIDE, sources_of, thumbnail
 from memcap_ray.serving.uploads import EXAMPLE_BODY, UPLOAD_PROBLEMS, read_example
 
 NO_BANK = "this server has no memory: start it with --memory BANK"
 WAITING_EDITS = 16
+LONGEST_SIDE = 256
 
 _BEARER = HTTPBearer(auto_error=False, description=f"The server's {TOKEN_VARIABLE}.")
 _EDIT_PROBLEMS = {
@@ -95,11 +96,12 @@ def example_routes(engine: Engine, editor: Editor | None, token: str | None) -> 
             return None
         bank = engine.memory.newest().bank
         with unavailable_on_error():
-            sources = sources_of(bank, image_id) if source is None else [source]
+            sources = bank.sources_of(image_id) if source is None else [source]
             if len(sources) > 1:
                 raise HTTPException(409, f"this id is used by {' and '.join(sources)}: choose one with ?source=")
             record = bank.image(sources[0], image_id) if sources else None
-        return thumbnail(record) if record else None
+        # The only files opened are those that the bank itself recorded.
+        return thumbnail(record.pixels or record.location, record.hash, LONGEST_SIDE) if record else None
 
     jpeg = {"image/jpeg": {"schema": {"type": "string", "format": "binary"}}}
     responses = problems(

@@ -9,11 +9,12 @@ from memcap_ray.memory.evidence import Caption, Token, Word
 from memcap_ray.memory.settings import Consensus, Mixing
 
 
-def test_a_folder_is_captioned_at_every_depth_with_the_banks_own_model(cli, model, bank, scenes, tmp_path):
+def test_a_folder_is_captioned_without_its_subfolders_with_the_banks_own_model(cli, model, bank, scenes, tmp_path):
     files = [tmp_path / name for name in ("a.png", "b/c/d.png", "e.png")]
     for file, example in zip(files, scenes.examples(), strict=False):
         file.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(example.image, file)
+    del files[1]
     captions = Captioner.load(model.source, bank).caption(files)
     printed = cli("caption", tmp_path, "--memory", bank).out.splitlines()
     assert printed == [f"{file}\t{caption}" for file, caption in zip(files, captions, strict=True)]

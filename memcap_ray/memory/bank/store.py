@@ -121,6 +121,11 @@ class Bank:
             return next(bank_images(self.segments[record.name].images().take(rows_I)))
         return None
 
+    def sources_of(self, image_id: str) -> list[str]:
+        """The sources that have a live image with this id."""
+        tables = (self.live(record).images(["source", "id"]) for record in self.manifest.segments)
+        return sorted(one for table in tables for one in table.filter(pc.field("id") == image_id)["source"].to_pylist())
+
     def locate(
         self, serials: Sequence[int], columns: Sequence[str]
     ) -> Iterator[tuple[SegmentRecord, np.ndarray, pa.Table]]:
