@@ -102,7 +102,8 @@ class Columns:
             value = cells[index]
             texts = value if isinstance(value, list) else () if value is None else (value,)
             captions += [self._text(place, index, text) for text in texts]
-        image, pixels = None if self.image is None else cells[self.image], None
+        image: Any = None if self.image is None else cells[self.image]
+        pixels: bytes | None = None
         if isinstance(image, bytes):
             image, pixels = UNNAMED, image
         elif isinstance(image, dict) and image.keys() & {"bytes", "path"}:

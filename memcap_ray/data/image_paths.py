@@ -51,7 +51,7 @@ class Finder:
         if prefix:
             log.info("Looking for the files of %s among the images here", prefix)
         for row in rows:
-            if prefix and row.image.startswith(prefix):
+            if prefix and not row.hash and row.image.startswith(prefix):
                 named_by_path = row.id in (row.image, unicodedata.normalize("NFC", row.image))
                 id = row.id.split("/", prefix.count("/"))[-1] if named_by_path else row.id
                 row = row._replace(id=id, image=row.image.removeprefix(prefix))

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memcap_ray.core.progress import log
-from memcap_ray.data.annotations import MAX_CAPTION, MAX_LINE, AnnotationFile, Row
+from memcap_ray.data.annotations import AnnotationFile, Row
 from memcap_ray.data.columns import Columns
 
 
@@ -20,7 +20,6 @@ def read_parquet(file: AnnotationFile) -> Iterator[Row]:
             names = [schema.names[index] for index in Columns(file, "", schema.names).used]
             columns, numbers = Columns(file, "", names), count(1)
             log.info("Columns: %s", columns)
-            _check_lengths(file, parquet.metadata, [names[index] for index in columns.captions])
             kind = schema.field(names[columns.image or 0]).type
             embedded = pa.types.is_struct(kind) or "binary" in str(kind)
             for batch in parquet.iter_batches(32 if embedded else 4096, columns=names, use_threads=False):
@@ -31,12 +30,3 @@ def read_parquet(file: AnnotationFile) -> Iterator[Row]:
                     yield columns.row(f"row {next(numbers)}", cells)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise file.error("", f"not a readable Parquet file: {error}") from None
-
-
-def _check_lengths(file: AnnotationFile, metadata: pq.FileMetaData, captions: list[str]) -> None:
-    """Refuse what the footer alone shows to be too long, before it is decompressed."""
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        for chunk in map(group.column, range(group.num_columns)):
-            name = chunk.path_in_schema.partition(".")[0]
-            if name in captions and chunk.total_uncompressed_size > MAX_LINE * max(chunk.num_values, 1):
-                raise file.error("", f"a cell of {name!r} is too long (a caption's limit is {MAX_CAPTION:,})")

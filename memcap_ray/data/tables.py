@@ -115,7 +115,7 @@ def _holds_a_row(lines: Sequence[str], header: _Header, columns: Columns) -> boo
 
 def table_rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> Iterator[Row]:
     """From the places and cells under the header, in a table that holds nothing but text."""
-    log.info("Columns: %s", columns)
+    log.info("Columns, from %s: %s", columns.place, columns)
     used, names = columns.used, [name.strip() for name in columns.names]
     keys = [index for index in (columns.id, columns.group) if index is not None]
     for place, record in records:

@@ -12,6 +12,9 @@ from memcap_ray.data.columns import Columns, is_header, no_header
 from memcap_ray.data.splits import SPELLINGS
 from memcap_ray.data.tables import HEADER_ROWS, table_rows
 
+# openpyxl lets through whatever its zip and XML readers, or its own constructors, raise.
+_DAMAGE = (BadZipFile, zlib.error, EOFError, OSError, RuntimeError, SyntaxError, LookupError, TypeError, ValueError)
+
 _Cells = Iterator[tuple[str, Sequence[Any]]]
 
 
@@ -28,7 +31,7 @@ def read_workbook(file: AnnotationFile) -> Iterator[Row]:
                 split = SPELLINGS[title.strip().lower()] if len(tables) > 1 else None
                 for row in table_rows(columns, _as_text(columns, records)):
                     yield row._replace(split=split) if split and not row.split else row
-    except (BadZipFile, KeyError, ValueError, SyntaxError, OSError, EOFError, zlib.error) as error:
+    except _DAMAGE as error:
         raise file.error("", f"not a readable xlsx workbook ({error}); save it again as xlsx or CSV") from None
 
 

@@ -162,7 +162,7 @@ FAULTS = [
     ("a.parquet", parquet(image=["a"], text=["A cat"])[:-9], "not a readable Parquet file"),
     ("a.parquet", parquet(image=["a"], label=[3]), "but found 'image', 'label'"),
     ("a.parquet", parquet(image=["a"], text=[3]), "row 1: 'text' cannot be 3"),
-    ("a.parquet", parquet(image=["a"], text=["x" * 2_000_000]), "a cell of 'text' is too long"),
+    ("a.parquet", parquet(image=["a"], text=["x" * 5001]), "row 1: the caption has 5,001 characters"),
     ("a.tar", tar(PAIR)[:1536], "cut short"),
     ("a.tar", tar(PAIR)[:700], "not a readable tar file"),
     ("a.tar.gz", tar(PAIR, "w:gz")[:-30], "not a readable tar"),

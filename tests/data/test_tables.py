@@ -181,6 +181,7 @@ FAULTS = [
     (workbook(a=[["Title"], ["Bild", "Satz"]]), {}, "but found 'Bild', 'Satz'"),
     (workbook(a=[HEADER, [datetime.date(2024, 3, 1), *ROWS[0][1:]]]), {}, "row 2: the id has become the date"),
     (workbook(a=[HEADER, *ROWS])[:-200], {}, "not a readable xlsx workbook"),
+    (rezipped(workbook(a=[HEADER]), b"workbookViewId", b"unknown"), {}, "save it again as xlsx"),
     (rezipped(workbook(a=[HEADER, *ROWS]), b"A cat", b"x" * 3_000_000), {}, "a cell is too long"),
 ]
 
