@@ -19,3 +19,4 @@ decode:
   max_tokens: 30
 memory:
   shards: 2
+  tune: {consensus: []} # no vote, as in the paper; null tries the usual ones

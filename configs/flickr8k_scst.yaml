@@ -14,3 +14,4 @@ decode:
   max_tokens: 24
 memory:
   shards: 2
+  tune: {consensus: []} # no vote, as in the paper; null tries the usual ones

@@ -16,3 +16,5 @@ train:
 decode:
   beam: 3
   max_tokens: 30
+memory:
+  tune: {consensus: []} # no vote, as in the paper; null tries the usual ones

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from memcap_ray.cli import caption, data, evaluate, memory, run, score, serve, teach
+from memcap_ray.cli import caption, data, doctor, evaluate, memory, run, score, serve, teach
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import show_progress
 
@@ -24,6 +24,7 @@ for command in (
     evaluate.evaluate,
     score.score,
     serve.serve,
+    doctor.doctor,
 ):
     app.command()(command)
 for edit in (teach.tune, teach.correct, teach.grow):

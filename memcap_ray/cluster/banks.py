@@ -9,6 +9,7 @@ from dataclasses import replace as changed
 import numpy as np
 
 from memcap_ray.cluster.bank_workers import Batch, BatchReader, Stored, cluster_for, encode_batches, run_merges
+from memcap_ray.cluster.estimates import announce_bank
 from memcap_ray.cluster.extraction import extract
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
@@ -54,6 +55,7 @@ def build_bank(
     commits.check_vacant(location)
     loaded, examples = Model.load(model, None), _captioned(dataset, split, limit)
     with commits.staging(location) as folder, cluster_for(len(examples)):
+        announce_bank(location, loaded, recipe, examples, _batch_size(len(examples)))
         stored = _features(loaded, dataset, examples)
         sample = heapq.nsmallest(SAMPLE_IMAGES, examples, key=lambda example: (example.hash, example.id))
         batches = _batches(dataset, sample, stored), _batches(dataset, examples, stored)
@@ -78,6 +80,7 @@ def add_dataset(
     if wanted:
         transform = KeyTransform.from_bytes(bank.transform_bytes())
         with commits.staging(bank.location) as folder, cluster_for(len(wanted)):
+            announce_bank(bank.location, loaded, bank.manifest.key, wanted, _batch_size(len(wanted)))
             batches = _batches(dataset, wanted, _features(loaded, dataset, wanted))
             result = add_segments(bank, encode_batches(loaded, transform, batches, folder), replace, run_merges)
     return changed(result, unchanged=result.unchanged + tally["unchanged"], skipped=result.skipped + tally["skipped"])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 
+from memcap_ray.cluster.estimates import announce_extraction
 from memcap_ray.cluster.pool import run_on_pool
 from memcap_ray.cluster.runtime import cluster
 from memcap_ray.core.batches import batched
@@ -43,6 +44,7 @@ def extract(
     jobs = list(batched((missing[key] for key in sorted(missing)), size))
     progress, problems = Progress("Extracted", len(missing)), []
     with cluster():
+        announce_extraction(store.location, config, list(missing.values()), len(jobs))
         worker = partial(_Extractor, config, FeatureStore(dataset, store.fingerprint))
         for count, failed in run_on_pool(worker, jobs):
             progress.advance(count)

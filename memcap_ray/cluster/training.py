@@ -10,6 +10,7 @@ import ray.train
 import ray.train.torch
 import torch
 
+from memcap_ray.cluster.estimates import announce_training
 from memcap_ray.cluster.feeding import load_on_cluster
 from memcap_ray.cluster.resources import plan
 from memcap_ray.cluster.runtime import cluster
@@ -28,6 +29,7 @@ def train_on_cluster(job: Job, tracker: Tracker) -> None:
         resources = plan(config.workers, at_most=len(job.training), gpu=config.gpu)
         resources = replace(resources, threads=config.threads or resources.threads)
         job.training.steps(config.batch_images, resources.workers)  # refuses more workers than images
+        announce_training(job, resources.workers)
         log.info("Ray Train: %s", resources)
         trainer = ray.train.torch.TorchTrainer(
             _work,

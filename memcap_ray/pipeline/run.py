@@ -102,10 +102,15 @@ class Run:
 
 
 @contextmanager
-def start(job: str, config: RunConfig, evaluates: bool = True) -> Iterator[Run]:
+def start(job: str, config: RunConfig, evaluates: bool = True, remembers: bool = True) -> Iterator[Run]:
     """The data comes first, so that a mistake in it is reported before a cluster or a tracked run is started."""
     check(config)
     out, started = lasting(config.out or "runs/memcap"), time.monotonic()
+    if remembers and config.memory.enabled and not out.is_local:
+        raise InputError(
+            f"a bank cannot be built in object storage ({out}): give a folder as out= and copy the bank there "
+            "afterwards, or set memory.enabled=false"
+        )
     dataset = data_stage(config, out)
     for split in ("train", "val", *([config.evaluate.split] if evaluates else [])):
         try:
@@ -124,7 +129,7 @@ def start(job: str, config: RunConfig, evaluates: bool = True) -> Iterator[Run]:
 def train(config: RunConfig) -> Model:
     if config.model.kind == "pretrained":
         raise InputError("a pretrained model is not trained here: `memcap run` gives it a memory")
-    with start("train", config, evaluates=False) as job:
+    with start("train", config, evaluates=False, remembers=False) as job:
         return job.train()
 
 
