@@ -7,7 +7,7 @@ encoder:
 model:
   kind: transformer
   min_count: 5
-  transformer: {width: 256, layers: 2, heads: 4, feed_forward: 512, dropout: 0.1}
+  transformer: {width: 256, layers: 2, heads: 4, feed_forward: 512, dropout: 0.2}
 train:
   epochs: 10
   batch_images: 24

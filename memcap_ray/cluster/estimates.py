@@ -20,7 +20,6 @@ from memcap_ray.data.dataset import Example
 from memcap_ray.encoders.base import Encoder, Features
 from memcap_ray.encoders.config import EncoderConfig, load_encoder
 from memcap_ray.encoders.examples import encode_examples
-from memcap_ray.memory.index import Approximate
 from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.models.store import Model
 from memcap_ray.training.feed import WINDOW_IMAGES
@@ -38,6 +37,8 @@ _WORKER = 0.6e9
 """A process that has imported torch."""
 _EXAMPLE = 2_000
 """What the driver keeps for each image."""
+_INDEXED_KEY = 96
+"""A key's code, id and share of the centroids. Asking the index would load FAISS into every training worker."""
 _USUAL_IMAGE_WIDTH = 384
 """The default backbone's. A pretrained model's manifest records none."""
 
@@ -119,7 +120,7 @@ def bank(model: Model, recipe: KeyRecipe, examples: Sequence[Example], batch: in
     width = min(context, recipe.context_dims or context) + (image + 64) * (recipe.kind == "image_aware")
     # For each token an fp16 key, its FAISS code and id, and its row; for each image an fp16 vector and its row.
     staged = len(examples) * (tokens * (2 * width + 4) + 2 * image + 150)
-    disk = staged + len(examples) * tokens * (Approximate.CODE_BYTES + 32)
+    disk = staged + len(examples) * tokens * _INDEXED_KEY
     per_image = tokens * (8 * context + 4 * image + 10 * width)
     worker = _WORKER + 2 * _weight_bytes(model.decoder) + min(batch, len(examples)) * per_image
     driver = worker + _EXAMPLE * len(examples)

@@ -89,9 +89,9 @@ def _gpu() -> Any:
 class Approximate:
     """Inverted lists of 4-bit product codes shortlist; the fp16 keys, which stay on disk, then rank the shortlist."""
 
-    PROBES = 8
+    PROBES = 16
     SHORTLIST = 48
-    """Or k, if that is more."""
+    """Or twice k, if that is more."""
     CODED_DIMS = 128
     CODE_BYTES = 64
 
@@ -135,8 +135,8 @@ class Approximate:
 
     def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None, rivals: int = 1) -> Candidates:
         """`rivals` is how many indexes of this size the answer is merged from. Beyond two, each does less."""
-        effort = min(1, math.sqrt(2 / rivals))
-        probes, shortlist = max(3, round(effort * self.PROBES)), max(k, effort * self.SHORTLIST)
+        effort = min(1, (2 / rivals) ** 0.75)
+        probes, shortlist = max(4, round(effort * self.PROBES)), max(k, effort * max(self.SHORTLIST, 2 * k))
 
         def probe(queries_QD: np.ndarray) -> Candidates:
             scan = faiss.SearchParametersIVF(nprobe=min(probes, self.lists), sel=admitted)
