@@ -1,6 +1,6 @@
 # From your examples to a tuned memory for a pretrained captioner, with no training:
 #   memcap run pretrained data.source=captions.csv data.images=photos out=runs/mine
-# The samples keep it to minutes on a GPU and about an hour on two cores. null means every image.
+# The samples keep it to about an hour on two cores. null means every image.
 model:
   kind: pretrained
   pretrained:

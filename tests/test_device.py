@@ -119,8 +119,7 @@ def test_masking_finished_rows_and_searching_on_the_device_change_nothing(kind, 
 def test_the_word_loop_never_makes_the_gpu_wait(kind, monkeypatch):
     decoder, regions = make(kind, "cuda")
     mixed, read_back = remembering(decoder, torch.device("cuda")), torch.stack
-    for _ in range(4):
-        ranked_beams(mixed, regions, CONFIG)  # records IMAP's graphs
+    ranked_beams(mixed, regions, CONFIG)  # uploads the key transform
     steps, step = [], mixed.step
 
     def watched(*arguments):

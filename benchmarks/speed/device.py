@@ -1,4 +1,4 @@
-"""Decoding on a GPU: what CUDA graphs save IMAP, and what a memory on the device costs. It is skipped without one."""
+"""Decoding on a GPU: what a memory on the device costs. It is skipped without one."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -15,18 +15,8 @@ from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.memory.mixing import MemoryDecoder
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 
-SENTENCE, PARAGRAPH = DecodeConfig(max_tokens=12), DecodeConfig(max_tokens=60)
-"""Random weights never end a caption, so these are its length."""
-
-
-def graphs(images: int) -> Row:
-    replayed, _, regions, _ = make("imap_stanford", "cuda", images)
-    eager = make("imap_stanford", "cuda", images)[0]
-    eager.graphs = lambda function, *arguments: function(*arguments)
-    rivals = [partial(beam_search, decoder.eval(), regions, PARAGRAPH) for decoder in (replayed, eager)]
-    ours, theirs = race(*rivals, rounds=3, warm_up=4)
-    assert [one.tokens for one in rivals[0]()] == [one.tokens for one in rivals[1]()]
-    return Row(f"IMAP, beam 3, {images} images: speed-up from CUDA graphs", theirs / ours, against(ours, theirs))
+SENTENCE = DecodeConfig(max_tokens=12)
+"""Random weights never end a caption, so this is its length."""
 
 
 def memory(name: str, count: int, images: int = 128) -> Row:
@@ -44,4 +34,4 @@ def memory(name: str, count: int, images: int = 128) -> Row:
 
 def measure(setup: Setup) -> Iterator[Row]:
     if torch.cuda.is_available():
-        yield from (graphs(1), graphs(16), memory("flickr8k", 356_000), memory("coco", 6_500_000))
+        yield from (memory("flickr8k", 356_000), memory("coco", 6_500_000))

@@ -42,7 +42,7 @@ class CaptionOptions(Schema):
         return self.model_dump(exclude={"evidence", "memory"}, exclude_none=True)
 
 
-class Pinned(Schema):
+class Pin(Schema):
     id: str | None
     """The correction's id; null when the server redacts."""
     similarity: float
@@ -57,7 +57,7 @@ class Answer(Schema):
     """Only with `evidence=true`."""
     ends: list[Word] = Field(default_factory=list)
     """The same for the decision to end each sentence."""
-    pinned: Pinned | None = None
+    pinned: Pin | None = None
     """Only when a correction gave the caption."""
     consensus: Vote | None = None
     """Only with `evidence=true`, when the nearest images chose the caption and the server does not redact."""

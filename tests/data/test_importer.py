@@ -109,6 +109,8 @@ def test_wrong_places_are_named(put, folder, tmp_path):
 
 
 def test_a_group_stays_in_one_split_as_rows_are_added(put, read, caplog):
+    caplog.set_level("WARNING", "memcap")
+
     def splits(count, **options):
         lines = [f"{n}.png,Scan {n},P{n % 50},{'train' if n < 50 else 'test'}\n" for n in range(count)][::-1]
         source = put("a.csv", "image,caption,Patient,split\n" + "".join(lines))
@@ -122,6 +124,7 @@ def test_a_group_stays_in_one_split_as_rows_are_added(put, read, caplog):
 
 
 def test_identical_images_are_reported_only_across_splits(put, read, caplog):
+    caplog.set_level("WARNING", "memcap")
     put("copy.png", put("a.png").read_bytes())
     table = "image,caption,split\na.png,A cat,train\ncopy.png,A copy,{}\n"
     read(put("a.csv", table.format("train")))

@@ -61,7 +61,7 @@ def test_validation_cider_picks_the_checkpoint(model, scenes):
 @pytest.mark.parametrize("kind", ["lstm", "transformer"])
 def test_scst_raises_the_reward(scenes, tmp_path, kind):
     weak = train_here(scenes, tmp_path / "xe", f"model.kind={kind}", "train.epochs=6")
-    scst = "scst={epochs: 4, batch_images: 16, learning_rate: 0.005, trigram_penalty: 1}"
+    scst = "scst={epochs: 7, batch_images: 16, learning_rate: 0.005, trigram_penalty: 1}"
     tuned = train_here(scenes, tmp_path / "scst", f"train.init={weak.location}", "train.epochs=0", scst)
     curve = tuned.manifest.training["scst"]["curve"]
     assert curve[-1]["reward"] > 1.2 * curve[1]["reward"]

@@ -13,7 +13,6 @@ from torch.nn.functional import layer_norm, logsigmoid
 from memcap_ray.core.errors import InputError
 from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.decoder import Step, TrainableDecoder
-from memcap_ray.models.graphs import Graphed
 from memcap_ray.models.imap.cell import Cell, Hidden
 from memcap_ray.models.imap.config import ImapConfig
 from memcap_ray.models.imap.words import Word, WordLSTMs, WordState, can_branch
@@ -37,7 +36,7 @@ class State(NamedTuple):
 class Imap(TrainableDecoder):
     def __init__(self, config: ImapConfig, vocabulary_size: int, region_width: int) -> None:
         super().__init__()
-        self.config, self.graphs = config, Graphed()
+        self.config = config
         width = config.hidden_width
         self.context_width = width + 2 * ENDING_COPIES
         self.dropout = nn.Dropout(config.dropout)
@@ -62,10 +61,6 @@ class Imap(TrainableDecoder):
         return State(image_BG, sentence, *self._plan(sentence.h_RH), words)
 
     def step(self, state: State, tokens_R: Tensor) -> Step:
-        replayable = tokens_R.is_cuda and not (self.training or torch.is_grad_enabled() or torch.is_autocast_enabled())
-        return Step(*(self.graphs(self._step, state, tokens_R) if replayable else self._step(state, tokens_R)))
-
-    def _step(self, state: State, tokens_R: Tensor) -> tuple[Tensor, Tensor, Tensor, State]:
         fresh_R1 = (tokens_R == BREAK)[:, None]
         if not can_branch(tokens_R) or fresh_R1.any():
             sentence = self.sentence(state.image_RG, state.sentence).where(fresh_R1, state.sentence)
@@ -73,7 +68,7 @@ class Imap(TrainableDecoder):
         word = self.words(state.words, *self.words.constants(self.dropout(self.embedding(tokens_R)), state.topic_RG))
         h_RH = word.state.second.h_RH
         log_probs_RV = _fold_stop(self._word_log_probs(h_RH), state.stop_R)
-        return log_probs_RV, _context(h_RH, log_probs_RV), word.attention_RM(), state._replace(words=word.state)
+        return Step(log_probs_RV, _context(h_RH, log_probs_RV), word.attention_RM(), state._replace(words=word.state))
 
     def reorder(self, state: State, rows_R: Tensor) -> State:
         image_RG, sentence, topic_RG, stop_R, words = state

@@ -189,7 +189,7 @@ def test_another_model_a_newer_format_and_an_occupied_folder_are_refused(folder,
     with pytest.raises(InputError, match="not an empty folder"):
         Bank.create(tmp_path, BASIS, b"")
     manifest = folder / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 2}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 99}))
     for use in (Bank, edits.compact):
-        with pytest.raises(InputError, match="has format 2"):
+        with pytest.raises(InputError, match="has format 99"):
             use(folder)
