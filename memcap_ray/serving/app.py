@@ -15,6 +15,7 @@ from ray.serve.config import DeploymentActorConfig
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log, show_progress
+from memcap_ray.serving.batching import Batcher
 from memcap_ray.serving.config import TOKEN_VARIABLE, ServeConfig
 from memcap_ray.serving.engine import Engine, Job, Outcome, check_servable
 from memcap_ray.serving.errors import RETRY_AFTER_SECONDS, Unavailable
@@ -24,6 +25,14 @@ from memcap_ray.serving.routes import create_api
 LOAD_SECONDS = 600
 """How long a new replica waits for the shards before it takes requests anyway, and answers them as shards are lost."""
 TEND_SECONDS = 2
+_ENVIRONMENT = {
+    # OpenMP's threads would spin through every call to the shards, on the cores that the shards need.
+    "GOMP_SPINCOUNT": "5000",
+    # Outside the main thread, glibc returns tensors to the system at every layer, and faults them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_TOP_PAD_": str(2**27),
+}
 _SPARE_REQUESTS = 64
 """Room beyond `max_requests`, so that a full replica still gets to answer /healthz, edits, and the refusals."""
 
@@ -36,13 +45,13 @@ class Replica:
         # One thread for all batches: each thread that calls torch gets its own OpenMP team and its own heap.
         self._worker, self._token = ThreadPoolExecutor(1), token
         self.engine = await asyncio.wrap_future(self._worker.submit(Engine, config, keeper))
-        self._batch.set_max_batch_size(config.batch_size)
+        self._batcher = Batcher(self._caption, config.batch_size)
         if problem := await self.problem(LOAD_SECONDS):
             log.warning("The memory is not ready: %s", problem)
         self._tending = asyncio.create_task(self._tend())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_api(self.engine, self._batch, self._token)
+        return create_api(self.engine, self._batcher.submit, self._token)
 
     async def problem(self, timeout: float) -> str | None:
         """Why captions cannot be had, if they cannot."""
@@ -52,9 +61,7 @@ class Replica:
             return str(error)
         return None
 
-    # The wait is short because batches mostly form by themselves, from the requests that came during the last one.
-    @serve.batch(batch_wait_timeout_s=0.005)
-    async def _batch(self, jobs: list[Job]) -> list[Outcome]:
+    async def _caption(self, jobs: list[Job]) -> list[Outcome]:
         return await asyncio.wrap_future(self._worker.submit(self.engine.caption, jobs))
 
     async def _tend(self) -> None:
@@ -84,12 +91,10 @@ def application(config: ServeConfig, **actor_options: Any) -> Any:
         "target_ongoing_requests": config.batch_size,
         "upscale_delay_s": 10,
     }
-    # OpenMP's threads would spin through every call to the shards, on the cores that the shards need.
-    quiet_threads = {"env_vars": {"GOMP_SPINCOUNT": "5000"}}
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="captioner",
-        ray_actor_options={"num_cpus": 0, "runtime_env": quiet_threads, **actor_options},
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}, **actor_options},
         deployment_actors=[keeper],
         autoscaling_config=scaling if config.max_replicas > 1 else None,
         max_ongoing_requests=config.max_requests + _SPARE_REQUESTS,
