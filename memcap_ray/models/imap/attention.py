@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from memcap_ray.models.imap import fused
 from memcap_ray.models.imap.config import ImapConfig
+from memcap_ray.models.imap.reuse import Reuse
 
 GATE_BIAS = -3.0
 """Erase and add start nearly shut. Half open, they would wipe the regions from the keys within a sentence."""
@@ -24,6 +26,13 @@ class Slots(NamedTuple):
 
     def rows(self, rows: Tensor | slice) -> "Slots":
         return Slots(self.keys[:, rows], self.values_SRMD[:, rows], self.padding_RM1[rows])
+
+
+class Read(NamedTuple):
+    context_SRD: Tensor
+    alpha_SRM1: Tensor
+    projected_SRMA: Tensor
+    """The keys' share of g's first layer, which Eq. 12 and Eq. 15 have in common."""
 
 
 class Attention(nn.Module):
@@ -50,27 +59,22 @@ class Attention(nn.Module):
     def _project(self, keys_SRMD: Tensor) -> Tensor:
         return torch.bmm(keys_SRMD.flatten(1, 2), self.key_SDA).view(*keys_SRMD.shape[:3], -1)
 
-    def projected_keys(self, slots: Slots) -> Tensor:
-        """`projected_SRMA`: the keys' share of g's first layer, which Eq. 12 and Eq. 15 have in common."""
+    def _projected_keys(self, slots: Slots) -> Tensor:
         return slots.keys
 
-    def _scores(self, slots: Slots, projected_SRMA: Tensor, query_SRH: Tensor) -> Tensor:
+    def _scores(self, reuse: Reuse, slots: Slots, projected_SRMA: Tensor, query_RH: Tensor) -> Tensor:
         """g of Eq. 12 and 15, as `scores_SRM1`."""
-        query_SRA = torch.baddbmm(self.bias_S1A, query_SRH, self.query_SHA)
-        hidden_SRMA = (projected_SRMA + query_SRA.unsqueeze(2)).tanh_()
-        scores = torch.bmm(self.score_S1A, hidden_SRMA.flatten(1, 2).mT)
-        return scores.view(*hidden_SRMA.shape[:3], 1) + slots.padding_RM1
+        layer = reuse(self.query_SHA, self.bias_S1A)
+        return fused.Scores.apply(layer, layer.weight_IO, query_RH, projected_SRMA, self.score_S1A, slots.padding_RM1)
 
-    def read(self, slots: Slots, projected_SRMA: Tensor, query_RH: Tensor) -> tuple[Tensor, Tensor]:
-        """The context of each memory, `context_SRD`, and the weights that made it, `alpha_SRM1`."""
-        scores_SRM1 = self._scores(slots, projected_SRMA, query_RH.expand(self.memories, -1, -1))
+    def read(self, reuse: Reuse, slots: Slots, query_RH: Tensor) -> Read:
+        projected_SRMA = self._projected_keys(slots)
+        scores_SRM1 = self._scores(reuse, slots, projected_SRMA, query_RH)
         # Eq. 12. Adding the visual scores to the language ones gives the renormalised product of the two attentions.
         alpha_SRM1 = scores_SRM1.cumsum(0).softmax(2)
-        return (alpha_SRM1 * slots.values_SRMD).sum(2), alpha_SRM1  # Eq. 13
+        return Read((alpha_SRM1 * slots.values_SRMD).sum(2), alpha_SRM1, projected_SRMA)  # Eq. 13
 
-    def write(
-        self, slots: Slots, projected_SRMA: Tensor, alpha_SRM1: Tensor, h_RH: Tensor, live_R1: Tensor | None
-    ) -> Slots:
+    def write(self, reuse: Reuse, slots: Slots, read: Read, h_RH: Tensor, live_R1: Tensor | None) -> Slots:
         """Record one attention step in the rows that have not halted; None means that none has."""
         return slots
 
@@ -83,11 +87,8 @@ class CoverageAttention(Attention):
         # Zero at first: coverage grows with every word, and would saturate g's tanh.
         self.coverage_S11A = nn.Parameter(torch.zeros(self.memories, 1, 1, config.attention_width))
 
-    def write(
-        self, slots: Slots, projected_SRMA: Tensor, alpha_SRM1: Tensor, h_RH: Tensor, live_R1: Tensor | None
-    ) -> Slots:
-        if live_R1 is not None:
-            alpha_SRM1 = alpha_SRM1 * live_R1.unsqueeze(2)
+    def write(self, reuse: Reuse, slots: Slots, read: Read, h_RH: Tensor, live_R1: Tensor | None) -> Slots:
+        alpha_SRM1 = read.alpha_SRM1 if live_R1 is None else read.alpha_SRM1 * live_R1.unsqueeze(2)
         # g's first layer is linear in the coverage, so the running sum can live in the projected keys.
         return slots._replace(keys=torch.addcmul(slots.keys, alpha_SRM1, self.coverage_S11A))
 
@@ -104,21 +105,16 @@ class KeyValueAttention(Attention):
     def _first_keys(self, values_SRMD: Tensor) -> Tensor:
         return values_SRMD
 
-    def projected_keys(self, slots: Slots) -> Tensor:
+    def _projected_keys(self, slots: Slots) -> Tensor:
         return self._project(slots.keys)
 
-    def write(
-        self, slots: Slots, projected_SRMA: Tensor, alpha_SRM1: Tensor, h_RH: Tensor, live_R1: Tensor | None
-    ) -> Slots:
-        h_SRH = h_RH.expand(self.memories, -1, -1)
-        omega_SRM1 = self._scores(slots, projected_SRMA, h_SRH).softmax(2)  # Eq. 15
+    def write(self, reuse: Reuse, slots: Slots, read: Read, h_RH: Tensor, live_R1: Tensor | None) -> Slots:
+        omega_SRM1 = self._scores(reuse, slots, read.projected_SRMA, h_RH).softmax(2)  # Eq. 15
         if live_R1 is not None:
             omega_SRM1 = omega_SRM1 * live_R1.unsqueeze(2)
-        gates_SRG = torch.baddbmm(self.gates_bias_S1G, h_SRH, self.gates_SHG).sigmoid()
-        erase_SR1D, add_SR1D = gates_SRG.unsqueeze(2).chunk(2, 3)
-        # Eq. 14 (erase) and Eq. 16 (add): K (1 - omega F) + omega F~ = K + omega (F~ - K F)
-        change_SRMD = add_SR1D - slots.keys * erase_SR1D
-        return slots._replace(keys=slots.keys + omega_SRM1 * change_SRMD)
+        layer = reuse(self.gates_SHG, self.gates_bias_S1G)
+        keys_SRMD = fused.Rewrite.apply(layer, layer.weight_IO, h_RH, slots.keys, omega_SRM1)  # Eq. 14 and 16
+        return slots._replace(keys=keys_SRMD)
 
 
 ATTENTIONS: dict[str, type[Attention]] = {

@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from memcap_ray.models.imap import fused
+from memcap_ray.models.imap.reuse import Reuse
+
 
 class Hidden(NamedTuple):
     h_RH: Tensor
@@ -27,11 +30,8 @@ class Cell(nn.Module):
         self.weight = nn.Parameter(torch.empty(varying_width + width, 4 * width))
         nn.init.normal_(self.weight, std=len(self.weight) ** -0.5)
 
-    def forward(self, constant_RG: Tensor, state: Hidden, *varying: Tensor) -> Hidden:
-        """`constant_RG` is the bias plus the projection of every input that is not in `varying`."""
-        gates_RG = torch.addmm(constant_RG, torch.cat([*varying, state.h_RH], 1), self.weight)
-        switches, candidate_RH = gates_RG.split_with_sizes([3 * self.width, self.width], 1)
-        write_RH, keep_RH, show_RH = switches.sigmoid().chunk(3, 1)
-        # tanh is vectorised only over contiguous memory, and the copy costs less than that loses.
-        c_RH = torch.addcmul(keep_RH * state.c_RH, write_RH, candidate_RH.contiguous().tanh())
-        return Hidden(show_RH * c_RH.tanh(), c_RH)
+    def forward(self, reuse: Reuse, constant_RG: Tensor, state: Hidden, *varying: Tensor) -> Hidden:
+        """`constant_RG` is the bias plus the projection of every input that is not in `varying`, or a bias alone."""
+        layer = reuse(self.weight, constant_RG if constant_RG.dim() == 1 else None)
+        constant_RG = constant_RG if layer.bias_O is None else layer.bias_O
+        return Hidden(*fused.Lstm.apply(layer, layer.weight_IO, constant_RG, state.c_RH, *varying, state.h_RH))

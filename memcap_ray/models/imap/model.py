@@ -15,7 +15,8 @@ from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.decoder import Step, TrainableDecoder
 from memcap_ray.models.imap.cell import Cell, Hidden
 from memcap_ray.models.imap.config import ImapConfig
-from memcap_ray.models.imap.words import Word, WordLSTMs, WordState, can_branch
+from memcap_ray.models.imap.reuse import one_pass
+from memcap_ray.models.imap.words import Word, WordLSTMs, WordState, can_branch, time_penalty
 from memcap_ray.text.lexicon import BREAK, END, START
 
 ENDING_COPIES = 4
@@ -57,15 +58,16 @@ class Imap(TrainableDecoder):
 
     def start(self, regions: Regions) -> State:
         image_BG, words = self._encode(regions)
-        sentence = self.sentence(image_BG, words.first)  # any zero state will do
+        sentence = self.sentence(one_pass(), image_BG, words.first)  # any zero state will do
         return State(image_BG, sentence, *self._plan(sentence.h_RH), words)
 
     def step(self, state: State, tokens_R: Tensor) -> Step:
-        fresh_R1 = (tokens_R == BREAK)[:, None]
+        fresh_R1, reuse = (tokens_R == BREAK)[:, None], one_pass()
         if not can_branch(tokens_R) or fresh_R1.any():
-            sentence = self.sentence(state.image_RG, state.sentence).where(fresh_R1, state.sentence)
+            sentence = self.sentence(reuse, state.image_RG, state.sentence).where(fresh_R1, state.sentence)
             state = State(state.image_RG, sentence, *self._plan(sentence.h_RH), state.words.new_sentence(fresh_R1))
-        word = self.words(state.words, *self.words.constants(self.dropout(self.embedding(tokens_R)), state.topic_RG))
+        constants = self.words.constants(self.dropout(self.embedding(tokens_R)), state.topic_RG)
+        word = self.words(reuse, state.words, *constants)
         h_RH = word.state.second.h_RH
         log_probs_RV = _fold_stop(self._word_log_probs(h_RH), state.stop_R)
         return Step(log_probs_RV, _context(h_RH, log_probs_RV), word.attention_RM(), state._replace(words=word.state))
@@ -91,7 +93,7 @@ class Imap(TrainableDecoder):
             total = log_probs_NV[:, :BREAK].sum() + log_probs_NV[:, BREAK + 1 :].sum()
             word_loss = (1 - label_smoothing) * word_loss - label_smoothing * total / (log_probs_NV.shape[1] - 1)
         sentence_loss = -logsigmoid(stop_N[targets_N == END]).sum() - logsigmoid(-stop_N[targets_N == BREAK]).sum()
-        time = torch.stack([word.time() for word in words]).sum()
+        time = time_penalty(words)
         config = self.config
         return config.word_weight * word_loss + config.sentence_weight * sentence_loss + config.time_weight * time
 
@@ -131,7 +133,7 @@ class Imap(TrainableDecoder):
 
     def _teacher_force(self, regions: Regions, captions: Captions) -> tuple[Tensor, Tensor, list[Word]]:
         """Each real token's Eq. 7 state and stop logit, in the order of `targets_N`, and each position's `Word`."""
-        image_BG, state = self._encode(regions)
+        (image_BG, state), reuse = self._encode(regions), one_pass()
         # Longest caption first, so that the rows still running at any position are the first few.
         order_C = captions.mask_CT.sum(1).argsort(descending=True, stable=True)
         mask_TC, inputs_TC = captions.mask_CT[order_C].T, captions.inputs_CT[order_C].T
@@ -141,9 +143,9 @@ class Imap(TrainableDecoder):
         sentence_N = fresh_TC.cumsum(0)[mask_TC]
 
         # The sentence LSTM reads no words, so all its steps come first and an image's captions share them.
-        sentences = [self.sentence(image_BG, state.first)]
+        sentences = [self.sentence(reuse, image_BG, state.first)]
         for _ in range(int(sentence_N.max())):
-            sentences.append(self.sentence(image_BG, sentences[-1]))
+            sentences.append(self.sentence(reuse, image_BG, sentences[-1]))
         topic_XG, stop_X = self._plan(torch.cat([sentence.h_RH for sentence in sentences]))  # X = L B
         plan_N = sentence_N * len(regions) + image_C[row_N]
         embedding_NE = self.dropout(self.embedding(inputs_TC[mask_TC]))
@@ -157,7 +159,7 @@ class Imap(TrainableDecoder):
                 state = state.rows(slice(counts[position]))
             if any_fresh[position]:
                 state = state.new_sentence(fresh_TC[position, : counts[position], None])
-            words.append(self.words(state, *constants))
+            words.append(self.words(reuse, state, *constants))
             state = words[-1].state
 
         restore_N = (order_C[row_N] * len(mask_TC) + position_N).argsort()

@@ -1,9 +1,11 @@
 """The word LSTMs, and the adaptive number of attention steps that they take for each word (Eq. 2 to 8, and 11).
 
-Shapes: R rows, K attention steps, S memories, M regions, H hidden width, G = 4 H gates, E embedding, U topic.
+Shapes: R rows, N rows of all words, K attention steps, S memories, M regions, H hidden width, G = 4 H gates,
+E embedding, U topic.
 """
 
 import math
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from torch.nn.functional import logsigmoid
 from memcap_ray.models.imap.attention import ATTENTIONS, Slots
 from memcap_ray.models.imap.cell import Cell, Hidden
 from memcap_ray.models.imap.config import ImapConfig
+from memcap_ray.models.imap.reuse import Reuse
 
 
 class WordState(NamedTuple):
@@ -27,15 +30,16 @@ class WordState(NamedTuple):
 
     def new_sentence(self, chosen_R1: Tensor) -> "WordState":
         """The chosen rows' LSTMs start afresh. Their keys carry on: that is how a paragraph avoids repeating."""
-        first, second, query = (Hidden(*(part.masked_fill(chosen_R1, 0) for part in lstm)) for lstm in self[:3])
+        kept_R1 = (~chosen_R1).to(self.first.c_RH.dtype)
+        first, second, query = (Hidden(*(part * kept_R1 for part in lstm)) for lstm in self[:3])
         return WordState(first, second, query, self.slots)
 
 
 class Word(NamedTuple):
     state: WordState
     """`state.second.h_RH` is Eq. 7's average, from which the word is predicted."""
-    halt_KR1: Tensor
-    """The logits of Eq. 5. After a row has halted they are infinite, which costs no time in Eq. 17."""
+    halts_R1: list[Tensor]
+    """Each step's logits of Eq. 5. After a row has halted they are infinite, which costs no time in Eq. 17."""
     beta_KR1: Tensor
     alphas_SRM1: list[Tensor]
 
@@ -43,10 +47,12 @@ class Word(NamedTuple):
         visual_KRM = torch.stack(self.alphas_SRM1)[:, 0, :, :, 0]
         return (self.beta_KR1 * visual_KRM).sum(0)
 
-    def time(self) -> Tensor:
-        """Eq. 17's n (1 - a), summed over the attention steps and the rows."""
-        steps_K = torch.arange(1, len(self.halt_KR1) + 1, device=self.halt_KR1.device)
-        return (steps_K[:, None, None] * (-self.halt_KR1).sigmoid()).sum()
+
+def time_penalty(words: list[Word]) -> Tensor:
+    """Eq. 17's n (1 - a), summed over the attention steps, the rows and the words."""
+    by_step = zip_longest(*(word.halts_R1 for word in words))
+    steps = (torch.cat([one for one in halts if one is not None]) for halts in by_step)
+    return torch.stack([n * (-halts_N1).sigmoid().sum() for n, halts_N1 in enumerate(steps, 1)]).sum()
 
 
 class WordLSTMs(nn.Module):
@@ -76,7 +82,7 @@ class WordLSTMs(nn.Module):
         first_RG, query_RG = self.from_word(embedding_RE).tensor_split([topic_RG.shape[1]], 1)
         return first_RG + topic_RG, query_RG
 
-    def forward(self, state: WordState, first_RG: Tensor, query_RG: Tensor) -> Word:
+    def forward(self, reuse: Reuse, state: WordState, first_RG: Tensor, query_RG: Tensor) -> Word:
         """All the attention steps of one word, given its `constants`."""
         first, second, query, slots = state
         seconds, halts, log_betas, alphas = [], [], [], []
@@ -84,14 +90,13 @@ class WordLSTMs(nn.Module):
         log_rest_R1: Tensor | float = 0.0  # the logarithm of Eq. 6's product
 
         for steps in range(1, self.config.max_attention_steps + 1):
-            first = _unless_halted(self.first(first_RG, first, second.h_RH), first, live_R1)  # Eq. 2 and 3
+            first = _unless_halted(self.first(reuse, first_RG, first, second.h_RH), first, live_R1)  # Eq. 2 and 3
             if self.query:
-                query = _unless_halted(self.query(query_RG, query, first.h_RH), query, live_R1)  # Eq. 11
-            projected_SRMA = self.attention.projected_keys(slots)
-            context_SRD, alpha_SRM1 = self.attention.read(slots, projected_SRMA, (query if self.query else first).h_RH)
+                query = _unless_halted(self.query(reuse, query_RG, query, first.h_RH), query, live_R1)  # Eq. 11
+            read = self.attention.read(reuse, slots, (query if self.query else first).h_RH)
             # Eq. 4. A halted row runs on here, but with a beta of zero.
-            second = self.second(self.second_bias_G, second, *context_SRD.unbind(), first.h_RH)
-            slots = self.attention.write(slots, projected_SRMA, alpha_SRM1, second.h_RH, live_R1)
+            second = self.second(reuse, self.second_bias_G, second, *read.context_SRD.unbind(), first.h_RH)
+            slots = self.attention.write(reuse, slots, read, second.h_RH, live_R1)
 
             halt_R1 = self.confidence(second.h_RH).to(second.c_RH.dtype)  # Eq. 5
             log_rest_R1 = logsigmoid(-halt_R1) + log_rest_R1
@@ -101,7 +106,7 @@ class WordLSTMs(nn.Module):
             seconds.append(second)
             halts.append(halt_R1)
             log_betas.append(log_beta_R1)
-            alphas.append(alpha_SRM1)
+            alphas.append(read.alpha_SRM1)
 
             if steps < self.config.max_attention_steps:
                 going_R1 = log_rest_R1 >= math.log(self.config.epsilon)  # Eq. 6
@@ -112,7 +117,7 @@ class WordLSTMs(nn.Module):
 
         beta_KR1 = torch.stack(log_betas).softmax(0)  # normalised: Eq. 8 alone does not sum to 1
         second = Hidden(*((beta_KR1 * torch.stack(parts)).sum(0) for parts in zip(*seconds, strict=True)))  # Eq. 7
-        return Word(WordState(first, second, query, slots), torch.stack(halts), beta_KR1, alphas)
+        return Word(WordState(first, second, query, slots), halts, beta_KR1, alphas)
 
 
 def can_branch(tensor: Tensor) -> bool:
