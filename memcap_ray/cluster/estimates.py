@@ -37,7 +37,7 @@ _WORKER = 0.6e9
 """A process that has imported torch."""
 _EXAMPLE = 2_000
 """What the driver keeps for each image."""
-_INDEXED_KEY = 96
+_INDEXED_KEY = 80
 """A key's code, id and share of the centroids. Asking the index would load FAISS into every training worker."""
 _USUAL_IMAGE_WIDTH = 384
 """The default backbone's. A pretrained model's manifest records none."""

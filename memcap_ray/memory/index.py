@@ -13,11 +13,17 @@ from typing import Any, Self
 import faiss
 import numpy as np
 
+from memcap_ray.memory.neighbours import Company
+
 Candidates = tuple[np.ndarray, np.ndarray]
 """Distances and rows."""
 
 _SCORES_AT_ONCE = 1 << 23
 _KEYS_AT_ONCE = 16_384
+_ALONE = Company()
+
+# In queries times their width. By default FAISS picks a whole batch's lists without BLAS, which takes twice as long.
+faiss.cvar.distance_compute_blas_threshold = 2048
 
 
 class Exact:
@@ -30,7 +36,7 @@ class Exact:
         """What `search` takes in order to see these keys only."""
         return np.where(live_N, self.norms_N, np.float32(np.inf))
 
-    def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None, rivals: int = 1) -> Candidates:
+    def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None, company: Company = _ALONE) -> Candidates:
         """The candidates include every key that ties with the k-th."""
         norms_N = self.norms_N if admitted is None else admitted
         count = len(norms_N)
@@ -75,7 +81,7 @@ class Flat(Exact):
     def _whole(self) -> Any:
         return self.admit(np.ones(len(self.keys_ND), bool))
 
-    def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None, rivals: int = 1) -> Candidates:
+    def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None, company: Company = _ALONE) -> Candidates:
         flat, rows = admitted or self._whole
         distances_QK, places_QK = flat.search(queries_QD, k)
         return np.where(places_QK >= 0, distances_QK.clip(min=0), np.float32(np.inf)), rows[places_QK]
@@ -90,10 +96,10 @@ class Approximate:
     """Inverted lists of 4-bit product codes shortlist; the fp16 keys, which stay on disk, then rank the shortlist."""
 
     PROBES = 16
-    SHORTLIST = 48
-    """Or twice k, if that is more."""
-    CODED_DIMS = 128
-    CODE_BYTES = 64
+    SHORTLIST = 64
+    """Or twice this shard's share of k, if that is more. With less of either, captions scored measurably worse."""
+    CODED_DIMS = 192
+    CODE_BYTES = 48
 
     def __init__(self, codes: faiss.Index, keys_ND: np.ndarray) -> None:
         self.codes, self.keys_ND = codes, keys_ND
@@ -133,10 +139,12 @@ class Approximate:
         """What `search` takes in order to see these keys only."""
         return faiss.IDSelectorBitmap(np.packbits(live_N, bitorder="little"))
 
-    def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None, rivals: int = 1) -> Candidates:
-        """`rivals` is how many indexes of this size the answer is merged from. Beyond two, each does less."""
-        effort = min(1, (2 / rivals) ** 0.75)
-        probes, shortlist = max(4, round(effort * self.PROBES)), max(k, effort * max(self.SHORTLIST, 2 * k))
+    def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None, company: Company = _ALONE) -> Candidates:
+        """It may give fewer than k candidates, if the other shards will make up the number."""
+        effort = min(1, (2 / company.rivals) ** 0.75)
+        probes = max(4, round(effort * self.PROBES))
+        shortlist = math.ceil(max(effort * self.SHORTLIST, 2 * k / company.shards))
+        k = min(k, shortlist)
 
         def probe(queries_QD: np.ndarray) -> Candidates:
             scan = faiss.SearchParametersIVF(nprobe=min(probes, self.lists), sel=admitted)

@@ -6,7 +6,7 @@ Shapes: Q queries, K neighbours, D key width, G whole-image width.
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -27,6 +27,15 @@ def stored_token(piece: Piece) -> int:
     if piece.token != UNKNOWN:
         return piece.token
     return -1 - int.from_bytes(hashlib.blake2b(piece.spelling.lower().encode(), digest_size=7).digest())
+
+
+class Company(NamedTuple):
+    """What else an index's answer is merged with. The more there is, the less thoroughly it need search."""
+
+    shards: int = 1
+    """Images are dealt to them at random, so each holds about as many of the nearest keys."""
+    rivals: int = 1
+    """Huge segments in the bank, if this is one."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import pyarrow as pa
 from memcap_ray.memory import index
 from memcap_ray.memory.bank.hits import Hits
 from memcap_ray.memory.bank.segments import Slice
-from memcap_ray.memory.neighbours import SimilarImage, Source, unit
+from memcap_ray.memory.neighbours import Company, SimilarImage, Source, unit
 
 _COLUMNS = ["source", "id", "hash", "captions", "pin"]
 _PLACE_BITS = 20
@@ -49,12 +49,14 @@ class Block:
         self.dead: Sequence[int] = ()
         self.live_I = np.ones(len(sizes_I), bool)
         self.admitted: Any = None
+        self.company = Company()
 
-    def without(self, dead: Sequence[int]) -> Self:
+    def in_version(self, dead: Sequence[int], company: Company) -> Self:
         """The same loaded data with these image rows, and no others, hidden."""
-        if list(dead) == list(self.dead):
+        if (list(dead), company) == (list(self.dead), self.company):
             return self
         view = copy.copy(self)
+        view.company = company
         view.dead, view.live_I = dead, ~np.isin(np.arange(len(self.live_I)), dead)
         view.admitted = self.keys.admit(view.live_I[self.image_N]) if dead else None
         view.__dict__.pop("hashes", None)
@@ -67,8 +69,8 @@ class Block:
     def tokens(self, rows: np.ndarray) -> np.ndarray:
         return self.known_tokens[self.token_N[rows]]
 
-    def search(self, queries_QD: np.ndarray, k: int, first_handle: int, rivals: int) -> Hits:
-        distances_QC, rows_QC = self.keys.search(queries_QD, k, self.admitted, rivals)
+    def search(self, queries_QD: np.ndarray, k: int, first_handle: int) -> Hits:
+        distances_QC, rows_QC = self.keys.search(queries_QD, k, self.admitted, self.company)
         found_QC = rows_QC >= 0
         return Hits(
             distances_QC,

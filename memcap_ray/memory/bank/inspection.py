@@ -15,6 +15,7 @@ from memcap_ray.memory.bank.ledger import Ledger
 from memcap_ray.memory.bank.manifest import BankManifest, version_file
 from memcap_ray.memory.bank.segments import CHUNK_KEYS, Segment
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.neighbours import Company
 
 RECALL_K = 16
 RECALL_QUERIES = 128
@@ -87,12 +88,12 @@ def verify(where: Where | Bank) -> Health:
             problems.append(f"{segment.file(kind)} fails its checksum")
 
     indexed = [] if problems else list(filter(bank.manifest.is_indexed, bank.manifest.segments))
-    recalls = [_recall(bank.segments[record.name], bank.manifest.rivals(record)) for record in indexed]
+    recalls = [_recall(bank.segments[record.name], bank.manifest.company(record)) for record in indexed]
     recall = float(np.average(recalls, weights=[record.stored.entries for record in indexed])) if indexed else None
     return Health(bank.version, len(checksums), list(dict.fromkeys(problems)), recall)
 
 
-def _recall(segment: Segment, rivals: int) -> float:
+def _recall(segment: Segment, company: Company) -> float:
     """Stored keys are the queries, and a key's own image does not count, as when an unseen image is captioned."""
     keys_ND, sizes_I = segment.keys(), segment.images(["entries"])["entries"].to_numpy()
     image_N = np.repeat(np.arange(len(sizes_I)), sizes_I)
@@ -106,7 +107,7 @@ def _recall(segment: Segment, rivals: int) -> float:
         nearest.append(chunk.search(queries_QD, RECALL_K, chunk.admit(~held_out_N[start : start + CHUNK_KEYS]))[0])
     true_QK = np.sort(np.concatenate(nearest, axis=1))[:, :RECALL_K]
     approximate = load_index(segment)
-    found_QK = approximate.search(queries_QD, RECALL_K, approximate.admit(~held_out_N), rivals)[0]
+    found_QK = approximate.search(queries_QD, RECALL_K, approximate.admit(~held_out_N), company)[0]
     return float((found_QK <= true_QK[:, -1:] * (1 + 1e-4)).mean()) if true_QK.size else 1.0
 
 

@@ -5,13 +5,12 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from memcap_ray.core.manifest import Manifest
+from memcap_ray.memory.neighbours import Company
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 
 MAX_SHARDS = 4096
 INDEX_FROM = 16_384
 """Below this many keys, exact search is about as quick as an index."""
-
-
 SHARED_FROM = 1 << 19
 """Segments of this many keys share a search's effort, or it would take as much longer as the bank is larger."""
 
@@ -85,10 +84,9 @@ class BankManifest(Basis, Manifest):
     def is_indexed(self, record: SegmentRecord) -> bool:
         return not self.exact and record.stored.is_large()
 
-    def rivals(self, record: SegmentRecord) -> int:
-        """How many segments share the effort of a search with this one, itself included."""
+    def company(self, record: SegmentRecord) -> Company:
         huge = [one.name for one in self.segments if one.stored.entries >= SHARED_FROM]
-        return len(huge) if record.name in huge else 1
+        return Company(self.shards, len(huge) if record.name in huge else 1)
 
 
 def version_file(version: int) -> str:

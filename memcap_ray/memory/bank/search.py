@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from memcap_ray.memory import index
 from memcap_ray.memory.bank.blocks import Block
@@ -33,7 +34,6 @@ class Shard:
         loaded = previous._loaded if previous else {}
         self._loaded: dict[Hashable, Block] = {}
         small, exact = [], index.Flat if gpu else index.Exact
-        self._rivals: list[int] = []
         for record in bank.manifest.segments:
             dead = bank.dead(record)
             if record.shard != number or len(dead) == record.stored.images:
@@ -45,18 +45,17 @@ class Shard:
             block = loaded.get(record.name) or Block(
                 [Slice.of(segment)], exact if bank.manifest.exact else load_index(segment)
             )
-            self._loaded[record.name] = block.without(dead)
-            self._rivals.append(bank.manifest.rivals(record))
+            self._loaded[record.name] = block.in_version(dead, bank.manifest.company(record))
         if small:
             pool = tuple((record.name, *bank.dead(record)) for record in small)
             self._loaded[pool] = loaded.get(pool) or Block([bank.live(record) for record in small], exact)
-            self._rivals.append(1)
         self._blocks = list(self._loaded.values())
+        pa.default_memory_pool().release_unused()  # the tables that were read are several times what is kept
 
     @classmethod
     def of(cls, entries: Entries) -> Self:
         shard = cls.__new__(cls)
-        shard.number, shard._rivals = 0, [1]
+        shard.number = 0
         shard._blocks = [Block([Slice.of(Unsaved(entries))], index.Exact)] if entries.images else []
         return shard
 
@@ -66,10 +65,7 @@ class Shard:
 
     def search(self, queries_QD: np.ndarray, k: int) -> Hits:
         queries_QD = np.ascontiguousarray(queries_QD, np.float32)
-        parts = [
-            block.search(queries_QD, k, first, rivals)
-            for (first, block), rivals in zip(self.blocks(), self._rivals, strict=False)
-        ]
+        parts = [block.search(queries_QD, k, first) for first, block in self.blocks()]
         if len(parts) == 1 and parts[0].entries_QC.shape[1] <= k:
             return parts[0]  # whoever asked will sort it
         return merge_hits(parts, len(queries_QD), k)

@@ -77,9 +77,14 @@ class Bank:
     def version(self) -> int:
         return self.manifest.version
 
+    @property
+    def digest(self) -> str:
+        """Tells apart what version numbers cannot: two banks, or one version before and after a later removal."""
+        return digest(self.manifest.model_dump_json())
+
     def is_latest(self) -> bool:
-        """Costs one small read."""
-        return BankManifest.read(self.location).version == self.version
+        """Costs one small read. Numbers alone would miss a bank that was deleted and built again."""
+        return BankManifest.read(self.location) == self.manifest
 
     def latest(self) -> "Bank":
         """This same object, unless there is a newer version."""

@@ -107,6 +107,26 @@ def test_an_index_finds_k_live_neighbours_when_nearly_all_are_removed(tmp_path, 
     assert_brute_force(search, images[:3], 30)
 
 
+def test_shards_that_each_give_part_of_a_large_k_make_up_the_number(tmp_path, early_index):
+    images, k = scenery(400), 300
+    new_bank(tmp_path, shards=6)
+    edits.add(tmp_path, entries(*images))
+    search = LocalSearch(Bank(tmp_path))
+    assert search.shards[0].search(QUERIES, k).entries_QC.shape[1] < k
+    found, true = search.search(QUERIES, k), MemorySearch(entries(*images)).search(QUERIES, k)
+    assert (found.entries_QK >= 0).all()
+    assert (found.distances_QK <= true.distances_QK[:, -1:] * 1.0001).mean() > 0.95
+
+
+def test_a_bank_that_was_deleted_and_built_again_is_noticed_at_the_same_version(folder):
+    old = LocalSearch(Bank(folder))
+    shutil.rmtree(folder)
+    new_bank(folder)
+    edits.add(folder, entries(*(images := scenery(4, start=50))))
+    assert Bank(folder).version == old.bank.version
+    assert_brute_force(old.refreshed(), images, 5)
+
+
 @pytest.mark.parametrize("damage", [b"", b"junk" * 100, None])
 def test_a_missing_or_damaged_index_is_made_again(early_index, folder, damage):
     expected, file = contents(folder), min(folder.glob("segments/*.faiss"))
