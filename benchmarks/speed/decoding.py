@@ -7,7 +7,7 @@ from dataclasses import replace
 import faiss
 import numpy as np
 
-from benchmarks.speed.stored import open_run
+from benchmarks.speed.stored import open_run, searching
 from benchmarks.speed.timing import Row, Setup, against, race
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.memory.bank.search import LocalSearch
@@ -23,7 +23,7 @@ IMAGES = 500
 
 class OneFlatIndex:
     def __init__(self, search: LocalSearch) -> None:
-        faiss.cvar.distance_compute_blas_threshold = 1
+        """`memcap_ray.memory.index` has had FAISS use BLAS for all but the smallest batches."""
         self.shards, self.index = search, faiss.IndexFlatL2(search.bank.manifest.key_width)
         tokens, entries = [], []
         for first, block in search.blocks():
@@ -48,8 +48,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     model, bank, dataset = open_run(setup)
     split, search = open_split(model, dataset, "val", IMAGES), LocalSearch(bank)
     features, config = next(split.features(IMAGES)), DecodeConfig(**model.manifest.decode | {"beam": 3})
-    # A vote would widen the search. A bank that tuning turned off would not be searched at all.
-    mixing = bank.manifest.mixing.model_copy(update={"consensus": None, "weight": bank.manifest.mixing.weight or 0.2})
+    mixing = searching(bank)
     memory = replace(Memory.of(model, bank, search), mixing=mixing)
 
     def captions(memory: Memory | None) -> list[str]:

@@ -80,7 +80,7 @@ def imap_loss(model: Imap, regions: Regions, captions: Captions) -> Tensor:
     pooled = model.dropout(model.pool(vectors).masked_fill(~mask[..., None], -torch.inf).amax(1))  # Eq. 1
     phrases = regions.phrases_BMP[rows]
     language = model.embedding(phrases).masked_fill((phrases == START)[..., None], -torch.inf).amax(2)  # Eq. 9
-    slots = model.visual_slot(vectors), model.language_slot(language)
+    slots = model.visual_slot(vectors), model.language_slot(language.nan_to_num(neginf=0))
     visual, language = (_Memory(model, index, model.dropout(one).float(), mask) for index, one in enumerate(slots))
     sentence = first = second = query = (vectors.new_zeros(len(rows), config.hidden_width),) * 2
 

@@ -5,6 +5,7 @@ import json
 from benchmarks.speed.timing import Setup
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.settings import Mixing
 from memcap_ray.models.store import Model
 
 
@@ -13,3 +14,8 @@ def open_run(setup: Setup) -> tuple[Model, Bank, Dataset]:
     if not dataset.exists():
         dataset = json.loads((setup.run / "report.json").read_bytes())["config"]["data"]["dataset"]
     return Model.load(setup.run / "model"), Bank(setup.run / "memory"), Dataset(dataset)
+
+
+def searching(bank: Bank) -> Mixing:
+    """Its mixing, but with no vote, which would widen the search, and with a weight even if tuning chose none."""
+    return bank.manifest.mixing.model_copy(update={"consensus": None, "weight": bank.manifest.mixing.weight or 0.2})

@@ -25,7 +25,7 @@ from memcap_ray.serving.routes import create_api
 LOAD_SECONDS = 600
 """How long a new replica waits for the shards before it takes requests anyway, and answers them as shards are lost."""
 TEND_SECONDS = 2
-_ENVIRONMENT = {
+REPLICA_ENVIRONMENT = {
     # OpenMP's threads would spin through every call to the shards, on the cores that the shards need.
     "GOMP_SPINCOUNT": "5000",
     # Outside the main thread, glibc returns tensors to the system at every layer, and faults them in again.
@@ -94,7 +94,7 @@ def application(config: ServeConfig, **actor_options: Any) -> Any:
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="captioner",
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}, **actor_options},
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": REPLICA_ENVIRONMENT}, **actor_options},
         deployment_actors=[keeper],
         autoscaling_config=scaling if config.max_replicas > 1 else None,
         max_ongoing_requests=config.max_requests + _SPARE_REQUESTS,
