@@ -110,7 +110,7 @@ class Captioner:
         """From now on this image, or a resized or recompressed copy, gets exactly this caption."""
         memory, caption, pixels = self._editable(), checked_caption(caption), load_image(image)
         [features] = self._model.encode([pixels])
-        similar = memory.search.similar_images(features.image_G[None], 16)[0]
+        similar = memory.similar_images([features], 16)[0]
         of_copies = unit(self._model.image_vectors(pins.degraded_copies(pixels))) @ unit(features.image_G)
         threshold = pins.pin_threshold(of_copies.tolist(), [other.similarity for other in similar])
         [earlier] = memory.pins([features])

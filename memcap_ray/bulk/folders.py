@@ -11,8 +11,7 @@ import pyarrow.fs as pafs
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
-
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
+from memcap_ray.data.images import SUFFIXES
 
 _Entry = tuple[str, str, str | None]
 """A path within the folder, its stamp, and its problem."""
@@ -34,7 +33,7 @@ def image_files(path: str, deep: bool = True) -> Iterator[ImageFile]:
     root = Location(path)
     if _printable(root.uri) != root.uri:
         raise InputError(f"the path {_printable(root.uri)} is not UTF-8: rename it")
-    system, inner = root._resolve()
+    system, inner = root.resolve()
     if (info := system.get_file_info(inner)).type != pafs.FileType.Directory:
         yield ImageFile(path, root.uri, f"{info.size} {info.mtime_ns}")
         return

@@ -21,13 +21,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
-from memcap_ray.bulk.folders import SUFFIXES, ImageFile, image_files
+from memcap_ray.bulk.folders import ImageFile, image_files
 from memcap_ray.bulk.formats import Row, group_rows, writer_for
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import Manifest
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, digest
+from memcap_ray.data.images import SUFFIXES
 
 _PART = pa.schema(dict.fromkeys(("location", "stamp", "result"), pa.string()))
 _TABLE = """

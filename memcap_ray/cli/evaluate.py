@@ -41,7 +41,8 @@ def evaluate(
     from memcap_ray.decoding.config import DecodeConfig
     from memcap_ray.evaluation import scoring
     from memcap_ray.evaluation.summary import score_text
-    from memcap_ray.memory.reader import LocalMemory
+    from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.memory.reader import Memory
     from memcap_ray.models.pretrained.names import is_pretrained
     from memcap_ray.models.store import Model
     from memcap_ray.pipeline.splits import open_split
@@ -49,7 +50,7 @@ def evaluate(
 
     dataset, loaded = Dataset(data), Model.load(model, None)
     decode = validate(DecodeConfig, loaded.manifest.decode | given(beam=beam, trigram_penalty=trigram_penalty))
-    bank = LocalMemory(loaded, memory)() if memory else None
+    bank = Memory.of(loaded, Bank(memory)) if memory else None
     scored = open_split(loaded, dataset, split, limit)
     home = Location("runs") if is_pretrained(model) else loaded.location.parent
     folder = lasting(out or home / "evaluations" / quote(f"{dataset.name}-{split}", safe=""))

@@ -1,17 +1,17 @@
 """`memcap score`: any system's captions against references."""
 
-import json
 from typing import Annotated
 
 import typer
 
+from memcap_ray.cli.options import AsJson, print_json
 from memcap_ray.core.progress import log
 
 
 def score(
     predictions: Annotated[str, typer.Argument(help="COCO results: a JSON list of image_id and caption.")],
     references: Annotated[str, typer.Argument(help="COCO caption annotations, or a memcap dataset's folder.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
     meteor: Annotated[bool, typer.Option(help="METEOR is the slow score, and takes up to 2 GB.")] = True,
 ) -> None:
     """Score a file of captions: CIDEr, BLEU-1 to 4, METEOR and ROUGE-L, on the papers' scale (x100)."""
@@ -27,7 +27,7 @@ def score(
     scores = score_captions(pairs.captions, pairs.references, meteor)
     if as_json:
         facts = {"tokenizer": scores.tokenizer, "images": len(pairs.ids), "unpredicted": pairs.unpredicted}
-        print(json.dumps({**scores.overall, **facts}))
+        print_json({**scores.overall, **facts})
         return
     for name, value in scores.overall.items():
         print(f"{name:<10}{value:7.2f}")

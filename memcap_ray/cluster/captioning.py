@@ -18,7 +18,7 @@ from memcap_ray.core.batches import batched
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
-from memcap_ray.core.storage import Location, Where, digest, lasting
+from memcap_ray.core.storage import Location, Where, lasting
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
@@ -85,7 +85,7 @@ def _settings(model: Model, bank: Bank | None, decode: dict[str, Any], evidence:
     return Settings(
         model=model.fingerprint,
         bank_version=bank.version if bank else None,
-        bank=digest(bank.manifest.model_dump_json()) if bank else None,
+        bank=bank.digest if bank else None,
         decode=validate(DecodeConfig, model.manifest.decode | decode).model_dump(mode="json"),
         evidence=evidence,
     )

@@ -14,7 +14,7 @@ import ray
 
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import show_progress
-from memcap_ray.core.storage import Location, digest
+from memcap_ray.core.storage import Location
 from memcap_ray.memory.bank.search import Shard
 from memcap_ray.memory.bank.store import Bank
 
@@ -32,7 +32,7 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, bank: Bank) -> Self:
-        return cls(bank.version, digest(bank.manifest.model_dump_json()))
+        return cls(bank.version, bank.digest)
 
 
 @dataclass

@@ -14,7 +14,6 @@ from memcap_ray.cluster.shard_pool import Place, Pool, ShardPool
 from memcap_ray.cluster.shard_watch import WatchedActor
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.storage import Location, Where
-from memcap_ray.memory.bank.manifest import BankManifest
 from memcap_ray.memory.bank.search import ShardedSearch
 from memcap_ray.memory.bank.store import Bank
 
@@ -54,8 +53,7 @@ class ShardActors:
     def latest(self) -> "RemoteSearch":
         """A search of the newest version: the same object as last time, unless the bank has changed."""
         last = self._search
-        # Numbers alone would miss a bank that was deleted and built again.
-        if last and BankManifest.read(self.location) == last.bank.manifest:
+        if last and last.bank.is_latest():
             return last
         bank = Bank(self.location)
         shards = bank.manifest.shards

@@ -56,14 +56,15 @@ class Location:
             )
         return Path(self.uri)
 
-    def _resolve(self) -> tuple[pafs.FileSystem, str]:
+    def resolve(self) -> tuple[pafs.FileSystem, str]:
+        """Its file system, and its path there."""
         if self.is_local:
             return pafs.LocalFileSystem(), self.uri
         scheme, _, path = self.uri.partition("://")
         return _file_system(f"{scheme}://{path.partition('/')[0]}"), posixpath.normpath(path)
 
     def _info(self) -> pafs.FileInfo:
-        fs, path = self._resolve()
+        fs, path = self.resolve()
         return fs.get_file_info(path)
 
     def exists(self) -> bool:
@@ -87,7 +88,7 @@ class Location:
         return [path for path, is_file in self._list(recursive=True) if is_file]
 
     def _list(self, recursive: bool) -> list[tuple[str, bool]]:
-        fs, path = self._resolve()
+        fs, path = self.resolve()
         try:
             found = fs.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=recursive))
             entries = sorted((one.path[len(path) :].lstrip("/"), one.is_file) for one in found)
@@ -96,7 +97,7 @@ class Location:
         return [(name, is_file) for name, is_file in entries if "/." not in f"/{name}"]
 
     def delete(self) -> None:
-        fs, path = self._resolve()
+        fs, path = self.resolve()
         if self.is_folder():
             fs.delete_dir(path)
         elif self.exists():
@@ -104,7 +105,7 @@ class Location:
 
     def open(self) -> pa.NativeFile:
         """Open for random-access reading."""
-        fs, path = self._resolve()
+        fs, path = self.resolve()
         try:
             return fs.open_input_file(path)
         except FileNotFoundError:
@@ -124,14 +125,14 @@ class Location:
     def publish(self) -> Iterator[pa.NativeFile]:
         """Write a file that readers see whole or not at all, and that is on disk once this returns."""
         draft = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.draft"
-        fs, draft_path = draft._resolve()
+        fs, draft_path = draft.resolve()
         try:
             if self.is_local:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             with fs.open_output_stream(draft_path, compression=None) as file:
                 yield file
             draft._sync()
-            fs.move(draft_path, self._resolve()[1])
+            fs.move(draft_path, self.resolve()[1])
             self.parent._sync()
         except BaseException:
             draft.delete()

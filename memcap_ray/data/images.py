@@ -17,23 +17,8 @@ MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 MAX_BYTES = 1_000_000_000
 TOO_MANY_BYTES = f"it has more than {MAX_BYTES:,} bytes"
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
 
-# HEIC is among them so that a phone's photo is reported as unreadable, and is not overlooked.
-_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".gif",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".avif",
-    ".ppm",
-    ".pgm",
-    ".heic",
-)
 _LARGE_PIXELS, _ONE_LARGE = 16_000_000, threading.Lock()
 
 ImageInput = Where | bytes | Image.Image
@@ -68,7 +53,8 @@ def verify_image(data: bytes, name: str) -> str:
 
 
 def has_image_suffix(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
+    # HEIC too, so that a phone's photo is reported as unreadable, and is not overlooked.
+    return name.lower().endswith((*SUFFIXES, ".heic"))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from memcap_ray.data.dataset import SKIPPED, Dataset
 from memcap_ray.data.splits import SPLITS
-from memcap_ray.text.words import is_punctuation, sentences
+from memcap_ray.text.words import exceeds, is_punctuation, sentences
 
 
 def identical_images(dataset: Dataset) -> list[list[dict[str, str]]]:
@@ -50,7 +50,7 @@ def summarise(dataset: Dataset, max_words: int, max_sentences: int) -> dict[str,
             vocabulary.update(words)
             lengths["words"][len(words)] += 1
             lengths["sentences"][len(parts)] += 1
-            cut += len(parts) > max_sentences or any(len(part) > max_words for part in parts)
+            cut += exceeds(parts, max_sentences, max_words)
     skipped = dataset.location / SKIPPED
     return {
         "name": dataset.name,

@@ -8,7 +8,6 @@ from memcap_ray.memory.neighbours import SimilarImage
 from memcap_ray.metrics.cider import CiderD
 from memcap_ray.text.words import plain_words
 
-NEAREST_IMAGES = 10
 _CONSTANT_CANDIDATES, _CONSTANT_JUDGES = 500, 500
 
 

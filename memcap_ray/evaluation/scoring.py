@@ -127,7 +127,7 @@ def _consensus(scorer: Scorer, split: Split, memory: Memory) -> np.ndarray:
     """Whichever number of images scores better on this very split, which can only favour the control."""
     similar = []
     for features in split.features():
-        similar += memory.search.similar_images(np.stack([one.image_G for one in features]), max(CONSENSUS_IMAGES))
+        similar += memory.similar_images(features, max(CONSENSUS_IMAGES))
     tries = (scorer.cider(consensus_captions([images[:count] for images in similar])) for count in CONSENSUS_IMAGES)
     return max(tries, key=lambda scores_I: scores_I.mean())
 

@@ -22,6 +22,7 @@ from memcap_ray.memory.captioning import Candidate, candidates, chosen, widened
 from memcap_ray.memory.encoding import read_captions, teacher_batches
 from memcap_ray.memory.gate import fit_gate, signals
 from memcap_ray.memory.mixing import model_probabilities, neighbour_shares
+from memcap_ray.memory.neighbours import SimilarImage
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import SIGNALS, Consensus, Mixing, Signal
 from memcap_ray.metrics.cider import Cider
@@ -58,6 +59,7 @@ class _Batch:
     searched: Found = field(default_factory=dict)
     last_search: object = None
     found: list[list[Candidate]] = field(default_factory=list)
+    similar: dict[int, list[list[SimilarImage]]] = field(default_factory=dict)
 
 
 class Tuner:
@@ -80,7 +82,7 @@ class Tuner:
             log.info("  %s: CIDEr %s", describe(mixing), " and ".join(f"{cider:.1f}" for cider in ciders))
         return self.trials[name]
 
-    def _captions(self, batch: "_Batch", mixing: Mixing) -> list[str]:
+    def _captions(self, batch: _Batch, mixing: Mixing) -> list[str]:
         model, memory, consensus = self.model, self.memory, mixing.consensus
         config = widened(self.decode, consensus)
         search = mixing.model_copy(update={"consensus": None}).model_dump_json(), config.beam, consensus is not None
@@ -92,8 +94,10 @@ class Tuner:
             batch.last_search = search
         if consensus is None:
             return [some[0].text for some in batch.found]
-        similar = memory.search.similar_images(np.stack([one.image_G for one in batch.features]), consensus.images)
-        return [chosen(model, *pair, consensus, config)[0] for pair in zip(batch.found, similar, strict=True)]
+        if (voters := consensus.images) not in batch.similar:
+            batch.similar[voters] = memory.similar_images(batch.features, voters)
+        pairs = zip(batch.found, batch.similar[voters], strict=True)
+        return [chosen(model, *pair, consensus, config)[0] for pair in pairs]
 
     def _best(self, start: Mixing, setting: str, values: Iterable[Any]) -> Mixing:
         tried = [start, *(start.model_copy(update={setting: value}) for value in values)]

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from memcap_ray.core.batches import batched
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.rows import Hypothesis
@@ -18,6 +16,7 @@ from memcap_ray.memory.neighbours import SimilarImage
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import Consensus
 from memcap_ray.memory.spelling import spell
+from memcap_ray.memory.uploads import nearest_to_model
 from memcap_ray.models.decoder import Decoder
 from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import Piece, first_sentences
@@ -104,7 +103,7 @@ def _search(
     found = candidates(model, _decoder(model, memory, evidence), features, config, memory, consensus is not None)
     results: list[tuple[str, Vote | None]] = [(some[0].text, None) for some in found]
     if memory and consensus:
-        similar = memory.search.similar_images(np.stack([one.image_G for one in features]), consensus.images)
+        similar = memory.similar_images(features, consensus.images)
         results = [chosen(model, *pair, consensus, config) for pair in zip(found, similar, strict=True)]
     if not evidence:
         return [Caption(text) for text, _ in results]
@@ -119,7 +118,7 @@ def _search(
 def _decoder(model: Model, memory: Memory | None, evidence: bool) -> Decoder:
     if memory is None:
         return model.decoder
-    search = memory.on_device or memory.search
+    search = nearest_to_model(memory.search, model)
     return MemoryDecoder(model.decoder, model.vocabulary, search, memory.transform, memory.mixing, evidence)
 
 

@@ -81,6 +81,12 @@ class TrainableDecoder(nn.Module, ABC):
             yield step
 
 
+def projection(width: int, out_width: int, feature_dropout: float, last: nn.Module) -> nn.Module:
+    """Backbones differ in width and scale; this gives a decoder the same kind of vector from any of them."""
+    norm = nn.LayerNorm(width, elementwise_affine=False)
+    return nn.Sequential(norm, nn.Dropout(feature_dropout), nn.Linear(width, out_width), nn.GELU(), last)
+
+
 def normalised(logits_RV: Tensor) -> Tensor:
     """Log-probabilities, in float32 even under autocast."""
     return logits_RV.log_softmax(1, dtype=torch.promote_types(logits_RV.dtype, torch.float32))

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.config import LstmConfig
-from memcap_ray.models.decoder import Step, TrainableDecoder, normalised, with_unknown_words
+from memcap_ray.models.decoder import Step, TrainableDecoder, normalised, projection, with_unknown_words
 
 
 @dataclass
@@ -38,8 +38,9 @@ class AttentionLstm(TrainableDecoder):
         super().__init__()
         hidden = config.hidden
         self.context_width = 2 * hidden
-        self.regions = _projection(region_width, config)
-        self.whole = _projection(image_width, config) if config.whole_image else None
+        sizes = hidden, config.feature_dropout, nn.Dropout(config.dropout / 2)
+        self.regions = projection(region_width, *sizes)
+        self.whole = projection(image_width, *sizes) if config.whole_image else None
         self.embedding = nn.Embedding(vocabulary_size, config.embedding)
         nn.init.normal_(self.embedding.weight, std=0.3)
         # Eq. 1's LSTM as three matrices, so that the image's part is computed once and the words' part at once.
@@ -123,14 +124,3 @@ class AttentionLstm(TrainableDecoder):
     def loss(self, regions: Regions, captions: Captions, label_smoothing: float = 0.0) -> Tensor:
         logits_NV = self.output(self.dropout(self.contexts(regions, captions)))
         return F.cross_entropy(logits_NV, captions.targets_N, reduction="sum", label_smoothing=label_smoothing)
-
-
-def _projection(width: int, config: LstmConfig) -> nn.Module:
-    """Backbones differ in width and scale; this gives the equations the same kind of vector from any of them."""
-    return nn.Sequential(
-        nn.LayerNorm(width, elementwise_affine=False),
-        nn.Dropout(config.feature_dropout),
-        nn.Linear(width, config.hidden),
-        nn.GELU(),
-        nn.Dropout(config.dropout / 2),
-    )

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.config import TransformerConfig
-from memcap_ray.models.decoder import Step, TrainableDecoder, normalised, with_unknown_words
+from memcap_ray.models.decoder import Step, TrainableDecoder, normalised, projection, with_unknown_words
 
 Pair = tuple[Tensor, Tensor]
 """Keys and values, each as rows, heads, places and head width."""
@@ -73,7 +73,8 @@ class Transformer(TrainableDecoder):
     def __init__(self, config: TransformerConfig, vocabulary_size: int, region_width: int, image_width: int) -> None:
         super().__init__()
         self.context_width = width = config.width
-        self.regions, self.whole = _projection(region_width, config), _projection(image_width, config)
+        self.regions = projection(region_width, width, config.feature_dropout, nn.LayerNorm(width))
+        self.whole = projection(image_width, width, config.feature_dropout, nn.LayerNorm(width))
         self.embedding = nn.Embedding(vocabulary_size, width)
         nn.init.normal_(self.embedding.weight, std=0.5)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
@@ -118,21 +119,12 @@ class Transformer(TrainableDecoder):
         def spread(x_NX: Tensor) -> Tensor:
             return x_NX.new_zeros(count * length, x_NX.shape[1]).index_copy(0, real_N, x_NX).view(count, length, -1)
 
+        def pack(x_CTX: Tensor) -> Tensor:
+            return x_CTX.flatten(0, 1).index_select(0, real_N)
+
         state = self.start(regions)._replace(image_R=captions.image_C)
         tokens_N = with_unknown_words(captions.inputs_CT.flatten()[real_N], self.word_dropout)
-        return self._read(state, tokens_N, real_N % length, spread, lambda x: x.flatten(0, 1).index_select(0, real_N))[
-            0
-        ]
+        return self._read(state, tokens_N, real_N % length, spread, pack)[0]
 
     def log_probs(self, regions: Regions, captions: Captions) -> Tensor:
         return normalised(self.output(self.dropout(self.contexts(regions, captions))))
-
-
-def _projection(width: int, config: TransformerConfig) -> nn.Module:
-    return nn.Sequential(
-        nn.LayerNorm(width, elementwise_affine=False),
-        nn.Dropout(config.feature_dropout),
-        nn.Linear(width, config.width),
-        nn.GELU(),
-        nn.LayerNorm(config.width),
-    )

@@ -9,7 +9,7 @@ from typing import Any
 from memcap_ray.cluster.runtime import cluster
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
-from memcap_ray.core.storage import Location, digest, lasting
+from memcap_ray.core.storage import Location, lasting
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.evaluation.report import HTML, JSON, read_report, write_report
 from memcap_ray.evaluation.scoring import evaluate, flat_scores
@@ -63,7 +63,7 @@ class Run:
         subject = [
             model.fingerprint,
             model.manifest.decode,
-            bank and digest(bank.manifest.model_dump_json()),
+            bank and bank.digest,
             self.dataset.manifest.fingerprint,
             self.config.evaluate.model_dump(),
         ]

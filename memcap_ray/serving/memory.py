@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from memcap_ray.cluster.shard_pool import Pool, ShardPool
@@ -71,7 +72,7 @@ class ServedMemory:
         lost = search.lost()
         while True:
             try:
-                return work(Memory.of(self._model, memory.bank, search.without(lost)), bool(lost))
+                return work(replace(memory, search=search.without(lost)), bool(lost))
             except ShardUnavailable as error:
                 lost |= error.shards
 

@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from memcap_ray.bulk.folders import SUFFIXES
 from memcap_ray.data.annotations import MAX_CAPTION
+from memcap_ray.data.images import SUFFIXES
 from memcap_ray.evaluation.viewer import render
 from memcap_ray.serving.config import TOKEN_VARIABLE
 from memcap_ray.serving.schemas import MAX_BODY_BYTES

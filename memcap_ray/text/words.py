@@ -52,6 +52,11 @@ def sentences(text: str) -> list[list[str]]:
     return [sentence for sentence in found if not all(map(is_punctuation, sentence))]
 
 
+def exceeds(found: list[list[str]], max_sentences: int, max_words: int) -> bool:
+    """Whether training cuts a caption of these sentences."""
+    return len(found) > max_sentences or any(len(sentence) > max_words for sentence in found)
+
+
 def _closes(word: str, sentence: list[str]) -> bool:
     """Whether a mark that follows the sentence's stop belongs to it, as in: A sign says "stop."."""
     return sentence.count('"') % 2 == 1 if word == '"' else bool(_BRACKET_END.fullmatch(word))

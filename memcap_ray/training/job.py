@@ -1,7 +1,6 @@
 """Everything that a training worker needs, worked out once before launch."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +19,7 @@ from memcap_ray.models.decoder import TrainableDecoder
 from memcap_ray.models.store import Architecture, Model, ModelManifest
 from memcap_ray.text.lexicon import MARKS
 from memcap_ray.text.vocabulary import Vocabulary
-from memcap_ray.text.words import sentences
+from memcap_ray.text.words import exceeds, sentences
 from memcap_ray.training.config import ScstConfig, TrainConfig
 from memcap_ray.training.feed import Feed
 
@@ -130,13 +129,9 @@ def prepare_job(
     decoder = job.decoder()
     decoder.loss(Regions.collate(first, vocabulary), Captions.collate([[vocabulary.encode(captions[0], 1, 1)]]))
     parameters = sum(parameter.numel() for parameter in decoder.parameters())
+    cut = sum(exceeds(sentences(text), settings.model.max_sentences, settings.model.max_words) for text in captions)
     log.info(
         "%d images, %d captions (%d cut to model.max_words or max_sentences), %d words, %.1fM parameters",
-        *(len(training), len(captions), _count_cut(captions, settings.model), len(vocabulary), parameters / 1e6),
+        *(len(training), len(captions), cut, len(vocabulary), parameters / 1e6),
     )
     return job
-
-
-def _count_cut(captions: Sequence[str], config: ModelConfig) -> int:
-    lengths = ([len(sentence) for sentence in sentences(caption)] for caption in captions)
-    return sum(len(each) > config.max_sentences or max(each, default=0) > config.max_words for each in lengths)

@@ -61,7 +61,7 @@ def test_a_failed_write_leaves_the_old_object_and_nothing_else(bucket):
     with pytest.raises(RuntimeError), file.publish() as draft:
         draft.write(b"half")
         raise RuntimeError
-    fs, path = file.parent._resolve()
+    fs, path = file.parent.resolve()
     listed = fs.get_file_info(FileSelector(path))
     assert [one.base_name for one in listed] == ["é 1.txt"] and file.read_bytes() == b"old"
 

@@ -7,14 +7,16 @@ import torch
 
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.search import beam_search
+from memcap_ray.memory import captioning
 from memcap_ray.memory.bank.removing import remove
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.gate import fit_gate
 from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.memory.mixing import MemoryDecoder
-from memcap_ray.memory.reader import LocalMemory, Memory
+from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import SIGNALS, KeyRecipe, Mixing
+from memcap_ray.memory.uploads import upload
 from memcap_ray.text.lexicon import START
 from tests.support import entries_of, make_bank, split_of
 
@@ -120,13 +122,14 @@ def test_a_fitted_gate_trusts_the_memory_where_it_is_right():
     assert gate["bias"] + gate["nearest"] < -3
 
 
-def test_keys_on_the_device_give_the_shards_captions_and_evidence(model, bank, features, scenes, tmp_path):
+def test_keys_on_the_device_give_the_shards_captions_and_evidence(model, bank, features, scenes, tmp_path, monkeypatch):
     folder = shutil.copytree(bank.path, tmp_path / "bank")
     remove(folder, [example.id for example in scenes.examples("train")][:40])
-    local = LocalMemory(model, folder)
     whole = Mixing(k=9, weight=0.5)  # an image's three captions share their first key
-    both = (replace(local(), on_device=search, mixing=whole) for search in (None, local.on_device(local.search)))
-    host, device = (caption_features(model, features, CONFIG, memory, evidence=True) for memory in both)
+    memory = replace(Memory.of(model, Bank(folder)), mixing=whole)
+    host = caption_features(model, features, CONFIG, memory, evidence=True)
+    monkeypatch.setattr(captioning, "nearest_to_model", upload)
+    device = caption_features(model, features, CONFIG, memory, evidence=True)
     assert [one.caption for one in device] == [one.caption for one in host]
     nearest = [[one.words[-1].tokens[0].neighbours[0] for one in captions] for captions in (host, device)]
     assert [(one.image_id, one.distance) for one in nearest[1]] == [
