@@ -4,11 +4,12 @@ Every call names the version that it is about, and the actor loads what it lacks
 could lose, and an edit needs no announcement. This module does not import torch, so neither do the actors.
 """
 
+import pickle
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import ray
 
@@ -19,6 +20,7 @@ from memcap_ray.memory.bank.search import Shard
 from memcap_ray.memory.bank.store import Bank
 
 _KEPT_VERSIONS, _KEPT_SECONDS = 3, 30
+_PIECE_BYTES = 96 * 1024
 
 
 class VersionGone(MemcapError):
@@ -33,6 +35,13 @@ class Stamp(NamedTuple):
     @classmethod
     def of(cls, bank: Bank) -> Self:
         return cls(bank.version, bank.digest)
+
+
+def question(stamp: Stamp, method: str, arguments: tuple) -> list[bytes]:
+    """A call to a `Shard`, in pieces. Ray sends an argument of over 100 KB through its object store, which takes about
+    as long as the search does, and it passes bytes on faster than it serialises objects."""
+    data = pickle.dumps((stamp, method, arguments))
+    return [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
 
 
 @dataclass
@@ -66,14 +75,15 @@ class ShardHost:
             return error
         return None
 
-    def ask(self, stamp: Stamp, number: int, method: str, arguments: tuple) -> tuple[Any, float]:
-        """The answer, and the seconds that it took."""
+    def ask(self, number: int, *pieces: bytes) -> bytes:
+        """Takes a `question`. Gives the answer and the seconds that it took, pickled."""
         started = time.perf_counter()
+        stamp, method, arguments = pickle.loads(b"".join(pieces))
         try:
             answer = getattr(self._shard(stamp, number), method)(*arguments)
         except MemcapError as error:
             answer = error
-        return answer, time.perf_counter() - started
+        return pickle.dumps((answer, time.perf_counter() - started))
 
     def _shard(self, stamp: Stamp, number: int) -> Shard:
         held = self.versions.pop(stamp, None) or _Version(self._open(stamp))

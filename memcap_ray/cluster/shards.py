@@ -1,6 +1,7 @@
 """Searching a bank whose shards are Ray actors: one call to all of them at once, with timeouts and retries."""
 
 import itertools
+import pickle
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from memcap_ray.cluster.shard_host import Stamp, VersionGone
+from memcap_ray.cluster.shard_host import Stamp, VersionGone, question
 from memcap_ray.cluster.shard_pool import Place, Pool, ShardPool
 from memcap_ray.cluster.shard_watch import WatchedActor
 from memcap_ray.core.errors import MemcapError
@@ -138,12 +139,12 @@ class _FanOut:
         sent, answers = time.monotonic(), {}
         until = min(deadline, sent + self.timeout / len(self.slots[0]))  # which leaves each replica its turn
         asked = {
-            number: actor.handle.ask.remote(self.stamp, number, method, calls[number])
+            number: actor.handle.ask.remote(number, *question(self.stamp, method, calls[number]))
             for number, actor in actors.items()
         }
         for number, promise in asked.items():
             try:
-                answer, seconds = ray.get(promise, timeout=max(0, until - time.monotonic()))
+                answer, seconds = pickle.loads(ray.get(promise, timeout=max(0, until - time.monotonic())))
             except RayTaskError:
                 raise
             except RayError:  # it has died, hangs, is loading, or is out of reach
