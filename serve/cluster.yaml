@@ -16,7 +16,7 @@ applications:
     import_path: memcap_ray.serving.app:build
     args:
       model: runs/demo/model
-      memory: runs/demo/memory
+      memory: runs/demo/star-memory
       max_replicas: 4
       shard_replicas: 2 # on different nodes, so that losing one loses no shard
       shard_gpus: 0 # 0.25 puts four shard actors on one GPU
@@ -28,5 +28,8 @@ applications:
           num_cpus: 1 # and as many threads
           num_gpus: 0
           runtime_env:
-            env_vars:
-              GOMP_SPINCOUNT: "5000" # or the model's idle threads spin on the cores that the shards need
+            env_vars: # memcap's own, which these options would otherwise drop
+              GOMP_SPINCOUNT: "5000"
+              MALLOC_MMAP_THRESHOLD_: "33554432"
+              MALLOC_TRIM_THRESHOLD_: "1073741824"
+              MALLOC_TOP_PAD_: "134217728"

@@ -33,8 +33,11 @@ spec:
             ray_actor_options:
               num_cpus: 4
               runtime_env:
-                env_vars:
+                env_vars: # memcap's own, which these options would otherwise drop
                   GOMP_SPINCOUNT: "5000"
+                  MALLOC_MMAP_THRESHOLD_: "33554432"
+                  MALLOC_TRIM_THRESHOLD_: "1073741824"
+                  MALLOC_TOP_PAD_: "134217728"
   rayClusterConfig:
     enableInTreeAutoscaling: true
     autoscalerOptions:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -77,36 +77,40 @@ def bare_extraction(model: Model, files: list[str]) -> float:
     return len(files) / race(encode, rounds=1, warm_up=0)[0]
 
 
+def ray_training(job: Job, clock: Clock) -> float:
+    with cluster():
+        train_on_cluster(job, clock)
+    (first, began), *_, (last, ended) = map(json.loads, clock.file.read_text().splitlines())
+    return (last - first) / (ended - began)
+
+
+def ray_extraction(model: Model, dataset: Dataset, folder: Path) -> float:
+    """Each worker writes two files. Its first includes starting up, so the second is what is timed."""
+    with cluster():
+        workers = plan(per_node=ACTORS_PER_NODE).workers
+        fresh = Dataset.write(folder, "fresh", dataset.sample("all", 2 * workers * FILE_IMAGES[0]))
+        store = extract(fresh, model.manifest.encoder, model.manifest.encoder_fingerprint)
+    written = sorted(file.stat().st_mtime for file in store.location.path.glob("*.parquet"))
+    return workers * FILE_IMAGES[0] / ((sum(written[workers:]) - sum(written[:workers])) / workers)
+
+
+def between(what: str, unit: str, bare: Callable[[], float], under_ray: Callable[[], float]) -> Row:
+    """The bare loop runs before and after, with no cluster up, since a shared machine's speed drifts."""
+    before, ours, after = bare(), under_ray(), bare()
+    detail = f"{ours:.2f} {unit}/s against {before:.2f} before and {after:.2f} after"
+    return Row(f"{what} under Ray / bare", 2 * ours / (before + after), detail, at_least=0.9)
+
+
 def measure(setup: Setup) -> Iterator[Row]:
     model, _, dataset = open_run(setup)
     batch = min(model.manifest.training["settings"]["train"]["batch_images"], dataset.count("train") // STEPS)
-    settings = [
-        f"train={{epochs: 1, images: {STEPS * batch}, batch_images: {batch}, validation_images: 2, workers: 1}}"
-    ]
+    train = f"train={{epochs: 1, images: {STEPS * batch}, batch_images: {batch}, validation_images: 2, workers: 1}}"
     sections = {"encoder": model.manifest.encoder, "model": model.manifest.architecture.model}
-    job = pending_job(
-        load_config(RunConfig, None, settings).model_copy(update=sections), dataset, Location(setup.scratch)
+    config = load_config(RunConfig, None, [train]).model_copy(update=sections)
+    job, clock = pending_job(config, dataset, Location(setup.scratch)), Clock(setup.scratch / "steps.jsonl")
+    yield between("Training", "steps", lambda: bare_training(job, model.device), lambda: ray_training(job, clock))
+
+    files, fresh = [one.image for one in dataset.sample("train", FILE_IMAGES[0])], setup.scratch / "fresh"
+    yield between(
+        "Extraction", "images", lambda: bare_extraction(model, files), lambda: ray_extraction(model, dataset, fresh)
     )
-    bare_steps = bare_training(job, model.device)
-    bare_images = bare_extraction(model, [one.image for one in dataset.sample("train", FILE_IMAGES[0])])
-
-    with cluster():
-        clock = Clock(setup.scratch / "steps.jsonl")
-        train_on_cluster(job, clock)
-        (first, began), *_, (last, ended) = map(json.loads, clock.file.read_text().splitlines())
-        steps = (last - first) / (ended - began)
-        yield Row(
-            "Training under Ray / bare",
-            steps / bare_steps,
-            f"{steps:.2f} steps/s against {bare_steps:.2f}",
-            at_least=0.9,
-        )
-
-        # Each worker writes two files. Its first includes starting up, so the second is what is timed.
-        workers = plan(per_node=ACTORS_PER_NODE).workers
-        fresh = Dataset.write(setup.scratch / "fresh", "fresh", dataset.sample("all", 2 * workers * FILE_IMAGES[0]))
-        store = extract(fresh, model.manifest.encoder, model.manifest.encoder_fingerprint)
-    written = sorted(file.stat().st_mtime for file in store.location.path.glob("*.parquet"))
-    images = workers * FILE_IMAGES[0] / ((sum(written[workers:]) - sum(written[:workers])) / workers)
-    detail = f"{images:.1f} images/s against {bare_images:.1f}"
-    yield Row("Extraction under Ray / bare", images / bare_images, detail, at_least=0.9)

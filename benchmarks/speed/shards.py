@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.speed.stored import open_run, searching
 from benchmarks.speed.timing import Row, Setup, against, race
+from memcap_ray.cluster.resources import TORCH_WORKER
 from memcap_ray.cluster.runtime import cluster
 from memcap_ray.cluster.shards import ShardActors
 from memcap_ray.decoding.config import DecodeConfig
@@ -16,7 +17,6 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.reader import Memory
 from memcap_ray.pipeline.splits import open_split
-from memcap_ray.serving.app import REPLICA_ENVIRONMENT
 
 IMAGES, BATCHES, SETTLE_SECONDS = 16, 4, 5
 
@@ -36,9 +36,10 @@ def batch_seconds(setup: Setup, threads: int, actors: bool) -> float:
 
 def measure(setup: Setup) -> Iterator[Row]:
     threads = torch.get_num_threads()
-    here = batch_seconds(setup, threads, False)  # before Ray's daemons take their share
+    before = batch_seconds(setup, threads, False)  # with no cluster up, whose daemons would take their share
     with cluster():
-        replica = ray.remote(num_cpus=0, runtime_env={"env_vars": REPLICA_ENVIRONMENT})(batch_seconds)
+        replica = ray.remote(num_cpus=0, runtime_env=TORCH_WORKER)(batch_seconds)
         there = ray.get(replica.remote(setup, threads, True))
+    here = (before + batch_seconds(setup, threads, False)) / 2  # a shared machine's speed drifts
     what = f"{IMAGES} images through {Bank(setup.run / 'memory').manifest.shards} shard actors / in process"
     yield Row(what, there / here, against(there, here), at_most=1.5)

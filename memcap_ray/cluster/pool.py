@@ -9,7 +9,7 @@ import ray.data
 from ray import cloudpickle
 from ray.exceptions import OutOfMemoryError, RayActorError, WorkerCrashedError
 
-from memcap_ray.cluster.resources import Plan, plan
+from memcap_ray.cluster.resources import TORCH_WORKER, Plan, plan
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.progress import log, show_progress
 
@@ -61,7 +61,7 @@ def run_on_pool(
         return
     quiet_ray_data()
     resources = plan(per_node=ACTORS_PER_NODE, at_most=len(jobs), gpu=gpu)
-    log.info("Ray Data: %d batches of work on %s", len(jobs), resources)
+    log.info("Ray Data: %s; batches of work: %d", resources, len(jobs))
     yield from results(
         as_dataset(jobs).map_batches(
             _Actor,
@@ -71,6 +71,7 @@ def run_on_pool(
             compute=ray.data.ActorPoolStrategy(size=resources.workers, max_tasks_in_flight_per_actor=1),
             num_cpus=resources.cpus,
             num_gpus=resources.gpus,
+            runtime_env=TORCH_WORKER,
         )
     )
 

@@ -10,6 +10,20 @@ from memcap_ray.core.errors import InputError
 
 Node = dict[str, float]
 
+TORCH_WORKER = {
+    "env_vars": {
+        # By default OpenMP's threads spin while they wait, on cores that another process may need: a shard, or the
+        # thread that they are waiting for. A training step has taken ten times as long for it.
+        "GOMP_SPINCOUNT": "5000",
+        # Ray runs our code outside the main thread, where glibc returns tensors to the system at every layer, and
+        # faults them in again.
+        "MALLOC_MMAP_THRESHOLD_": str(2**25),
+        "MALLOC_TRIM_THRESHOLD_": str(2**30),
+        "MALLOC_TOP_PAD_": str(2**27),
+    }
+}
+"""The runtime environment of every worker that runs a model."""
+
 
 @dataclass(frozen=True)
 class Plan:

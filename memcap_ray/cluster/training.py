@@ -1,6 +1,9 @@
 """Training on Ray Train: DDP over NCCL on GPUs and gloo on CPUs, fed by Ray Data."""
 
+import signal
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +15,7 @@ import torch
 
 from memcap_ray.cluster.estimates import announce_training
 from memcap_ray.cluster.feeding import load_on_cluster
-from memcap_ray.cluster.resources import plan
+from memcap_ray.cluster.resources import TORCH_WORKER, plan
 from memcap_ray.cluster.runtime import cluster
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.progress import log, show_progress
@@ -45,18 +48,30 @@ def train_on_cluster(job: Job, tracker: Tracker) -> None:
                 name=f"ray-{uuid.uuid4().hex[:8]}",  # a name used before would resume Ray's record of that launch
                 storage_path=str(job.checkpoints),
                 failure_config=ray.train.FailureConfig(max_failures=config.max_failures),
-                # With OpenMP's default, threads spin for one that another program has displaced, and a step takes
-                # ten times as long.
-                worker_runtime_env={"env_vars": {"GOMP_SPINCOUNT": "5000"}},
+                worker_runtime_env=TORCH_WORKER,
                 logging_config=ray.train.LoggingConfig(log_level="WARNING"),
             ),
         )
         try:
-            stopped = trainer.fit().return_value
+            with _own_interrupt_afterwards():
+                stopped = trainer.fit().return_value
+        except SystemExit:  # Ray Train's answer to Ctrl-C
+            raise MemcapError("training was interrupted; run it again to resume from its checkpoint") from None
         except ray.train.TrainingFailedError as error:
             raise MemcapError(f"training failed; run it again to resume from its checkpoint. {error}") from None
     if stopped:
         raise stopped
+
+
+@contextmanager
+def _own_interrupt_afterwards() -> Iterator[None]:
+    """Ray Train leaves its handler of Ctrl-C in place, which would end a run's later stages as a success."""
+    before = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGINT) != before:
+            signal.signal(signal.SIGINT, before)
 
 
 def _work(config: dict[str, Any]) -> TrainingStopped | None:

@@ -12,6 +12,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.config import DeploymentActorConfig
 
+from memcap_ray.cluster.resources import TORCH_WORKER
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log, show_progress
@@ -25,19 +26,13 @@ from memcap_ray.serving.routes import create_api
 LOAD_SECONDS = 600
 """How long a new replica waits for the shards before it takes requests anyway, and answers them as shards are lost."""
 TEND_SECONDS = 2
-REPLICA_ENVIRONMENT = {
-    # OpenMP's threads would spin through every call to the shards, on the cores that the shards need.
-    "GOMP_SPINCOUNT": "5000",
-    # Outside the main thread, glibc returns tensors to the system at every layer, and faults them in again.
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**30),
-    "MALLOC_TOP_PAD_": str(2**27),
-}
 _SPARE_REQUESTS = 64
 """Room beyond `max_requests`, so that a full replica still gets to answer /healthz, edits, and the refusals."""
 
 
 class Replica:
+    _tending: asyncio.Task[None] | None = None
+
     async def __init__(self, config: ServeConfig, token: str | None) -> None:  # type: ignore[misc]
         show_progress()
         torch.set_num_threads(config.threads or _share_of_cores(config.max_replicas))
@@ -49,6 +44,11 @@ class Replica:
         if problem := await self.problem(LOAD_SECONDS):
             log.warning("The memory is not ready: %s", problem)
         self._tending = asyncio.create_task(self._tend())
+
+    def __del__(self) -> None:
+        """Serve calls this as it stops the replica, whose threads then take no more work."""
+        if self._tending:
+            self._tending.cancel()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_api(self.engine, self._batcher.submit, self._token)
@@ -94,7 +94,7 @@ def application(config: ServeConfig, **actor_options: Any) -> Any:
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="captioner",
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": REPLICA_ENVIRONMENT}, **actor_options},
+        ray_actor_options={"num_cpus": 0, "runtime_env": TORCH_WORKER, **actor_options},
         deployment_actors=[keeper],
         autoscaling_config=scaling if config.max_replicas > 1 else None,
         max_ongoing_requests=config.max_requests + _SPARE_REQUESTS,

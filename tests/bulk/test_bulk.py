@@ -204,7 +204,7 @@ def test_ray_data_gives_the_same_file_from_the_version_at_the_start(job, ray_clu
     monkeypatch.setattr(captioning, "run_on_pool", edited_meanwhile)
     monkeypatch.setattr(captioning, "SPREAD_FROM_IMAGES", 1)
     monkeypatch.setattr(pool, "ACTORS_PER_NODE", 1)  # each takes seconds to start
-    assert "Ray Data: 2 batches" in job.run("there.csv").err
+    assert "batches of work: 2" in job.run("there.csv").err
     assert (tmp_path / "there.csv").read_bytes() == (tmp_path / "here.csv").read_bytes()
 
 
