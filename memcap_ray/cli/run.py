@@ -23,8 +23,8 @@ def _load(config: str | None, overrides: list[str] | None) -> "RunConfig":
     return loaded if loaded.out or not config else loaded.model_copy(update={"out": f"runs/{Path(config).stem}"})
 
 
-def _serve_command(out: "Location", with_memory: bool) -> str:
-    memory = ["--memory", str(out / "memory")] if with_memory else []
+def _serve_command(out: "Location", bank: "Location | None") -> str:
+    memory = ["--memory", str(bank)] if bank else []
     return shlex.join(["memcap", "serve", "--model", str(out / "model"), *memory])
 
 
@@ -35,9 +35,8 @@ def run(config: Config, overrides: Overrides = None) -> None:
     from memcap_ray.pipeline import run as pipeline
 
     out, report = pipeline.run(loaded)
-    print(
-        f"{score_text(report)}\n\nReport: {out / 'report.html'}\nServe:  {_serve_command(out, loaded.memory.enabled)}"
-    )
+    serve = _serve_command(out, out / "memory" if loaded.memory.enabled else None)
+    print(f"{score_text(report)}\n\nReport: {out / 'report.html'}\nServe:  {serve}")
 
 
 def train(config: Config, overrides: Overrides = None) -> None:
@@ -88,8 +87,8 @@ def demo(out: Annotated[str, typer.Option(metavar="DIR", help="Where to write.")
     for sample in done.samples:
         print(f"\n{sample.image}\nNo memory:   {sample.alone}\nWith memory: {sample.with_memory.caption}")
         print(evidence_text(sample.with_memory))
-    print(f"\nServe it:\n  {_serve_command(done.out, True)}")
-    print(f"  curl -F {shlex.quote(f'image=@{done.samples[0].image}')} http://127.0.0.1:8000/v1/caption")
+    print(f"\nServe it:\n  {_serve_command(done.out, done.new_bank)}")
+    print(f"  curl -F {shlex.quote(f'image=@{done.samples[-1].image}')} http://127.0.0.1:8000/v1/caption")
 
 
 @study.command()
