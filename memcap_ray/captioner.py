@@ -1,5 +1,6 @@
 """The public face: load, caption, explain, and edit the memory. It starts no cluster."""
 
+import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, overload
@@ -20,7 +21,7 @@ from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.encoding import encode_entries
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.neighbours import unit
-from memcap_ray.memory.reader import LocalMemory, Memory
+from memcap_ray.memory.reader import LocalMemory, Memory, warn_if_unheard
 from memcap_ray.memory.teaching import bank_image, checked_caption, correction_id, file_bytes, lookalikes
 from memcap_ray.models.reading import ENCODED_TOGETHER
 from memcap_ray.models.store import Model
@@ -77,7 +78,7 @@ class Captioner:
         opened, manifest = Dataset(dataset), self._model.manifest
         store = FeatureStore(opened, manifest.encoder_fingerprint)
         follow_source(store, manifest.encoder, from_model=True)
-        features = store.read([example.hash for example in opened.find(ids)])
+        features = store.read([example.hash for example in opened.find([ids] if isinstance(ids, str) else ids)])
         return self._from_features(features, True, decode)
 
     def add(
@@ -104,6 +105,7 @@ class Captioner:
             bank_image(image, source, str(ids[row]) if ids else None, texts[row], features[row])
             for row, image in enumerate(images)
         ]
+        warn_if_unheard(memory.bank)
         return adding.add(memory.bank, encode_entries(self._model, memory.transform, records, features), replace)
 
     def correct(self, image: ImageInput, caption: str, id: str | None = None) -> Correction:
@@ -153,7 +155,7 @@ class Captioner:
 
 
 def _listed(images: Any) -> list[ImageInput]:
-    listed = [images] if isinstance(images, ImageInput) else list(images)
+    listed: list[Any] = [images] if isinstance(images, ImageInput | io.IOBase) else list(images)
     if wrong := [image for image in listed if not isinstance(image, ImageInput)]:
         raise InputError(f"an image is a path, bytes or a Pillow image, not {type(wrong[0]).__name__}")
     return listed

@@ -8,9 +8,26 @@ from memcap_ray.core.config import Section
 from memcap_ray.data.config import DataConfig
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.config import EncoderConfig
-from memcap_ray.evaluation.config import EvaluateConfig, MemoryConfig
+from memcap_ray.evaluation.config import EvaluateConfig, TuneConfig
+from memcap_ray.memory.bank.manifest import MAX_SHARDS
+from memcap_ray.memory.settings import KeyRecipe, Mixing
 from memcap_ray.models.config import ModelConfig
 from memcap_ray.training.config import ScstConfig, TrainConfig
+
+
+class MemoryConfig(Section):
+    """The bank that a run builds and tunes."""
+
+    enabled: bool = True
+    shards: int = Field(2, ge=1, le=MAX_SHARDS)
+    images: int | None = Field(None, ge=1)
+    """Build from a sample of this many training images."""
+    exact: bool = False
+    """Search every segment exactly, however large."""
+    key: KeyRecipe = KeyRecipe()
+    mixing: Mixing = Mixing()
+    """Where tuning starts or, with tuning off, what is used."""
+    tune: TuneConfig = TuneConfig()
 
 
 class StudyConfig(Section):

@@ -41,6 +41,7 @@ def test_files_bytes_pictures_stored_features_and_the_command_agree(model, bank,
         assert captioner.caption(file.read()) == captioner.caption(Image.open(files[0])) == captions[0]
     ids = [example.id for example in scenes.examples("test")]
     assert [one.caption for one in captioner.explain_ids(scenes.location, ids)] == captions
+    assert [one.caption for one in captioner.explain_ids(scenes.location, ids[0])] == captions[:1]
     printed = cli("caption", *files, "--model", model.location, "--memory", bank, "--json").out.splitlines()
     assert list(map(json.loads, printed)) == [
         {"image": one, "caption": text} for one, text in zip(files, captions, strict=True)
@@ -136,6 +137,7 @@ def test_the_pin_threshold_passes_every_copy_and_stops_short_of_the_next_image()
     [
         (lambda one, file: one.caption(file, beams=2), "did you mean 'beam'"),
         (lambda one, file: one.caption([file, 3]), "not int"),
+        (lambda one, file: one.caption(io.BytesIO(b"a\nb")), "not BytesIO"),
         (lambda one, file: one.caption(b"text"), "not an image"),
         (lambda one, file: one.correct(file, " ... "), "at least one word"),
         (lambda one, file: one.correct(file, "a " * 9999), "at most 5,000 characters"),

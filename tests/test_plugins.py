@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from memcap_ray import Captioner, InputError
+from memcap_ray.cluster import extraction
 from memcap_ray.core.plugins import Plugin
 from memcap_ray.plugins import TrainableDecoder
 from memcap_ray.training.loop import MODEL
@@ -15,7 +16,8 @@ from tests.support import train_here
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_documented_example_extracts_on_ray_trains_and_captions(ray_cluster, scenes, tmp_path):
+def test_the_documented_example_extracts_on_ray_trains_and_captions(ray_cluster, scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr(extraction, "FILE_IMAGES", (64, 64))
     documented = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.S)[1])
     settings = [f"{part}.{key}={value}" for part in ("model", "encoder") for key, value in documented[part].items()]
     model = train_here(scenes, tmp_path, *settings, "train.epochs=10", "scst={epochs: 1, batch_images: 48}")

@@ -50,7 +50,7 @@ class Settings(BaseModel):
 
     def differences(self, earlier: "Settings") -> list[str]:
         def facts(one: Settings) -> dict[str, Any]:
-            bank = one.bank and f"version {one.bank_version} ({one.bank[:8]})"
+            bank = f"version {one.bank_version} ({one.bank[:8]})" if one.bank else "none"
             return {"model": one.model[:12], "bank": bank, "evidence": one.evidence, **one.decode}
 
         old, new = facts(earlier), facts(self)

@@ -11,6 +11,9 @@ import typer
 from memcap_ray.cli.options import (
     AsJson,
     Beam,
+    LengthPenalty,
+    MaxSentences,
+    MaxTokens,
     MemoryFolder,
     ModelOrDefault,
     Prompt,
@@ -49,6 +52,9 @@ def caption(
     temperature: Annotated[float | None, typer.Option(help="For --sample.")] = None,
     seed: Annotated[int | None, typer.Option(help="For --sample.")] = None,
     trigram_penalty: TrigramPenalty = None,
+    length_penalty: LengthPenalty = None,
+    max_tokens: MaxTokens = None,
+    max_sentences: MaxSentences = None,
 ) -> None:
     """Caption images. One that cannot be read is reported, the others are captioned, and the exit status is 2."""
     if not sample and (temperature is not None or seed is not None):
@@ -61,6 +67,7 @@ def caption(
     decode = given(
         beam=beam, sample=sample or None, temperature=temperature, seed=seed, trigram_penalty=trigram_penalty
     )
+    decode |= given(length_penalty=length_penalty, max_tokens=max_tokens, max_sentences=max_sentences)
     if out is not None:
         from memcap_ray.bulk.formats import writer_for
 
@@ -91,7 +98,7 @@ def _caption_here(
     from memcap_ray.bulk.folders import image_files
     from memcap_ray.core.config import validate
     from memcap_ray.decoding.config import DecodeConfig
-    from memcap_ray.memory.reader import LocalMemory
+    from memcap_ray.memory.reader import LocalMemory, warn_if_unheard
     from memcap_ray.models.reading import ENCODED_TOGETHER
     from memcap_ray.models.store import Model
 
@@ -99,6 +106,8 @@ def _caption_here(
     model = Model.load(source, device=None)
     config = validate(DecodeConfig, model.manifest.decode | decode)
     newest = LocalMemory(model, memory) if memory else None
+    if newest and evidence:
+        warn_if_unheard(newest().bank)
     for batch in batched(files, ENCODED_TOGETHER):
         found = caption_files(model, newest() if newest else None, batch, config, evidence)
         yield from zip((file.name for file in batch), found, strict=True)

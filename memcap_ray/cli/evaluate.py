@@ -6,20 +6,24 @@ import typer
 
 from memcap_ray.cli.options import (
     AsJson,
+    BanksModel,
     Beam,
     DataFolder,
+    LengthPenalty,
+    MaxSentences,
+    MaxTokens,
     MemoryFolder,
-    ModelFolder,
     SplitName,
     TrigramPenalty,
+    chosen_model,
     given,
     print_json,
 )
 
 
 def evaluate(
-    model: ModelFolder,
     data: DataFolder,
+    model: BanksModel = None,
     memory: MemoryFolder = None,
     split: SplitName = "test",
     as_json: AsJson = False,
@@ -30,12 +34,16 @@ def evaluate(
     limit: Annotated[int | None, typer.Option(min=2, help="Score a sample of this many images.")] = None,
     beam: Beam = None,
     trigram_penalty: TrigramPenalty = None,
+    length_penalty: LengthPenalty = None,
+    max_tokens: MaxTokens = None,
+    max_sentences: MaxSentences = None,
     meteor: Annotated[bool, typer.Option(help="METEOR takes about 20 s and 1.5 GB to start.")] = True,
 ) -> None:
     """Score a split with its controls and, given a bank, the memory's gain. Saves the captions as COCO results."""
     from urllib.parse import quote
 
     from memcap_ray.core.config import validate
+    from memcap_ray.core.errors import InputError
     from memcap_ray.core.storage import Location, lasting
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.decoding.config import DecodeConfig
@@ -48,8 +56,13 @@ def evaluate(
     from memcap_ray.pipeline.splits import open_split
     from memcap_ray.tracking import Tracker
 
+    if not (model or memory):
+        raise InputError("say what to evaluate: --model MODEL, --memory BANK, or both")
+    model = chosen_model(model, memory)
     dataset, loaded = Dataset(data), Model.load(model, None)
-    decode = validate(DecodeConfig, loaded.manifest.decode | given(beam=beam, trigram_penalty=trigram_penalty))
+    changes = given(beam=beam, trigram_penalty=trigram_penalty, length_penalty=length_penalty)
+    changes |= given(max_tokens=max_tokens, max_sentences=max_sentences)
+    decode = validate(DecodeConfig, loaded.manifest.decode | changes)
     bank = Memory.of(loaded, Bank(memory)) if memory else None
     scored = open_split(loaded, dataset, split, limit)
     home = Location("runs") if is_pretrained(model) else loaded.location.parent

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from memcap_ray.cli.options import AsJson, BankFolder, DataFolder, ModelFolder, SplitName
+from memcap_ray.cli.options import AsJson, BankFolder, BanksModel, DataFolder, ModelFolder, SplitName, chosen_model
 from memcap_ray.core.progress import log
 
 if TYPE_CHECKING:
@@ -54,8 +54,8 @@ def build(
 @app.command()
 def add(
     bank: BankFolder,
-    model: ModelFolder,
     data: DataFolder,
+    model: BanksModel = None,
     split: SplitName = "train",
     replace: Annotated[
         bool, typer.Option("--replace", help="Accept other pixels under a known id, and put removed images back.")
@@ -67,15 +67,17 @@ def add(
     from memcap_ray.cluster.banks import add_dataset
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.memory.reader import warn_if_unheard
     from memcap_ray.tracking import Tracker
 
-    dataset = Dataset(data)
+    dataset, model = Dataset(data), chosen_model(model, bank)
     settings = {"model": model, "data": data, "split": split, "replace": replace, "limit": limit}
     with Tracker.start("memory add", settings, Bank(bank).location) as tracker:
         result = add_dataset(bank, model, dataset, split, replace, limit)
         fates = {fate: count for fate, count in asdict(result).items() if fate != "version"}
         tracker.metrics(fates)
         _track(tracker, Bank(bank))
+    warn_if_unheard(Bank(bank))
     lines = [f"Version {result.version}: " + ", ".join(f"{count:,} {fate}" for fate, count in fates.items() if count)]
     if result.added:
         lines.append("If these images are of a new kind, run `memcap memory tune` so that the memory has more say.")
@@ -102,7 +104,7 @@ def remove(
 
     opened, hashes = Bank(bank), [digest(Location(file).read_bytes()) for file in image or ()]
     try:
-        loaded = Model.load(model or opened.manifest.model)
+        loaded = Model.load(chosen_model(model, bank))
         opened.check_model(loaded.fingerprint, loaded.source)
         trained_on = loaded.trained_on
     except InputError:
@@ -143,7 +145,8 @@ def info(bank: BankFolder, as_json: AsJson = False) -> None:
     from memcap_ray.memory.bank import edits
 
     facts = edits.info(bank)
-    brief = {**facts, "tuning": "tuned; --json has the record" if facts["tuning"] else "not tuned"}
+    how = "set by hand" if facts["tuning"] == edits.BY_HAND else "tuned; --json has the record"
+    brief = {**facts, "tuning": how if facts["tuning"] else "not tuned"}
     _show(
         facts, [yaml.safe_dump(brief, sort_keys=False, allow_unicode=True, default_flow_style=None, width=200)], as_json
     )
@@ -203,7 +206,7 @@ def reshard(
 @app.command()
 def rebuild(
     bank: BankFolder,
-    model: ModelFolder,
+    model: BanksModel = None,
     key: Annotated[Key | None, typer.Option(help="Switch to this key. Default: the bank's.")] = None,
     out: Annotated[str | None, typer.Option(help="Make a new bank here, and leave this one alone.")] = None,
     data: Annotated[list[str] | None, typer.Option(help="Where a dataset is now, if it has moved.")] = None,
@@ -216,6 +219,7 @@ def rebuild(
     from memcap_ray.memory.settings import USUAL_KEYS
     from memcap_ray.tracking import Tracker
 
+    model = chosen_model(model, bank)
     old, datasets = Bank(bank).manifest.key, [Dataset(one) for one in data or ()]
     recipe = USUAL_KEYS[key.value] if key and key != old.kind else old
     settings = {"bank": bank, "model": model, "key": recipe.model_dump()}

@@ -20,21 +20,28 @@ ModelOrDefault = Annotated[
     str | None,
     typer.Option("--model", metavar="MODEL", help="A model's folder, or hf:NAME. Default: the bank's, or SmolVLM."),
 ]
+BanksModel = Annotated[
+    str | None, typer.Option("--model", metavar="MODEL", help="A model's folder, or hf:NAME. Default: the bank's.")
+]
 Prompt = Annotated[str | None, typer.Option(help="What to ask an hf: model.")]
 MemoryFolder = Annotated[str | None, typer.Option("--memory", metavar="BANK", help="A bank to decode with.")]
 DataFolder = Annotated[str, typer.Option("--data", metavar="DATASET", help="An imported dataset's folder.")]
 SplitName = Annotated[str, typer.Option("--split", help="train, val, test or all.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Beam = Annotated[int | None, typer.Option(help="Beam width; 1 is greedy. By default the model's own.")]
+LengthPenalty = Annotated[float | None, typer.Option(help="Above 1 favours longer captions, and below 1 shorter.")]
+MaxTokens = Annotated[int | None, typer.Option(help="Cut a caption off after this many tokens.")]
+MaxSentences = Annotated[int | None, typer.Option(help="End a caption after this many sentences.")]
 TrigramPenalty = Annotated[float | None, typer.Option(help="Penalty for each repeat of a trigram.")]
 
 
 def chosen_model(model: str | None, memory: str | None, prompt: str | None = None) -> str:
-    """What `ModelOrDefault` and `Prompt` come to."""
+    """What `ModelOrDefault` or `BanksModel`, and `Prompt`, come to."""
     from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.memory.reader import model_of
     from memcap_ray.models.pretrained.names import DEFAULT_MODEL, with_prompt
 
-    source = model or (Bank(memory).manifest.model if memory else DEFAULT_MODEL)
+    source = model or (model_of(Bank(memory)) if memory else DEFAULT_MODEL)
     return source if prompt is None else with_prompt(source, prompt)
 
 

@@ -1,18 +1,27 @@
-"""The memory commands that decode captions: tune, correct and grow."""
+"""The memory commands that change what is said: tune, set, correct and grow."""
 
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from memcap_ray.cli.options import AsJson, BankFolder, DataFolder, ModelFolder, SplitName, given, print_json
+from memcap_ray.cli.options import (
+    AsJson,
+    BankFolder,
+    BanksModel,
+    DataFolder,
+    SplitName,
+    chosen_model,
+    given,
+    print_json,
+)
 from memcap_ray.core.progress import log
 
 
 def tune(
     bank: BankFolder,
-    model: ModelFolder,
     data: Annotated[list[str], typer.Option(metavar="DATASET", help="Repeat it for a bank of several domains.")],
+    model: BanksModel = None,
     split: SplitName = "val",
     limit: Annotated[int | None, typer.Option(min=2, help="At most this many images of each dataset (1000).")] = None,
     keys: Annotated[bool, typer.Option("--keys", help="Compare key recipes too, and rebuild if another wins.")] = False,
@@ -29,7 +38,7 @@ def tune(
     from memcap_ray.tracking import Tracker
 
     config = TuneConfig(gate=gate, keys=tuple(USUAL_KEYS.values()) if keys else (), **given(images=limit))
-    datasets, loaded = [Dataset(one) for one in data], Model.load(model, None)
+    datasets, loaded = [Dataset(one) for one in data], Model.load(chosen_model(model, bank), None)
     with Tracker.start("memory tune", config.model_dump(mode="json"), bank) as tracker:
         manifest = tune_bank(bank, loaded, datasets, split, config, tracker).manifest
         tracker.tags({"memory": bank, "model": loaded.source, "bank_version": manifest.version})
@@ -48,18 +57,43 @@ def tune(
         print(f"{split} CIDEr {record['CIDEr']:.1f}; with no memory, {record['CIDEr_no_memory']:.1f}")
 
 
+def set_(
+    bank: BankFolder,
+    weight: Annotated[float | None, typer.Option(help="The memory's fixed share, from 0 to 1. It ends a gate.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="Lower gives the nearest neighbours more say.")] = None,
+    k: Annotated[int | None, typer.Option("--k", help="How many neighbours.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set the mixing by hand, as when there are too few images to tune on."""
+    from memcap_ray.core.config import validate
+    from memcap_ray.core.errors import InputError
+    from memcap_ray.evaluation.tuning import describe
+    from memcap_ray.memory.bank.edits import BY_HAND, set_mixing
+    from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.memory.settings import Mixing
+
+    if not (changes := given(weight=weight, temperature=temperature, k=k)):
+        raise InputError("say what to set: --weight, --temperature or --k")
+    fields = Bank(bank).manifest.mixing.model_dump(exclude=None if weight is None else {"gate"})
+    manifest = set_mixing(bank, validate(Mixing, fields | changes), BY_HAND).manifest
+    if as_json:
+        print_json({**manifest.mixing.model_dump(), "bank_version": manifest.version})
+    else:
+        print(f"Version {manifest.version}: {describe(manifest.mixing)}")
+
+
 def correct(
     bank: BankFolder,
-    model: ModelFolder,
     image: Annotated[str, typer.Option(metavar="FILE", help="The image that was captioned wrongly.")],
     caption: Annotated[str, typer.Option(metavar="TEXT", help="What it should say.")],
+    model: BanksModel = None,
     id: Annotated[str | None, typer.Option("--id", help="By default, from the file's content hash.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Give an image, and its resized or recompressed copies, exactly this caption. Similar images lean towards it."""
     from memcap_ray.captioner import Captioner
 
-    correction = Captioner.load(model, bank).correct(image, caption, id)
+    correction = Captioner.load(chosen_model(model, bank), bank).correct(image, caption, id)
     if correction.lookalikes:
         log.warning(
             "Warning: these images look like copies of it, and get this caption too: %s",
@@ -79,8 +113,8 @@ def correct(
 
 def grow(
     bank: BankFolder,
-    model: ModelFolder,
     data: DataFolder,
+    model: BanksModel = None,
     split: SplitName = "train",
     score_data: Annotated[str | None, typer.Option(metavar="DATASET", help="What to score; by default --data.")] = None,
     score_split: Annotated[str, typer.Option(help="The split to score.")] = "val",
@@ -94,7 +128,7 @@ def grow(
     from memcap_ray.pipeline.splits import open_split
     from memcap_ray.tracking import Tracker
 
-    dataset, loaded = Dataset(data), Model.load(model, None)
+    dataset, loaded = Dataset(data), Model.load(chosen_model(model, bank), None)
     dataset.count(split)
     scored = open_split(loaded, Dataset(score_data or data), score_split)
     settings = {"data": str(dataset.location), "split": split, "score_split": score_split, "tune": tune}

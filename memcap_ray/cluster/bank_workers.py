@@ -128,7 +128,7 @@ class _EntryWriter:
 
 def run_merges(merges: Sequence[merging.Merge]) -> list[SegmentRecord]:
     keys = sum(part.size for merge in merges for part in merge.slices)
-    log.info("Writing %d keys into %d segments", keys, len(merges))
+    log.info("Writing %d keys; new segments: %d", keys, len(merges))
     unsaved = any(isinstance(part.segment, Unsaved) for merge in merges for part in merge.slices)
     if keys < SPREAD_FROM_KEYS or len(merges) == 1 or unsaved:
         return merging.run_here(merges)

@@ -1,6 +1,5 @@
 """Bulk captioning on Ray Data. Workers only read: the driver keeps the journal and writes the output."""
 
-import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from memcap_ray.bulk.formats import Row
 from memcap_ray.bulk.journal import Settings, open_journal
 from memcap_ray.cluster.bank_workers import SPREAD_FROM_IMAGES
 from memcap_ray.cluster.pool import run_on_pool
-from memcap_ray.cluster.runtime import cluster
+from memcap_ray.cluster.runtime import cluster, shared_address
 from memcap_ray.core.batches import batched
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
@@ -61,8 +60,7 @@ def caption_in_bulk(
         left, shown = images - kept, 0
         log.info("Captioning %d images%s", left, f"; {kept} more are already done" if kept else "")
         size = min(max(left // WAVE_JOBS, JOB_IMAGES[0]), JOB_IMAGES[1])
-        # A cluster that is already running may have the GPUs that this process lacks.
-        spread = left >= (1 if os.environ.get("RAY_ADDRESS") else SPREAD_FROM_IMAGES)
+        spread = left >= (1 if shared_address() else SPREAD_FROM_IMAGES)
         worker = partial(_Worker, source, bank.location if bank else None, settings)
         progress = Progress("Captioned", left)
         with cluster() if spread else nullcontext():

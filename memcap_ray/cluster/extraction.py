@@ -1,11 +1,12 @@
 """Feature extraction on Ray Data. A rerun does only what is missing."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import partial
 
 from memcap_ray.cluster.estimates import announce_extraction
 from memcap_ray.cluster.pool import run_on_pool
-from memcap_ray.cluster.runtime import cluster
+from memcap_ray.cluster.runtime import cluster, shared_address
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
@@ -15,6 +16,7 @@ from memcap_ray.encoders.examples import encode_examples
 from memcap_ray.encoders.known import load_known_encoder
 from memcap_ray.encoders.sources import follow_source
 from memcap_ray.encoders.store import FeatureStore
+from memcap_ray.models.store import default_device
 
 FILE_IMAGES = (128, 1024)
 """The least and most images in a file. An interruption loses the files under way; a large set wants few files."""
@@ -26,7 +28,7 @@ def extract(
     fingerprint: str | None = None,
     examples: Iterable[Example] | None = None,
 ) -> FeatureStore:
-    """Store the features of `examples`, by default the whole dataset. Starts no cluster when none is missing.
+    """Store the features of `examples`, by default the whole dataset. Starts no cluster when few are missing.
 
     `fingerprint` is that of the encoder a model was trained with. Given it, the encoder is loaded only if needed.
     """
@@ -43,10 +45,11 @@ def extract(
         size //= 4
     jobs = list(batched((missing[key] for key in sorted(missing)), size))
     progress, problems = Progress("Extracted", len(missing)), []
-    with cluster():
+    spread = len(jobs) > 1 or shared_address()  # one worker would do no more than this process, and start later
+    with cluster() if spread else nullcontext():
         announce_extraction(store.location, config, list(missing.values()), len(jobs))
         worker = partial(_Extractor, config, FeatureStore(dataset, store.fingerprint))
-        for count, failed in run_on_pool(worker, jobs):
+        for count, failed in run_on_pool(worker, jobs) if spread else map(worker(default_device()), jobs):
             progress.advance(count)
             problems += failed
     if problems:

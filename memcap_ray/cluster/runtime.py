@@ -31,12 +31,18 @@ _DEFAULTS = {
 }
 
 
+def shared_address() -> str | None:
+    """That of the running cluster which the user has named. It may have the GPUs that this process lacks."""
+    address = os.environ.get("RAY_ADDRESS")
+    return address if address and address != "local" else None
+
+
 @contextmanager
 def cluster() -> Iterator[None]:
     """Be connected to Ray inside the block. Blocks nest, and the outermost one ends the connection."""
     with ExitStack() as stack:
         if not ray.is_initialized():
-            if (address := os.environ.get("RAY_ADDRESS")) and address != "local":
+            if address := shared_address():
                 _join(address)
             else:
                 _start(stack)

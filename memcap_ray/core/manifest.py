@@ -16,6 +16,8 @@ class Manifest(BaseModel):
 
     KIND: ClassVar[str]
     FORMAT: ClassVar[int] = 1
+    IN_A_RUN: ClassVar[str | None] = None
+    """The name of its folder within a run's."""
 
     @classmethod
     def read(cls, folder: Location, name: str = MANIFEST) -> Self:
@@ -23,6 +25,8 @@ class Manifest(BaseModel):
         if not folder.exists():
             raise InputError(f"there is no {cls.KIND} at {folder}: it does not exist")
         if not file.exists():
+            if cls.IN_A_RUN and (folder / cls.IN_A_RUN / name).exists():
+                raise InputError(f"{folder} is a run's folder; its {cls.KIND} is {folder / cls.IN_A_RUN}")
             raise InputError(f"{folder} is not a memcap {cls.KIND}: it has no {name}")
         try:
             fields = json.loads(file.read_bytes())

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from pydantic import JsonValue
@@ -19,6 +20,9 @@ class Plugin(Section):
     """Keyword arguments for its constructor."""
 
     def build(self, base: type[T], **given: Any) -> T:
+        return self.find(base, given)(**given, **self.options)
+
+    def find(self, base: type[T], given: Collection[str]) -> Callable[..., T]:
         """A model's folder names its plug-ins too, so nothing but a subclass of `base` is ever called."""
         try:
             found = pkgutil.resolve_name(self.path)
@@ -31,8 +35,7 @@ class Plugin(Section):
         if missing := sorted(getattr(found, "__abstractmethods__", ())):
             raise InputError(f"{self.path} lacks {', '.join(missing)}")
         try:
-            inspect.signature(found).bind(**given, **self.options)
+            inspect.signature(found).bind(**dict.fromkeys(given), **self.options)
         except TypeError as error:
             raise InputError(f"cannot call {self.path} with {', '.join([*given, *self.options])}: {error}") from None
-        built: T = found(**given, **self.options)
-        return built
+        return found

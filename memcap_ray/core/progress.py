@@ -21,13 +21,19 @@ class Progress:
     def __init__(self, what: str, total: int, every_seconds: float = 15) -> None:
         self.what, self.total, self.every_seconds = what, total, every_seconds
         self.done = 0
-        self.started = self.shown = time.monotonic()
+        self._shown = time.monotonic()
+        self._first: tuple[float, int] | None = None
+        """The rate counts from the first result, which also waited for workers and models to start."""
 
     def advance(self, count: int) -> None:
         self.done += count
         now = time.monotonic()
-        if self.done and now - self.shown >= self.every_seconds:
-            self.shown = now
-            rate = self.done / (now - self.started)
-            minutes = (self.total - self.done) / rate / 60
-            log.info("%s: %d of %d, %.1f a second, %.1f min left", self.what, self.done, self.total, rate, minutes)
+        since, before = self._first = self._first or (now, self.done)
+        if not 0 < self.done < self.total or now - self._shown < self.every_seconds:
+            return
+        self._shown, pace = now, ""
+        if self.done > before and now - since >= self.every_seconds / 2:
+            each = (now - since) / (self.done - before)
+            rate = f"{1 / each:.1f} a second" if each <= 1 else f"{each:.1f} s each"
+            pace = f", {rate}, {(self.total - self.done) * each / 60:.1f} min left"
+        log.info("%s: %d of %d%s", self.what, self.done, self.total, pace)

@@ -45,6 +45,7 @@ class Example:
 
 class DatasetManifest(Manifest):
     KIND = "dataset"
+    IN_A_RUN = "dataset"
 
     name: str
     """The source name. A bank identifies an image by this and its id."""

@@ -1,12 +1,11 @@
-"""The settings of the memory and evaluation stages."""
+"""The settings of tuning and evaluation."""
 
 from typing import Annotated
 
 from pydantic import Field
 
 from memcap_ray.core.config import Section
-from memcap_ray.memory.bank.manifest import MAX_SHARDS
-from memcap_ray.memory.settings import Consensus, KeyRecipe, Mixing
+from memcap_ray.memory.settings import Consensus, KeyRecipe
 
 
 class TuneConfig(Section):
@@ -27,19 +26,6 @@ class TuneConfig(Section):
     key_sample: int = Field(500, ge=2)
     key_images: int = Field(200, ge=2)
     """The comparison's size: images of the bank, and of each dataset's split."""
-
-
-class MemoryConfig(Section):
-    enabled: bool = True
-    shards: int = Field(2, ge=1, le=MAX_SHARDS)
-    images: int | None = Field(None, ge=1)
-    """Build from a sample of this many training images."""
-    exact: bool = False
-    """Search every segment exactly, however large."""
-    key: KeyRecipe = KeyRecipe()
-    mixing: Mixing = Mixing()
-    """Where tuning starts or, with tuning off, what is used."""
-    tune: TuneConfig = TuneConfig()
 
 
 class EvaluateConfig(Section):

@@ -27,7 +27,7 @@ def score_notes(scores: Mapping[str, Any]) -> list[str]:
     for key, title in (("gain", "Gain from memory"), ("gain_over_nearest_images", "Gain over the nearest images")):
         if key in scores:
             low, high = scores[key]["interval"]
-            notes.append(f"{title}: {scores[key]['CIDEr']:+.1f} CIDEr (95% interval {low:+.1f} to {high:+.1f})")
+            notes.append(f"{title}: {scores[key]['CIDEr']:+z.1f} CIDEr (95% interval {low:+z.1f} to {high:+z.1f})")
     shown = (
         f"{name.replace('_', ' ')} {format(value, '.1f' if '_per_' in name else '.1%')}"
         for name, value in scores["diagnostics"].items()

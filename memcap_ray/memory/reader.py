@@ -1,11 +1,14 @@
 """One version of a bank, ready to decode with."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from memcap_ray.core.storage import Where
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import log
+from memcap_ray.core.storage import Location, Where
 from memcap_ray.encoders.base import Features
 from memcap_ray.encoders.sketches import could_be_copies
 from memcap_ray.memory.bank.search import LocalSearch
@@ -13,7 +16,8 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.memory.neighbours import NeighbourSearch, SimilarImage, Source
 from memcap_ray.memory.settings import Mixing
-from memcap_ray.models.store import Model
+from memcap_ray.models.pretrained.names import is_pretrained
+from memcap_ray.models.store import Model, ModelManifest
 
 PIN_CANDIDATES = 64
 """Among lookalikes, a poor copy's vector can be nearer to many other corrections than to its own."""
@@ -65,3 +69,23 @@ class LocalMemory:
         if (newest := search.refreshed()) is not search:
             self.memory = Memory.of(self.model, newest.bank, newest)
         return self.memory
+
+
+def warn_if_unheard(bank: Bank) -> None:
+    if not bank.manifest.mixing.weight:
+        log.warning(
+            "Warning: the memory's weight is 0, so of all that it holds only corrections change a caption. "
+            "`memcap memory tune` chooses it again, and `memcap memory set --weight` sets it"
+        )
+
+
+def model_of(bank: Bank) -> str:
+    """Where the bank's model is: where it was at the build, or beside the bank, as in a run that has been moved."""
+    recorded = bank.manifest.model
+    if is_pretrained(recorded):
+        return recorded
+    for place in (Location(recorded), bank.location.parent / "model"):
+        with suppress(InputError):
+            if ModelManifest.read(place).fingerprint == bank.manifest.model_fingerprint:
+                return str(place)
+    raise InputError(f"the model of the bank at {bank.location} is no longer at {recorded}; --model says where it is")

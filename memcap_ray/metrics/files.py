@@ -102,7 +102,7 @@ def _read_json(file: Location) -> Any:
     except UnicodeDecodeError as error:
         raise InputError(f"{file} is not UTF-8 (see byte {error.start}): save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not valid JSON: {error}") from None
+        raise InputError(f"{file} is not valid JSON: {error}. It must be one document, in COCO's format") from None
 
 
 def _shown(value: Any) -> str:

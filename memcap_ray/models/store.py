@@ -3,6 +3,7 @@
 A pretrained model's folder has the manifest alone, which names it.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -33,7 +34,10 @@ from memcap_ray.models.transformer import Transformer
 from memcap_ray.text.lexicon import Lexicon
 from memcap_ray.text.vocabulary import Vocabulary
 
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.@-]+")
 WEIGHTS, VOCABULARY, TRAINED_ON = "weights.safetensors", "vocabulary.json", "trained_on.parquet"
+SIZES = "vocabulary_size", "region_width", "image_width"
+"""What a decoder's constructor is given."""
 IMAGE_BACKBONE = EncoderConfig().backbone
 """Gives an hf:NAME model its whole-image vectors."""
 
@@ -47,7 +51,7 @@ class Architecture(BaseModel):
     def build(self, vocabulary: Vocabulary) -> TrainableDecoder:
         if self.model.kind == "imap":
             return Imap(self.model.imap, len(vocabulary), self.region_width)
-        sizes = {"vocabulary_size": len(vocabulary), "region_width": self.region_width, "image_width": self.image_width}
+        sizes = dict(zip(SIZES, (len(vocabulary), self.region_width, self.image_width), strict=True))
         if self.model.custom:
             decoder = self.model.custom.build(TrainableDecoder, **sizes)  # type: ignore[type-abstract]
             if not hasattr(decoder, "context_width"):
@@ -61,6 +65,7 @@ class Architecture(BaseModel):
 class ModelManifest(Manifest):
     KIND = "model"
     FORMAT = 2
+    IN_A_RUN = "model"
 
     fingerprint: str = ""
     """Covers the weights, the vocabulary and any prompt. `save_model` fills it in."""
@@ -85,12 +90,14 @@ class Model:
     def load(cls, where: Where, device: str | None = "cpu") -> "Model":
         """`device=None` takes a GPU when there is one."""
         device = device or default_device()
+        if str(device).startswith("cuda") and not torch.cuda.is_available():
+            raise InputError(f"the device {device!r} was asked for, and torch sees no GPU: `memcap doctor` says why")
         if is_pretrained(where):
             config = validate(PretrainedConfig, PretrainedConfig.fields_of(str(where)))
             return cls.pretrained(config, EncoderConfig(backbone=IMAGE_BACKBONE), DECODE, device)
         location = Location(where)
-        if not (location / MANIFEST).exists() and (location / "model" / MANIFEST).exists():
-            raise InputError(f"{location} is a run's folder; its model is {location / 'model'}")
+        if _HUB_NAME.fullmatch(str(where)) and not location.parent.exists():
+            raise InputError(f"there is no model at {location}: it does not exist. For a hub's model, say hf:{where}")
         manifest = ModelManifest.read(location)
         if manifest.architecture.model.kind == "pretrained":
             model = cls.pretrained(manifest.architecture.model.pretrained, manifest.encoder, manifest.decode, device)

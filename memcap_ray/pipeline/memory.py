@@ -10,7 +10,7 @@ from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.data.dataset import Dataset
-from memcap_ray.evaluation.config import MemoryConfig, TuneConfig
+from memcap_ray.evaluation.config import TuneConfig
 from memcap_ray.evaluation.scoring import evaluate, flat_scores
 from memcap_ray.evaluation.split import Split
 from memcap_ray.evaluation.tuning import Tuner, describe
@@ -22,7 +22,10 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.models.store import Model
 from memcap_ray.pipeline.splits import open_split
+from memcap_ray.recipe import MemoryConfig
 from memcap_ray.tracking import Tracker
+
+FEW_IMAGES = 50
 
 
 def memory_stage(
@@ -86,7 +89,9 @@ def tune_bank(
     for one in splits:
         if held := sum(memory.search.holds([example.hash for example in one.examples])):
             log.warning("Warning: %d of the %s images are in the bank, so tuning will overrate it", held, one.name)
-    log.info("Tuning the memory on %d images", sum(len(one.examples) for one in splits))
+    log.info("Tuning the memory on %d images", images := sum(len(one.examples) for one in splits))
+    if config.gate and images < FEW_IMAGES:
+        log.warning("Warning: on so few images, a gate or a vote can win by luck. Use more, or tune with no gate")
     tuner = Tuner(model, memory, splits, config)
     best = tuner.tune()
     record: dict[str, Any] = {

@@ -21,7 +21,7 @@ from memcap_ray.pipeline.data import data_stage
 from memcap_ray.pipeline.memory import memory_stage
 from memcap_ray.pipeline.pretrained import pretrained_stage
 from memcap_ray.pipeline.splits import open_split
-from memcap_ray.pipeline.training import check, train_stage
+from memcap_ray.pipeline.training import check, train_stage, wanted_model
 from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
 
@@ -102,7 +102,9 @@ class Run:
 
 
 @contextmanager
-def start(job: str, config: RunConfig, evaluates: bool = True, remembers: bool = True) -> Iterator[Run]:
+def start(
+    job: str, config: RunConfig, evaluates: bool = True, remembers: bool = True, trains: bool = True
+) -> Iterator[Run]:
     """The data comes first, so that a mistake in it is reported before a cluster or a tracked run is started."""
     check(config)
     out, started = lasting(config.out or "runs/memcap"), time.monotonic()
@@ -117,10 +119,13 @@ def start(job: str, config: RunConfig, evaluates: bool = True, remembers: bool =
             dataset.count(split)
         except InputError as error:
             raise InputError(
-                f"{error}. A run needs one: name each image's split in the source, or use more images"
+                f"{error}. A run needs one: name each image's split in the source, or use more images. "
+                "`memcap memory build` makes a bank from any number"
             ) from None
     if evaluates:
         scored_examples(dataset, config.evaluate.split, 2)
+    if trains and config.model.kind != "pretrained":
+        wanted_model(config, dataset, out)
     seconds = {"data": round(time.monotonic() - started, 1)}
     with Tracker.start(job, config.model_dump(mode="json"), out) as tracker, cluster():
         yield Run(config, out, dataset, tracker, seconds)

@@ -42,7 +42,7 @@ def ablation(config: RunConfig) -> str:
     """Train every variant with every seed, one to a worker, and return the table. A rerun trains what is missing."""
     if config.model.kind != "imap" or config.train.init or not config.train.epochs:
         raise InputError("the ablation trains IMAP's variants from scratch: it needs model.kind=imap and no train.init")
-    with start("study ablation", config, remembers=False) as run:
+    with start("study ablation", config, remembers=False, trains=False) as run:
         cells: dict[tuple[str, int], Location] = {
             (variant, seed): run.out / "ablation" / f"{VARIANTS[variant][0]}-{seed}"
             for variant in config.study.variants

@@ -1,6 +1,6 @@
 """The stages from a dataset to a model: features and training. Each is skipped when it is already done."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from memcap_ray.cluster.extraction import extract
 from memcap_ray.cluster.training import train_on_cluster
@@ -9,8 +9,10 @@ from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
+from memcap_ray.encoders.base import Encoder
+from memcap_ray.models.decoder import TrainableDecoder
 from memcap_ray.models.pretrained.names import is_pretrained
-from memcap_ray.models.store import Model, ModelManifest
+from memcap_ray.models.store import SIZES, Model, ModelManifest
 from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
 from memcap_ray.training.job import Job, Settings, job_examples, prepare_job
@@ -33,10 +35,21 @@ def check(config: RunConfig) -> None:
     init = config.train.init
     if init and (is_pretrained(init) or ModelManifest.read(Location(init)).architecture.model.kind == "pretrained"):
         raise InputError(f"train.init must be a model that memcap trained, and {init} is a pretrained one")
+    if config.model.custom and not init:
+        config.model.custom.find(TrainableDecoder, SIZES)  # type: ignore[type-abstract]
+    if config.encoder.custom and not init:
+        config.encoder.custom.find(Encoder, ["device"])  # type: ignore[type-abstract]
 
 
-def pending_job(config: RunConfig, dataset: Dataset, out: Location) -> Job | None:
-    """The training still to do, with its features extracted; None when `out` already holds its model."""
+class Wanted(NamedTuple):
+    settings: Settings
+    init: Model | None
+    stored: ModelManifest | None
+    """The model in `out`, if it is the one that these settings would give."""
+
+
+def wanted_model(config: RunConfig, dataset: Dataset, out: Location) -> Wanted:
+    """Refuses to replace another model in `out` unasked. It changes nothing, and needs no cluster."""
     init = Model.load(config.train.init) if config.train.init else None
     if init and init.location in (out / MODEL, out / XE_MODEL):
         raise InputError(f"training would replace train.init, {init.location}: give another folder as out=")
@@ -50,19 +63,27 @@ def pending_job(config: RunConfig, dataset: Dataset, out: Location) -> Job | Non
             stored.training.get("settings", {"model": "pretrained"}), settings.identity(dataset, init)
         )
         if all(key.startswith("decode.") for key in changed):
-            log.info("The model at %s is already trained", out / MODEL)
-            if stored.decode != config.decode.model_dump():
-                log.info("Its decoding settings are now this config's")
-                stored.model_copy(update={"decode": config.decode.model_dump()}).write(out / MODEL)
-            return None
+            return Wanted(settings, init, stored)
         if not config.overwrite:
             raise InputError(
                 f"{out / MODEL} was trained with other settings ({', '.join(changed[:5])}): give another folder as "
                 "out=, or replace it with overwrite=true"
             )
+    return Wanted(settings, init, None)
+
+
+def pending_job(config: RunConfig, dataset: Dataset, out: Location) -> Job | None:
+    """The training still to do, with its features extracted; None when `out` already holds its model."""
+    settings, init, stored = wanted_model(config, dataset, out)
+    if stored:
+        log.info("The model at %s is already trained", out / MODEL)
+        if stored.decode != config.decode.model_dump():
+            log.info("Its decoding settings are now this config's")
+            stored.model_copy(update={"decode": config.decode.model_dump()}).write(out / MODEL)
+        return None
     training, validation = job_examples(dataset, config.train)
     known = init.manifest.encoder_fingerprint if init else None
-    store = extract(dataset, encoder, known, [*training, *validation])
+    store = extract(dataset, settings.encoder, known, [*training, *validation])
     return prepare_job(out, settings, dataset, store, init, training, validation)
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 
-from memcap_ray.cluster.runtime import cluster
+from memcap_ray.cluster.runtime import cluster, shared_address
 from memcap_ray.cluster.shard_pool import gpus_needed
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log
@@ -37,7 +36,7 @@ _CONTROLLER = {
 
 def check(config: ServeConfig, host: str, port: int) -> None:
     """Refuse what is wrong before Ray is started for nothing."""
-    if not _is_shared() and not ray.is_initialized():
+    if not shared_address() and not ray.is_initialized():
         check_port(host, port)  # on a shared cluster, the port may be held by the very proxy that we will use
     check_servable(config.model, config.memory)
 
@@ -123,9 +122,5 @@ def _proxy(host: str, port: int) -> Iterator[None]:
         start_serve(host, port)
         yield
     finally:
-        if _is_shared() and not serve.status().applications:  # a private cluster takes Serve with it
+        if shared_address() and not serve.status().applications:  # a private cluster takes Serve with it
             serve.shutdown()
-
-
-def _is_shared() -> bool:
-    return os.environ.get("RAY_ADDRESS", "") not in ("", "local")

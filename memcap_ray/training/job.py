@@ -131,7 +131,7 @@ def prepare_job(
     parameters = sum(parameter.numel() for parameter in decoder.parameters())
     cut = sum(exceeds(sentences(text), settings.model.max_sentences, settings.model.max_words) for text in captions)
     log.info(
-        "%d images, %d captions (%d cut to model.max_words or max_sentences), %d words, %.1fM parameters",
+        "%d images, %d captions (%d cut to model.max_words or max_sentences), %d words, %.3gM parameters",
         *(len(training), len(captions), cut, len(vocabulary), parameters / 1e6),
     )
     return job

@@ -29,6 +29,11 @@ def test_evidence_shows_the_nearest_images_vote(cli, model, bank, scenes, tmp_pa
     assert all(f"similarity {one.similarity:.3f}, {one.image_id}: " in printed for one in vote.voters)
 
 
+def test_a_caption_can_be_cut_short(cli, model, scenes):
+    image = next(scenes.examples("test")).image
+    assert len(cli("caption", image, "--model", model.source, "--max-tokens", 2).out.split("\t")[1].split()) == 2
+
+
 def test_each_subword_has_a_row_of_its_own():
     word = Word("runway", 0, [], [Token(" run", 0.5, 0.5), Token("way", 0.25, 0.25)])
     rows = [line.split("|")[1:3] for line in evidence_text(Caption("runway", [word])).splitlines()[2:]]

@@ -23,6 +23,11 @@ import pytest
         ("caption nobody --data {data} --model {model}", "no image with id 'nobody'"),
         ("caption {image} --model {other} --memory {bank}", "was built with another model"),
         ("evaluate --model {other} --memory {bank} --data {data}", "was built with another model"),
+        ("evaluate --data {data}", "say what to evaluate"),
+        ("caption {image} --model Some/Hub-Model", "say hf:Some/Hub-Model"),
+        ("run scenes model.kind=custom model.custom.path=nowhere:Decoder out={tmp}/out", "cannot import nowhere"),
+        ("memory set {bank}", "say what to set"),
+        ("memory set {bank} --weight 2", "'weight' cannot be 2"),
         ("memory correct {bank} --model {model} --image {tmp}/text.jpg --caption hello", "it is not an image"),
     ],
 )

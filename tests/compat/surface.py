@@ -7,7 +7,6 @@ import dataclasses
 import inspect
 import json
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import get_args, get_type_hints
 from unittest.mock import Mock
@@ -63,16 +62,21 @@ def _fields(annotation):
             yield from _fields(inner)
 
 
+def _arguments(name, signature):
+    for place, one in enumerate(signature.parameters.values()):
+        yield f"{name} argument {place}: {one.replace(annotation=one.empty)}"
+
+
 def python():
-    for module in map(import_module, filter(find_spec, ["memcap_ray", "memcap_ray.plugins"])):
+    yield from _arguments("import_dataset", inspect.signature(import_module("memcap_ray.data.importer").import_dataset))
+    for module in map(import_module, ["memcap_ray", "memcap_ray.plugins"]):
         for name in module.__all__:
             yield f"{module.__name__}.{name}"
             kind = getattr(module, name)
             yield from _fields(kind)
             for method in (key for key in vars(kind) if key[0] != "_" and callable(getattr(kind, key))):
                 signature = inspect.signature(getattr(kind, method))
-                for place, one in enumerate(signature.parameters.values()):
-                    yield f"{name}.{method} argument {place}: {one.replace(annotation=one.empty)}"
+                yield from _arguments(f"{name}.{method}", signature)
                 yield from _fields(signature.return_annotation)
 
 

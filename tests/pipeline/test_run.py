@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -60,6 +61,10 @@ def test_it_leaves_a_dataset_model_bank_and_report(run):
     assert "&lt;script&gt;alert(1)" in page
 
 
+def test_ctrl_c_is_the_programs_own_again_after_training(run):
+    assert "ray.train" not in getattr(signal.getsignal(signal.SIGINT), "__module__", "")
+
+
 def test_two_workers_match_one(run, tmp_path):
     one, two = train_here(Dataset(run.out / "dataset"), tmp_path, *SETTINGS), Model.load(run.out / "model")
     torch.testing.assert_close(two.decoder.state_dict(), one.decoder.state_dict(), atol=2e-3, rtol=0)
@@ -88,6 +93,7 @@ def test_a_rerun_changes_nothing_and_other_settings_are_refused(run, cli):
     refused = cli("run", *run.arguments, "train.epochs=5")
     assert refused.code == 2
     assert "other settings (train.epochs)" in refused.err
+    assert "FAILED" not in {one.info.status for one in tracked("run", run.out)[1]}
     assert stamps() == before
 
 

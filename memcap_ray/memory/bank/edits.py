@@ -28,6 +28,9 @@ __all__ = [
     "verify",
 ]
 
+BY_HAND = {"by_hand": True}
+"""Stands for the record of a tuning, so that a rerun leaves the mixing as the user set it."""
+
 
 @dataclass(frozen=True)
 class Compacted:
@@ -42,7 +45,7 @@ def set_mixing(where: Where | Bank, mixing: Mixing, tuning: dict[str, Any] | Non
         if (mixing, tuning) == (bank.manifest.mixing, bank.manifest.tuning):
             return bank
         draft.manifest.mixing, draft.manifest.tuning = mixing, tuning
-        return draft.publish("tune" if tuning else "set mixing")
+        return draft.publish("set mixing" if tuning in (None, BY_HAND) else "tune")
 
 
 def rollback(where: Where | Bank, version: int | None = None) -> Bank:

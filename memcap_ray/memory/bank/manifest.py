@@ -54,6 +54,7 @@ class Basis(BaseModel):
 class BankManifest(Basis, Manifest):
     KIND = "bank"
     FORMAT = 2
+    IN_A_RUN = "memory"
 
     version: int = 0
     time: str = ""

@@ -14,5 +14,8 @@ def is_pretrained(source: object) -> bool:
 
 def with_prompt(source: str, prompt: str) -> str:
     if not is_pretrained(source):
-        raise InputError(f"--prompt is for an hf:NAME model, and {source} is a folder, whose settings are fixed")
+        raise InputError(
+            f"--prompt is for an hf:NAME model, and {source} is a folder, whose settings are fixed. "
+            f"`memcap memory rebuild BANK --model 'hf:NAME{PROMPT_MARK}TEXT'` moves a bank to another prompt"
+        )
     return f"{source.partition(PROMPT_MARK)[0]}{PROMPT_MARK}{prompt}"
