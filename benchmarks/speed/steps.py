@@ -46,7 +46,8 @@ def compare(name: str, reference: Callable[..., torch.Tensor], device: str, imag
             value = loss()
         value.backward()
 
-    ours, theirs = race(*(partial(step, loss) for loss in losses), rounds=3, warm_up=1 if device == "cpu" else 6)
+    rounds = 3 if name == "imap_stanford" and device == "cpu" else 15  # a round of that takes half a minute
+    ours, theirs = race(*(partial(step, loss) for loss in losses), rounds=rounds, warm_up=1 if device == "cpu" else 6)
     what = f"XE step, {name}, {len(regions)} images"
     yield Row(f"{what}: speed-up", theirs / ours, against(ours, theirs), at_least=2)
     if reference is imap_loss:

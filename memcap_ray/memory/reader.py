@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.encoders.base import Features
@@ -88,4 +89,6 @@ def model_of(bank: Bank) -> str:
         with suppress(InputError):
             if ModelManifest.read(place).fingerprint == bank.manifest.model_fingerprint:
                 return str(place)
+    if (Location(recorded) / MANIFEST).exists():
+        return recorded  # trained again since, which `check_model` explains
     raise InputError(f"the model of the bank at {bank.location} is no longer at {recorded}; --model says where it is")

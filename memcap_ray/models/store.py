@@ -97,7 +97,7 @@ class Model:
             return cls.pretrained(config, EncoderConfig(backbone=IMAGE_BACKBONE), DECODE, device)
         location = Location(where)
         if _HUB_NAME.fullmatch(str(where)) and not location.parent.exists():
-            raise InputError(f"there is no model at {location}: it does not exist. For a hub's model, say hf:{where}")
+            raise InputError(f"there is no model at {location}: it does not exist. If it is on the hub, say hf:{where}")
         manifest = ModelManifest.read(location)
         if manifest.architecture.model.kind == "pretrained":
             model = cls.pretrained(manifest.architecture.model.pretrained, manifest.encoder, manifest.decode, device)

@@ -33,11 +33,9 @@ def make_model(attention="key_value", language=True, **settings):
         for parameter in model.parameters():
             parameter.normal_(std=0.7)
         # Centre and spread the confidence, so that some words halt at once and others reach the cap.
-        logits = []
-        hook = model.words.confidence.register_forward_hook(lambda _, __, output: logits.append(output))
-        model.log_probs(make_regions(), Captions.collate(CAPTIONS))
-        hook.remove()
-        seen, last = torch.cat(logits), model.words.confidence[-1]
+        words = model._teacher_force(make_regions(), Captions.collate(CAPTIONS))[2]
+        seen, last = torch.cat([halts for word in words for halts in word.halts_R1]), model.words.confidence[-1]
+        seen = seen[seen.isfinite()]
         last.bias.sub_(seen.median()).mul_(2 / seen.std())
         last.weight.mul_(2 / seen.std())
     return model

@@ -21,11 +21,11 @@ class Slots(NamedTuple):
     keys: Tensor
     """`keys_SRMD`. The attentions that never erase hold theirs already projected, as `keys_SRMA`."""
     values_SRMD: Tensor
-    padding_RM1: Tensor
+    padding_RM: Tensor
     """Added to scores: 0 for a real region, and minus infinity for padding."""
 
     def rows(self, rows: Tensor | slice) -> "Slots":
-        return Slots(self.keys[:, rows], self.values_SRMD[:, rows], self.padding_RM1[rows])
+        return Slots(self.keys[:, rows], self.values_SRMD[:, rows], self.padding_RM[rows])
 
 
 class Read(NamedTuple):
@@ -50,8 +50,8 @@ class Attention(nn.Module):
         return nn.Parameter(torch.randn(self.memories, inputs, outputs) * inputs**-0.5)
 
     def start(self, values_SRMD: Tensor, mask_RM: Tensor) -> Slots:
-        padding_RM1 = values_SRMD.new_zeros(mask_RM.shape).masked_fill(~mask_RM, -torch.inf)[..., None]
-        return Slots(self._first_keys(values_SRMD), values_SRMD, padding_RM1)
+        padding_RM = values_SRMD.new_zeros(mask_RM.shape).masked_fill(~mask_RM, -torch.inf)
+        return Slots(self._first_keys(values_SRMD), values_SRMD, padding_RM)
 
     def _first_keys(self, values_SRMD: Tensor) -> Tensor:
         return self._project(values_SRMD).to(values_SRMD.dtype)
@@ -62,16 +62,15 @@ class Attention(nn.Module):
     def _projected_keys(self, slots: Slots) -> Tensor:
         return slots.keys
 
-    def _scores(self, reuse: Reuse, slots: Slots, projected_SRMA: Tensor, query_RH: Tensor) -> Tensor:
-        """g of Eq. 12 and 15, as `scores_SRM1`."""
+    def _address(self, reuse: Reuse, slots: Slots, projected_SRMA: Tensor, query_RH: Tensor, guided: bool) -> Tensor:
         layer = reuse(self.query_SHA, self.bias_S1A)
-        return fused.Scores.apply(layer, layer.weight_IO, query_RH, projected_SRMA, self.score_S1A, slots.padding_RM1)
+        return fused.Address.apply(
+            layer, layer.weight_IO, query_RH, projected_SRMA, self.score_S1A, slots.padding_RM, guided
+        )
 
     def read(self, reuse: Reuse, slots: Slots, query_RH: Tensor) -> Read:
         projected_SRMA = self._projected_keys(slots)
-        scores_SRM1 = self._scores(reuse, slots, projected_SRMA, query_RH)
-        # Eq. 12. Adding the visual scores to the language ones gives the renormalised product of the two attentions.
-        alpha_SRM1 = scores_SRM1.cumsum(0).softmax(2)
+        alpha_SRM1 = self._address(reuse, slots, projected_SRMA, query_RH, guided=self.memories > 1)  # Eq. 12
         return Read((alpha_SRM1 * slots.values_SRMD).sum(2), alpha_SRM1, projected_SRMA)  # Eq. 13
 
     def write(self, reuse: Reuse, slots: Slots, read: Read, h_RH: Tensor, live_R1: Tensor | None) -> Slots:
@@ -109,7 +108,7 @@ class KeyValueAttention(Attention):
         return self._project(slots.keys)
 
     def write(self, reuse: Reuse, slots: Slots, read: Read, h_RH: Tensor, live_R1: Tensor | None) -> Slots:
-        omega_SRM1 = self._scores(reuse, slots, read.projected_SRMA, h_RH).softmax(2)  # Eq. 15
+        omega_SRM1 = self._address(reuse, slots, read.projected_SRMA, h_RH, guided=False)  # Eq. 15
         if live_R1 is not None:
             omega_SRM1 = omega_SRM1 * live_R1.unsqueeze(2)
         layer = reuse(self.gates_SHG, self.gates_bias_S1G)

@@ -1,4 +1,4 @@
-"""The three equations that take most of an attention step, each as one node of autograd's graph.
+"""The equations that take most of an attention step, each as one node of autograd's graph.
 
 At IMAP's sizes a node takes longer to visit than to compute. `forward` is the equation, and `backward` its derivative,
 which the tests compare with autograd's own.
@@ -46,8 +46,12 @@ class Lstm(torch.autograd.Function):
         return None, None, d_gates_RG if ctx.needs_input_grad[2] else None, dc_RH.mul_(keep_RH), *d_inputs
 
 
-class Scores(torch.autograd.Function):
-    """g of Eq. 12 and 15, as `scores_SRM1`."""
+class Address(torch.autograd.Function):
+    """Eq. 12 and 15: `weights_SRM1`, the softmax of g over the regions.
+
+    g's tanh(x) is 2 sigmoid(2x) - 1, which a CPU computes in a third of the time, and the softmax ignores the 1.
+    `guided` adds the visual scores to the language ones, which gives the renormalised product of the two attentions.
+    """
 
     @staticmethod
     def forward(
@@ -57,20 +61,32 @@ class Scores(torch.autograd.Function):
         query_RH: Tensor,
         projected_SRMA: Tensor,
         score_S1A: Tensor,
-        padding_RM1: Tensor,
+        padding_RM: Tensor,
+        guided: bool,
     ) -> Tensor:
-        hidden_SRMA = (projected_SRMA + layer(query_RH).unsqueeze(2)).tanh_()
-        ctx.layer = layer
-        ctx.save_for_backward(query_RH, hidden_SRMA, score_S1A)
-        return torch.bmm(score_S1A, hidden_SRMA.flatten(1, 2).mT).view(*hidden_SRMA.shape[:3], 1) + padding_RM1
+        hidden_SRMA = projected_SRMA + layer(query_RH).unsqueeze(2)
+        hidden_SRMA.add_(hidden_SRMA).sigmoid_()
+        halves_SRM = torch.bmm(score_S1A, hidden_SRMA.flatten(1, 2).mT).view(hidden_SRMA.shape[:3])
+        scores_SRM = padding_RM.add(halves_SRM, alpha=2)
+        if guided:
+            scores_SRM[1].add_(scores_SRM[0])
+        weights_SRM = scores_SRM.softmax(2)
+        ctx.layer, ctx.guided = layer, guided
+        ctx.save_for_backward(query_RH, hidden_SRMA, score_S1A, weights_SRM)
+        return weights_SRM.unsqueeze(3)
 
     @staticmethod
-    def backward(ctx: Any, d_scores_SRM1: Tensor) -> Gradients:
-        query_RH, hidden_SRMA, score_S1A = ctx.saved_tensors
-        d_scores_SRM1 = d_scores_SRM1.to(hidden_SRMA.dtype)
-        d_score_S1A = torch.bmm(d_scores_SRM1.reshape(len(score_S1A), 1, -1), hidden_SRMA.flatten(1, 2))
-        d_projected_SRMA = _tanh_backward(d_scores_SRM1 * score_S1A.unsqueeze(1), hidden_SRMA)
-        return None, None, ctx.layer.back(ctx, query_RH, d_projected_SRMA.sum(2)), d_projected_SRMA, d_score_S1A, None
+    def backward(ctx: Any, d_weights_SRM1: Tensor) -> Gradients:
+        query_RH, hidden_SRMA, score_S1A, weights_SRM = ctx.saved_tensors
+        d_scores_SRM = torch._softmax_backward_data(d_weights_SRM1.squeeze(3), weights_SRM, 2, weights_SRM.dtype)
+        if ctx.guided:
+            d_scores_SRM[0].add_(d_scores_SRM[1])
+        d_halves_S1X = d_scores_SRM.add_(d_scores_SRM).to(hidden_SRMA.dtype).view(len(score_S1A), 1, -1)  # X = R M
+        d_score_S1A = torch.bmm(d_halves_S1X, hidden_SRMA.flatten(1, 2))
+        d_hidden_SRMA = (d_halves_S1X.mT * (score_S1A + score_S1A)).view_as(hidden_SRMA)
+        d_projected_SRMA = _sigmoid_backward(d_hidden_SRMA, hidden_SRMA)
+        d_query_RH = ctx.layer.back(ctx, query_RH, d_projected_SRMA.sum(2))
+        return None, None, d_query_RH, d_projected_SRMA, d_score_S1A, None, None
 
 
 class Rewrite(torch.autograd.Function):
@@ -96,3 +112,19 @@ class Rewrite(torch.autograd.Function):
         d_gates_SRG = torch.cat([d_change_SRMD.mul_(keys_SRMD).sum(2).neg_(), d_add_SRD], 2)
         d_h_RH = ctx.layer.back(ctx, h_RH, _sigmoid_backward(d_gates_SRG, gates_SR1G.squeeze(2)))
         return None, None, d_h_RH, d_keys_SRMD, d_omega_SRM1
+
+
+class Confidence(torch.autograd.Function):
+    """Eq. 5's logit, from two layers with a ReLU between them."""
+
+    @staticmethod
+    def forward(ctx: Any, layers: tuple[Reused, Reused], first_HA: Tensor, second_A1: Tensor, h_RH: Tensor) -> Tensor:
+        hidden_RA = layers[0](h_RH).relu_()
+        ctx.layers = layers
+        ctx.save_for_backward(h_RH, hidden_RA)
+        return layers[1](hidden_RA)
+
+    @staticmethod
+    def backward(ctx: Any, d_logit_R1: Tensor) -> Gradients:
+        (h_RH, hidden_RA), (first, second) = ctx.saved_tensors, ctx.layers
+        return None, None, None, first.back(ctx, h_RH, second.back(ctx, hidden_RA, d_logit_R1).mul_(hidden_RA.sign()))

@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _Uses = dict[int, tuple[Tensor, Tensor]]
 """Each step's inputs, and the gradient of its outputs. A step that a second backward pass visits counts once."""
@@ -20,7 +20,8 @@ _Uses = dict[int, tuple[Tensor, Tensor]]
 class Reused:
     """A linear layer, for one forward pass."""
 
-    def __init__(self, weight_IO: Tensor, bias_O: Tensor | None) -> None:
+    def __init__(self, weight: Tensor | nn.Linear, bias_O: Tensor | None = None) -> None:
+        weight_IO, bias_O = (weight.weight.T, weight.bias) if isinstance(weight, nn.Linear) else (weight, bias_O)
         device = weight_IO.device.type
         self._dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight_IO.dtype
         self._uses: _Uses = {}
@@ -29,8 +30,10 @@ class Reused:
         """An autograd function that takes this as an input calls `back`, and gives it no gradient of its own."""
 
     def __call__(self, inputs_RI: Tensor) -> Tensor:
-        """For stacked weights with a bias, within such a function."""
+        """For a layer with a bias, within such a function."""
         assert self.bias_O is not None
+        if self.weight_IO.dim() == 2:
+            return torch.addmm(self.bias_O, inputs_RI, self.weight_IO)
         return torch.baddbmm(self.bias_O, inputs_RI.expand(len(self.bias_O), -1, -1), self.weight_IO)
 
     def back(self, step: object, inputs_RI: Tensor, gradient_RO: Tensor) -> Tensor:
@@ -45,11 +48,11 @@ class Reused:
         return self.weight_IO.detach().mT.contiguous()
 
 
-Reuse = Callable[[Tensor, Tensor | None], Reused]
+Reuse = Callable[..., Reused]
 
 
 def one_pass() -> Reuse:
-    """Gives the layer of a weight and a bias: the same one every time."""
+    """Takes what `Reused` does, and gives the same one for it every time."""
     return cache(Reused)
 
 

@@ -5,6 +5,7 @@ E embedding, U topic.
 """
 
 import math
+from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
+from memcap_ray.models.imap import fused
 from memcap_ray.models.imap.attention import ATTENTIONS, Slots
 from memcap_ray.models.imap.cell import Cell, Hidden
 from memcap_ray.models.imap.config import ImapConfig
@@ -68,6 +70,7 @@ class WordLSTMs(nn.Module):
         # The query LSTM is part of the key-value module; without that, the first LSTM asks, as in Top-Down attention.
         self.query = Cell(width, width) if config.attention == "key_value" else None
         self.from_word = nn.Linear(config.embedding_width, (8 if self.query else 4) * width)
+        # This holds the weights; `fused.Confidence` applies them.
         self.confidence = nn.Sequential(
             nn.Linear(width, config.attention_width), nn.ReLU(), nn.Linear(config.attention_width, 1)
         )
@@ -79,15 +82,18 @@ class WordLSTMs(nn.Module):
 
     def constants(self, embedding_RE: Tensor, topic_RG: Tensor) -> tuple[Tensor, Tensor]:
         """What the previous word and the topic add to the gates of the first LSTM and of the query LSTM."""
-        first_RG, query_RG = self.from_word(embedding_RE).tensor_split([topic_RG.shape[1]], 1)
+        gates = topic_RG.shape[1]
+        first_RG, query_RG = self.from_word(embedding_RE).split([gates, self.from_word.out_features - gates], 1)
         return first_RG + topic_RG, query_RG
 
     def forward(self, reuse: Reuse, state: WordState, first_RG: Tensor, query_RG: Tensor) -> Word:
         """All the attention steps of one word, given its `constants`."""
         first, second, query, slots = state
+        layers = reuse(self.confidence[0]), reuse(self.confidence[-1])
+        confidence = partial(fused.Confidence.apply, layers, *(layer.weight_IO for layer in layers))
         seconds, halts, log_betas, alphas = [], [], [], []
         live_R1: Tensor | None = None  # None until a row halts, which spares the usual case all the masking
-        log_rest_R1: Tensor | float = 0.0  # the logarithm of Eq. 6's product
+        log_rest_R1: Tensor | None = None  # the logarithm of Eq. 6's product
 
         for steps in range(1, self.config.max_attention_steps + 1):
             first = _unless_halted(self.first(reuse, first_RG, first, second.h_RH), first, live_R1)  # Eq. 2 and 3
@@ -98,9 +104,9 @@ class WordLSTMs(nn.Module):
             second = self.second(reuse, self.second_bias_G, second, *read.context_SRD.unbind(), first.h_RH)
             slots = self.attention.write(reuse, slots, read, second.h_RH, live_R1)
 
-            halt_R1 = self.confidence(second.h_RH).to(second.c_RH.dtype)  # Eq. 5
-            log_rest_R1 = logsigmoid(-halt_R1) + log_rest_R1
-            log_beta_R1 = halt_R1 + log_rest_R1  # Eq. 8, since log a = logit + log (1 - a)
+            halt_R1 = confidence(second.h_RH).to(second.c_RH.dtype)  # Eq. 5
+            log_beta_R1 = logsigmoid(halt_R1) if log_rest_R1 is None else logsigmoid(halt_R1) + log_rest_R1  # Eq. 8
+            log_rest_R1 = log_beta_R1 - halt_R1  # since log (1 - a) = log a - logit
             if live_R1 is not None:
                 halt_R1, log_beta_R1 = halt_R1.where(live_R1, torch.inf), log_beta_R1.where(live_R1, -torch.inf)
             seconds.append(second)
