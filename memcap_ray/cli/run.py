@@ -86,7 +86,7 @@ def demo(out: Annotated[str, typer.Option(metavar="DIR", help="Where to write.")
     )
     for sample in done.samples:
         print(f"\n{sample.image}\nNo memory:   {sample.alone}\nWith memory: {sample.with_memory.caption}")
-        print(evidence_text(sample.with_memory))
+    print(evidence_text(done.samples[-1].with_memory))
     print(f"\nServe it:\n  {_serve_command(done.out, done.new_bank)}")
     print(f"  curl -F {shlex.quote(f'image=@{done.samples[-1].image}')} http://127.0.0.1:8000/v1/caption")
 
