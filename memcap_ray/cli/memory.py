@@ -76,8 +76,8 @@ def add(
         result = add_dataset(bank, model, dataset, split, replace, limit)
         fates = {fate: count for fate, count in asdict(result).items() if fate != "version"}
         tracker.metrics(fates)
-        _track(tracker, Bank(bank))
-    warn_if_unheard(Bank(bank))
+        _track(tracker, grown := Bank(bank))
+    warn_if_unheard(grown)
     lines = [f"Version {result.version}: " + ", ".join(f"{count:,} {fate}" for fate, count in fates.items() if count)]
     if result.added:
         lines.append("If these images are of a new kind, run `memcap memory tune` so that the memory has more say.")

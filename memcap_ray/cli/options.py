@@ -37,11 +37,14 @@ TrigramPenalty = Annotated[float | None, typer.Option(help="Penalty for each rep
 
 def chosen_model(model: str | None, memory: str | None, prompt: str | None = None) -> str:
     """What `ModelOrDefault` or `BanksModel`, and `Prompt`, come to."""
-    from memcap_ray.memory.bank.store import Bank
-    from memcap_ray.memory.reader import model_of
     from memcap_ray.models.pretrained.names import DEFAULT_MODEL, with_prompt
 
-    source = model or (model_of(Bank(memory)) if memory else DEFAULT_MODEL)
+    if memory and not model:
+        from memcap_ray.memory.bank.store import Bank
+        from memcap_ray.memory.reader import model_of  # torch and FAISS take seconds to import
+
+        model = model_of(Bank(memory))
+    source = model or DEFAULT_MODEL
     return source if prompt is None else with_prompt(source, prompt)
 
 

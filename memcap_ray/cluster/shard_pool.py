@@ -50,7 +50,7 @@ class ShardPool:
 
     def hosts(self, shards: int) -> list[list[Handle]]:
         if shards != self._shards:
-            self._shards, self._slots = shards, _slots(shards, self.replicas)
+            self._shards, self._slots = shards, _slot_count(shards, self.replicas)
             # Actors that a reshard has made spare end when the last search that uses them is dropped.
             for place in [place for place in self._handles if place.slot >= self._slots]:
                 del self._handles[place], self._nodes[place]
@@ -83,7 +83,7 @@ def best_node(nodes: Sequence[str], taken: Mapping[Place, str], slot: int) -> st
 
 def gpus_needed(shards: int, replicas: int, share: float) -> float:
     """Refuses a cluster on which the actors would wait for ever."""
-    needed = _slots(shards, replicas) * replicas * share
+    needed = _slot_count(shards, replicas) * replicas * share
     if needed > (free := ray.available_resources().get("GPU", 0)):
         raise InputError(f"the shards need {needed:g} GPUs, and the cluster has {free:g} free: lower --shard-gpus")
     return needed
@@ -95,6 +95,9 @@ def _alive() -> list[dict[str, Any]]:
     return [node for node in nodes if node["Resources"].get("CPU")] or nodes
 
 
-def _slots(shards: int, replicas: int) -> int:
-    room = sum(max(ACTORS_PER_NODE, int(node["Resources"].get("CPU", 0))) for node in _alive())
-    return max(1, min(shards, room // replicas))
+def _room() -> int:
+    return sum(max(ACTORS_PER_NODE, int(node["Resources"].get("CPU", 0))) for node in _alive())
+
+
+def _slot_count(shards: int, replicas: int) -> int:
+    return max(1, min(shards, _room() // replicas))

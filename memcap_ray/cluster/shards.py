@@ -138,9 +138,10 @@ class _FanOut:
     ) -> dict[int, Any]:
         sent, answers = time.monotonic(), {}
         until = min(deadline, sent + self.timeout / len(self.slots[0]))  # which leaves each replica its turn
+        distinct = {id(calls[number]): calls[number] for number in actors}  # a search asks every shard the same
+        pieces = {key: question(self.stamp, method, arguments) for key, arguments in distinct.items()}
         asked = {
-            number: actor.handle.ask.remote(number, *question(self.stamp, method, calls[number]))
-            for number, actor in actors.items()
+            number: actor.handle.ask.remote(number, *pieces[id(calls[number])]) for number, actor in actors.items()
         }
         for number, promise in asked.items():
             try:

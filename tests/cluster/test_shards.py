@@ -101,7 +101,7 @@ def test_an_old_version_is_loaded_late_only_if_it_is_still_the_same(actors):
 
 
 def test_more_shards_than_room_share_actors(actors, monkeypatch):
-    monkeypatch.setattr(shard_pool, "_slots", lambda shards, replicas: min(shards, 3))
+    monkeypatch.setattr(shard_pool, "_room", lambda: 3)
     fresh(actors)
     edits.reshard(actors.location, 40)
     search = actors.latest()
