@@ -1,6 +1,6 @@
 """Adding images to a bank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -73,18 +73,29 @@ def triage(bank: Bank, candidates: Sequence[Candidate], replace: bool = False) -
     return [verdict(one) for one in candidates]
 
 
-def add(where: Where | Bank, entries: Entries, replace: bool = False) -> Added:
-    """Give a `Bank`, the one whose transform made the keys, to be refused if it has been rebuilt meanwhile."""
-    return add_segments(where, [Unsaved(entries)], replace)
+def add(
+    where: Where | Bank, entries: Entries, replace: bool = False, check: Callable[[Bank], None] | None = None
+) -> Added:
+    """Add images as one version. If `where` is the `Bank` whose transform made the keys, a rebuild since is refused.
+
+    `check` is called with the newest version while the writer's lock is held, and may raise to refuse the edit.
+    """
+    return add_segments(where, [Unsaved(entries)], replace, check=check)
 
 
 def add_segments(
-    where: Where | Bank, parts: Sequence[Segment], replace: bool = False, run: merging.RunMerges = merging.run_here
+    where: Where | Bank,
+    parts: Sequence[Segment],
+    replace: bool = False,
+    run: merging.RunMerges = merging.run_here,
+    check: Callable[[Bank], None] | None = None,
 ) -> Added:
     """Add the images of all the parts as one version, or none if the bank has them all."""
     with editing(where) as (bank, draft):
         if isinstance(where, Bank) and not bank.shares_keys_with(where):
             raise InputError(f"the bank at {bank.location} was rebuilt while these keys were made: add them again")
+        if check:
+            check(bank)
         new, verdicts = [], []
         # Many parts are judged at once, since each judgement reads the bank's table of identities.
         for group in batched(parts, 256):
