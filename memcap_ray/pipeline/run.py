@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from memcap_ray.cluster.runtime import cluster
 from memcap_ray.core.errors import InputError
@@ -105,7 +107,7 @@ class Run:
 def start(
     job: str, config: RunConfig, evaluates: bool = True, remembers: bool = True, trains: bool = True
 ) -> Iterator[Run]:
-    """The data comes first, so that a mistake in it is reported before a cluster or a tracked run is started."""
+    """Lock `out`, import and check the data, then start the tracked run and the cluster. Bad data starts neither."""
     check(config)
     out, started = lasting(config.out or "runs/memcap"), time.monotonic()
     if remembers and config.memory.enabled and not out.is_local:
@@ -113,8 +115,39 @@ def start(
             f"a bank cannot be built in object storage ({out}): give a folder as out= and copy the bank there "
             "afterwards, or set memory.enabled=false"
         )
-    dataset = data_stage(config, out)
-    for split in ("train", "val", *([config.evaluate.split] if evaluates else [])):
+    with _lock(out):
+        dataset = data_stage(config, out)
+        _check_splits(dataset, config.evaluate.split if evaluates else None)
+        if trains and config.model.kind != "pretrained":
+            wanted_model(config, dataset, out)
+        seconds = {"data": round(time.monotonic() - started, 1)}
+        with Tracker.start(job, config.model_dump(mode="json"), out) as tracker, cluster():
+            yield Run(config, out, dataset, tracker, seconds)
+
+
+@contextmanager
+def _lock(out: Location) -> Iterator[None]:
+    """Refuse a second job in `out`. The system frees the lock of a killed job. Object storage has no locks."""
+    if not out.is_local:
+        yield
+        return
+    file, new_folders = out.path / ".run.lock", [one for one in (out.path, *out.path.parents) if not one.exists()]
+    try:
+        held = FileLock(file, timeout=0).acquire()
+    except Timeout:
+        raise InputError(f"another job is writing to {out}: wait for it, or give another folder as out=") from None
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # a job that wrote nothing leaves no empty folder
+                file.unlink()
+                for folder in new_folders:
+                    folder.rmdir()
+
+
+def _check_splits(dataset: Dataset, scored: str | None) -> None:
+    for split in filter(None, ("train", "val", scored)):
         try:
             dataset.count(split)
         except InputError as error:
@@ -122,13 +155,8 @@ def start(
                 f"{error}. A run needs one: name each image's split in the source, or use more images. "
                 "`memcap memory build` makes a bank from any number"
             ) from None
-    if evaluates:
-        scored_examples(dataset, config.evaluate.split, 2)
-    if trains and config.model.kind != "pretrained":
-        wanted_model(config, dataset, out)
-    seconds = {"data": round(time.monotonic() - started, 1)}
-    with Tracker.start(job, config.model_dump(mode="json"), out) as tracker, cluster():
-        yield Run(config, out, dataset, tracker, seconds)
+    if scored:
+        scored_examples(dataset, scored, 2)
 
 
 def train(config: RunConfig) -> Model:

@@ -14,7 +14,8 @@ from memcap_ray.data.dataset import Dataset
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.models.store import Model
-from tests.support import TINY, make_scenes, train_here
+from memcap_ray.pipeline.run import start
+from tests.support import TINY, make_scenes, tiny_config, train_here
 
 SETTINGS = ["train.epochs=4", "model.lstm.word_dropout=0"]
 TUNING = "memory.tune={weights: [0.3], temperatures: [], ks: [], keys: [{kind: image_aware}], key_sample: 20}"
@@ -95,6 +96,28 @@ def test_a_rerun_changes_nothing_and_other_settings_are_refused(run, cli):
     assert "other settings (train.epochs)" in refused.err
     assert "FAILED" not in {one.info.status for one in tracked("run", run.out)[1]}
     assert stamps() == before
+
+
+def test_a_second_job_in_the_same_folder_is_refused_and_changes_nothing(ray_cluster, scenes, cli, tmp_path):
+    def files():
+        return {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
+
+    out = f"out={tmp_path}"
+    with start("train", tiny_config(scenes, tmp_path)):
+        before = files()
+        for command in (
+            ["run", "scenes", out],
+            ["train", "scenes", out],
+            ["study", "ablation", "imap_scenes", out],
+            ["study", "memory-scale", "scenes", out],
+            ["demo", "--out", tmp_path],
+        ):
+            refused = cli(*command)
+            assert (refused.code, files()) == (2, before)
+            assert f"another job is writing to {tmp_path}" in refused.err
+    assert tracked("run", tmp_path)[1] == []
+    assert "another job" not in cli("run", "scenes", f"data.dataset={tmp_path}/none", f"{out}/new/run").err
+    assert files() == {}
 
 
 def test_other_data_is_refused_before_it_replaces_the_runs(run, cli, tmp_path):
