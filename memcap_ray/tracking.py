@@ -132,7 +132,8 @@ class Tracker:
         if self._opening is None:
             self.flush()
             return
-        status, ended = "FAILED" if kind else "FINISHED", _now()
+        status = "KILLED" if isinstance(error, KeyboardInterrupt | SystemExit) else "FAILED" if kind else "FINISHED"
+        ended = _now()
         self._send(lambda client, run: client.set_terminated(run, status, ended))
         if not self.flush():
             log.info("MLflow did not answer in time, so %d records of this run were not logged", len(self._queue))

@@ -1,7 +1,9 @@
 """The `memcap` command. Commands import what they need when they run, so that `--help` is quick."""
 
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -53,11 +55,36 @@ def _options(
     pass
 
 
+@contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Make SIGTERM unwind the command as Ctrl-C does, which ends its MLflow run and its cluster, then exit with 143.
+
+    The exception is a KeyboardInterrupt because Ray's blocking calls pass that one on unchanged.
+    """
+    received = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal received
+        received = True
+        if not isinstance(sys.exception(), KeyboardInterrupt):  # a second signal must not cut the clean-up short
+            raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        if received:
+            print("memcap: stopped by SIGTERM", file=sys.stderr)
+            sys.exit(128 + signal.SIGTERM)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 2 for bad input and 1 for a job that failed, in both cases with one message."""
     show_progress()
     try:
-        app(arguments, prog_name="memcap")
+        with _sigterm_as_interrupt():
+            app(arguments, prog_name="memcap")
     except (MemcapError, OSError) as error:
         print(f"memcap: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError | NotADirectoryError | FileExistsError) else 1)

@@ -3,13 +3,15 @@
 import logging
 import os
 import secrets
+import signal
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray.exceptions import AuthenticationError
@@ -42,12 +44,34 @@ def cluster() -> Iterator[None]:
     """Be connected to Ray inside the block. Blocks nest, and the outermost one ends the connection."""
     with ExitStack() as stack:
         if not ray.is_initialized():
-            if address := shared_address():
-                _join(address)
-            else:
-                _start(stack)
-            stack.callback(ray.shutdown)
+            with own_signal_handlers():
+                if address := shared_address():
+                    stack.callback(ray.shutdown)
+                    _join(address)
+                else:
+                    _start(stack)
         yield
+
+
+@contextmanager
+def own_signal_handlers() -> Iterator[None]:
+    """Put the program's signal handlers back after a block in which Ray replaces them.
+
+    `ray.init` takes SIGTERM and Ray Train takes SIGINT. Both of Ray's handlers call `sys.exit`, which is turned back
+    into the signal. If the program has no handler for SIGTERM, Ray's stays, since it lets the cluster be cleaned up.
+    """
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    except SystemExit as stop:
+        number = signal.SIGTERM if stop.code == signal.SIGTERM else signal.SIGINT
+        if callable(handler := handlers[number]):
+            handler(number, None)
+        raise
+    finally:
+        for number, handler in handlers.items():
+            if callable(handler) and signal.getsignal(number) != handler:
+                signal.signal(number, handler)
 
 
 def _join(address: str) -> None:
@@ -72,14 +96,21 @@ def _start(stack: ExitStack) -> None:
     stack.enter_context(patch.dict(os.environ, {**_DEFAULTS, **os.environ, "RAY_AUTH_TOKEN": _token(), **_PRIVATE}))
     # Ray read these two from the environment when it was imported.
     stack.enter_context(patch.multiple(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_DISABLE_WORKER_LOG_PREFIX=True))
+    stack.callback(ray.shutdown)
+    children = set(psutil.Process().children(recursive=True))
     with patch.dict(os.environ, HOME=folder):
         try:
             ray.init(
                 "local", include_dashboard=False, logging_level=logging.ERROR, runtime_env=workers, _temp_dir=folder
             )
-        except Exception as error:  # Ray reports a start-up timeout as a bare Exception
-            ray.shutdown()
-            raise MemcapError(f"Ray did not start; if the machine is very busy, try again. {error}") from None
+        except BaseException as error:
+            # `ray.shutdown` does not know the daemons of a start that was cut short.
+            for daemon in set(psutil.Process().children(recursive=True)) - children:
+                with suppress(psutil.NoSuchProcess):
+                    daemon.kill()
+            if isinstance(error, Exception):  # Ray reports a start-up timeout as a bare Exception
+                raise MemcapError(f"Ray did not start; if the machine is very busy, try again. {error}") from None
+            raise
 
 
 @cache

@@ -1,9 +1,6 @@
 """Training on Ray Train: DDP over NCCL on GPUs and gloo on CPUs, fed by Ray Data."""
 
-import signal
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +13,7 @@ import torch
 from memcap_ray.cluster.estimates import announce_training
 from memcap_ray.cluster.feeding import load_on_cluster
 from memcap_ray.cluster.resources import TORCH_WORKER, plan
-from memcap_ray.cluster.runtime import cluster
+from memcap_ray.cluster.runtime import cluster, own_signal_handlers
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.progress import log, show_progress
 from memcap_ray.tracking import Tracker
@@ -53,25 +50,15 @@ def train_on_cluster(job: Job, tracker: Tracker) -> None:
             ),
         )
         try:
-            with _own_interrupt_afterwards():
+            with own_signal_handlers():
                 stopped = trainer.fit().return_value
-        except SystemExit:  # Ray Train's answer to Ctrl-C
-            raise MemcapError("training was interrupted; run it again to resume from its checkpoint") from None
+        except KeyboardInterrupt:
+            log.info("Training was interrupted; run it again to resume from its checkpoint")
+            raise
         except ray.train.TrainingFailedError as error:
             raise MemcapError(f"training failed; run it again to resume from its checkpoint. {error}") from None
     if stopped:
         raise stopped
-
-
-@contextmanager
-def _own_interrupt_afterwards() -> Iterator[None]:
-    """Ray Train leaves its handler of Ctrl-C in place, which would end a run's later stages as a success."""
-    before = signal.getsignal(signal.SIGINT)
-    try:
-        yield
-    finally:
-        if signal.getsignal(signal.SIGINT) != before:
-            signal.signal(signal.SIGINT, before)
 
 
 def _work(config: dict[str, Any]) -> TrainingStopped | None:
