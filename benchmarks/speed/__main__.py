@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.speed.timing import Row, Setup
 
-PARTS = ("startup", "steps", "device", "decoding", "shards", "ray_overhead", "scale")
+PARTS = ("startup", "steps", "device", "decoding", "shards", "ray_overhead", "scale", "editing")
 NEED_A_RUN = {"decoding", "shards", "ray_overhead"}
 
 

@@ -6,6 +6,7 @@
 The list of images is in a scratch SQLite file, which sorts and joins millions of rows in a few megabytes.
 """
 
+import errno
 import hashlib
 import json
 import shutil
@@ -24,7 +25,7 @@ from pydantic import BaseModel
 from memcap_ray.bulk.folders import ImageFile, image_files
 from memcap_ray.bulk.formats import Row, group_rows, writer_for
 from memcap_ray.core.batches import batched
-from memcap_ray.core.errors import InputError
+from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.manifest import Manifest
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, digest
@@ -70,6 +71,7 @@ class JournalManifest(Manifest):
 def open_journal(paths: Sequence[str], out: Location, settings: Settings, overwrite: bool) -> Iterator["Journal"]:
     """Whatever is refused is refused before anything is changed."""
     with ExitStack() as stack:
+        stack.enter_context(_naming_scratch())
         journal = Journal(stack.enter_context(closing(sqlite3.connect(""))), paths, out, settings)
         journal.check(overwrite)
         journal.list_images()
@@ -80,6 +82,21 @@ def open_journal(paths: Sequence[str], out: Location, settings: Settings, overwr
                 raise InputError(f"another job is writing {out}: wait for it, or choose another --out") from None
         journal.resume()
         yield journal
+
+
+@contextmanager
+def _naming_scratch() -> Iterator[None]:
+    """The list of images and the output's draft are files with no name, so their errors give none."""
+    try:
+        yield
+    except (sqlite3.OperationalError, OSError) as error:
+        full = getattr(error, "errno", 0) == errno.ENOSPC or getattr(error, "sqlite_errorname", "") == "SQLITE_FULL"
+        if not full or getattr(error, "filename", None):
+            raise
+        raise MemcapError(
+            f"there is no room for scratch files in {tempfile.gettempdir()}: make some, or set TMPDIR, and run the "
+            "command again. The captions made so far are kept"
+        ) from None
 
 
 class Journal:

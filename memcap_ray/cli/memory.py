@@ -1,6 +1,7 @@
 """`memcap memory`: building, editing and inspecting a bank."""
 
 import json
+import shlex
 from dataclasses import asdict
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
@@ -23,6 +24,7 @@ class Key(StrEnum):
 
 
 Limit = Annotated[int | None, typer.Option(min=1, help="Take at most this many images, chosen by content hash.")]
+MovedData = Annotated[list[str] | None, typer.Option(help="Where a dataset is now, if it has moved.")]
 
 
 @app.command()
@@ -120,7 +122,8 @@ def remove(
         lines += [f"  Outside the bank: {copy}" for copy in one.copies]
         lines += [f"  The bank still has the same pixels as {twin}" for twin in one.twins]
     lines.append(
-        "Reports and evidence saved earlier, a run's report.html and its copy in MLflow among them, may quote it."
+        "Captions and evidence saved earlier may quote it: a run's report.html and its copy in MLflow, and the FILE "
+        "of `caption --out FILE` with its folder FILE.progress/."
     )
     lines.append(f"Version {receipt.version}. To erase them from the bank's files: memcap memory compact {bank}")
     _show(asdict(receipt), lines, as_json)
@@ -188,7 +191,20 @@ def verify(bank: BankFolder, as_json: AsJson = False) -> None:
         asdict(health), health.problems or [f"Version {health.version}: {health.files} files intact; {recall}"], as_json
     )
     if health.problems:
+        log.info("Restore those files, or run: memcap memory repair %s", shlex.quote(bank))
         raise typer.Exit(1)
+
+
+@app.command()
+def repair(bank: BankFolder, model: BanksModel = None, data: MovedData = None, as_json: AsJson = False) -> None:
+    """Restore the newest whole version, make damaged keys again from the images, and say what is gone."""
+    from memcap_ray.cluster.repairing import repair_bank
+    from memcap_ray.data.dataset import Dataset
+
+    done = repair_bank(bank, model, [Dataset(one) for one in data or ()])
+    lines = [*(f"Mended: {line}" for line in done.mended), *(f"Gone: {line}" for line in done.gone)]
+    outcome = "is whole again" + "; nothing is gone" * (not done.gone) if lines else "has no damage"
+    _show(asdict(done), [*lines, f"Version {done.version}: the bank {outcome}"], as_json)
 
 
 @app.command()
@@ -209,7 +225,7 @@ def rebuild(
     model: BanksModel = None,
     key: Annotated[Key | None, typer.Option(help="Switch to this key. Default: the bank's.")] = None,
     out: Annotated[str | None, typer.Option(help="Make a new bank here, and leave this one alone.")] = None,
-    data: Annotated[list[str] | None, typer.Option(help="Where a dataset is now, if it has moved.")] = None,
+    data: MovedData = None,
     as_json: AsJson = False,
 ) -> None:
     """Make the keys again for a new model or key, keeping corrections and removals."""

@@ -62,24 +62,26 @@ def set_(
     weight: Annotated[float | None, typer.Option(help="The memory's fixed share, from 0 to 1. It ends a gate.")] = None,
     temperature: Annotated[float | None, typer.Option(help="Lower gives the nearest neighbours more say.")] = None,
     k: Annotated[int | None, typer.Option("--k", help="How many neighbours.")] = None,
+    history: Annotated[
+        int | None, typer.Option(min=0, help="How many versions to keep; 0 keeps all. Older ones are dropped now.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Set the mixing by hand, as when there are too few images to tune on."""
-    from memcap_ray.core.config import validate
+    """Set the mixing by hand, as when there are too few images to tune on, or how many versions are kept."""
     from memcap_ray.core.errors import InputError
     from memcap_ray.evaluation.tuning import describe
-    from memcap_ray.memory.bank.edits import BY_HAND, set_mixing
-    from memcap_ray.memory.bank.store import Bank
-    from memcap_ray.memory.settings import Mixing
+    from memcap_ray.memory.bank.edits import change_mixing, set_history
 
-    if not (changes := given(weight=weight, temperature=temperature, k=k)):
-        raise InputError("say what to set: --weight, --temperature or --k")
-    fields = Bank(bank).manifest.mixing.model_dump(exclude=None if weight is None else {"gate"})
-    manifest = set_mixing(bank, validate(Mixing, fields | changes), BY_HAND).manifest
+    if not (changes := given(weight=weight, temperature=temperature, k=k)) and history is None:
+        raise InputError("say what to set: --weight, --temperature, --k or --history")
+    if changes:
+        manifest = change_mixing(bank, changes | ({} if weight is None else {"gate": None})).manifest
+    if history is not None:
+        manifest = set_history(bank, history).manifest
     if as_json:
-        print_json({**manifest.mixing.model_dump(), "bank_version": manifest.version})
+        print_json({**manifest.mixing.model_dump(), "history": manifest.history or 0, "bank_version": manifest.version})
     else:
-        print(f"Version {manifest.version}: {describe(manifest.mixing)}")
+        print(f"Version {manifest.version}: {describe(manifest.mixing)}; keeps {manifest.history or 'all'} versions")
 
 
 def correct(

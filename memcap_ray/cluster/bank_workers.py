@@ -21,7 +21,7 @@ from memcap_ray.encoders.store import Address, read_features
 from memcap_ray.memory.bank import merging
 from memcap_ray.memory.bank.manifest import SegmentRecord
 from memcap_ray.memory.bank.records import BankImage
-from memcap_ray.memory.bank.segments import Segment, Slice, Unsaved, bank_images
+from memcap_ray.memory.bank.segments import Segment, Slice, Unsaved, bank_images, read_upload
 from memcap_ray.memory.encoding import encode_entries
 from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.models.store import Model
@@ -54,12 +54,13 @@ class BatchReader:
 
     def __call__(self, batch: Batch) -> tuple[list[BankImage], list[Features]]:
         images = list(bank_images(batch.images.images())) if isinstance(batch.images, Slice) else batch.images
+        bank = batch.images.segment.folder.parent if isinstance(batch.images, Slice) else None
         found: dict[Stored, Features] = {}
         for folder in {place.folder for place in batch.stored if place}:
             places = [place for place in batch.stored if place and place.folder == folder]
             found.update(zip(places, read_features(folder, [place.address for place in places]), strict=True))
         pairs = list(zip(images, batch.stored, strict=True))
-        features = [found[place] if place else self._from_pixels(image) for image, place in pairs]
+        features = [found[place] if place else self.from_pixels(image, bank) for image, place in pairs]
         return [
             replace(
                 image,
@@ -70,11 +71,11 @@ class BatchReader:
             for (image, place), one in zip(pairs, features, strict=True)
         ], features
 
-    def _from_pixels(self, image: BankImage) -> Features:
-        data = image.pixels
+    def from_pixels(self, image: BankImage, bank: Location | None) -> Features:
+        data = kept = read_upload(bank, image.upload) if bank and image.upload else image.pixels
         if data is None and image.location and Location(image.location).exists():
             data = Location(image.location).read_bytes()
-        if data is None or (image.pixels is None and digest(data) != image.hash):
+        if data is None or (kept is None and digest(data) != image.hash):
             raise InputError(
                 f"cannot encode image {image.id!r} from {image.source!r} again: it is no longer in the dataset "
                 f"{image.dataset or '(none)'} or the file {image.location or '(none)'}. Name a dataset that has it "

@@ -25,7 +25,7 @@ from memcap_ray.memory.bank.drafts import Draft, editing
 from memcap_ray.memory.bank.ledger import Ledger
 from memcap_ray.memory.bank.manifest import BankManifest, Basis
 from memcap_ray.memory.bank.records import BankImage
-from memcap_ray.memory.bank.segments import Segment, Unsaved
+from memcap_ray.memory.bank.segments import Segment, Unsaved, read_upload, write_upload
 from memcap_ray.memory.bank.store import Bank, check_shards
 from memcap_ray.memory.encoding import read_captions
 from memcap_ray.memory.keys import KeyTransform
@@ -118,6 +118,9 @@ def rebuild_bank(
         sample, batches = _live_batches(source, loaded, datasets)
         transform, parts = _keys(loaded, recipe or source.manifest.key, sample, batches, folder)
         fill(draft, basis_of(loaded, transform), transform.to_bytes(), parts, run_merges)
+        for image in () if in_place else source.images():
+            if image.upload:
+                write_upload(location, read_upload(source.location, image.upload))
         draft.manifest.tuning = None
         return draft.publish("rebuild")
 

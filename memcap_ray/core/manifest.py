@@ -1,7 +1,7 @@
 """The JSON file through which a dataset, feature store, model or bank describes itself."""
 
 import json
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -28,8 +28,14 @@ class Manifest(BaseModel):
             if cls.IN_A_RUN and (folder / cls.IN_A_RUN / name).exists():
                 raise InputError(f"{folder} is a run's folder; its {cls.KIND} is {folder / cls.IN_A_RUN}")
             raise InputError(f"{folder} is not a memcap {cls.KIND}: it has no {name}")
+        return cls.parse(file.read_bytes(), file)
+
+    @classmethod
+    def parse(cls, data: bytes, file: Location) -> Self:
+        """Validate the contents of `file`."""
+        folder = file.parent
         try:
-            fields = json.loads(file.read_bytes())
+            fields = json.loads(data)
             kind, version = fields["kind"], int(fields["format_version"])
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{file} is damaged, or is not a memcap manifest") from None
@@ -45,6 +51,8 @@ class Manifest(BaseModel):
             problem = error.errors()[0]
             raise InputError(f"{file} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
 
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": self.KIND, "format_version": self.FORMAT, **self.model_dump(mode="json")}
+
     def write(self, folder: Location, name: str = MANIFEST) -> None:
-        fields = {"kind": self.KIND, "format_version": self.FORMAT, **self.model_dump(mode="json")}
-        (folder / name).write_text(json.dumps(fields, indent=2, ensure_ascii=False) + "\n")
+        (folder / name).write_text(json.dumps(self.to_dict(), indent=2, ensure_ascii=False) + "\n")

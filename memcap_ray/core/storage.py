@@ -22,7 +22,7 @@ class Location:
     def __init__(self, where: "Where") -> None:
         text = str(where).removeprefix("file://")
         self.is_local = "://" not in text
-        self.uri = os.path.abspath(Path(text).expanduser()) if self.is_local else text.rstrip("/")  # noqa: PTH100
+        self.uri = os.path.abspath(os.path.expanduser(text)) if self.is_local else text.rstrip("/")  # noqa: PTH100, PTH111
 
     def __str__(self) -> str:
         return self.uri
@@ -119,7 +119,10 @@ class Location:
 
     def read_table(self, columns: list[str] | None = None) -> pa.Table:
         with self.open() as file:
-            return pq.ParquetFile(file).read(columns=columns)
+            try:
+                return pq.ParquetFile(file, page_checksum_verification=True).read(columns=columns)
+            except (pa.ArrowException, OSError) as error:
+                raise InputError(f"{self} is damaged, or is not a Parquet file: {error}") from None
 
     @contextmanager
     def publish(self) -> Iterator[pa.NativeFile]:
@@ -134,8 +137,10 @@ class Location:
             draft._sync()
             fs.move(draft_path, self.resolve()[1])
             self.parent._sync()
-        except BaseException:
+        except BaseException as error:
             draft.delete()
+            if isinstance(error, OSError) and error.errno and not error.filename:  # as for a full disk
+                raise OSError(error.errno, os.strerror(error.errno), self.uri) from error
             raise
 
     def _sync(self) -> None:

@@ -14,7 +14,7 @@ from memcap_ray.evaluation.plots import curves_plot, scale_plot
 from memcap_ray.evaluation.split import Split
 from memcap_ray.evaluation.summary import score_notes, score_rows
 from memcap_ray.evaluation.viewer import render
-from memcap_ray.memory.bank.segments import serial
+from memcap_ray.memory.bank.segments import bank_images, serial
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.consensus import Voter
@@ -96,10 +96,10 @@ def _rounded(caption: Caption) -> Any:
 
 
 def _thumbnails(bank: Bank, images: list[Identity]) -> Iterator[tuple[str, str, str]]:
-    for _, _, table in bank.locate([serial(*one) for one in images], ["source", "id", "hash", "location", "pixels"]):
-        for row in table.to_pylist():
-            if uri := _picture(row["pixels"] or row["location"], row["hash"], THUMBNAIL_SIDE):
-                yield row["source"], row["id"], uri
+    for record, rows_I, _ in bank.locate([serial(*one) for one in images], ["id"]):
+        for image in bank_images(bank.segments[record.name].images().take(rows_I)):
+            if uri := _picture(bank.pixels(image) or image.location, image.hash, THUMBNAIL_SIDE):
+                yield image.source, image.id, uri
 
 
 def _picture(source: str | bytes, content_hash: str, side: int) -> str | None:

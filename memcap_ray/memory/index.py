@@ -7,6 +7,7 @@ Shapes: N keys, Q queries, C candidates, D key width, P (query, key) pairs.
 """
 
 import math
+from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any, Self
 
@@ -103,6 +104,8 @@ class Approximate:
 
     def __init__(self, codes: faiss.Index, keys_ND: np.ndarray) -> None:
         self.codes, self.keys_ND = codes, keys_ND
+        self.check_rows: Callable[[np.ndarray], None] = lambda rows: None
+        """Is given every row whose key a search has read, and raises if one is damaged."""
         self.lists = faiss.extract_index_ivf(codes).nlist
         self.refined = faiss.IndexRefine(codes, _view(keys_ND))
 
@@ -148,8 +151,10 @@ class Approximate:
 
         def probe(queries_QD: np.ndarray) -> Candidates:
             scan = faiss.SearchParametersIVF(nprobe=min(probes, self.lists), sel=admitted)
-            settings = faiss.IndexRefineSearchParameters(k_factor=shortlist / k, base_index_params=scan)
-            return self.refined.search(queries_QD, k, params=settings)
+            settings = faiss.IndexRefineSearchParameters(k_factor=1, base_index_params=scan)
+            distances_QC, rows_QC = self.refined.search(queries_QD, shortlist, params=settings)
+            self.check_rows(rows_QC)  # the whole shortlist, since damage can push a near key out of the best k
+            return distances_QC[:, :k], rows_QC[:, :k]
 
         distances_QK, rows_QK = probe(queries_QD)
         # The nearest lists may be short, or mostly removed: look further until k live keys are found.

@@ -37,6 +37,7 @@ def make(out, kinds):
     expected = {"models": expected, "memory": captioner.caption(files), "captions": [e.captions for e in examples]}
     (WORK / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
     shutil.copytree(WORK, out, ignore=shutil.ignore_patterns("checkpoints", ".lock"))
+    shutil.rmtree(WORK)
 
 
 if __name__ == "__main__":

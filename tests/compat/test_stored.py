@@ -12,7 +12,8 @@ from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.dataset import Dataset, DatasetManifest
 from memcap_ray.encoders.store import FeaturesManifest
 from memcap_ray.memory.bank import edits
-from memcap_ray.memory.bank.manifest import BankManifest
+from memcap_ray.memory.bank.manifest import DEFAULT_HISTORY, BankManifest, Damaged
+from memcap_ray.memory.bank.store import Bank
 from memcap_ray.models.store import ModelManifest
 
 STORED = Path(__file__).parent / "stored"
@@ -59,3 +60,45 @@ def test_a_bank_keeps_its_captions_corrections_removals_and_history_through_edit
     edits.compact(bank)
     assert captioner.caption(old.files) == old.expected["memory"]
     assert captioner.explain(old.files[-1]).pinned.id == "corrected"
+
+
+def test_a_banks_next_edit_moves_it_whole_to_the_newest_format_and_drops_no_version(old):
+    bank, pixels = old.folder / "memory", Path(old.files[-1]).read_bytes()
+    unbounded = Bank(bank).manifest.history is None
+    for step in range(DEFAULT_HISTORY if unbounded else 1):
+        edits.change_mixing(bank, {"k": 5 + step})
+    edits.rollback(bank, 6)
+    assert json.loads((bank / "manifest.json").read_text())["format_version"] == BankManifest.FORMAT
+    assert [file.read_bytes() for file in bank.glob("pixels/*")] == [pixels]
+    assert Captioner.load(old.model, bank).caption(old.files) == old.expected["memory"]
+    assert (edits.log(bank)[0]["version"], edits.verify(bank).problems) == (1, [])
+    edits.compact(bank)
+    assert (Bank(bank).manifest.history, Bank(bank).image("corrections", "corrected").pixels) == (
+        DEFAULT_HISTORY,
+        pixels,
+    )
+
+
+@pytest.mark.parametrize("pattern", ["manifest.json", "segments/000002*.safetensors", "transforms/*"])
+def test_a_damaged_bank_is_refused_by_name_and_repaired_with_its_model(old, cli, pattern):
+    bank = old.folder / "memory"
+    file = max(bank.glob(pattern), key=lambda file: file.stat().st_size)
+    data = file.read_bytes()
+    file.write_bytes(
+        data.replace(b'"weight": 0.9', b'"weight": 0.8') if pattern == "manifest.json" else data[:-2] + b"xx"
+    )
+    with pytest.raises(Damaged, match=file.name):
+        Captioner.load(old.model, bank).caption(old.files)
+    assert "memcap memory repair" in cli("memory", "verify", bank).err
+    repaired = cli("memory", "repair", bank, "--model", old.model, "--data", old.folder / "dataset", "--json")
+    assert file.name in json.loads(repaired.out)["mended"][0]
+    assert (cli("memory", "verify", bank).code, Bank(bank).manifest.counts.images) == (0, 9)
+    assert Captioner.load(old.model, bank).caption(old.files[1:8]) == old.expected["memory"][1:8]
+
+
+def test_an_old_formats_writer_that_died_before_its_last_file_needs_no_repair(tmp_path):
+    bank = shutil.copytree(STORED / "format-2/memory", tmp_path / "memory")
+    assert Bank(bank).digest == "e38fb3f4a8261c69c3edda82519cb9bc"  # which a bulk job's progress has recorded
+    shutil.copy(bank / "versions/000005.json", bank / "manifest.json")
+    assert edits.change_mixing(bank, {"k": 9}).version == 7
+    assert edits.verify(bank).problems == []

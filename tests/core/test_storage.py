@@ -1,5 +1,7 @@
 import json
+from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 from memcap_ray import InputError
@@ -20,6 +22,16 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
         draft.write(b"half")
         raise RuntimeError
     assert [(one.name, one.read_text()) for one in tmp_path.iterdir()] == [("a.txt", "old")]
+
+
+def test_a_full_disk_and_a_truncated_table_name_their_file(tmp_path):
+    file = Location(tmp_path / "a.parquet")
+    with pytest.raises(OSError, match=f"No space left on device: '{file}'"), file.publish():
+        pa.OSFile("/dev/full", "wb").write(b"x") if Path("/dev/full").exists() else pytest.skip("no /dev/full")
+    file.write_table(pa.table({"hash": ["a"]}))
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(InputError, match=f"{file} is damaged"):
+        file.read_table()
 
 
 def test_outputs_leave_the_copy_that_a_job_runs_in(tmp_path, monkeypatch):

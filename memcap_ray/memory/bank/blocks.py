@@ -4,7 +4,7 @@ Shapes: N entries, I images, Q queries, C candidates, D key width, G whole-image
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from memcap_ray.memory import index
 from memcap_ray.memory.bank.hits import Hits
-from memcap_ray.memory.bank.segments import Slice
+from memcap_ray.memory.bank.segments import Segment, Slice
 from memcap_ray.memory.neighbours import Company, SimilarImage, Source, unit
 
 _COLUMNS = ["source", "id", "hash", "captions", "pin"]
@@ -25,6 +25,8 @@ class Block:
         """`keys` is an index of the slices' entries, in order, or the kind of exact search to make of them."""
         chunks = (chunk for part in slices for chunk in part.key_chunks())
         self.keys = keys(np.concatenate(list(chunks))) if isinstance(keys, type) else keys
+        if not isinstance(keys, type):
+            self.keys.check_rows = _checking_once(slices[0].segment, keys.keys_ND)
         images = pa.concat_tables(part.images(_COLUMNS) for part in slices)
         self.images, self.pins_I = images.combine_chunks(), images["pin"].to_numpy()
         self.units = cache(partial(_units, slices, self.pins_I))
@@ -107,6 +109,18 @@ class Block:
             source, image_id, captions, pin, sketch, vector_G = known[row]
             results[query].append(SimilarImage(source, image_id, captions, 1 - distance / 2, pin, sketch, vector_G))
         return results
+
+
+def _checking_once(segment: Segment, keys_ND: np.ndarray) -> Callable[[np.ndarray], None]:
+    """Verifies each mapped key when a search first reads it, so that opening a bank does not read them all."""
+    unchecked_N = np.append(np.ones(len(keys_ND), bool), False)  # the last is for row -1, which is no key
+
+    def check(rows: np.ndarray) -> None:
+        if len(new := np.unique(rows[unchecked_N[rows]])):
+            segment.check_keys(keys_ND[new], new)
+            unchecked_N[new] = False
+
+    return check
 
 
 def _units(slices: Sequence[Slice], pins_I: np.ndarray, pinned: bool) -> tuple[np.ndarray, index.Exact]:

@@ -1,14 +1,13 @@
-"""How an edit becomes a version: one writer at a time, new files first, and `manifest.json` last.
+"""How an edit becomes a version: one writer at a time, new files first, then `manifest.json`, then its copy.
 
-Every file's name starts with the version that wrote it. So whatever bears a number above the manifest's is the
-leftover of a writer that died.
+Every file's name, but for an upload's, starts with the version that wrote it. Clean-up deletes a file only when the
+verified manifests prove that no kept version needs it, and does nothing to a bank in doubt.
 """
 
-import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,9 +18,21 @@ from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, digest
-from memcap_ray.memory.bank.manifest import BankManifest, version_file
+from memcap_ray.memory.bank.manifest import (
+    BankManifest,
+    Damaged,
+    SegmentRecord,
+    copied_versions,
+    file_version,
+    read_head,
+    read_kept,
+    version_file,
+)
+from memcap_ray.memory.bank.segments import IMAGES, PIXELS, Segment
 
 NUMBERED_FOLDERS = ("segments", "transforms", "ledgers", "versions")
+LOST_AND_FOUND = "lost+found"
+"""Where a repair keeps whatever it takes out of the bank, until the next compaction."""
 STAGING = "staging"
 PATIENCE_SECONDS = 3600
 
@@ -49,20 +60,20 @@ def impatient(seconds: float) -> Iterator[None]:
 
 def check_vacant(location: Location) -> None:
     """A new bank needs a folder that holds nothing, or only what an interrupted build left."""
-    if (location.path / MANIFEST).exists():
-        BankManifest.read(location)
+    if (location.path / MANIFEST).exists() or copied_versions(location):
+        read_head(location)
         raise InputError(f"there is already a bank at {location}: use `memory add` or `memory rebuild`, or delete it")
-    ours = {*NUMBERED_FOLDERS, STAGING}
-    if location.exists() and (not location.is_folder() or {child.name for child in location.children()} - ours):
+    if not location.exists():
+        return
+    ours = location.is_folder() and set(location.names()) <= {*NUMBERED_FOLDERS, STAGING, PIXELS}
+    if not ours or set(numbered_files(location).values()) - {1} or location.names() == [PIXELS]:
         raise InputError(f"cannot build a bank at {location}: it exists, and is not an empty folder")
 
 
 @contextmanager
-def writing(location: Location, new: bool = False) -> Iterator[None]:
-    """Be the bank's only writer. Leftovers are cleared before the edit, and after it however it ends."""
-    check = check_vacant if new else BankManifest.read
+def locked(location: Location) -> Iterator[None]:
+    """Hold the writer's lock."""
     lock, patience = writer_lock(location), _patience.get()
-    check(location)
     try:
         location.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -73,26 +84,43 @@ def writing(location: Location, new: bool = False) -> Iterator[None]:
             log.info("Waiting for another writer to finish with %s", location)
             lock.acquire(timeout=patience - _QUIET_SECONDS)
         try:
-            check(location)
-            _sweep(location)
-            try:
-                yield
-            finally:
-                _sweep(location)
+            yield
         finally:
             lock.release()
     except Timeout:
         raise BankBusy(f"another writer has held the bank at {location} for {patience:g} s") from None
     except OSError as error:
-        raise MemcapError(f"cannot write to the bank at {location}: {error}. Its last version is intact") from error
+        where, cause = error.filename or location, error.strerror or error
+        raise MemcapError(f"cannot write to the bank, at {where}: {cause}. Its last version is intact") from error
+
+
+@contextmanager
+def writing(location: Location, new: bool = False, repairing: bool = False) -> Iterator[None]:
+    """Be the bank's only writer. Leftovers are cleared before the edit, and after it however it ends."""
+    check = check_vacant if new else read_head
+    location.path  # noqa: B018  # object storage is refused
+    check(location)
+    with locked(location):
+        check(location)
+        with suppress(Damaged) if repairing else nullcontext():
+            _clean_up(location)
+        try:
+            yield
+        finally:
+            try:
+                _clean_up(location)
+            except (Damaged, OSError) as error:  # the edit stands or falls without it, and the next tries again
+                log.warning("Warning: the bank's old files were not cleared: %s", error)
 
 
 def publish(location: Location, manifest: BankManifest, action: str) -> None:
     """Make `manifest`, which bears the next number, the newest version. Call this inside `writing`."""
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    manifest = manifest.model_copy(update={"action": action, "time": now})
-    manifest.write(location, version_file(manifest.version))
-    manifest.write(location)
+    manifest, copy = manifest.model_copy(update={"action": action, "time": now}), version_file(manifest.version)
+    # The copy takes its room on the disk before the commit, and its name after.
+    manifest.write(location, unnamed := f"versions/.{manifest.version}.draft")
+    (location / MANIFEST).write_bytes((location / unnamed).read_bytes())
+    (location.path / unnamed).replace(location.path / copy)
 
 
 def write_transform(location: Location, version: int, data: bytes) -> str:
@@ -117,25 +145,71 @@ def staging(location: Location) -> Iterator[Location]:
         lock.release()
 
 
-def _sweep(location: Location) -> None:
-    root = location.path
-    head = BankManifest.read(location) if (root / MANIFEST).exists() else None
-    files = [file for folder in NUMBERED_FOLDERS for file in (root / folder).glob("*")]
-    numbers = {file: int(found[0]) for file in files if (found := re.match(r"\d{6,}(?=[-.])", file.name))}
-    doomed = [file for file in [*root.glob(".*.draft"), *files] if file.name.endswith(".draft")]
-    doomed += [file for file, number in numbers.items() if number > (head.version if head else 0)]
-    if head:
-        doomed += [file for file in (root / "ledgers").glob("*") if head.ledger != f"ledgers/{file.name}"]
-    if head and any(file.parent.name == "versions" and number < head.oldest for file, number in numbers.items()):
-        # The dropped versions' manifests go last: while one is left, the next writer knows to finish the job.
-        base = BankManifest.read(location, version_file(head.oldest))
-        kept = {Path(name).name.partition(".")[0] for name in (base.transform, head.ledger or "")}
-        kept |= {segment.name for segment in base.segments}
-        doomed += [
-            file for file, number in numbers.items() if number < head.oldest and file.name.partition(".")[0] not in kept
-        ]
-    for file in doomed:
+def numbered_files(location: Location) -> dict[str, int]:
+    """Each file's path within the bank, and the version that wrote it."""
+    names = ((folder, name) for folder in NUMBERED_FOLDERS for name in (location / folder).names())
+    return {f"{folder}/{name}": version for folder, name in names if (version := file_version(name))}
+
+
+def segment_records(versions: Sequence[BankManifest]) -> dict[str, SegmentRecord]:
+    """The segments that any of the versions uses, by name, the newest version's first."""
+    return {record.name: record for manifest in reversed(versions) for record in manifest.segments}
+
+
+def unused_files(files: dict[str, int], versions: Sequence[BankManifest]) -> list[str]:
+    """Those of `numbered_files` that none of the versions uses. The last version is the newest."""
+    named = {name for one in versions for name in (one.transform, version_file(one.version))} | {versions[-1].ledger}
+    segments = {f"segments/{name}" for name in segment_records(versions)}
+    return [file for file in files if file not in named and file.partition(".")[0] not in segments]
+
+
+def _clean_up(location: Location) -> None:
+    """Finish what the last writer began, whether or not it died, and delete what no kept version needs."""
+    root, files = location.path, numbered_files(location)
+    head = read_head(location) if (root / MANIFEST).exists() else BankManifest.model_construct()
+    if later := [file for file, version in files.items() if version > head.version + 1]:
+        raise Damaged(f"{root / MANIFEST} is at version {head.version}, yet a later version wrote {root / later[0]}")
+    if head.version and version_file(head.version) not in files:
+        (location / version_file(head.version)).write_bytes((root / MANIFEST).read_bytes())
+
+    kept = set(head.kept)
+    doomed = [file for file, version in files.items() if version > head.version]
+    doomed += [file for file in files if file.startswith("ledgers/") and file != head.ledger]
+    if head.ledger and head.ledger not in files:
+        doomed = [file for file in doomed if not file.startswith("ledgers/")]
+    # The dropped versions' copies go last: while one is left, the next writer knows to finish the job.
+    dropped = any(file.startswith("versions/") and version not in kept for file, version in files.items())
+    if not head.version:
+        shutil.rmtree(root / PIXELS, ignore_errors=True)
+    elif dropped or doomed:
+        versions = read_kept(location, head) if dropped else []
+        # Formats 1 and 2 have no checksum to show that a segment's name was damaged, only the missing file.
+        for name in segment_records([one for one in versions if one.checksum is None]):
+            if f"segments/{name}.{IMAGES}" not in files:
+                raise Damaged(f"{root}/segments/{name}.{IMAGES} is missing")
+        doomed = unused_files(files, versions) if dropped else doomed
+        erasing = dropped and head.action == "compact"
+        doomed = [f"{PIXELS}/{upload}" for upload in unused_uploads(location, head, doomed, erasing)] + doomed
+        if erasing and (root / LOST_AND_FOUND).exists():
+            shutil.rmtree(root / LOST_AND_FOUND)
+
+    drafts = [draft for folder in (".", *NUMBERED_FOLDERS) for draft in (root / folder).glob(".*.draft")]
+    if doomed and any(files.get(file, 0) > head.version for file in doomed):  # this folder can be long
+        drafts += (root / PIXELS).glob(".*.draft")
+    for file in [*drafts, *(root / file for file in doomed)]:
         file.unlink(missing_ok=True)
     for folder in (root / STAGING).glob("*"):
         with suppress(Timeout, FileNotFoundError), FileLock(folder / ".lock", timeout=0, is_singleton=False):
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def unused_uploads(location: Location, head: BankManifest, doomed: Sequence[str], every: bool) -> set[str]:
+    """Of the uploads that the doomed segments name, or of `every` one, those that no kept segment names."""
+    unused = set((location / PIXELS).names() if every else ())
+    for name in (Path(file).name.partition(".")[0] for file in doomed if file.endswith(IMAGES)):
+        with suppress(Damaged):  # its uploads wait for a compaction
+            unused |= Segment(location / "segments", name).uploads()
+    for record in segment_records(read_kept(location, head)).values() if unused else ():
+        if unused and record.uploads:
+            unused -= Segment(location / "segments", record.name, record.checksums).uploads()
+    return unused

@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from memcap_ray.core.config import validate
+from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Where
 from memcap_ray.memory.bank import merging
 from memcap_ray.memory.bank.adding import Added, add
-from memcap_ray.memory.bank.drafts import editing
-from memcap_ray.memory.bank.inspection import info, log, verify
+from memcap_ray.memory.bank.commits import LOST_AND_FOUND
+from memcap_ray.memory.bank.drafts import Draft, editing
+from memcap_ray.memory.bank.inspection import check_files, info, log, verify
+from memcap_ray.memory.bank.manifest import DEFAULT_HISTORY
 from memcap_ray.memory.bank.removing import NotInBank, Receipt, remove
 from memcap_ray.memory.bank.store import Bank, check_shards
 from memcap_ray.memory.settings import Mixing
@@ -18,12 +22,14 @@ __all__ = [
     "NotInBank",
     "Receipt",
     "add",
+    "change_mixing",
     "compact",
     "info",
     "log",
     "remove",
     "reshard",
     "rollback",
+    "set_history",
     "set_mixing",
     "verify",
 ]
@@ -40,21 +46,46 @@ class Compacted:
 
 
 def set_mixing(where: Where | Bank, mixing: Mixing, tuning: dict[str, Any] | None = None) -> Bank:
-    """`tuning` outlives compaction, so it should hold no captions."""
+    """`tuning` outlives compaction, so it should hold no captions. Give the `Bank` that was tuned, if one was."""
     with editing(where) as (bank, draft):
-        if (mixing, tuning) == (bank.manifest.mixing, bank.manifest.tuning):
+        if isinstance(where, Bank) and not bank.shares_keys_with(where):
+            raise InputError(f"the bank at {bank.location} was rebuilt while it was being tuned: tune it again")
+        return _publish_mixing(bank, draft, mixing, tuning)
+
+
+def change_mixing(where: Where | Bank, changes: dict[str, Any]) -> Bank:
+    """Set some of the mixing's fields by hand, keeping the others as the newest version has them."""
+    with editing(where) as (bank, draft):
+        return _publish_mixing(bank, draft, validate(Mixing, bank.manifest.mixing.model_dump() | changes), BY_HAND)
+
+
+def _publish_mixing(bank: Bank, draft: Draft, mixing: Mixing, tuning: dict[str, Any] | None) -> Bank:
+    if (mixing, tuning) == (bank.manifest.mixing, bank.manifest.tuning):
+        return bank
+    draft.manifest.mixing, draft.manifest.tuning = mixing, tuning
+    return draft.publish("set mixing" if tuning in (None, BY_HAND) else "tune")
+
+
+def set_history(where: Where | Bank, versions: int) -> Bank:
+    """Keep this many versions from now on, dropping older ones at once. 0 keeps them all."""
+    with editing(where) as (bank, draft):
+        if versions == bank.manifest.history:
             return bank
-        draft.manifest.mixing, draft.manifest.tuning = mixing, tuning
-        return draft.publish("set mixing" if tuning in (None, BY_HAND) else "tune")
+        draft.manifest.history = versions
+        return draft.publish("set history")
 
 
 def rollback(where: Where | Bank, version: int | None = None) -> Bank:
     """Publish an earlier version again, by default the one before the newest. Removed images stay removed."""
     with editing(where) as (bank, draft):
-        target = Bank(bank.location, max(bank.version - 1, 1) if version is None else version)
+        if version is None:
+            version = bank.version - 1 or 1 if len(bank.head.kept) == 1 else bank.head.kept[-2]
+        target = Bank(bank.location, version)
         if target.version == bank.version:
             return bank
-        draft.manifest = target.manifest.model_copy(update={"version": draft.manifest.version})
+        check_files(target, [one for one in target.manifest.segments if one.name not in bank.segments])
+        lasting = draft.manifest.model_dump(include={"version", "oldest", "removed", "ledger", "history", "lost"})
+        draft.manifest = target.manifest.model_copy(deep=True, update=lasting)
         return draft.publish(f"rollback to {target.version}")
 
 
@@ -62,7 +93,8 @@ def compact(where: Where | Bank) -> Compacted:
     """Erase removed and replaced images from the files, merge each shard's segments, and drop all older versions."""
     with editing(where) as (bank, draft):
         manifest, before = draft.manifest, info(bank)["bytes"]
-        stale = []
+        check_files(bank, manifest.segments)  # an older version may hold the only intact copy of something
+        stale = [record for record in manifest.segments if not record.key_checksums]
         for shard in range(manifest.shards):
             loose = [
                 record
@@ -70,13 +102,17 @@ def compact(where: Where | Bank) -> Compacted:
                 if record.shard == shard and (draft.dead(record) or not merging.is_full(record.stored.entries))
             ]
             if len(loose) > 1 or any(map(draft.dead, loose)):
-                stale += loose
-        if not stale and manifest.oldest == bank.version:
+                stale += [record for record in loose if record.key_checksums]
+        tidy = len(bank.head.kept) == 1 and manifest.history is not None and not manifest.removed
+        if tidy and not stale and not (bank.location / LOST_AND_FOUND).exists():
             return Compacted(bank.version, 0, 0)
         draft.rewrite(stale)
         manifest.oldest, manifest.removed = manifest.version, {}
+        manifest.history = DEFAULT_HISTORY if manifest.history is None else manifest.history
         after = draft.publish("compact")
-    return Compacted(after.version, after.version - bank.manifest.oldest, max(0, before - info(after)["bytes"]))
+    with editing(where):
+        pass  # raises if anything that was to be erased could not be
+    return Compacted(after.version, len(bank.head.kept), max(0, before - info(after)["bytes"]))
 
 
 def reshard(where: Where | Bank, shards: int) -> Bank:

@@ -1,7 +1,10 @@
 """Looking at a bank without changing it: its summary, its history, and its health."""
 
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,10 +15,9 @@ from memcap_ray.memory import index
 from memcap_ray.memory.bank.cache import load_index
 from memcap_ray.memory.bank.commits import NUMBERED_FOLDERS
 from memcap_ray.memory.bank.ledger import Ledger
-from memcap_ray.memory.bank.manifest import BankManifest, version_file
-from memcap_ray.memory.bank.segments import CHUNK_KEYS, Segment
+from memcap_ray.memory.bank.manifest import Damaged, SegmentRecord, read_kept
+from memcap_ray.memory.bank.segments import CHUNK_KEYS, FILES, PIXELS, read_upload
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.neighbours import Company
 
 RECALL_K = 16
 RECALL_QUERIES = 128
@@ -36,14 +38,15 @@ def info(where: Where | Bank) -> dict[str, Any]:
     manifest = bank.manifest
     shown = {"version", "time", "model", "model_fingerprint", "encoder_fingerprint", "key", "key_width", "scale"}
     size = 0
-    for file in (file for folder in NUMBERED_FOLDERS for file in (bank.location / folder).children()):
+    for file in (file for folder in (*NUMBERED_FOLDERS, PIXELS) for file in (bank.location / folder).children()):
         with suppress(TypeError):  # a writer has just deleted it
             size += file.size()
     return {
         "location": str(bank.location),
         **manifest.counts.model_dump(),
         **manifest.model_dump(mode="json", include=shown | {"shards", "mixing", "tuning"}),
-        "oldest_version": manifest.oldest,
+        "oldest_version": bank.head.oldest,
+        "history": bank.head.history or 0,
         "awaiting_compaction": bool(manifest.removed),
         "bytes": size,
         "segments": [
@@ -62,39 +65,77 @@ def info(where: Where | Bank) -> dict[str, Any]:
 def log(where: Where | Bank) -> list[dict[str, Any]]:
     """The versions that can be rolled back to, oldest first, with their counts at the time."""
     bank = _open(where)
-    manifests = (BankManifest.read(bank.location, version_file(version)) for version in _versions(bank))
+    manifests = read_kept(bank.location, bank.head)
     return [{**one.model_dump(include={"version", "time", "action"}), **one.counts.model_dump()} for one in manifests]
 
 
 def verify(where: Where | Bank) -> Health:
-    """Check every file of every version, one segment at a time, and measure the newest version's indexes."""
-    bank = _open(where)
-    problems: list[str] = []
-    checksums: dict[tuple[str, str], str] = {}
-    for version in _versions(bank):
-        try:
-            past = Bank(bank.location, version)
-            checksums |= {(one.name, kind): s for one in past.manifest.segments for kind, s in one.checksums.items()}
-            past.transform_bytes()
-            if version == bank.version:
-                Ledger.read(past)
-        except InputError as error:
-            problems.append(str(error))
-    for (name, kind), checksum in checksums.items():
-        segment = Segment(bank.location / "segments", name)
-        if not segment.file(kind).exists():
-            problems.append(f"{segment.file(kind)} is missing")
-        elif segment.checksum(kind) != checksum:
-            problems.append(f"{segment.file(kind)} fails its checksum")
-
+    """Check every file of every version, and measure the newest version's indexes."""
+    try:
+        bank = _open(where)
+    except Damaged as error:
+        return Health(0, 0, [error.args[0]], None)
+    audit = Audit()
+    problems = [problem for found in audit.versions(bank).values() for problem in found]
+    problems += audit.problems("ledger", partial(Ledger.read, bank))
     indexed = [] if problems else list(filter(bank.manifest.is_indexed, bank.manifest.segments))
-    recalls = [_recall(bank.segments[record.name], bank.manifest.company(record)) for record in indexed]
+    recalls = [_recall(bank, record) for record in indexed]
     recall = float(np.average(recalls, weights=[record.stored.entries for record in indexed])) if indexed else None
-    return Health(bank.version, len(checksums), list(dict.fromkeys(problems)), recall)
+    return Health(bank.version, len(audit.results), list(dict.fromkeys(problems)), recall)
 
 
-def _recall(segment: Segment, company: Company) -> float:
+def check_files(bank: Bank, records: Sequence[SegmentRecord]) -> None:
+    """Raise `Damaged` unless the version's transform, these segments and their uploads are intact."""
+    for problem in Audit().files(bank, records):
+        raise Damaged(problem)
+
+
+class Audit:
+    """Checks whole files against their checksums, each once however many versions share it."""
+
+    def __init__(self) -> None:
+        self.results: dict[str, list[str]] = {}
+
+    def problems(self, name: str, read: Callable[[], object]) -> list[str]:
+        if name not in self.results:
+            try:
+                read()
+                self.results[name] = []
+            except Damaged as error:
+                self.results[name] = [error.args[0]]
+        return self.results[name]
+
+    def segment(self, bank: Bank, record: SegmentRecord) -> list[str]:
+        read = bank.segments[record.name].verified
+        return [problem for kind in FILES for problem in self.problems(f"{record.name}.{kind}", partial(read, kind))]
+
+    def uploads(self, bank: Bank, record: SegmentRecord) -> dict[str, list[str]]:
+        """The problems of each upload that a live image of an intact segment names."""
+        names = bank.live(record).images(["upload"])["upload"].drop_null().to_pylist() if record.uploads else []
+        return {name: self.problems(name, partial(read_upload, bank.location, name)) for name in names}
+
+    def files(self, bank: Bank, records: Sequence[SegmentRecord]) -> Iterator[str]:
+        yield from self.problems(bank.manifest.transform, bank.transform_bytes)
+        for record in records:
+            yield from self.segment(bank, record) or chain(*self.uploads(bank, record).values())
+
+    def versions(self, bank: Bank) -> dict[int, list[str]]:
+        """The problems of each kept version."""
+        found = {}
+        for version in bank.head.kept:
+            try:
+                past = Bank(bank.location, version)
+                found[version] = list(self.files(past, past.manifest.segments))
+            except Damaged as error:
+                found[version] = [error.args[0]]
+            except InputError:  # a writer has dropped it meanwhile
+                continue
+        return found
+
+
+def _recall(bank: Bank, record: SegmentRecord) -> float:
     """Stored keys are the queries, and a key's own image does not count, as when an unseen image is captioned."""
+    segment, company = bank.segments[record.name], bank.manifest.company(record)
     keys_ND, sizes_I = segment.keys(), segment.images(["entries"])["entries"].to_numpy()
     image_N = np.repeat(np.arange(len(sizes_I)), sizes_I)
     random = np.random.default_rng(0)
@@ -106,13 +147,9 @@ def _recall(segment: Segment, company: Company) -> float:
         chunk = index.Exact(keys_ND[start : start + CHUNK_KEYS])
         nearest.append(chunk.search(queries_QD, RECALL_K, chunk.admit(~held_out_N[start : start + CHUNK_KEYS]))[0])
     true_QK = np.sort(np.concatenate(nearest, axis=1))[:, :RECALL_K]
-    approximate = load_index(segment)
+    approximate = load_index(segment, record)
     found_QK = approximate.search(queries_QD, RECALL_K, approximate.admit(~held_out_N), company)[0]
     return float((found_QK <= true_QK[:, -1:] * (1 + 1e-4)).mean()) if true_QK.size else 1.0
-
-
-def _versions(bank: Bank) -> range:
-    return range(bank.manifest.oldest, bank.version + 1)
 
 
 def _open(where: Where | Bank) -> Bank:

@@ -3,9 +3,9 @@
 import json
 from typing import Self
 
-from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import digest
 from memcap_ray.memory.bank.drafts import Draft
+from memcap_ray.memory.bank.manifest import Damaged, named_checksum, read_file
 from memcap_ray.memory.bank.store import Bank
 
 
@@ -15,14 +15,14 @@ class Ledger:
 
     @classmethod
     def read(cls, bank: Bank) -> Self:
-        if not (name := bank.manifest.ledger):
+        if not (name := bank.head.ledger):
             return cls(set())
-        if not (bank.location / name).exists() and not bank.is_latest():
-            return cls.read(bank.latest())  # only the newest ledger is kept, and it holds the older ones
-        data = (bank.location / name).read_bytes()
-        if digest(data) not in name:
-            raise InputError(f"the bank is damaged: {bank.location / name} fails its checksum")
-        return cls(set(json.loads(data)))
+        try:
+            return cls(set(json.loads(read_file(bank.location / name, named_checksum(name)))))
+        except Damaged:
+            if (newest := bank.latest()).head.ledger == name:
+                raise
+            return cls.read(newest)  # only the newest ledger is kept, and it holds the older ones
 
     def write(self, draft: Draft) -> None:
         text = json.dumps(sorted(self.digests), indent=0)

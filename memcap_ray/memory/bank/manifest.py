@@ -1,18 +1,35 @@
-"""What one version of a bank consists of."""
+"""What one version of a bank consists of, and finding the newest version that can be trusted.
 
-from typing import Any
+`manifest.json` is the newest version, and `versions/` has a copy of it and of each older one that is kept. The copy is
+written second, so a copy with a higher number proves that `manifest.json` has been lost or replaced.
+"""
+
+import json
+import re
+from functools import lru_cache
+from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
-from memcap_ray.core.manifest import Manifest
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.manifest import MANIFEST, Manifest
+from memcap_ray.core.storage import Location, digest
 from memcap_ray.memory.neighbours import Company
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 
 MAX_SHARDS = 4096
+DEFAULT_HISTORY = 40
 INDEX_FROM = 16_384
 """Below this many keys, exact search is about as quick as an index."""
 SHARED_FROM = 1 << 19
 """Segments of this many keys share a search's effort, or it would take as much longer as the bank is larger."""
+
+
+class Damaged(InputError):
+    """A file of the bank is missing, or is not what was written. Its one argument names the file and the fault."""
+
+    def __str__(self) -> str:
+        return f"the bank is damaged: {self.args[0]}. Restore that file, or run `memcap memory repair` on the bank"
 
 
 class Counts(BaseModel):
@@ -33,6 +50,10 @@ class SegmentRecord(BaseModel):
     checksums: dict[str, str]
     superseded: list[int] = []
     """The rows of its image table that a later segment replaces in this version."""
+    uploads: int | None = None
+    """How many of its images have a file in `pixels/`. None for an older format's, which may hold pixels itself."""
+    key_checksums: bool = False
+    """Whether each key has a checksum of its own. Without them, a reader has to verify all the keys at once."""
 
     def dead(self, removed: dict[str, list[int]]) -> list[int]:
         return sorted({*self.superseded, *removed.get(self.name, ())})
@@ -53,7 +74,7 @@ class Basis(BaseModel):
 
 class BankManifest(Basis, Manifest):
     KIND = "bank"
-    FORMAT = 2
+    FORMAT = 3
     IN_A_RUN = "memory"
 
     version: int = 0
@@ -74,13 +95,35 @@ class BankManifest(Basis, Manifest):
     """What was live when this version was published."""
     segments: list[SegmentRecord] = []
 
-    # The newest version's values of these three apply to every version.
+    # The newest version's values of the rest apply to every version.
     oldest: int = 1
-    """Compaction has dropped the versions before this one."""
+    """The versions before this one have been dropped."""
     removed: dict[str, list[int]] = {}
     """The image rows, by segment, that have been removed and not yet compacted away."""
     ledger: str | None = None
     """The file of digests by which a routine add recognises a removed image."""
+    history: int | None = Field(None, ge=0)
+    """How many versions are kept, the newest included. 0 keeps all, as does None, which an older format gives."""
+    lost: list[int] = []
+    """Versions that a repair gave up."""
+    checksum: str | None = None
+    """Of all the other fields as they were stored. Formats 1 and 2 have none."""
+
+    @classmethod
+    def parse(cls, data: bytes, file: Location) -> Self:
+        manifest, fields = super().parse(data, file), json.loads(data)
+        if (manifest.checksum or fields["format_version"] not in (1, 2)) and manifest.checksum != _checksum(fields):
+            raise Damaged(f"{file} fails its checksum")
+        return manifest
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = super().to_dict()
+        return fields | {"checksum": _checksum(fields)}
+
+    @property
+    def kept(self) -> list[int]:
+        """The versions that can be opened, oldest first."""
+        return [version for version in range(self.oldest, self.version + 1) if version not in self.lost]
 
     def is_indexed(self, record: SegmentRecord) -> bool:
         return not self.exact and record.stored.is_large()
@@ -90,5 +133,101 @@ class BankManifest(Basis, Manifest):
         return Company(self.shards, len(huge) if record.name in huge else 1)
 
 
+def _checksum(fields: dict[str, Any]) -> str:
+    return digest(json.dumps(fields | {"checksum": None}, sort_keys=True))
+
+
 def version_file(version: int) -> str:
     return f"versions/{version:06d}.json"
+
+
+def file_version(name: str) -> int | None:
+    """The version that wrote a file of this name. None for a name that memcap does not give."""
+    found = re.match(r"\d{6,}(?=[-.])", name)
+    return int(found[0]) if found else None
+
+
+def copied_versions(location: Location) -> list[int]:
+    """The versions that have a copy in `versions/`, oldest first."""
+    folder = location / "versions"
+    return sorted(filter(None, map(file_version, folder.names()))) if folder.is_folder() else []
+
+
+def read_head(location: Location) -> BankManifest:
+    """The newest version. Raises `Damaged` if `manifest.json` and the copies do not agree on it."""
+    newest = max(copied_versions(location), default=0)  # listed first, so that a commit meanwhile cannot mislead
+    if not newest:
+        return BankManifest.read(location)
+    file = location / MANIFEST
+    try:
+        head = read_manifest(file)
+    except Damaged:
+        refuse_newer_format(location / version_file(newest))
+        raise
+    copy = location / version_file(head.version)
+    if head.checksum is None and newest == head.version + 1 and not read_version(location, newest).checksum:
+        return read_version(location, newest)  # formats 1 and 2 wrote the copy first, and their writer died there
+    if newest > head.version:
+        raise Damaged(f"{file} is an old copy, of version {head.version}, and the bank has reached version {newest}")
+    if newest == head.version or head.checksum is None:
+        try:
+            if read_manifest(copy) != head:
+                raise Damaged(f"{file} and its copy, {copy}, differ")
+        except Damaged:
+            if read_manifest(file) == head:  # otherwise a writer has just dropped the copy
+                raise
+    return head
+
+
+def read_version(location: Location, version: int) -> BankManifest:
+    """A version as it was published."""
+    manifest = read_manifest(file := location / version_file(version))
+    if manifest.version != version:
+        raise Damaged(f"{file} holds version {manifest.version}")
+    return manifest
+
+
+def read_kept(location: Location, head: BankManifest) -> list[BankManifest]:
+    """Every version that `head` keeps, oldest first."""
+    return [*(read_version(location, version) for version in head.kept[:-1]), head]
+
+
+def read_manifest(file: Location) -> BankManifest:
+    """The result is shared between callers: copy it deeply before changing it."""
+    try:
+        return _parse(read_file(file), file)
+    except Damaged:
+        raise
+    except InputError as error:
+        raise Damaged(f"{file} cannot be used ({error})") from None
+
+
+_parse = lru_cache(4 * DEFAULT_HISTORY)(BankManifest.parse)  # each edit reads all the kept versions
+
+
+def read_file(file: Location, checksum: str | None = None) -> bytes:
+    """A file that the bank needs, verified if its checksum is given."""
+    try:
+        data = file.read_bytes()
+    except InputError:
+        if file.exists():
+            raise
+        raise Damaged(f"{file} is missing") from None
+    if checksum not in (None, digest(data)):
+        raise Damaged(f"{file} fails its checksum")
+    return data
+
+
+def named_checksum(name: str) -> str:
+    """The checksum in the name of a transform or a ledger."""
+    return name.rpartition("-")[2].partition(".")[0]
+
+
+def refuse_newer_format(copy: Location) -> None:
+    """Tell a bank that a later memcap wrote from a damaged one, by its newest copy."""
+    try:
+        newer = json.loads(copy.read_bytes())["format_version"] > BankManifest.FORMAT
+    except (InputError, ValueError, KeyError, TypeError):
+        return
+    if newer:
+        BankManifest.read(copy.parent.parent)

@@ -10,7 +10,7 @@ import numpy as np
 from memcap_ray.memory import index
 from memcap_ray.memory.bank.cache import write_index
 from memcap_ray.memory.bank.manifest import Counts, SegmentRecord
-from memcap_ray.memory.bank.segments import FILES, Segment, Slice
+from memcap_ray.memory.bank.segments import Segment, Slice
 
 MAX_KEYS = 1 << 20
 """The most keys in a segment, give or take an image. It bounds the memory that any edit needs."""
@@ -29,11 +29,17 @@ class Merge:
 
     def __call__(self) -> SegmentRecord:
         target, stored = self.target, count(self.slices)
-        target.write(self.slices)
+        target.write(self.slices, bank=target.folder.parent)
         if stored.is_large() and not self.exact:
             write_index(target, index.Approximate.build(target.keys()))
-        checksums = {kind: target.checksum(kind) for kind in FILES}
-        return SegmentRecord(name=target.name, shard=self.shard, stored=stored, checksums=checksums)
+        return SegmentRecord(
+            name=target.name,
+            shard=self.shard,
+            stored=stored,
+            checksums=target.checksums,
+            uploads=len(target.uploads()),
+            key_checksums=True,
+        )
 
 
 RunMerges = Callable[[Sequence[Merge]], Iterable[SegmentRecord]]

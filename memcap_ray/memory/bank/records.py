@@ -24,9 +24,10 @@ class BankImage:
     pin: float | None = None
     """For a correction: the similarity from which an image counts as a copy of this one."""
     pixels: bytes | None = None
-    """A correction keeps its file, so that it can be encoded again for another model."""
-    thumbnail: bytes | None = None
+    """The image's file, for the bank to keep so that it can be encoded again for another model."""
     sketch: bytes | None = None
+    upload: str | None = None
+    """The content hash under which the bank keeps that file in `pixels/`."""
 
 
 @dataclass(frozen=True)

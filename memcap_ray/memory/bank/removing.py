@@ -9,9 +9,10 @@ import pyarrow.compute as pc
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, Where
+from memcap_ray.memory.bank.commits import segment_records
 from memcap_ray.memory.bank.drafts import Draft, editing
 from memcap_ray.memory.bank.ledger import Ledger
-from memcap_ray.memory.bank.segments import IMAGES
+from memcap_ray.memory.bank.manifest import read_kept
 from memcap_ray.memory.bank.store import Bank
 
 _COLUMNS = ["source", "id", "hash", "location", "dataset", "pin"]
@@ -57,7 +58,7 @@ def remove(
         wanted_ids, wanted_hashes = set(ids), set(hashes)
         rows = [
             row
-            for row in _stored_rows(draft, ids, hashes)
+            for row in _stored_rows(bank, draft, ids, hashes)
             if row["hash"] in wanted_hashes or source in (None, row["source"])
         ]
         named = [row for row in rows if row["id"] in wanted_ids and source in (None, row["source"])]
@@ -86,16 +87,15 @@ def remove(
         return Receipt(draft.publish(f"remove: {len(images)} removed").version, images)
 
 
-def _stored_rows(draft: Draft, ids: Sequence[str], hashes: Sequence[str]) -> Iterator[dict[str, Any]]:
+def _stored_rows(bank: Bank, draft: Draft, ids: Sequence[str], hashes: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Every copy not yet removed, in the segments of every version: a rollback may return to any of them."""
-    wanted = pc.field("id").isin(pa.array(ids, pa.string())) | pc.field("hash").isin(pa.array(hashes, pa.string()))
-    for file in sorted((draft.location / "segments").path.glob(f"*.{IMAGES}")):
-        name = file.name.partition(".")[0]
-        table = draft.segment(name).images(_COLUMNS)
-        removed = set(draft.manifest.removed.get(name, ()))
-        for row in table.append_column("row", pa.array(range(len(table)))).filter(wanted).to_pylist():
-            if row["row"] not in removed:
-                yield {**row, "segment": name}
+    id_set, hash_set = pa.array(ids, pa.string()), pa.array(hashes, pa.string())
+    for name, record in sorted(segment_records(read_kept(bank.location, bank.head)).items()):
+        table = draft.segment(record).images(["id", "hash"])
+        wanted = pc.or_(pc.is_in(table["id"], id_set), pc.is_in(table["hash"], hash_set))
+        if rows := sorted(set(pc.indices_nonzero(wanted).to_pylist()) - set(draft.manifest.removed.get(name, ()))):
+            for row, fields in zip(rows, draft.segment(record).images(_COLUMNS).take(rows).to_pylist(), strict=True):
+                yield {**fields, "row": row, "segment": name}
 
 
 def _check_found(bank: Bank, ids: Sequence[str], named: list[dict[str, Any]], unknown_hashes: set[str]) -> None:

@@ -43,7 +43,7 @@ class Shard:
                 continue
             segment = bank.segments[record.name]
             block = loaded.get(record.name) or Block(
-                [Slice.of(segment)], exact if bank.manifest.exact else load_index(segment)
+                [Slice.of(segment)], exact if bank.manifest.exact else load_index(segment, record)
             )
             self._loaded[record.name] = block.in_version(dead, bank.manifest.company(record))
         if small:

@@ -1,11 +1,17 @@
 """A segment: some images, their entries and their keys, in three immutable files.
 
+Nothing is used unverified. A table is checked against its file's checksum when it is first read. The keys may be many
+gigabytes of which a search reads little, so each has a CRC-32 of its own in the entries' table.
+
 Shapes: N entries, I images, D key width, G whole-image width.
 """
 
 import json
+import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -14,9 +20,12 @@ import pyarrow.parquet as pq
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, digest
+from memcap_ray.memory.bank.manifest import Damaged, read_file
 from memcap_ray.memory.bank.records import BankImage, Entries
 
 IMAGES, ENTRIES, KEYS = FILES = ("images.parquet", "entries.parquet", "keys.safetensors")
+PIXELS = "pixels"
+"""The folder of uploaded files, each named by its content hash. No merge copies them."""
 
 IMAGE_SCHEMA = pa.schema(
     [
@@ -29,15 +38,15 @@ IMAGE_SCHEMA = pa.schema(
         ("vector", pa.binary()),
         ("pin", pa.float64()),
         ("pixels", pa.large_binary()),
-        ("thumbnail", pa.large_binary()),
         ("serial", pa.int64()),
         ("entries", pa.int32()),
         ("sketch", pa.binary()),
+        ("upload", pa.string()),
     ]
 )
 # Entries lie image by image, so the images' `entries` column says whose each one is.
 ENTRY_SCHEMA = pa.schema(
-    [("token", pa.int64()), ("spelling", pa.string()), ("caption", pa.int32()), ("position", pa.int32())]
+    {"token": pa.int64(), "spelling": pa.string(), "caption": pa.int32(), "position": pa.int32(), "crc": pa.uint32()}
 )
 CHUNK_KEYS = 16_384
 
@@ -47,65 +56,125 @@ def serial(source: str, image_id: str) -> int:
     return int(digest(json.dumps([source, image_id]))[:15], 16)
 
 
-class Segment:
-    def __init__(self, folder: Location, name: str) -> None:
-        self.folder, self.name = folder, name
-        self._mapped: dict[str, pa.Buffer] = {}
+def key_crcs(keys_ND: np.ndarray) -> np.ndarray:
+    return np.fromiter(map(zlib.crc32, keys_ND), np.uint32, len(keys_ND))
 
-    def __reduce__(self) -> tuple[type, tuple[Location, str]]:
-        return Segment, (self.folder, self.name)
+
+def read_upload(bank: Location, upload: str) -> bytes:
+    return read_file(bank / PIXELS / upload, upload)
+
+
+def write_upload(bank: Location, data: bytes) -> None:
+    """Store a file under its content hash, unless an intact copy is there."""
+    with suppress(Damaged):
+        read_upload(bank, digest(data))
+        return
+    (bank / PIXELS / digest(data)).write_bytes(data)
+
+
+class Segment:
+    def __init__(self, folder: Location, name: str, checksums: dict[str, str] | None = None) -> None:
+        """Without `checksums`, its tables are checked only by Parquet's own page checksums."""
+        self.folder, self.name, self.checksums = folder, name, checksums or {}
+        self._mapped: dict[str, pa.Buffer] = {}
+        self._verified: set[str] = set()
+
+    def __reduce__(self) -> tuple[type, tuple[Location, str, dict[str, str]]]:
+        return Segment, (self.folder, self.name, self.checksums)
 
     def file(self, kind: str) -> Location:
         return self.folder / f"{self.name}.{kind}"
 
     def data(self, kind: str) -> pa.Buffer:
-        """A local file is mapped, which reads nothing yet, and keeps it readable after a compaction deletes it."""
+        """The file's bytes, unverified. A local file is mapped, which keeps it readable after it is deleted."""
         file = self.file(kind)
         if not file.is_local:
-            with file.open() as stream:
-                return stream.read_buffer()
+            return pa.py_buffer(read_file(file))
         if kind not in self._mapped:
             try:
                 with pa.memory_map(file.uri) as mapping:
                     self._mapped[kind] = mapping.read_buffer()
             except FileNotFoundError:
-                raise InputError(f"the bank is damaged: {file} is missing") from None
+                raise Damaged(f"{file} is missing") from None
         return self._mapped[kind]
 
-    def _table(self, kind: str, columns: Sequence[str] | None) -> pa.Table:
+    def verified(self, kind: str) -> pa.Buffer:
+        """The file's bytes, once they have passed its checksum."""
         data = self.data(kind)
+        if self.checksums and kind not in self._verified:
+            if digest(memoryview(data)) != self.checksums.get(kind):
+                raise Damaged(f"{self.file(kind)} fails its checksum")
+            if kind in self._mapped:
+                self._verified.add(kind)
+        return data
+
+    def _table(self, kind: str, columns: Sequence[str]) -> pa.Table:
+        """Those of the columns that the file has."""
+        data = self.verified(kind)
         try:
             parquet = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
             return parquet.read(columns, use_threads=False)
-        except (pa.ArrowException, OSError):
-            raise InputError(f"the bank is damaged: {self.file(kind)} cannot be read") from None
+        except (pa.ArrowException, OSError, UnicodeDecodeError):
+            raise Damaged(f"{self.file(kind)} cannot be read") from None
 
     def images(self, columns: Sequence[str] | None = None) -> pa.Table:
-        table, wanted = self._table(IMAGES, columns), list(columns or IMAGE_SCHEMA.names)
-        if "sketch" in wanted and "sketch" not in table.column_names:  # written in format 1
-            table = table.append_column("sketch", pa.nulls(len(table), pa.binary()))
+        """A column that an older format lacks is null."""
+        wanted = list(columns or IMAGE_SCHEMA.names)
+        table = self._table(IMAGES, wanted)
+        for name in set(wanted) - set(table.column_names):
+            table = table.append_column(name, pa.nulls(len(table), IMAGE_SCHEMA.field(name).type))
         return table.select(wanted)
 
+    def uploads(self) -> set[str]:
+        """The files in `pixels/` that its images name, live or not."""
+        return set(self.images(["upload"])["upload"].drop_null().to_pylist())
+
     def entries(self) -> pa.Table:
-        return self._table(ENTRIES, None)
+        return self._table(ENTRIES, ENTRY_SCHEMA.names[:-1]).append_column("crc", pa.array(self.crcs_N))
+
+    @cached_property
+    def crcs_N(self) -> np.ndarray:
+        """Each key's checksum. Formats 1 and 2 have none, so theirs are made from the whole verified file."""
+        table = self._table(ENTRIES, ["crc"])
+        return table["crc"].to_numpy() if table.num_columns else key_crcs(self._keys_in(self.verified(KEYS)))
 
     def keys(self) -> np.ndarray:
-        # The safetensors library would copy the tensor into memory.
-        data = memoryview(self.data(KEYS))
+        """All the keys, unverified: pass the rows that are used to `check_keys`."""
+        keys_ND = self._keys_in(self.data(KEYS))
+        if len(keys_ND) != len(self.crcs_N):
+            raise Damaged(f"{self.file(KEYS)} has {len(keys_ND)} keys, not {len(self.crcs_N)}")
+        return keys_ND
+
+    def _keys_in(self, buffer: pa.Buffer) -> np.ndarray:
+        data = memoryview(buffer)  # the safetensors library would copy the tensor into memory
         start = 8 + int.from_bytes(data[:8], "little")
         try:
             return np.frombuffer(data[start:], "<f2").reshape(json.loads(bytes(data[8:start]))["keys"]["shape"])
-        except (ValueError, KeyError):
-            raise InputError(f"the bank is damaged: {self.file(KEYS)} cannot be read") from None
+        except (ValueError, KeyError, TypeError):
+            raise Damaged(f"{self.file(KEYS)} cannot be read") from None
 
-    def checksum(self, kind: str) -> str:
-        return digest(memoryview(self.data(kind)))
+    def check_keys(self, keys_ND: np.ndarray, rows_N: np.ndarray) -> np.ndarray:
+        """Return `keys_ND`, which were read from these rows, if they pass their checksums."""
+        if (key_crcs(keys_ND) != self.crcs_N[rows_N]).any():
+            raise Damaged(f"{self.file(KEYS)} fails its checksum")
+        return keys_ND
 
-    def write(self, slices: Sequence["Slice"]) -> None:
-        """Store the slices one after another. Keys are streamed, and never all in memory."""
+    def write(self, slices: Sequence["Slice"], bank: Location | None = None) -> None:
+        """Store the slices one after another, streaming the keys. Given the `bank`, pixels go to its `pixels/`."""
         options = {"compression": "zstd", "write_statistics": False, "write_page_checksum": True}
-        self.file(IMAGES).write_table(pa.concat_tables(part.images() for part in slices), **options)
-        self.file(ENTRIES).write_table(pa.concat_tables(part.entries() for part in slices), **options)
+        images = pa.concat_tables(part.images() for part in slices)
+        pixels = images["pixels"].drop_null() if bank else []
+        if len(pixels):
+            pairs = zip(images["pixels"], images["upload"].to_pylist(), strict=True)
+            uploads = [digest(one.as_py()) if one.is_valid else upload for one, upload in pairs]
+            changed = {"pixels": pa.nulls(len(images), pa.large_binary()), "upload": uploads}
+            images = pa.table(dict(zip(images.column_names, images.columns, strict=True)) | changed, IMAGE_SCHEMA)
+        self.file(IMAGES).write_table(images, **options)
+        for one in pixels:  # after the table, which tells the clean-up whose they are should this writer die
+            assert bank
+            write_upload(bank, one.as_py())
+        entries = pa.concat_tables(part.entries() for part in slices)
+        self.file(ENTRIES).write_table(entries, use_dictionary=ENTRY_SCHEMA.names[:-1], **options)
         count, width = sum(part.size for part in slices), slices[0].segment.keys().shape[1]
         header = json.dumps({"keys": {"dtype": "F16", "shape": [count, width], "data_offsets": [0, 2 * count * width]}})
         header += " " * (-(8 + len(header)) % 64)
@@ -114,6 +183,7 @@ class Segment:
             for part in slices:
                 for keys_ND in part.key_chunks():
                     file.write(keys_ND.tobytes())
+        self.checksums = {kind: digest(memoryview(self.data(kind))) for kind in FILES}
 
 
 class Unsaved(Segment):
@@ -132,11 +202,20 @@ class Unsaved(Segment):
             for image, size in zip(entries.images, sizes_I.tolist(), strict=True)
         ]
         self._images = pa.Table.from_pylist(rows, IMAGE_SCHEMA)
-        columns = [entries.tokens_N, entries.spellings, entries.caption_N, entries.position_N]
+        keys_ND = np.ascontiguousarray(entries.keys_ND, "<f2")
+        columns = [entries.tokens_N, entries.spellings, entries.caption_N, entries.position_N, key_crcs(keys_ND)]
         self._entries = pa.table(columns, schema=ENTRY_SCHEMA).take(order_N)
-        self._keys_ND = np.asarray(entries.keys_ND, "<f2")[order_N]
+        self._keys_ND = keys_ND[order_N]
         if not (np.isfinite(self._keys_ND).all() and all(np.isfinite(one.vector).all() for one in entries.images)):
             raise InputError("the model gave keys or image vectors that are not finite: has its training diverged?")
+
+    @classmethod
+    def without_uploads(cls, part: "Slice") -> Self:
+        """A copy of the slice whose images name no file in `pixels/`."""
+        copy, images = cls.__new__(cls), part.images().drop_columns("upload")
+        copy._images = images.append_column("upload", pa.nulls(len(images), pa.string()))
+        copy._entries, copy._keys_ND = part.entries(), np.concatenate(list(part.key_chunks()))
+        return copy
 
     def images(self, columns: Sequence[str] | None = None) -> pa.Table:
         return self._images.select(columns or IMAGE_SCHEMA.names)
@@ -146,6 +225,9 @@ class Unsaved(Segment):
 
     def keys(self) -> np.ndarray:
         return self._keys_ND
+
+    def check_keys(self, keys_ND: np.ndarray, rows_N: np.ndarray) -> np.ndarray:
+        return keys_ND
 
 
 @dataclass(frozen=True)
@@ -184,9 +266,10 @@ class Slice:
         return self.segment.entries().take(self.entry_rows())
 
     def key_chunks(self) -> Iterator[np.ndarray]:
+        """Its keys, verified, a few thousand at a time."""
         keys_ND, rows_N = self.segment.keys(), self.entry_rows()
-        for start in range(0, len(rows_N), CHUNK_KEYS):
-            yield keys_ND[rows_N[start : start + CHUNK_KEYS]]
+        for chunk_N in np.split(rows_N, range(CHUNK_KEYS, len(rows_N), CHUNK_KEYS)):
+            yield self.segment.check_keys(keys_ND[chunk_N], chunk_N)
 
 
 def bank_images(table: pa.Table) -> Iterator[BankImage]:

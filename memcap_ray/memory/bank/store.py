@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -9,11 +10,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.storage import Location, Where, digest
 from memcap_ray.memory.bank import commits
-from memcap_ray.memory.bank.manifest import MAX_SHARDS, BankManifest, Basis, SegmentRecord, version_file
+from memcap_ray.memory.bank.manifest import (
+    DEFAULT_HISTORY,
+    MAX_SHARDS,
+    BankManifest,
+    Basis,
+    Damaged,
+    SegmentRecord,
+    named_checksum,
+    read_file,
+    read_head,
+    read_manifest,
+    read_version,
+)
 from memcap_ray.memory.bank.records import BankImage
-from memcap_ray.memory.bank.segments import FILES, Segment, Slice, bank_images, serial
+from memcap_ray.memory.bank.segments import FILES, Segment, Slice, bank_images, read_upload, serial
 from memcap_ray.memory.settings import Mixing
 
 
@@ -23,32 +37,43 @@ class Bank:
     def __init__(self, where: Where, version: int | None = None) -> None:
         self.location = Location(where)
         while True:
-            head = BankManifest.read(self.location)
+            self.head = read_head(self.location)
+            """The newest version at the time of opening. It says which versions are kept, and what is removed."""
+            wanted = self.head.version if version is None else version
+            if wanted not in self.head.kept:
+                raise InputError(f"the bank at {self.location} has no version {wanted}{self._why_not(wanted)}")
+            # A writer may drop the version between our reading the manifest and mapping its files.
             try:
-                self._open(head, version)
-            except InputError:
-                if BankManifest.read(self.location).oldest == head.oldest:
+                self._open(wanted)
+            except Damaged:
+                if wanted in read_head(self.location).kept:
                     raise
-            # A compaction may have deleted files between our reading the manifest and mapping them.
-            if BankManifest.read(self.location).oldest == head.oldest:
+            if wanted in read_head(self.location).kept:
                 return
 
-    def _open(self, head: BankManifest, version: int | None) -> None:
-        self.manifest = head
-        if version is not None and version != head.version:
-            if not head.oldest <= version <= head.version:
-                reason = ": compaction dropped it" if 0 < version < head.oldest else ""
-                raise InputError(
-                    f"the bank at {self.location} has no version {version}{reason}; "
-                    f"it has {head.oldest} to {head.version}"
-                )
-            past = BankManifest.read(self.location, version_file(version))
-            self.manifest = past.model_copy(update=head.model_dump(include={"oldest", "removed", "ledger"}))
-        self._transform = (self.location / self.manifest.transform).read_bytes()
-        self.segments = {one.name: Segment(self.location / "segments", one.name) for one in self.manifest.segments}
+    def _why_not(self, version: int) -> str:
+        head, reason = self.head, ""
+        if version in head.lost:
+            reason = ": it was damaged, and a repair gave it up"
+        elif 0 < version < head.oldest:
+            bounded = head.version - head.oldest + 1 == head.history
+            reason = f": only the last {head.history} are kept" if bounded else ": compaction dropped it"
+        return f"{reason}; it has {head.oldest} to {head.version}"
+
+    def _open(self, version: int) -> None:
+        self.manifest = head = self.head
+        if version != head.version:
+            past = read_version(self.location, version)
+            since = {one.name: head.removed[one.name] for one in past.segments if one.name in head.removed}
+            self.manifest = past.model_copy(update={"removed": past.removed | since})
+        folder, self._transform = self.location / "segments", None
+        self.segments = {one.name: Segment(folder, one.name, one.checksums) for one in self.manifest.segments}
+        # Whoever needs a damaged file reports it, and `verify` lists them all.
+        with suppress(Damaged):
+            self._transform = self.transform_bytes()
         for segment in self.segments.values() if self.location.is_local else ():
             for kind in FILES:
-                with suppress(InputError):  # whoever needs a missing file reports it, and `verify` lists them all
+                with suppress(Damaged):
                     segment.data(kind)
 
     def __reduce__(self) -> tuple[type, tuple[Location, int]]:
@@ -70,7 +95,7 @@ class Bank:
         with commits.writing(location, new=True):
             name = commits.write_transform(location, 1, transform)
             manifest = BankManifest(**vars(basis), version=1, transform=name, shards=shards, mixing=mixing, exact=exact)
-            commits.publish(location, manifest, "create")
+            commits.publish(location, manifest.model_copy(update={"history": DEFAULT_HISTORY}), "create")
             return cls(location)
 
     @property
@@ -80,20 +105,22 @@ class Bank:
     @property
     def digest(self) -> str:
         """Tells apart what version numbers cannot: two banks, or one version before and after a later removal."""
-        return digest(self.manifest.model_dump_json())
+        return digest(self.manifest.model_dump_json(exclude_unset=True))  # a later format's fields leave it the same
 
     def is_latest(self) -> bool:
         """Costs one small read. Numbers alone would miss a bank that was deleted and built again."""
-        return BankManifest.read(self.location) == self.manifest
+        with suppress(Damaged):
+            if read_manifest(self.location / MANIFEST) == self.manifest:
+                return True
+        return read_head(self.location) == self.manifest
 
     def latest(self) -> "Bank":
         """This same object, unless there is a newer version."""
         return self if self.is_latest() else Bank(self.location)
 
     def transform_bytes(self) -> bytes:
-        if digest(self._transform) not in self.manifest.transform:
-            raise InputError(f"the bank is damaged: {self.location / self.manifest.transform} fails its checksum")
-        return self._transform
+        name = self.manifest.transform
+        return self._transform or read_file(self.location / name, named_checksum(name))
 
     def check_model(self, fingerprint: str, where: Where) -> None:
         """Keys mean nothing to any model but the one that made them."""
@@ -107,7 +134,7 @@ class Bank:
     def shares_keys_with(self, other: "Bank") -> bool:
         """Whether a key made for the other version means the same in this one."""
         same_model = self.manifest.model_fingerprint == other.manifest.model_fingerprint
-        return same_model and self._transform == other._transform
+        return same_model and named_checksum(self.manifest.transform) == named_checksum(other.manifest.transform)
 
     def dead(self, record: SegmentRecord) -> list[int]:
         """The rows of a segment's image table that this version does not show."""
@@ -117,14 +144,19 @@ class Bank:
         return Slice.of(self.segments[record.name], without=self.dead(record))
 
     def images(self) -> Iterator[BankImage]:
-        """The live images, read one segment at a time."""
+        """The live images, read one segment at a time. `pixels` gives an upload's file."""
         for record in self.manifest.segments:
             yield from bank_images(self.live(record).images())
 
     def image(self, source: str, image_id: str) -> BankImage | None:
         for record, rows_I, _ in self.locate([serial(source, image_id)], ["id"]):
-            return next(bank_images(self.segments[record.name].images().take(rows_I)))
+            found = next(bank_images(self.segments[record.name].images().take(rows_I)))
+            return replace(found, pixels=self.pixels(found))
         return None
+
+    def pixels(self, image: BankImage) -> bytes | None:
+        """The image's file, if the bank keeps it."""
+        return read_upload(self.location, image.upload) if image.upload else image.pixels
 
     def sources_of(self, image_id: str) -> list[str]:
         """The sources that have a live image with this id."""

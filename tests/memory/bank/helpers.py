@@ -1,6 +1,7 @@
 """Banks of made-up entries, and a brute-force search that knows nothing of segments or shards."""
 
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,6 +26,11 @@ def image(name, *captions, source="set", pixels=None, **fields):
     return BankImage(
         source, name, digest(pixels), list(captions or [f"a {name} here"]), vector=vector(pixels, 4), **fields
     )
+
+
+def uploaded(name, *captions, **fields):
+    """An image whose file the bank keeps."""
+    return replace(image(name, *captions, **fields), pixels=name.encode())
 
 
 def rows(images):

@@ -17,14 +17,15 @@ from memcap_ray.memory.bank import commits, edits
 from memcap_ray.memory.bank.search import LocalSearch
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.settings import Mixing
-from tests.memory.bank.helpers import assert_brute_force, contents, entries, files, image, new_bank, scenery
+from tests.memory.bank.helpers import assert_brute_force, contents, entries, files, image, new_bank, scenery, uploaded
 
 # The forked writers below touch neither BLAS nor FAISS, whose thread pools do not survive a fork.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 FORK = multiprocessing.get_context("fork")
 
 EDITS = {
-    "add": lambda folder: edits.add(folder, entries(image("new"), image("1.jpg", "changed words"))),
+    "add": lambda folder: edits.add(folder, entries(uploaded("new"), image("1.jpg", "changed words"))),
+    "bound": lambda folder: edits.set_history(folder, 1),
     "remove": lambda folder: edits.remove(folder, ["2.jpg"]),
     "compact": edits.compact,
     "rollback": lambda folder: edits.rollback(folder, 1),
@@ -35,7 +36,7 @@ EDITS = {
 @pytest.fixture
 def small(tmp_path):
     new_bank(tmp_path / "bank", shards=1)
-    edits.add(tmp_path / "bank", entries(*scenery(5)))
+    edits.add(tmp_path / "bank", entries(uploaded("0.jpg"), *scenery(4, 1)))
     edits.remove(tmp_path / "bank", ["0.jpg"])
     return tmp_path / "bank"
 

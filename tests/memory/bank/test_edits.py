@@ -119,7 +119,7 @@ def everything_in(folder):
 
 def test_compaction_leaves_no_trace_and_lets_readers_finish(early_index, folder):
     secret = image("secret-id", "a zyxxyz walks", location="/photos/secret-file.png")
-    secret = replace(secret, pin=0.9, pixels=b"secret-pixels", thumbnail=b"secret-thumbnail")
+    secret = replace(secret, pin=0.9, pixels=b"secret-pixels")
     edits.add(folder, entries(secret))
     edits.add(folder, entries(replace(secret, captions=["a zyxxyz runs"]), *scenery(30, start=30)))
     edits.reshard(folder, 3)

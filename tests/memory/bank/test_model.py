@@ -98,7 +98,7 @@ class Edits(RuleBasedStateMachine):
         self.search = self.search.refreshed()
         bank = self.search.bank
         assert bank.version == max(self.versions)
-        assert {one.id: (one.captions, one.pin, one.pixels) for one in bank.images()} == {
+        assert {one.id: (one.captions, one.pin, bank.pixels(one)) for one in bank.images()} == {
             one.id: (one.captions, one.pin, one.pixels) for one in self.now.values()
         }
         assert bank.manifest.counts.corrections == sum(one.pin is not None for one in self.now.values())

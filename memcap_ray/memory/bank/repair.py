@@ -1,0 +1,282 @@
+"""Repairing a damaged bank: keep all that is intact, make again what can be, and say what is gone.
+
+Nothing is deleted. Whatever leaves the bank is first put in `lost+found/`.
+"""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.manifest import MANIFEST
+from memcap_ray.core.storage import Location, digest
+from memcap_ray.memory.bank import commits, manifest
+from memcap_ray.memory.bank.drafts import Draft
+from memcap_ray.memory.bank.inspection import Audit
+from memcap_ray.memory.bank.ledger import Ledger
+from memcap_ray.memory.bank.manifest import BankManifest, Damaged, SegmentRecord
+from memcap_ray.memory.bank.records import BankImage, Entries
+from memcap_ray.memory.bank.segments import IMAGES, PIXELS, Segment, Slice, Unsaved, key_crcs, serial, write_upload
+from memcap_ray.memory.bank.store import Bank
+
+Encode = Callable[[Bank, list[BankImage]], Iterable[Entries]]
+"""Makes the entries of those of the images whose features or pixels it can find."""
+
+_DESCRIPTION = ["source", "id", "hash", "captions", "location", "dataset", "pin", "pixels", "upload"]
+"""The columns from which an image's entries can be made again."""
+
+
+@dataclass
+class Repaired:
+    version: int = 0
+    mended: list[str] = field(default_factory=list)
+    gone: list[str] = field(default_factory=list)
+
+
+def restore_manifest(location: Location) -> Repaired:
+    """Make `manifest.json` the newest version of which an intact manifest exists."""
+    report, copies = Repaired(), manifest.copied_versions(location)
+    if not copies:
+        report.version = BankManifest.read(location).version
+        return report
+    with commits.locked(location):
+        try:
+            head = manifest.read_head(location)
+        except Damaged as error:
+            head, data = _newest_intact(location)
+            names = MANIFEST, manifest.version_file(head.version)
+            for name in (name for name in names if not (location / name).exists() or data != _bytes(location / name)):
+                _set_aside(location, [name])
+                (location / name).write_bytes(data)
+            report.mended.append(f"{error.args[0]}: restored version {head.version}")
+        files = commits.numbered_files(location)
+        # Files of the very next version, with no manifest, are what a killed writer leaves.
+        if max(files.values()) > head.version + 1 or manifest.copied_versions(location)[-1] > head.version:
+            later = [file for file, version in files.items() if version > head.version]
+            _set_aside(location, [*later, *(f"{PIXELS}/{name}" for name in (location / PIXELS).names())])
+            for file in later:
+                (location / file).delete()
+            report.gone.append(f"the edits after version {head.version}, since no manifest of theirs is intact")
+    report.version = head.version
+    return report
+
+
+def _newest_intact(location: Location) -> tuple[BankManifest, bytes]:
+    """Of two manifests of one version with no checksum, the one whose files are intact; failing that, the copy."""
+    found = []
+    for version in [None, *manifest.copied_versions(location)]:
+        file = location / (manifest.version_file(version) if version else MANIFEST)
+        with suppress(Damaged):
+            found.append((manifest.read_version(location, version) if version else manifest.read_manifest(file), file))
+    if not found:
+        raise InputError(f"no manifest of the bank at {location} is intact, so it cannot be repaired: use a backup")
+    newest = max(one.version for one, _ in found)
+    rivals = [(one, file) for one, file in reversed(found) if one.version == newest]
+    head, file = max(rivals, key=lambda pair: _matches_files(location, pair[0])) if len(rivals) > 1 else rivals[0]
+    return head, file.read_bytes()
+
+
+def _matches_files(location: Location, candidate: BankManifest) -> bool:
+    try:
+        for name in filter(None, (candidate.transform, candidate.ledger)):
+            manifest.read_file(location / name, manifest.named_checksum(name))
+        for record in candidate.segments:
+            for kind in record.checksums:
+                Segment(location / "segments", record.name, record.checksums).verified(kind)
+    except Damaged:
+        return False
+    return candidate.counts.images == sum(
+        record.stored.images - len(record.dead(candidate.removed)) for record in candidate.segments
+    )
+
+
+def repair(location: Location, encode: Encode, report: Repaired | None = None) -> Repaired:
+    """Publish a whole version, and give up the older ones that are damaged. A sound bank is left as it is.
+
+    The transform must be intact. `report` is that of `restore_manifest`, if it has already run.
+    """
+    report = report or restore_manifest(location)
+    with commits.writing(location, repairing=True):
+        bank, audit = Bank(location), Audit()
+        bank.transform_bytes()
+        draft = Draft(location, bank.manifest)
+        _restore_uploads(bank, report)
+        problems = audit.versions(bank)
+        if no_ledger := audit.problems("ledger", partial(Ledger.read, bank)):
+            _ledger_of_hidden_rows(bank, problems).write(draft)
+            report.gone.append(
+                f"{no_ledger[0]}: `memory add` no longer knows to skip images that were removed and then erased"
+            )
+        if not (no_ledger or any(problems.values())):
+            return report
+        _mend_segments(bank, draft, audit, encode, report)
+        if lost := [version for version, found in problems.items() if found]:
+            draft.manifest.lost += lost
+            cause = next(found[0] for found in problems.values() if found)
+            report.gone.append(f"rolling back to version {', '.join(map(str, lost))}, since {cause}")
+        kept = manifest.read_kept(location, draft.manifest)
+        unused = commits.unused_files(commits.numbered_files(location), kept)
+        uploads = commits.unused_uploads(location, draft.manifest, unused, every=True)
+        _set_aside(location, [*unused, *(f"{PIXELS}/{name}" for name in uploads)])
+        report.version = draft.publish("repair").version
+    return report
+
+
+def _restore_uploads(bank: Bank, report: Repaired) -> None:
+    """Copy a damaged upload again from the file that it came from, if that is still the same."""
+    audit = Audit()
+    for record in (one for one in bank.manifest.segments if one.uploads and not audit.segment(bank, one)):
+        problems = audit.uploads(bank, record)
+        for row in bank.live(record).images(["upload", "location"]).to_pylist():
+            if problems.get(row["upload"]) and digest(data := _bytes(Location(row["location"]))) == row["upload"]:
+                write_upload(bank.location, data)
+                report.mended.append(f"{problems.pop(row['upload'])[0]}: copied it from {row['location']}")
+
+
+def _ledger_of_hidden_rows(bank: Bank, problems: dict[int, list[str]]) -> Ledger:
+    ledger = Ledger(set())
+    sound = [Bank(bank.location, version).manifest for version, found in problems.items() if not found]
+    for name, record in commits.segment_records(sound).items():
+        table = Segment(bank.location / "segments", name, record.checksums).images(["source", "id", "hash", "pin"])
+        for row in table.take(np.array(bank.head.removed.get(name, []), np.int64)).to_pylist():
+            ledger.bar_identity(row["source"], row["id"])
+            if row["pin"] is None:
+                ledger.bar_content(row["hash"])
+    return ledger
+
+
+def _mend_segments(bank: Bank, draft: Draft, audit: Audit, encode: Encode, report: Repaired) -> None:
+    """Replace each damaged segment of the draft by what can be saved of it, or made again."""
+    damaged = [record for record in bank.manifest.segments if audit.segment(bank, record)]
+    draft.manifest.segments = [record for record in draft.manifest.segments if record not in damaged]
+    for record in damaged:
+        problem, rows = audit.segment(bank, record)[0], _live_rows(bank, record)
+        saved = _earlier_copies(bank, draft, audit, record, rows) + _intact_images(bank, record)
+        saved, have = _without_repeats(saved)
+        missing = [row for row in rows or () if serial(row["source"], row["id"]) not in have]
+        images = [BankImage(**row, vector=np.zeros(0, np.float16)) for row in missing]
+        made = [Slice.of(Unsaved(entries)) for entries in encode(bank, images)] if images else []
+        saved, have = _without_repeats(saved + made)
+        draft.rewrite([], saved)
+        live, again = record.stored.images - len(bank.dead(record)), sum(len(part.rows_I) for part in made)
+        report.mended.append(f"{problem}: kept {len(have)} of its {live} images, {again} of them by encoding again")
+        if rows is None:
+            report.gone.append(
+                f"what version {manifest.file_version(record.name)} added to or changed in {record.name}, and "
+                f"{live - len(have)} images in all: their ids cannot be read"
+            )
+        elif lost := [row for row in missing if serial(row["source"], row["id"]) not in have]:
+            report.gone.append(_list_lost(bank, record, lost))
+
+    for record in list(draft.manifest.segments):
+        whole = draft.live(record)
+        names = whole.images(["upload"])["upload"].to_pylist() if record.uploads else []
+        if bad := {name for name in names if name and digest(_bytes(bank.location / PIXELS / name)) != name}:
+            bad_I = np.array([name in bad for name in names])
+            bare = Unsaved.without_uploads(whole.where(bad_I))
+            draft.manifest.segments.remove(record)
+            draft.rewrite([], [whole.where(~bad_I), Slice.of(bare)])
+            for image_id in bare.images(["id"])["id"].to_pylist():
+                report.gone.append(f"the pixels of {image_id!r}, which still answers but cannot be shown or rebuilt")
+
+
+def _live_rows(bank: Bank, record: SegmentRecord) -> list[dict[str, Any]] | None:
+    """What a damaged segment says of its images. A damaged table counts if these columns pass Parquet's checksums."""
+    try:
+        rows = Segment(bank.location / "segments", record.name).images([*_DESCRIPTION, "serial"]).to_pylist()
+    except (Damaged, ValueError):
+        return None
+    dead, uploads = set(bank.dead(record)), {row["upload"] for row in rows} - {None}
+    sound = (
+        len(rows) == record.stored.images
+        and all(
+            row.pop("serial") == serial(row["source"], row["id"]) and row["hash"] and row["captions"] for row in rows
+        )
+        and sum(row["pin"] is not None for row in rows) == record.stored.corrections
+        and len(uploads) == (record.uploads or 0)
+    )
+    return [row for number, row in enumerate(rows) if number not in dead] if sound else None
+
+
+def _intact_images(bank: Bank, record: SegmentRecord) -> list[Slice]:
+    """Where only some keys are damaged, the images that have none of those."""
+    try:
+        segment, live = bank.segments[record.name], bank.live(record)
+        segment.verified(IMAGES)
+        bad_N = key_crcs(segment.keys()) != segment.crcs_N
+    except Damaged:
+        return []
+    if segment.keys().shape[1] != bank.manifest.key_width:
+        return []
+    before_N = np.append(0, np.cumsum(bad_N))
+    return [live.where(before_N[live.starts_I + live.sizes_I] == before_N[live.starts_I])]
+
+
+def _earlier_copies(
+    bank: Bank, draft: Draft, audit: Audit, record: SegmentRecord, rows: list[dict[str, Any]] | None
+) -> list[Slice]:
+    """The damaged segment's images as they lie in the segments that were merged to make it, if those are kept."""
+    try:
+        past = Bank(bank.location, (manifest.file_version(record.name) or 0) - 1)
+    except InputError:
+        return []
+    found = []
+    elsewhere = {number for one in draft.manifest.segments for number in draft.live(one).serials_I.tolist()}
+    wanted = {_content(row) for row in rows or ()}
+    for donor in past.manifest.segments if past.shares_keys_with(bank) else ():
+        if donor.name not in bank.segments and not audit.segment(past, donor):
+            live = past.live(donor)
+            if rows is None:
+                ours_I = live.serials_I % bank.manifest.shards == record.shard
+                found.append(live.where(ours_I & ~np.isin(live.serials_I, list(elsewhere))))
+            else:
+                theirs = live.images(["source", "id", "hash", "captions", "pin"]).to_pylist()
+                found.append(live.where(np.array([_content(row) in wanted for row in theirs], bool)))
+    return found
+
+
+def _content(row: dict[str, Any]) -> tuple[Any, ...]:
+    return row["source"], row["id"], row["hash"], tuple(row["captions"]), row["pin"]
+
+
+def _without_repeats(slices: Sequence[Slice]) -> tuple[list[Slice], set[int]]:
+    """Each image once, and their serials."""
+    kept, seen = [], set[int]()
+    for part in slices:
+        kept.append(part.where(~np.isin(part.serials_I, list(seen))))
+        seen.update(part.serials_I.tolist())
+    return kept, seen
+
+
+def _list_lost(bank: Bank, record: SegmentRecord, rows: list[dict[str, Any]]) -> str:
+    """Keep the text of images that could not be encoded again, in a form that `data import` reads."""
+    file = bank.location / commits.LOST_AND_FOUND / f"{record.name}.jsonl"
+    lines = ({"id": row["id"], "image": row["location"], "captions": row["captions"]} for row in rows)
+    file.write_text("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+    shown = ", ".join(repr(row["id"]) for row in rows[:5]) + ", ..." * (len(rows) > 5)
+    return f"{len(rows)} images whose files and features were not found ({shown}); {file} has their captions"
+
+
+def _bytes(file: Location) -> bytes:
+    """Empty if it cannot be read."""
+    try:
+        return file.read_bytes()
+    except InputError:
+        return b""
+
+
+def _set_aside(location: Location, files: Iterable[str]) -> None:
+    """Copy those of the files that exist into `lost+found/`, beside any earlier file of the same name."""
+    for name in files:
+        target = location / commits.LOST_AND_FOUND / name
+        while target.exists():
+            target = Location(f"{target}~")
+        if (location / name).exists():
+            with (location / name).open() as source, target.publish() as copy:
+                shutil.copyfileobj(source, copy, 1 << 20)
