@@ -33,3 +33,4 @@ applications:
               MALLOC_MMAP_THRESHOLD_: "33554432"
               MALLOC_TRIM_THRESHOLD_: "1073741824"
               MALLOC_TOP_PAD_: "134217728"
+              PILLOW_BLOCK_SIZE: "512m"

@@ -38,6 +38,7 @@ spec:
                   MALLOC_MMAP_THRESHOLD_: "33554432"
                   MALLOC_TRIM_THRESHOLD_: "1073741824"
                   MALLOC_TOP_PAD_: "134217728"
+                  PILLOW_BLOCK_SIZE: "512m"
   rayClusterConfig:
     enableInTreeAutoscaling: true
     autoscalerOptions:

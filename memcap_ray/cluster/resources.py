@@ -20,6 +20,9 @@ TORCH_WORKER = {
         "MALLOC_MMAP_THRESHOLD_": str(2**25),
         "MALLOC_TRIM_THRESHOLD_": str(2**30),
         "MALLOC_TOP_PAD_": str(2**27),
+        # With those settings the heap never shrinks, and Pillow would put a large image there in blocks of 16 MB. As
+        # one block it is mapped on its own, and goes back to the system when it is freed.
+        "PILLOW_BLOCK_SIZE": "512m",
     }
 }
 """The runtime environment of every worker that runs a model."""

@@ -5,7 +5,7 @@ import struct
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
@@ -14,27 +14,38 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, Where
 
 MAX_PIXELS = 80_000_000
+HALVED_ABOVE = 25_000_000
+"""Stored features were made from an image's exact pixels, so lowering this would change them for more images."""
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 MAX_BYTES = 1_000_000_000
 TOO_MANY_BYTES = f"it has more than {MAX_BYTES:,} bytes"
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
 
 _LARGE_PIXELS, _ONE_LARGE = 16_000_000, threading.Lock()
+_AVERAGED_MODES = ("L", "LA", "RGB", "RGBA", "CMYK")
+"""Those in which the mean of some pixels is their mean colour."""
 
 ImageInput = Where | bytes | Image.Image
 
 
-def load_image(source: ImageInput, name: str | None = None) -> Image.Image:
-    """`name` is what an error message calls the image; by default, its path."""
+def load_image(source: ImageInput, name: str | None = None, full_size: bool = False) -> Image.Image:
+    """An image of more than `HALVED_ABOVE` pixels comes at half its width and height, unless `full_size` is set.
+
+    `name` is what an error message calls the image; by default, its path. Threads take turns at large images.
+    """
     if isinstance(source, Image.Image):
         try:
-            return _as_seen(source)
+            return _as_seen(source, halve=not full_size and _is_huge(source))
         except OSError as error:  # Pillow reads a file's pixels only now
             raise InputError(f"cannot read {name or 'the image'}: {error}") from None
     data = source if isinstance(source, bytes) else Location(source).read_bytes()
     name = name or ("the image" if isinstance(source, bytes) else str(source))
-    with _opened(data, name) as image:
-        return _as_seen(image)
+    with _opened(data, name) as image, _turn_at(image):
+        if not full_size and _is_huge(image):
+            image.draft(
+                None, (max(1, image.width // 2), max(1, image.height // 2))
+            )  # a JPEG is then never decoded at full size
+        return _as_seen(image, halve=not full_size and _is_huge(image))
 
 
 def check_image(data: bytes, name: str) -> None:
@@ -47,8 +58,8 @@ def verify_image(data: bytes, name: str) -> str:
     """Refuse all that `load_image` would, and return the format's name. Threads take turns at large images."""
     with _opened(data, name) as image:
         image.draft(None, (1, 1))  # a JPEG is still read to its end, but makes a 64th of the pixels
-        with _ONE_LARGE if image.width * image.height > _LARGE_PIXELS else nullcontext():
-            _as_seen(image)
+        with _turn_at(image):
+            _as_seen(image, halve=_is_huge(image))
         return "JPEG" if image.format == "MPO" else str(image.format)
 
 
@@ -67,7 +78,8 @@ def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
             image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise too_large
-        yield image
+        with closing(image):  # or an error's traceback would keep its pixels
+            yield image
     except Image.DecompressionBombError:
         raise too_large from None
     except Image.UnidentifiedImageError:
@@ -76,8 +88,19 @@ def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
         raise InputError(f"cannot read {name}: {error}") from None
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
+def _is_huge(image: Image.Image) -> bool:
+    return image.width * image.height > HALVED_ABOVE
+
+
+def _turn_at(image: Image.Image) -> AbstractContextManager:
+    return _ONE_LARGE if image.width * image.height > _LARGE_PIXELS else nullcontext()
+
+
+def _as_seen(image: Image.Image, halve: bool = False) -> Image.Image:
     image.load()
+    if halve:  # first, where the mode allows it, since each step below makes a copy
+        averages = image.mode in _AVERAGED_MODES and "transparency" not in image.info
+        return _as_seen(image.reduce(2)) if averages else _as_seen(image).reduce(2)
     # A viewer shows a photo whose EXIF is damaged as it is stored.
     with suppress(SyntaxError, ValueError, TypeError, struct.error):
         image = ImageOps.exif_transpose(image)

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.data import images
 from memcap_ray.data.images import check_image, load_image, verify_image
 
 
@@ -80,6 +81,32 @@ def test_every_exif_orientation_is_undone(format):
         exif = Image.Exif()
         exif[0x0112] = orientation
         assert_shows(saved(Image.fromarray(pixels), format, exif=exif), COLOUR)
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_a_huge_image_of_any_kind_is_halved_and_no_other(kind, monkeypatch):
+    data, whole = FILES[kind][0], load_image(FILES[kind][0])
+    monkeypatch.setattr(images, "HALVED_ABOVE", 48 * 32)
+    assert load_image(data).tobytes() == whole.tobytes()
+    monkeypatch.setattr(images, "HALVED_ABOVE", 48 * 32 - 1)
+    assert load_image(data, full_size=True).tobytes() == whole.tobytes()
+    for halved in load_image(data), load_image(Image.open(io.BytesIO(data))):
+        assert (halved.mode, halved.size) == ("RGB", (24, 16))
+        assert np.abs(np.asarray(halved, int)[4::8, 4::8] - np.asarray(whole)[8::16, 8::16]).max() <= 12
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+def test_a_halved_image_is_upright(format, monkeypatch):
+    monkeypatch.setattr(images, "HALVED_ABOVE", 1000)
+    for orientation, pixels in STORED.items():
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        halved = load_image(saved(Image.fromarray(pixels), format, exif=exif))
+        assert np.abs(np.asarray(halved, int)[4::8, 4::8] - COLOUR[8::16, 8::16]).max() <= 12
+
+
+def test_a_24_megapixel_photo_keeps_its_size():
+    assert load_image(saved(Image.new("L", (6000, 4000)), "JPEG")).size == (6000, 4000)
 
 
 def test_inks_are_read_through_their_profile():

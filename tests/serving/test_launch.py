@@ -11,6 +11,7 @@ from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
 from memcap_ray import Captioner
+from memcap_ray.cluster.resources import TORCH_WORKER
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
 from memcap_ray.encoders.config import EncoderConfig
@@ -57,6 +58,7 @@ def test_a_shipped_config_names_what_the_builder_makes(model, bank, name):
     assert pkgutil.resolve_name(declared.import_path) is pkgutil.resolve_name("serve.app:build") is build
     built = build({**declared.args, "model": model.source, "memory": str(bank)})._bound_deployment
     assert [one.name for one in declared.deployments] == [built.name]
+    assert declared.deployments[0].ray_actor_options.runtime_env == TORCH_WORKER
     scaling = built._deployment_config.autoscaling_config
     assert (scaling and scaling.max_replicas) == declared.args.get("max_replicas")
 
