@@ -2,7 +2,9 @@
 
 import io
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self, overload
 
 from memcap_ray.core.batches import batched
@@ -17,12 +19,14 @@ from memcap_ray.encoders.sources import follow_source
 from memcap_ray.encoders.store import FeatureStore
 from memcap_ray.memory import pins
 from memcap_ray.memory.bank import adding, removing
+from memcap_ray.memory.bank.records import BankImage, Entries
+from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.encoding import encode_entries
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.neighbours import unit
 from memcap_ray.memory.reader import LocalMemory, Memory, warn_if_unheard
-from memcap_ray.memory.teaching import bank_image, checked_caption, correction_id, file_bytes, lookalikes
+from memcap_ray.memory.teaching import bank_image, checked_caption, file_bytes, plan_correction
 from memcap_ray.models.reading import ENCODED_TOGETHER
 from memcap_ray.models.store import Model
 
@@ -40,11 +44,22 @@ class Correction:
     """An earlier correction that this image passed for. It stays, for the images that are nearer to it."""
 
 
+class _Overtaken(Exception):
+    """Another writer changed what a correction was planned from, so it must be planned again."""
+
+
 class Captioner:
     """Make one with `Captioner.load`. Every call sees the bank's newest version, whoever made it."""
 
-    def __init__(self, model: Model, memory: Callable[[], Memory] | None = None) -> None:
-        self._model, self._memory = model, memory
+    def __init__(
+        self,
+        model: Model,
+        memory: Callable[[], Memory] | None = None,
+        model_lock: AbstractContextManager | None = None,
+        add: Callable[..., adding.Added] = adding.add,
+    ) -> None:
+        """The last two are for a server. The lock is held while the model computes, and never while `add` writes."""
+        self._model, self._memory, self._model_lock, self._add = model, memory, model_lock or nullcontext(), add
 
     @classmethod
     def load(cls, model: Where, memory: Where | None = None, device: str | None = None) -> Self:
@@ -106,23 +121,39 @@ class Captioner:
             for row, image in enumerate(images)
         ]
         warn_if_unheard(memory.bank)
-        return adding.add(memory.bank, encode_entries(self._model, memory.transform, records, features), replace)
+        return self._add(memory.bank, self._entries(memory, records, features), replace)
 
     def correct(self, image: ImageInput, caption: str, id: str | None = None) -> Correction:
         """From now on this image, or a resized or recompressed copy, gets exactly this caption."""
         memory, caption, pixels = self._editable(), checked_caption(caption), load_image(image)
-        [features] = self._model.encode([pixels])
-        similar = memory.similar_images([features], 16)[0]
-        of_copies = unit(self._model.image_vectors(pins.degraded_copies(pixels))) @ unit(features.image_G)
-        threshold = pins.pin_threshold(of_copies.tolist(), [other.similarity for other in similar])
-        [earlier] = memory.pins([features])
-        record = bank_image(image, pins.SOURCE, correction_id(id, earlier, memory.bank), [caption], features, threshold)
-        before = self._from_features([features])[0].caption
-        added = adding.add(memory.bank, encode_entries(self._model, memory.transform, [record], [features]), True)
+        copies = pins.degraded_copies(pixels)
+        with self._model_lock:
+            [features] = self._model.encode([pixels])
+            of_copies = unit(self._model.image_vectors(copies)) @ unit(features.image_G)
+        del pixels  # a merge may be long
+        plan_in = partial(
+            plan_correction,
+            features=features,
+            of_copies=of_copies.tolist(),
+            content_hash=digest(file_bytes(image)),
+            id=id,
+        )
+
+        def check(newest: Bank) -> None:
+            if newest.digest != memory.bank.digest and plan_in(self._editable()) != plan:
+                raise _Overtaken
+
+        while True:
+            plan, before = plan_in(memory), self._from_features([features])[0].caption
+            record = bank_image(image, pins.SOURCE, plan.id, [caption], features, plan.threshold)
+            try:
+                added = self._add(memory.bank, self._entries(memory, [record], [features]), True, check)
+                break
+            except _Overtaken:
+                memory = self._editable()
         after = self._from_features([features])[0].caption
-        alike = lookalikes(memory.bank, similar, threshold, features.sketch)
-        overlaps = earlier.image_id if earlier and earlier.image_id != record.id else None
-        return Correction(record.id, before, after, added.version, threshold, alike, overlaps)
+        overlaps = plan.earlier.image_id if plan.earlier and plan.earlier.image_id != record.id else None
+        return Correction(record.id, before, after, added.version, plan.threshold, plan.lookalikes, overlaps)
 
     def remove(
         self, ids: str | int | Sequence[str | int] = (), image: ImageInput | None = None, source: str | None = None
@@ -133,7 +164,13 @@ class Captioner:
         return removing.remove(self._editable().bank, named, hashes, source, self._model.trained_on)
 
     def _encode(self, images: Sequence[ImageInput]) -> list[Features]:
-        return self._model.encode([load_image(image) for image in images])
+        pixels = [load_image(image) for image in images]
+        with self._model_lock:
+            return self._model.encode(pixels)
+
+    def _entries(self, memory: Memory, records: Sequence[BankImage], features: Sequence[Features]) -> Entries:
+        with self._model_lock:
+            return encode_entries(self._model, memory.transform, records, features)
 
     def _describe(self, images: Sequence[ImageInput], evidence: bool, decode: dict[str, Any]) -> list[Caption]:
         found = []
@@ -146,7 +183,9 @@ class Captioner:
         self, features: Sequence[Features], evidence: bool = False, decode: dict[str, Any] | None = None
     ) -> list[Caption]:
         config = validate(DecodeConfig, self._model.manifest.decode | (decode or {}))
-        return caption_features(self._model, features, config, self._memory and self._memory(), evidence)
+        memory = self._memory() if self._memory else None
+        with self._model_lock:
+            return caption_features(self._model, features, config, memory, evidence)
 
     def _editable(self) -> Memory:
         if self._memory is None:

@@ -1,18 +1,22 @@
 import io
 import json
+import multiprocessing
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
+from random import Random
 
 import pytest
 from PIL import Image
 
 from memcap_ray import Captioner, InputError
 from memcap_ray.data.images import load_image
+from memcap_ray.memory.bank import adding
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.pins import pin_threshold
-from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.reader import LocalMemory, Memory
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 from tests.support import make_bank
 
@@ -107,6 +111,81 @@ def test_one_correction_never_replaces_another_unasked(model, own_bank, files):
     captioner.remove(second.id)
     assert captioner.correct(copy, "Of both.", id="fix").overlaps is None
     assert captioner.caption([files[0], copy]) == ["Of both."] * 2
+
+
+@pytest.mark.parametrize(
+    ("second_image", "second_id", "refusal"),
+    [(1, "fix", "belongs to another image's correction"), (0, "other", "already has the correction 'fix'")],
+)
+def test_a_correction_is_checked_against_one_that_overtakes_it(
+    model, own_bank, files, second_image, second_id, refusal
+):
+    def overtaken(*arguments):
+        Captioner.load(model.location, own_bank).correct(files[0], "First.", id="fix")
+        return adding.add(*arguments)
+
+    captioner = Captioner(model, LocalMemory(model, own_bank), add=overtaken)
+    with pytest.raises(InputError, match=refusal):
+        captioner.correct(files[second_image], "Second.", id=second_id)
+    assert [(one.id, one.captions) for one in Bank(own_bank).images() if one.pin] == [("fix", ["First."])]
+
+
+def make_edit(captioner, files, kind, image, id, text):
+    """The version that acknowledged the edit and what it answered, or None for a refusal."""
+    try:
+        if kind == "correct":
+            done = captioner.correct(files[image], text, id)
+            return done.bank_version, done.id, done.overlaps
+        if kind == "add":
+            done = captioner.add([files[image]], [text], [id])
+            return None if done.skipped else (done.version, done.added, done.replaced)
+        done = captioner.remove(id)
+        return done.version, {(one.id, one.hash) for one in done.images}
+    except InputError:
+        return None
+
+
+def make_edits_in_threads(model, bank, files, edits, start):
+    captioner = Captioner.load(model, bank)
+    start.wait(120)
+    with ThreadPoolExecutor(3) as pool:
+        return list(pool.map(lambda edit: make_edit(captioner, files, *edit), edits))
+
+
+def test_edits_from_threads_and_processes_equal_the_same_edits_one_at_a_time(model, bank, own_bank, files, tmp_path):
+    random, edits = Random(0), []
+    for number in range(48):
+        kind = "correct" if number < 6 else random.choice(["correct", "correct", "add", "remove"])
+        ids = {"correct": ["c1", "c2", "c3", None], "add": ["a1", "a2"], "remove": ["c1", "c2", "c3", "a1"]}[kind]
+        edits.append((kind, random.randrange(4), random.choice(ids), f"Edit {number}."))
+    ours, theirs, spawn = edits[::2], edits[1::2], multiprocessing.get_context("spawn")
+    with spawn.Manager() as manager, ProcessPoolExecutor(1, spawn) as pool:
+        start = manager.Barrier(2)
+        elsewhere = pool.submit(make_edits_in_threads, model.source, own_bank, files, theirs, start)
+        answers = make_edits_in_threads(model.source, own_bank, files, ours, start) + elsewhere.result()
+
+    acknowledged = [(answer, edit) for answer, edit in zip(answers, ours + theirs, strict=True) if answer]
+    acknowledged.sort(key=lambda pair: pair[0][0])
+    assert {edit[0] for _, edit in acknowledged} == {"add", "correct", "remove"} and None in answers
+    serial_bank = shutil.copytree(bank.path, tmp_path / "serial")
+    serial = Captioner.load(model.source, serial_bank)
+    assert [(make_edit(serial, files, *edit), edit) for _, edit in acknowledged] == acknowledged
+
+    def contents(folder):
+        return {(one.source, one.id): (one.hash, one.captions, one.pin) for one in Bank(folder).images()}
+
+    assert contents(own_bank) == contents(serial_bank)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_a_correction_made_at_full_size_hits_the_halved_image(model, own_bank, files, monkeypatch, format):
+    captioner, data = Captioner.load(model.location, own_bank), io.BytesIO()
+    Image.open(files[0]).resize((901, 901)).save(data, format)
+    captioner.correct(data.getvalue(), "At full size.", id="huge")
+    monkeypatch.setattr("memcap_ray.data.images.HALVED_ABOVE", 500_000)
+    assert captioner.caption([data.getvalue(), Image.open(data)]) == ["At full size."] * 2
+    monkeypatch.setattr("memcap_ray.memory.pins.IDENTICAL", 2)  # as for an encoder that tells the two sizes apart
+    assert captioner.correct(data.getvalue(), "Again.").id == "huge"
 
 
 def test_a_lookalike_with_the_same_vector_but_other_pixels_is_not_pinned(model, own_bank, files):

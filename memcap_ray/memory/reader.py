@@ -65,11 +65,11 @@ class LocalMemory:
         self.model, self.memory = model, Memory.of(model, Bank(where))
 
     def __call__(self) -> Memory:
-        search = self.memory.search
-        assert isinstance(search, LocalSearch)
-        if (newest := search.refreshed()) is not search:
-            self.memory = Memory.of(self.model, newest.bank, newest)
-        return self.memory
+        memory = self.memory  # read once: a slower thread may put an older version there
+        assert isinstance(memory.search, LocalSearch)
+        if (newest := memory.search.refreshed()) is not memory.search:
+            memory = self.memory = Memory.of(self.model, newest.bank, newest)
+        return memory
 
 
 def warn_if_unheard(bank: Bank) -> None:

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from PIL import Image
 
@@ -16,6 +17,7 @@ from memcap_ray.memory.bank.records import BankImage
 from memcap_ray.memory.bank.segments import serial
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.neighbours import SimilarImage
+from memcap_ray.memory.reader import Memory
 from memcap_ray.text.words import sentences
 
 
@@ -33,18 +35,42 @@ def checked_caption(caption: str) -> str:
     return text
 
 
-def correction_id(id: str | None, earlier: SimilarImage | None, bank: Bank) -> str | None:
-    """`earlier` is the correction that answers for the image now. None means a new id.
+@dataclass(frozen=True)
+class CorrectionPlan:
+    """All that a correction takes from the bank. It may be stored only in a version that gives the same plan."""
+
+    id: str
+    threshold: float
+    earlier: SimilarImage | None
+    """The correction that answers for the image now."""
+    lookalikes: list[str]
+
+
+def plan_correction(
+    memory: Memory, features: Features, of_copies: Sequence[float], content_hash: str, id: str | None
+) -> CorrectionPlan:
+    """`of_copies` is the image's similarity to each of its degraded copies."""
+    [similar], [earlier] = memory.similar_images([features], 16), memory.pins([features])
+    threshold = pins.pin_threshold(of_copies, [other.similarity for other in similar])
+    alike = lookalikes(memory.bank, similar, threshold, features.sketch)
+    return CorrectionPlan(correction_id(id, content_hash, earlier, memory.bank), threshold, earlier, alike)
+
+
+def correction_id(id: str | None, content_hash: str, earlier: SimilarImage | None, bank: Bank) -> str:
+    """The id to store a correction under. `earlier` is the correction that answers for the image now.
 
     A mere lookalike must not replace it unasked. The same pixels must: of two corrections, neither is sure to win.
     """
-    if earlier and (id == earlier.image_id or earlier.similarity >= pins.IDENTICAL):
-        if id not in (None, earlier.image_id):
-            raise InputError(f"this image already has the correction {earlier.image_id!r}: give that id, or none")
-        return earlier.image_id
+    if earlier:
+        # A huge file's correction may have been made from its full size, and so have a slightly different vector.
+        held = bank.image(pins.SOURCE, earlier.image_id)
+        if id == earlier.image_id or earlier.similarity >= pins.IDENTICAL or (held and held.hash == content_hash):
+            if id not in (None, earlier.image_id):
+                raise InputError(f"this image already has the correction {earlier.image_id!r}: give that id, or none")
+            return earlier.image_id
     if id and bank.image(pins.SOURCE, checked_text("an id", id)):
         raise InputError(f"the id {id!r} belongs to another image's correction: choose another, or remove that one")
-    return id
+    return id or content_hash[:16]
 
 
 def lookalikes(bank: Bank, similar: Sequence[SimilarImage], threshold: float, sketch: bytes | None) -> list[str]:
@@ -57,7 +83,7 @@ def lookalikes(bank: Bank, similar: Sequence[SimilarImage], threshold: float, sk
 def file_bytes(image: ImageInput) -> bytes:
     if isinstance(image, Image.Image):
         file = io.BytesIO()
-        load_image(image).save(file, "PNG")
+        load_image(image, full_size=True).save(file, "PNG")
         return file.getvalue()
     return image if isinstance(image, bytes) else Location(image).read_bytes()
 
