@@ -22,6 +22,7 @@ from memcap_ray.serving.engine import Engine, Job, Outcome, check_servable
 from memcap_ray.serving.errors import RETRY_AFTER_SECONDS, Unavailable
 from memcap_ray.serving.keeper import Keeper, RemoteKeeper
 from memcap_ray.serving.routes import create_api
+from memcap_ray.serving.uploads import MAX_UPLOADS
 
 LOAD_SECONDS = 600
 """How long a new replica waits for the shards before it takes requests anyway, and answers them as shards are lost."""
@@ -97,7 +98,7 @@ def application(config: ServeConfig, **actor_options: Any) -> Any:
         ray_actor_options={"num_cpus": 0, "runtime_env": TORCH_WORKER, **actor_options},
         deployment_actors=[keeper],
         autoscaling_config=scaling if config.max_replicas > 1 else None,
-        max_ongoing_requests=config.max_requests + _SPARE_REQUESTS,
+        max_ongoing_requests=config.max_requests + MAX_UPLOADS + _SPARE_REQUESTS,  # Serve counts unfinished uploads
         max_queued_requests=config.max_requests + _SPARE_REQUESTS,
         backpressure_config={"retry_after_s": RETRY_AFTER_SECONDS},
         max_constructor_retry_count=2,

@@ -16,7 +16,7 @@ from memcap_ray.serving.editing import Editor
 from memcap_ray.serving.engine import Engine
 from memcap_ray.serving.errors import problems, unavailable_on_error
 from memcap_ray.serving.schemas import Removal, Stored, WhichSource
-from memcap_ray.serving.uploads import EXAMPLE_BODY, UPLOAD_PROBLEMS, read_example
+from memcap_ray.serving.uploads import EXAMPLE_BODY, UPLOAD_PROBLEMS, Uploads, read_example
 
 NO_BANK = "this server has no memory: start it with --memory BANK"
 WAITING_EDITS = 16
@@ -33,7 +33,7 @@ _EDIT_PROBLEMS = {
 Id = Annotated[str, Path(max_length=MAX_NAME, description="An image's id, which may hold slashes.")]
 
 
-def example_routes(engine: Engine, editor: Editor | None, token: str | None) -> APIRouter:
+def example_routes(engine: Engine, editor: Editor | None, token: str | None, uploads: Uploads) -> APIRouter:
     router = APIRouter(prefix="/v1/memory/examples")
     admission = Admission(WAITING_EDITS, "edits")
     # Both kinds of work hold a whole decoded image, and neither may use up the threads that captions need.
@@ -67,8 +67,8 @@ def example_routes(engine: Engine, editor: Editor | None, token: str | None) -> 
     )
     async def add_example(request: Request, editor: Annotated[Editor, Depends(authorised)]) -> Stored:
         """Add an image with its caption or, with `pin`, correct its caption. The edit is on disk when this answers."""
+        data, name, example = await read_example(request, uploads)
         with admission.place():
-            data, name, example = await read_example(request)
             async with one_edit:
                 return await asyncio.to_thread(editor.store, data, name, example)
 

@@ -17,7 +17,7 @@ from memcap_ray.serving.errors import handle_errors, problems, unavailable_on_er
 from memcap_ray.serving.example_routes import NO_BANK, example_routes
 from memcap_ray.serving.metrics import TimeRequests
 from memcap_ray.serving.schemas import Answer, CaptionOptions, Health, Index, MemorySummary, Problem
-from memcap_ray.serving.uploads import IMAGE_BODY, UPLOAD_PROBLEMS, read_image
+from memcap_ray.serving.uploads import IMAGE_BODY, UPLOAD_PROBLEMS, Uploads, read_image
 
 HEALTH_SECONDS = 3
 
@@ -30,7 +30,7 @@ def create_api(engine: Engine, submit: Callable[[Job], Awaitable[Outcome]], toke
     api = FastAPI(title="memcap", version=version("memcap"), docs_url=None, redoc_url=None)
     handle_errors(api)
     api.add_middleware(TimeRequests, metrics=engine.metrics)
-    admission = Admission(engine.config.max_requests, "images")
+    uploads, admission = Uploads(), Admission(engine.config.max_requests, "images")
     editor = Editor(engine) if engine.memory else None
 
     @api.post(
@@ -47,8 +47,8 @@ def create_api(engine: Engine, submit: Callable[[Job], Awaitable[Outcome]], toke
     )
     async def caption(request: Request, options: Annotated[CaptionOptions, Query()]) -> JSONResponse:
         """Caption one image."""
+        data, name = await read_image(request, uploads)
         with admission.place():
-            data, name = await read_image(request)
             await asyncio.to_thread(check_image, data, name or "the image")  # so that a refusal waits for no batch
             outcome = await submit(Job(data, name, options))
         if isinstance(outcome, Exception):
@@ -64,7 +64,7 @@ def create_api(engine: Engine, submit: Callable[[Job], Awaitable[Outcome]], toke
         facts = manifest.model_dump(include=set(MemorySummary.model_fields)) | manifest.counts.model_dump()
         return MemorySummary(**facts, editable=bool(token) and editor.can_write(), redacted=engine.config.redact)
 
-    api.include_router(example_routes(engine, editor, token))
+    api.include_router(example_routes(engine, editor, token, uploads))
 
     @api.get("/healthz", responses=problems({503: f"A shard is not answering, or the {_BAD_BANK}"}))
     def health() -> Health:

@@ -14,9 +14,12 @@ from starlette.requests import ClientDisconnect
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.data.images import MAX_PIXELS
+from memcap_ray.serving.errors import Unavailable
 from memcap_ray.serving.schemas import MAX_BODY_BYTES, Example
 
 UPLOAD_SECONDS = 60
+MAX_UPLOADS, MAX_UPLOAD_BYTES = 512, 512 * 2**20
+"""How many unfinished uploads a replica holds, and how many bytes of them."""
 
 _HOW = "send one image as the file field `image` (curl -F image=@photo.jpg), or as the body"
 _HOW_EXAMPLE = "send a form with one image and its caption (curl -F image=@photo.jpg --form-string caption='A dog')"
@@ -46,25 +49,68 @@ IMAGE_BODY = _body_with({}, **{kind: {"schema": _BINARY} for kind in ("applicati
 EXAMPLE_BODY = _body_with(Example.model_json_schema())
 
 
-async def read_image(request: Request) -> tuple[bytes, str | None]:
+class Uploads:
+    """The uploads in progress on one event loop. None of them holds the place of a caption or an edit.
+
+    Past either bound, the one that has been silent for longest is dropped. Refusing the newest would let stalled
+    uploads keep everyone else out.
+    """
+
+    def __init__(self) -> None:
+        self._sizes: dict[asyncio.Timeout, int] = {}
+        """The bytes received so far, by each upload's timer. The longest silent comes first."""
+
+    async def receive(self, request: Request) -> bytes:
+        """The request's whole body."""
+        too_large = f"the request is larger than {_SIZE}"
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise HTTPException(413, too_large)
+        body, timer = bytearray(), asyncio.timeout(UPLOAD_SECONDS)
+        try:
+            async with timer:
+                self._heard_from(timer, 0)
+                async for chunk in request.stream():
+                    if len(body) + len(chunk) > MAX_BODY_BYTES:
+                        raise HTTPException(413, too_large)
+                    body += chunk
+                    self._heard_from(timer, len(body))
+            return bytes(body)
+        except (TimeoutError, ClientDisconnect):
+            if timer not in self._sizes:
+                raise Unavailable("the server has too many unfinished uploads: send this one again") from None
+            raise HTTPException(408, f"the upload did not finish in {UPLOAD_SECONDS} s") from None
+        finally:
+            self._sizes.pop(timer, None)
+            body.clear()  # an error's traceback would keep it
+
+    def _heard_from(self, timer: asyncio.Timeout, size: int) -> None:
+        self._sizes.pop(timer, None)
+        self._sizes[timer] = size
+        while len(self._sizes) > MAX_UPLOADS or sum(self._sizes.values()) > MAX_UPLOAD_BYTES:
+            del self._sizes[silent := next(iter(self._sizes))]
+            if not silent.expired():
+                silent.reschedule(0)
+
+
+async def read_image(request: Request, uploads: Uploads) -> tuple[bytes, str | None]:
     """The file's bytes, and its name if it has one."""
+    body = await uploads.receive(request)
     if not _is_form(request):
-        data = b"".join([chunk async for chunk in _body(request)])
-        if not data:
+        if not body:
             raise InputError(f"the request is empty: {_HOW}")
-        return data, None
-    data, name, fields = await _read_form(request, _HOW)
+        return body, None
+    data, name, fields = await _read_form(request, body, _HOW)
     if fields:
         raise InputError(f"unknown form field {min(fields)!r}: options go in the URL, as in ?evidence=true")
     return data, name
 
 
-async def read_example(request: Request) -> tuple[bytes, str | None, Example]:
+async def read_example(request: Request, uploads: Uploads) -> tuple[bytes, str | None, Example]:
     if request.query_params:  # or ?pin=true would add an example in place of a correction
         raise InputError(f"{min(request.query_params)!r} is in the URL, and this route takes form fields only")
     if not _is_form(request):
         raise InputError(f"the request is not a multipart form: {_HOW_EXAMPLE}")
-    data, name, fields = await _read_form(request, _HOW_EXAMPLE)
+    data, name, fields = await _read_form(request, await uploads.receive(request), _HOW_EXAMPLE)
     try:
         return data, name, Example(**fields)
     except ValidationError as error:
@@ -79,9 +125,9 @@ def _is_form(request: Request) -> bool:
     return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
 
 
-async def _read_form(request: Request, how: str) -> tuple[bytes, str | None, dict[str, Any]]:
+async def _read_form(request: Request, body: bytes, how: str) -> tuple[bytes, str | None, dict[str, Any]]:
     try:
-        form = await MultiPartParser(request.headers, _body(request), max_files=1, max_fields=16).parse()
+        form = await MultiPartParser(request.headers, _in_one_piece(body), max_files=1, max_fields=16).parse()
     except (MultiPartException, FormParserError) as error:
         raise InputError(f"cannot read the form ({str(error).rstrip('.')}): {how}") from None
     try:
@@ -95,20 +141,5 @@ async def _read_form(request: Request, how: str) -> tuple[bytes, str | None, dic
         await form.close()
 
 
-async def _body(request: Request) -> AsyncGenerator[bytes, None]:
-    too_large = HTTPException(413, f"the request is larger than {_SIZE}")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    size, chunks, deadline = 0, request.stream(), asyncio.get_running_loop().time() + UPLOAD_SECONDS
-    while True:
-        try:
-            async with asyncio.timeout_at(deadline):
-                chunk = await anext(chunks, None)
-        except (TimeoutError, ClientDisconnect):
-            raise HTTPException(408, f"the upload did not finish in {UPLOAD_SECONDS} s") from None
-        if chunk is None:
-            return
-        size += len(chunk)
-        if size > MAX_BODY_BYTES:
-            raise too_large
-        yield chunk
+async def _in_one_piece(body: bytes) -> AsyncGenerator[bytes, None]:
+    yield body
