@@ -21,7 +21,7 @@ Handle = Any
 
 # They reserve no CPU, so they never wait for one, however many they are and whatever else runs. Ray does not restart
 # them: the pool does, on the node that suits best by then.
-_Host = ray.remote(num_cpus=0, concurrency_groups={"ping": 1}, enable_task_events=False)(ShardHost)
+_Host = ray.remote(num_cpus=0, concurrency_groups={"ping": 1, "preload": 1}, enable_task_events=False)(ShardHost)
 
 
 class Place(NamedTuple):

@@ -93,6 +93,14 @@ class RemoteSearch(ShardedSearch):
         for actor in itertools.chain(*self.slots):
             self._fan_out.check(actor)
 
+    def preload(self) -> None:
+        """Have the actors load this version beside their other work, and wait for that for at most the timeout."""
+        fan_out = self._fan_out
+        actors = [actor for actor in itertools.chain(*self.slots) if actor.lost_since is None]
+        loads = [actor.handle.preload.remote(fan_out.stamp, fan_out.numbers(actor)) for actor in actors]
+        if loads:
+            ray.wait(loads, num_returns=len(loads), timeout=fan_out.timeout)
+
     def wait_until_loaded(self, timeout: float) -> None:
         """Until an actor of every shard says afresh that it holds this version."""
         started, waiting = time.monotonic(), dict(enumerate(self.slots))
@@ -181,7 +189,11 @@ class _FanOut:
         return [actor for actor in self._actors(number) if actor.lost_since is None]
 
     def check(self, actor: WatchedActor) -> None:
-        actor.check(self.stamp, range(actor.place.slot, self.shards, len(self.slots)))
+        actor.check(self.stamp, self.numbers(actor))
+
+    def numbers(self, actor: WatchedActor) -> range:
+        """The shards that an actor holds."""
+        return range(actor.place.slot, self.shards, len(self.slots))
 
     def _actors(self, number: int) -> list[WatchedActor]:
         return self.slots[number % len(self.slots)]

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from memcap_ray.captioner import Captioner
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.storage import Location, digest
-from memcap_ray.data.images import load_image
+from memcap_ray.data.images import verify_image
 from memcap_ray.memory import pins
 from memcap_ray.memory.bank import commits
 from memcap_ray.memory.bank.removing import NotInBank
@@ -34,7 +34,7 @@ class Editor:
     def __init__(self, engine: Engine) -> None:
         assert engine.memory and engine.config.memory
         self._engine, self._location = engine, Location(engine.config.memory)
-        self._captioner = Captioner(engine.model, engine.memory.newest)
+        self._captioner = Captioner(engine.model, engine.memory.newest, engine.model_lock, engine.memory.add)
         self._redact = engine.config.redact
         self._writing = threading.Lock()
 
@@ -49,7 +49,7 @@ class Editor:
                 f"the id {image_id!r} cannot be part of a URL, so it could never be removed: choose another"
             )
         with self._writing:
-            load_image(data, name)
+            verify_image(data, name or "the image")
             known_id = image_id or digest(data)[:16]
             if not example.pin:
                 return self._add(data, caption, known_id, example.replace)
@@ -58,7 +58,7 @@ class Editor:
 
     def remove(self, image_id: str, source: str | None) -> Removal:
         with self._writing:
-            receipt = self._edit(lambda: self._captioner.remove([image_id], source=source), uses_model=False)
+            receipt = self._edit(lambda: self._captioner.remove([image_id], source=source))
         images = [
             Removed(source=one.source, id=one.id, trained_on=one.trained_on, twins=[] if self._redact else one.twins)
             for one in receipt.images
@@ -83,14 +83,9 @@ class Editor:
             lookalikes=[] if self._redact else done.lookalikes,
         )
 
-    def _edit(self, edit: Callable[[], Result], uses_model: bool = True) -> Result:
+    def _edit(self, edit: Callable[[], Result]) -> Result:
         with self._explained(), commits.impatient(WRITER_SECONDS):
-            if not uses_model:
-                return edit()
-            with commits.writing(self._location):
-                pass  # so that captions do not wait for the model while this waits for another writer
-            with self._engine.model_lock:
-                return with_steady_bank(edit)  # making an edit twice changes nothing more
+            return with_steady_bank(edit)  # making an edit twice changes nothing more
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -1,12 +1,26 @@
-"""The bank as a replica sees it: always its newest version, and whatever is wrong with it is not the client's fault."""
+"""The bank as a replica sees it: with every acknowledged edit, and whatever is wrong with it is not the client's fault.
 
+Loading a merged segment takes longer than a caption does. So captions go on from the version before it for as long as
+no client could tell: until this replica has acknowledged its own edit, or while the two hold the same entries.
+"""
+
+import contextvars
+import os
+import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
+from memcap_ray.cluster.shard_host import load_image_vectors
 from memcap_ray.cluster.shard_pool import Pool, ShardPool
 from memcap_ray.cluster.shards import Observe, RemoteSearch, ShardActors, ShardUnavailable, VersionGone
+from memcap_ray.memory.bank import adding
+from memcap_ray.memory.bank.records import Entries
+from memcap_ray.memory.bank.search import ShardedSearch
+from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import LocalMemory, Memory
 from memcap_ray.models.store import Model
 from memcap_ray.serving.config import ServeConfig
@@ -15,6 +29,9 @@ from memcap_ray.serving.errors import Unavailable, unavailable_on_error
 Result = TypeVar("Result")
 
 _ATTEMPTS = 5
+_SAME_ENTRIES = ("compact", "reshard")
+"""The actions that only move entries between segments."""
+_WRITER_NICENESS = 10
 
 
 class ServedMemory:
@@ -24,6 +41,11 @@ class ServedMemory:
         assert config.memory
         self._model, self._may_degrade, self._refreshing = model, config.degraded, threading.Lock()
         self._memory: Memory | None = None
+        self._loaded: Memory | None = None
+        """The version that captions were last given, or that was last loaded for them."""
+        self._unacknowledged: dict[int, Future[int]] = {}
+        """For this replica's edit: the version that it would write and, once it is over, the one that it left."""
+        self._writer = ThreadPoolExecutor(1, initializer=_lower_priority)
         self._newest: Callable[[], Memory] = self._newest_of_actors
         if config.shard_replicas:
             pool = pool or ShardPool(config.memory, config.shard_replicas, config.shard_gpus)
@@ -36,16 +58,37 @@ class ServedMemory:
         with unavailable_on_error(), self._refreshing:
             return self._newest()
 
+    def add(
+        self, bank: Bank, entries: Entries, replace: bool, check: Callable[[Bank], None] | None = None
+    ) -> adding.Added:
+        """As `adding.add`, one call at a time. It writes at a low priority, and returns with its version loaded."""
+        left: Future[int] = Future()
+
+        def locked(newest: Bank) -> None:
+            if check:
+                check(newest)
+            self._unacknowledged = {newest.version + 1: left}
+
+        self._load()
+        try:
+            in_context = contextvars.copy_context().run  # which says how long to wait for another writer
+            added = self._writer.submit(in_context, adding.add, bank, entries, replace, locked).result()
+            left.set_result(added.version)
+            self._load()
+            return added
+        finally:
+            self._unacknowledged = {}
+            left.cancel()
+
     def use(self, work: Callable[[Memory, bool], Result]) -> Result:
         """Do all of `work` with one version and one set of shards. It is told whether that set lacks any."""
         with unavailable_on_error():
-            return with_steady_bank(lambda: self._use(self.newest(), work))
+            return self._with_current(lambda memory: self._use(memory, work))
 
     def ready(self, timeout: float) -> tuple[int, bool]:
         """The newest version, and whether an answer would be degraded. Raises when there would be none."""
 
-        def probe() -> tuple[int, bool]:
-            memory = self.newest()
+        def probe(memory: Memory) -> tuple[int, bool]:
             try:
                 if isinstance(memory.search, RemoteSearch):
                     memory.search.wait_until_loaded(timeout)
@@ -56,11 +99,49 @@ class ServedMemory:
             return memory.bank.version, False
 
         with unavailable_on_error():
-            return with_steady_bank(probe)
+            return self._with_current(probe)
 
     def tend(self) -> None:
-        if isinstance(search := self.newest().search, RemoteSearch):
+        if isinstance(search := self._load().search, RemoteSearch):
             search.tend()
+
+    def _load(self) -> Memory:
+        """Load the newest version, and only then move the captions on to it."""
+        memory = self.newest()
+        if memory is not self._loaded:
+            if isinstance(memory.search, RemoteSearch):
+                memory.search.preload()
+            elif isinstance(memory.search, ShardedSearch):
+                load_image_vectors(memory.search, memory.bank)
+            self._loaded = memory
+        return memory
+
+    def _with_current(self, work: Callable[[Memory], Result]) -> Result:
+        """Do `work` with the loaded version if that will do, and otherwise with the newest."""
+        if memory := self._loaded_if_current():
+            with suppress(VersionGone):
+                return work(memory)
+
+        def with_newest() -> Result:
+            memory = self._loaded = self.newest()
+            return work(memory)
+
+        return with_steady_bank(with_newest)
+
+    def _loaded_if_current(self) -> Memory | None:
+        if (loaded := self._loaded) is None or (newest := loaded.bank.latest()) is loaded.bank:
+            return loaded
+        if newest.version == loaded.bank.version + 1 and newest.shares_keys_with(loaded.bank):
+            # The version exists, so our edit is all but over. If it wrote nothing, the version is another writer's.
+            with suppress(KeyError, CancelledError):
+                if self._unacknowledged[newest.version].result() == newest.version:
+                    return loaded
+            if (
+                newest.manifest.action.startswith(_SAME_ENTRIES)
+                and newest.manifest.counts == loaded.bank.manifest.counts
+            ):
+                return replace(loaded, bank=newest)
+        return None
 
     def _use(self, memory: Memory, work: Callable[[Memory, bool], Result]) -> Result:
         if not isinstance(search := memory.search, RemoteSearch):
@@ -81,6 +162,12 @@ class ServedMemory:
         if self._memory is None or self._memory.search is not search:
             self._memory = Memory.of(self._model, search.bank, search)
         return self._memory
+
+
+def _lower_priority() -> None:
+    """For this thread and those that FAISS starts from it. Only Linux gives a thread a priority of its own."""
+    if sys.platform == "linux":
+        os.nice(_WRITER_NICENESS)
 
 
 def with_steady_bank(work: Callable[[], Result]) -> Result:

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -10,6 +11,7 @@ import pytest
 import ray
 
 from memcap_ray.cluster import shard_pool, shard_watch
+from memcap_ray.cluster.shard_host import Stamp
 from memcap_ray.cluster.shard_pool import Place, ShardPool, best_node, gpus_needed
 from memcap_ray.cluster.shards import ShardActors, ShardUnavailable, VersionGone
 from memcap_ray.core.errors import InputError
@@ -98,6 +100,24 @@ def test_an_old_version_is_loaded_late_only_if_it_is_still_the_same(actors):
     edits.remove(actors.location, ["0.jpg"])
     with pytest.raises(VersionGone):
         renumbered.search(QUERIES, 5)
+
+
+def test_a_search_is_answered_while_the_next_version_is_preloaded(actors):
+    first = fresh(actors)
+    before = answers(first, 9)
+    edits.add(actors.location, entries(image("new.jpg")))
+    second = actors.latest()
+    inside(first, 0, lambda host: host._loading.acquire())  # as a load that takes long holds it
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            preloading = pool.submit(second.preload)
+            wait([preloading], 0.2)
+            assert answers(first, 9) == before and not preloading.done()
+        finally:
+            inside(first, 0, lambda host: host._loading.release())
+    stamp = Stamp.of(second.bank)
+    assert all(inside(second, slot, lambda host: stamp in host.versions) for slot in range(3))
+    assert_brute_force(second, [*IMAGES, image("new.jpg")], 500)
 
 
 def test_more_shards_than_room_share_actors(actors, monkeypatch):

@@ -1,9 +1,14 @@
 """Edits, thumbnails and redaction, over a real bank that is searched in this process."""
 
+import asyncio
 import io
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 from PIL import Image
@@ -12,12 +17,17 @@ from memcap_ray import Captioner
 from memcap_ray.cluster.banks import basis_of
 from memcap_ray.core.storage import Location
 from memcap_ray.data.images import load_image
-from memcap_ray.memory.bank import commits, edits
+from memcap_ray.memory.bank import adding, commits, edits
+from memcap_ray.memory.bank.merging import Merge
+from memcap_ray.memory.bank.search import Shard
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.encoding import read_captions
 from memcap_ray.memory.settings import Consensus, KeyRecipe, Mixing
 from memcap_ray.models.store import Model
-from memcap_ray.serving import editing
+from memcap_ray.serving import editing, uploads
+from memcap_ray.serving.config import ServeConfig
+from memcap_ray.serving.engine import Engine
+from memcap_ray.serving.routes import create_api
 from tests import support
 
 EXAMPLES = "/v1/memory/examples"
@@ -137,6 +147,100 @@ def test_another_writer_is_a_503_and_captions_go_on(http, folder, photos, monkey
             assert "another writer has held" in response.json()["error"]
         assert caption(http, photos[0])["caption"]
     assert store(http, photos[0], caption="Later").status_code == 200
+
+
+@pytest.mark.parametrize(("bound", "value"), [("MAX_UPLOADS", 100), ("MAX_UPLOAD_BYTES", 100 * 2**16)])
+def test_stalled_uploads_hold_no_place_and_the_longest_silent_is_dropped(
+    model, folder, photos, monkeypatch, bound, value
+):
+    monkeypatch.setattr(uploads, bound, value)
+    engine, photo = (
+        Engine(ServeConfig(model=model.source, memory=str(folder), shard_replicas=0)),
+        photos[0].read_bytes(),
+    )
+
+    async def submit(job):
+        return engine.caption([job])[0]
+
+    async def scenario():
+        transport, silent = httpx.ASGITransport(create_api(engine, submit, "right")), asyncio.Queue()
+
+        async def half():
+            yield bytes(2**16)
+            silent.put_nowait(None)
+            await asyncio.Event().wait()
+
+        async with httpx.AsyncClient(transport=transport, base_url="http://a", headers=KEY) as http:
+            stalled, form = [], {"content-type": "multipart/form-data; boundary=b"}
+            for route in [EXAMPLES] * 25 + ["/v1/caption"] * 75:
+                stalled.append(asyncio.create_task(http.post(route, content=half(), headers=form)))
+                await silent.get()
+            assert not any(one.done() for one in stalled)
+            assert (await http.post("/v1/caption", content=photo)).status_code == 200
+            assert (await http.post(EXAMPLES, files={"image": photo}, data={"caption": "A"})).status_code == 200
+            dropped = await stalled[0]
+            assert dropped.status_code == 503 and "unfinished uploads" in dropped.text
+            assert not any(one.done() for one in stalled[1:])
+            for one in stalled:
+                one.cancel()
+
+    asyncio.run(asyncio.wait_for(scenario(), 60))
+
+
+@contextmanager
+def paused(monkeypatch, owner, name, work):
+    """The block runs while `work`, in another thread, is about to call this function. It gets the work's future."""
+    function, reached, go = getattr(owner, name), threading.Event(), threading.Event()
+
+    def wait_first(*arguments, **options):
+        reached.set()
+        assert go.wait(60), "the block waited for the paused work"
+        return function(*arguments, **options)
+
+    with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
+        patch.setattr(owner, name, wait_first)
+        future = pool.submit(work)
+        try:
+            assert reached.wait(60)
+            yield future
+        finally:
+            go.set()
+
+
+@pytest.mark.parametrize("pin", [False, True])
+@pytest.mark.parametrize("stage", [(Merge, "__call__"), (Shard, "__init__")], ids=["merge", "load"])
+def test_captions_wait_neither_for_an_edits_merge_nor_for_its_loading(http, photos, monkeypatch, stage, pin):
+    before = caption(http, photos[0])
+    with paused(monkeypatch, *stage, lambda: store(http, photos[0], caption="A quokka", pin=pin)) as edit:
+        assert caption(http, photos[0]) == before and http.get("/healthz").is_success and not edit.done()
+    assert caption(http, photos[0])["bank_version"] == edit.result().json()["bank_version"] > before["bank_version"]
+
+
+def test_another_writers_version_is_not_taken_for_an_edit_that_wrote_nothing(http, model, folder, photos, monkeypatch):
+    store(http, photos[0], caption="A quokka")
+    add, seen = adding.add, []
+
+    def overtaken(*arguments):
+        unchanged = add(*arguments)
+        Captioner.load(model.source, folder).correct(photos[1], "From elsewhere")
+        seen.append(pool.submit(caption, http, photos[1]))
+        wait(seen, 0.2)
+        return unchanged
+
+    monkeypatch.setattr(adding, "add", overtaken)
+    with ThreadPoolExecutor(1) as pool:
+        assert store(http, photos[0], caption="A quokka").is_success
+    assert seen[0].result()["caption"] == "From elsewhere"
+
+
+def test_captions_do_not_wait_to_load_a_compaction_and_do_see_what_came_with_it(http, folder, photos, monkeypatch):
+    store(http, photos[0], caption="Mine", id="mine", pin=True)
+    before, version = caption(http, photos[1], evidence=True), edits.compact(folder).version
+    with paused(monkeypatch, Shard, "__init__", lambda: http.get("/v1/memory")):
+        assert caption(http, photos[1], evidence=True) == before | {"bank_version": version}
+    edits.remove(folder, ["mine"])
+    edits.compact(folder)
+    assert "pinned" not in caption(http, photos[0])
 
 
 def test_a_thumbnail_is_of_the_very_image_that_was_added(http, model, folder, photos, tmp_path):
