@@ -31,7 +31,8 @@ Result = TypeVar("Result")
 _ATTEMPTS = 5
 _SAME_ENTRIES = ("compact", "reshard")
 """The actions that only move entries between segments."""
-_WRITER_NICENESS = 10
+_WRITER_NICENESS = 5
+"""It leaves a merge a quarter of a busy core. With much less, it would hold the writer's lock for minutes."""
 
 
 class ServedMemory:
