@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import Request
 from pydantic import ValidationError
 from python_multipart.exceptions import FormParserError
+from ray.exceptions import TaskCancelledError
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -75,7 +76,7 @@ class Uploads:
                     body += chunk
                     self._heard_from(timer, len(body))
             return bytes(body)
-        except (TimeoutError, ClientDisconnect):
+        except (TimeoutError, ClientDisconnect, TaskCancelledError):  # the last is a disconnect, through Serve's proxy
             if timer not in self._sizes:
                 raise Unavailable("the server has too many unfinished uploads: send this one again") from None
             raise HTTPException(408, f"the upload did not finish in {UPLOAD_SECONDS} s") from None

@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from types import SimpleNamespace
 from urllib.parse import quote
 
@@ -119,6 +121,16 @@ def test_an_oversized_upload_is_refused_through_the_proxy(server):
     for content in bytes(MAX_BODY_BYTES + 1), (bytes(2**20) for _ in range(33)):
         response = server.http.post("/v1/caption", content=content)
         assert response.status_code == 413 and "larger than 32 MiB" in response.json()["error"]
+
+
+def test_more_stalled_uploads_than_places_keep_no_caption_out(server, photos):
+    """The last test also finds that their hanging up left no traceback in the log."""
+    with ExitStack() as stack:
+        for number in range(140):
+            upload = stack.enter_context(socket.create_connection(("127.0.0.1", server.http.base_url.port)))
+            upload.sendall(b"POST /v1/caption HTTP/1.1\r\nHost: a\r\nContent-Length: 8\r\n\r\nhalf")
+            if number % 35 == 34:
+                assert post(server, photos[0]).status_code == 200
 
 
 def test_a_lost_shard_is_reported_and_comes_back(server, photos):
