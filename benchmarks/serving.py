@@ -6,33 +6,55 @@ throughput  clients against in-process batched captioning of the same files, wit
 shard       a shard's process is killed
 node        a two-node cluster on this machine loses its second node, and gets another
 edits       images are added, corrected and removed; then every process of the server is killed, and it is restarted
+merge       one client's slowest caption while an HTTP edit, `memory correct` and `memory compact` merge large segments
+stalled     captions and an edit while 200 uploads have stopped halfway
+huge        a replica's memory (RSS) after the largest allowed JPEG and PNG are captioned, stored and shown
+
+The last three do not heed --seconds or --clients, and say whether they met their target.
 
 Leave OMP_NUM_THREADS unset, or the in-process baseline does not get all the cores.
 """
 
 import argparse
+import io
+import itertools
 import json
 import os
+import re
 import secrets
+import select
 import shutil
+import socket
+import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import httpx
+import numpy as np
 import torch
-from serving_load import TOKEN, client, free_port, load, recovery, server, summary
+from PIL import Image
+from serving_load import MEMCAP, TOKEN, Reply, client, free_port, load, recovery, server, summary
 
 from memcap_ray import Captioner
+from memcap_ray.data.images import MAX_PIXELS, load_image
 from memcap_ray.memory.bank import edits as bank_edits
+from memcap_ray.memory.bank.merging import GROWTH
+from memcap_ray.memory.bank.records import Entries
+from memcap_ray.memory.bank.segments import serial
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.encoding import encode_entries
+from memcap_ray.memory.reader import Memory
+from memcap_ray.models.store import Model
 
 Options = argparse.Namespace
 Result = dict[str, Any]
@@ -40,6 +62,8 @@ Result = dict[str, Any]
 CHECKED_FILES = 48
 """The fault parts compare whole evidence, so they use fewer files."""
 EXAMPLES = "/v1/memory/examples"
+KEY = {"Authorization": f"Bearer {TOKEN}"}
+STALLED_UPLOADS = 200
 
 
 def throughput(options: Options, bank: Path, files: list[Path]) -> Result:
@@ -191,7 +215,7 @@ class Teacher(threading.Thread):
 
     def run(self) -> None:
         with client(self.url) as http, suppress(httpx.TransportError):
-            http.headers["Authorization"] = f"Bearer {TOKEN}"
+            http.headers.update(KEY)
             for number, file in enumerate(self.files):
                 kind, image_id = ("add", "correct", "remove")[number % 3], f"{self.name}/{number}"
                 form = {"caption": f"Edit {image_id}", "id": image_id, "pin": kind != "add"}
@@ -242,7 +266,127 @@ def edits(options: Options, bank: Path, files: list[Path]) -> Result:
     }
 
 
-PARTS = {part.__name__: part for part in (throughput, shard, node, edits)}
+def ids_in(shard: int, source: str, prefix: str) -> Iterator[str]:
+    """Ids that fall in this shard, of two."""
+    return (f"{prefix}{n}" for n in itertools.count() if serial(source, f"{prefix}{n}") % 2 == shard)
+
+
+def fill_to_the_brink(options: Options, bank: Path, files: list[Path]) -> None:
+    """Pad two shards with noisy copies of real keys, so that the next image of either merges the whole shard."""
+    model, random = Model.load(options.model), np.random.default_rng(0)
+    transform = Memory.of(model, bank_edits.reshard(bank, 2)).transform
+    records = list(itertools.islice(Bank(bank).images(), 16))
+    real = encode_entries(model, transform, records, model.encode([load_image(one) for one in files[: len(records)]]))
+
+    def pad(shard: int, keys: int, prefix: str) -> None:
+        rows_N, (image_N, position_N) = random.integers(len(real.tokens_N), size=keys), np.divmod(np.arange(keys), 50)
+        names = itertools.islice(ids_in(shard, "padding", prefix), image_N[-1] + 1)
+        images = [replace(records[0], source="padding", id=name, hash=name, pin=None, pixels=None) for name in names]
+        noise_ND = random.standard_normal((keys, real.keys_ND.shape[1]), np.float32) * real.keys_ND.std(dtype="f4")
+        keys_ND, spellings = (real.keys_ND[rows_N] + noise_ND).astype(np.float16), [real.spellings[n] for n in rows_N]
+        bank_edits.add(
+            bank, Entries(images, keys_ND, real.tokens_N[rows_N], spellings, image_N, 0 * image_N, position_N)
+        )
+
+    for shard in range(2):
+        pad(shard, options.merge_keys * GROWTH // (GROWTH + 1), "large")
+        *smaller, largest = sorted(one.stored.entries for one in Bank(bank).manifest.segments if one.shard == shard)
+        pad(shard, (largest - 1) // GROWTH - sum(smaller), "small")
+
+
+def merge(options: Options, bank: Path, files: list[Path]) -> Result:
+    fill_to_the_brink(options, bank, files)
+    taught, result = files[CHECKED_FILES], {}
+
+    def memory(command: str, *arguments: object) -> None:
+        subprocess.run([*MEMCAP, "memory", command, bank, *map(str, arguments)], check=True, stdout=sys.stderr)
+
+    with server(options.model, bank, *options.flags) as running, client(running.url) as http:
+
+        def captions_during(work: Callable[[], object], after: float = 4) -> list[Reply]:
+            with load(running.url, files[:CHECKED_FILES], 1, lambda *_: True) as replies:
+                work()
+                time.sleep(after)  # in which the shards load what was written
+            return replies
+
+        form = {"caption": "A merge over HTTP", "id": next(ids_in(0, "examples", "merge"))}
+        correction = ["--model", options.model, "--image", taught, "--caption", "A merge by another process"]
+        writers = {
+            "http": lambda: http.post(EXAMPLES, files={"image": taught.read_bytes()}, data=form, headers=KEY),
+            "memory correct": lambda: memory("correct", *correction, "--id", next(ids_in(1, "corrections", "merge"))),
+            "memory compact": lambda: (bank_edits.remove(bank, [form["id"]]), memory("compact")),
+        }
+        captions_during(lambda: None, 2)
+        idle = summary(captions_during(lambda: None, 8))
+        for name, write in writers.items():
+            before = {one.name for one in Bank(bank).manifest.segments}
+            during = summary(captions_during(write))
+            merged = sum(one.stored.entries for one in Bank(bank).manifest.segments if one.name not in before)
+            assert merged >= 0.9 * options.merge_keys, f"{name} merged only {merged} keys"
+            ratio = round(during["max_seconds"] / idle["p50_seconds"], 1)
+            met = bool(ratio <= 3) and set(during["replies"]) == {"full"}
+            result[name] = {"merged_keys": merged, **during, "slowest_over_idle_median": ratio, "met": met}
+    return {"clients": 1, "shards": 2, "idle": idle, **result}
+
+
+def stalled(options: Options, bank: Path, files: list[Path]) -> Result:
+    with server(options.model, bank, *options.flags) as running, client(running.url) as http, ExitStack() as uploads:
+        with load(running.url, files[:CHECKED_FILES], 1, lambda *_: True) as idle:
+            time.sleep(5)
+        sockets = []
+        for number in range(STALLED_UPLOADS):
+            head = (
+                f"POST {EXAMPLES if number % 4 == 0 else '/v1/caption'} HTTP/1.1\r\nHost: memcap\r\n"
+                f"Authorization: Bearer {TOKEN}\r\nContent-Type: multipart/form-data; boundary=b\r\n"
+                f"Content-Length: {2**19}\r\n\r\n"
+            )
+            upload = uploads.enter_context(socket.create_connection((http.base_url.host, http.base_url.port)))
+            upload.sendall(head.encode() + b"--b\r\nContent-Disposition: form-data; name=image; filename=a\r\n\r\n")
+            upload.sendall(bytes(2**18))
+            sockets.append(upload)
+            if number % 10 == 9:
+                http.get("/openapi.json")  # so that they have reached the replica before the captions are timed
+        with load(running.url, files[:CHECKED_FILES], 1, lambda *_: True) as replies:
+            time.sleep(8)
+        edit = http.post(EXAMPLES, files={"image": files[-1].read_bytes()}, data={"caption": "An edit"}, headers=KEY)
+        waiting = len(sockets) - len(select.select(sockets, [], [], 0)[0])
+    during = summary(replies)
+    met = set(during["replies"]) == {"full"} and edit.is_success and waiting == STALLED_UPLOADS
+    facts = {"uploads_still_stalled": waiting, "edit_status": edit.status_code, "met": met}
+    return {"clients": 1, "idle": summary(idle), "stalled": during, **facts}
+
+
+def huge(options: Options, bank: Path, files: list[Path]) -> Result:
+    photo, result = load_image(files[0]).resize((10_000, MAX_PIXELS // 10_000), Image.Resampling.NEAREST), {}
+    # A band of noise brings the files near the largest upload too.
+    photo.paste(Image.fromarray(np.random.default_rng(0).integers(256, size=(900, 10_000, 3), dtype=np.uint8)))
+    with server(options.model, bank, *options.flags) as running, client(running.url) as http:
+        [replica] = [one for role, one in running.processes() if role == "ServeReplica"]
+
+        def megabytes_after(name: str, data: bytes) -> int:
+            with ThreadPoolExecutor(3) as pool:
+                answers = list(pool.map(lambda _: http.post("/v1/caption", content=data), range(3)))
+            form = {"caption": f"A {name} file", "id": name, "pin": True}
+            answers += [http.post(EXAMPLES, files={"image": data}, data=form, headers=KEY)]
+            answers += [http.get(f"{EXAMPLES}/{name}/thumbnail"), http.delete(f"{EXAMPLES}/{name}", headers=KEY)]
+            assert all(one.is_success for one in answers), [one.text for one in answers if not one.is_success]
+            time.sleep(3)
+            return round(replica.memory_info().rss / 1e6)
+
+        before = megabytes_after("ordinary", files[1].read_bytes())
+        for kind in "JPEG", "PNG":
+            photo.save(file := io.BytesIO(), kind, quality=100, compress_level=1)
+            grown = megabytes_after(kind, file.getvalue()) - before
+            result[kind] = {
+                "file_megabytes": round(file.tell() / 1e6, 1),
+                "grown_megabytes": grown,
+                "met": grown <= 300,
+            }
+        peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{replica.pid}/status").read_text())
+    return {"clients": 3, "megabytes_before": before, "peak_megabytes": peak and int(peak[1]) * 1024 // 10**6, **result}
+
+
+PARTS = {part.__name__: part for part in (throughput, shard, node, edits, merge, stalled, huge)}
 
 
 def main() -> None:
@@ -254,6 +398,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=120, help="of load, in each part")
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--files", type=int, default=256, help="how many of the images the throughput part uses")
+    parser.add_argument("--merge-keys", type=int, default=150_000, help="in each merge of the merge part")
     parser.add_argument("--degraded", action="store_true", help="answer without a lost shard, in place of a 503")
     parser.add_argument("--shard-replicas", type=int, default=1)
     parser.add_argument("--lose-model", action="store_true", help="the lost node holds the captioner too")

@@ -19,6 +19,7 @@ import numpy as np
 import psutil
 
 TOKEN = "benchmark"
+MEMCAP = [sys.executable, "-c", "from memcap_ray.cli.main import main; main()"]
 HANG_SECONDS = 120
 
 
@@ -64,8 +65,7 @@ class Server:
 @contextmanager
 def server(model: str, bank: Path, *options: str) -> Iterator[Server]:
     port = free_port()
-    command = [sys.executable, "-c", "from memcap_ray.cli.main import main; main()", "serve"]
-    command += ["--model", model, "--memory", str(bank), "--port", str(port), *options]
+    command = [*MEMCAP, "serve", "--model", model, "--memory", str(bank), "--port", str(port), *options]
     # A killed server leaves Ray's folder behind, so it goes beside the bank's copy.
     environment = {**os.environ, "MEMCAP_API_TOKEN": TOKEN, "TMPDIR": str(bank.parent)}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
