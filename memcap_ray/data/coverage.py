@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain, groupby, repeat
 from typing import Any
 
-from memcap_ray.data.shapes import COLOURS, PLACES, SHAPES, SIZES, SceneObject
+from memcap_ray.data.scenes import COLOURS, PLACES, SHAPES, SIZES, SceneObject
 from memcap_ray.text.words import sentences
 
 _PLACE_WORDS = {word for place in PLACES for word in place.split()}

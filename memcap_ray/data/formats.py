@@ -11,13 +11,11 @@ from memcap_ray.core.storage import Location
 from memcap_ray.data.annotations import AnnotationFile, Row
 from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.images import has_image_suffix
-from memcap_ray.data.json_lines import read_json_lines
-from memcap_ray.data.pairs import read_sidecars, read_webdataset, samples
-from memcap_ray.data.parquet import read_parquet
-from memcap_ray.data.readers import FLICKR_LINE, read_coco, read_flickr8k, read_karpathy, read_stanford
+from memcap_ray.data.readers.columns import read_json_lines, read_parquet
+from memcap_ray.data.readers.research import FLICKR_LINE, read_coco, read_flickr8k, read_karpathy, read_stanford
+from memcap_ray.data.readers.sidecars import read_sidecars, read_webdataset, samples
+from memcap_ray.data.readers.tables import is_table, read_separated, read_workbook
 from memcap_ray.data.splits import SPELLINGS, split_in_name
-from memcap_ray.data.tables import is_table, read_separated
-from memcap_ray.data.workbooks import read_workbook
 
 ANNOTATION_FOLDERS = ("annotations", "Flickr8k_text")
 """Where downloads keep their annotations, beside the folders of images."""

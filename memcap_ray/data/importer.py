@@ -14,9 +14,8 @@ from memcap_ray.data.annotations import AnnotationFile, Row
 from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.dataset import SKIPPED, Dataset, Example
 from memcap_ray.data.formats import annotation_files, read_rows
-from memcap_ray.data.image_files import Unpacker, hash_images
-from memcap_ray.data.image_paths import Finder
-from memcap_ray.data.readers import UNLISTED
+from memcap_ray.data.image_files import Finder, Unpacker, hash_images
+from memcap_ray.data.readers.research import UNLISTED
 from memcap_ray.data.splits import SPELLINGS, SPLITS, hashed_split, split_in_name
 from memcap_ray.data.summary import crosses_splits, group_text, identical_images
 

@@ -7,8 +7,16 @@ from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.data.coverage import Coverage, coverage, mentioned_objects
 from memcap_ray.data.images import load_image
-from memcap_ray.data.scenes import ScenesConfig, generate_scenes
-from memcap_ray.data.shapes import COLOURS, PLACES, RESERVED_SHAPE, SHAPES, SIZES, SceneObject
+from memcap_ray.data.scenes import (
+    COLOURS,
+    PLACES,
+    RESERVED_SHAPE,
+    SHAPES,
+    SIZES,
+    SceneObject,
+    ScenesConfig,
+    generate_scenes,
+)
 from memcap_ray.data.splits import SPLITS, hashed_split
 from memcap_ray.text.words import sentences
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from memcap_ray.data.images import load_image
-from memcap_ray.data.shapes import COLOURS, PLACES, SHAPES, SIZES, SceneObject, draw_scene
+from memcap_ray.data.scenes import COLOURS, PLACES, SHAPES, SIZES, SceneObject, draw_scene
 from memcap_ray.encoders.builtin import BuiltinEncoder
 
 encode = BuiltinEncoder().encode

@@ -1,10 +1,16 @@
-"""Which columns of a table, or keys of a JSON object, mean what; and a row from their values."""
+"""Records with named columns: finding the image, caption, id and split columns, and reading JSON Lines and Parquet."""
 
+import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from memcap_ray.core.progress import log
 from memcap_ray.data.annotations import UNNAMED, AnnotationFile, Row, id_text
 from memcap_ray.data.config import ImportOptions
 
@@ -128,3 +134,55 @@ class Columns:
 def _listed(names: Sequence[str]) -> str:
     shown = [f"{name.strip()!r:.40}" for name in names if name.strip()]
     return ", ".join(shown[:20]) + ", ..." * (len(shown) > 20) or "nothing"
+
+
+def read_json_lines(file: AnnotationFile) -> Iterator[Row]:
+    """One object on each line, or the same objects in one JSON list."""
+    layouts: dict[tuple[str, ...], Columns] = {}
+    for place, item in file.items() if file.start.startswith("[") else _lines(file):
+        fields = file.fields(place, item)
+        if (keys := tuple(fields)) not in layouts:
+            layouts[keys] = Columns(file, place, keys, _is_own(file, keys))
+            if len(layouts) == 1 and not layouts[keys].own:
+                log.info("Keys: %s", layouts[keys])
+        row, truth = layouts[keys].row(place, list(fields.values())), fields.get("truth")
+        yield row._replace(truth=truth) if isinstance(truth, dict) and "objects" in truth else row
+
+
+def _is_own(file: AnnotationFile, keys: tuple[str, ...]) -> bool:
+    """An object that is whole in memcap's own keys has its others ignored, whatever they would mean in a table."""
+    if "caption" not in keys and "captions" not in keys:
+        return False
+    pathless = file.options.no_images or not any(plain(key) in IMAGE_NAMES for key in keys)
+    return "image" in keys or ("id" in keys and pathless)
+
+
+def _lines(file: AnnotationFile) -> Iterator[tuple[str, Any]]:
+    decoder = json.JSONDecoder(strict=False)  # a tab typed inside a caption has only one meaning
+    for place, text in file.lines():
+        try:
+            yield place, decoder.decode(text)
+        except (ValueError, RecursionError) as error:
+            problem = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            raise file.error(place, f"not valid JSON ({problem}); each line must be one whole object") from None
+
+
+def read_parquet(file: AnnotationFile) -> Iterator[Row]:
+    try:
+        with file.location.open() as stream:
+            # Buffered, because one row group of images can be gigabytes.
+            parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            schema = parquet.schema_arrow
+            names = [schema.names[index] for index in Columns(file, "", schema.names).used]
+            columns, numbers = Columns(file, "", names), count(1)
+            log.info("Columns: %s", columns)
+            kind = schema.field(names[columns.image or 0]).type
+            embedded = pa.types.is_struct(kind) or "binary" in str(kind)
+            for batch in parquet.iter_batches(32 if embedded else 4096, columns=names, use_threads=False):
+                values = [batch[name].to_pylist() for name in names]
+                if embedded:  # a missing image is then listed as an empty one is
+                    values[columns.image or 0] = [image or b"" for image in values[columns.image or 0]]
+                for cells in zip(*values, strict=True):
+                    yield columns.row(f"row {next(numbers)}", cells)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise file.error("", f"not a readable Parquet file: {error}") from None

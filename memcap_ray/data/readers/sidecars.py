@@ -1,4 +1,4 @@
-"""Images with caption files of the same name: in a folder, or in a WebDataset tar."""
+"""Readers for images with a caption file of the same name (a sidecar): in a folder, or in a WebDataset tar."""
 
 import io
 import json
@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memcap_ray.data.annotations import MAX_LINE, AnnotationFile, Row
-from memcap_ray.data.columns import Columns, is_header
 from memcap_ray.data.images import MAX_BYTES, TOO_MANY_BYTES, has_image_suffix
+from memcap_ray.data.readers.columns import Columns, is_header
 from memcap_ray.data.splits import SPELLINGS
 
 _NOT_CAPTIONS = ("readme", "license", "licence")

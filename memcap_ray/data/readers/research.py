@@ -1,4 +1,4 @@
-"""Readers for the research data sets' own files."""
+"""Readers for the research data sets' own files: Flickr8k, Karpathy's splits, COCO and the Stanford paragraphs."""
 
 import re
 from collections.abc import Iterable, Iterator

@@ -1,0 +1,1 @@
+"""The readers of annotation formats. Each turns an `AnnotationFile` into rows."""
