@@ -1,6 +1,6 @@
-"""Any Hugging Face vision model, as a function from images to a feature map and a whole-image vector.
+"""A Hugging Face vision model as a backbone, and regions pooled from its feature map: on a grid, or over boxes.
 
-Shapes: B images, D width, H x W feature map, T tokens.
+Shapes: B images, M regions, D width, H x W feature map, N cells along one side.
 """
 
 import inspect
@@ -16,6 +16,7 @@ from PIL import Image
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import digest
+from memcap_ray.encoders.base import Features, grid_boxes
 
 
 @contextmanager
@@ -69,3 +70,42 @@ class Backbone:
         side = math.isqrt(hidden.shape[1])  # class and register tokens come first, and are fewer than two rows
         maps_BDHW = hidden[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
         return maps_BDHW, hidden[:, 0] if hidden.shape[1] > side * side else maps_BDHW.mean((2, 3))
+
+
+class GridEncoder:
+    def __init__(self, backbone: str, image_size: int, grid: int, device: str = "cpu") -> None:
+        self.backbone, self.grid = Backbone(backbone, image_size, device), grid
+        self.boxes_M4 = np.concatenate([grid_boxes(1), grid_boxes(grid)])
+        self.fingerprint = digest(f"grid {grid}", self.backbone.fingerprint)
+
+    def encode(self, images: Sequence[Image.Image]) -> list[Features]:
+        maps_BDHW, whole_BD = self.backbone(images)
+        cells_BMD = torch.nn.functional.adaptive_avg_pool2d(maps_BDHW, self.grid).flatten(2).transpose(1, 2)
+        regions_BMD = torch.cat([whole_BD[:, None], cells_BMD], 1).cpu().numpy()
+        return [Features.of(regions_MD, regions_MD[0], self.boxes_M4) for regions_MD in regions_BMD]
+
+
+WHOLE_PHRASE = "whole image"
+
+
+def pool_boxes(map_DHW: torch.Tensor, boxes_M4: np.ndarray) -> torch.Tensor:
+    """The mean of the map over each box, in which a cell counts by the share of it that the box covers."""
+    left, top, right, bottom = torch.as_tensor(boxes_M4, dtype=map_DHW.dtype, device=map_DHW.device).T
+    rows_MH, columns_MW = _coverage(top, bottom, map_DHW.shape[1]), _coverage(left, right, map_DHW.shape[2])
+    return (rows_MH[:, :, None] * columns_MW[:, None]).flatten(1) @ map_DHW.flatten(1).T
+
+
+def _coverage(start_M: torch.Tensor, end_M: torch.Tensor, cells: int) -> torch.Tensor:
+    edges_N = torch.arange(cells, device=start_M.device)
+    sliver = 1e-3  # a box with no extent takes the cell that it lies in
+    first_M1 = (start_M * cells).clamp(0, cells - sliver)[:, None]
+    last_M1 = torch.maximum((end_M * cells)[:, None], first_M1 + sliver)
+    overlap_MN = (torch.minimum(last_M1, edges_N + 1) - torch.maximum(first_M1, edges_N)).clamp(min=0)
+    return overlap_MN / overlap_MN.sum(1, keepdim=True)
+
+
+def region_features(
+    whole_D: torch.Tensor, vectors_MD: torch.Tensor, boxes_M4: np.ndarray, phrases: list[str]
+) -> Features:
+    regions_MD = torch.cat([whole_D[None], vectors_MD]).cpu().numpy()
+    return Features.of(regions_MD, regions_MD[0], np.concatenate([grid_boxes(1), boxes_M4]), [WHOLE_PHRASE, *phrases])

@@ -87,21 +87,25 @@ def load_encoder(config: EncoderConfig, device: str = "cpu") -> Encoder:
         encoder.fingerprint = digest(json.dumps([encoder.fingerprint, config.custom.options], sort_keys=True))
         return encoder
     if config.kind == "pretrained":
-        from memcap_ray.encoders.tower import TowerEncoder
+        from memcap_ray.encoders.hub import TowerEncoder
 
-        return TowerEncoder(config, device)
+        return TowerEncoder(str(config.captioner), config.backbone, config.image_size, device)
     if config.kind == "detector":
-        from memcap_ray.encoders.detector import DetectorEncoder
+        from memcap_ray.encoders.backbone import Backbone
+        from memcap_ray.encoders.detector import Detector, DetectorEncoder
 
-        return DetectorEncoder(config, device)
+        detector = Detector(config.detector, config.detector_size, config.max_regions, config.min_score, device)
+        backbone = Backbone(config.backbone, config.image_size, device) if config.vectors == "backbone" else None
+        return DetectorEncoder(detector, backbone)
     if config.kind in ("densecap", "visual_genome"):
-        from memcap_ray.encoders.described import DescribedRegions
+        from memcap_ray.encoders.densecap import DenseCaptionEncoder
 
-        return DescribedRegions(config, device)
+        source = str(config.source), config.source_tag, config.max_regions
+        return DenseCaptionEncoder(config.kind, *source, config.backbone, config.image_size, device)
     if config.kind == "bottom_up":
-        from memcap_ray.encoders.bottom_up import BottomUpFeatures
+        from memcap_ray.encoders.imported import BottomUpEncoder
 
-        return BottomUpFeatures(config)
-    from memcap_ray.encoders.grid import GridEncoder
+        return BottomUpEncoder(str(config.source), config.source_tag, config.max_regions)
+    from memcap_ray.encoders.backbone import GridEncoder
 
     return GridEncoder(config.backbone, config.image_size, config.grid, device)

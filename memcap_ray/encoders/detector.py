@@ -15,11 +15,8 @@ from torchvision.ops import box_convert, nms
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import digest
-from memcap_ray.encoders import phrases
-from memcap_ray.encoders.backbone import Backbone, loading, weights_digest
+from memcap_ray.encoders.backbone import Backbone, loading, pool_boxes, region_features, weights_digest
 from memcap_ray.encoders.base import Features
-from memcap_ray.encoders.config import EncoderConfig
-from memcap_ray.encoders.regions import pool_boxes, region_features
 
 MAX_OVERLAP = 0.7
 """Below its confident boxes a detector repeats them. A box whose IoU with a better one is above this is dropped."""
@@ -34,32 +31,33 @@ class Detections(NamedTuple):
 
 
 class Detector:
-    def __init__(self, config: EncoderConfig, device: str = "cpu") -> None:
-        self.config, self.device = config, torch.device(device)
-        with loading(config.detector), torch.random.fork_rng(devices=[]):
+    def __init__(self, name: str, image_size: int, max_regions: int, min_score: float, device: str = "cpu") -> None:
+        self.name, self.image_size, self.max_regions, self.min_score = name, image_size, max_regions, min_score
+        self.device = torch.device(device)
+        with loading(name), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # weights that the checkpoint lacks are drawn at random, and are fingerprinted
-            model = transformers.AutoModelForObjectDetection.from_pretrained(config.detector, dtype=torch.float32)
-            processor = transformers.AutoImageProcessor.from_pretrained(config.detector)
+            model = transformers.AutoModelForObjectDetection.from_pretrained(name, dtype=torch.float32)
+            processor = transformers.AutoImageProcessor.from_pretrained(name)
         scaling = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
         self.mean, self.std = (np.array(values, np.float32) for values in scaling)
         self.labels = {
             int(index): None if label == "N/A" else label.lower().replace("_", " ")
             for index, label in model.config.id2label.items()
         }
-        settings = [config.detector_size, config.max_regions, config.min_score, sorted(self.labels.items())]
+        settings = [image_size, max_regions, min_score, sorted(self.labels.items())]
         self.fingerprint = digest(weights_digest(model), json.dumps([settings, self.mean.tolist(), self.std.tolist()]))
         self.model = model.eval().to(self.device)
 
     @torch.inference_mode()
     def __call__(self, images: Sequence[Image.Image]) -> list[Detections]:
         # One square for all: padding to the batch's largest image would make an image's boxes depend on its batch.
-        side = self.config.detector_size
+        side = self.image_size
         pixels_BHW3 = np.stack([np.asarray(image.resize((side, side), Image.Resampling.BILINEAR)) for image in images])
         scaled = torch.from_numpy((pixels_BHW3.astype(np.float32) / 255 - self.mean) / self.std)
         try:
             output = self.model(pixel_values=scaled.permute(0, 3, 1, 2).to(self.device))
         except (ValueError, TypeError) as error:
-            raise InputError(f"{self.config.detector} cannot be the detector for {side} px images: {error}") from None
+            raise InputError(f"{self.name} cannot be the detector for {side} px images: {error}") from None
         logits_BQC = output.logits
         # DETR and YOLOS add a last class for "nothing here". Their successors score each class on its own.
         has_nothing = logits_BQC.shape[-1] > len(self.labels)
@@ -70,18 +68,17 @@ class Detector:
 
     def _best(self, chances_QC: torch.Tensor, boxes_Q4: torch.Tensor, states_QD: torch.Tensor) -> Detections:
         scores_Q, classes_Q = chances_QC.max(-1)
-        kept_M = nms(boxes_Q4, scores_Q, MAX_OVERLAP)[: self.config.max_regions]
+        kept_M = nms(boxes_Q4, scores_Q, MAX_OVERLAP)[: self.max_regions]
         guesses = zip(classes_Q[kept_M].tolist(), scores_Q[kept_M].tolist(), strict=True)
-        labels = [self.labels.get(index) if score >= self.config.min_score else None for index, score in guesses]
+        labels = [self.labels.get(index) if score >= self.min_score else None for index, score in guesses]
         return Detections(boxes_Q4[kept_M].numpy(), labels, states_QD[kept_M])
 
 
 class DetectorEncoder:
-    def __init__(self, config: EncoderConfig, device: str = "cpu") -> None:
-        self.detector = Detector(config, device)
-        self.backbone = Backbone(config.backbone, config.image_size, device) if config.vectors == "backbone" else None
+    def __init__(self, detector: Detector, backbone: Backbone | None) -> None:
+        self.detector, self.backbone = detector, backbone
         vectors = self.backbone.fingerprint if self.backbone else "states"
-        self.fingerprint = digest(f"detector {phrases.VERSION}", self.detector.fingerprint, vectors)
+        self.fingerprint = digest(f"detector {PHRASES_VERSION}", self.detector.fingerprint, vectors)
 
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
         detections = self.detector(images)
@@ -92,6 +89,71 @@ class DetectorEncoder:
             vectors = [one.states_MD for one in detections]
             whole_BD = torch.stack([states_MD.mean(0) for states_MD in vectors])
         return [
-            region_features(whole_D, vectors_MD, one.boxes_M4, phrases.describe_boxes(image, one.boxes_M4, one.labels))
+            region_features(whole_D, vectors_MD, one.boxes_M4, describe_boxes(image, one.boxes_M4, one.labels))
             for image, one, whole_D, vectors_MD in zip(images, detections, whole_BD, vectors, strict=True)
         ]
+
+
+PHRASES_VERSION = 1
+"""Part of the detector's fingerprint: raise it when a change below gives any box another phrase."""
+
+UNNAMED = "area"
+SMALL, LARGE = 0.03, 0.25  # shares of the image's area
+COLOURS = ("black", "white", "gray", "brown", "pink", "red", "orange", "yellow", "green", "blue", "purple")
+PLACES = (
+    ("at the top left", "at the top", "at the top right"),
+    ("on the left", "in the middle", "on the right"),
+    ("at the bottom left", "at the bottom", "at the bottom right"),
+)
+_SIDE = 96
+
+
+def describe_boxes(image: Image.Image, boxes_M4: np.ndarray, labels: list[str | None]) -> list[str]:
+    """Boxes are fractions of the image. A box with no label is called an area."""
+    colours_HW = _colours(image)
+    phrases = []
+    for (left, top, right, bottom), label in zip(boxes_M4.tolist(), labels, strict=True):
+        area = (right - left) * (bottom - top)
+        size = "small" if area < SMALL else "large" if area > LARGE else None
+        # Before "person" a colour would be read as skin, while the pixels are mostly clothes.
+        colour = None if label == "person" else _main_colour(colours_HW[_middle(top, bottom), _middle(left, right)])
+        place = PLACES[_third(top, bottom)][_third(left, right)]
+        phrases.append(" ".join(filter(None, [size, colour, label or UNNAMED, place])))
+    return phrases
+
+
+def _colours(image: Image.Image) -> np.ndarray:
+    """Each pixel of a thumbnail, as an index into `COLOURS`."""
+    thumbnail = image.resize((_SIDE, _SIDE), Image.Resampling.BOX).convert("HSV")
+    turn, saturation, value = np.moveaxis(np.asarray(thumbnail) / 255, -1, 0)
+    hue = 360 * turn
+    reddish = (hue < 12) | (hue >= 330)
+    rules = {  # the first that holds
+        "black": value < 0.18,
+        "white": (saturation < 0.18) & (value > 0.75),
+        "gray": saturation < 0.18,
+        "brown": ~reddish & (hue < 50) & ((value < 0.7) | (saturation < 0.55)),
+        "pink": (reddish & (saturation < 0.45) | (hue >= 305) & (hue < 345)) & (value > 0.7),
+        "red": reddish,
+        "orange": hue < 42,
+        "yellow": hue < 68,
+        "green": hue < 170,
+        "blue": hue < 260,
+    }
+    return np.select(list(rules.values()), [COLOURS.index(name) for name in rules], COLOURS.index("purple"))
+
+
+def _middle(start: float, end: float) -> slice:
+    """A box's rim is mostly background, so its colour is read from the middle."""
+    margin = (end - start) / 5
+    first = min(int((start + margin) * _SIDE), _SIDE - 1)
+    return slice(first, max(round((end - margin) * _SIDE), first + 1))
+
+
+def _main_colour(colours_HW: np.ndarray) -> str | None:
+    counts = np.bincount(colours_HW.ravel())
+    return COLOURS[counts.argmax()] if counts.max() > colours_HW.size / 2 else None
+
+
+def _third(start: float, end: float) -> int:
+    return min(int(3 * (start + end) / 2), 2)

@@ -5,9 +5,9 @@ import transformers
 from PIL import Image
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.encoders.backbone import pool_boxes
 from memcap_ray.encoders.config import EncoderConfig, load_encoder
-from memcap_ray.encoders.phrases import COLOURS, describe_boxes
-from memcap_ray.encoders.regions import pool_boxes
+from memcap_ray.encoders.detector import COLOURS, describe_boxes
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from memcap_ray import Captioner, InputError
 from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.search import beam_search
-from memcap_ray.encoders.tower import TowerEncoder, from_halves, to_halves
+from memcap_ray.encoders.hub import TowerEncoder, from_halves, to_halves
 from memcap_ray.models import store
 from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import END, first_sentences

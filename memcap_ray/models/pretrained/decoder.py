@@ -10,8 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.encoders.hub import Pretrained
-from memcap_ray.encoders.tower import from_halves
+from memcap_ray.encoders.hub import Pretrained, from_halves
 from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.decoder import Step, TrainableDecoder
 from memcap_ray.models.pretrained import attention

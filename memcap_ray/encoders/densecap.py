@@ -14,17 +14,15 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.dataset import Example
 from memcap_ray.data.images import load_image
-from memcap_ray.encoders.backbone import Backbone
+from memcap_ray.encoders.backbone import Backbone, pool_boxes, region_features
 from memcap_ray.encoders.base import Features
-from memcap_ray.encoders.config import EncoderConfig
 from memcap_ray.encoders.imported import ImportedEncoder, source_files
-from memcap_ray.encoders.regions import pool_boxes, region_features
 
 DENSECAP_SIDE = 720
 """DenseCap's default `image_size`, for results that do not record their options."""
 
 
-class Regions(NamedTuple):
+class DenseCaptions(NamedTuple):
     key: str
     boxes_M4: np.ndarray
     """(x, y, width, height) in pixels, counted from 0."""
@@ -33,19 +31,21 @@ class Regions(NamedTuple):
     """Of the resized image in which the boxes were measured. None for the image as it is."""
 
 
-class DescribedRegions(ImportedEncoder):
-    def __init__(self, config: EncoderConfig, device: str = "cpu") -> None:
-        super().__init__(config)
-        self.backbone = Backbone(config.backbone, config.image_size, device)
-        self.fingerprint = digest(self.sort, self.backbone.fingerprint)
+class DenseCaptionEncoder(ImportedEncoder):
+    def __init__(
+        self, kind: str, source: str, tag: str, max_regions: int, backbone: str, image_size: int, device: str
+    ) -> None:
+        super().__init__(kind, source, tag, max_regions)
+        self.backbone = Backbone(backbone, image_size, device)
+        self.fingerprint = digest(self.feature_type, self.backbone.fingerprint)
 
     @cached_property
-    def _regions(self) -> dict[str, list[Regions]]:
-        read = read_densecap if self.config.kind == "densecap" else read_visual_genome
-        found: dict[str, list[Regions]] = {}
+    def _regions(self) -> dict[str, list[DenseCaptions]]:
+        read = read_densecap if self.kind == "densecap" else read_visual_genome
+        found: dict[str, list[DenseCaptions]] = {}
         for file in source_files(self.source):
             if file == self.source or file.suffix == ".json":
-                for regions in read(file, self.config.max_regions):
+                for regions in read(file, self.max_regions):
                     found.setdefault(regions.key, []).append(regions)
         return found
 
@@ -64,12 +64,12 @@ class DescribedRegions(ImportedEncoder):
                 results[index] = region_features(whole_BD[row], pool_boxes(maps_BDHW[row], boxes_M4), boxes_M4, phrases)
         return [results[index] for index in range(len(examples))]
 
-    def _prepare(self, example: Example, entries: list[Regions]) -> tuple[Image.Image, np.ndarray, list[str]]:
+    def _prepare(self, example: Example, entries: list[DenseCaptions]) -> tuple[Image.Image, np.ndarray, list[str]]:
         regions, *others = entries
         if others:
             raise InputError(f"{self.source} has {len(others) + 1} entries for {regions.key}, and can have only one")
         if not example.image:
-            raise InputError(f"image {example.id} has no file, and {self.config.kind} regions need its pixels")
+            raise InputError(f"image {example.id} has no file, and {self.kind} regions need its pixels")
         image = load_image(example.image)
         scale = regions.longest_side / max(image.size) if regions.longest_side else 1
         corner_M2, size_M2 = np.hsplit(regions.boxes_M4 / np.tile(image.size, 2) / scale, 2)
@@ -82,7 +82,7 @@ class DescribedRegions(ImportedEncoder):
         return image, np.hstack([corner_M2, corner_M2 + size_M2]).clip(0, 1), regions.phrases
 
 
-def read_densecap(file: Path, limit: int) -> list[Regions]:
+def read_densecap(file: Path, limit: int) -> list[DenseCaptions]:
     """The results.json of DenseCap's run_model.lua: each image's `limit` best regions."""
 
     def compact(fields: dict[str, Any]) -> object:
@@ -98,7 +98,7 @@ def read_densecap(file: Path, limit: int) -> list[Regions]:
         return [regions._replace(longest_side=side) for regions in fields["results"]]
 
 
-def read_visual_genome(file: Path, limit: int) -> list[Regions]:
+def read_visual_genome(file: Path, limit: int) -> list[DenseCaptions]:
     """region_descriptions.json, or one image's entry of it: each image's first `limit` regions."""
 
     # Each image shrinks as soon as it is parsed. The full file's 5 million regions would take gigabytes as dicts.
@@ -112,16 +112,16 @@ def read_visual_genome(file: Path, limit: int) -> list[Regions]:
     with _reading(file, "Visual Genome regions (an `id` and `regions`, each with x, y, width, height and phrase)"):
         found = json.loads(Location(file).read_bytes(), object_hook=compact)
         images = found if isinstance(found, list) else [found]
-        if not all(isinstance(image, Regions) for image in images):
+        if not all(isinstance(image, DenseCaptions) for image in images):
             raise KeyError("regions")
         return images
 
 
-def _regions(key: object, boxes: Sequence[tuple[float, ...]], phrases: list[str]) -> Regions:
+def _regions(key: object, boxes: Sequence[tuple[float, ...]], phrases: list[str]) -> DenseCaptions:
     boxes_M4 = np.array(boxes, np.float32).reshape(-1, 4)
     if not np.isfinite(boxes_M4).all():
         raise ValueError(f"a box of {key} holds something other than numbers")
-    return Regions(str(key), boxes_M4, [" ".join(phrase.split()) for phrase in phrases])
+    return DenseCaptions(str(key), boxes_M4, [" ".join(phrase.split()) for phrase in phrases])
 
 
 @contextmanager
