@@ -1,4 +1,4 @@
-"""What every annotation format shares: the file being read, and the row that a reader makes of it."""
+"""What every annotation reader shares: the file being read, and the validated row that a reader makes of it."""
 
 import io
 import json
@@ -17,17 +17,17 @@ from memcap_ray.data.splits import SPELLINGS
 
 MAX_CAPTION = 5_000
 MAX_NAME = 1_000
-"""For an id or a path."""
+"""The longest id or path."""
 MAX_LINE = 1_000_000
 UNNAMED = "(unnamed)"
-"""Stands for the path of an image that comes as bytes alone."""
+"""The placeholder path of an image that is embedded in the source with no name."""
 
 # Control characters other than white space, and the surrogates that stand for undecodable bytes or half an emoji.
 NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\ud800-\udfff]")
 
 
 def id_text(value: object) -> object:
-    """A whole number's digits, also when a table library has written 7 as 7.0. Anything else is left to be checked."""
+    """Convert a whole number to its digits, even 7.0 as table libraries write 7. Other values pass unchanged."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return str(int(value))
     return str(value) if type(value) is int else value
@@ -69,15 +69,18 @@ RecordT = TypeVar("RecordT", bound=Record)
 
 
 class AnnotationFile:
-    """`subfolder` is the folder of the source in which it was found, such as train. `is_folder`: it is the source."""
+    """An annotation file, with helpers that decode it, validate its values and name the place of an error.
+
+    `subfolder` is the folder of the source that holds it, such as train. With `is_folder`, it is a folder of sidecars.
+    """
 
     def __init__(
         self, location: Location, options: ImportOptions, subfolder: str = "", is_folder: bool = False
     ) -> None:
         self.location, self.options, self.subfolder, self.is_folder = location, options, subfolder, is_folder
         self.encoding = options.encoding or "utf-8"
-        self.literal = True
-        """Whether its paths are first taken to the letter, as those of the research formats and memcap's own are."""
+        self.exact_paths = True
+        """Whether to try its paths exactly before any fuzzy match. True for the research formats and memcap's own."""
 
     def __str__(self) -> str:
         return str(self.location)
@@ -106,7 +109,7 @@ class AnnotationFile:
             raise self.error("", f"not valid JSON: {error}") from None
 
     def release(self) -> None:
-        """Rows keep their file for the sake of messages, which have no need of its parsed contents."""
+        """Free the parsed contents. Rows refer to their file only to name it in messages."""
         vars(self).pop("document", None)
         vars(self).pop("start", None)
 
@@ -120,7 +123,7 @@ class AnnotationFile:
         return self.decoded(self.location.open())
 
     def decoded(self, stream: IO[bytes], within: str = "") -> Iterator[str]:
-        """Each line with its end. `within` starts the places in messages, for a file inside this one."""
+        """Yield each line, with its line ending. `within` names an archive's member in error messages."""
         with io.TextIOWrapper(stream, self.encoding, "surrogateescape") as text:
             try:
                 for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
@@ -141,6 +144,7 @@ class AnnotationFile:
         return self.error(place, f"{problem}, or name the file's encoding with {flag}")
 
     def fields(self, place: str, item: object) -> dict[str, Any]:
+        """Return a JSON object with its keys stripped and in lower case."""
         if not isinstance(item, dict):
             raise self.error(place, f"expected a JSON object, but found {item!r:.60}")
         return {key.strip().lower(): value for key, value in item.items()}
@@ -176,7 +180,7 @@ class AnnotationFile:
         group: str = "",
         pixels: bytes | None = None,
     ) -> Row:
-        """Check and tidy the values, the same way for every format. The id defaults to the path."""
+        """Validate and normalise one image's values, the same way for every format. The id defaults to the path."""
         image = self._text(place, "path", image, MAX_NAME).replace("\\", "/").removeprefix("./")
         id = self._text(place, "id", id or "", MAX_NAME) or image
         if not id:

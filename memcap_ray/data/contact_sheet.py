@@ -40,7 +40,7 @@ _PAGE = """<!doctype html>
 
 
 def contact_sheet(dataset: Dataset, size: int, limit: int) -> str:
-    """`size` is the side of the encoder's square."""
+    """Return the HTML for `limit` images, resized to the encoder's `size` x `size` input."""
     tiles = [(example, *_tile(example, size)) for example in dataset.sample(None, limit)]
     page = jinja2.Template(_PAGE, autoescape=True, trim_blocks=True)
     return str(page.render(name=dataset.name, count=f"{dataset.count():,}", size=size, tiles=tiles))

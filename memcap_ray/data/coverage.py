@@ -25,12 +25,12 @@ class Coverage:
 
 
 def mentioned_objects(caption: str) -> list[SceneObject]:
-    """One for each shape word, in order. What the caption does not say about it is an empty string."""
+    """Return an object for each shape word, in order. An attribute that is not stated is an empty string."""
     return [thing for clause in _clauses(caption) for thing in _mentions(clause)]
 
 
 def coverage(caption: str, truth: dict[str, Any]) -> Coverage:
-    """`truth` is a scene's `Example.truth`."""
+    """Compare a caption with a scene's `Example.truth`."""
     sizes = {(thing["colour"], thing["shape"], thing["place"]): thing["size"] for thing in truth["objects"]}
     mentions = [((thing.colour, thing.shape, thing.place), thing.size) for thing in mentioned_objects(caption)]
     said = {key for key, _ in mentions}

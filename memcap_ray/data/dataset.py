@@ -56,6 +56,8 @@ class DatasetManifest(Manifest):
 
 
 class Dataset:
+    """An imported dataset's folder."""
+
     def __init__(self, where: Where) -> None:
         self.location = Location(where)
         self.manifest = DatasetManifest.read(self.location)
@@ -105,6 +107,7 @@ class Dataset:
                 yield from (_example(row, self.location) for row in rows.to_pylist())
 
     def find(self, ids: Sequence[str]) -> list[Example]:
+        """Return the examples with these ids, in this order."""
         wanted = set(ids)
         found = {example.id: example for example in self.examples() if example.id in wanted}
         if missing := [one for one in ids if one not in found]:

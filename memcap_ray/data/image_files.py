@@ -18,19 +18,22 @@ from memcap_ray.data.images import MAX_BYTES, TOO_MANY_BYTES, has_image_suffix, 
 
 WEB = ("http://", "https://")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|https?://")
-_PROBES = 20
+_SPOT_CHECKS = 20
 
 
-class Finder:
-    """A forgiving one also takes a file whose name differs only in case, in how accents are stored, or by a left-out
-    extension. Windows and macOS open such names, so tables made there are full of them."""
+class PathResolver:
+    """Finds the file that a row names, even when the path was written on another machine.
 
-    def __init__(self, images: Location | None, forgiving: bool) -> None:
-        self.images, self.forgiving = images, forgiving
+    With `fuzzy`, a name may differ in case or Unicode normalisation, or lack its extension. Windows and macOS open such
+    names, so tables made there are full of them.
+    """
+
+    def __init__(self, images: Location | None, fuzzy: bool) -> None:
+        self.images, self.fuzzy = images, fuzzy
         self._listing = lru_cache(256)(_listing)
 
     def roots(self, rows: Sequence[Row]) -> dict[tuple[AnnotationFile, str], Location]:
-        """One folder for all of a file's rows, so that a missing image is never replaced by a namesake from another."""
+        """Choose one root folder for each annotation file, so that a missing image is not taken from another."""
         groups: dict[tuple[AnnotationFile, str], list[Row]] = {}
         for row in rows:
             groups.setdefault((row.file, row.folder), []).append(row)
@@ -38,16 +41,16 @@ class Finder:
         for (file, folder), group in groups.items():
             bases = self._bases(file)
             candidates = [base / folder for base in bases if folder] + bases
-            counts = {root: sum(self._has(root, row.image) for row in _probes(group)) for root in candidates}
+            counts = {root: sum(self._has(root, row.image) for row in _spot_checks(group)) for root in candidates}
             roots[file, folder] = max(counts, key=counts.__getitem__) if any(counts.values()) else bases[0]
         return roots
 
-    def relative(self, rows: Sequence[Row]) -> Iterator[Row]:
+    def strip_foreign_prefix(self, rows: Sequence[Row]) -> Iterator[Row]:
         """Cut another machine's folder, such as C:/Users/me/photos/, off paths whose rest is among the images here."""
         absolute = [row for row in rows if not row.hash and _ABSOLUTE.match(row.image)]
         votes: Counter[str] = Counter()
-        if not any(self._has(Location("/"), row.image) for row in _probes(absolute) if row.image.startswith("/")):
-            for row in _probes(absolute):
+        if not any(self._has(Location("/"), row.image) for row in _spot_checks(absolute) if row.image.startswith("/")):
+            for row in _spot_checks(absolute):
                 for cut in (slash.end() for slash in re.finditer("/+", row.image)):
                     votes[row.image[:cut]] += any(self._has(base, row.image[cut:]) for base in self._bases(row.file))
         prefix = max(votes, key=votes.__getitem__) if votes.total() else ""
@@ -60,8 +63,8 @@ class Finder:
                 row = row._replace(id=id, image=row.image.removeprefix(prefix))
             yield row
 
-    def near(self, root: Location, image: str) -> Location | None:
-        """The one file that the name could mean."""
+    def fuzzy_match(self, root: Location, image: str) -> Location | None:
+        """Return the only file that the name could mean, or None."""
         if "://" in image:
             return None
         found = Location("/") if image.startswith("/") else root
@@ -85,7 +88,7 @@ class Finder:
         if not image or image.startswith(WEB):
             return False
         try:
-            return locate(root, image).exists() or (self.forgiving and self.near(root, image) is not None)
+            return locate(root, image).exists() or (self.fuzzy and self.fuzzy_match(root, image) is not None)
         except (InputError, OSError):  # reading the file will report the reason
             return False
 
@@ -94,8 +97,9 @@ def locate(root: Location, image: str) -> Location:
     return Location(image) if image.startswith("/") or "://" in image else root / image
 
 
-def _probes(rows: Sequence[Row]) -> Sequence[Row]:
-    return rows[:: 1 + len(rows) // _PROBES]
+def _spot_checks(rows: Sequence[Row]) -> Sequence[Row]:
+    """Return an evenly spaced sample of the rows."""
+    return rows[:: 1 + len(rows) // _SPOT_CHECKS]
 
 
 def _folded(name: str) -> str:
@@ -103,6 +107,7 @@ def _folded(name: str) -> str:
 
 
 def _listing(folder: Location) -> dict[str, list[str]]:
+    """Map each folded name in a folder, with and without its image extension, to the real names."""
     found: dict[str, list[str]] = {}
     try:
         names = folder.names()
@@ -120,9 +125,9 @@ UNPACKED = "unpacked"
 _THREADS, _CHUNK = 8, 32
 
 
-def hash_images(rows: Sequence[Row], finder: Finder) -> Iterator[Row]:
-    """Each row in order, with its image's full path, and its hash or its fault."""
-    roots = finder.roots([row for row in rows if not row.hash])
+def hash_images(rows: Sequence[Row], resolver: PathResolver) -> Iterator[Row]:
+    """Yield each row in order, with its image's full path, and its content hash or its fault."""
+    roots = resolver.roots([row for row in rows if not row.hash])
 
     @lru_cache(4096)  # rows with ids of their own may share a file
     def check(root: Location, image: str) -> tuple[str, str, str]:
@@ -130,8 +135,8 @@ def hash_images(rows: Sequence[Row], finder: Finder) -> Iterator[Row]:
             return image, "", f"{image} is a web address: download the images, and give their folder with --images"
         file = locate(root, image)
         hash, fault = _check(file)
-        if fault and (near := finder.near(root, image)) and near != file:
-            if finder.forgiving:
+        if fault and (near := resolver.fuzzy_match(root, image)) and near != file:
+            if resolver.fuzzy:
                 return str(near), *_check(near)
             fault += f", though {near} does: spell it so"
         return str(file), hash, fault
@@ -157,7 +162,7 @@ def hash_images(rows: Sequence[Row], finder: Finder) -> Iterator[Row]:
 
 
 def _check(file: Location) -> tuple[str, str]:
-    """The hash, or the fault."""
+    """Return (hash, "") for a readable image, and ("", the reason) for any other file."""
     try:
         with file.open() as stream:
             if stream.size() > MAX_BYTES:
@@ -170,7 +175,7 @@ def _check(file: Location) -> tuple[str, str]:
 
 
 class Unpacker:
-    """Gives the images inside a source files of their own, named by content. A refused import takes them away again."""
+    """Writes embedded images to files named by content hash, and deletes them again if the import fails."""
 
     def __init__(self, dataset: Location, store: bool) -> None:
         self.dataset, self.store = dataset, store

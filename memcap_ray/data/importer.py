@@ -1,4 +1,4 @@
-"""From annotation files and images to a dataset, with an account of everything left out."""
+"""Importing annotation files and images as a dataset, and reporting everything that is left out."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from memcap_ray.data.annotations import AnnotationFile, Row
 from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.dataset import SKIPPED, Dataset, Example
 from memcap_ray.data.formats import annotation_files, read_rows
-from memcap_ray.data.image_files import Finder, Unpacker, hash_images
+from memcap_ray.data.image_files import PathResolver, Unpacker, hash_images
 from memcap_ray.data.readers.research import UNLISTED
 from memcap_ray.data.splits import SPELLINGS, SPLITS, hashed_split, split_in_name
 from memcap_ray.data.summary import crosses_splits, group_text, identical_images
@@ -85,6 +85,7 @@ def _check(options: ImportOptions, images: Location | None, target: Location) ->
 
 
 def _read(files: list[AnnotationFile], format: str | None, split: str | None) -> Iterator[Row]:
+    """Yield every file's rows, with the split that the option, or the folder's or file's name, gives."""
     for file in files:
         folder = SPELLINGS.get(file.subfolder.lower())
         # train.jsonl beside val.jsonl names a split; a lone test.jsonl is more likely somebody's first try.
@@ -100,6 +101,7 @@ def _read(files: list[AnnotationFile], format: str | None, split: str | None) ->
 
 
 def _merge(rows: Iterable[Row]) -> list[Row]:
+    """Merge the rows that share an id. They must agree on the file, the split and the group."""
     merged: dict[str, Row] = {}
     for row in rows:
         first = merged.setdefault(row.id, row)
@@ -118,7 +120,7 @@ def _merge(rows: Iterable[Row]) -> list[Row]:
 
 
 def _usable(rows: list[Row], skipped: list[Skip], options: ImportOptions) -> list[Row]:
-    """The rows that have a caption and a place in a split, and those whose image counts against the budget."""
+    """Drop the rows that have no caption or are on no split list. Bad images stay, to be counted later."""
     kept, blanks = [], 0
     for row in rows:
         blanks += row.captions.count("")
@@ -146,10 +148,10 @@ def _report_groups(rows: list[Row], column: str) -> None:
     if alone := sum(not row.group for row in rows):
         log.warning("Images with no %s, each taken as a group of its own: %d", column, alone)
     splits: dict[str, str | None] = {}
-    if torn := {row.group for row in rows if row.group and splits.setdefault(row.group, row.split) != row.split}:
+    if divided := {row.group for row in rows if row.group and splits.setdefault(row.group, row.split) != row.split}:
         log.warning(
             "Warning: the source's splits part %d values of %s, such as %r; --split hash keeps each together",
-            *(len(torn), column, min(torn)),
+            *(len(divided), column, min(divided)),
         )
 
 
@@ -161,16 +163,18 @@ def _write_with_images(
     budget = options.max_bad_images
     budget = min(max(10, len(rows) // 50), len(rows) // 2) if budget is None else budget
     # Models hold a dataset's fingerprint, so a source that imports by its exact paths is never read otherwise.
-    if all(row.file.literal for row in rows):
+    if all(row.file.exact_paths for row in rows):
         with suppress(TooManyBadImages):
-            return Dataset.write(target, name, _with_images(rows, Finder(images, False), budget, skipped))
-    finder = Finder(images, True)
-    return Dataset.write(target, name, _with_images(_merge(finder.relative(rows)), finder, budget, skipped))
+            return Dataset.write(target, name, _with_images(rows, PathResolver(images, False), budget, skipped))
+    resolver = PathResolver(images, True)
+    return Dataset.write(
+        target, name, _with_images(_merge(resolver.strip_foreign_prefix(rows)), resolver, budget, skipped)
+    )
 
 
-def _with_images(rows: list[Row], finder: Finder, budget: int, skipped: list[Skip]) -> Iterator[Example]:
+def _with_images(rows: list[Row], resolver: PathResolver, budget: int, skipped: list[Skip]) -> Iterator[Example]:
     bad: list[Skip] = []
-    for row in hash_images(rows, finder):
+    for row in hash_images(rows, resolver):
         if not row.fault:
             yield _example(row, row.image, row.hash)
             continue
@@ -215,15 +219,15 @@ def _report_identical(dataset: Dataset) -> None:
 
 
 def _default_name(files: list[AnnotationFile]) -> str:
-    """The telling words of the folder's and the file's names. Not the contents: editing a caption keeps the name."""
+    """Name the dataset after its folder and file. The contents play no part, so editing them keeps the name."""
 
-    def telling(text: str) -> list[str]:
+    def distinctive_words(text: str) -> list[str]:
         return _GENERIC.sub("", re.sub(r"[\W_]", " ", text.lower())).split()
 
     first = files[0]
     home = first.location.parent.parent if first.subfolder else first.location
     *folders, file = (f"{home}/" if first.subfolder or first.is_folder else str(home)).split("/")
-    folder = next((name for name in reversed(folders) if telling(name)), "")
-    stem = telling(file.rpartition(".")[0] or file) if len(files) == 1 else []
-    extra = [word for word in stem if word not in telling(folder)]
+    folder = next((name for name in reversed(folders) if distinctive_words(name)), "")
+    stem = distinctive_words(file.rpartition(".")[0] or file) if len(files) == 1 else []
+    extra = [word for word in stem if word not in distinctive_words(folder)]
     return "-".join(filter(None, [folder, *extra])) or "dataset"

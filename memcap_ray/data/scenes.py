@@ -50,30 +50,30 @@ class SceneObject(NamedTuple):
 
 
 def draw_scene(objects: Iterable[SceneObject], random: Random) -> Image.Image:
-    """Each object lies wholly inside its cell. `random` varies the paper's tint, and each object's size and offset."""
+    """Draw each object inside its cell. `random` varies the background, and each object's size and offset."""
     side = SIDE * _SUPERSAMPLING
     cell = side / 3
-    paper = tuple(random.randint(242, 252) for _ in "RGB")
-    image = Image.new("RGB", (side, side), paper)
+    background = tuple(random.randint(242, 252) for _ in "RGB")
+    image = Image.new("RGB", (side, side), background)
     pen = ImageDraw.Draw(image)
     for size, colour, shape, place in objects:
         radius = cell * SIZES[size] * random.uniform(0.95, 1.05)
-        play = 0.49 * cell - 1.12 * radius
+        jitter = 0.49 * cell - 1.12 * radius
         row, column = divmod(PLACES.index(place), 3)
-        x, y = ((index + 0.5) * cell + random.uniform(-play, play) for index in (column, row))
+        x, y = ((index + 0.5) * cell + random.uniform(-jitter, jitter) for index in (column, row))
         if shape in _POLYGONS:
             pen.polygon(_corners(shape, x, y, radius), COLOURS[colour])
         else:
             pen.circle((x, y), 0.92 * radius, COLOURS[colour])
             if shape == "ring":
-                pen.circle((x, y), 0.52 * radius, paper)
+                pen.circle((x, y), 0.52 * radius, background)
     return image.reduce(_SUPERSAMPLING)
 
 
 def _corners(shape: str, x: float, y: float, radius: float) -> list[tuple[float, float]]:
-    reaches, start = _POLYGONS[shape]
-    polar = [(radius * reach, start + math.tau * index / len(reaches)) for index, reach in enumerate(reaches)]
-    return [(x + reach * math.sin(angle), y - reach * math.cos(angle)) for reach, angle in polar]
+    radii, start = _POLYGONS[shape]
+    polar = [(radius * distance, start + math.tau * index / len(radii)) for index, distance in enumerate(radii)]
+    return [(x + distance * math.sin(angle), y - distance * math.cos(angle)) for distance, angle in polar]
 
 
 # A one-sentence caption is an opening, then a list with one clause for each object.
@@ -117,7 +117,7 @@ class ScenesConfig(Section):
 
 
 def generate_scenes(config: ScenesConfig, out: Where, name: str = "scenes") -> Dataset:
-    """The same config gives the same dataset, and one split's count does not affect the other splits."""
+    """Draw and store a dataset of scenes. It is deterministic, and each split is independent of the others' sizes."""
     # Each config draws into its own folder, so an interrupted run cannot spoil the dataset that it is replacing.
     folder = Location(out) / f"images-{digest(config.model_dump_json())[:8]}"
     return Dataset.write(out, name, (example for split in SPLITS for example in _examples(config, split, folder)))
@@ -140,7 +140,7 @@ def _examples(config: ScenesConfig, split: str, folder: Location) -> Iterator[Ex
 def _choose(
     config: ScenesConfig, split: str, used: set[tuple[SceneObject, ...]], random: Random
 ) -> tuple[SceneObject, ...]:
-    """A scene's contents decide its split, so no config or seed ever trains on a test scene."""
+    """Draw random objects until they hash to this split, so that no config or seed trains on a test scene."""
     count = random.randint(config.min_objects, config.max_objects)
     repeats = 0
     while True:

@@ -13,7 +13,7 @@ SPELLINGS = {
 
 
 def hashed_split(key: str) -> str:
-    """80% train, 10% val and 10% test. It depends on the key alone, so adding images never moves one."""
+    """Choose a split by hash: 80% train, 10% val and 10% test. Adding images therefore never moves one."""
     return {8: "val", 9: "test"}.get(int(digest("split ", key), 16) % 10, "train")
 
 

@@ -27,14 +27,14 @@ def crosses_splits(group: list[dict[str, str]]) -> bool:
 
 
 def group_text(group: list[dict[str, str]]) -> str:
-    """A few members, led by one from each split."""
+    """Format up to four of a set of identical images, starting with one from each split."""
     firsts = list({one["split"]: one for one in reversed(group)}.values())[::-1]
     shown = [*firsts, *(one for one in group[:4] if one not in firsts)][:4]
     return " = ".join(f"{one['id']} ({one['split']})" for one in shown) + " = ..." * (len(group) > len(shown))
 
 
 def summarise(dataset: Dataset, max_words: int, max_sentences: int) -> dict[str, Any]:
-    """`max_words` in a sentence and `max_sentences` are where training cuts a caption."""
+    """Compute a dataset's statistics. Training cuts captions at `max_words` a sentence and `max_sentences`."""
     splits = {split: {"images": 0, "captions": 0} for split in SPLITS}
     lengths: dict[str, Counter[int]] = {name: Counter() for name in ("captions", "words", "sentences")}
     vocabulary: Counter[str] = Counter()

@@ -1,4 +1,4 @@
-"""How words are chosen."""
+"""The settings of beam search and sampling."""
 
 from pydantic import Field
 

@@ -1,7 +1,7 @@
-"""The word loop that beam search and sampling share, and the record from which their hypotheses are read back.
+"""The decoding loop that beam search and sampling share, and backtracking from its record to hypotheses.
 
-Shapes: S slots (an image's beams or samples, image by image), R rows being decoded, T tokens so far, V vocabulary,
-F finished hypotheses.
+Shapes: S slots (an image's beams or samples, image by image), R rows being decoded, T tokens so far, V vocabulary, F
+finished hypotheses.
 """
 
 from collections import deque
@@ -18,12 +18,12 @@ from memcap_ray.decoding.rules import apply_rules
 from memcap_ray.models.decoder import Decoder
 from memcap_ray.text.lexicon import END, START
 
-_RUN_AHEAD = 4
+_MAX_PENDING_STEPS = 4
 
 
 @dataclass
 class Trace:
-    """What one step saw for all of its rows, kept so that evidence is what was used and no reconstruction."""
+    """One step's attention and retrieved neighbours for all rows, from which evidence is built."""
 
     attention_RM: Tensor
     recall: Any
@@ -42,7 +42,7 @@ class Hypothesis:
 
 
 class Choice(NamedTuple):
-    """What each slot holds next. A score of minus infinity leaves it empty."""
+    """Each slot's parent row, next token and score. A score of minus infinity leaves the slot empty."""
 
     parent_S: Tensor
     token_S: Tensor
@@ -54,12 +54,12 @@ Choose = Callable[[Tensor, Tensor, Tensor], Choice]
 
 
 def keeps_finished_rows(decoder: Decoder, device: torch.device) -> bool:
-    """Dropping them needs their number, and a GPU stands idle while it is asked. Decoding them on costs it nothing."""
+    """Return whether to mask finished rows rather than drop them. Dropping them would synchronise with a GPU."""
     return device.type == "cuda" and not getattr(decoder, "waits_for_host", False)
 
 
-class _Lookout:
-    """Tells that every row has finished, a few steps late, without making the device wait."""
+class _AsyncStopCheck:
+    """Detects that every row has finished, a few steps late, without synchronising with the GPU."""
 
     def __init__(self) -> None:
         self.pending: deque[tuple[Tensor, torch.cuda.Event]] = deque()
@@ -68,7 +68,7 @@ class _Lookout:
         if not live_S.is_cuda:
             return not live_S.any()
         self.pending.append((live_S.any().to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()))
-        while self.pending and (len(self.pending) > _RUN_AHEAD or self.pending[0][1].query()):
+        while self.pending and (len(self.pending) > _MAX_PENDING_STEPS or self.pending[0][1].query()):
             any_live, copied = self.pending.popleft()
             copied.synchronize()
             if not any_live:
@@ -79,27 +79,31 @@ class _Lookout:
 def decode_rows(
     decoder: Decoder, state: Any, slot_R: Tensor, config: DecodeConfig, choose: Choose
 ) -> list[tuple[int, Hypothesis]]:
-    """Every hypothesis that finishes, with its slot, in the order of finishing. `slot_R` places `state`'s rows."""
-    keeps, lookout = keeps_finished_rows(decoder, slot_R.device), _Lookout()
-    last_R, said_RT = torch.full_like(slot_R, START), slot_R.new_zeros(len(slot_R), 0)
+    """Decode until every row ends, and return (slot, hypothesis) pairs in the order of finishing.
+
+    `slot_R` is the slot of each of `state`'s rows.
+    """
+    keeps, stop_check = keeps_finished_rows(decoder, slot_R.device), _AsyncStopCheck()
+    last_R, history_RT = torch.full_like(slot_R, START), slot_R.new_zeros(len(slot_R), 0)
     score_R = torch.zeros(len(slot_R), device=slot_R.device)
     traces, record = [], []
     for length in range(1, config.max_tokens + 1):
         step = decoder.step(state, last_R)
-        parent_S, token_S, score_S = choose(slot_R, score_R, apply_rules(step.log_probs_RV, said_RT, config))
+        parent_S, token_S, score_S = choose(slot_R, score_R, apply_rules(step.log_probs_RV, history_RT, config))
         traces.append(Trace(step.attention_RM, step.recall))
         record.append((parent_S, slot_R[parent_S], token_S, score_S, step.log_probs_RV[parent_S, token_S]))
         live_S = (score_S > -torch.inf) & (token_S != END)
-        if length == config.max_tokens or (lookout.all_finished(live_S) if keeps else not live_S.any()):
+        if length == config.max_tokens or (stop_check.all_finished(live_S) if keeps else not live_S.any()):
             break
         slot_R = torch.arange(len(live_S), device=live_S.device) if keeps else live_S.nonzero()[:, 0]
         last_R, score_R = token_S.where(live_S, END)[slot_R], score_S.where(live_S, -torch.inf)[slot_R]
-        said_RT = torch.column_stack([said_RT[parent_S[slot_R]], last_R])
+        history_RT = torch.column_stack([history_RT[parent_S[slot_R]], last_R])
         state = decoder.reorder(step.state, parent_S[slot_R])
-    return _read_back([torch.stack(column).cpu().numpy() for column in zip(*record, strict=True)], traces, config)
+    return _backtrack([torch.stack(column).cpu().numpy() for column in zip(*record, strict=True)], traces, config)
 
 
-def _read_back(record: list[np.ndarray], traces: list[Trace], config: DecodeConfig) -> list[tuple[int, Hypothesis]]:
+def _backtrack(record: list[np.ndarray], traces: list[Trace], config: DecodeConfig) -> list[tuple[int, Hypothesis]]:
+    """Follow the back-pointers from each finished slot to recover its tokens."""
     row_TS, from_slot_TS, token_TS, score_TS, log_prob_TS = record
     cut_off_T1 = np.arange(1, len(token_TS) + 1)[:, None] == config.max_tokens
     last_F, slot_F = np.nonzero((score_TS > -np.inf) & ((token_TS == END) | cut_off_T1))

@@ -14,16 +14,16 @@ from memcap_ray.text.lexicon import END, START
 
 
 def beam_search(decoder: Decoder, regions: Regions, config: DecodeConfig) -> list[Hypothesis]:
-    """Each image's best hypothesis."""
+    """Return each image's best hypothesis."""
     return [beams[0] for beams in ranked_beams(decoder, regions, config)]
 
 
 @torch.no_grad()
 def ranked_beams(decoder: Decoder, regions: Regions, config: DecodeConfig) -> list[list[Hypothesis]]:
-    """Each image's hypotheses, best first. A beam that finishes keeps its place, so a search narrows to nothing."""
+    """Return each image's hypotheses, best first. Each finished hypothesis narrows its image's beam by one."""
     images, beam, device = len(regions), config.beam, regions.mask_BM.device
     first_slot_B, rank_K = torch.arange(images, device=device) * beam, torch.arange(beam, device=device)
-    room_B = torch.full_like(first_slot_B, beam)
+    open_beams_B = torch.full_like(first_slot_B, beam)
 
     def choose(slot_R: Tensor, score_R: Tensor, scores_RV: Tensor) -> Choice:
         best_RK, tokens_RK = scores_RV.topk(width := min(beam, scores_RV.shape[1]))
@@ -31,10 +31,10 @@ def ranked_beams(decoder: Decoder, regions: Regions, config: DecodeConfig) -> li
         candidates_SK[slot_R] = score_R[:, None] + best_RK
         row_S = slot_R.new_zeros(images * beam).index_copy_(0, slot_R, torch.arange(len(slot_R), device=device))
         score_BK, choice_BK = candidates_SK.view(images, -1).topk(beam)
-        score_BK = score_BK.masked_fill(rank_K >= room_B[:, None], -torch.inf)
+        score_BK = score_BK.masked_fill(rank_K >= open_beams_B[:, None], -torch.inf)
         parent_BK = row_S[first_slot_B[:, None] + choice_BK // width]
         token_BK = tokens_RK[parent_BK, choice_BK % width]
-        room_B.sub_(((token_BK == END) & (score_BK > -torch.inf)).sum(1))
+        open_beams_B.sub_(((token_BK == END) & (score_BK > -torch.inf)).sum(1))
         return Choice(parent_BK.flatten(), token_BK.flatten(), score_BK.flatten())
 
     finished: list[list[Hypothesis]] = [[] for _ in range(images)]
@@ -49,7 +49,7 @@ def ranked_beams(decoder: Decoder, regions: Regions, config: DecodeConfig) -> li
 def sample(
     decoder: Decoder, regions: Regions, config: DecodeConfig, per_image: int = 1, greedy_first: bool = False
 ) -> list[Hypothesis]:
-    """`per_image` draws for each image in turn. With `greedy_first`, the first of them takes the best word instead."""
+    """Draw `per_image` captions for each image in turn. With `greedy_first`, the first of them is greedy."""
     device = regions.mask_BM.device
     slot_S = torch.arange(len(regions) * per_image, device=device)
     generator = None if config.seed is None else torch.Generator(device).manual_seed(config.seed)
@@ -76,7 +76,7 @@ def sample(
 
 @torch.no_grad()
 def follow(decoder: Decoder, regions: Regions, tokens: list[int]) -> Hypothesis:
-    """One image's given caption, as if a search had found it."""
+    """Force-decode one image's given tokens, and return them as a hypothesis with its traces."""
     state, traces, log_probs = decoder.start(regions), [], []
     for last, token in zip([START, *tokens], tokens, strict=False):
         step = decoder.step(state, torch.tensor([last], device=regions.mask_BM.device))

@@ -20,8 +20,8 @@ from memcap_ray.encoders.base import Features, grid_boxes
 
 
 @contextmanager
-def loading(name: str) -> Iterator[None]:
-    """Load from the hub quietly, and turn its failures into one message."""
+def hub_errors(name: str) -> Iterator[None]:
+    """Silence transformers' logging, and turn a failure to load into an InputError."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -31,15 +31,18 @@ def loading(name: str) -> Iterator[None]:
 
 
 def weights_digest(module: torch.nn.Module) -> str:
+    """Hash a module's weights."""
     tensors = sorted(module.state_dict().items())
     # Values alone, in any order: transformers renames parameters between releases.
     return digest(*sorted(digest(tensor.float().contiguous().numpy().tobytes()) for _, tensor in tensors))
 
 
 class Backbone:
+    """Maps images to a feature map and a whole-image vector."""
+
     def __init__(self, name: str, image_size: int, device: str = "cpu") -> None:
         # Seeded, because a head that the checkpoint lacks (ViT's pooler) is drawn at random and is fingerprinted.
-        with loading(name), torch.random.fork_rng(devices=[]):
+        with hub_errors(name), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
             processor = transformers.AutoImageProcessor.from_pretrained(name)
@@ -73,6 +76,8 @@ class Backbone:
 
 
 class GridEncoder:
+    """Gives the whole image as the first region, then the grid's cells in reading order."""
+
     def __init__(self, backbone: str, image_size: int, grid: int, device: str = "cpu") -> None:
         self.backbone, self.grid = Backbone(backbone, image_size, device), grid
         self.boxes_M4 = np.concatenate([grid_boxes(1), grid_boxes(grid)])
@@ -89,13 +94,13 @@ WHOLE_PHRASE = "whole image"
 
 
 def pool_boxes(map_DHW: torch.Tensor, boxes_M4: np.ndarray) -> torch.Tensor:
-    """The mean of the map over each box, in which a cell counts by the share of it that the box covers."""
+    """Average the feature map over each box, weighting each cell by its overlap with the box."""
     left, top, right, bottom = torch.as_tensor(boxes_M4, dtype=map_DHW.dtype, device=map_DHW.device).T
-    rows_MH, columns_MW = _coverage(top, bottom, map_DHW.shape[1]), _coverage(left, right, map_DHW.shape[2])
+    rows_MH, columns_MW = _cell_weights(top, bottom, map_DHW.shape[1]), _cell_weights(left, right, map_DHW.shape[2])
     return (rows_MH[:, :, None] * columns_MW[:, None]).flatten(1) @ map_DHW.flatten(1).T
 
 
-def _coverage(start_M: torch.Tensor, end_M: torch.Tensor, cells: int) -> torch.Tensor:
+def _cell_weights(start_M: torch.Tensor, end_M: torch.Tensor, cells: int) -> torch.Tensor:
     edges_N = torch.arange(cells, device=start_M.device)
     sliver = 1e-3  # a box with no extent takes the cell that it lies in
     first_M1 = (start_M * cells).clamp(0, cells - sliver)[:, None]
@@ -107,5 +112,6 @@ def _coverage(start_M: torch.Tensor, end_M: torch.Tensor, cells: int) -> torch.T
 def region_features(
     whole_D: torch.Tensor, vectors_MD: torch.Tensor, boxes_M4: np.ndarray, phrases: list[str]
 ) -> Features:
+    """Make features with the whole image as the first region, followed by the boxes."""
     regions_MD = torch.cat([whole_D[None], vectors_MD]).cpu().numpy()
     return Features.of(regions_MD, regions_MD[0], np.concatenate([grid_boxes(1), boxes_M4]), [WHOLE_PHRASE, *phrases])

@@ -1,4 +1,4 @@
-"""The encoder seam: images in, region vectors out."""
+"""The encoder interface: images in, region vectors out."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Features:
     """float32 (left, top, right, bottom), as fractions of the image's width and height."""
     phrases: list[str] | None = None
     sketch: bytes | None = None
-    """The pixels in miniature, by which a copy is told from a lookalike. None where there are no pixels."""
+    """A 16 x 16 thumbnail, which tells a copy of an image from a similar one. None for imported features."""
 
     @classmethod
     def of(
@@ -43,20 +43,21 @@ class Features:
 
 class Encoder(Protocol):
     fingerprint: str
-    """Covers the weights and the preprocessing, and neither the device nor where the weights came from."""
+    """A hash of the weights and the preprocessing. The device and the weights' location are not part of it."""
 
     @abstractmethod
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
-        """Takes RGB images from `load_image`. An image's features do not depend on the others in its batch."""
+        """Encode RGB images from `load_image`. An image's features must not depend on the others in its batch."""
         ...
 
 
 def encode_images(encoder: Encoder, images: Sequence[Image.Image]) -> list[Features]:
+    """Encode the images, and attach each one's thumbnail."""
     found = encoder.encode(images) if images else []
     return [replace(one, sketch=sketch(image)) for one, image in zip(found, images, strict=True)]
 
 
 def grid_boxes(side: int) -> np.ndarray:
-    """The cells of a square grid, in reading order."""
+    """Return the boxes of a square grid's cells, in reading order."""
     cells = [(column, row, column + 1, row + 1) for row in range(side) for column in range(side)]
     return np.array(cells, np.float32) / side

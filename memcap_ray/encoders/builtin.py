@@ -43,8 +43,8 @@ class BuiltinEncoder:
         square = image.resize((GRID * CELL, GRID * CELL), Image.Resampling.BICUBIC)
         pixels = np.asarray(square, np.float32) / 255
         cells_MP3 = pixels.reshape(GRID, CELL, GRID, CELL, 3).swapaxes(1, 2).reshape(GRID**2, -1, 3)
-        ground_3 = np.median(pixels[::4, ::4], axis=(0, 1))
-        contrast_MP = np.linalg.norm(cells_MP3 - ground_3, axis=-1)
+        background_3 = np.median(pixels[::4, ::4], axis=(0, 1))
+        contrast_MP = np.linalg.norm(cells_MP3 - background_3, axis=-1)
         # The ramp keeps JPEG noise out, and makes the features change smoothly as an edge blurs.
         mask_MP = np.clip((contrast_MP - 0.25) / 0.3, 0, 1)
         present_M1 = np.clip((mask_MP.mean(1, keepdims=True) - 0.01) / 0.03, 0, 1)
@@ -54,11 +54,11 @@ class BuiltinEncoder:
         things = present_M1 * np.hstack([colour_MC, outline_MK, 0.7 * size_M4])
         places = np.eye(GRID**2)
         # The second copy of the place is on only where something stands, so a pooled vector says which cells are full.
-        vectors_MD = np.hstack([things, places, present_M1 * places, present_M1, cells_MP3.mean(1) - ground_3])
+        vectors_MD = np.hstack([things, places, present_M1 * places, present_M1, cells_MP3.mean(1) - background_3])
 
         # What is where, what is anywhere, and then the detail that tells a copy from a scene that is merely alike.
-        layout = np.asarray(square.reduce(CELL // 2), np.float32) / 255 - ground_3
-        parts = [things, 0.7 * things.sum(0), present_M1, 2 * present_M1 * centre_M2, layout, ground_3 - 0.5, [0.1]]
+        layout = np.asarray(square.reduce(CELL // 2), np.float32) / 255 - background_3
+        parts = [things, 0.7 * things.sum(0), present_M1, 2 * present_M1 * centre_M2, layout, background_3 - 0.5, [0.1]]
         image_G = _unit(np.concatenate([np.ravel(part) for part in parts]))
 
         names = list(COLOURS)
@@ -70,7 +70,7 @@ class BuiltinEncoder:
 
     def _geometry(self, mask_MP: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each mask's centre, size class and outline. The outline depends on neither the centre nor the size."""
-        weights_MP = _shares(mask_MP)
+        weights_MP = _sum_to_one(mask_MP)
         centre_M = (weights_MP * self.points_P).sum(1)
         offsets_MP = self.points_P - centre_M[:, None]
         distances_MP = np.abs(offsets_MP) + 1e-6
@@ -79,7 +79,7 @@ class BuiltinEncoder:
 
         # An outline with k corners has a strong k-th circular harmonic, whose phase says which way they point.
         directions_MP = offsets_MP / distances_MP
-        term_MP, harmonics = _shares(mask_MP * distances_MP) * directions_MP, []
+        term_MP, harmonics = _sum_to_one(mask_MP * distances_MP) * directions_MP, []
         for _ in range(2, 7):
             term_MP = term_MP * directions_MP
             harmonics.append(term_MP.sum(1))
@@ -91,16 +91,16 @@ class BuiltinEncoder:
 
 
 def _named_colours(cells_MP3: np.ndarray, weights_MP: np.ndarray) -> np.ndarray:
-    mean_M13 = _shares(weights_MP)[:, None] @ cells_MP3
+    mean_M13 = _sum_to_one(weights_MP)[:, None] @ cells_MP3
     return _softmax(-np.square(mean_M13 - np.array(list(COLOURS.values()))).sum(-1) / 0.02)
 
 
-def _shares(weights: np.ndarray) -> np.ndarray:
+def _sum_to_one(weights: np.ndarray) -> np.ndarray:
     return weights / (weights.sum(-1, keepdims=True) + 1e-6)
 
 
 def _softmax(scores: np.ndarray) -> np.ndarray:
-    return _shares(np.exp(scores - scores.max(-1, keepdims=True)))
+    return _sum_to_one(np.exp(scores - scores.max(-1, keepdims=True)))
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Choosing an encoder."""
+"""The encoder's config, and the factory that builds an encoder from it."""
 
 import json
 from typing import Literal, Self
@@ -70,11 +70,12 @@ class EncoderConfig(Section):
 
 
 def tower_of(config: EncoderConfig, captioner: str) -> EncoderConfig:
-    """A pretrained model's own encoder, with this config's backbone."""
+    """Return the config of a pretrained captioner's vision tower, keeping this config's backbone."""
     return EncoderConfig(kind="pretrained", captioner=captioner, backbone=config.backbone, image_size=config.image_size)
 
 
 def load_encoder(config: EncoderConfig, device: str = "cpu") -> Encoder:
+    """Build the encoder that the config describes."""
     # Imported on demand: transformers takes seconds to load, and the built-in encoder does without it.
     if config.kind == "builtin":
         from memcap_ray.encoders.builtin import BuiltinEncoder
@@ -87,9 +88,9 @@ def load_encoder(config: EncoderConfig, device: str = "cpu") -> Encoder:
         encoder.fingerprint = digest(json.dumps([encoder.fingerprint, config.custom.options], sort_keys=True))
         return encoder
     if config.kind == "pretrained":
-        from memcap_ray.encoders.hub import TowerEncoder
+        from memcap_ray.encoders.hub import VisionTowerEncoder
 
-        return TowerEncoder(str(config.captioner), config.backbone, config.image_size, device)
+        return VisionTowerEncoder(str(config.captioner), config.backbone, config.image_size, device)
     if config.kind == "detector":
         from memcap_ray.encoders.backbone import Backbone
         from memcap_ray.encoders.detector import Detector, DetectorEncoder

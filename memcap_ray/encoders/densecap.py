@@ -23,12 +23,14 @@ DENSECAP_SIDE = 720
 
 
 class DenseCaptions(NamedTuple):
+    """One image's boxes and their phrases."""
+
     key: str
     boxes_M4: np.ndarray
     """(x, y, width, height) in pixels, counted from 0."""
     phrases: list[str]
     longest_side: float | None = None
-    """Of the resized image in which the boxes were measured. None for the image as it is."""
+    """The longest side of the resized image in which the boxes were measured. None if it was not resized."""
 
 
 class DenseCaptionEncoder(ImportedEncoder):
@@ -83,7 +85,7 @@ class DenseCaptionEncoder(ImportedEncoder):
 
 
 def read_densecap(file: Path, limit: int) -> list[DenseCaptions]:
-    """The results.json of DenseCap's run_model.lua: each image's `limit` best regions."""
+    """Read the results.json of DenseCap's run_model.lua, keeping each image's `limit` best regions."""
 
     def compact(fields: dict[str, Any]) -> object:
         if "img_name" not in fields:
@@ -99,7 +101,7 @@ def read_densecap(file: Path, limit: int) -> list[DenseCaptions]:
 
 
 def read_visual_genome(file: Path, limit: int) -> list[DenseCaptions]:
-    """region_descriptions.json, or one image's entry of it: each image's first `limit` regions."""
+    """Read region_descriptions.json, or one image's entry of it, keeping each image's first `limit` regions."""
 
     # Each image shrinks as soon as it is parsed. The full file's 5 million regions would take gigabytes as dicts.
     def compact(fields: dict[str, Any]) -> object:

@@ -15,11 +15,11 @@ from torchvision.ops import box_convert, nms
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import digest
-from memcap_ray.encoders.backbone import Backbone, loading, pool_boxes, region_features, weights_digest
+from memcap_ray.encoders.backbone import Backbone, hub_errors, pool_boxes, region_features, weights_digest
 from memcap_ray.encoders.base import Features
 
-MAX_OVERLAP = 0.7
-"""Below its confident boxes a detector repeats them. A box whose IoU with a better one is above this is dropped."""
+NMS_IOU = 0.7
+"""Non-maximum suppression drops a box whose IoU with a better one is above this."""
 
 
 class Detections(NamedTuple):
@@ -31,10 +31,12 @@ class Detections(NamedTuple):
 
 
 class Detector:
+    """Maps images to their best boxes, after non-maximum suppression."""
+
     def __init__(self, name: str, image_size: int, max_regions: int, min_score: float, device: str = "cpu") -> None:
         self.name, self.image_size, self.max_regions, self.min_score = name, image_size, max_regions, min_score
         self.device = torch.device(device)
-        with loading(name), torch.random.fork_rng(devices=[]):
+        with hub_errors(name), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # weights that the checkpoint lacks are drawn at random, and are fingerprinted
             model = transformers.AutoModelForObjectDetection.from_pretrained(name, dtype=torch.float32)
             processor = transformers.AutoImageProcessor.from_pretrained(name)
@@ -59,22 +61,24 @@ class Detector:
         except (ValueError, TypeError) as error:
             raise InputError(f"{self.name} cannot be the detector for {side} px images: {error}") from None
         logits_BQC = output.logits
-        # DETR and YOLOS add a last class for "nothing here". Their successors score each class on its own.
-        has_nothing = logits_BQC.shape[-1] > len(self.labels)
-        chances_BQC = logits_BQC.softmax(-1)[..., :-1] if has_nothing else logits_BQC.sigmoid()
+        # DETR and YOLOS add a last class for "no object". Their successors score each class on its own.
+        has_no_object = logits_BQC.shape[-1] > len(self.labels)
+        probs_BQC = logits_BQC.softmax(-1)[..., :-1] if has_no_object else logits_BQC.sigmoid()
         boxes_BQ4 = box_convert(output.pred_boxes, "cxcywh", "xyxy").clamp(0, 1)
         states_BQD = output.last_hidden_state[:, -logits_BQC.shape[1] :]  # YOLOS puts its queries after the patches
-        return list(map(self._best, chances_BQC.cpu(), boxes_BQ4.cpu(), states_BQD.cpu()))
+        return list(map(self._top_boxes, probs_BQC.cpu(), boxes_BQ4.cpu(), states_BQD.cpu()))
 
-    def _best(self, chances_QC: torch.Tensor, boxes_Q4: torch.Tensor, states_QD: torch.Tensor) -> Detections:
-        scores_Q, classes_Q = chances_QC.max(-1)
-        kept_M = nms(boxes_Q4, scores_Q, MAX_OVERLAP)[: self.max_regions]
+    def _top_boxes(self, probs_QC: torch.Tensor, boxes_Q4: torch.Tensor, states_QD: torch.Tensor) -> Detections:
+        scores_Q, classes_Q = probs_QC.max(-1)
+        kept_M = nms(boxes_Q4, scores_Q, NMS_IOU)[: self.max_regions]
         guesses = zip(classes_Q[kept_M].tolist(), scores_Q[kept_M].tolist(), strict=True)
         labels = [self.labels.get(index) if score >= self.min_score else None for index, score in guesses]
         return Detections(boxes_Q4[kept_M].numpy(), labels, states_QD[kept_M])
 
 
 class DetectorEncoder:
+    """Takes each box's vector from the backbone's feature map or, with no backbone, from the detector's query."""
+
     def __init__(self, detector: Detector, backbone: Backbone | None) -> None:
         self.detector, self.backbone = detector, backbone
         vectors = self.backbone.fingerprint if self.backbone else "states"
@@ -109,7 +113,10 @@ _SIDE = 96
 
 
 def describe_boxes(image: Image.Image, boxes_M4: np.ndarray, labels: list[str | None]) -> list[str]:
-    """Boxes are fractions of the image. A box with no label is called an area."""
+    """Compose a phrase for each box, such as "large brown couch on the left", from its label, pixels and geometry.
+
+    Boxes are fractions of the image. A box with no label is called an area.
+    """
     colours_HW = _colours(image)
     phrases = []
     for (left, top, right, bottom), label in zip(boxes_M4.tolist(), labels, strict=True):
@@ -144,7 +151,7 @@ def _colours(image: Image.Image) -> np.ndarray:
 
 
 def _middle(start: float, end: float) -> slice:
-    """A box's rim is mostly background, so its colour is read from the middle."""
+    """Return the middle three fifths of a box's side, in thumbnail pixels. The rim is mostly background."""
     margin = (end - start) / 5
     first = min(int((start + margin) * _SIDE), _SIDE - 1)
     return slice(first, max(round((end - margin) * _SIDE), first + 1))

@@ -10,7 +10,7 @@ from memcap_ray.encoders.imported import ImportedEncoder
 
 
 def encode_examples(encoder: Encoder, examples: Sequence[Example]) -> list[Features | InputError]:
-    """Serves every kind of encoder. One bad image does not cost the others their features."""
+    """Return each example's features or its error, for any kind of encoder. A bad image fails alone."""
     if isinstance(encoder, ImportedEncoder):
         return encoder.encode_examples(examples)
     results: dict[int, Features | InputError] = {}

@@ -25,7 +25,7 @@ from torch import Tensor
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import digest
-from memcap_ray.encoders.backbone import Backbone, loading
+from memcap_ray.encoders.backbone import Backbone, hub_errors
 from memcap_ray.encoders.base import Features, grid_boxes
 
 ARCHITECTURES: dict[str, dict[str, Any]] = {
@@ -33,9 +33,9 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     "smolvlm": {"do_image_splitting": False},
     "llava": {},
 }
-"""Those that put a fixed number of vectors into a causal language model's input, and their processors' options.
+"""The supported architectures, with their processors' options.
 
-Splitting would run the vision tower on 17 tiles of each image.
+Each gives a causal language model a fixed number of image tokens. Splitting would encode 17 tiles of each image.
 """
 LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3")
 _FILES = (".json", ".safetensors", ".txt", ".model", ".jinja")
@@ -46,7 +46,7 @@ class Pretrained:
     name: str
     """An absolute folder, or NAME@REVISION with the revision that was found."""
     checksum: str
-    """Of its weights, tokenizer and settings. A revision that changes none of them leaves it as it is."""
+    """A hash of its weights, tokenizer and settings, so a revision that changes none of them has the same one."""
     model: Any
     processor: Any
 
@@ -55,14 +55,14 @@ class Pretrained:
         return ARCHITECTURES[self.model.config.model_type]
 
     def chat(self, prompt: str, answer: str | None = None) -> str:
-        """An image and a question, as the model's template writes them."""
+        """Apply the model's chat template to an image, a prompt and optionally an answer."""
         turns = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
         turns += [] if answer is None else [{"role": "assistant", "content": [{"type": "text", "text": answer}]}]
-        with loading(self.name):
+        with hub_errors(self.name):
             return str(self.processor.apply_chat_template(turns, add_generation_prompt=answer is None))
 
     def inputs(self, image: Image.Image, prompt: str) -> Any:
-        """What the library's own `generate` takes."""
+        """Return the inputs that transformers' `generate` takes for this image and prompt."""
         text, start = self.chat(prompt), self.processor.tokenizer.bos_token
         has_start = bool(start and text.startswith(start))
         return self.processor(
@@ -76,9 +76,10 @@ def load_pretrained(name: str, device: str = "cpu") -> Pretrained:
 
 @lru_cache
 def _find(name: str) -> tuple[str, Path]:
+    """Resolve a name to its pinned revision and its local folder, downloading it if need be."""
     if not name:
         raise InputError("hf: needs a model's name, as in hf:HuggingFaceTB/SmolVLM-256M-Instruct")
-    with loading(name):
+    with hub_errors(name):
         if (folder := Path(name).expanduser()).is_dir():
             _check(name, folder / "config.json")
             return str(folder.resolve()), folder.resolve()
@@ -107,7 +108,7 @@ def _check(name: str, file: Path) -> None:
 @lru_cache(1)
 def _load(name: str, folder: Path, device: str) -> Pretrained:
     dtype = torch.bfloat16 if device.startswith("cuda") and torch.cuda.is_bf16_supported() else torch.float32
-    with loading(name):
+    with hub_errors(name):
         model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, use_safetensors=True)
         processor = transformers.AutoProcessor.from_pretrained(folder)
     checksums = []
@@ -120,18 +121,18 @@ def _load(name: str, folder: Path, device: str) -> Pretrained:
 _REMAINDER_SCALE = 1024.0
 
 
-def to_halves(vectors_MD: Tensor) -> Tensor:
-    """Features are fp16, whose rounding now and then changes a word. So what it rounds away is kept beside them."""
+def split_fp16(vectors_MD: Tensor) -> Tensor:
+    """Store float32 as two fp16 parts: the rounded value and the remainder. Rounding alone can change a word."""
     rounded_MD = vectors_MD.half()
     return torch.cat([rounded_MD, ((vectors_MD.float() - rounded_MD.float()) * _REMAINDER_SCALE).half()], -1)
 
 
-def from_halves(halves: Tensor) -> Tensor:
+def join_fp16(halves: Tensor) -> Tensor:
     rounded, remainder = halves.float().chunk(2, -1)
     return rounded + remainder / _REMAINDER_SCALE
 
 
-class TowerEncoder:
+class VisionTowerEncoder:
     def __init__(self, captioner: str, backbone: str, image_size: int, device: str = "cpu") -> None:
         self.pretrained = load_pretrained(captioner, device)
         self.backbone = Backbone(backbone, image_size, device)
@@ -150,7 +151,7 @@ class TowerEncoder:
             ).to(model.device, model.dtype)
             given = {name: value for name, value in pixels.items() if name.startswith("pixel_")}
             output = model.get_image_features(**given).pooler_output
-            found += [to_halves(vectors_MD).cpu().numpy() for vectors_MD in output]
+            found += [split_fp16(vectors_MD).cpu().numpy() for vectors_MD in output]
         side = math.isqrt(len(found[0]))
         # A processor that crops shows the model only part of the image, and the grid would then be misplaced.
         whole = not getattr(self.pretrained.processor.image_processor, "do_center_crop", False)

@@ -26,10 +26,12 @@ _COCO_NUMBER = re.compile(r"^(?:COCO_[a-z]+\d{4}_)?0*(?=\d+$)")
 
 
 class ImportedEncoder(ABC):
-    fingerprint: str
-    """Covers the sort of features and not the file, so that a model fits any dataset with features of that sort.
+    """Encodes a dataset's examples by looking them up in the source. It cannot encode bare pixels."""
 
-    `sources.follow_source` is what keeps a store true to its file.
+    fingerprint: str
+    """A hash of the type of features and not of the file, so that a model fits any dataset with that type.
+
+    `follow_source` detects changes to the file.
     """
 
     def __init__(self, kind: str, source: str, tag: str, max_regions: int) -> None:
@@ -48,7 +50,7 @@ class ImportedEncoder(ABC):
         )
 
     def key_of(self, example: Example, keys: Container[str]) -> str:
-        """What the source calls this image: its id, or else its file's name, stem or COCO number."""
+        """Return the image's key in the source: its id, or else its file's name, stem or COCO number."""
         names = [example.id]
         for file in map(PurePosixPath, filter(None, [example.id, example.image])):
             names += [file.name, file.stem, _COCO_NUMBER.sub("", file.stem)]
@@ -69,7 +71,7 @@ def source_files(source: Path) -> list[Path]:
 TSV_COLUMNS = ("image_id", "image_w", "image_h", "num_boxes", "boxes", "features")
 VECTOR_NAMES = ("features", "feat", "x")
 BOX_NAMES = ("boxes", "bbox")
-_DAMAGE = (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error)
+_READ_ERRORS = (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error)
 
 Arrays = tuple[np.ndarray, np.ndarray | None]
 """An image's vectors, and its boxes as fractions of its size if the source has both."""
@@ -153,12 +155,12 @@ class BottomUpEncoder(ImportedEncoder):
                     yield file.stem, NpzFile(file)
                 elif ".tsv" in file.suffixes or file == self.source:  # the published shards end in .tsv.0 and .tsv.1
                     yield from _tsv_rows(file)
-            except _DAMAGE as error:
+            except _READ_ERRORS as error:
                 raise InputError(f"cannot read features from {file}: {error}") from None
 
     @cached_property
     def _index(self) -> dict[str, Entry]:
-        """Where each image lies. An extraction that was resumed repeats rows, and the last one counts."""
+        """Each image's entry, by key. An extraction that was resumed repeats rows, and the last one counts."""
         return dict(self._entries())
 
     def encode_examples(self, examples: Sequence[Example]) -> list[Features | InputError]:
@@ -188,7 +190,7 @@ def _read(entry: Entry) -> Arrays:
             raise ValueError(f"it has {len(boxes_M4)} boxes for {len(vectors_MD)} vectors")
         if not (np.abs(vectors_MD) <= np.finfo(np.float16).max).all():
             raise ValueError("it has values that are NaN, or too large to store as fp16")
-    except _DAMAGE as error:
+    except _READ_ERRORS as error:
         raise InputError(f"cannot read features from {entry}: {error}") from None
     return vectors_MD, boxes_M4
 

@@ -1,7 +1,7 @@
-"""Keeping a store of imported features true to the file that it was imported from.
+"""Invalidating a store of imported features when its source file changes.
 
-A model records the sort of features that it needs, and each dataset's store records its own source. So the model works
-on any dataset with features of that sort, and an edited source is never served from the store.
+A model records the type of features that it needs, and each dataset's store records its own source. So the model works
+on any dataset with that type, and stale features are never served.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ class SourceRecord(Manifest):
 
     source: str
     stamp: str
-    """Covers the files' sizes and times. While it stands, tens of gigabytes need not be hashed again."""
+    """A hash of the files' sizes and times. While it is unchanged, their contents are not hashed again."""
     content: str
 
 

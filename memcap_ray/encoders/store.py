@@ -16,7 +16,7 @@ from memcap_ray.data.dataset import Dataset
 from memcap_ray.encoders.base import Features
 
 GROUP_ROWS = 32
-"""Rows in a Parquet row group: the least that a read costs, and the unit in which training shuffles the files."""
+"""Rows in a Parquet row group: the smallest unit that is read, and that training shuffles."""
 
 # Arrays are little-endian bytes, which Parquet reads many times faster than lists of numbers.
 SCHEMA = pa.schema(
@@ -39,13 +39,15 @@ class FeaturesManifest(Manifest):
 
 
 class Address(NamedTuple):
-    """Where an image's features lie. A worker that is given addresses needs no index."""
+    """The file and row of an image's features. A worker that is given addresses needs no index."""
 
     file: str
     row: int
 
 
 class FeatureStore:
+    """One encoder's features for one dataset."""
+
     def __init__(self, dataset: Dataset, fingerprint: str) -> None:
         self.location = dataset.location / "features" / fingerprint
         self.fingerprint = fingerprint
@@ -57,7 +59,7 @@ class FeatureStore:
 
     @cached_property
     def addresses(self) -> dict[str, Address]:
-        """By content hash, as the folder stood when this was first asked."""
+        """Each image's address by content hash. It is cached until this object writes."""
         found = {}
         for part in self._parts():
             name = part.name
@@ -86,7 +88,7 @@ class FeatureStore:
         return read_features(self.location, self.locate(hashes))
 
     def phrases(self, hashes: set[str]) -> Iterator[str]:
-        """Every region phrase of these images."""
+        """Yield every region phrase of these images."""
         for part in self._parts():
             for row in part.read_table(["hash", "phrases"]).to_pylist():
                 if row["hash"] in hashes:
@@ -94,7 +96,7 @@ class FeatureStore:
 
 
 def read_features(folder: Location, addresses: Sequence[Address]) -> list[Features]:
-    """Read each row group that the addresses touch once."""
+    """Return the features at these addresses, reading each row group once."""
     wanted: dict[str, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
     for name, row in addresses:
         wanted[name][row // GROUP_ROWS].add(row)

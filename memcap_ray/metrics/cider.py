@@ -1,7 +1,7 @@
-"""CIDEr-D (Vedantam et al. 2015) over whole arrays: the SCST reward, and the score that validation and tuning use.
+"""Vectorised CIDEr-D (Vedantam et al. 2015): the SCST reward, and the score that validation and tuning use.
 
-Shapes: T token positions, S sequences, U distinct n-grams, E (n-gram, sequence) entries, H hypotheses,
-P pairs of a hypothesis's entry and a reference's entry for the same n-gram.
+Shapes: T token positions, S sequences, U distinct n-grams, E (n-gram, sequence) entries, H hypotheses, P pairs of a
+hypothesis's entry and a reference's entry for the same n-gram.
 """
 
 from collections import defaultdict
@@ -22,7 +22,7 @@ _LOW = (1 << _SHIFT) - 1
 
 
 class CiderD:
-    """`corpus` holds each image's references, and fixes the document frequencies. Tokens are ints or strings.
+    """CIDEr-D with fixed document frequencies, from `corpus`: each image's references, as ints or strings.
 
     An end token counts only if the caller appends it, to the corpus, the hypotheses and the references alike.
     """
@@ -48,7 +48,7 @@ class CiderD:
             raise ValueError(f"got {len(hypotheses)} hypotheses, but references for {len(references)}")
         if len(hypotheses) == 0:
             return np.zeros(0)
-        sequences, first_H, last_H = _share(references)
+        sequences, first_H, last_H = _deduplicate(references)
         offset = len(sequences)
         numbers, tokens_T, lengths_S = _flatten([*sequences, *hypotheses])
         bigrams_S = np.maximum(lengths_S - 1, 0)  # the published code measures length in bigrams
@@ -96,8 +96,8 @@ def cider(captions: Sequence[str], references: Sequence[Sequence[str]]) -> np.nd
     return Cider(references).score(captions)
 
 
-def _share(references: Sequence[Sequence[Tokens]]) -> tuple[list[Tokens], np.ndarray, np.ndarray]:
-    """The references in one list, once for each run of the same object, and each hypothesis's span in that list."""
+def _deduplicate(references: Sequence[Sequence[Tokens]]) -> tuple[list[Tokens], np.ndarray, np.ndarray]:
+    """Flatten the references, keeping a group that repeats only once. Also return each hypothesis's span in them."""
     sequences: list[Tokens] = []
     spans = []
     previous = None

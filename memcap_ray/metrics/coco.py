@@ -25,7 +25,7 @@ _OTHER_SCRIPT = regex.compile(r"(?![\p{Latin}\p{Common}])\p{L}")
 
 @dataclass(frozen=True)
 class Scores:
-    """On the papers' scale (x100)."""
+    """One system's scores, on the papers' scale (x100)."""
 
     overall: dict[str, float]
     """CIDEr, BLEU-1 to BLEU-4, METEOR and ROUGE-L. METEOR is absent if it was not asked for, or could not be had."""
@@ -53,7 +53,7 @@ class Scorer:
         self._has_meteor = self.tokenizer == PTB
 
     def score(self, captions: Sequence[str], meteor: bool = True) -> Scores:
-        """`captions` has one caption for each image, in the references' order."""
+        """Score one caption for each image, in the references' order."""
         tokenized = self._tokenize(captions)
         truth, said = dict(enumerate(self._references)), {image: [text] for image, text in enumerate(tokenized)}
         cider, per_image = Cider().compute_score(truth, said)
@@ -68,7 +68,7 @@ class Scorer:
         return Scores(known, 100 * per_image, self.tokenizer)
 
     def cider(self, captions: Sequence[str]) -> np.ndarray:
-        """What `score` gives as `per_image_cider`, for little more than the cost of tokenising."""
+        """Return each image's CIDEr as `score` does, but much faster, by the vectorised implementation."""
         metric, references = self._fast_cider
         return 100 * metric.score([text.split() for text in self._tokenize(captions)], references)
 

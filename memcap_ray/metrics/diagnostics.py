@@ -1,4 +1,4 @@
-"""Faults that the overlap scores miss or even reward: sameness, repetition and unfinished sentences.
+"""Faults that n-gram scores miss or even reward: identical captions, repetition and unfinished sentences.
 
 Case and punctuation are ignored. Shares and rates run from 0 to 1, and are 0 when there is nothing to count.
 """

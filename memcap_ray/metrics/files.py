@@ -33,7 +33,7 @@ def read_pairs(predictions: Where, references: Where) -> Pairs:
 
 
 def read_predictions(where: Where) -> dict[str, str]:
-    """COCO results, or the `imgToEval` mapping that pycocoevalcap's users save."""
+    """Read COCO results, or the `imgToEval` mapping that pycocoevalcap's users save."""
     file = Location(where)
     content = _read_json(file)
     mapping = content.get("imgToEval") if isinstance(content, dict) else None
@@ -51,7 +51,7 @@ def read_predictions(where: Where) -> dict[str, str]:
 
 
 def read_references(where: Where) -> dict[str, list[str]]:
-    """COCO caption annotations."""
+    """Read COCO caption annotations."""
     file = Location(where)
     rows = _annotations(_read_json(file))
     if rows is None:

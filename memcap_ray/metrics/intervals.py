@@ -1,4 +1,4 @@
-"""How sure a difference between two systems is."""
+"""Confidence intervals for the difference between two systems."""
 
 from typing import NamedTuple
 

@@ -1,7 +1,7 @@
-"""The two Java programs that pycocoevalcap ships, started with its options.
+"""Running the PTB tokenizer and METEOR, the two Java programs that pycocoevalcap ships, with its options.
 
 Its own wrappers write into their install folder, follow the locale, and pair lines with the wrong images after a
-carriage return, so the jars are driven from here.
+carriage return, so the jars are run from here.
 """
 
 import subprocess

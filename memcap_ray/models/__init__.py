@@ -1,1 +1,1 @@
-"""The decoder seam and the models behind it."""
+"""The decoder interface, the models that implement it, and a model's folder."""

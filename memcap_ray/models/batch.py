@@ -20,6 +20,8 @@ PHRASE_WORDS = 8
 
 @dataclass
 class Regions:
+    """A batch of images' features, padded to the same number of regions."""
+
     vectors_BMD: Tensor
     mask_BM: Tensor
     """True for real regions."""
@@ -56,10 +58,10 @@ class Regions:
 
 @dataclass
 class Captions:
-    """Known captions. Whatever is computed per token is returned flat: N rows, in the order of `targets_N`."""
+    """A batch of captions for teacher forcing. Per-token results are flat: N rows, in the order of `targets_N`."""
 
     tokens_CT: Tensor
-    """The tokens to say, padded with START. A caption ends with END, unless a sampler ran out of room."""
+    """The target tokens, padded with START. A caption ends with END, unless sampling reached `max_tokens`."""
     image_C: Tensor
     """The row of `Regions` that each caption describes; one image's captions share its work."""
 
@@ -75,7 +77,7 @@ class Captions:
 
     @cached_property
     def inputs_CT(self) -> Tensor:
-        """The token before each one to say."""
+        """The input tokens: the targets shifted right by one."""
         return torch.nn.functional.pad(self.tokens_CT[:, :-1], (1, 0), value=START)
 
     @cached_property

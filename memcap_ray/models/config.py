@@ -1,4 +1,4 @@
-"""Choosing a model."""
+"""The config of each kind of model. It imports no torch, so that the data commands stay quick."""
 
 from typing import Literal, Self
 
@@ -6,7 +6,6 @@ from pydantic import Field, model_validator
 
 from memcap_ray.core.config import Section
 from memcap_ray.core.plugins import Plugin
-from memcap_ray.models.imap.config import ImapConfig
 from memcap_ray.models.pretrained.config import PretrainedConfig
 
 
@@ -19,7 +18,7 @@ class LstmConfig(Section):
     word_dropout: float = Field(0.05, ge=0, lt=1)
     """The share of input words replaced by the unknown word, which is also what follows a bank's new word."""
     whole_image: bool = True
-    """Add the encoder's whole-image vector to the regions' mean in Eq. 1. False is the paper's form."""
+    """Add the encoder's whole-image vector to the regions' mean in Eq. 1. False uses the mean alone, as printed."""
 
 
 class TransformerConfig(Section):
@@ -36,6 +35,32 @@ class TransformerConfig(Section):
         if self.width % self.heads or self.width % 2:
             raise ValueError(f"width ({self.width}) must be even, and a multiple of heads ({self.heads})")
         return self
+
+
+class ImapConfig(Section):
+    """The defaults are the paper's, where it gives one."""
+
+    attention: Literal["key_value", "plain", "coverage"] = "key_value"
+    """The paper's IMAP, its IAP ("w/o memory") and its ICAP."""
+    language: bool = True
+    """Whether to attend to the regions' phrases as well as to their vectors."""
+    embedding_width: int = Field(512, ge=1)
+    """E: a word's embedding."""
+    hidden_width: int = Field(512, ge=1)
+    """H: the state of every LSTM."""
+    topic_width: int = Field(512, ge=1)
+    """u: the pooled image vector, and a sentence's topic."""
+    slot_width: int = Field(512, ge=1)
+    """d: a region's key, and its value."""
+    attention_width: int = Field(512, ge=1)
+    """The hidden layers of the networks that score regions and decide when to halt."""
+    dropout: float = Field(0.5, ge=0, lt=1)
+    max_attention_steps: int = Field(4, ge=1, le=64)
+    epsilon: float = Field(1e-4, gt=0, lt=1)
+    """A word stops attending once the probability of not having halted falls below this."""
+    word_weight: float = Field(1.0, ge=0)
+    sentence_weight: float = Field(5.0, ge=0)
+    time_weight: float = Field(1e-4, ge=0)
 
 
 class ModelConfig(Section):

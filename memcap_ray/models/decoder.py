@@ -1,4 +1,4 @@
-"""The decoder seam. Search, SCST, the bank and serving know this much about a model and no more.
+"""The decoder interface that search, SCST, the bank and serving use, and the layers that decoders share.
 
 Shapes: R rows being decoded, V vocabulary, H context width, M regions, N real tokens of a batch of captions.
 """
@@ -17,6 +17,8 @@ from memcap_ray.text.lexicon import START, UNKNOWN
 
 @dataclass
 class Step:
+    """The output of one decoding step."""
+
     log_probs_RV: Tensor
     """Normalised, in float32 or wider."""
     context_RH: Tensor
@@ -24,14 +26,14 @@ class Step:
     attention_RM: Tensor
     state: Any
     recall: Any = None
-    """What the memory contributed, when this decoder has one."""
+    """The retrieved neighbours and their share of the probability, if this decoder has a memory."""
 
 
 class Decoder(Protocol):
-    """A state is opaque, and is never changed in place: a search may step or reorder one twice."""
+    """Predicts a token at a time. Its state is opaque and immutable: a search may step or reorder one twice."""
 
     def start(self, regions: Regions) -> Any:
-        """The state before the first word: one row for each image."""
+        """Return the state before the first token, with one row for each image."""
         ...
 
     def step(self, state: Any, tokens_R: Tensor) -> Step:
@@ -39,7 +41,7 @@ class Decoder(Protocol):
         ...
 
     def reorder(self, state: Any, rows_R: Tensor) -> Any:
-        """The state of the given rows, which may repeat some and leave others out."""
+        """Select rows of the state. Some may be repeated and others left out."""
         ...
 
 
@@ -60,15 +62,15 @@ class TrainableDecoder(nn.Module, ABC):
     # A decoder overrides these three when it has a faster way than stepping.
 
     def contexts(self, regions: Regions, captions: Captions) -> Tensor:
-        """`contexts_NH`: what stepping through the captions gives."""
+        """Return `contexts_NH`: each real token's context vector, under teacher forcing."""
         return torch.stack([step.context_RH for step in self._steps(regions, captions)], 1)[captions.mask_CT]
 
     def log_probs(self, regions: Regions, captions: Captions) -> Tensor:
-        """`log_probs_NV`: what stepping through the captions gives."""
+        """Return `log_probs_NV`: each real token's predicted distribution, under teacher forcing."""
         return torch.stack([step.log_probs_RV for step in self._steps(regions, captions)], 1)[captions.mask_CT]
 
     def loss(self, regions: Regions, captions: Captions, label_smoothing: float = 0.0) -> Tensor:
-        """The XE objective, summed over the captions. Every parameter takes part in it."""
+        """Return the XE loss, summed over the captions. Every parameter must take part in it, for DDP."""
         log_probs_NV = self.log_probs(regions, captions)
         loss = nn.functional.nll_loss(log_probs_NV, captions.targets_N, reduction="sum")
         return loss.lerp(-log_probs_NV.mean(1).sum(), label_smoothing) if label_smoothing else loss
@@ -82,17 +84,17 @@ class TrainableDecoder(nn.Module, ABC):
 
 
 def projection(width: int, out_width: int, feature_dropout: float, last: nn.Module) -> nn.Module:
-    """Backbones differ in width and scale; this gives a decoder the same kind of vector from any of them."""
+    """Make the layers that normalise and project features, since backbones differ in width and scale."""
     norm = nn.LayerNorm(width, elementwise_affine=False)
     return nn.Sequential(norm, nn.Dropout(feature_dropout), nn.Linear(width, out_width), nn.GELU(), last)
 
 
-def normalised(logits_RV: Tensor) -> Tensor:
+def log_softmax_float(logits_RV: Tensor) -> Tensor:
     """Log-probabilities, in float32 even under autocast."""
     return logits_RV.log_softmax(1, dtype=torch.promote_types(logits_RV.dtype, torch.float32))
 
 
-def with_unknown_words(inputs_N: Tensor, dropout: nn.Dropout) -> Tensor:
-    """In training, some words read as the unknown word, which is also what a bank's new word is read as."""
+def apply_word_dropout(inputs_N: Tensor, dropout: nn.Dropout) -> Tensor:
+    """Replace random input words with UNKNOWN in training. A bank's new word is read as UNKNOWN too."""
     dropped_N = dropout(torch.ones_like(inputs_N, dtype=torch.float32)) == 0
     return inputs_N.masked_fill(dropped_N & (inputs_N != START), UNKNOWN)

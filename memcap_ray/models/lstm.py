@@ -12,12 +12,12 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.config import LstmConfig
-from memcap_ray.models.decoder import Step, TrainableDecoder, normalised, projection, with_unknown_words
+from memcap_ray.models.decoder import Step, TrainableDecoder, apply_word_dropout, log_softmax_float, projection
 
 
 @dataclass
-class _Image:
-    """All that depends on the image alone."""
+class _EncodedImages:
+    """The tensors that depend on the images alone, and so are computed once."""
 
     values_BMH: Tensor
     keys_BMA: Tensor
@@ -27,7 +27,7 @@ class _Image:
 
 @dataclass
 class _State:
-    image: _Image
+    image: _EncodedImages
     image_R: Tensor
     hidden_RH: Tensor
     cell_RH: Tensor
@@ -54,39 +54,41 @@ class AttentionLstm(TrainableDecoder):
         self.dropout = nn.Dropout(config.dropout)
         self.word_dropout = nn.Dropout(config.word_dropout)
 
-    def _see(self, regions: Regions) -> _Image:
+    def _encode(self, regions: Regions) -> _EncodedImages:
         values_BMH = self.regions(regions.vectors_BMD) * regions.mask_BM[..., None]
         mean_BH = values_BMH.sum(1) / regions.mask_BM.sum(1, keepdim=True)
         if self.whole is not None:
             mean_BH = mean_BH + self.whole(regions.image_BG)
-        return _Image(values_BMH, self.key(values_BMH), regions.mask_BM, self.image_gates(mean_BH))
+        return _EncodedImages(values_BMH, self.key(values_BMH), regions.mask_BM, self.image_gates(mean_BH))
 
-    def _input_gates(self, image: _Image, image_R: Tensor, tokens_R: Tensor) -> Tensor:
+    def _input_gates(self, image: _EncodedImages, image_R: Tensor, tokens_R: Tensor) -> Tensor:
         return self.word_gates(self.dropout(self.embedding(tokens_R))) + image.gates_B4H.index_select(0, image_R)
 
-    def _recur(self, gates_R4H: Tensor, hidden_RH: Tensor, cell_RH: Tensor) -> tuple[Tensor, Tensor]:
+    def _lstm_cell(self, gates_R4H: Tensor, hidden_RH: Tensor, cell_RH: Tensor) -> tuple[Tensor, Tensor]:
         # Eq. 1
-        enter, forget, new, leave = (gates_R4H + self.hidden_gates(hidden_RH)).chunk(4, 1)
-        cell_RH = forget.sigmoid() * cell_RH + enter.sigmoid() * new.tanh()
-        return leave.sigmoid() * cell_RH.tanh(), cell_RH
+        input_gate, forget_gate, cell_gate, output_gate = (gates_R4H + self.hidden_gates(hidden_RH)).chunk(4, 1)
+        cell_RH = forget_gate.sigmoid() * cell_RH + input_gate.sigmoid() * cell_gate.tanh()
+        return output_gate.sigmoid() * cell_RH.tanh(), cell_RH
 
-    def _attend(self, image: _Image, image_R: Tensor, hidden_RH: Tensor) -> Tensor:
+    def _attend(self, image: _EncodedImages, image_R: Tensor, hidden_RH: Tensor) -> Tensor:
         # Eq. 2
         scores_RM = self.score((image.keys_BMA.index_select(0, image_R) + self.query(hidden_RH)[:, None]).tanh())
         return scores_RM.squeeze(2).masked_fill(~image.mask_BM[image_R], -torch.inf).softmax(1)
 
     def _predict(self, context_RH: Tensor) -> Tensor:
         # Eq. 4
-        return normalised(self.output(self.dropout(context_RH)))
+        return log_softmax_float(self.output(self.dropout(context_RH)))
 
     def start(self, regions: Regions) -> _State:
-        image = self._see(regions)
+        image = self._encode(regions)
         zeros_BH = torch.zeros_like(image.values_BMH[:, 0])
         return _State(image, torch.arange(len(regions), device=zeros_BH.device), zeros_BH, zeros_BH)
 
     def step(self, state: _State, tokens_R: Tensor) -> Step:
         image, image_R = state.image, state.image_R
-        hidden_RH, cell_RH = self._recur(self._input_gates(image, image_R, tokens_R), state.hidden_RH, state.cell_RH)
+        hidden_RH, cell_RH = self._lstm_cell(
+            self._input_gates(image, image_R, tokens_R), state.hidden_RH, state.cell_RH
+        )
         attention_RM = self._attend(image, image_R, hidden_RH)
         attended_RH = (attention_RM[:, None] @ image.values_BMH.index_select(0, image_R)).squeeze(1)  # Eq. 3
         context_RH = torch.cat([hidden_RH, attended_RH], 1)
@@ -96,9 +98,9 @@ class AttentionLstm(TrainableDecoder):
         return _State(state.image, state.image_R[rows_R], state.hidden_RH[rows_R], state.cell_RH[rows_R])
 
     def contexts(self, regions: Regions, captions: Captions) -> Tensor:
-        image, mask_CT = self._see(regions), captions.mask_CT
+        image, mask_CT = self._encode(regions), captions.mask_CT
         image_N = captions.image_C[:, None].expand_as(mask_CT)[mask_CT]
-        inputs_N = with_unknown_words(captions.inputs_CT[mask_CT], self.word_dropout)
+        inputs_N = apply_word_dropout(captions.inputs_CT[mask_CT], self.word_dropout)
 
         # Attention does not feed the LSTM, so only Eq. 1 needs a loop, over the captions that are still going.
         index_CT = mask_CT.flatten().cumsum(0).view_as(mask_CT) - 1
@@ -107,7 +109,7 @@ class AttentionLstm(TrainableDecoder):
         hidden_RH = cell_RH = gates_N4H.new_zeros(len(mask_CT), self.context_width // 2)
         states = []
         for gates_R4H in gates_N4H.split(packed.batch_sizes.tolist()):
-            hidden_RH, cell_RH = self._recur(gates_R4H, hidden_RH[: len(gates_R4H)], cell_RH[: len(gates_R4H)])
+            hidden_RH, cell_RH = self._lstm_cell(gates_R4H, hidden_RH[: len(gates_R4H)], cell_RH[: len(gates_R4H)])
             states.append(hidden_RH)
         hidden_NH = torch.cat(states).index_select(0, packed.data.argsort())
 

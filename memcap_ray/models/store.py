@@ -1,6 +1,6 @@
-"""A model and its folder: a manifest, the weights, the vocabulary, and the hashes of what it learnt from.
+"""Saving and loading a model's folder: a manifest, the weights, the vocabulary, and its training images' hashes.
 
-A pretrained model's folder has the manifest alone, which names it.
+A pretrained model's folder has only the manifest, which names it.
 """
 
 import re
@@ -37,16 +37,18 @@ from memcap_ray.text.vocabulary import Vocabulary
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.@-]+")
 WEIGHTS, VOCABULARY, TRAINED_ON = "weights.safetensors", "vocabulary.json", "trained_on.parquet"
 SIZES = "vocabulary_size", "region_width", "image_width"
-"""What a decoder's constructor is given."""
+"""The keyword arguments of a decoder's constructor."""
 IMAGE_BACKBONE = EncoderConfig().backbone
-"""Gives an hf:NAME model its whole-image vectors."""
+"""The backbone that computes an hf:NAME model's whole-image vectors."""
 
 
 class Architecture(BaseModel):
+    """What is needed to build a decoder before its weights are loaded."""
+
     model: ModelConfig
     region_width: int = 0
     image_width: int = 0
-    """A pretrained model needs neither."""
+    """Both widths are 0 for a pretrained model."""
 
     def build(self, vocabulary: Vocabulary) -> TrainableDecoder:
         if self.model.kind == "imap":
@@ -68,7 +70,7 @@ class ModelManifest(Manifest):
     IN_A_RUN = "model"
 
     fingerprint: str = ""
-    """Covers the weights, the vocabulary and any prompt. `save_model` fills it in."""
+    """A hash of the weights, the vocabulary and any prompt. `save_model` fills it in."""
     architecture: Architecture
     encoder: EncoderConfig
     encoder_fingerprint: str
@@ -80,15 +82,17 @@ class ModelManifest(Manifest):
 
 @dataclass
 class Model:
+    """A decoder with its vocabulary and its encoder."""
+
     source: str
-    """What `load` takes to give this model again."""
+    """The folder or hf:NAME that it was loaded from."""
     manifest: ModelManifest
     vocabulary: Lexicon
     decoder: TrainableDecoder
 
     @classmethod
     def load(cls, where: Where, device: str | None = "cpu") -> "Model":
-        """`device=None` takes a GPU when there is one."""
+        """Load a model's folder, or hf:NAME. `device=None` takes a GPU when there is one."""
         device = device or default_device()
         if str(device).startswith("cuda") and not torch.cuda.is_available():
             raise InputError(f"the device {device!r} was asked for, and torch sees no GPU: `memcap doctor` says why")
@@ -116,7 +120,7 @@ class Model:
     def pretrained(
         cls, config: PretrainedConfig, encoder: EncoderConfig, decode: dict[str, Any], device: str = "cpu"
     ) -> "Model":
-        """Of `encoder`, the backbone counts: it gives the whole-image vector."""
+        """Load a Hugging Face captioner. Only the backbone of `encoder` is used, for the whole-image vector."""
         from memcap_ray.encoders.hub import load_pretrained  # transformers takes seconds to import
         from memcap_ray.models.pretrained.decoder import PretrainedDecoder
 
@@ -144,7 +148,7 @@ class Model:
 
     @cached_property
     def encoder(self) -> Encoder:
-        """Loaded when first asked for: stored features need none."""
+        """The model's encoder. It is loaded on first use, since stored features need none."""
         config = self.manifest.encoder
         if not config.reads_pixels_alone:
             raise InputError(
@@ -154,11 +158,11 @@ class Model:
         return load_known_encoder(config, self.manifest.encoder_fingerprint, str(self.device))
 
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
-        """Takes images from `load_image`."""
+        """Encode images from `load_image`."""
         return encode_images(self.encoder, images)
 
     def image_vectors(self, images: Sequence[Image.Image]) -> np.ndarray:
-        """The whole-image vectors alone, which an encoder may have a quicker way to."""
+        """Return the whole-image vectors alone, by the encoder's shortcut if it has one."""
         quick = getattr(self.encoder, "image_vectors", None)
         return quick(images) if quick else np.stack([one.image_G for one in self.encoder.encode(images)])
 
@@ -178,7 +182,7 @@ class Model:
         return set((self.location / TRAINED_ON).read_table()["hash"].to_pylist())
 
     def trained_on(self, hashes: Sequence[str]) -> list[bool | None]:
-        """None when that is not known, as for a pretrained model."""
+        """Return whether each content hash was trained on, or None where that is unknown (a pretrained model)."""
         if self.is_pretrained:
             return [None] * len(hashes)
         seen = self.training_hashes()
@@ -196,7 +200,7 @@ def save_model(
     weights: dict[str, torch.Tensor],
     trained_on: Iterable[str],
 ) -> None:
-    """The manifest goes last, so that a folder with one is whole."""
+    """Write a model's folder. The manifest goes last, so that a folder with one is complete."""
     tensors = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in weights.items()})
     words = vocabulary.model_dump_json().encode()
     (location / MANIFEST).delete()

@@ -1,4 +1,4 @@
-"""What search, the bank and evidence know about a model's tokens, be they words or subwords."""
+"""The tokenizer interface that search, the bank and evidence use, for words and subwords alike."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
@@ -9,14 +9,14 @@ MARKS = ["<start>", "<end>", "<sentence>", "<unknown>"]
 
 
 class Piece(NamedTuple):
-    """One token of a caption, with the spelling that it had there. UNKNOWN keeps its spelling too."""
+    """One token of a caption, with its original spelling, which an UNKNOWN token keeps too."""
 
     token: int
     spelling: str
 
 
 class Span(NamedTuple):
-    """A word, or a mark that ends a sentence, and which of the caption's pieces make it."""
+    """A word or a sentence's end, and the positions of the caption's pieces that make it."""
 
     word: str
     sentence: int
@@ -24,28 +24,28 @@ class Span(NamedTuple):
 
 
 class Lexicon(Protocol):
-    """The first four tokens are always the marks."""
+    """Converts between text and tokens. The first four tokens are always the special ones."""
 
     def __len__(self) -> int: ...
 
     def spelling(self, token: int) -> str: ...
 
     def label(self, spelling: str) -> str:
-        """What evidence calls a token: the same for all of its spellings."""
+        """Return the name that evidence shows for a token, which is the same for all of its spellings."""
         ...
 
     def pieces(self, caption: str) -> list[Piece]:
-        """A caption as a decoder should say it, END included."""
+        """Tokenise a caption into the decoder's targets, END included."""
         ...
 
     def render(self, pieces: Iterable[Piece]) -> str: ...
 
     def spans(self, pieces: Sequence[Piece]) -> list[Span]:
-        """In order. Every piece is in exactly one."""
+        """Group the pieces into words, in order. Every piece is in exactly one span."""
         ...
 
 
 def first_sentences(lexicon: Lexicon, pieces: list[Piece], count: int | None) -> list[Piece]:
-    """For a decoder that never says BREAK, and so cannot be stopped at one."""
+    """Keep the first `count` sentences. This is for a decoder that has no BREAK token to be stopped at."""
     later = (span.places.start for span in lexicon.spans(pieces) if span.sentence >= count) if count else iter(())
     return pieces[: next(later, None)]

@@ -1,4 +1,4 @@
-"""A pretrained model's subwords, numbered after the marks. It can spell anything, so it has no unknown word."""
+"""A pretrained model's subword tokenizer as a lexicon. Its ids follow the special tokens, and none is unknown."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -16,9 +16,9 @@ _STRAY_SPACE = regex.compile(r" (?=[.,;:!?](?: |$)|['’](?:s|re|ve|ll|d|m)\b|n[
 
 
 class Subwords:
-    def __init__(self, tokenizer: Any, size: int, lead: str) -> None:
-        """`size` is the model's number of outputs. `lead` is what its chat template puts before an answer."""
-        self._tokenizer, self._size, self._lead = tokenizer, size, lead
+    def __init__(self, tokenizer: Any, size: int, answer_prefix: str) -> None:
+        """`size` is the model's number of outputs. Its chat template puts `answer_prefix` before an answer."""
+        self._tokenizer, self._size, self._answer_prefix = tokenizer, size, answer_prefix
         self._spelling = cache(self._spell)
 
     def __len__(self) -> int:
@@ -28,7 +28,7 @@ class Subwords:
         return MARKS[token] if token < OFFSET else self._spelling(token - OFFSET)
 
     def _spell(self, number: int) -> str:
-        """The tokenizer's own name for it, which no other token has, with its sign for a space made a space."""
+        """Return the tokenizer's unique name for a token, with its word-start symbol shown as a space."""
         name = self._tokenizer.convert_ids_to_tokens(number) or f"<{number}>"
         text = self._tokenizer.decode([number])
         return text if text.startswith(" ") and "\ufffd" not in text else name
@@ -37,7 +37,7 @@ class Subwords:
         return spelling
 
     def pieces(self, caption: str) -> list[Piece]:
-        text = self._lead + _STRAY_SPACE.sub("", " ".join(caption.split()))
+        text = self._answer_prefix + _STRAY_SPACE.sub("", " ".join(caption.split()))
         # A caption that holds "<image>" means those seven characters.
         numbers = self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
         return [Piece(token, self.spelling(token)) for token in [*(OFFSET + number for number in numbers), END]]
@@ -50,19 +50,19 @@ class Subwords:
         return self._text(pieces).strip()
 
     def spans(self, pieces: Sequence[Piece]) -> list[Span]:
-        """A span ends where a piece and a word end together, so one piece that holds two words makes one span."""
-        said = [piece for piece in pieces if piece.token != END]
-        text = self._text(said)
+        """Group subwords into words. A subword that covers two words makes one span of both."""
+        body = [piece for piece in pieces if piece.token != END]
+        text = self._text(body)
         word_ends = set(accumulate(len(word.encode()) for word in words(text)))
         spans: list[Span] = []
         first = shown = sentence = 0
-        for last in range(1, len(said) + 1):
-            start = text if last == len(said) else self._text(said[:last])
+        for last in range(1, len(body) + 1):
+            start = text if last == len(body) else self._text(body[:last])
             word = start[shown:].strip()
             whole = text.startswith(start) and len("".join(words(start)).encode()) in word_ends
-            if last == len(said) or (word and whole):
+            if last == len(body) or (word and whole):
                 ended = spans and spans[-1].word.rstrip("\"”')").endswith(FULL_STOPS + EXCLAMATIONS)
                 sentence += bool(ended and not is_punctuation(word) and not word[0].islower())
                 spans.append(Span(word, sentence, range(first, last)))
                 first, shown = last, len(start)
-        return spans + [Span(MARKS[END], sentence, range(len(said), len(pieces)))] * (len(said) < len(pieces))
+        return spans + [Span(MARKS[END], sentence, range(len(body), len(pieces)))] * (len(body) < len(pieces))

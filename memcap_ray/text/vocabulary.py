@@ -1,4 +1,4 @@
-"""The words that a model knows, and how its training captions write them."""
+"""The word vocabulary of a trained model, with its training captions' style of capitals and full stops."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ from memcap_ray.text.words import EXCLAMATIONS, FULL_STOPS, join, sentences
 
 class Vocabulary(BaseModel):
     words: list[str]
-    """The usual spelling of each token, the marks first. Looking a word up ignores its case."""
+    """The usual spelling of each token, the special tokens first. Looking a word up ignores its case."""
     capitals: bool = True
     """Whether sentences start with a capital."""
     full_stop: str = "."
@@ -65,12 +65,12 @@ class Vocabulary(BaseModel):
         return {word.lower(): token for token, word in enumerate(self.words)}
 
     def extended(self, other: "Vocabulary") -> "Vocabulary":
-        """These tokens unchanged, then the other's new words, written in the other's style."""
+        """Append the other vocabulary's new words, keeping these tokens' ids, and take its style."""
         new = [word for word in other.words if word.lower() not in self._tokens]
         return Vocabulary(**{**other.model_dump(), "words": self.words + new})
 
     def pieces(self, caption: str, max_sentences: int | None = None, max_words: int | None = None) -> list[Piece]:
-        """A caption as a decoder should say it, END included. `max_words` applies to each sentence."""
+        """Tokenise a caption into the decoder's targets, END included. `max_words` applies to each sentence."""
         found: list[Piece] = []
         for sentence in sentences(caption)[:max_sentences]:
             found += [Piece(self._tokens.get(word.lower(), UNKNOWN), word) for word in sentence[:max_words]]

@@ -1,4 +1,4 @@
-"""Captions to sentences of words, and back. Each word keeps its spelling."""
+"""Splitting captions into words and sentences, and joining words again. Each word keeps its spelling."""
 
 import unicodedata
 from collections.abc import Iterable
@@ -53,7 +53,7 @@ def sentences(text: str) -> list[list[str]]:
 
 
 def exceeds(found: list[list[str]], max_sentences: int, max_words: int) -> bool:
-    """Whether training cuts a caption of these sentences."""
+    """Return whether these sentences pass either limit, so that training cuts the caption."""
     return len(found) > max_sentences or any(len(sentence) > max_words for sentence in found)
 
 

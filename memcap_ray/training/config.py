@@ -11,9 +11,9 @@ class StageConfig(Section):
     epochs: int = Field(10, ge=0)
     """0 leaves the stage out."""
     batch_images: int = Field(32, ge=1)
-    """Over all workers together. An image comes with all of its captions."""
+    """The global batch size, over all workers. An image comes with all of its captions."""
     learning_rate: float = Field(1e-3, gt=0)
-    """The peak. It rises linearly over `warmup` of the steps, then falls on a cosine to `final_rate` times this."""
+    """The peak rate: a linear warm-up over `warmup` of the steps, then a cosine decay to `final_rate` times this."""
     warmup: float = Field(0.03, ge=0, lt=1)
     final_rate: float = Field(0.1, ge=0, le=1)
     weight_decay: float = Field(0.0, ge=0)
@@ -34,10 +34,10 @@ class TrainConfig(StageConfig):
     workers: int | None = Field(None, ge=1)
     """By default one for each GPU or, with none, for each node."""
     threads: int | None = Field(None, ge=1)
-    """For each worker; by default its share of the cores. A very small model is quickest with 1."""
+    """Torch threads for each worker; by default its share of the cores. A very small model is quickest with 1."""
     gpu: bool | None = None
     checkpoint_minutes: float = Field(10, ge=0)
-    """Between checkpoints within an epoch. There is one after every epoch too."""
+    """The time between checkpoints within an epoch. There is one after every epoch too."""
     max_failures: int = Field(3, ge=0)
 
 

@@ -1,4 +1,4 @@
-"""Everything that a training worker needs, worked out once before launch."""
+"""A training job: the vocabulary, manifest and data that every worker needs, prepared once before launch."""
 
 import json
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from memcap_ray.training.config import ScstConfig, TrainConfig
 from memcap_ray.training.feed import Feed
 
 # These say where and how training runs, not what it computes, so a job may resume with other values.
-_CIRCUMSTANCES = {"workers", "threads", "gpu", "checkpoint_minutes", "max_failures", "init"}
+_RUNTIME_KEYS = {"workers", "threads", "gpu", "checkpoint_minutes", "max_failures", "init"}
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ class Settings:
     seed: int
 
     def identity(self, dataset: Dataset, init: Model | None) -> dict[str, Any]:
-        """All that decides the resulting weights. A stored model or checkpoint is reused only if this is the same."""
+        """Return all that decides the trained weights. A model or checkpoint is reused only if this is equal."""
         sections = {"encoder": self.encoder, "model": self.model, "scst": self.scst, "decode": self.decode}
         return {
             **{name: section.model_dump(mode="json") for name, section in sections.items()},
-            "train": self.train.model_dump(mode="json", exclude=_CIRCUMSTANCES) | {"init": init and init.fingerprint},
+            "train": self.train.model_dump(mode="json", exclude=_RUNTIME_KEYS) | {"init": init and init.fingerprint},
             "seed": self.seed,
             "data": dataset.manifest.fingerprint,
         }
@@ -63,7 +63,7 @@ class Job:
         return self.folder / "checkpoints" / identity[:12]
 
     def decoder(self) -> TrainableDecoder:
-        """The same initial weights in every worker."""
+        """Build the decoder with its initial weights, which are the same in every worker."""
         torch.manual_seed(self.settings.seed)
         decoder = self.manifest.architecture.build(self.vocabulary)
         if self.init:
@@ -73,11 +73,12 @@ class Job:
         return decoder
 
     def trained_on(self) -> set[str]:
+        """Return the content hashes of the training images, with those of the `init` model."""
         return set(self.training.hashes.to_pylist()) | (Model.load(self.init).training_hashes() if self.init else set())
 
 
 def job_examples(dataset: Dataset, config: TrainConfig) -> tuple[list[Example], list[Example]]:
-    """The training and the validation images."""
+    """Return the captioned training and validation examples."""
     training, validation = (
         [example for example in dataset.sample(split, limit) if example.captions]
         for split, limit in (("train", config.images), ("val", config.validation_images))
@@ -99,6 +100,7 @@ def prepare_job(
     training: list[Example],
     validation: list[Example],
 ) -> Job:
+    """Build the vocabulary and the manifest, and check that the model can read the features."""
     captions = [caption for example in training for caption in example.captions]
     known = init and init.vocabulary
     assert known is None or isinstance(known, Vocabulary)

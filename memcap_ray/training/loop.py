@@ -27,7 +27,7 @@ from memcap_ray.training.state import TrainingState
 from memcap_ray.training.workers import Workers
 
 MODEL, XE_MODEL = "model", "model-xe"
-DEAD_STEPS = 20
+MAX_DEAD_STEPS = 20
 CURVE_EVERY_STEPS = 25
 
 Report = Callable[[Mapping[str, float], int], None]
@@ -35,11 +35,11 @@ Report = Callable[[Mapping[str, float], int], None]
 
 
 class TrainingStopped(MemcapError):
-    """Every worker has found that going on is pointless, so a retry would be too."""
+    """The loss is not finite, or SCST has no signal. Every worker raises it, and a retry would not help."""
 
 
 def train(job: Job, workers: Workers, report: Report, loader: Loader = load_here) -> None:
-    """Write `model` into the job's folder and, when both stages run, the first one's result as `model-xe`."""
+    """Run XE and then SCST, and write `model` into the job's folder. If both run, XE's result is `model-xe`."""
     decoder, settings = job.decoder().to(workers.device), job.settings
     stages: list[tuple[str, StageConfig, type[Objective]]] = [
         ("xe", settings.train, CrossEntropy),
@@ -62,6 +62,8 @@ def train(job: Job, workers: Workers, report: Report, loader: Loader = load_here
 
 @dataclass
 class _Stage:
+    """The loop over the epochs of XE or SCST, with checkpoints and validation."""
+
     name: str
     job: Job
     state: TrainingState
@@ -75,7 +77,7 @@ class _Stage:
         # A checkpoint's place in its epoch means nothing once the epoch is cut into another number of steps.
         return self.job.checkpoints / f"{self.name}-{self.state.steps_per_epoch}.safetensors"
 
-    def say(self, message: str, *values: object) -> None:
+    def info(self, message: str, *values: object) -> None:
         if self.workers.rank == 0:
             log.info(f"{self.name.upper()} {message}", *values)
 
@@ -83,7 +85,7 @@ class _Stage:
         state, steps = self.state, self.state.steps_per_epoch
         if self.checkpoint.exists():
             state.restore(self.checkpoint)
-            self.say("resumes after step %d of %d", state.position.step, steps * state.config.epochs)
+            self.info("resumes after step %d of %d", state.position.step, steps * state.config.epochs)
         elif self.name == "scst":
             self.end_epoch(0)  # the XE model is a candidate too
         self.parallel = self.workers.parallel(self.objective)
@@ -102,9 +104,11 @@ class _Stage:
                     self.save()
             self.end_epoch(epoch + 1)
         if state.position.best_epoch:
-            self.say("keeps epoch %d, with validation CIDEr %.1f", state.position.best_epoch, state.position.best_cider)
+            self.info(
+                "keeps epoch %d, with validation CIDEr %.1f", state.position.best_epoch, state.position.best_cider
+            )
         else:
-            self.say("was no better on validation than the XE model, which is kept")
+            self.info("was no better on validation than the XE model, which is kept")
 
     def step(self, batch: Batch) -> None:
         position = self.state.position
@@ -129,7 +133,7 @@ class _Stage:
         if not math.isfinite(sums["loss"]):
             raise TrainingStopped(f"the loss is {sums['loss']} at step {position.step + 1}: lower {key}.learning_rate")
         position.dead_steps = position.dead_steps + 1 if sums.get("advantage", 1) < 1e-9 else 0
-        if position.dead_steps >= min(DEAD_STEPS, self.state.config.epochs * self.state.steps_per_epoch):
+        if position.dead_steps >= min(MAX_DEAD_STEPS, self.state.config.epochs * self.state.steps_per_epoch):
             raise TrainingStopped(
                 f"SCST stopped on a dead reward: for {position.dead_steps} steps no sample scored differently from its "
                 f"baseline (mean reward {_means(sums)['reward']:.2f}). CIDEr gives nothing for words that every image "
@@ -148,7 +152,7 @@ class _Stage:
         self.save()
         self.log(scores, epoch)
         shown = ", ".join(f"{key} {value:.4g}" for key, value in scores.items())
-        self.say("epoch %d of %d: %s", epoch, self.state.config.epochs, shown)
+        self.info("epoch %d of %d: %s", epoch, self.state.config.epochs, shown)
 
     def log(self, metrics: Mapping[str, float], step: int) -> None:
         if self.workers.rank == 0:
@@ -166,7 +170,7 @@ def _means(sums: Mapping[str, float]) -> dict[str, float]:
 
 
 def validate(decoder: TrainableDecoder, job: Job, workers: Workers) -> dict[str, float]:
-    """Each worker decodes its share of the validation images, and all of them score the whole."""
+    """Score the validation split. Each worker decodes its share, and all of them score the gathered captions."""
     mine: dict[int, str] = {}
     for rows, batch in job.validation.in_order(128, workers.rank, workers.count):
         found = beam_search(

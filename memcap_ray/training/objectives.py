@@ -34,7 +34,7 @@ class Objective(nn.Module):
 
 class CrossEntropy(Objective):
     def forward(self, batch: Batch) -> tuple[Tensor, dict[str, float]]:
-        """The loss and some counts, each summed over the batch."""
+        """Return the loss, and the numbers of tokens and captions, each summed over the batch."""
         limits = self.settings.model.max_sentences, self.settings.model.max_words
         tokens = [[self.vocabulary.encode(text, *limits) for text in texts] for texts in batch.captions]
         regions = self.regions(batch)
@@ -54,17 +54,17 @@ class Reward:
         self.cider = CiderD(map(self._references, references))
 
     def _references(self, texts: Sequence[str]) -> list[list[int]]:
-        return [_scored(self.vocabulary.pieces(text)) for text in texts]
+        return [_reward_tokens(self.vocabulary.pieces(text)) for text in texts]
 
     def __call__(self, drawn: Sequence[Sequence[int]], references: Sequence[Sequence[str]]) -> np.ndarray:
-        """`rewards_BS`, for the same number of draws from each image."""
+        """Return `rewards_BS`. Every image must have the same number of sampled captions."""
         words, each = self.vocabulary.words, len(drawn) // len(references)
-        hypotheses = [_scored([Piece(token, words[token]) for token in tokens]) for tokens in drawn]
+        hypotheses = [_reward_tokens([Piece(token, words[token]) for token in tokens]) for tokens in drawn]
         repeated = [one for one in map(self._references, references) for _ in range(each)]
         return self.cider.score(hypotheses, repeated).reshape(len(references), each)
 
 
-def _scored(pieces: Sequence[Piece]) -> list[int]:
+def _reward_tokens(pieces: Sequence[Piece]) -> list[int]:
     return [stored_token(piece) for piece in pieces if not is_punctuation(piece.spelling)]
 
 
@@ -76,7 +76,7 @@ def advantages(rewards_BS: np.ndarray, greedy_first: bool) -> np.ndarray:
 
 
 class SelfCritical(Objective):
-    """IMAP's Eq. 18-19: draw captions without a graph, then take their gradient in one teacher-forced pass."""
+    """SCST (IMAP's Eq. 18-19): sample captions without gradients, then score them in one teacher-forced pass."""
 
     def __init__(self, decoder: TrainableDecoder, job: Job) -> None:
         super().__init__(decoder, job)
@@ -100,13 +100,13 @@ class SelfCritical(Objective):
 
         captions = Captions.collate(by_image, regions.mask_BM.device)
         scores_NV = apply_rules(self.decoder.log_probs(regions, captions), histories(captions.tokens_CT), self.rules)
-        surprise_N = nn.functional.cross_entropy(scores_NV, captions.targets_N, reduction="none")
-        advantage_N = torch.from_numpy(advantage_C).to(surprise_N).repeat_interleave(captions.mask_CT.sum(1))
-        return (advantage_N * surprise_N).sum(), {
-            "tokens": len(surprise_N),
+        nll_N = nn.functional.cross_entropy(scores_NV, captions.targets_N, reduction="none")
+        advantage_N = torch.from_numpy(advantage_C).to(nll_N).repeat_interleave(captions.mask_CT.sum(1))
+        return (advantage_N * nll_N).sum(), {
+            "tokens": len(nll_N),
             "captions": len(advantage_C),
             "reward": 100 * rewards_BS[:, int(greedy) :].sum(),
             "advantage": 100 * np.abs(advantage_C).sum(),
-            "length": len(surprise_N) - len(advantage_C),
+            "length": len(nll_N) - len(advantage_C),
             "dangling": sum(is_dangling(self.vocabulary.decode(tokens)) for some in by_image for tokens in some),
         }

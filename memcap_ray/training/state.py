@@ -1,4 +1,4 @@
-"""What changes while a stage trains, and its checkpoint: one safetensors file."""
+"""A stage's weights, moving average, optimiser and progress, and their checkpoint: one safetensors file."""
 
 import copy
 import math
@@ -13,13 +13,14 @@ from memcap_ray.models.decoder import TrainableDecoder
 from memcap_ray.training.config import StageConfig
 
 
-class Position(BaseModel):
+class StageProgress(BaseModel):
     step: int = 0
     best_cider: float = -1.0
     best_epoch: int = 0
     sums: dict[str, float] = {}
-    """Over the epoch so far."""
+    """The loss and counts, summed over the epoch so far."""
     dead_steps: int = 0
+    """Consecutive SCST steps in which every advantage was zero."""
     curve: list[dict[str, Any]] = []
 
 
@@ -28,7 +29,7 @@ class TrainingState:
         self.decoder, self.config, self.steps_per_epoch = decoder, config, steps_per_epoch
         self.average = copy.deepcopy(decoder).eval().requires_grad_(False)
         self.best = copy.deepcopy(self.average).cpu()
-        self.position = Position()
+        self.position = StageProgress()
         groups = [
             {"params": [one for one in decoder.parameters() if (one.ndim > 1) == decayed], "weight_decay": decay}
             for decayed, decay in ((True, config.weight_decay), (False, 0.0))
@@ -36,6 +37,7 @@ class TrainingState:
         self.optimiser = torch.optim.AdamW(groups, config.learning_rate, betas=(0.9, 0.99), fused=True)
 
     def learning_rate(self) -> float:
+        """Return this step's rate: linear warm-up, then cosine decay."""
         config = self.config
         steps = config.epochs * self.steps_per_epoch
         rising = (self.position.step + 1) / max(1, config.warmup * steps)
@@ -43,7 +45,7 @@ class TrainingState:
         return config.learning_rate * min(rising, config.final_rate + (1 - config.final_rate) * falling)
 
     def update(self) -> None:
-        """Apply the gradients."""
+        """Clip the gradients, step the optimiser, and update the moving average of the weights."""
         torch.nn.utils.clip_grad_norm_(self.decoder.parameters(), self.config.clip_norm)
         for group in self.optimiser.param_groups:
             group["lr"] = self.learning_rate()
@@ -67,7 +69,7 @@ class TrainingState:
 
     def restore(self, file: Location) -> None:
         tensors = safetensors.torch.load(file.read_bytes())
-        self.position = Position.model_validate_json(tensors.pop("position").numpy().tobytes())
+        self.position = StageProgress.model_validate_json(tensors.pop("position").numpy().tobytes())
         weights: dict[str, torch.Tensor] = {}
         moments: dict[int, dict[str, torch.Tensor]] = {}
         for key, tensor in tensors.items():

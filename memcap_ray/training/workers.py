@@ -1,4 +1,4 @@
-"""The few collective operations that training needs. With one worker they do nothing."""
+"""The torch.distributed operations that training needs. With one worker they do nothing."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -19,12 +19,14 @@ class Workers:
         return nn.parallel.DistributedDataParallel(module) if self.count > 1 else module
 
     def total(self, values: Mapping[str, float]) -> dict[str, float]:
+        """Sum each value over the workers (all-reduce)."""
         summed = torch.tensor(list(values.values()), dtype=torch.float64, device=self.device)
         if self.count > 1:
             distributed.all_reduce(summed)
         return dict(zip(values, summed.tolist(), strict=True))
 
     def gather(self, value: T) -> list[T]:
+        """Return every worker's value, by rank (all-gather)."""
         values = [value] * self.count
         if self.count > 1:
             distributed.all_gather_object(values, value)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.models.batch import Captions, Regions
-from memcap_ray.models.imap.config import ImapConfig
+from memcap_ray.models.config import ImapConfig
 from memcap_ray.models.imap.model import Imap
 from memcap_ray.text.lexicon import BREAK, END, START
 from tests.models import imap_reference
@@ -209,5 +209,5 @@ def test_features_without_phrases_are_refused_with_the_fix():
 
 
 def test_the_config_loads_without_torch():
-    script = "import sys, memcap_ray.models.imap.config; sys.exit('torch' in sys.modules)"
+    script = "import sys, memcap_ray.models.config; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

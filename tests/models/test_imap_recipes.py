@@ -3,7 +3,7 @@ import torch
 
 from memcap_ray.core.config import load_config
 from memcap_ray.models.batch import PHRASE_WORDS, Captions, Regions
-from memcap_ray.models.imap.config import ImapConfig
+from memcap_ray.models.config import ImapConfig
 from memcap_ray.models.imap.model import Imap
 from memcap_ray.recipe import RunConfig
 from memcap_ray.text.lexicon import BREAK, END, MARKS

@@ -8,7 +8,7 @@ from memcap_ray import Captioner, InputError
 from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.search import beam_search
-from memcap_ray.encoders.hub import TowerEncoder, from_halves, to_halves
+from memcap_ray.encoders.hub import VisionTowerEncoder, join_fp16, split_fp16
 from memcap_ray.models import store
 from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import END, first_sentences
@@ -51,7 +51,7 @@ def test_greedy_equals_the_librarys_generate(kind, language, images, tmp_path):
 
 def test_stored_tower_features_lose_next_to_nothing():
     vectors = torch.randn(50, 8, generator=torch.Generator().manual_seed(0)) * torch.logspace(-2, 3, 8)
-    torch.testing.assert_close(from_halves(to_halves(vectors)), vectors, rtol=1e-6, atol=1e-9)
+    torch.testing.assert_close(join_fp16(split_fp16(vectors)), vectors, rtol=1e-6, atol=1e-9)
 
 
 def test_subwords_group_into_whole_words_and_sentences():
@@ -113,7 +113,7 @@ def test_a_run_and_every_memory_command_see_each_image_once(
     name, bank, image = f"hf:{encoder.captioner}", out / "memory", rows[-1]["image"]
     model, data = ("--model", name), ("--data", out / "dataset")
     with monkeypatch.context() as patch:
-        patch.setattr(TowerEncoder, "encode", None)
+        patch.setattr(VisionTowerEncoder, "encode", None)
         patch.setattr("memcap_ray.cluster.extraction.run_on_pool", None)
         scored = cli("evaluate", *model, *data, "--memory", bank, "--limit", 4, "--no-meteor", "--out", tmp_path)
         assert "With memory" in scored.out

@@ -14,7 +14,7 @@ from memcap_ray.core.progress import log
 from memcap_ray.data.annotations import UNNAMED, AnnotationFile, Row, id_text
 from memcap_ray.data.config import ImportOptions
 
-# As `plain` spells them. The first that a table has is used.
+# As `normalise_name` spells them. The first that a table has is used.
 IMAGE_NAMES = (
     *("image", "filename", "imagepath", "imagefile", "imagefilename", "imagename", "img", "imgpath", "imgname"),
     *("filepath", "path", "file", "photo", "picture", "jpg", "png", "webp", "imageurl", "url"),
@@ -26,19 +26,24 @@ _CAPTION = re.compile(
 )
 
 
-def plain(name: str) -> str:
+def normalise_name(name: str) -> str:
+    """Fold a column name's case, and drop its spaces and punctuation."""
     return re.sub(r"[\s_.\-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def is_header(names: Sequence[str], options: ImportOptions) -> bool:
-    """Whether these name a caption and the image that it belongs to."""
-    have = set(map(plain, names))
-    images = {*IMAGE_NAMES, *ID_NAMES, *(plain(name) for name in (options.image_column, options.id_column) if name)}
-    captions = have & set(map(plain, options.caption_column or ())) or any(map(_CAPTION.fullmatch, have))
+    """Return whether the names include a caption column, and an image or id column."""
+    have = set(map(normalise_name, names))
+    images = {
+        *IMAGE_NAMES,
+        *ID_NAMES,
+        *(normalise_name(name) for name in (options.image_column, options.id_column) if name),
+    }
+    captions = have & set(map(normalise_name, options.caption_column or ())) or any(map(_CAPTION.fullmatch, have))
     return bool(captions and have & images)
 
 
-def no_header(names: Sequence[str]) -> str:
+def no_header_message(names: Sequence[str]) -> str:
     return (
         f"expected an image column and a caption column, but found {_listed(names)}; name them with --image-column "
         "and --caption-column (in a run, data.image_column and data.caption_column)"
@@ -46,22 +51,25 @@ def no_header(names: Sequence[str]) -> str:
 
 
 class Columns:
-    """The places of the columns among `names`. With `own`, only memcap's own JSON keys are found without a flag."""
+    """The indices of the image, id, split, group and caption columns among `names`.
 
-    def __init__(self, file: AnnotationFile, place: str, names: Sequence[str], own: bool = False) -> None:
-        self.file, self.place, self.names, self.own = file, place, names, own
-        self.keys = [name.strip().lower() if own else plain(name) for name in names]
+    With `native`, only memcap's JSON keys are recognised without a flag, and not their synonyms.
+    """
+
+    def __init__(self, file: AnnotationFile, place: str, names: Sequence[str], native: bool = False) -> None:
+        self.file, self.place, self.names, self.native = file, place, names, native
+        self.keys = [name.strip().lower() if native else normalise_name(name) for name in names]
         options = file.options
-        self.image = self._one("image", options.image_column, IMAGE_NAMES)
-        self.id = self._one("id", options.id_column, ID_NAMES)
-        self.split = self._one("split", options.split_column, SPLIT_NAMES)
-        self.group = None if options.group_column is None else self._one("group", options.group_column, ())
-        flagged = [index for name in options.caption_column or () for index in self._flagged("caption", name)]
+        self.image = self._find("image", options.image_column, IMAGE_NAMES)
+        self.id = self._find("id", options.id_column, ID_NAMES)
+        self.split = self._find("split", options.split_column, SPLIT_NAMES)
+        self.group = None if options.group_column is None else self._find("group", options.group_column, ())
+        flagged = [index for name in options.caption_column or () for index in self._named_by_flag("caption", name)]
         self.captions = list(dict.fromkeys(flagged)) or self._usual_captions()
         if not self.captions or (self.image is None and self.id is None):
-            raise file.error(place, no_header(names))
-        if not own:
-            file.literal = False
+            raise file.error(place, no_header_message(names))
+        if not native:
+            file.exact_paths = False
             self.image = self.id if self.image is None else self.image
 
     def __str__(self) -> str:
@@ -73,36 +81,45 @@ class Columns:
     def used(self) -> list[int]:
         return sorted({*self.captions, *(n for n in (self.image, self.id, self.split, self.group) if n is not None)})
 
-    def _flagged(self, role: str, flag: str) -> list[int]:
+    def _named_by_flag(self, role: str, flag: str) -> list[int]:
         found = [index for index, name in enumerate(self.names) if name.strip() == flag]
-        found = found or [index for index, name in enumerate(self.names) if plain(name) == plain(flag)]
+        found = found or [
+            index for index, name in enumerate(self.names) if normalise_name(name) == normalise_name(flag)
+        ]
         if not found:
             problem = f"there is no column {flag!r} for --{role}-column; the columns are {_listed(self.names)}"
             raise self.file.error(self.place, problem)
         return found
 
-    def _one(self, role: str, flag: str | None, usual: Sequence[str]) -> int | None:
-        key = next((key for key in ([role] if self.own else usual) if key in self.keys), None)
-        found = self._flagged(role, flag) if flag else [index for index, one in enumerate(self.keys) if one == key]
+    def _find(self, role: str, flag: str | None, usual: Sequence[str]) -> int | None:
+        key = next((key for key in ([role] if self.native else usual) if key in self.keys), None)
+        found = (
+            self._named_by_flag(role, flag) if flag else [index for index, one in enumerate(self.keys) if one == key]
+        )
         if len(found) > 1:
             raise self.file.error(self.place, f"{len(found)} columns are called {self.names[found[0]]!r}: rename one")
         return found[0] if found else None
 
     def _usual_captions(self) -> list[int]:
         """All the columns of one family, such as caption_1 to caption_5."""
-        if self.own:
+        if self.native:
             return [self.keys.index(key) for key in ("caption", "captions") if key in self.keys]
         families: dict[str, list[int]] = {}
         for index, key in enumerate(self.keys):
             if found := _CAPTION.fullmatch(key):
                 families.setdefault(found[1], []).append(index)
         if len(families) > 1 and "caption" not in families:
-            rivals = _listed([self.names[indices[0]] for indices in families.values()])
-            raise self.file.error(self.place, f"any of {rivals} could hold the captions; choose with --caption-column")
+            candidates = _listed([self.names[indices[0]] for indices in families.values()])
+            raise self.file.error(
+                self.place, f"any of {candidates} could hold the captions; choose with --caption-column"
+            )
         return families.get("caption") or next(iter(families.values()), [])
 
     def row(self, place: str, cells: Sequence[Any]) -> Row:
-        """A caption's cell may be a list. An image's may be the file's bytes, or Hugging Face's {bytes, path}."""
+        """Make a row from a record's cells.
+
+        A caption cell may be a list. An image cell may be a path, a file's bytes or Hugging Face's {bytes, path}.
+        """
         captions: list[str] = []
         for index in self.captions:
             value = cells[index]
@@ -120,10 +137,10 @@ class Columns:
             "" if index is None or cells[index] is None else self._text(place, index, id_text(cells[index]))
             for index in (self.id, self.split, self.group)
         )
-        if self.id == self.image and not self.own:
+        if self.id == self.image and not self.native:
             id = ""  # tidied as the path is
         row = self.file.row(place, id, path, captions, split, group=group, pixels=pixels)
-        return row if self.own or row.id.isascii() else row._replace(id=unicodedata.normalize("NFC", row.id))
+        return row if self.native or row.id.isascii() else row._replace(id=unicodedata.normalize("NFC", row.id))
 
     def _text(self, place: str, index: int | None, value: object) -> str:
         if not isinstance(value, str):
@@ -137,27 +154,27 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def read_json_lines(file: AnnotationFile) -> Iterator[Row]:
-    """One object on each line, or the same objects in one JSON list."""
+    """Read one object from each line, or the same objects from one JSON list."""
     layouts: dict[tuple[str, ...], Columns] = {}
-    for place, item in file.items() if file.start.startswith("[") else _lines(file):
+    for place, item in file.items() if file.start.startswith("[") else _json_lines(file):
         fields = file.fields(place, item)
         if (keys := tuple(fields)) not in layouts:
-            layouts[keys] = Columns(file, place, keys, _is_own(file, keys))
-            if len(layouts) == 1 and not layouts[keys].own:
+            layouts[keys] = Columns(file, place, keys, _is_native(file, keys))
+            if len(layouts) == 1 and not layouts[keys].native:
                 log.info("Keys: %s", layouts[keys])
         row, truth = layouts[keys].row(place, list(fields.values())), fields.get("truth")
         yield row._replace(truth=truth) if isinstance(truth, dict) and "objects" in truth else row
 
 
-def _is_own(file: AnnotationFile, keys: tuple[str, ...]) -> bool:
-    """An object that is whole in memcap's own keys has its others ignored, whatever they would mean in a table."""
+def _is_native(file: AnnotationFile, keys: tuple[str, ...]) -> bool:
+    """Return whether memcap's own keys describe the object fully, in which case its other keys are ignored."""
     if "caption" not in keys and "captions" not in keys:
         return False
-    pathless = file.options.no_images or not any(plain(key) in IMAGE_NAMES for key in keys)
+    pathless = file.options.no_images or not any(normalise_name(key) in IMAGE_NAMES for key in keys)
     return "image" in keys or ("id" in keys and pathless)
 
 
-def _lines(file: AnnotationFile) -> Iterator[tuple[str, Any]]:
+def _json_lines(file: AnnotationFile) -> Iterator[tuple[str, Any]]:
     decoder = json.JSONDecoder(strict=False)  # a tab typed inside a caption has only one meaning
     for place, text in file.lines():
         try:
@@ -168,6 +185,7 @@ def _lines(file: AnnotationFile) -> Iterator[tuple[str, Any]]:
 
 
 def read_parquet(file: AnnotationFile) -> Iterator[Row]:
+    """Read a Parquet table that holds image paths or, as Hugging Face data sets do, the images themselves."""
     try:
         with file.location.open() as stream:
             # Buffered, because one row group of images can be gigabytes.

@@ -106,7 +106,10 @@ def _lists_beside(file: AnnotationFile, names: dict[str, str]) -> list[tuple[str
 
 
 def _with_splits(rows: Iterable[Row], listed: list[Row]) -> Iterator[Row]:
-    """The lists' entries are rows too, so that one with no caption is reported and one on two lists is refused."""
+    """Yield the rows, marking those on no split list, and then the lists' entries as rows too.
+
+    Merging them reports an entry with no caption, and refuses one that is on two lists.
+    """
     ids = {row.id for row in listed}
     for row in rows:
         yield row._replace(split=UNLISTED) if ids and row.id not in ids else row

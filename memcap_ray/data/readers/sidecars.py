@@ -21,6 +21,8 @@ _NOT_CAPTIONS = ("readme", "license", "licence")
 
 @dataclass
 class Sample:
+    """The files that share one name."""
+
     images: list[str] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     fields: str | None = None
@@ -28,7 +30,7 @@ class Sample:
 
 
 def samples(paths: Iterable[str]) -> list[Sample]:
-    """a.jpg goes with a.txt, a.caption or a.jpg.txt, in any letter case of the extension."""
+    """Group paths by name: a.jpg goes with a.txt, a.caption or a.jpg.txt, in any letter case of the extension."""
     found: dict[str, Sample] = {}
     for path in paths:
         stem, suffix = posixpath.splitext(unicodedata.normalize("NFC", path))
@@ -48,7 +50,7 @@ def samples(paths: Iterable[str]) -> list[Sample]:
 
 
 def read_sidecars(folder: AnnotationFile) -> Iterator[Row]:
-    """Each line of a text file is a caption. A top folder called train, val or test gives the split."""
+    """Read each line of a sidecar as a caption. A top folder called train, val or test gives the split."""
     for sample in samples(folder.location.walk()):
         captions = []
         for text in sample.texts if sample.images else ():
@@ -112,5 +114,6 @@ def _fields(file: AnnotationFile, name: str, data: bytes) -> dict[str, Any]:
 
 
 def _orphan(file: AnnotationFile, sample: Sample) -> Row:
+    """Make a faulty row for a caption file that has no image."""
     text = sample.texts[0]
     return file.row(text, None, text)._replace(fault=f"{file}, {text}: there is no image of the same name")

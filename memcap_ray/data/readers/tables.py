@@ -14,7 +14,7 @@ from zipfile import BadZipFile, ZipFile
 from memcap_ray.core.progress import log
 from memcap_ray.data.annotations import MAX_CAPTION, MAX_LINE, AnnotationFile, Row, id_text
 from memcap_ray.data.images import has_image_suffix
-from memcap_ray.data.readers.columns import Columns, is_header, no_header
+from memcap_ray.data.readers.columns import Columns, is_header, no_header_message
 from memcap_ray.data.splits import SPELLINGS
 
 SEPARATORS = ",\t;|"
@@ -41,18 +41,19 @@ def is_table(file: AnnotationFile) -> bool:
 
 
 def read_separated(file: AnnotationFile) -> Iterator[Row]:
+    """Read CSV, TSV and the like, detecting the separator and the header."""
     lines = file.all_lines()
     head = list(islice(lines, HEADER_ROWS))
     header = _find_header(file, head)
     if header is None:
         first = (line.strip() for line in head if any(separator in line for separator in SEPARATORS))
-        raise file.error("", no_header(re.split(f"[{SEPARATORS}]", next(first, file.start[:40]))))
+        raise file.error("", no_header_message(re.split(f"[{SEPARATORS}]", next(first, file.start[:40]))))
     columns = Columns(file, f"line {header.line or 1}", header.names)
     return table_rows(columns, _records(columns, header, chain(head[header.line :], lines)))
 
 
 def _find_header(file: AnnotationFile, lines: Sequence[str]) -> _Header | None:
-    """The separator is the one that makes a header of the earliest line, so no punctuation in captions can sway it."""
+    """Find the earliest header line under any separator, so that punctuation in captions has no say in it."""
     found, headless = [], []
     for separator in SEPARATORS:
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -71,12 +72,12 @@ def _records(columns: Columns, header: _Header, lines: Iterator[str]) -> Iterato
     """Split lines into cells, refusing what would put text in the wrong column or swallow rows."""
     file, separator, taken = columns.file, header.separator, []
 
-    def remembered() -> Iterator[str]:
+    def recorded_lines() -> Iterator[str]:
         for line in lines:
             taken.append(line)
             yield line.rstrip(" \n") + "\n"
 
-    reader = csv.reader(remembered(), delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(recorded_lines(), delimiter=separator, skipinitialspace=True, strict=True)
     named = 1 + max(index for index, name in enumerate(header.names) if name.strip())
     width = 0
     while True:
@@ -95,7 +96,7 @@ def _records(columns: Columns, header: _Header, lines: Iterator[str]) -> Iterato
             if len(taken) > 1 or "end of data" in str(error) or any(map(_QUOTED.fullmatch, cells)):
                 problem = 'a quoted cell does not end properly; close its quote, and write each " inside it as ""'
                 raise file.error(place, problem) from None
-        if len(taken) > 1 and _holds_a_row(taken[1:], header, columns):
+        if len(taken) > 1 and _contains_row(taken[1:], header, columns):
             raise file.error(place, "a quote opens here and takes in the rows below; close it, or remove it")
         if not "".join(cells).strip():
             continue
@@ -110,7 +111,8 @@ def _records(columns: Columns, header: _Header, lines: Iterator[str]) -> Iterato
         yield place, cells
 
 
-def _holds_a_row(lines: Sequence[str], header: _Header, columns: Columns) -> bool:
+def _contains_row(lines: Sequence[str], header: _Header, columns: Columns) -> bool:
+    """Return whether a quoted cell's later lines look like a row of the table, as after an unclosed quote."""
     if columns.image is None or columns.image > columns.captions[0]:
         lines = lines[:-1]  # the record's own image stands on its last line
     rows = (line.split(header.separator) for line in lines)
@@ -118,7 +120,7 @@ def _holds_a_row(lines: Sequence[str], header: _Header, columns: Columns) -> boo
 
 
 def table_rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> Iterator[Row]:
-    """From the places and cells under the header, in a table that holds nothing but text."""
+    """Make rows from the (place, cells) records under the header, in which every cell is text."""
     log.info("Columns, from %s: %s", columns.place, columns)
     used, names = columns.used, [name.strip() for name in columns.names]
     keys = [index for index in (columns.id, columns.group) if index is not None]
@@ -139,7 +141,7 @@ def table_rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> It
 
 
 def _captions(cell: str) -> list[str]:
-    """pandas and numpy write a list of captions into one cell, as Python would print it."""
+    """Return a cell's captions. pandas and numpy write a list into one cell, as Python would print it."""
     if len(cell) < 8 and cell.lower() in _NO_VALUE:
         return [""]
     if cell.startswith("[") and _LIST.fullmatch(cell):
@@ -152,7 +154,17 @@ def _captions(cell: str) -> list[str]:
 
 
 # openpyxl lets through whatever its zip and XML readers, or its own constructors, raise.
-_DAMAGE = (BadZipFile, zlib.error, EOFError, OSError, RuntimeError, SyntaxError, LookupError, TypeError, ValueError)
+_XLSX_ERRORS = (
+    BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    RuntimeError,
+    SyntaxError,
+    LookupError,
+    TypeError,
+    ValueError,
+)
 
 _Cells = Iterator[tuple[str, Sequence[Any]]]
 
@@ -165,17 +177,17 @@ def read_workbook(file: AnnotationFile) -> Iterator[Row]:
 
             with warnings.catch_warnings(action="ignore"):  # about styles and features that it would not save again
                 book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            tables = _tables(file, book.worksheets)
+            tables = _sheet_tables(file, book.worksheets)
             for title, (columns, records) in tables.items():
                 split = SPELLINGS[title.strip().lower()] if len(tables) > 1 else None
                 for row in table_rows(columns, _as_text(columns, records)):
                     yield row._replace(split=split) if split and not row.split else row
-    except _DAMAGE as error:
+    except _XLSX_ERRORS as error:
         raise file.error("", f"not a readable xlsx workbook ({error}); save it again as xlsx or CSV") from None
 
 
 def _check_lengths(file: AnnotationFile, archive: ZipFile) -> None:
-    """A few kilobytes of zip can hold one text of any length, which openpyxl would read whole."""
+    """Refuse a zip bomb: a few kilobytes can hold one text of any length, which openpyxl would read whole."""
     for member in archive.infolist():
         if member.filename.endswith(".xml") and member.file_size > MAX_LINE:
             with archive.open(member) as xml:
@@ -184,7 +196,7 @@ def _check_lengths(file: AnnotationFile, archive: ZipFile) -> None:
                         raise file.error("", f"a cell is too long (a caption's limit is {MAX_CAPTION:,})")
 
 
-def _tables(file: AnnotationFile, sheets: Sequence[Any]) -> dict[str, tuple[Columns, _Cells]]:
+def _sheet_tables(file: AnnotationFile, sheets: Sequence[Any]) -> dict[str, tuple[Columns, _Cells]]:
     """The one sheet that holds captions or, if they are named after the splits, all those that do."""
     wanted = file.options.sheet
     chosen = [
@@ -196,13 +208,13 @@ def _tables(file: AnnotationFile, sheets: Sequence[Any]) -> dict[str, tuple[Colu
     for sheet in chosen:
         records = _cells(sheet)
         for place, cells in islice(records, HEADER_ROWS):
-            names = [_shown(cell) for cell in cells]
+            names = [_displayed_text(cell) for cell in cells]
             seen.append(names)
             if is_header(names, file.options):
                 tables[sheet.title] = Columns(file, place, names), records
                 break
     if not tables:
-        raise file.error("", no_header(max(seen, key=lambda names: sum(map(bool, names)), default=[])))
+        raise file.error("", no_header_message(max(seen, key=lambda names: sum(map(bool, names)), default=[])))
     if len(tables) > 1 and not all(title.strip().lower() in SPELLINGS for title in tables):
         raise file.error("", f"the sheets {', '.join(map(repr, tables))} all hold captions; choose with --sheet")
     return tables
@@ -220,11 +232,11 @@ def _as_text(columns: Columns, records: _Cells) -> Iterator[tuple[str, list[str]
             if index in names and cell.value is not None and cell.is_date:
                 problem = f"the {columns.names[index]} has become the date {cell.value}; format the column as text"
                 raise columns.file.error(place, problem)
-        yield place, [_shown(cell) for cell in cells]
+        yield place, [_displayed_text(cell) for cell in cells]
 
 
-def _shown(cell: Any) -> str:
-    """A cell as the spreadsheet shows it: 7 in the format 000 is 007."""
+def _displayed_text(cell: Any) -> str:
+    """Return a cell as the spreadsheet displays it: 7 in the format 000 is 007."""
     if cell.value is None or isinstance(cell.value, str):
         return (cell.value or "").replace("_x000D_", "\r")  # Excel's escape, which openpyxl leaves
     text, format = str(id_text(cell.value)), cell.number_format

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from memcap_ray.models.config import ImapConfig
 from memcap_ray.models.imap import fused
-from memcap_ray.models.imap.config import ImapConfig
 from memcap_ray.models.imap.reuse import Reuse
 
 GATE_BIAS = -3.0

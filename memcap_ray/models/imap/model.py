@@ -12,9 +12,9 @@ from torch.nn.functional import layer_norm, logsigmoid
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.models.batch import Captions, Regions
+from memcap_ray.models.config import ImapConfig
 from memcap_ray.models.decoder import Step, TrainableDecoder
 from memcap_ray.models.imap.cell import Cell, Hidden
-from memcap_ray.models.imap.config import ImapConfig
 from memcap_ray.models.imap.reuse import one_pass
 from memcap_ray.models.imap.words import Word, WordLSTMs, WordState, can_branch, time_penalty
 from memcap_ray.text.lexicon import BREAK, END, START

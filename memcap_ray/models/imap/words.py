@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
+from memcap_ray.models.config import ImapConfig
 from memcap_ray.models.imap import fused
 from memcap_ray.models.imap.attention import ATTENTIONS, Slots
 from memcap_ray.models.imap.cell import Cell, Hidden
-from memcap_ray.models.imap.config import ImapConfig
 from memcap_ray.models.imap.reuse import Reuse
 
 

@@ -1,1 +1,1 @@
-"""A Hugging Face image-text-to-text model behind the decoder seam."""
+"""A Hugging Face image-text-to-text model as a decoder."""

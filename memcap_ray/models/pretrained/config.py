@@ -1,4 +1,4 @@
-"""Which pretrained model, and what to ask it."""
+"""The config of a pretrained model: its name and its prompt."""
 
 from pydantic import Field
 
@@ -6,7 +6,7 @@ from memcap_ray.core.config import Section
 from memcap_ray.models.pretrained.names import DEFAULT_MODEL, PROMPT_MARK, SCHEME
 
 DECODE = {"beam": 1, "max_tokens": 64}
-"""For a model that is given as hf:NAME, and so has no config."""
+"""The default decoding settings of a model that is given as hf:NAME, and so has no config."""
 
 
 class PretrainedConfig(Section):
