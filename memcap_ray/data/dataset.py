@@ -4,6 +4,7 @@ import heapq
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -101,8 +102,8 @@ class Dataset:
     def examples(self, split: str | None = None) -> Iterator[Example]:
         """Stream a split's examples in their stored order."""
         self.count(split)
-        with (self.location / self.manifest.table).open() as file:
-            for batch in pq.ParquetFile(file).iter_batches(8192):
+        with open_parquet(self.location / self.manifest.table, SCHEMA.names, "import the dataset again") as parquet:
+            for batch in parquet.iter_batches(8192):
                 rows = batch if split in (None, "all") else batch.filter(pc.field("split") == split)
                 yield from (_example(row, self.location) for row in rows.to_pylist())
 
@@ -119,6 +120,20 @@ class Dataset:
         if limit is None or limit >= self.count(split):
             return list(self.examples(split))
         return heapq.nsmallest(limit, self.examples(split), key=lambda example: (example.hash, example.id))
+
+
+@contextmanager
+def open_parquet(file: Location, columns: Sequence[str], remedy: str) -> Iterator[pq.ParquetFile]:
+    """Open a stored Parquet file. Damage, found now or while reading, is an InputError that ends with `remedy`."""
+    try:
+        with file.open() as stream:
+            parquet = pq.ParquetFile(stream)
+            if missing := [name for name in columns if name not in parquet.schema_arrow.names]:
+                raise ValueError(f"it has no column {missing[0]!r}")
+            yield parquet
+    except (pa.ArrowException, OSError, ValueError, LookupError) as error:
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise InputError(f"cannot read {file} ({reason}). If it is damaged, {remedy}") from None
 
 
 def _row(example: Example, folder: Location) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors import SafetensorError
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import digest
@@ -26,7 +27,7 @@ def hub_errors(name: str) -> Iterator[None]:
     transformers.logging.disable_progress_bar()
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"cannot load the Hugging Face model {name}: {str(error).strip().splitlines()[0]}") from None
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.storage import Location, digest
-from memcap_ray.data.dataset import Dataset
+from memcap_ray.data.dataset import Dataset, open_parquet
 from memcap_ray.encoders.base import Features
 
 GROUP_ROWS = 32
@@ -63,8 +64,9 @@ class FeatureStore:
         found = {}
         for part in self._parts():
             name = part.name
-            for row, key in enumerate(part.read_table(["hash"])["hash"].to_pylist()):
-                found[key] = Address(name, row)
+            with _open_part(part) as parquet:
+                for row, key in enumerate(parquet.read(["hash"])["hash"].to_pylist()):
+                    found[key] = Address(name, row)
         return found
 
     def write(self, features: Mapping[str, Features]) -> None:
@@ -90,9 +92,9 @@ class FeatureStore:
     def phrases(self, hashes: set[str]) -> Iterator[str]:
         """Yield every region phrase of these images."""
         for part in self._parts():
-            for row in part.read_table(["hash", "phrases"]).to_pylist():
-                if row["hash"] in hashes:
-                    yield from row["phrases"] or ()
+            with _open_part(part) as parquet:
+                rows = parquet.read(["hash", "phrases"]).to_pylist()
+            yield from (phrase for row in rows if row["hash"] in hashes for phrase in row["phrases"] or ())
 
 
 def read_features(folder: Location, addresses: Sequence[Address]) -> list[Features]:
@@ -102,13 +104,17 @@ def read_features(folder: Location, addresses: Sequence[Address]) -> list[Featur
         wanted[name][row // GROUP_ROWS].add(row)
     found = {}
     for name, groups in wanted.items():
-        with (folder / name).open() as file:
-            parquet = pq.ParquetFile(file)
+        with _open_part(folder / name) as parquet:
             for group, rows in groups.items():
                 table = parquet.read_row_group(group, use_threads=False)
                 for row in rows:
                     found[name, row] = _features(table.slice(row % GROUP_ROWS, 1).to_pylist()[0])
     return [found[name, row] for name, row in addresses]
+
+
+def _open_part(file: Location) -> AbstractContextManager[pq.ParquetFile]:
+    required = [name for name in SCHEMA.names if name != "sketch"]
+    return open_parquet(file, required, "delete it and run `memcap extract`")
 
 
 def _row(key: str, features: Features) -> dict[str, Any]:

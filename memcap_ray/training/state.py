@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 from pydantic import BaseModel
 
+from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
 from memcap_ray.models.decoder import TrainableDecoder
 from memcap_ray.training.config import StageConfig
@@ -68,7 +69,15 @@ class TrainingState:
         file.write_bytes(safetensors.torch.save({name: one.cpu().contiguous() for name, one in tensors.items()}))
 
     def restore(self, file: Location) -> None:
-        tensors = safetensors.torch.load(file.read_bytes())
+        try:
+            self._load(safetensors.torch.load(file.read_bytes()))
+        except (safetensors.SafetensorError, ValueError, LookupError, RuntimeError) as error:
+            reason = " ".join(str(error).split())[:200]
+            raise InputError(
+                f"cannot resume from {file} ({reason}). If it is damaged, delete it to train that stage from its start"
+            ) from None
+
+    def _load(self, tensors: dict[str, torch.Tensor]) -> None:
         self.position = StageProgress.model_validate_json(tensors.pop("position").numpy().tobytes())
         weights: dict[str, torch.Tensor] = {}
         moments: dict[int, dict[str, torch.Tensor]] = {}

@@ -39,3 +39,21 @@ def test_a_rewrite_replaces_the_table_and_a_refused_one_does_not(tmp_path):
     with pytest.raises(InputError, match="no images"):
         Dataset.write(tmp_path, "pets", [])
     assert list(Dataset(tmp_path).examples()) == examples(3) and len(list(tmp_path.glob("*.parquet"))) == 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-20],
+        lambda data: data[:4] + bytes(60) + data[64:],
+        lambda data: data.replace(b"captions", b"cartoons"),
+    ],
+    ids=["empty", "truncated", "first page", "column name"],
+)
+def test_a_damaged_table_is_named(tmp_path, damage):
+    dataset = Dataset.write(tmp_path, "pets", examples(9))
+    table = tmp_path / dataset.manifest.table
+    table.write_bytes(damage(table.read_bytes()))
+    with pytest.raises(InputError, match=f"{table.name}.*import the dataset again"):
+        list(dataset.examples())

@@ -44,6 +44,13 @@ def test_a_folder_with_no_model_is_one_message(tmp_path):
         grid(tmp_path)
 
 
+def test_truncated_weights_are_one_message(tiny, tmp_path):
+    weights = shutil.copytree(tiny("vit"), tmp_path / "copy") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-20])
+    with pytest.raises(InputError, match=f"cannot load the Hugging Face model {weights.parent}"):
+        grid(weights.parent)
+
+
 def test_a_bad_image_fails_alone(tiny, pictures, example, tmp_path):
     examples = [example("a", pictures[0]), example("none"), example("b", pictures[1])]
     (tmp_path / "a.png").write_text("not pixels")

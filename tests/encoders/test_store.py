@@ -34,3 +34,15 @@ def test_another_encoders_features_are_not_served(tmp_path, example):
     FeatureStore(dataset, "one").write({"hash": Features.of(np.ones((1, 2)))})
     with pytest.raises(InputError, match="memcap extract"):
         FeatureStore(dataset, "other").read(["hash"])
+
+
+def test_a_damaged_file_is_named_by_every_reader(tmp_path, example):
+    dataset = Dataset.write(tmp_path / "set", "set", [example("1")])
+    indexed = FeatureStore(dataset, "one")
+    indexed.write({"hash": Features.of(np.ones((1, 2)))})
+    part = indexed.location.path / indexed.addresses["hash"].file
+    part.write_bytes(part.read_bytes()[:-20])
+    fresh = FeatureStore(dataset, "one")
+    for read in (lambda: indexed.read(["hash"]), lambda: fresh.addresses, lambda: list(fresh.phrases({"hash"}))):
+        with pytest.raises(InputError, match=f"{part.name}.*delete it and run `memcap extract`"):
+            read()

@@ -23,3 +23,11 @@ def test_changed_weights_are_refused(model, tmp_path):
 def test_a_run_folder_is_pointed_to_its_model(model):
     with pytest.raises(InputError, match=f"its model is {model.location}"):
         Model.load(model.location.parent)
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "vocabulary.json", "weights.safetensors"])
+def test_a_truncated_file_is_refused(model, tmp_path, name):
+    file = shutil.copytree(model.location.path, tmp_path / "copy") / name
+    file.write_bytes(file.read_bytes()[:-20])
+    with pytest.raises(InputError, match=f"{file.parent}.* is damaged"):
+        Model.load(file.parent)

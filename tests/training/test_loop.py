@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from memcap_ray import Captioner
+from memcap_ray import Captioner, InputError
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.decoding.rules import apply_rules
 from memcap_ray.decoding.search import sample
@@ -46,6 +46,20 @@ def test_a_job_interrupted_in_each_stage_equals_an_uninterrupted_one(scenes, tmp
     assert next(taken) == 8 + 4 + 2 + 1  # no step was taken twice
     resumed = Model.load(tmp_path / "cut" / "model")
     assert (resumed.fingerprint, resumed.manifest.training) == (whole.fingerprint, whole.manifest.training)
+
+
+def test_a_damaged_checkpoint_is_named_and_deleting_it_starts_the_stage_again(scenes, tmp_path):
+    job = make_job(scenes, tmp_path, "train.images=8", "train.epochs=1")
+    train(job, Workers(), ignore)
+    [checkpoint] = tmp_path.glob("checkpoints/*/xe-*.safetensors")
+    whole = checkpoint.read_bytes()
+    for damaged in (whole[:-20], whole.replace(b'"position"', b'"positron"'), whole.replace(b"/best.", b"/west.")):
+        checkpoint.write_bytes(damaged)
+        with pytest.raises(InputError, match=f"{checkpoint.name}.*delete it"):
+            train(job, Workers(), ignore)
+    checkpoint.unlink()
+    train(job, Workers(), ignore)
+    assert checkpoint.read_bytes() == whole
 
 
 def test_validation_cider_picks_the_checkpoint(model, scenes):
