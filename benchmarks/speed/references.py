@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from memcap_ray.models.batch import Captions, Regions
-from memcap_ray.models.imap.cell import Cell
 from memcap_ray.models.imap.model import Imap
+from memcap_ray.models.imap.words import LstmCell
 from memcap_ray.models.lstm import AttentionLstm
 from memcap_ray.text.lexicon import BREAK, END, START
 
@@ -36,7 +36,7 @@ def lstm_loss(model: AttentionLstm, regions: Regions, captions: Captions) -> Ten
 
 
 class _Lstm:
-    def __init__(self, cell: Cell, other_weights: list[Tensor], bias: Tensor) -> None:
+    def __init__(self, cell: LstmCell, other_weights: list[Tensor], bias: Tensor) -> None:
         order = torch.arange(4 * cell.width, device=bias.device).view(4, -1)[[0, 1, 3, 2]].flatten()
         inputs = torch.cat([cell.weight[: -cell.width].T, *other_weights], 1)
         self.weights = inputs[order], cell.weight[-cell.width :].T[order], bias[order], torch.zeros_like(bias)

@@ -112,14 +112,6 @@ def test_rows_that_all_halt_together_equal_the_plain_equations(settings):
     assert_close(gradients(model, loss), gradients(model, expected))
 
 
-def test_a_backward_pass_that_stops_short_of_the_weights_does_not_count_in_the_next():
-    model = make_model()
-    loss = model.loss(make_regions(), Captions.collate(CAPTIONS))
-    expected = gradients(model, loss)
-    torch.autograd.grad(loss, model.embedding.weight, retain_graph=True)
-    assert_close(gradients(model, loss), expected)
-
-
 @every_variant
 def test_stepping_equals_teacher_forcing(attention, language):
     model, regions, captions = make_model(attention, language), make_regions(), Captions.collate(CAPTIONS)

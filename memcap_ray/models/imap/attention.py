@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from memcap_ray.models.config import ImapConfig
-from memcap_ray.models.imap import fused
-from memcap_ray.models.imap.reuse import Reuse
 
 GATE_BIAS = -3.0
-"""Erase and add start nearly shut. Half open, they would wipe the regions from the keys within a sentence."""
+"""The erase and add gates start nearly shut. Half open, they would overwrite the keys within a sentence."""
 
 
 class Slots(NamedTuple):
+    """The key memory and the value memory, with one slot for each region."""
+
     keys: Tensor
     """`keys_SRMD`. The attentions that never erase hold theirs already projected, as `keys_SRMA`."""
     values_SRMD: Tensor
@@ -62,18 +62,24 @@ class Attention(nn.Module):
     def _projected_keys(self, slots: Slots) -> Tensor:
         return slots.keys
 
-    def _address(self, reuse: Reuse, slots: Slots, projected_SRMA: Tensor, query_RH: Tensor, guided: bool) -> Tensor:
-        layer = reuse(self.query_SHA, self.bias_S1A)
-        return fused.Address.apply(
-            layer, layer.weight_IO, query_RH, projected_SRMA, self.score_S1A, slots.padding_RM, guided
-        )
+    def _address(self, slots: Slots, projected_SRMA: Tensor, query_RH: Tensor, guided: bool) -> Tensor:
+        """Eq. 12 and 15: return `weights_SRM1`, the softmax of g over the regions.
 
-    def read(self, reuse: Reuse, slots: Slots, query_RH: Tensor) -> Read:
+        `guided` adds the visual scores to the language ones. That is the renormalised product of the two attentions.
+        """
+        query_SRA = _stacked_linear(query_RH, self.query_SHA, self.bias_S1A)
+        # g's tanh(x) is 2 sigmoid(2x) - 1, which a CPU computes in a third of the time, and the softmax ignores the 1.
+        hidden_SRMA = (projected_SRMA + query_SRA.unsqueeze(2)).mul_(2).sigmoid_()
+        halves_SRM = torch.bmm(self.score_S1A, hidden_SRMA.flatten(1, 2).mT).view(hidden_SRMA.shape[:3])
+        scores_SRM = slots.padding_RM.add(halves_SRM, alpha=2)
+        return (scores_SRM.cumsum(0) if guided else scores_SRM).softmax(2).unsqueeze(3)
+
+    def read(self, slots: Slots, query_RH: Tensor) -> Read:
         projected_SRMA = self._projected_keys(slots)
-        alpha_SRM1 = self._address(reuse, slots, projected_SRMA, query_RH, guided=self.memories > 1)  # Eq. 12
+        alpha_SRM1 = self._address(slots, projected_SRMA, query_RH, guided=self.memories > 1)  # Eq. 12
         return Read((alpha_SRM1 * slots.values_SRMD).sum(2), alpha_SRM1, projected_SRMA)  # Eq. 13
 
-    def write(self, reuse: Reuse, slots: Slots, read: Read, h_RH: Tensor, live_R1: Tensor | None) -> Slots:
+    def write(self, slots: Slots, read: Read, h_RH: Tensor, live_R1: Tensor | None) -> Slots:
         """Record one attention step in the rows that have not halted; None means that none has."""
         return slots
 
@@ -86,7 +92,7 @@ class CoverageAttention(Attention):
         # Zero at first: coverage grows with every word, and would saturate g's tanh.
         self.coverage_S11A = nn.Parameter(torch.zeros(self.memories, 1, 1, config.attention_width))
 
-    def write(self, reuse: Reuse, slots: Slots, read: Read, h_RH: Tensor, live_R1: Tensor | None) -> Slots:
+    def write(self, slots: Slots, read: Read, h_RH: Tensor, live_R1: Tensor | None) -> Slots:
         alpha_SRM1 = read.alpha_SRM1 if live_R1 is None else read.alpha_SRM1 * live_R1.unsqueeze(2)
         # g's first layer is linear in the coverage, so the running sum can live in the projected keys.
         return slots._replace(keys=torch.addcmul(slots.keys, alpha_SRM1, self.coverage_S11A))
@@ -107,13 +113,20 @@ class KeyValueAttention(Attention):
     def _projected_keys(self, slots: Slots) -> Tensor:
         return self._project(slots.keys)
 
-    def write(self, reuse: Reuse, slots: Slots, read: Read, h_RH: Tensor, live_R1: Tensor | None) -> Slots:
-        omega_SRM1 = self._address(reuse, slots, read.projected_SRMA, h_RH, guided=False)  # Eq. 15
+    def write(self, slots: Slots, read: Read, h_RH: Tensor, live_R1: Tensor | None) -> Slots:
+        omega_SRM1 = self._address(slots, read.projected_SRMA, h_RH, guided=False)  # Eq. 15
         if live_R1 is not None:
             omega_SRM1 = omega_SRM1 * live_R1.unsqueeze(2)
-        layer = reuse(self.gates_SHG, self.gates_bias_S1G)
-        keys_SRMD = fused.Rewrite.apply(layer, layer.weight_IO, h_RH, slots.keys, omega_SRM1)  # Eq. 14 and 16
-        return slots._replace(keys=keys_SRMD)
+        gates_SRG = _stacked_linear(h_RH, self.gates_SHG, self.gates_bias_S1G).sigmoid()
+        erase_SR1D, add_SR1D = gates_SRG.unsqueeze(2).chunk(2, 3)
+        # Eq. 14 (erase) and Eq. 16 (add): K (1 - omega F) + omega F~ = K + omega (F~ - K F)
+        change_SRMD = add_SR1D.addcmul(slots.keys, erase_SR1D, value=-1)
+        return slots._replace(keys=slots.keys.addcmul(omega_SRM1, change_SRMD))
+
+
+def _stacked_linear(inputs_RI: Tensor, weight_SIO: Tensor, bias_S1O: Tensor) -> Tensor:
+    """Apply each memory's linear layer to the same inputs."""
+    return torch.baddbmm(bias_S1O, inputs_RI.expand(len(weight_SIO), -1, -1), weight_SIO)
 
 
 ATTENTIONS: dict[str, type[Attention]] = {

@@ -1,4 +1,4 @@
-"""IMAP behind the decoder seam: a paragraph is one row of tokens, whose BREAK and END carry the stop decision.
+"""IMAP as a decoder: a paragraph is one row of tokens, whose BREAK and END carry the stop decision.
 
 Shapes: B images, C captions, R rows, N real tokens, T tokens of a caption, L sentences, V vocabulary, S memories,
 M regions, P words of a phrase, E embedding, H hidden width, G = 4 H gates, U topic width, D slot or region width.
@@ -14,19 +14,17 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.config import ImapConfig
 from memcap_ray.models.decoder import Step, TrainableDecoder
-from memcap_ray.models.imap.cell import Cell, Hidden
-from memcap_ray.models.imap.reuse import one_pass
-from memcap_ray.models.imap.words import Word, WordLSTMs, WordState, can_branch, time_penalty
+from memcap_ray.models.imap.words import LstmCell, LstmState, WordLSTMs, WordOutput, WordState, can_branch, time_penalty
 from memcap_ray.text.lexicon import BREAK, END, START
 
 ENDING_COPIES = 4
-"""A context holds each of its two endings this often, because FAISS is fastest on widths that divide by 8."""
+"""A context repeats p(END) and p(BREAK) this often, because FAISS is fastest on widths that divide by 8."""
 
 
 class State(NamedTuple):
     image_RG: Tensor
     """What the pooled image adds to the sentence LSTM's gates."""
-    sentence: Hidden
+    sentence: LstmState
     topic_RG: Tensor
     """What the current sentence's topic adds to the first word LSTM's gates."""
     stop_R: Tensor
@@ -45,7 +43,7 @@ class Imap(TrainableDecoder):
         self.pool = nn.Linear(region_width, config.topic_width)
         self.visual_slot = nn.Linear(region_width, config.slot_width)
         self.language_slot = nn.Linear(config.embedding_width, config.slot_width) if config.language else None
-        self.sentence = Cell(0, width)
+        self.sentence = LstmCell(0, width)
         self.sentence_from_image = nn.Linear(config.topic_width, 4 * width)
         self.topic = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, config.topic_width))
         self.stop = nn.Linear(width, 1)
@@ -58,16 +56,18 @@ class Imap(TrainableDecoder):
 
     def start(self, regions: Regions) -> State:
         image_BG, words = self._encode(regions)
-        sentence = self.sentence(one_pass(), image_BG, words.first)  # any zero state will do
-        return State(image_BG, sentence, *self._plan(sentence.h_RH), words)
+        sentence = self.sentence(image_BG, words.first)  # any zero state will do
+        return State(image_BG, sentence, *self._topic_and_stop(sentence.h_RH), words)
 
     def step(self, state: State, tokens_R: Tensor) -> Step:
-        fresh_R1, reuse = (tokens_R == BREAK)[:, None], one_pass()
-        if not can_branch(tokens_R) or fresh_R1.any():
-            sentence = self.sentence(reuse, state.image_RG, state.sentence).where(fresh_R1, state.sentence)
-            state = State(state.image_RG, sentence, *self._plan(sentence.h_RH), state.words.new_sentence(fresh_R1))
+        starts_R1 = (tokens_R == BREAK)[:, None]
+        if not can_branch(tokens_R) or starts_R1.any():
+            sentence = self.sentence(state.image_RG, state.sentence).where(starts_R1, state.sentence)
+            state = State(
+                state.image_RG, sentence, *self._topic_and_stop(sentence.h_RH), state.words.new_sentence(starts_R1)
+            )
         constants = self.words.constants(self.dropout(self.embedding(tokens_R)), state.topic_RG)
-        word = self.words(reuse, state.words, *constants)
+        word = self.words(state.words, *constants)
         h_RH = word.state.second.h_RH
         log_probs_RV = _fold_stop(self._word_log_probs(h_RH), state.stop_R)
         return Step(log_probs_RV, _context(h_RH, log_probs_RV), word.attention_RM(), state._replace(words=word.state))
@@ -98,7 +98,7 @@ class Imap(TrainableDecoder):
         return config.word_weight * word_loss + config.sentence_weight * sentence_loss + config.time_weight * time
 
     def _encode(self, regions: Regions) -> tuple[Tensor, WordState]:
-        """The pooled image as the sentence LSTM's gates see it, and the word LSTMs' first state."""
+        """Return the pooled image's projection onto the sentence LSTM's gates, and the word LSTMs' first state."""
         dtype = self.pool.weight.dtype  # what accumulates from step to step keeps this type under autocast
         # Standardised, so that one initialisation and one learning rate suit every encoder.
         vectors_BMD = layer_norm(regions.vectors_BMD.to(dtype), regions.vectors_BMD.shape[2:])
@@ -120,8 +120,8 @@ class Imap(TrainableDecoder):
         pooled_BME = self.embedding(phrases_BMP).masked_fill(padding_BMP1, -torch.inf).amax(2)
         return pooled_BME.masked_fill(padding_BMP1.all(2), 0)
 
-    def _plan(self, sentence_RH: Tensor) -> tuple[Tensor, Tensor]:
-        """A sentence's topic, as the first word LSTM's gates see it, and the logit that it is the last."""
+    def _topic_and_stop(self, sentence_RH: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a sentence's topic, projected onto the first word LSTM's gates, and the logit that it is the last."""
         stop_R = self.stop(sentence_RH).squeeze(-1).to(sentence_RH.dtype)
         return self.words.first_from_topic(self.topic(sentence_RH)), stop_R
 
@@ -131,44 +131,44 @@ class Imap(TrainableDecoder):
         logits_RV[:, BREAK] = -torch.inf
         return logits_RV.log_softmax(1)
 
-    def _teacher_force(self, regions: Regions, captions: Captions) -> tuple[Tensor, Tensor, list[Word]]:
-        """Each real token's Eq. 7 state and stop logit, in the order of `targets_N`, and each position's `Word`."""
-        (image_BG, state), reuse = self._encode(regions), one_pass()
+    def _teacher_force(self, regions: Regions, captions: Captions) -> tuple[Tensor, Tensor, list[WordOutput]]:
+        """Return each real token's Eq. 7 state and stop logit, ordered as `targets_N`, and each position's output."""
+        image_BG, state = self._encode(regions)
         # Longest caption first, so that the rows still running at any position are the first few.
         order_C = captions.mask_CT.sum(1).argsort(descending=True, stable=True)
         mask_TC, inputs_TC = captions.mask_CT[order_C].T, captions.inputs_CT[order_C].T
         image_C = captions.image_C[order_C]
         position_N, row_N = mask_TC.nonzero(as_tuple=True)
-        fresh_TC = (inputs_TC == BREAK) & mask_TC
-        sentence_N = fresh_TC.cumsum(0)[mask_TC]
+        starts_TC = (inputs_TC == BREAK) & mask_TC
+        sentence_N = starts_TC.cumsum(0)[mask_TC]
 
         # The sentence LSTM reads no words, so all its steps come first and an image's captions share them.
-        sentences = [self.sentence(reuse, image_BG, state.first)]
+        sentences = [self.sentence(image_BG, state.first)]
         for _ in range(int(sentence_N.max())):
-            sentences.append(self.sentence(reuse, image_BG, sentences[-1]))
-        topic_XG, stop_X = self._plan(torch.cat([sentence.h_RH for sentence in sentences]))  # X = L B
-        plan_N = sentence_N * len(regions) + image_C[row_N]
+            sentences.append(self.sentence(image_BG, sentences[-1]))
+        topic_XG, stop_X = self._topic_and_stop(torch.cat([sentence.h_RH for sentence in sentences]))  # X = L B
+        topic_row_N = sentence_N * len(regions) + image_C[row_N]
         embedding_NE = self.dropout(self.embedding(inputs_TC[mask_TC]))
-        first_NG, query_NG = self.words.constants(embedding_NE, topic_XG.index_select(0, plan_N))
+        first_NG, query_NG = self.words.constants(embedding_NE, topic_XG.index_select(0, topic_row_N))
 
         counts = [count for count in mask_TC.sum(1).tolist() if count]
-        any_fresh = fresh_TC.any(1).tolist()
+        any_starts = starts_TC.any(1).tolist()
         state, words = state.rows(image_C), []
         for position, constants in enumerate(zip(first_NG.split(counts), query_NG.split(counts), strict=True)):
             if counts[position] < len(state.first.h_RH):
                 state = state.rows(slice(counts[position]))
-            if any_fresh[position]:
-                state = state.new_sentence(fresh_TC[position, : counts[position], None])
-            words.append(self.words(reuse, state, *constants))
+            if any_starts[position]:
+                state = state.new_sentence(starts_TC[position, : counts[position], None])
+            words.append(self.words(state, *constants))
             state = words[-1].state
 
         restore_N = (order_C[row_N] * len(mask_TC) + position_N).argsort()
         h_NH = torch.cat([word.state.second.h_RH for word in words]).index_select(0, restore_N)
-        return h_NH, stop_X[plan_N[restore_N]], words
+        return h_NH, stop_X[topic_row_N[restore_N]], words
 
 
 def _fold_stop(log_probs_RV: Tensor, stop_R: Tensor) -> Tensor:
-    """Share out the end of a sentence: p(END) = p(eos) p(stop), and p(BREAK) = p(eos) p(continue)."""
+    """Split the end of a sentence into two tokens: p(END) = p(eos) p(stop), and p(BREAK) = p(eos) p(continue)."""
     folded_RV = log_probs_RV.clone()
     folded_RV[:, END] = log_probs_RV[:, END] + logsigmoid(stop_R)
     folded_RV[:, BREAK] = log_probs_RV[:, END] + logsigmoid(-stop_R)

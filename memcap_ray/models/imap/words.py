@@ -5,7 +5,6 @@ E embedding, U topic.
 """
 
 import math
-from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -14,16 +13,49 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from memcap_ray.models.config import ImapConfig
-from memcap_ray.models.imap import fused
 from memcap_ray.models.imap.attention import ATTENTIONS, Slots
-from memcap_ray.models.imap.cell import Cell, Hidden
-from memcap_ray.models.imap.reuse import Reuse
+
+
+class LstmState(NamedTuple):
+    """An LSTM's hidden state and cell state."""
+
+    h_RH: Tensor
+    c_RH: Tensor
+
+    def where(self, chosen_R1: Tensor, other: "LstmState") -> "LstmState":
+        """This state in the chosen rows, and the other in the rest."""
+        return LstmState(self.h_RH.where(chosen_R1, other.h_RH), self.c_RH.where(chosen_R1, other.c_RH))
+
+    def rows(self, rows: Tensor | slice) -> "LstmState":
+        return LstmState(self.h_RH[rows], self.c_RH[rows])
+
+
+class LstmCell(nn.Module):
+    """An LSTM cell whose caller projects the constant part of the input, once and outside the loop.
+
+    The gates are ordered input, forget, output, candidate, so that one sigmoid serves the first three.
+    """
+
+    def __init__(self, varying_width: int, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.weight = nn.Parameter(torch.empty(varying_width + width, 4 * width))
+        nn.init.normal_(self.weight, std=len(self.weight) ** -0.5)
+
+    def forward(self, constant_RG: Tensor, state: LstmState, *varying: Tensor) -> LstmState:
+        """`constant_RG` is the bias plus the projection of every input that is not in `varying`, or a bias alone."""
+        gates_RG = torch.addmm(constant_RG, torch.cat([*varying, state.h_RH], 1), self.weight)
+        sigmoid_gates, candidate_RH = gates_RG.split_with_sizes([3 * self.width, self.width], 1)
+        input_RH, forget_RH, output_RH = sigmoid_gates.sigmoid().chunk(3, 1)
+        # tanh is vectorised only over contiguous memory, and the copy costs less than it saves.
+        c_RH = (forget_RH * state.c_RH).addcmul_(input_RH, candidate_RH.contiguous().tanh())
+        return LstmState(output_RH * c_RH.tanh(), c_RH)
 
 
 class WordState(NamedTuple):
-    first: Hidden
-    second: Hidden
-    query: Hidden
+    first: LstmState
+    second: LstmState
+    query: LstmState
     """Stays zero in the variants that have no query LSTM."""
     slots: Slots
 
@@ -31,13 +63,15 @@ class WordState(NamedTuple):
         return WordState(self.first.rows(rows), self.second.rows(rows), self.query.rows(rows), self.slots.rows(rows))
 
     def new_sentence(self, chosen_R1: Tensor) -> "WordState":
-        """The chosen rows' LSTMs start afresh. Their keys carry on: that is how a paragraph avoids repeating."""
+        """Reset the chosen rows' LSTMs. Their keys carry on, which is how a paragraph avoids repeating itself."""
         kept_R1 = (~chosen_R1).to(self.first.c_RH.dtype)
-        first, second, query = (Hidden(*(part * kept_R1 for part in lstm)) for lstm in self[:3])
+        first, second, query = (LstmState(*(part * kept_R1 for part in lstm)) for lstm in self[:3])
         return WordState(first, second, query, self.slots)
 
 
-class Word(NamedTuple):
+class WordOutput(NamedTuple):
+    """The result of one word's attention steps."""
+
     state: WordState
     """`state.second.h_RH` is Eq. 7's average, from which the word is predicted."""
     halts_R1: list[Tensor]
@@ -50,7 +84,7 @@ class Word(NamedTuple):
         return (self.beta_KR1 * visual_KRM).sum(0)
 
 
-def time_penalty(words: list[Word]) -> Tensor:
+def time_penalty(words: list[WordOutput]) -> Tensor:
     """Eq. 17's n (1 - a), summed over the attention steps, the rows and the words."""
     by_step = zip_longest(*(word.halts_R1 for word in words))
     steps = (torch.cat([one for one in halts if one is not None]) for halts in by_step)
@@ -63,48 +97,45 @@ class WordLSTMs(nn.Module):
         self.config = config
         width = config.hidden_width
         self.attention = ATTENTIONS[config.attention](config)
-        self.first = Cell(width, width)
+        self.first = LstmCell(width, width)
         self.first_from_topic = nn.Linear(config.topic_width, 4 * width, bias=False)
-        self.second = Cell(self.attention.memories * config.slot_width + width, width)
+        self.second = LstmCell(self.attention.memories * config.slot_width + width, width)
         self.second_bias_G = nn.Parameter(torch.zeros(4 * width))
         # The query LSTM is part of the key-value module; without that, the first LSTM asks, as in Top-Down attention.
-        self.query = Cell(width, width) if config.attention == "key_value" else None
+        self.query = LstmCell(width, width) if config.attention == "key_value" else None
         self.from_word = nn.Linear(config.embedding_width, (8 if self.query else 4) * width)
-        # This holds the weights; `fused.Confidence` applies them.
         self.confidence = nn.Sequential(
             nn.Linear(width, config.attention_width), nn.ReLU(), nn.Linear(config.attention_width, 1)
         )
 
     def start(self, values_SRMD: Tensor, mask_RM: Tensor) -> WordState:
         zeros_RH = values_SRMD.new_zeros(len(mask_RM), self.config.hidden_width)
-        blank = Hidden(zeros_RH, zeros_RH)
+        blank = LstmState(zeros_RH, zeros_RH)
         return WordState(blank, blank, blank, self.attention.start(values_SRMD, mask_RM))
 
     def constants(self, embedding_RE: Tensor, topic_RG: Tensor) -> tuple[Tensor, Tensor]:
-        """What the previous word and the topic add to the gates of the first LSTM and of the query LSTM."""
+        """Project the previous word and the topic onto the gates of the first LSTM and of the query LSTM."""
         gates = topic_RG.shape[1]
         first_RG, query_RG = self.from_word(embedding_RE).split([gates, self.from_word.out_features - gates], 1)
         return first_RG + topic_RG, query_RG
 
-    def forward(self, reuse: Reuse, state: WordState, first_RG: Tensor, query_RG: Tensor) -> Word:
-        """All the attention steps of one word, given its `constants`."""
+    def forward(self, state: WordState, first_RG: Tensor, query_RG: Tensor) -> WordOutput:
+        """Run all the attention steps of one word, given its `constants`."""
         first, second, query, slots = state
-        layers = reuse(self.confidence[0]), reuse(self.confidence[-1])
-        confidence = partial(fused.Confidence.apply, layers, *(layer.weight_IO for layer in layers))
         seconds, halts, log_betas, alphas = [], [], [], []
         live_R1: Tensor | None = None  # None until a row halts, which spares the usual case all the masking
         log_rest_R1: Tensor | None = None  # the logarithm of Eq. 6's product
 
         for steps in range(1, self.config.max_attention_steps + 1):
-            first = _unless_halted(self.first(reuse, first_RG, first, second.h_RH), first, live_R1)  # Eq. 2 and 3
+            first = _unless_halted(self.first(first_RG, first, second.h_RH), first, live_R1)  # Eq. 2 and 3
             if self.query:
-                query = _unless_halted(self.query(reuse, query_RG, query, first.h_RH), query, live_R1)  # Eq. 11
-            read = self.attention.read(reuse, slots, (query if self.query else first).h_RH)
+                query = _unless_halted(self.query(query_RG, query, first.h_RH), query, live_R1)  # Eq. 11
+            read = self.attention.read(slots, (query if self.query else first).h_RH)
             # Eq. 4. A halted row runs on here, but with a beta of zero.
-            second = self.second(reuse, self.second_bias_G, second, *read.context_SRD.unbind(), first.h_RH)
-            slots = self.attention.write(reuse, slots, read, second.h_RH, live_R1)
+            second = self.second(self.second_bias_G, second, *read.context_SRD.unbind(), first.h_RH)
+            slots = self.attention.write(slots, read, second.h_RH, live_R1)
 
-            halt_R1 = confidence(second.h_RH).to(second.c_RH.dtype)  # Eq. 5
+            halt_R1 = self.confidence(second.h_RH).to(second.c_RH.dtype)  # Eq. 5
             log_beta_R1 = logsigmoid(halt_R1) if log_rest_R1 is None else logsigmoid(halt_R1) + log_rest_R1  # Eq. 8
             log_rest_R1 = log_beta_R1 - halt_R1  # since log (1 - a) = log a - logit
             if live_R1 is not None:
@@ -122,14 +153,14 @@ class WordLSTMs(nn.Module):
                 live_R1 = None if going == len(going_R1) else going_R1
 
         beta_KR1 = torch.stack(log_betas).softmax(0)  # normalised: Eq. 8 alone does not sum to 1
-        second = Hidden(*((beta_KR1 * torch.stack(parts)).sum(0) for parts in zip(*seconds, strict=True)))  # Eq. 7
-        return Word(WordState(first, second, query, slots), halts, beta_KR1, alphas)
+        second = LstmState(*((beta_KR1 * torch.stack(parts)).sum(0) for parts in zip(*seconds, strict=True)))  # Eq. 7
+        return WordOutput(WordState(first, second, query, slots), halts, beta_KR1, alphas)
 
 
 def can_branch(tensor: Tensor) -> bool:
-    """Whether to look at values in order to skip work. A GPU would idle while it is asked, so it masks instead."""
+    """Return whether to read a tensor's values to skip work. That would synchronise with a GPU, which masks instead."""
     return not tensor.is_cuda
 
 
-def _unless_halted(new: Hidden, old: Hidden, live_R1: Tensor | None) -> Hidden:
+def _unless_halted(new: LstmState, old: LstmState, live_R1: Tensor | None) -> LstmState:
     return new if live_R1 is None else new.where(live_R1, old)
