@@ -13,6 +13,7 @@ from unittest.mock import Mock
 
 import typer
 from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 SNAPSHOTS = Path(__file__).parent / "snapshots"
 
@@ -40,8 +41,11 @@ def _kinds(annotation):
 def _keys(section, prefix):
     for name, field in section.model_fields.items():
         yield prefix + name
-        if isinstance(field.default, bool | int | float | str):
-            yield f"{prefix}{name} defaults to {field.default}"
+        default = field.get_default(call_default_factory=True)
+        if isinstance(default, bool | int | float | str):
+            yield f"{prefix}{name} defaults to {default}"
+        elif isinstance(default, list | tuple):
+            yield f"{prefix}{name} defaults to {json.dumps(to_jsonable_python(default))}"
         for kind in _kinds(field.annotation):
             if isinstance(kind, str):
                 yield f"{prefix}{name} can be {kind}"
@@ -80,6 +84,12 @@ def python():
                 yield from _fields(signature.return_annotation)
 
 
+def _values(name, schema):
+    yield from (f"{name} can be {json.dumps(one['type'])}" for one in schema.get("anyOf", [schema]) if "type" in one)
+    if "default" in schema:
+        yield f"{name} defaults to {json.dumps(schema['default'])}"
+
+
 def openapi():
     create = import_module("memcap_ray.serving.routes").create_api
     description = create(*[Mock()] * len(inspect.signature(create).parameters)).openapi()  # no request is made
@@ -87,14 +97,19 @@ def openapi():
         for method, operation in operations.items():
             route = f"{method.upper()} {path}"
             yield from (f"{route} answers {status}" for status in operation["responses"])
-            yield from (f"{route} takes {one['name']}" for one in operation.get("parameters", ()))
-            yield from (f"{route} takes {kind}" for kind in operation.get("requestBody", {}).get("content", ()))
+            for one in operation.get("parameters", ()):
+                yield f"{route} takes {one['name']}"
+                yield from _values(f"{route} parameter {one['name']}", one["schema"])
+            for kind, body in operation.get("requestBody", {}).get("content", {}).items():
+                yield f"{route} takes {kind}"
+                for key, value in body["schema"].get("properties", {}).items():
+                    required = key in body["schema"]["required"]
+                    yield f"{route} form field {key} is {'required' if required else 'optional'}"
+                    yield from _values(f"{route} form field {key}", value)
     for name, schema in description["components"]["schemas"].items():
         for key, value in schema.get("properties", {}).items():
             yield f"{name}.{key}"
-            yield from (
-                f"{name}.{key} can be {json.dumps(one['type'])}" for one in value.get("anyOf", [value]) if "type" in one
-            )
+            yield from _values(f"{name}.{key}", value)
 
 
 SURFACES = (cli, config, python, openapi)
