@@ -1,44 +1,41 @@
-"""One MLflow run for each job. Logging only queues a record, so a slow or dead tracker never holds a job up."""
+"""One MLflow run for each job. A slow or dead tracker never fails a job, and holds it up only at its start and end.
 
-import atexit
+Parameters, metrics and tags go through MLflow's asynchronous logging. It has none for tables and files, so each of
+those is sent by a thread of its own, and its failure affects nothing else.
+"""
+
 import logging
 import os
+import posixpath
 import re
 import shlex
 import tempfile
 import threading
 import time
-import uuid
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
 
-RETRY_SECONDS = 30.0
-FLUSH_SECONDS = 60.0
-"""The longest wait for a tracker that works. One that is known to be down gets `LAST_TRY_SECONDS`."""
-LAST_TRY_SECONDS = 2.0
-MAX_QUEUED = 100_000
+TIMEOUT_SECONDS = 60.0
+"""The longest wait to connect, and to flush. Creating a new SQLite store on a busy machine can take half of it."""
 
 _SQLITE = "sqlite:///"
-_JOB_TAG = "memcap.job_id"
 # Variables that the user has set win. MLflow's own defaults retry a dead server for minutes.
-_QUIET_AND_QUICK = {
+_MLFLOW_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "true",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # it would print every failed batch, with the server's password
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "5",
+    # Python waits for MLflow's backlog at exit. With one request in 2 s, a server that times out builds up none.
+    "MLFLOW_ASYNC_LOGGING_BUFFERING_SECONDS": "2",
 }
-
-Record = Callable[[Any, str], object]
-"""Sends one thing, given an MLflow client and the run's id."""
 
 
 def tracking_uri() -> str:
@@ -49,189 +46,164 @@ def tracking_uri() -> str:
 
 
 class Tracker:
-    """`with Tracker.start(...) as tracker:` opens a job's run, and ends it as FINISHED or FAILED.
+    """`with Tracker.start(...) as tracker:` creates a job's run, and ends it as FINISHED, FAILED or KILLED.
 
     A pickled copy logs into the same run. Use `with copy:` or `copy.flush()` in the worker, since Ray may end its
-    process at once: that sends what is queued and leaves the run open.
+    process at once: that sends what is pending and leaves the run open.
     """
 
-    def __init__(self, uri: str, experiment: str, job_id: str, run_id: str | None = None) -> None:
+    def __init__(self, uri: str, run_id: str | None = None) -> None:
         self.uri = uri
-        self._experiment, self._job_id, self._run_id = experiment, job_id, run_id
-        self._opening: dict[str, Any] | None = None  # how to create the run; a copy has none, and looks it up
-        self._queue: deque[Record] = deque()
-        self._changed = threading.Condition()
-        self._sender: threading.Thread | None = None
+        self.run_id = run_id
+        """None if the run could not be created, and then nothing is logged."""
         self._client: Any = None
-        self._failures = 0
-        self._down = self._hurry = self._closed = self._warned = False
+        self._connection: Future[None] | None = None
+        self._pending: set[Future[None]] = set()
+        self._table_lock = threading.Lock()
+        self._owns_run = self._warned = False
 
     @classmethod
     def start(cls, job_name: str, config: Mapping[str, Any], folder: Where) -> Self:
-        """`config` becomes the run's parameters, under dotted keys. `folder` is where the job writes."""
-        tracker = cls(tracking_uri(), os.environ.get("MLFLOW_EXPERIMENT_NAME") or "memcap", uuid.uuid4().hex)
-        location = Location(folder)
-        tags = {_JOB_TAG: tracker._job_id, "job": job_name, "folder": str(location)}
-        tracker._opening = {"run_name": f"{job_name} {location.name}", "start_time": _now(), "tags": tags}
-        params = dict(_flatten(config))
-        tracker._send(lambda client, run: client.log_batch(run, params=_entities("Param", params)))
+        """Create the run. `config` becomes its parameters, under dotted keys. `folder` is where the job writes."""
+        tracker, location = cls(tracking_uri()), Location(folder)
+        tracker._owns_run = True
         if tracker.uri.startswith(_SQLITE):
             log.info("To see this run: mlflow ui --backend-store-uri %s", shlex.quote(tracker.uri))
         else:
             log.info("Tracking this run at %s", _without_password(tracker.uri))
+        try:
+            tracker._connect(run_name=f"{job_name} {location.name}", tags={"job": job_name, "folder": str(location)})
+            tracker._log_batch("params", "Param", dict(_flatten(config)))
+        except BaseException as error:  # a signal, before the caller's `with` can see it
+            tracker.__exit__(type(error), error, None)
+            raise
         return tracker
 
-    @property
-    def run_id(self) -> str | None:
-        """Waits for the run to be created. None while the tracker is down."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._run_id or self._down or not self._queue, FLUSH_SECONDS)
-        return self._run_id
-
     def metrics(self, values: Mapping[str, float], step: int | None = None) -> None:
-        numbers, fields = {key: float(value) for key, value in values.items()}, (_now(), int(step or 0))
-        self._send(lambda client, run: client.log_batch(run, metrics=_entities("Metric", numbers, *fields)))
+        numbers = {key: float(value) for key, value in values.items()}
+        self._log_batch("metrics", "Metric", numbers, int(time.time() * 1000), int(step or 0))
 
     def tags(self, values: Mapping[str, object]) -> None:
-        """Facts about the run, such as where its model and bank are."""
-        texts = {key: str(value) for key, value in values.items()}
-        self._send(lambda client, run: client.log_batch(run, tags=_entities("RunTag", texts)))
+        """Record facts about the run, such as where its model and bank are."""
+        self._log_batch("tags", "RunTag", {key: str(value) for key, value in values.items()})
 
     def table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Add rows to the run's table `name`.json."""
         columns = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
-        if columns:
-            self._send(lambda client, run: client.log_table(run, columns, f"{name.removesuffix('.json')}.json"))
+
+        def upload() -> None:
+            with self._table_lock:  # MLflow reads the table and the run's list of tables, then writes them back
+                self._client.log_table(self.run_id, columns, f"{name.removesuffix('.json')}.json")
+
+        if columns and self._connected():
+            self._in_background(upload)
 
     def artifact(self, file: Where) -> None:
         """Attach a small file, such as a report. It is read now, so the caller may delete it."""
         name, data = Location(file).name, Location(file).read_bytes()
 
-        def upload(client: Any, run: str) -> None:
+        def upload() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 (Path(folder) / name).write_bytes(data)
-                client.log_artifact(run, str(Path(folder) / name))
+                self._client.log_artifact(self.run_id, str(Path(folder) / name))
 
-        self._send(upload)
+        if self._connected():
+            self._in_background(upload)
 
-    def flush(self) -> bool:
-        """Wait until everything queued is sent, or one more attempt has failed. Return whether it was all sent."""
-        with self._changed:
-            failures, self._hurry = self._failures, True
-            self._changed.notify_all()
-            deadline = time.monotonic() + FLUSH_SECONDS
-            self._changed.wait_for(lambda: not self._down or self._failures > failures, LAST_TRY_SECONDS)
-            self._changed.wait_for(lambda: not self._queue or self._down, deadline - time.monotonic())
-            self._hurry = False
-            return not self._queue
+    def flush(self) -> None:
+        """Wait until every record has been sent or has failed, for at most `TIMEOUT_SECONDS`."""
+        if wait(self._pending.copy(), TIMEOUT_SECONDS).not_done:
+            self._warn("it did not answer in time")
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
-        if self._opening is None:
-            self.flush()
-            return
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
         status = "KILLED" if isinstance(error, KeyboardInterrupt | SystemExit) else "FAILED" if kind else "FINISHED"
-        ended = _now()
-        self._send(lambda client, run: client.set_terminated(run, status, ended))
-        if not self.flush():
-            log.info("MLflow did not answer in time, so %d records of this run were not logged", len(self._queue))
-        atexit.unregister(self.flush)
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
 
-    def __reduce__(self) -> tuple[type[Self], tuple[str, str, str, str | None]]:
-        return type(self), (self.uri, self._experiment, self._job_id, self._run_id)
+        def end_run(connection: Future[None]) -> None:
+            connection.result()
+            if self.run_id:
+                self._client.set_terminated(self.run_id, status)  # which first sends MLflow's queue
 
-    def _send(self, record: Record) -> None:
-        with self._changed:
-            if self._sender is None:
-                _import_mlflow()  # not in the thread: two threads that import the same libraries can deadlock
-                self._sender = threading.Thread(target=self._drain, name="memcap-tracker", daemon=True)
-                self._sender.start()
-                atexit.register(self.flush)
-            if len(self._queue) == MAX_QUEUED:
-                del self._queue[1]  # the oldest that is not being sent
-            self._queue.append(record)
-            self._changed.notify_all()
-
-    def _drain(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._queue or self._closed)
-                if self._closed:
-                    return
-                record = self._queue[0]
-            done = self._attempt(record)
-            with self._changed:
-                self._down = not done
-                if done:
-                    self._queue.popleft()
-                    self._changed.notify_all()
-                else:
-                    self._failures += 1
-                    self._hurry = False
-                    self._changed.notify_all()
-                    self._changed.wait_for(lambda: self._hurry or self._closed, RETRY_SECONDS)
-
-    def _attempt(self, record: Record) -> bool:
-        """Return False if the record should be tried again later."""
-        opened = False
+        if self._owns_run and (connection := self._connection):
+            self._in_background(lambda: end_run(connection))
         try:
-            run_id = self._open()
-            opened = True
-            record(self._client, run_id)
-        except Exception as error:  # MLflow passes on whatever its database, HTTP and storage libraries raise
-            reason = _without_password(" ".join(str(error).split()))[:200]
-            invalid = getattr(error, "error_code", None) == "INVALID_PARAMETER_VALUE"
-            if opened and (invalid or isinstance(error, TypeError | ImportError)):
-                log.warning("MLflow refused a record, which is skipped: %s", reason)
-                return True
-            if not self._warned:
-                self._warned = True
-                where = _without_password(self.uri)
-                log.warning("Cannot log to MLflow at %s; the job goes on, and will try again (%s)", where, reason)
-            return False
-        return True
+            self.flush()
+        except KeyboardInterrupt:  # the run must still end
+            self.flush()
+            raise
 
-    def _open(self) -> str:
-        self._client = self._client or _import_mlflow().MlflowClient(self.uri)
-        if self._run_id is None:
-            self._run_id = self._create() if self._opening else self._await_creation()
-        return self._run_id
+    def __reduce__(self) -> tuple[type[Self], tuple[str, str | None]]:
+        return type(self), (self.uri, self.run_id)
 
-    def _create(self) -> str:
-        experiment = self._client.get_experiment_by_name(self._experiment)
-        if experiment:
-            experiment_id = experiment.experiment_id
-        else:
+    def _connect(self, **new_run: Any) -> None:
+        """Open the store and, given its name and tags, create the run."""
+        mlflow = _import_mlflow()  # not in the thread: two threads that import the same libraries can deadlock
+
+        def connect() -> None:
+            self._client = mlflow.MlflowClient(self.uri)
+            if new_run:
+                self.run_id = self._client.create_run(self._experiment_id(), **new_run).info.run_id
+
+        self._connection = self._in_background(connect)
+        self.flush()
+
+    def _connected(self) -> bool:
+        """Whether records can be sent. A worker's copy connects when it first logs."""
+        if self.run_id and not self._connection:
+            self._connect()
+        return bool(self.run_id and self._client)
+
+    def _experiment_id(self) -> str:
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "memcap"
+        if not self._client.get_experiment_by_name(name):
             # MLflow would put a local store's files under whichever folder the job ran in.
             local = self.uri.startswith(_SQLITE)
             files = (Path(self.uri.removeprefix(_SQLITE)).parent / "artifacts").as_uri() if local else None
-            experiment_id = self._client.create_experiment(self._experiment, files)
-        # An attempt that timed out may have created the run all the same.
-        found = self._find() if self._failures else None
-        return found or str(self._client.create_run(experiment_id, **self._opening or {}).info.run_id)
+            try:
+                self._client.create_experiment(name, files)
+            except Exception:
+                if not self._client.get_experiment_by_name(name):  # another job may have just created it
+                    raise
+        return str(self._client.get_experiment_by_name(name).experiment_id)
 
-    def _await_creation(self) -> str:
-        """A copy made before the run existed finds it by the job's id."""
-        for _ in range(10):
-            if found := self._find():
-                return found
-            time.sleep(0.5)
-        raise LookupError("the job's run is not there yet; workers on other machines need a tracking server")
+    def _log_batch(self, argument: str, entity: str, values: Mapping[str, object], *fields: int) -> None:
+        if not values or not self._connected():
+            return
+        kind = getattr(_import_mlflow().entities, entity)
+        batch = {argument: [kind(_valid_key(key), value, *fields) for key, value in values.items()]}
+        try:
+            self._in_background(self._client.log_batch(self.run_id, **batch, synchronous=False).wait)
+        except Exception as error:
+            self._warn(error)
 
-    def _find(self) -> str | None:
-        experiment = self._client.get_experiment_by_name(self._experiment)
-        query = f"tags.`{_JOB_TAG}` = '{self._job_id}'"
-        runs = self._client.search_runs([experiment.experiment_id], query) if experiment else []
-        return str(runs[0].info.run_id) if runs else None
+    def _in_background(self, call: Callable[[], object]) -> Future[None]:
+        """Run a call that may block or fail. An executor would not do: Python waits for its threads at exit."""
+        done: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                call()
+            except Exception as error:  # MLflow passes on whatever its database, HTTP and storage libraries raise
+                self._warn(error)
+            finally:
+                self._pending.discard(done)
+                done.set_result(None)
+
+        self._pending.add(done)
+        threading.Thread(target=run, name="memcap-tracker", daemon=True).start()
+        return done
+
+    def _warn(self, cause: object) -> None:
+        if not self._warned:
+            self._warned = True
+            where, reason = _without_password(self.uri), _without_password(" ".join(str(cause).split()))[:300]
+            log.warning("Cannot log to MLflow at %s; the job goes on, but records will be missing (%s)", where, reason)
 
 
 def _import_mlflow() -> Any:
-    for name, value in _QUIET_AND_QUICK.items():
+    for name, value in _MLFLOW_DEFAULTS.items():
         os.environ.setdefault(name, value)
     import mlflow
 
@@ -239,10 +211,9 @@ def _import_mlflow() -> Any:
     return mlflow
 
 
-def _entities(kind: str, values: Mapping[str, object], *fields: int) -> list[Any]:
-    """MLflow refuses a whole batch for one odd character in a key, as in recall@16."""
-    entity = getattr(_import_mlflow().entities, kind)
-    return [entity(re.sub(r"[^\w/.\- ]", "_", key), value, *fields) for key, value in values.items()]
+def _valid_key(key: str) -> str:
+    """MLflow refuses a whole batch for one key that is not a short, plain, relative path, such as recall@16."""
+    return posixpath.normpath("/" + re.sub(r"[^\w/.\- ]", "_", key)[:250]).lstrip("./")
 
 
 def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -255,7 +226,3 @@ def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 def _without_password(text: str) -> str:
     return re.sub(r"(?<=://)[^/@\s]+@", "", text)
-
-
-def _now() -> int:
-    return int(time.time() * 1000)

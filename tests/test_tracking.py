@@ -5,6 +5,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -59,14 +60,29 @@ def test_a_job_is_one_run_with_its_config_curves_and_files(client, store, tmp_pa
     assert not logging.getLogger("memcap").disabled
 
 
-def test_an_error_fails_the_run_and_a_refused_record_blocks_nothing(client, tmp_path, warnings):
-    with pytest.raises(ZeroDivisionError), Tracker.start("train", {}, tmp_path) as tracker:
-        tracker.metrics({"../outside": 1})
+@pytest.mark.parametrize(("error", "status"), [(ZeroDivisionError, "FAILED"), (KeyboardInterrupt, "KILLED")])
+def test_an_error_ends_the_run_and_an_odd_key_loses_nothing(error, status, client, tmp_path, warnings):
+    with pytest.raises(error), Tracker.start("train", {}, tmp_path) as tracker:
+        tracker.metrics({"../outside//a": 2})
         tracker.metrics({"loss": 1})
-        raise ZeroDivisionError
+        raise error
     run = client.get_run(tracker.run_id)
-    assert (run.info.status, run.data.metrics) == ("FAILED", {"loss": 1})
-    assert len(warnings) == 1 and "refused" in warnings[0]
+    assert (run.info.status, run.data.metrics, warnings) == (status, {"loss": 1, "outside/a": 2}, [])
+
+
+def test_a_failed_artifact_blocks_nothing(client, store, tmp_path, warnings):
+    (tmp_path / "report.html").write_text("hello")
+    with Tracker.start("train", {}, tmp_path) as tracker:
+        (store.parent / "artifacts").mkdir(exist_ok=True)
+        (obstacle := store.parent / "artifacts" / tracker.run_id).write_text("a file where the run's folder should be")
+        tracker.artifact(tmp_path / "report.html")
+        tracker.flush()
+        obstacle.unlink()
+        tracker.metrics({"loss": 1})
+        tracker.table("samples", [{"id": "1"}])
+    run = client.get_run(tracker.run_id)
+    assert (run.info.status, run.data.metrics, len(warnings)) == ("FINISHED", {"loss": 1}, 1)
+    assert [one.path for one in client.list_artifacts(tracker.run_id)] == ["samples.json"]
 
 
 def test_another_process_logs_into_the_same_run_with_no_telemetry(client, tmp_path):
@@ -78,9 +94,8 @@ def test_another_process_logs_into_the_same_run_with_no_telemetry(client, tmp_pa
     )
     with Tracker.start("train", {}, tmp_path) as tracker:
         copy = pickle.dumps(tracker)
-        done = subprocess.run(
-            [sys.executable, "-c", worker], input=copy, capture_output=True, env={"HOME": str(tmp_path)}, cwd=tmp_path
-        )
+        bare = {"HOME": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[1])}
+        done = subprocess.run([sys.executable, "-c", worker], input=copy, capture_output=True, env=bare, cwd=tmp_path)
         assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
         assert client.get_run(tracker.run_id).info.status == "RUNNING"
     assert history(client, tracker.run_id, "loss") == [(7, 3)]
@@ -93,33 +108,40 @@ def test_a_dead_server_warns_once_and_the_job_ends(tmp_path, monkeypatch, warnin
         with Tracker.start("train", {"seed": 1}, tmp_path) as tracker:
             for step in range(3):
                 tracker.metrics({"loss": 1}, step)
-                assert not tracker.flush()
+                tracker.flush()
             assert tracker.run_id is None
     assert len(warnings) == 1 and "the job goes on" in warnings[0] and "secret" not in warnings[0]
 
 
-def test_what_was_logged_during_an_outage_arrives_after_it(client, store, tmp_path, warnings):
+def test_a_server_that_never_answers_is_not_waited_for(tmp_path, monkeypatch, warnings):
+    monkeypatch.setattr(tracking, "TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with Tracker.start("train", {"seed": 1}, tmp_path) as tracker:
+            tracker.metrics({"loss": 1})
+        waiting = [thread for thread in threading.enumerate() if thread.name == "memcap-tracker"]
+        assert waiting and all(thread.daemon for thread in waiting)
+    assert len(warnings) == 1 and "did not answer in time" in warnings[0]
+
+
+def test_an_outage_loses_only_what_was_logged_during_it(client, store, tmp_path, warnings):
     def rename(old, new):
         with sqlite3.connect(store) as database:
             database.execute(f"ALTER TABLE {old} RENAME TO {new}")
         database.close()
 
-    rename("runs", "away")  # down from the start
     with Tracker.start("train", {"seed": 1}, tmp_path) as tracker:
-        copy = pickle.loads(pickle.dumps(tracker))
         tracker.metrics({"loss": 3}, 1)
-        assert not tracker.flush()
-        rename("away", "runs")
-        assert tracker.flush()
-        rename("metrics", "away")  # and again midway
+        tracker.flush()
+        rename("metrics", "away")
         tracker.metrics({"loss": 2}, 2)
-        assert not tracker.flush()
+        tracker.flush()
         rename("away", "metrics")
-        with copy:
-            copy.metrics({"loss": 1}, 3)
-    assert history(client, tracker.run_id, "loss") == [(1, 3), (2, 2), (3, 1)]
-    assert client.get_run(tracker.run_id).data.params == {"seed": "1"}
-    assert len(warnings) == 1
+        tracker.metrics({"loss": 1}, 3)
+    run = client.get_run(tracker.run_id)
+    assert history(client, tracker.run_id, "loss") == [(1, 3), (3, 1)]
+    assert (run.info.status, run.data.params, len(warnings)) == ("FINISHED", {"seed": "1"}, 1)
 
 
 def test_the_store_is_the_users_own_and_always_absolute(tmp_path, monkeypatch):
