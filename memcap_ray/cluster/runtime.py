@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants
 from ray.exceptions import AuthenticationError
 
+from memcap_ray.cluster.ray_internals import private_cluster_constants
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log
 
@@ -34,7 +33,7 @@ _DEFAULTS = {
 
 
 def shared_address() -> str | None:
-    """That of the running cluster which the user has named. It may have the GPUs that this process lacks."""
+    """Return RAY_ADDRESS if it names a running cluster, and None if memcap is to start a private one."""
     address = os.environ.get("RAY_ADDRESS")
     return address if address and address != "local" else None
 
@@ -91,18 +90,15 @@ def _start(stack: ExitStack) -> None:
     (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}")
     workers = {
         "env_vars": {"HOME": str(Path.home())},
-        "worker_process_setup_hook": "memcap_ray.cluster.quiet.quiet_worker",
+        "worker_process_setup_hook": "memcap_ray.cluster.ray_internals.quiet_worker",
     }
-    stack.enter_context(patch.dict(os.environ, {**_DEFAULTS, **os.environ, "RAY_AUTH_TOKEN": _token(), **_PRIVATE}))
-    # Ray read these two from the environment when it was imported.
-    stack.enter_context(patch.multiple(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_DISABLE_WORKER_LOG_PREFIX=True))
+    stack.enter_context(_environment({**_DEFAULTS, **os.environ, "RAY_AUTH_TOKEN": _token(), **_PRIVATE}))
+    stack.enter_context(private_cluster_constants())
     stack.callback(ray.shutdown)
     children = set(psutil.Process().children(recursive=True))
-    with patch.dict(os.environ, HOME=folder):
+    with _environment({"HOME": folder, "RAY_TMPDIR": folder}):
         try:
-            ray.init(
-                "local", include_dashboard=False, logging_level=logging.ERROR, runtime_env=workers, _temp_dir=folder
-            )
+            ray.init("local", include_dashboard=False, logging_level=logging.ERROR, runtime_env=workers)
         except BaseException as error:
             # `ray.shutdown` does not know the daemons of a start that was cut short.
             for daemon in set(psutil.Process().children(recursive=True)) - children:
@@ -111,6 +107,19 @@ def _start(stack: ExitStack) -> None:
             if isinstance(error, Exception):  # Ray reports a start-up timeout as a bare Exception
                 raise MemcapError(f"Ray did not start; if the machine is very busy, try again. {error}") from None
             raise
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set variables inside the block. Afterwards the whole environment is as it was, since Ray sets some too."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @cache

@@ -14,6 +14,7 @@ from typing import Any, Self
 import faiss
 import numpy as np
 
+from memcap_ray.memory.faiss_internals import fp16_view, pair_distances
 from memcap_ray.memory.neighbours import Company
 
 Candidates = tuple[np.ndarray, np.ndarray]
@@ -34,7 +35,7 @@ class Exact:
         self.longest = self.norms_N.max(initial=0)
 
     def admit(self, live_N: np.ndarray) -> Any:
-        """What `search` takes in order to see these keys only."""
+        """Return the filter that makes `search` see only the live keys."""
         return np.where(live_N, self.norms_N, np.float32(np.inf))
 
     def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None, company: Company = _ALONE) -> Candidates:
@@ -52,9 +53,7 @@ class Exact:
             limits_Q = np.minimum(limits_Q, np.finfo(np.float32).max)
             shortlist.append(np.flatnonzero(scores_QN <= limits_Q[:, None]) + start * count)
         query_P, key_P = np.divmod(np.concatenate(shortlist), count)
-        distances_P = np.empty(len(key_P), np.float32)
-        pointers = map(faiss.swig_ptr, (queries_QD, query_P, self.keys_ND, key_P, distances_P))
-        faiss.pairwise_indexed_L2sqr(self.keys_ND.shape[1], len(key_P), *pointers)
+        distances_P = pair_distances(queries_QD, query_P, self.keys_ND, key_P)
 
         found_Q = np.bincount(query_P, minlength=len(queries_QD))
         filled_QC = np.arange(found_Q.max(initial=0)) < found_Q[:, None]
@@ -107,7 +106,7 @@ class Approximate:
         self.check_rows: Callable[[np.ndarray], None] = lambda rows: None
         """Is given every row whose key a search has read, and raises if one is damaged."""
         self.lists = faiss.extract_index_ivf(codes).nlist
-        self.refined = faiss.IndexRefine(codes, _view(keys_ND))
+        self.refined = faiss.IndexRefine(codes, fp16_view(keys_ND))
 
     @classmethod
     def build(cls, keys_ND: np.ndarray) -> Self:
@@ -119,7 +118,7 @@ class Approximate:
         inverted = faiss.downcast_index(codes.index)
         inverted.cp.niter = inverted.pq.cp.niter = 5
         inverted.cp.min_points_per_centroid = inverted.pq.cp.min_points_per_centroid = 1
-        stored = _view(keys_ND)
+        stored = fp16_view(keys_ND)
         sample = np.random.default_rng(0).choice(count, min(count, 32 * lists), replace=False)
         codes.train(stored.reconstruct_batch(np.sort(sample)))
         for start in range(0, count, _KEYS_AT_ONCE):
@@ -139,7 +138,7 @@ class Approximate:
         return cls(codes, keys_ND) if (codes.ntotal, codes.d) == keys_ND.shape else None
 
     def admit(self, live_N: np.ndarray) -> faiss.IDSelector:
-        """What `search` takes in order to see these keys only."""
+        """Return the filter that makes `search` see only the live keys."""
         return faiss.IDSelectorBitmap(np.packbits(live_N, bitorder="little"))
 
     def search(self, queries_QD: np.ndarray, k: int, admitted: Any = None, company: Company = _ALONE) -> Candidates:
@@ -162,15 +161,3 @@ class Approximate:
             probes *= 4
             distances_QK[short], rows_QK[short] = probe(queries_QD[short])
         return np.where(rows_QK >= 0, distances_QK, np.float32(np.inf)), rows_QK
-
-
-def _view(keys_ND: np.ndarray) -> faiss.Index:
-    """An index over fp16 keys that does not copy them. FAISS reads fp16 many times faster than numpy does."""
-    index = faiss.IndexScalarQuantizer(keys_ND.shape[1], faiss.ScalarQuantizer.QT_fp16)
-    raw = keys_ND.view(np.uint8)
-    index.codes.is_owned = False
-    index.codes.view_data = index.codes.c_ptr = faiss.swig_ptr(raw)
-    index.codes.view_size = index.codes.c_size = raw.size
-    index.ntotal = len(keys_ND)
-    index.referenced_objects = [raw]
-    return index

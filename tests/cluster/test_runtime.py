@@ -17,4 +17,5 @@ def test_the_private_cluster_has_what_keeps_ray_from_calling_out(ray_cluster):
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
     assert (daemons["RAY_USAGE_STATS_ENABLED"], daemons["RAY_USAGE_STATS_REPORT_URL"]) == ("0", "disabled")
     assert (Path(daemons["HOME"]) / "ray_bootstrap_config.yaml").exists()
+    assert list(Path(daemons["HOME"]).glob("ray/session_*/sockets/raylet"))
     assert Path(daemons["HOME"]) != Path.home() == workers_home

@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
 
+from memcap_ray.memory.faiss_internals import fp16_view, pair_distances
 from memcap_ray.memory.index import Approximate, Exact, Flat
+
+UPGRADE = "this FAISS has changed: update memcap_ray/memory/faiss_internals.py"
 
 
 def clustered(count, width, seed):
@@ -12,6 +15,20 @@ def clustered(count, width, seed):
 
 def distances(queries, keys):
     return np.array([np.square(keys.astype(np.float64) - query).sum(1) for query in queries])
+
+
+def test_faiss_internals_view_mapped_keys_without_copying_them(tmp_path):
+    keys = np.memmap(tmp_path / "keys", np.float16, "w+", shape=(50, 8))
+    view = fp16_view(np.memmap(tmp_path / "keys", np.float16, "r", shape=(50, 8)))  # only the view holds this mapping
+    keys[:] = clustered(50, 8, 1)
+    np.testing.assert_array_equal(view.reconstruct_n(0, 50), keys, UPGRADE)
+
+
+def test_faiss_internals_measure_pairs_of_rows():
+    queries, keys = clustered(3, 8, 1).astype(np.float32), clustered(5, 8, 2).astype(np.float32)
+    query_rows, key_rows = np.array([0, 2, 2]), np.array([4, 0, 3])
+    found = pair_distances(queries, query_rows, keys, key_rows)
+    np.testing.assert_allclose(found, distances(queries, keys)[query_rows, key_rows], 1e-5, err_msg=UPGRADE)
 
 
 def test_exact_search_is_right_where_blas_cannot_tell_keys_apart():

@@ -1,0 +1,46 @@
+"""Everything that the private cluster needs of Ray and that has no public API.
+
+`pyproject.toml` caps Ray's version for this file's sake. `tests/cluster/test_ray_internals.py` checks each name.
+"""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ray._private import ray_constants
+
+CONSTANTS = {
+    "ENABLE_RAY_CLUSTER": False,  # keeps the node on loopback; otherwise Ray opens a socket to discover an address
+    "RAY_DISABLE_WORKER_LOG_PREFIX": True,
+}
+CLEANER_LOGGER = "ray.train.v2._internal.execution.controller.placement_group_cleaner"
+CALLBACK_LOGGER = "ray.train.v2._internal.callbacks.placement_group_callback"
+CLEANER_THREAD = "PlacementGroupCleanerMonitor"
+STOP_FAILURE = "Failed to stop PlacementGroupCleaner"
+
+
+@contextmanager
+def private_cluster_constants() -> Iterator[None]:
+    """Override two settings that Ray reads from the environment only once, when it is imported."""
+    before = {name: getattr(ray_constants, name) for name in CONSTANTS}
+    vars(ray_constants).update(CONSTANTS)
+    try:
+        yield
+    finally:
+        vars(ray_constants).update(before)
+
+
+def quiet_worker() -> None:
+    """Silence Ray Train's complaints that there is no dashboard. Each worker runs this as it starts.
+
+    Ray Train asks the dashboard about its controller every second, in order to free resources on a cluster that
+    outlives the job, which the private one does not. It warns when there is no answer, and prints a traceback when the
+    question times out.
+    """
+    logging.getLogger(CLEANER_LOGGER).addFilter(lambda record: record.levelno > logging.WARNING)
+    logging.getLogger(CALLBACK_LOGGER).addFilter(lambda record: STOP_FAILURE not in record.getMessage())
+    report = threading.excepthook
+    threading.excepthook = lambda failure: (
+        None if failure.thread and failure.thread.name == CLEANER_THREAD else report(failure)
+    )
