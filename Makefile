@@ -2,14 +2,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install lock demo test lint
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# Pin the newest releases that pyproject.toml allows, resolved in a new environment on Linux x86-64.
+# `make lock FROM=.venv` pins what an existing environment has.
+lock:
+	@test "$$(uname -sm)" = "Linux x86_64" || { echo "make lock needs Linux x86-64" >&2; exit 1; }
+	$(if $(FROM),,$(PYTHON) -m venv --clear build/lock && build/lock/bin/pip install --quiet --editable '.[dev]')
+	$(or $(FROM),build/lock)/bin/pip list --format freeze --exclude memcap --exclude pip --exclude setuptools >constraints.new
+	sed -i -e '1i # Written by `make lock`. The pins hold where they were tested; elsewhere pyproject.toml decides.' \
+		-e 's/$$/; sys_platform == "linux" and platform_machine == "x86_64"/' constraints.new
+	mv constraints.new constraints.txt
+	rm -rf build/lock
 
 demo: install
 	$(BIN)/memcap demo

@@ -9,10 +9,10 @@ FROM python:3.11-slim
 # KubeRay's probes call wget.
 RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
 
-COPY pyproject.toml README.md LICENSE /source/
+COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY configs /source/configs
 COPY memcap_ray /source/memcap_ray
-RUN pip install --no-cache-dir /source && rm -rf /source
+RUN pip install --no-cache-dir --constraint /source/constraints.txt /source && rm -rf /source
 
 # Any user may be given with --user, so the home is open to all.
 RUN useradd --uid 1000 --create-home memcap && chmod 1777 /home/memcap
