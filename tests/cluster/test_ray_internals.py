@@ -16,7 +16,7 @@ UPGRADE = f"Ray {ray.__version__} has changed: update memcap_ray/cluster/ray_int
         *(("ray._private.ray_constants", f"\n{name} = ") for name in ours.CONSTANTS),
         ("ray._private.services", "ray_constants.ENABLE_RAY_CLUSTER"),
         ("ray._private.worker", "ray_constants.RAY_DISABLE_WORKER_LOG_PREFIX"),
-        ("ray._common.usage.usage_lib", "~/ray_bootstrap_config.yaml"),
+        ("ray.dashboard.modules.usage_stats.usage_stats_head", "~/ray_bootstrap_config.yaml"),
         (ours.CLEANER_LOGGER, "logging.getLogger(__name__)"),
         (ours.CLEANER_LOGGER, ours.CLEANER_THREAD),
         (ours.CALLBACK_LOGGER, "logging.getLogger(__name__)"),
