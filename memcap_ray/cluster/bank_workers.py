@@ -1,17 +1,15 @@
 """The workers behind a bank job: those that turn images into entries, and those that merge entries into segments."""
 
 import uuid
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
-import ray.data
 
-from memcap_ray.cluster.pool import ACTORS_PER_NODE, as_dataset, pack, quiet_ray_data, results, run_on_pool, unpack
-from memcap_ray.cluster.resources import plan
-from memcap_ray.cluster.runtime import cluster
+from memcap_ray.cluster.pool import SPREAD_FROM_IMAGES, cluster_for, run_on_pool
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location, digest
@@ -26,9 +24,23 @@ from memcap_ray.memory.encoding import encode_entries
 from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.models.store import Model
 
-# The driver finishes less work than this sooner than workers could start.
-SPREAD_FROM_IMAGES = 256
 SPREAD_FROM_KEYS = 1 << 19
+"""This process merges fewer keys than this sooner than actors could start."""
+NO_VECTOR = np.zeros(0, np.float16)
+
+_IMAGE_FIELDS = ("source", "id", "hash", "captions", "location")
+# An image is given by its own fields or, in a rebuild, by its row in a segment. The last three locate its features.
+_BATCH_SCHEMA = pa.schema(
+    {
+        "batch": pa.int32(),
+        **{name: pa.list_(pa.string()) if name == "captions" else pa.string() for name in _IMAGE_FIELDS},
+        "segment": pa.string(),
+        "segment_row": pa.int64(),
+        "dataset": pa.string(),
+        "features_folder": pa.string(),
+        "features_address": pa.struct({"file": pa.string(), "row": pa.int64()}),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -47,8 +59,36 @@ class Batch:
     stored: list[Stored | None]
     """For each image; None when its features must be made from its pixels."""
 
+    def to_table(self, number: int) -> pa.Table:
+        rows: list[dict[str, Any]]
+        if isinstance(self.images, Slice):
+            rows = [{"segment": self.images.segment.name, "segment_row": row} for row in self.images.rows_I.tolist()]
+        else:
+            rows = [{name: getattr(image, name) for name in _IMAGE_FIELDS} for image in self.images]
+        for row, place in zip(rows, self.stored, strict=True):
+            row["batch"] = number
+            if place:
+                row.update(dataset=place.dataset, features_folder=place.folder.uri, features_address=place.address)
+        return pa.Table.from_pylist(rows, _BATCH_SCHEMA)
+
+    @classmethod
+    def from_table(cls, table: pa.Table, segments: Mapping[str, Segment]) -> Self:
+        rows = table.to_pylist()
+        stored = [
+            Stored(row["dataset"], Location(row["features_folder"]), Address(**row["features_address"]))
+            if row["features_folder"]
+            else None
+            for row in rows
+        ]
+        if segment := rows[0]["segment"]:
+            return cls(Slice.of(segments[segment]).where(table["segment_row"].to_numpy()), stored)
+        images = table.select(_IMAGE_FIELDS).to_pylist()
+        return cls([BankImage(**fields, dataset="", vector=NO_VECTOR) for fields in images], stored)
+
 
 class BatchReader:
+    """Reads a batch's images and their features."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
 
@@ -84,39 +124,42 @@ class BatchReader:
         return self.model.encode([load_image(data, image.id)])[0]
 
 
-def cluster_for(images: int) -> AbstractContextManager[None]:
-    """One cluster for all the stages of a large job. In a small one, only extraction starts one, if it must."""
-    return cluster() if images >= SPREAD_FROM_IMAGES else nullcontext()
-
-
 def encode_batches(model: Model, transform: KeyTransform, batches: Sequence[Batch], folder: Location) -> list[Segment]:
-    """Leave each batch's entries in `folder`. They come back in the batches' order, however the work was shared."""
-    jobs, images = list(enumerate(batches)), sum(len(batch.stored) for batch in batches)
-    worker = partial(_start_writer, model.source, model.fingerprint, transform, folder)
-    here = images < SPREAD_FROM_IMAGES
-    progress, parts = Progress("Remembered", images), {}
-    for number, part in map(_EntryWriter(model, transform, folder), jobs) if here else run_on_pool(worker, jobs):
-        parts[number] = part
-        progress.advance(len(batches[number].stored))
-    return [parts[number] for number in range(len(batches))]
-
-
-def _start_writer(
-    where: str, fingerprint: str, transform: KeyTransform, folder: Location, device: str
-) -> "_EntryWriter":
-    model = Model.load(where, device)
-    if model.fingerprint != fingerprint:
-        raise InputError(f"the model at {where} was replaced while the job ran")
-    return _EntryWriter(model, transform, folder)
+    """Write each batch's entries as a segment in `folder`. Return them in the batches' order, whoever wrote them."""
+    images = sum(len(batch.stored) for batch in batches)
+    segments = {one.images.segment.name: one.images.segment for one in batches if isinstance(one.images, Slice)}
+    tables, progress, names = [one.to_table(n) for n, one in enumerate(batches)], Progress("Remembered", images), {}
+    with cluster_for(images, SPREAD_FROM_IMAGES) as on_ray:
+        # An actor loads its own copy of the model.
+        worker = partial(
+            _EntryWriter, model.source if on_ray else model, model.fingerprint, transform, segments, folder
+        )
+        for done in run_on_pool(worker, tables, on_ray):
+            [row] = done.to_pylist()
+            names[row["batch"]] = row["segment"]
+            progress.advance(len(batches[row["batch"]].stored))
+    return [Segment(folder, names[number]) for number in range(len(batches))]
 
 
 class _EntryWriter:
-    def __init__(self, model: Model, transform: KeyTransform, folder: Location) -> None:
-        self.model, self.transform, self.folder, self.read = model, transform, folder, BatchReader(model)
+    """Writes one segment for each batch of images, and returns its name."""
 
-    def __call__(self, job: tuple[int, Batch]) -> tuple[int, Segment]:
-        number, batch = job
-        entries = encode_entries(self.model, self.transform, *self.read(batch))
+    def __init__(
+        self,
+        model: Model | str,
+        fingerprint: str,
+        transform: KeyTransform,
+        segments: Mapping[str, Segment],
+        folder: Location,
+        device: str | None,
+    ) -> None:
+        self.model = Model.load(model, device) if isinstance(model, str) else model
+        if self.model.fingerprint != fingerprint:
+            raise InputError(f"the model at {self.model.source} was replaced while the job ran")
+        self.transform, self.segments, self.folder, self.read = transform, segments, folder, BatchReader(self.model)
+
+    def __call__(self, images: pa.Table) -> pa.Table:
+        entries = encode_entries(self.model, self.transform, *self.read(Batch.from_table(images, self.segments)))
         if not self.folder.exists():
             raise InputError(f"a worker cannot see {self.folder}: a bank must be on storage that every node shares")
         part = Segment(self.folder, uuid.uuid4().hex)
@@ -124,32 +167,35 @@ class _EntryWriter:
             part.write([Slice.of(Unsaved(entries))])
         except OSError as error:
             raise MemcapError(f"cannot write to {self.folder}: {error}. The bank is as it was") from None
-        return number, part
+        return pa.table({"batch": images["batch"][:1], "segment": [part.name]})
 
 
 def run_merges(merges: Sequence[merging.Merge]) -> list[SegmentRecord]:
+    """Write the merges' segments, side by side if they are large, and return their records in order."""
     keys = sum(part.size for merge in merges for part in merge.slices)
     log.info("Writing %d keys; new segments: %d", keys, len(merges))
-    unsaved = any(isinstance(part.segment, Unsaved) for merge in merges for part in merge.slices)
-    if keys < SPREAD_FROM_KEYS or len(merges) == 1 or unsaved:
-        return merging.run_here(merges)
-    with cluster():
-        quiet_ray_data()
-        resources = plan(per_node=ACTORS_PER_NODE, at_most=len(merges), gpu=False)
-        done = as_dataset(merges).map_batches(
-            _merge,
-            batch_size=1,
-            batch_format="pyarrow",
-            compute=ray.data.TaskPoolStrategy(size=resources.workers),
-            num_cpus=resources.cpus,
+    # One merge cannot be shared out, and actors cannot read entries that are only in this process's memory.
+    shareable = len(merges) > 1 and not any(isinstance(part.segment, Unsaved) for one in merges for part in one.slices)
+    by_name = {merge.target.name: merge for merge in merges}
+    with cluster_for(keys if shareable else 0, SPREAD_FROM_KEYS) as on_ray:
+        done = run_on_pool(
+            partial(_Merger, by_name), [pa.table({"segment": [name]}) for name in by_name], on_ray, False
         )
-        records = {record.name: record for record in results(done)}
-    return [records[merge.target.name] for merge in merges]
+        records = {row["segment"]: row["record"] for table in done for row in table.to_pylist()}
+    return [SegmentRecord.model_validate_json(records[name]) for name in by_name]
 
 
-def _merge(block: pa.Table) -> pa.Table:
-    merge = unpack(block)
-    try:
-        return pack(merge())
-    except (OSError, MemcapError) as error:
-        return pack(MemcapError(f"cannot write to {merge.target.folder}: {error}. The bank is as it was"))
+class _Merger:
+    """Writes the segment that each row names, and adds its record as JSON."""
+
+    def __init__(self, merges: Mapping[str, merging.Merge], device: str | None) -> None:
+        self.merges = merges
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        records = []
+        for merge in (self.merges[name] for name in batch["segment"].to_pylist()):
+            try:
+                records.append(merge().model_dump_json())
+            except OSError as error:
+                raise MemcapError(f"cannot write to {merge.target.folder}: {error}. The bank is as it was") from None
+        return batch.append_column("record", pa.array(records))

@@ -8,9 +8,10 @@ from dataclasses import replace as changed
 
 import numpy as np
 
-from memcap_ray.cluster.bank_workers import Batch, BatchReader, Stored, cluster_for, encode_batches, run_merges
+from memcap_ray.cluster.bank_workers import NO_VECTOR, Batch, BatchReader, Stored, encode_batches, run_merges
 from memcap_ray.cluster.estimates import announce_bank
 from memcap_ray.cluster.extraction import extract
+from memcap_ray.cluster.pool import SPREAD_FROM_IMAGES, cluster_for
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
@@ -54,7 +55,7 @@ def build_bank(
     check_shards(shards)
     commits.check_vacant(location)
     loaded, examples = Model.load(model, None), _captioned(dataset, split, limit)
-    with commits.staging(location) as folder, cluster_for(len(examples)):
+    with commits.staging(location) as folder, cluster_for(len(examples), SPREAD_FROM_IMAGES):
         announce_bank(location, loaded, recipe, examples, _batch_size(len(examples)))
         stored = _features(loaded, dataset, examples)
         sample = heapq.nsmallest(SAMPLE_IMAGES, examples, key=lambda example: (example.hash, example.id))
@@ -79,7 +80,7 @@ def add_dataset(
     tally, result = Counter(verdicts), Added(bank.version)
     if wanted:
         transform = KeyTransform.from_bytes(bank.transform_bytes())
-        with commits.staging(bank.location) as folder, cluster_for(len(wanted)):
+        with commits.staging(bank.location) as folder, cluster_for(len(wanted), SPREAD_FROM_IMAGES):
             announce_bank(bank.location, loaded, bank.manifest.key, wanted, _batch_size(len(wanted)))
             batches = _batches(dataset, wanted, _features(loaded, dataset, wanted))
             result = add_segments(bank, encode_batches(loaded, transform, batches, folder), replace, run_merges)
@@ -114,7 +115,7 @@ def rebuild_bank(
             Ledger.read(source).write(draft)
         if not source.manifest.counts.images:
             raise InputError(f"the bank at {source.location} has no images to rebuild from")
-        stack.enter_context(cluster_for(source.manifest.counts.images))
+        stack.enter_context(cluster_for(source.manifest.counts.images, SPREAD_FROM_IMAGES))
         sample, batches = _live_batches(source, loaded, datasets)
         transform, parts = _keys(loaded, recipe or source.manifest.key, sample, batches, folder)
         fill(draft, basis_of(loaded, transform), transform.to_bytes(), parts, run_merges)
@@ -158,10 +159,10 @@ def _batch_size(images: int) -> int:
 
 def _batches(dataset: Dataset, examples: Sequence[Example], stored: dict[str, Stored]) -> list[Batch]:
     """In the order of the features' files, so that each row group is read once."""
-    ordered, no_vector = sorted(examples, key=lambda example: stored[example.hash].address), np.zeros(0, np.float16)
+    ordered = sorted(examples, key=lambda example: stored[example.hash].address)
     return [
         Batch(
-            [BankImage(dataset.name, one.id, one.hash, one.captions, one.image, "", no_vector) for one in group],
+            [BankImage(dataset.name, one.id, one.hash, one.captions, one.image, "", NO_VECTOR) for one in group],
             [stored[one.hash] for one in group],
         )
         for group in batched(ordered, _batch_size(len(ordered)))

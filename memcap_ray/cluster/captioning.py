@@ -1,18 +1,18 @@
 """Bulk captioning on Ray Data. Workers only read: the driver keeps the journal and writes the output."""
 
+import json
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+import pyarrow as pa
 
 from memcap_ray.bulk.files import caption_files
 from memcap_ray.bulk.folders import ImageFile
 from memcap_ray.bulk.formats import Row
 from memcap_ray.bulk.journal import Settings, open_journal
-from memcap_ray.cluster.bank_workers import SPREAD_FROM_IMAGES
-from memcap_ray.cluster.pool import run_on_pool
-from memcap_ray.cluster.runtime import cluster, shared_address
+from memcap_ray.cluster.pool import SPREAD_FROM_IMAGES, cluster_for, run_on_pool
 from memcap_ray.core.batches import batched
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
@@ -23,11 +23,12 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
 
-JOB_IMAGES = (16, 256)
-"""The least and most images in a job. A kill loses the jobs under way; a large folder wants few of them."""
-WAVE_JOBS = 1024
-"""Ray Data is handed this many jobs at a time, which bounds the driver's memory. Each wave loads the model afresh."""
+BATCH_IMAGES = (16, 256)
+"""The least and most images in a batch. A kill loses the batches under way; a large folder wants few of them."""
+WAVE_BATCHES = 1024
+"""Ray Data gets this many batches at a time, which bounds the driver's memory. Each wave loads the model afresh."""
 SHOWN_ERRORS = 10
+_FILES = pa.schema([(name, pa.string()) for name in ("name", "location", "stamp", "problem")])
 
 
 @dataclass(frozen=True)
@@ -59,14 +60,14 @@ def caption_in_bulk(
         images, kept, _ = journal.count()
         left, shown = images - kept, 0
         log.info("Captioning %d images%s", left, f"; {kept} more are already done" if kept else "")
-        size = min(max(left // WAVE_JOBS, JOB_IMAGES[0]), JOB_IMAGES[1])
-        spread = left >= (1 if shared_address() else SPREAD_FROM_IMAGES)
+        size = min(max(left // WAVE_BATCHES, BATCH_IMAGES[0]), BATCH_IMAGES[1])
         worker = partial(_Worker, source, bank.location if bank else None, settings)
         progress = Progress("Captioned", left)
-        with cluster() if spread else nullcontext():
-            for wave in journal.pending(size * WAVE_JOBS):
-                jobs = list(batched(wave, size))
-                for outcomes in run_on_pool(worker, jobs) if spread else map(worker(None), jobs):
+        with cluster_for(left, SPREAD_FROM_IMAGES, encodes_pixels=True) as on_ray:
+            for wave in journal.pending(size * WAVE_BATCHES):
+                batches = [pa.Table.from_pylist(batch, _FILES) for batch in batched(map(vars, wave), size)]
+                for done in run_on_pool(worker, batches, on_ray):
+                    outcomes = list(zip(_files(done), map(json.loads, done["result"].to_pylist()), strict=True))
                     journal.record(outcomes)
                     progress.advance(len(outcomes))
                     for error in [one["error"] for _, one in outcomes if "error" in one][: SHOWN_ERRORS - shown]:
@@ -89,8 +90,12 @@ def _settings(model: Model, bank: Bank | None, decode: dict[str, Any], evidence:
     )
 
 
+def _files(batch: pa.Table) -> list[ImageFile]:
+    return [ImageFile(**row) for row in batch.select(_FILES.names).to_pylist()]
+
+
 class _Worker:
-    """It keeps to the bank's version at the job's start. Only a removal or a compaction can change that version."""
+    """Captions files with the bank's version at the job's start, which only a removal or a compaction can change."""
 
     def __init__(self, source: str, memory: Location | None, settings: Settings, device: str | None) -> None:
         model, bank = Model.load(source, device), Bank(memory, settings.bank_version) if memory else None
@@ -99,7 +104,11 @@ class _Worker:
         self.model, self.memory = model, Memory.of(model, bank) if bank else None
         self.config, self.evidence = DecodeConfig(**settings.decode), settings.evidence
 
-    def __call__(self, files: list[ImageFile]) -> list[tuple[ImageFile, Row]]:
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        """Add each file's result, as the JSON that the journal stores."""
+        return batch.append_column("result", pa.array(json.dumps(row) for _, row in self.caption(_files(batch))))
+
+    def caption(self, files: list[ImageFile]) -> list[tuple[ImageFile, Row]]:
         # What a seed draws depends on the rest of the batch, and a resumed job would have other batches.
         seeded = self.config.sample and self.config.seed is not None
         return [

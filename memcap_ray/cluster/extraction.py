@@ -1,12 +1,12 @@
 """Feature extraction on Ray Data. A rerun does only what is missing."""
 
 from collections.abc import Iterable
-from contextlib import nullcontext
 from functools import partial
 
+import pyarrow as pa
+
 from memcap_ray.cluster.estimates import announce_extraction
-from memcap_ray.cluster.pool import run_on_pool
-from memcap_ray.cluster.runtime import cluster, shared_address
+from memcap_ray.cluster.pool import cluster_for, run_on_pool
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
@@ -43,15 +43,14 @@ def extract(
     size = min(max(len(missing) // 256, FILE_IMAGES[0]), FILE_IMAGES[1])
     if config.kind == "pretrained":  # tens of times slower, and ten times larger
         size //= 4
-    jobs = list(batched((missing[key] for key in sorted(missing)), size))
+    rows = ({"id": one.id, "image": one.image, "hash": key} for key, one in sorted(missing.items()))
+    batches = [pa.Table.from_pylist(batch) for batch in batched(rows, size)]
     progress, problems = Progress("Extracted", len(missing)), []
-    spread = len(jobs) > 1 or shared_address()  # one worker would do no more than this process, and start later
-    with cluster() if spread else nullcontext():
-        announce_extraction(store.location, config, list(missing.values()), len(jobs))
-        worker = partial(_Extractor, config, FeatureStore(dataset, store.fingerprint))
-        for count, failed in run_on_pool(worker, jobs) if spread else map(worker(default_device()), jobs):
-            progress.advance(count)
-            problems += failed
+    with cluster_for(len(batches), 2, encodes_pixels=True) as on_ray:  # one actor would do no more than this process
+        announce_extraction(store.location, config, list(missing.values()), len(batches))
+        for done in run_on_pool(partial(_Extractor, config, FeatureStore(dataset, store.fingerprint)), batches, on_ray):
+            progress.advance(len(done))
+            problems += done["problem"].drop_null().to_pylist()
     if problems:
         others = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
         raise InputError(f"{problems[0]}{others}. The other features are stored: mend or remove it, and import again")
@@ -59,18 +58,20 @@ def extract(
 
 
 class _Extractor:
-    def __init__(self, config: EncoderConfig, store: FeatureStore, device: str) -> None:
+    """Writes one file of features for each batch. Returns a row for each image, with its problem or null."""
+
+    def __init__(self, config: EncoderConfig, store: FeatureStore, device: str | None) -> None:
+        device = device or default_device()
         self.encoder, self.store = load_known_encoder(config, store.fingerprint, device), store
         self.batch_size = 8 if device == "cpu" else 64
 
-    def __call__(self, examples: list[Example]) -> tuple[int, list[str]]:
+    def __call__(self, images: pa.Table) -> pa.Table:
         features, problems = {}, []
-        for batch in batched(examples, self.batch_size):
+        for batch in batched((Example(**row, captions=[], split="") for row in images.to_pylist()), self.batch_size):
             for example, result in zip(batch, encode_examples(self.encoder, batch), strict=True):
-                if isinstance(result, InputError):
-                    problems.append(str(result))
-                else:
+                problems.append(str(result) if isinstance(result, InputError) else None)
+                if not isinstance(result, InputError):
                     features[example.hash] = result
         if features:
             self.store.write(features)
-        return len(examples), problems
+        return pa.table({"hash": images["hash"], "problem": pa.array(problems, pa.string())})

@@ -1,72 +1,60 @@
-"""Running jobs on a Ray Data actor pool, in which each actor loads its model once."""
+"""Running batches of rows through a worker, in this process or on a Ray Data actor pool.
+
+A worker is a callable class. It is constructed once in each process, with a device, and turns one Arrow table into
+another. Ray Data's tasks import this file, so it must not import torch.
+"""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from contextlib import contextmanager, nullcontext
 
 import pyarrow as pa
 import ray.data
-from ray import cloudpickle
 from ray.exceptions import OutOfMemoryError, RayActorError, WorkerCrashedError
 
 from memcap_ray.cluster.resources import TORCH_WORKER, Plan, plan
-from memcap_ray.core.errors import MemcapError
+from memcap_ray.cluster.runtime import cluster, shared_address
+from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log, show_progress
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
+Worker = Callable[[pa.Table], pa.Table]
+WorkerClass = Callable[[str | None], Worker]
+"""Takes the device, or None for this process's default."""
 
 ACTORS_PER_NODE = 8
 """On CPUs. More actors with fewer threads each is a little faster, but each holds a copy of the model."""
+SPREAD_FROM_IMAGES = 256
+"""This process finishes fewer images than this sooner than actors could start."""
 
 
-def quiet_ray_data() -> None:
-    """memcap reports its own progress, in images rather than blocks."""
-    context = ray.data.DataContext.get_current()
-    context.enable_progress_bars = context.print_on_execution_start = False
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
+@contextmanager
+def cluster_for(amount: int, threshold: int, encodes_pixels: bool = False) -> Iterator[bool]:
+    """Decide whether work runs on Ray. Yield the answer and, if it is yes, stay connected inside the block.
 
-
-def as_dataset(jobs: Sequence[object]) -> ray.data.Dataset:
-    """One block for each job, pickled for the journey. (`from_arrow` would wait for a free CPU to measure them.)"""
-    return ray.data.from_blocks([pack(job) for job in jobs])
-
-
-def pack(value: object) -> pa.Table:
-    return pa.table({"value": pa.array([cloudpickle.dumps(value)], pa.large_binary())})
-
-
-def unpack(block: pa.Table) -> Any:
-    return cloudpickle.loads(block["value"][0].as_py())
-
-
-def results(dataset: ray.data.Dataset, prefetch: int = 0) -> Iterator[Any]:
-    """Stream a dataset of packed values, raising any that is one of our errors. Each waits for `prefetch` more."""
-    try:
-        for block in dataset.iter_batches(prefetch_batches=prefetch, batch_size=1, batch_format="pyarrow"):
-            result = unpack(block)
-            if isinstance(result, MemcapError):
-                raise result
-            yield result
-    except (RayActorError, OutOfMemoryError, WorkerCrashedError) as error:
-        cause = str(error).splitlines()[0]
-        raise MemcapError(f"a worker died, perhaps for lack of memory; run the command again. {cause}") from None
+    It does when its `amount` reaches the `threshold` from which actors repay their start. Work that encodes pixels
+    also goes, however little there is, to a cluster that the user has named, which may have the only GPUs.
+    """
+    on_ray = amount >= (1 if encodes_pixels and shared_address() else threshold)
+    with cluster() if on_ray else nullcontext():
+        yield on_ray
 
 
 def run_on_pool(
-    worker: Callable[[str], Callable[[Job], Result]], jobs: Sequence[Job], gpu: bool | None = None
-) -> Iterator[Result]:
-    """`worker(device)` runs once in each actor, and returns what does one job. Results come in any order."""
-    if not jobs:
+    worker: WorkerClass, batches: Sequence[pa.Table], on_ray: bool, gpu: bool | None = None
+) -> Iterator[pa.Table]:
+    """Yield the worker's rows for every batch. From Ray, they come in any order."""
+    if not batches:
         return
-    quiet_ray_data()
-    resources = plan(per_node=ACTORS_PER_NODE, at_most=len(jobs), gpu=gpu)
-    log.info("Ray Data: %s; batches of work: %d", resources, len(jobs))
+    if not on_ray:
+        yield from map(worker(None), batches)
+        return
+    resources = plan(per_node=ACTORS_PER_NODE, at_most=len(batches), gpu=gpu)
+    log.info("Ray Data: %s; batches of work: %d", resources, len(batches))
     yield from results(
-        as_dataset(jobs).map_batches(
+        as_dataset(batches).map_batches(
             _Actor,
             fn_constructor_args=(worker, resources),
-            batch_size=1,
+            batch_size=None,
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(size=resources.workers, max_tasks_in_flight_per_actor=1),
             num_cpus=resources.cpus,
@@ -76,19 +64,48 @@ def run_on_pool(
     )
 
 
+def as_dataset(batches: Sequence[pa.Table], preserve_order: bool = False) -> ray.data.Dataset:
+    """Make each batch one block, so that `map_batches(batch_size=None)` neither splits nor joins them."""
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False  # memcap counts images, not blocks
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    dataset = ray.data.from_blocks(list(batches))  # `from_arrow` would wait for a free CPU to measure them
+    dataset.context.execution_options.preserve_order = preserve_order
+    return dataset
+
+
+def error_row(error: MemcapError) -> pa.Table:
+    """What a worker returns in place of raising our error, whose message Ray would bury under tracebacks."""
+    return pa.table({"memcap_error": [str(error)], "bad_input": [isinstance(error, InputError)]})
+
+
+def results(dataset: ray.data.Dataset, prefetch: int = 0) -> Iterator[pa.Table]:
+    """Stream a dataset's blocks, and raise the error of any `error_row`. Each block waits for `prefetch` more."""
+    try:
+        for block in dataset.iter_batches(prefetch_batches=prefetch, batch_size=None, batch_format="pyarrow"):
+            if "memcap_error" in block.column_names:
+                [row] = block.to_pylist()
+                raise (InputError if row["bad_input"] else MemcapError)(row["memcap_error"])
+            yield block
+    except (RayActorError, OutOfMemoryError, WorkerCrashedError) as error:
+        cause = str(error).splitlines()[0]
+        raise MemcapError(f"a worker died, perhaps for lack of memory; run the command again. {cause}") from None
+
+
 class _Actor:
-    def __init__(self, worker: Callable[[str], Callable[[Any], Any]], resources: Plan) -> None:
+    """Constructs its worker at the first batch, so that a model which fails to load is reported like any error."""
+
+    def __init__(self, worker_class: WorkerClass, resources: Plan) -> None:
         import torch
 
         show_progress()
         torch.set_num_threads(resources.threads)
-        self.worker, self.device = worker, resources.device
-        self.work: Callable[[Any], Any] | None = None
+        self.worker_class, self.device = worker_class, resources.device
+        self.worker: Worker | None = None
 
-    def __call__(self, block: pa.Table) -> pa.Table:
-        # Our errors travel as values: raised here, Ray would bury the message under its tracebacks.
+    def __call__(self, batch: pa.Table) -> pa.Table:
         try:
-            self.work = self.work or self.worker(self.device)
-            return pack(self.work(unpack(block)))
+            self.worker = self.worker or self.worker_class(self.device)
+            return self.worker(batch)
         except MemcapError as error:
-            return pack(error)
+            return error_row(error)

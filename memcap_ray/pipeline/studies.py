@@ -3,9 +3,11 @@
 import json
 import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
+
+import pyarrow as pa
 
 from memcap_ray.cluster.banks import add_dataset, build_bank
 from memcap_ray.cluster.pool import run_on_pool
@@ -18,7 +20,7 @@ from memcap_ray.evaluation.summary import text_table
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.metrics.coco import Scorer
-from memcap_ray.models.store import Model
+from memcap_ray.models.store import Model, default_device
 from memcap_ray.pipeline.run import Run, start
 from memcap_ray.pipeline.training import finish, pending_job
 from memcap_ray.recipe import RunConfig
@@ -49,8 +51,10 @@ def ablation(config: RunConfig) -> str:
             for seed in config.study.seeds
         }
         pending = (pending_job(_variant(config, *cell), run.dataset, folder) for cell, folder in cells.items())
-        for name in run_on_pool(partial(_trainer, run.tracker), [job for job in pending if job], config.train.gpu):
-            log.info("Trained %s", name)
+        jobs = {job.folder.name: job for job in pending if job}
+        batches = [pa.table({"name": [name]}) for name in jobs]
+        for done in run_on_pool(partial(_Trainer, jobs, run.tracker), batches, on_ray=True, gpu=config.train.gpu):
+            log.info("Trained %s", *done["name"].to_pylist())
 
         rows = _score_cells(run, cells)
         table = _ablation_table(rows)
@@ -66,23 +70,24 @@ def _variant(config: RunConfig, variant: str, seed: int) -> RunConfig:
     return config.model_copy(update={"seed": seed, "model": config.model.model_copy(update={"imap": imap})})
 
 
-def _trainer(tracker: Tracker, device: str) -> Callable[[Job], str]:
-    def work(job: Job) -> str:
-        name = job.folder.name
-        try:
-            train(
-                job,
-                Workers(device),
-                lambda values, step: tracker.metrics({f"{name}/{k}": v for k, v in values.items()}, step),
-            )
-        except TrainingStopped as stopped:
-            raise TrainingStopped(f"{name}: {stopped}") from None
-        finally:
-            tracker.flush()
-        finish(job)
-        return name
+class _Trainer:
+    """Trains the job that each row names, and logs its curves under that name."""
 
-    return work
+    def __init__(self, jobs: dict[str, Job], tracker: Tracker, device: str | None) -> None:
+        self.jobs, self.tracker, self.device = jobs, tracker, device or default_device()
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        for name in batch["name"].to_pylist():
+            try:
+                with self.tracker:
+                    train(self.jobs[name], Workers(self.device), partial(self._report, name))
+            except TrainingStopped as stopped:
+                raise TrainingStopped(f"{name}: {stopped}") from None
+            finish(self.jobs[name])
+        return batch
+
+    def _report(self, name: str, values: Mapping[str, float], step: int) -> None:
+        self.tracker.metrics({f"{name}/{key}": value for key, value in values.items()}, step)
 
 
 def _score_cells(run: Run, cells: dict[tuple[str, int], Location]) -> list[dict[str, Any]]:

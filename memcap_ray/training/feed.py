@@ -5,7 +5,7 @@ image comes once in an epoch and every worker has the same number of batches, so
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -39,7 +39,11 @@ class Window:
     sizes: list[int]
 
     def load(self) -> list[Batch]:
-        features, captions = iter(read_features(self.folder, self.addresses)), iter(self.captions)
+        return self.batches(iter(read_features(self.folder, self.addresses)))
+
+    def batches(self, features: Iterator[Features]) -> list[Batch]:
+        """Cut the window's features, in the order of its addresses, into batches with their captions."""
+        captions = iter(self.captions)
         return [Batch(list(islice(features, size)), list(islice(captions, size))) for size in self.sizes]
 
 
@@ -70,7 +74,7 @@ class Feed:
         return lanes if lanes % workers == 0 and lanes <= len(self) else workers
 
     def steps(self, batch_images: int, workers: int) -> int:
-        """In one epoch."""
+        """Return the number of steps in one epoch."""
         return min(math.ceil(len(self) / batch_images), len(self) // self._lanes(batch_images, workers))
 
     def epoch(self, seed: Sequence[int], batch_images: int, rank: int, workers: int, skip: int = 0) -> list[Window]:

@@ -197,9 +197,9 @@ def test_ray_data_gives_the_same_file_from_the_version_at_the_start(job, ray_clu
     (job.folder / "empty.jpg").touch()
     job.run("here.csv")
 
-    def edited_meanwhile(worker, jobs, real=captioning.run_on_pool):
+    def edited_meanwhile(*given, real=captioning.run_on_pool):
         job.captioner.correct(job.images[0], "Too late.")
-        return real(worker, jobs)
+        return real(*given)
 
     monkeypatch.setattr(captioning, "run_on_pool", edited_meanwhile)
     monkeypatch.setattr(captioning, "SPREAD_FROM_IMAGES", 1)
@@ -209,8 +209,8 @@ def test_ray_data_gives_the_same_file_from_the_version_at_the_start(job, ray_clu
 
 
 def test_waves_cover_every_image_once(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(captioning, "WAVE_JOBS", 2)
-    monkeypatch.setattr(captioning, "JOB_IMAGES", (3, 3))
+    monkeypatch.setattr(captioning, "WAVE_BATCHES", 2)
+    monkeypatch.setattr(captioning, "BATCH_IMAGES", (3, 3))
     assert job.run("out.csv").summary["captioned"] == 20
     assert captions(tmp_path / "out.csv") == expected(job)
 

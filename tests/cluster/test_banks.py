@@ -68,6 +68,12 @@ def assert_holds_exactly(bank, model, examples):
         assert wanted in [(one.image_id, one.caption, one.position) for one in search.describe(same)]
 
 
+def every_key_in_batches(model, recipe, sample, batches, folder, keys=banks._keys):
+    """As in a bank that is larger than its sample."""
+    transform, _ = keys(model, recipe, sample, sample, folder)
+    return transform, bank_workers.encode_batches(model, transform, batches, folder)
+
+
 def memcap_memory(*arguments):
     result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
@@ -123,7 +129,8 @@ def test_add_does_only_what_is_new(copy, tmp_path, monkeypatch):
     assert banks.add_dataset(folder, model, grown, "all") == edits.Added(3, unchanged=14, skipped=1)
 
 
-def test_rebuild_keeps_corrections_and_removals(copy, tmp_path):
+def test_rebuild_keeps_corrections_and_removals(copy, tmp_path, monkeypatch):
+    monkeypatch.setattr(banks, "_keys", every_key_in_batches)
     folder, dataset, old_model = copy
     gone, *kept = dataset.examples("train")
     fix = replace(next(dataset.examples("test")), id="fix", hash="in no dataset", captions=["An AB-1234."])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from memcap_ray import InputError
-from memcap_ray.cluster import extraction
+from memcap_ray.cluster import extraction, pool
 from memcap_ray.cluster.extraction import extract
 from memcap_ray.data.images import load_image
 from memcap_ray.data.scenes import ScenesConfig, generate_scenes
@@ -23,7 +23,7 @@ def test_an_unreadable_image_is_named_and_a_rerun_does_only_what_is_missing(ray_
         extract(dataset, config)
 
     broken.write_bytes(whole)
-    monkeypatch.delattr(extraction, "run_on_pool")  # one file needs no worker
+    monkeypatch.delattr(pool, "as_dataset")  # one file needs no worker
     store = extract(dataset, config)
     parts = [part for part in store.location.children() if part.name != "manifest.json"]
     assert sorted(len(part.read_table()) for part in parts) == [1, 4, 5]
