@@ -50,7 +50,7 @@ def build_bank(
     limit: int | None = None,
     exact: bool = False,
 ) -> Bank:
-    """The bank appears whole or not at all. A folder that already has one is refused."""
+    """Build a bank from a dataset's split. It appears whole or not at all, and never replaces another."""
     location = Location(where)
     check_shards(shards)
     commits.check_vacant(location)
@@ -71,7 +71,7 @@ def build_bank(
 def add_dataset(
     where: Where, model: Where, dataset: Dataset, split: str = "train", replace: bool = False, limit: int | None = None
 ) -> Added:
-    """Only new and changed images reach the encoder and the model. With none, no cluster is started."""
+    """Add a split's new and changed images to a bank. With none, nothing is encoded and no cluster is started."""
     bank, loaded = Bank(where), Model.load(model, None)
     bank.check_model(loaded.fingerprint, model)
     examples = _captioned(dataset, split, limit)
@@ -146,7 +146,7 @@ def _captioned(dataset: Dataset, split: str, limit: int | None) -> list[Example]
 
 
 def _features(model: Model, dataset: Dataset, examples: Sequence[Example]) -> dict[str, Stored]:
-    """By content hash, extracting those that are missing."""
+    """Return where the examples' features lie, by content hash, after extracting those that are missing."""
     store = extract(dataset, model.manifest.encoder, model.manifest.encoder_fingerprint, examples)
     hashes = [example.hash for example in examples]
     places = (Stored(str(dataset.location), store.location, address) for address in store.locate(hashes))
@@ -158,7 +158,7 @@ def _batch_size(images: int) -> int:
 
 
 def _batches(dataset: Dataset, examples: Sequence[Example], stored: dict[str, Stored]) -> list[Batch]:
-    """In the order of the features' files, so that each row group is read once."""
+    """Cut the examples into batches in the order of their features' files, so that each row group is read once."""
     ordered = sorted(examples, key=lambda example: stored[example.hash].address)
     return [
         Batch(

@@ -51,7 +51,7 @@ def demo(out: str) -> Demo:
     with start("demo", config) as run:
         extract(run.dataset, config.encoder)  # every split at once: starting workers takes longer than the work
         model = run.train()
-        bank = run.remember(model)
+        bank = run.build_memory(model)
         assert bank is not None
         report = run.report(model, bank)
 

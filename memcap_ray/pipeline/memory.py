@@ -31,7 +31,7 @@ FEW_IMAGES = 50
 def memory_stage(
     config: MemoryConfig, model: Model, dataset: Dataset, where: Location, overwrite: bool, tracker: Tracker
 ) -> Bank:
-    """A bank that is already there is brought up to date and never deleted, since it may hold corrections."""
+    """Build and tune the run's bank. An existing one is updated and never deleted, since it may hold corrections."""
     if not (where / MANIFEST).exists():
         bank = build_bank(
             where,

@@ -21,15 +21,16 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
 from memcap_ray.pipeline.data import data_stage
 from memcap_ray.pipeline.memory import memory_stage
-from memcap_ray.pipeline.pretrained import pretrained_stage
 from memcap_ray.pipeline.splits import open_split
-from memcap_ray.pipeline.training import check, train_stage, wanted_model
+from memcap_ray.pipeline.training import check_config, pretrained_stage, train_stage, wanted_model
 from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
 
 
 @dataclass
 class Run:
+    """A job that has started. Its methods are the stages, each of which skips what is already done."""
+
     config: RunConfig
     out: Location
     dataset: Dataset
@@ -49,7 +50,7 @@ class Run:
         with self._timed("extract and train"):
             return train_stage(self.config, self.dataset, self.out, self.tracker)
 
-    def remember(self, model: Model) -> Bank | None:
+    def build_memory(self, model: Model) -> Bank | None:
         if not self.config.memory.enabled:
             return None
         with self._timed("memory"):
@@ -105,12 +106,12 @@ class Run:
 
 @contextmanager
 def start(
-    job: str, config: RunConfig, evaluates: bool = True, remembers: bool = True, trains: bool = True
+    job: str, config: RunConfig, evaluates: bool = True, builds_memory: bool = True, trains: bool = True
 ) -> Iterator[Run]:
     """Lock `out`, import and check the data, then start the tracked run and the cluster. Bad data starts neither."""
-    check(config)
+    check_config(config)
     out, started = lasting(config.out or "runs/memcap"), time.monotonic()
-    if remembers and config.memory.enabled and not out.is_local:
+    if builds_memory and config.memory.enabled and not out.is_local:
         raise InputError(
             f"a bank cannot be built in object storage ({out}): give a folder as out= and copy the bank there "
             "afterwards, or set memory.enabled=false"
@@ -162,11 +163,11 @@ def _check_splits(dataset: Dataset, scored: str | None) -> None:
 def train(config: RunConfig) -> Model:
     if config.model.kind == "pretrained":
         raise InputError("a pretrained model is not trained here: `memcap run` gives it a memory")
-    with start("train", config, evaluates=False, remembers=False) as job:
+    with start("train", config, evaluates=False, builds_memory=False) as job:
         return job.train()
 
 
 def run(config: RunConfig) -> tuple[Location, dict[str, Any]]:
     with start("run", config) as job:
         model = job.train()
-        return job.out, job.report(model, job.remember(model))
+        return job.out, job.report(model, job.build_memory(model))

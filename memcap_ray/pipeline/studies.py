@@ -22,7 +22,7 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.metrics.coco import Scorer
 from memcap_ray.models.store import Model, default_device
 from memcap_ray.pipeline.run import Run, start
-from memcap_ray.pipeline.training import finish, pending_job
+from memcap_ray.pipeline.training import delete_checkpoints, pending_job
 from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
 from memcap_ray.training.job import Job
@@ -44,7 +44,7 @@ def ablation(config: RunConfig) -> str:
     """Train every variant with every seed, one to a worker, and return the table. A rerun trains what is missing."""
     if config.model.kind != "imap" or config.train.init or not config.train.epochs:
         raise InputError("the ablation trains IMAP's variants from scratch: it needs model.kind=imap and no train.init")
-    with start("study ablation", config, remembers=False, trains=False) as run:
+    with start("study ablation", config, builds_memory=False, trains=False) as run:
         cells: dict[tuple[str, int], Location] = {
             (variant, seed): run.out / "ablation" / f"{VARIANTS[variant][0]}-{seed}"
             for variant in config.study.variants
@@ -83,7 +83,7 @@ class _Trainer:
                     train(self.jobs[name], Workers(self.device), partial(self._report, name))
             except TrainingStopped as stopped:
                 raise TrainingStopped(f"{name}: {stopped}") from None
-            finish(self.jobs[name])
+            delete_checkpoints(self.jobs[name])
         return batch
 
     def _report(self, name: str, values: Mapping[str, float], step: int) -> None:
@@ -127,7 +127,7 @@ def memory_scale(config: RunConfig) -> str:
         raise InputError("this study is of the memory, but memory.enabled is false")
     with start("study memory-scale", config) as run:
         model = run.train()
-        bank = run.remember(model)
+        bank = run.build_memory(model)
         assert bank is not None
         rows = _scale_rows(run, model, bank)
         (run.out / "memory-scale.png").write_bytes(scale_plot(rows))

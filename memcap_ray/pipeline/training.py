@@ -1,5 +1,6 @@
 """The stages from a dataset to a model: features and training. Each is skipped when it is already done."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from memcap_ray.cluster.extraction import extract
@@ -12,15 +13,15 @@ from memcap_ray.data.dataset import Dataset
 from memcap_ray.encoders.base import Encoder
 from memcap_ray.models.decoder import TrainableDecoder
 from memcap_ray.models.pretrained.names import is_pretrained
-from memcap_ray.models.store import SIZES, Model, ModelManifest
+from memcap_ray.models.store import SIZES, TRAINED_ON, VOCABULARY, WEIGHTS, Model, ModelManifest, default_device
 from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
 from memcap_ray.training.job import Job, Settings, job_examples, prepare_job
 from memcap_ray.training.loop import MODEL, XE_MODEL
 
 
-def check(config: RunConfig) -> None:
-    """What can be refused before anything is started or written."""
+def check_config(config: RunConfig) -> None:
+    """Refuse a config that cannot work, before anything is started or written."""
     if not (config.data.dataset or config.data.source or config.data.scenes):
         raise InputError(
             "say where the data is: data.source=FILE with data.images=DIR, or data.dataset=DATASET for one "
@@ -49,7 +50,7 @@ class Wanted(NamedTuple):
 
 
 def wanted_model(config: RunConfig, dataset: Dataset, out: Location) -> Wanted:
-    """Refuses to replace another model in `out` unasked. It changes nothing, and needs no cluster."""
+    """Compare the config with the model in `out`, and refuse to replace another one without `overwrite`."""
     init = Model.load(config.train.init) if config.train.init else None
     if init and init.location in (out / MODEL, out / XE_MODEL):
         raise InputError(f"training would replace train.init, {init.location}: give another folder as out=")
@@ -90,21 +91,49 @@ def pending_job(config: RunConfig, dataset: Dataset, out: Location) -> Job | Non
 def train_stage(config: RunConfig, dataset: Dataset, out: Location, tracker: Tracker) -> Model:
     if job := pending_job(config, dataset, out):
         train_on_cluster(job, tracker)
-        finish(job)
+        delete_checkpoints(job)
     model = Model.load(out / MODEL, None)
     tracker.tags({"dataset": dataset.location, "model": model.source, "model_fingerprint": model.fingerprint})
     return model
 
 
-def finish(job: Job) -> None:
-    """A finished job's checkpoints have no use. Those of other settings may belong to a job still to be resumed."""
+def pretrained_stage(config: RunConfig, dataset: Dataset, out: Location, tracker: Tracker) -> Model:
+    """In place of training, write a folder that names the pretrained model, and extract its tower's features."""
+    folder, wanted = out / MODEL, config.model.pretrained
+    stored = ModelManifest.read(folder) if (folder / MANIFEST).exists() else None
+    if stored and not config.overwrite and stored.architecture.model.pretrained.name.startswith(f"{wanted.name}@"):
+        # A rerun keeps its revision, and so its bank, whatever has been published since.
+        wanted = wanted.model_copy(update={"name": stored.architecture.model.pretrained.name})
+    model = Model.pretrained(wanted, config.encoder, config.decode.model_dump(), default_device())
+    if stored and stored.fingerprint != model.fingerprint and not config.overwrite:
+        raise InputError(
+            f"{folder} is another model, or has another prompt or backbone: give another folder as out=, or replace it "
+            "with overwrite=true"
+        )
+    if stored != model.manifest:
+        model.manifest.write(folder)
+        for name in (WEIGHTS, VOCABULARY, TRAINED_ON):
+            (folder / name).delete()
+
+    # Every stage's images at once, so that the workers load the model once.
+    memory, examples = config.memory, dataset.sample(config.evaluate.split, config.evaluate.images)
+    if memory.enabled:
+        examples += dataset.sample("train", memory.images)
+        examples += dataset.sample("val", memory.tune.images) if memory.tune.enabled else []
+    extract(dataset, model.manifest.encoder, model.manifest.encoder_fingerprint, examples)
+    tracker.tags({"dataset": dataset.location, "model": model.source, "model_fingerprint": model.fingerprint})
+    return replace(model, source=str(folder))
+
+
+def delete_checkpoints(job: Job) -> None:
+    """Delete a finished job's checkpoints. Those of other settings stay, since their job may yet be resumed."""
     job.checkpoints.delete()
     if not job.checkpoints.parent.children():
         job.checkpoints.parent.delete()
 
 
 def _differences(stored: dict[str, Any], wanted: dict[str, Any], prefix: str = "") -> list[str]:
-    """Among the stored keys only: a setting that a later release adds does not outdate a model."""
+    """List the stored keys whose values differ. A setting that a later release adds does not outdate a model."""
     found = []
     for key, value in stored.items():
         if isinstance(value, dict) and isinstance(wanted.get(key), dict):

@@ -1,5 +1,6 @@
 import json
 import sys
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,22 +10,21 @@ import typer
 from typer.testing import CliRunner
 
 from memcap_ray.cli.doctor import doctor
-from memcap_ray.cluster import checks
-from memcap_ray.cluster.doctor import check_storage
+from memcap_ray.cluster.doctor import check_faiss, check_gpus, check_java, check_storage
 from memcap_ray.core.storage import Location
 from memcap_ray.data.scenes import ScenesConfig, generate_scenes
 
 
 def test_missing_java_has_a_fix(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert "install a Java runtime" in checks.java().fix
+    assert "install a Java runtime" in check_java().fix
 
 
 def test_faiss_that_does_not_load_or_is_installed_twice_has_a_fix(monkeypatch):
     monkeypatch.setitem(sys.modules, "memcap_ray.memory.index", None)
-    assert "does not work" in checks.faiss().detail
-    monkeypatch.setattr(checks.metadata, "distributions", lambda name: [SimpleNamespace(version="1")])
-    assert "both installed" in checks.faiss().detail and "pip uninstall" in checks.faiss().fix
+    assert "does not work" in check_faiss().detail
+    monkeypatch.setattr(metadata, "distributions", lambda name: [SimpleNamespace(version="1")])
+    assert "both installed" in check_faiss().detail and "pip uninstall" in check_faiss().fix
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_each_reason_why_torch_sees_no_gpu_has_its_own_fix(monkeypatch, tmp_path
     monkeypatch.setattr("torch.version.cuda", cuda)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    found = checks.gpus().fix
+    found = check_gpus().fix
     assert found.startswith(fix) and bool(found) == bool(fix)
 
 
