@@ -9,7 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 from memcap_ray.cli.memory import app
-from memcap_ray.cluster import bank_workers, banks
+from memcap_ray.cluster import bank_workers, banks, pool
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
@@ -91,8 +91,10 @@ def built(ray_cluster, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         # Several uneven batches, and merges on the cluster, as in a large job.
         patch.setattr(banks, "BATCH_IMAGES", (4, 4))
-        patch.setattr(bank_workers, "SPREAD_FROM_IMAGES", 0)
-        patch.setattr(bank_workers, "SPREAD_FROM_KEYS", 0)
+        patch.setattr(banks, "_keys", every_key_in_batches)
+        patch.setattr(bank_workers, "SPREAD_FROM_IMAGES", 1)
+        patch.setattr(bank_workers, "SPREAD_FROM_KEYS", 1)
+        patch.setattr(pool, "ACTORS_PER_NODE", 1)  # each takes seconds to start
         banks.build_bank(root / "bank", model, dataset, shards=3)
     return root, dataset, model
 
