@@ -22,10 +22,10 @@ from memcap_ray import Captioner
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.encoders.sketches import sketch
-from memcap_ray.memory.captioning import caption_features
-from memcap_ray.memory.neighbours import unit
-from memcap_ray.memory.reader import LocalMemory
+from memcap_ray.encoders.base import sketch
+from memcap_ray.inference import caption_features
+from memcap_ray.memory.reader import MemoryReader
+from memcap_ray.memory.retrieval.neighbours import unit
 from memcap_ray.metrics.cider import cider
 from memcap_ray.models.store import Model
 from memcap_ray.pipeline.splits import open_split
@@ -42,7 +42,7 @@ def copy_of(file: str, scale: float, quality: int) -> bytes:
 
 
 def measure(model: Model, bank: str, dataset: Dataset, name: str) -> dict[str, object]:
-    split, memory = open_split(model, dataset, name), LocalMemory(model, bank)
+    split, memory = open_split(model, dataset, name), MemoryReader(model, bank)
     examples, features = split.examples, [one for batch in split.features() for one in batch]
     # A feature store written in an earlier release has no sketches.
     features = [

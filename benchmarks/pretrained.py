@@ -15,11 +15,10 @@ import transformers
 from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.search import beam_search
-from memcap_ray.encoders.hub import load_pretrained
-from memcap_ray.models.pretrained.names import DEFAULT_MODEL
+from memcap_ray.encoders.pretrained import load_pretrained
+from memcap_ray.models.config import DEFAULT_MODEL
 from memcap_ray.models.store import Model
-from memcap_ray.text.lexicon import END
-from memcap_ray.text.subwords import OFFSET
+from memcap_ray.text.lexicon import END, SUBWORD_OFFSET
 
 CONFIG = DecodeConfig(beam=1, max_tokens=64)
 
@@ -43,7 +42,8 @@ def main() -> None:
         inputs = pretrained.inputs(image, settings.prompt).to(model.device, dtype)
         tokens = library.generate(**inputs, do_sample=False, max_new_tokens=CONFIG.max_tokens)
         return [
-            END if token in ends else OFFSET + token for token in tokens[0, inputs["input_ids"].shape[1] :].tolist()
+            END if token in ends else SUBWORD_OFFSET + token
+            for token in tokens[0, inputs["input_ids"].shape[1] :].tolist()
         ]
 
     images, seconds, same, length = [load_image(file) for file in options.images], {ours: 0.0, theirs: 0.0}, 0, 0

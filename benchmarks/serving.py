@@ -48,11 +48,10 @@ from serving_load import MEMCAP, TOKEN, Reply, client, free_port, load, recovery
 from memcap_ray import Captioner
 from memcap_ray.data.images import MAX_PIXELS, load_image
 from memcap_ray.memory.bank import edits as bank_edits
-from memcap_ray.memory.bank.merging import GROWTH
-from memcap_ray.memory.bank.records import Entries
-from memcap_ray.memory.bank.segments import serial
+from memcap_ray.memory.bank.segments import Entries, serial
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.encoding import encode_entries
+from memcap_ray.memory.bank.transaction import GROWTH
+from memcap_ray.memory.keys import encode_entries
 from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
 
@@ -137,7 +136,7 @@ def shard(options: Options, bank: Path, files: list[Path]) -> Result:
         load(running.url, files, options.clients, check, evidence=True) as replies,
     ):
         time.sleep(options.seconds / 4)
-        next(one for role, one in running.processes() if role == "ShardHost").kill()
+        next(one for role, one in running.processes() if role == "ShardActor").kill()
         killed = time.monotonic()
         time.sleep(options.seconds * 3 / 4)
     return summary(replies) | recovery(replies, killed)

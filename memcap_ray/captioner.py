@@ -8,26 +8,22 @@ from functools import partial
 from typing import Any, Self, overload
 
 from memcap_ray.core.batches import batched
-from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Where, digest
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import ImageInput, load_image
-from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.base import Features
-from memcap_ray.encoders.sources import follow_source
-from memcap_ray.encoders.store import FeatureStore
-from memcap_ray.memory import pins
+from memcap_ray.encoders.store import FeatureStore, sync_with_source
+from memcap_ray.inference import ENCODED_TOGETHER, caption_features, decode_config, encode_images
+from memcap_ray.memory import corrections
 from memcap_ray.memory.bank import adding, removing
-from memcap_ray.memory.bank.records import BankImage, Entries
+from memcap_ray.memory.bank.segments import BankImage, Entries
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.captioning import caption_features
-from memcap_ray.memory.encoding import encode_entries
+from memcap_ray.memory.corrections import bank_image, checked_caption, file_bytes, plan_correction
 from memcap_ray.memory.evidence import Caption
-from memcap_ray.memory.neighbours import unit
-from memcap_ray.memory.reader import LocalMemory, Memory, warn_if_unheard
-from memcap_ray.memory.teaching import bank_image, checked_caption, file_bytes, plan_correction
-from memcap_ray.models.reading import ENCODED_TOGETHER
+from memcap_ray.memory.keys import encode_entries
+from memcap_ray.memory.reader import Memory, MemoryReader, warn_if_weight_is_zero
+from memcap_ray.memory.retrieval.neighbours import unit
 from memcap_ray.models.store import Model
 
 
@@ -65,7 +61,7 @@ class Captioner:
     def load(cls, model: Where, memory: Where | None = None, device: str | None = None) -> Self:
         """`model` and `memory` are folders or object-storage URIs. By default a GPU is used if there is one."""
         loaded = Model.load(model, device)
-        return cls(loaded, None if memory is None else LocalMemory(loaded, memory))
+        return cls(loaded, None if memory is None else MemoryReader.open(loaded, memory))
 
     @overload
     def caption(self, images: ImageInput, **decode: Any) -> str: ...
@@ -92,7 +88,7 @@ class Captioner:
         """As `explain`, from a dataset's stored features: the only way for a model trained on imported ones."""
         opened, manifest = Dataset(dataset), self._model.manifest
         store = FeatureStore(opened, manifest.encoder_fingerprint)
-        follow_source(store, manifest.encoder, from_model=True)
+        sync_with_source(store, manifest.encoder, from_model=True)
         features = store.read([example.hash for example in opened.find([ids] if isinstance(ids, str) else ids)])
         return self._from_features(features, True, decode)
 
@@ -115,18 +111,18 @@ class Captioner:
         if not images:
             return adding.Added(memory.bank.version)
         texts = [[checked_caption(text) for text in ([one] if isinstance(one, str) else one)] for one in captions]
-        features = [one for batch in batched(images, ENCODED_TOGETHER) for one in self._encode(batch)]
+        features = self._encode(images)
         records = [
             bank_image(image, source, str(ids[row]) if ids else None, texts[row], features[row])
             for row, image in enumerate(images)
         ]
-        warn_if_unheard(memory.bank)
+        warn_if_weight_is_zero(memory.bank)
         return self._add(memory.bank, self._entries(memory, records, features), replace)
 
     def correct(self, image: ImageInput, caption: str, id: str | None = None) -> Correction:
         """From now on this image, or a resized or recompressed copy, gets exactly this caption."""
         memory, caption, pixels = self._editable(), checked_caption(caption), load_image(image)
-        copies = pins.degraded_copies(pixels)
+        copies = corrections.degraded_copies(pixels)
         with self._model_lock:
             [features] = self._model.encode([pixels])
             of_copies = unit(self._model.image_vectors(copies)) @ unit(features.image_G)
@@ -145,7 +141,7 @@ class Captioner:
 
         while True:
             plan, before = plan_in(memory), self._from_features([features])[0].caption
-            record = bank_image(image, pins.SOURCE, plan.id, [caption], features, plan.threshold)
+            record = bank_image(image, corrections.SOURCE, plan.id, [caption], features, plan.threshold)
             try:
                 added = self._add(memory.bank, self._entries(memory, [record], [features]), True, check)
                 break
@@ -164,25 +160,24 @@ class Captioner:
         return removing.remove(self._editable().bank, named, hashes, source, self._model.trained_on)
 
     def _encode(self, images: Sequence[ImageInput]) -> list[Features]:
-        pixels = [load_image(image) for image in images]
         with self._model_lock:
-            return self._model.encode(pixels)
+            encoded = encode_images(self._model, images, load_image)
+        for error in (one for one in encoded if isinstance(one, Exception)):
+            raise error
+        return [one for one in encoded if isinstance(one, Features)]
 
     def _entries(self, memory: Memory, records: Sequence[BankImage], features: Sequence[Features]) -> Entries:
         with self._model_lock:
             return encode_entries(self._model, memory.transform, records, features)
 
     def _describe(self, images: Sequence[ImageInput], evidence: bool, decode: dict[str, Any]) -> list[Caption]:
-        found = []
-        for many in batched(images, 8 * ENCODED_TOGETHER):
-            features = [one for batch in batched(many, ENCODED_TOGETHER) for one in self._encode(batch)]
-            found += self._from_features(features, evidence, decode)
-        return found
+        batches = batched(images, 8 * ENCODED_TOGETHER)
+        return [one for batch in batches for one in self._from_features(self._encode(batch), evidence, decode)]
 
     def _from_features(
         self, features: Sequence[Features], evidence: bool = False, decode: dict[str, Any] | None = None
     ) -> list[Caption]:
-        config = validate(DecodeConfig, self._model.manifest.decode | (decode or {}))
+        config = decode_config(self._model, decode)
         memory = self._memory() if self._memory else None
         with self._model_lock:
             return caption_features(self._model, features, config, memory, evidence)

@@ -25,8 +25,7 @@ def tiny_config(dataset, out, *overrides):
 
 def store_features(dataset, encoder=None):
     from memcap_ray.encoders.builtin import BuiltinEncoder
-    from memcap_ray.encoders.examples import encode_examples
-    from memcap_ray.encoders.store import FeatureStore
+    from memcap_ray.encoders.store import FeatureStore, encode_examples
 
     encoder, examples = encoder or BuiltinEncoder(), list(dataset.examples())
     store = FeatureStore(dataset, encoder.fingerprint)
@@ -51,7 +50,7 @@ def make_job(dataset, out, *overrides):
 def train_here(dataset, out, *overrides):
     from memcap_ray.models.store import Model
     from memcap_ray.training.loop import train
-    from memcap_ray.training.workers import Workers
+    from memcap_ray.training.state import Workers
 
     train(make_job(dataset, out, *overrides), Workers(), lambda metrics, step: None)
     return Model.load(Location(out) / "model")
@@ -66,8 +65,8 @@ def split_of(model, dataset, name="test", limit=None):
 
 
 def entries_of(model, transform, dataset, name="train", limit=None):
-    from memcap_ray.memory.bank.records import BankImage
-    from memcap_ray.memory.encoding import encode_entries
+    from memcap_ray.memory.bank.segments import BankImage
+    from memcap_ray.memory.keys import encode_entries
 
     split = split_of(model, dataset, name, limit)
     features = [one for batch in split.features() for one in batch]
@@ -80,18 +79,18 @@ def entries_of(model, transform, dataset, name="train", limit=None):
 
 def make_bank(model, folder, shards=2, dataset=None, key=None, mixing=None, limit=None):
     """A bank of the model's training split, or of `dataset`'s."""
-    from memcap_ray.cluster.banks import basis_of
+    from memcap_ray.cluster.jobs.banks import key_space_of
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.memory.bank.adding import add
     from memcap_ray.memory.bank.store import Bank
-    from memcap_ray.memory.encoding import read_captions
+    from memcap_ray.memory.keys import read_captions
     from memcap_ray.memory.settings import KeyRecipe, Mixing
 
     dataset = dataset or Dataset(model.manifest.training["dataset"])
     split = split_of(model, dataset, "train", limit)
     transform = read_captions(model, split.references, next(split.features(10_000))).fit(key or KeyRecipe())
     bank = Bank.create(
-        folder, basis_of(model, transform), transform.to_bytes(), shards, mixing or Mixing(k=8, weight=0.5)
+        folder, key_space_of(model, transform), transform.to_bytes(), shards, mixing or Mixing(k=8, weight=0.5)
     )
     add(bank, entries_of(model, transform, dataset, limit=limit))
     return bank.location
@@ -100,7 +99,7 @@ def make_bank(model, folder, shards=2, dataset=None, key=None, mixing=None, limi
 def tiny_pretrained(folder):
     """The folder of a tiny, randomly initialised pretrained captioner, as `memcap run` would write it."""
     from memcap_ray.encoders.config import EncoderConfig
-    from memcap_ray.models.pretrained.config import PretrainedConfig
+    from memcap_ray.models.config import PretrainedConfig
     from memcap_ray.models.store import Model
     from tests import tiny_hub
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.speed.references import imap_loss, lstm_loss
-from memcap_ray.models.batch import Captions
+from memcap_ray.models.decoder import Captions
 from memcap_ray.text.lexicon import BREAK, END
 from tests.test_device import make
 

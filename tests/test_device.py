@@ -7,26 +7,26 @@ import pytest
 import torch
 from PIL import Image
 
-from memcap_ray.decoding import rows
+from memcap_ray.decoding import search as decoding
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.search import ranked_beams, sample
 from memcap_ray.encoders.base import Features
-from memcap_ray.memory.device import DeviceKeys, DeviceSearch, Part
 from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.memory.mixing import MemoryDecoder
-from memcap_ray.memory.neighbours import Neighbours
+from memcap_ray.memory.retrieval.device import DeviceIndex
+from memcap_ray.memory.retrieval.neighbours import Hits
+from memcap_ray.memory.retrieval.retrievers import DevicePart, DeviceRetriever, ShardRetriever
 from memcap_ray.memory.settings import KeyRecipe, Mixing
-from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.config import ModelConfig
+from memcap_ray.models.decoder import Captions, Regions
 from memcap_ray.models.imap import model as imap_model
 from memcap_ray.models.imap import words as imap_words
 from memcap_ray.models.store import Architecture, Model
-from memcap_ray.text.lexicon import BREAK, END, MARKS
-from memcap_ray.text.vocabulary import Vocabulary
+from memcap_ray.text.lexicon import BREAK, END, SPECIAL_TOKENS, Vocabulary
 from tests import support
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-VOCABULARY, WIDTH = Vocabulary(words=[*MARKS, *"abcdefgh"]), 12
+VOCABULARY, WIDTH = Vocabulary(words=[*SPECIAL_TOKENS, *"abcdefgh"]), 12
 CONFIG = DecodeConfig(max_tokens=9, trigram_penalty=1, max_sentences=2)
 MIXING = Mixing(k=8, weight=0.9, gate={"bias": 0.5, "nearest": -1.0, "agreement": 1.0, "model_support": 0.2})
 SIZES = {
@@ -55,10 +55,10 @@ class BruteForce:
     def search(self, queries, k):
         distances = np.where(self.live, np.square(queries[:, None] - self.keys).sum(2), np.inf)
         best = distances.argsort(1)[:, :k]
-        return Neighbours(np.take_along_axis(distances, best, 1), self.stored[best], best)
+        return Hits(np.take_along_axis(distances, best, 1), best, self.stored[best], best)
 
 
-def remembering(decoder, device=None):
+def remembering(decoder, regions, device=None):
     """With keys on the device or, by default, on the host."""
     random = np.random.default_rng(1)
     stored, live = random.choice([END, BREAK, *range(4, 12), -77, -5], 300), random.random(300) < 0.8
@@ -66,17 +66,18 @@ def remembering(decoder, device=None):
     inputs = *(part.astype(np.float32) for part in parts), random.choice(stored, (300, 3))
     transform = KeyTransform.fit(KeyRecipe(kind="image_aware", context_dims=6), *inputs, np.arange(300))
     keys = transform.of_arrays(*inputs).astype(np.float16)
-    search = BruteForce(keys, stored, live)
+    retriever = ShardRetriever(BruteForce(keys, stored, live))
     if device:
         halves = [slice(0, 100), slice(100, 300)]
-        parts = [Part(DeviceKeys(keys[half], device), stored[half], live[half], half.start) for half in halves]
-        search = DeviceSearch(parts, len(VOCABULARY), device)
-    return MemoryDecoder(decoder, VOCABULARY, search, transform, MIXING)
+        parts = [DevicePart(DeviceIndex(keys[half], device), stored[half], live[half], half.start) for half in halves]
+        retriever = DeviceRetriever(parts, device)
+    return MemoryDecoder(decoder, retriever.open(regions.image_BG, len(VOCABULARY)), transform, MIXING)
 
 
 def beams(decoder, regions):
     found = [one for some in ranked_beams(decoder, regions, CONFIG) for one in some]
-    stored = {number: word for word, number in getattr(decoder, "new_words", {}).items()}
+    new_words = decoder.search.vocabulary.new_words if hasattr(decoder, "search") else {}
+    stored = {number: word for word, number in new_words.items()}
     numbers = [value for one in found for value in (one.score, *one.log_probs)]
     attention = torch.cat(
         [trace.attention_RM[row].cpu() for one in found for trace, row in zip(one.traces, one.rows, strict=True)]
@@ -87,7 +88,7 @@ def beams(decoder, regions):
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     def switch():
-        monkeypatch.setattr(rows, "keeps_finished_rows", lambda *_: True)
+        monkeypatch.setattr(decoding, "keeps_finished_rows", lambda *_: True)
         for module in (imap_model, imap_words):
             monkeypatch.setattr(module, "can_branch", lambda _: False)
 
@@ -98,12 +99,12 @@ def as_on_a_gpu(monkeypatch):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_masking_finished_rows_and_searching_on_the_device_change_nothing(kind, device, as_on_a_gpu):
     decoder, regions = make(kind, "cpu")
-    expected = [beams(one, regions) for one in (decoder, remembering(decoder))]
+    expected = [beams(one, regions) for one in (decoder, remembering(decoder, regions))]
     assert len({len(tokens) for tokens in expected[1][0]}) > 1
     if device == "cpu":
         as_on_a_gpu()
     decoder, regions = make(kind, device)
-    tried = decoder, remembering(decoder, torch.device(device)), remembering(decoder)
+    tried = decoder, remembering(decoder, regions, torch.device(device)), remembering(decoder, regions)
     for one, (tokens, *numbers) in zip(tried, [*expected, expected[1]], strict=True):
         found = beams(one, regions)
         assert found[0] == tokens
@@ -118,7 +119,7 @@ def test_masking_finished_rows_and_searching_on_the_device_change_nothing(kind, 
 @every_decoder
 def test_the_word_loop_never_makes_the_gpu_wait(kind, monkeypatch):
     decoder, regions = make(kind, "cuda")
-    mixed, read_back = remembering(decoder, torch.device("cuda")), torch.stack
+    mixed, read_back = remembering(decoder, regions, torch.device("cuda")), torch.stack
     ranked_beams(mixed, regions, CONFIG)  # uploads the key transform
     steps, step = [], mixed.step
 

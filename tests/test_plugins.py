@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from memcap_ray import Captioner, InputError
-from memcap_ray.cluster import extraction
-from memcap_ray.core.plugins import Plugin
+from memcap_ray.cluster.jobs import extraction
+from memcap_ray.core.config import Plugin
 from memcap_ray.plugins import TrainableDecoder
 from memcap_ray.training.loop import MODEL
 from tests.support import train_here

@@ -1,7 +1,7 @@
 """Beam-3 decoding from stored features: with the bank, with none, and with one exact FAISS index."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import faiss
@@ -10,43 +10,38 @@ import numpy as np
 from benchmarks.speed.stored import open_run, searching
 from benchmarks.speed.timing import Row, Setup, against, race
 from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.memory.bank.search import LocalSearch
-from memcap_ray.memory.captioning import caption_features
-from memcap_ray.memory.neighbours import Neighbours, Source
+from memcap_ray.inference import caption_features
 from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.retrieval.datastore import Datastore, LocalDatastore
+from memcap_ray.memory.retrieval.neighbours import Hits
 from memcap_ray.metrics.cider import cider
-from memcap_ray.metrics.intervals import paired_bootstrap
+from memcap_ray.metrics.coco import paired_bootstrap
 from memcap_ray.pipeline.splits import open_split
 
 IMAGES = 500
 
 
-class OneFlatIndex:
-    def __init__(self, search: LocalSearch) -> None:
-        """`memcap_ray.memory.index` has had FAISS use BLAS for all but the smallest batches."""
-        self.shards, self.index = search, faiss.IndexFlatL2(search.bank.manifest.key_width)
+class OneFlatIndex(Datastore):
+    def __init__(self, search: LocalDatastore) -> None:
+        """`memcap_ray.memory.bank.index` has had FAISS use BLAS for all but the smallest batches."""
+        super().__init__(len(search.shards), search._call)
+        self.index = faiss.IndexFlatL2(search.bank.manifest.key_width)
         tokens, entries = [], []
-        for first, block in search.blocks():
+        for first, block in search.local_blocks():
             rows = np.flatnonzero(block.live_I[block.image_N])
             self.index.add(block.keys.keys_ND[rows].astype(np.float32))
             tokens.append(block.tokens(rows))
             entries.append(first + rows)
         self.tokens, self.entries = np.concatenate(tokens), np.concatenate(entries)
 
-    def search(self, queries: np.ndarray, k: int) -> Neighbours:
+    def search(self, queries: np.ndarray, k: int) -> Hits:
         distances, rows = self.index.search(queries, k)
-        return Neighbours(distances, self.tokens[rows], self.entries[rows])
-
-    def describe(self, entries: Sequence[int]) -> list[Source]:
-        return self.shards.describe(entries)
-
-    def similar_images(self, *arguments: object, **options: object) -> list:
-        return self.shards.similar_images(*arguments, **options)
+        return Hits(distances, rows, self.tokens[rows], self.entries[rows])
 
 
 def measure(setup: Setup) -> Iterator[Row]:
     model, bank, dataset = open_run(setup)
-    split, search = open_split(model, dataset, "val", IMAGES), LocalSearch(bank)
+    split, search = open_split(model, dataset, "val", IMAGES), LocalDatastore(bank)
     features, config = next(split.features(IMAGES)), DecodeConfig(**model.manifest.decode | {"beam": 3})
     mixing = searching(bank)
     memory = replace(Memory.of(model, bank, search), mixing=mixing)
@@ -58,7 +53,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     size = f"{len(features)} images, {bank.manifest.counts.entries:,} keys, k {mixing.k}"
     yield Row("Beam 3 with the bank / with no memory", ours / alone, f"{against(ours, alone)}; {size}", at_most=1.5)
 
-    exact, started = replace(memory, search=OneFlatIndex(search)), time.perf_counter()
+    exact, started = replace(memory, datastore=OneFlatIndex(search)), time.perf_counter()
     truth = captions(exact)
     flat = time.perf_counter() - started
     yield Row("Speed-up over one exact Flat index", flat / ours, against(ours, flat), at_least=10)

@@ -10,9 +10,10 @@ from benchmarks.speed.made import make
 from benchmarks.speed.timing import Row, Setup, against, race
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.search import beam_search
-from memcap_ray.memory.device import DeviceKeys, DeviceSearch, Part
 from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.memory.mixing import MemoryDecoder
+from memcap_ray.memory.retrieval.device import DeviceIndex
+from memcap_ray.memory.retrieval.retrievers import DevicePart, DeviceRetriever
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 
 SENTENCE = DecodeConfig(max_tokens=12)
@@ -22,11 +23,11 @@ SENTENCE = DecodeConfig(max_tokens=12)
 def memory(name: str, count: int, images: int = 128) -> Row:
     decoder, vocabulary, regions, _ = make(name, "cuda", images)
     width, device = decoder.eval().context_width, torch.device("cuda")
-    keys = DeviceKeys(torch.randn(count, width, device=device, dtype=torch.float16).cpu().numpy(), device)
+    keys = DeviceIndex(torch.randn(count, width, device=device, dtype=torch.float16).cpu().numpy(), device)
     tokens = np.random.default_rng(0).integers(4, len(vocabulary), count)
-    search = DeviceSearch([Part(keys, tokens, np.ones(count, bool), 0)], len(vocabulary), device)
+    retriever = DeviceRetriever([DevicePart(keys, tokens, np.ones(count, bool), 0)], device)
     transform = KeyTransform(KeyRecipe(), np.zeros(width, np.float32), None, width, width)
-    mixed = MemoryDecoder(decoder, vocabulary, search, transform, Mixing(k=64))
+    mixed = MemoryDecoder(decoder, retriever.open(regions.image_BG, len(vocabulary)), transform, Mixing(k=64))
     ours, alone = race(*(partial(beam_search, one, regions, SENTENCE) for one in (mixed, decoder)), warm_up=2)
     what = f"Beam 3, {name}, {images} images, exact search of {count:,} keys on the GPU / no memory"
     return Row(what, ours / alone, against(ours, alone))

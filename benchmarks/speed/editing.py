@@ -10,8 +10,8 @@ import numpy as np
 from benchmarks.speed.timing import Row, Setup, against
 from memcap_ray.core.storage import digest
 from memcap_ray.memory.bank import edits
-from memcap_ray.memory.bank.manifest import Basis
-from memcap_ray.memory.bank.records import BankImage, Entries
+from memcap_ray.memory.bank.manifest import KeySpace
+from memcap_ray.memory.bank.segments import BankImage, Entries
 from memcap_ray.memory.bank.store import Bank
 
 EDITS, WINDOW, WIDTH, TOKENS = 5000, 40, 384, 12
@@ -32,7 +32,9 @@ def entries(names: list[str], pixels: bytes | None = None, pin: float | None = N
 
 
 def new_bank(folder: Path) -> Path:
-    Bank.create(folder, Basis(model="", model_fingerprint="", encoder_fingerprint="", key_width=WIDTH, scale=1), b"-")
+    Bank.create(
+        folder, KeySpace(model="", model_fingerprint="", encoder_fingerprint="", key_width=WIDTH, scale=1), b"-"
+    )
     return folder
 
 

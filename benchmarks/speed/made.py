@@ -7,12 +7,10 @@ import torch
 
 from memcap_ray.core.config import load_config
 from memcap_ray.encoders.base import Features
-from memcap_ray.models.batch import Captions, Regions
-from memcap_ray.models.decoder import TrainableDecoder
+from memcap_ray.models.decoder import Captions, Regions, TrainableDecoder
 from memcap_ray.models.store import Architecture
 from memcap_ray.recipe import RunConfig
-from memcap_ray.text.lexicon import BREAK, END, MARKS
-from memcap_ray.text.vocabulary import Vocabulary
+from memcap_ray.text.lexicon import BREAK, END, SPECIAL_TOKENS, Vocabulary
 
 
 class Shape(NamedTuple):
@@ -33,14 +31,16 @@ SHAPES = {
 
 def make(name: str, device: str, images: int | None = None) -> tuple[TrainableDecoder, Vocabulary, Regions, Captions]:
     config, shape, random = load_config(RunConfig, name), SHAPES[name], np.random.default_rng(0)
-    vocabulary = Vocabulary(words=[*MARKS, *(f"w{number}" for number in range(shape.words))])
+    vocabulary = Vocabulary(words=[*SPECIAL_TOKENS, *(f"w{number}" for number in range(shape.words))])
     torch.manual_seed(0)
     decoder = Architecture(model=config.model, region_width=shape.width, image_width=shape.width).build(vocabulary)
 
     def caption() -> list[int]:
         # Flickr8k's sentences have 11 words, give or take 4.
         lengths = random.gamma(7.5, 11 / 7.5, random.integers(*shape.sentences, endpoint=True)).round().clip(2, 30)
-        sentences = ([*random.integers(len(MARKS), len(vocabulary), int(length)).tolist(), BREAK] for length in lengths)
+        sentences = (
+            [*random.integers(len(SPECIAL_TOKENS), len(vocabulary), int(length)).tolist(), BREAK] for length in lengths
+        )
         return [*[token for sentence in sentences for token in sentence][:-1], END]
 
     images, phrases = images or config.train.batch_images, ["w1 w2 w3 w4"] * shape.regions

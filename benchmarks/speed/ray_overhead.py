@@ -12,11 +12,11 @@ import torch
 
 from benchmarks.speed.stored import open_run
 from benchmarks.speed.timing import Row, Setup, race
-from memcap_ray.cluster.extraction import FILE_IMAGES, extract
+from memcap_ray.cluster.jobs.extraction import FILE_IMAGES, extract
+from memcap_ray.cluster.jobs.training import train_on_cluster
 from memcap_ray.cluster.pool import ACTORS_PER_NODE
 from memcap_ray.cluster.resources import plan
 from memcap_ray.cluster.runtime import cluster
-from memcap_ray.cluster.training import train_on_cluster
 from memcap_ray.core.batches import batched
 from memcap_ray.core.config import load_config
 from memcap_ray.core.storage import Location
@@ -29,7 +29,7 @@ from memcap_ray.training.feed import load_here
 from memcap_ray.training.job import Job
 from memcap_ray.training.loop import CURVE_EVERY_STEPS
 from memcap_ray.training.objectives import CrossEntropy
-from memcap_ray.training.workers import Workers
+from memcap_ray.training.state import Workers
 
 STEPS = 3 * CURVE_EVERY_STEPS
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from memcap_ray.models.batch import Captions, Regions
+from memcap_ray.models.decoder import Captions, Regions
 from memcap_ray.models.imap.model import Imap
 from memcap_ray.models.imap.words import LstmCell
 from memcap_ray.models.lstm import AttentionLstm

@@ -18,11 +18,10 @@ from benchmarks.speed.timing import Row, Setup, against, race
 from memcap_ray.memory.bank import commits
 from memcap_ray.memory.bank.adding import add_segments
 from memcap_ray.memory.bank.inspection import info
-from memcap_ray.memory.bank.manifest import Basis
-from memcap_ray.memory.bank.records import BankImage, Entries
-from memcap_ray.memory.bank.search import LocalSearch
-from memcap_ray.memory.bank.segments import Segment, Slice, Unsaved
+from memcap_ray.memory.bank.manifest import KeySpace
+from memcap_ray.memory.bank.segments import BankImage, BufferedSegment, Entries, Segment, Slice
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.retrieval.datastore import LocalDatastore
 
 WIDTH, LATENT, CLUSTERS, K, QUERIES, BATCH = 512, 160, 4000, 16, 144, 48
 CAPTIONS, TOKENS, PART_IMAGES = 5, 10, 1000
@@ -54,12 +53,12 @@ def entries(part: int) -> Entries:
 
 def build(folder: Path, count: int) -> float:
     """As a job does: entries are staged, then merged and indexed. Gives the seconds that the second half took."""
-    basis = Basis(model="", model_fingerprint="", encoder_fingerprint="", key_width=WIDTH, scale=1)
-    bank = Bank.create(folder, basis, b"")
+    key_space = KeySpace(model="", model_fingerprint="", encoder_fingerprint="", key_width=WIDTH, scale=1)
+    bank = Bank.create(folder, key_space, b"")
     with commits.staging(bank.location) as staged:
         parts = [Segment(staged, str(part)) for part in range(count // PART_KEYS)]
         for number, part in enumerate(parts):
-            part.write([Slice.of(Unsaved(entries(number)))])
+            part.write([Slice.of(BufferedSegment(entries(number)))])
         started = time.perf_counter()
         add_segments(bank, parts)
         return time.perf_counter() - started
@@ -73,7 +72,7 @@ def private_bytes(process: psutil.Process) -> int:
 
 def loaded_bytes(folder: Path) -> int:
     before = private_bytes(psutil.Process())
-    search = LocalSearch(Bank(folder))
+    search = LocalDatastore(Bank(folder))
     search.search(np.zeros((1, WIDTH), np.float32), K)
     return private_bytes(psutil.Process()) - before
 
@@ -93,7 +92,7 @@ def _pid() -> int:
     return psutil.Process().pid
 
 
-def recall(search: LocalSearch, queries: torch.Tensor) -> float:
+def recall(search: LocalDatastore, queries: torch.Tensor) -> float:
     nearest = torch.full((len(queries), K), torch.inf)
     for segment in search.bank.segments.values():
         for chunk in np.array_split(segment.keys(), 1 + len(segment.keys()) // 8192):
@@ -115,7 +114,7 @@ def measure(setup: Setup) -> Iterator[Row]:
         "Resident bytes for each key", resident / setup.keys, "captions included; raw keys take 2,048", at_most=100
     )
 
-    searches = [LocalSearch(Bank(folder)) for folder in folders]
+    searches = [LocalDatastore(Bank(folder)) for folder in folders]
     for count, search in zip(counts, searches, strict=True):
         yield Row(f"Recall@{K} in {count:,} keys", recall(search, queries), at_least=0.6)
     batches = keys(20 * BATCH, -1).numpy().reshape(-1, BATCH, WIDTH)

@@ -11,10 +11,10 @@ from benchmarks.speed.stored import open_run, searching
 from benchmarks.speed.timing import Row, Setup, against, race
 from memcap_ray.cluster.resources import TORCH_WORKER
 from memcap_ray.cluster.runtime import cluster
-from memcap_ray.cluster.shards import ShardActors
+from memcap_ray.cluster.shards.datastore import ShardActors
 from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.inference import caption_features
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.reader import Memory
 from memcap_ray.pipeline.splits import open_split
 

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.speed.made import make
 from benchmarks.speed.references import imap_loss, lstm_loss
 from benchmarks.speed.timing import Row, Setup, against, race
-from memcap_ray.training.workers import Workers
+from memcap_ray.training.state import Workers
 
 Loss = Callable[[], torch.Tensor]
 

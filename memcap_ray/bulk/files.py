@@ -8,11 +8,9 @@ from memcap_ray.bulk.folders import ImageFile
 from memcap_ray.core.errors import InputError
 from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.encoders.base import Features
-from memcap_ray.memory.captioning import caption_features
+from memcap_ray.inference import caption_images
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.reader import Memory
-from memcap_ray.models.reading import encode_each
 from memcap_ray.models.store import Model
 
 
@@ -20,10 +18,8 @@ def caption_files(
     model: Model, memory: Memory | None, files: Sequence[ImageFile], config: DecodeConfig, evidence: bool
 ) -> list[Caption | str]:
     """For each file its caption, or the reason why it has none."""
-    encoded = encode_each(model, files, _load)
-    features = {file: one for file, one in encoded.items() if isinstance(one, Features)}
-    found = dict(zip(features, caption_features(model, list(features.values()), config, memory, evidence), strict=True))
-    return [found.get(file) or _reason(file, encoded[file]) for file in files]
+    found = zip(files, caption_images(model, files, _load, config, memory, evidence), strict=True)
+    return [one if isinstance(one, Caption) else _reason(file, one) for file, one in found]
 
 
 def _load(file: ImageFile) -> Image.Image:

@@ -72,7 +72,7 @@ def caption(
         from memcap_ray.bulk.formats import writer_for
 
         writer_for(out, evidence)  # before a model is downloaded for nothing
-        from memcap_ray.cluster.captioning import caption_in_bulk
+        from memcap_ray.cluster.jobs.captioning import caption_in_bulk
 
         done = caption_in_bulk(paths, out, source, memory, decode, evidence, overwrite)
         if as_json:
@@ -96,18 +96,16 @@ def _caption_here(
 ) -> "Iterator[tuple[str, Caption | str]]":
     from memcap_ray.bulk.files import caption_files
     from memcap_ray.bulk.folders import image_files
-    from memcap_ray.core.config import validate
-    from memcap_ray.decoding.config import DecodeConfig
-    from memcap_ray.memory.reader import LocalMemory, warn_if_unheard
-    from memcap_ray.models.reading import ENCODED_TOGETHER
+    from memcap_ray.inference import ENCODED_TOGETHER, decode_config
+    from memcap_ray.memory.reader import MemoryReader, warn_if_weight_is_zero
     from memcap_ray.models.store import Model
 
     files = [file for path in paths for file in sorted(image_files(path, deep=False), key=lambda file: file.name)]
     model = Model.load(source, device=None)
-    config = validate(DecodeConfig, model.manifest.decode | decode)
-    newest = LocalMemory(model, memory) if memory else None
+    config = decode_config(model, decode)
+    newest = MemoryReader.open(model, memory) if memory else None
     if newest and evidence:
-        warn_if_unheard(newest().bank)
+        warn_if_weight_is_zero(newest().bank)
     for batch in batched(files, ENCODED_TOGETHER):
         found = caption_files(model, newest() if newest else None, batch, config, evidence)
         yield from zip((file.name for file in batch), found, strict=True)

@@ -45,8 +45,8 @@ def import_(
     ] = None,
 ) -> None:
     """Make a dataset from captions and images."""
+    from memcap_ray.data.dataset import SPLITS
     from memcap_ray.data.importer import import_dataset
-    from memcap_ray.data.splits import SPLITS
 
     dataset = import_dataset(
         *(source, out, images, format, name),
@@ -81,9 +81,8 @@ def show(
     from memcap_ray.core.config import load_config
     from memcap_ray.core.errors import InputError
     from memcap_ray.core.storage import Location
-    from memcap_ray.data.contact_sheet import contact_sheet
     from memcap_ray.data.dataset import Dataset
-    from memcap_ray.data.summary import summarise, summary_text
+    from memcap_ray.data.summary import contact_sheet, summarise, summary_text
     from memcap_ray.encoders.builtin import CELL, GRID
     from memcap_ray.recipe import RunConfig
 
@@ -112,8 +111,7 @@ def export(
     split: Annotated[str | None, typer.Option(help="Only this split.")] = None,
 ) -> None:
     """Print a dataset as JSON Lines: id, image, captions, split."""
-    from memcap_ray.data.dataset import Dataset
-    from memcap_ray.data.json_lines import export_lines
+    from memcap_ray.data.dataset import Dataset, export_lines
 
     # As bytes, because JSON Lines is UTF-8 whatever the terminal's locale.
     sys.stdout.buffer.writelines(line.encode() for line in export_lines(Dataset(dataset), split))

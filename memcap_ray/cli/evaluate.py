@@ -1,4 +1,4 @@
-"""`memcap evaluate`."""
+"""`memcap evaluate`, and `memcap score` for any system's captions."""
 
 from typing import Annotated
 
@@ -19,6 +19,7 @@ from memcap_ray.cli.options import (
     given,
     print_json,
 )
+from memcap_ray.core.progress import log
 
 
 def evaluate(
@@ -42,16 +43,15 @@ def evaluate(
     """Score a split with its controls and, given a bank, the memory's gain. Saves the captions as COCO results."""
     from urllib.parse import quote
 
-    from memcap_ray.core.config import validate
     from memcap_ray.core.errors import InputError
-    from memcap_ray.core.storage import Location, lasting
+    from memcap_ray.core.storage import Location, durable
     from memcap_ray.data.dataset import Dataset
-    from memcap_ray.decoding.config import DecodeConfig
     from memcap_ray.evaluation import scoring
     from memcap_ray.evaluation.summary import score_text
+    from memcap_ray.inference import decode_config
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.memory.reader import Memory
-    from memcap_ray.models.pretrained.names import is_pretrained
+    from memcap_ray.models.config import is_pretrained
     from memcap_ray.models.store import Model
     from memcap_ray.pipeline.splits import open_split
     from memcap_ray.tracking import Tracker
@@ -62,11 +62,11 @@ def evaluate(
     dataset, loaded = Dataset(data), Model.load(model, None)
     changes = given(beam=beam, trigram_penalty=trigram_penalty, length_penalty=length_penalty)
     changes |= given(max_tokens=max_tokens, max_sentences=max_sentences)
-    decode = validate(DecodeConfig, loaded.manifest.decode | changes)
+    decode = decode_config(loaded, changes)
     bank = Memory.of(loaded, Bank(memory)) if memory else None
     scored = open_split(loaded, dataset, split, limit)
     home = Location("runs") if is_pretrained(model) else loaded.location.parent
-    folder = lasting(out or home / "evaluations" / quote(f"{dataset.name}-{split}", safe=""))
+    folder = durable(out or home / "evaluations" / quote(f"{dataset.name}-{split}", safe=""))
     with Tracker.start("evaluate", {"split": split, "limit": limit, "decode": decode.model_dump()}, folder) as tracker:
         evaluation = scoring.evaluate(loaded, scored, bank, decode, meteor)
         evaluation.save_predictions(folder)
@@ -78,3 +78,29 @@ def evaluate(
         print_json(evaluation.scores)
     else:
         print(f"{score_text(evaluation.scores)}\nPredictions: {evaluation.scores['predictions']}")
+
+
+def score(
+    predictions: Annotated[str, typer.Argument(help="COCO results: a JSON list of image_id and caption.")],
+    references: Annotated[str, typer.Argument(help="COCO caption annotations, or a memcap dataset's folder.")],
+    as_json: AsJson = False,
+    meteor: Annotated[bool, typer.Option(help="METEOR is the slow score, and takes up to 2 GB.")] = True,
+) -> None:
+    """Score a file of captions: CIDEr, BLEU-1 to 4, METEOR and ROUGE-L, on the papers' scale (x100)."""
+    from memcap_ray.metrics.coco import score_captions
+    from memcap_ray.metrics.files import read_pairs
+
+    pairs = read_pairs(predictions, references)
+    if pairs.unpredicted:
+        total = len(pairs.ids) + pairs.unpredicted
+        log.warning("No prediction for %d of the %d referenced images, which are left out", pairs.unpredicted, total)
+    if len(pairs.ids) == 1:
+        log.warning("CIDEr weighs words by how rare they are among the scored images, so one image alone scores 0")
+    scores = score_captions(pairs.captions, pairs.references, meteor)
+    if as_json:
+        facts = {"tokenizer": scores.tokenizer, "images": len(pairs.ids), "unpredicted": pairs.unpredicted}
+        print_json({**scores.overall, **facts})
+        return
+    for name, value in scores.overall.items():
+        print(f"{name:<10}{value:7.2f}")
+    print(f"{'images':<10}{len(pairs.ids):7}\n{'tokenizer':<10}{scores.tokenizer:>7}")

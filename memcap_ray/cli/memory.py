@@ -40,7 +40,7 @@ def build(
     as_json: AsJson = False,
 ) -> None:
     """Make a new bank from a dataset's captions."""
-    from memcap_ray.cluster.banks import build_bank
+    from memcap_ray.cluster.jobs.banks import build_bank
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.memory.settings import USUAL_KEYS
     from memcap_ray.tracking import Tracker
@@ -66,10 +66,10 @@ def add(
     as_json: AsJson = False,
 ) -> None:
     """Add a dataset's new images, and replace those whose captions changed."""
-    from memcap_ray.cluster.banks import add_dataset
+    from memcap_ray.cluster.jobs.banks import add_dataset
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.memory.bank.store import Bank
-    from memcap_ray.memory.reader import warn_if_unheard
+    from memcap_ray.memory.reader import warn_if_weight_is_zero
     from memcap_ray.tracking import Tracker
 
     dataset, model = Dataset(data), chosen_model(model, bank)
@@ -79,7 +79,7 @@ def add(
         fates = {fate: count for fate, count in asdict(result).items() if fate != "version"}
         tracker.metrics(fates)
         _track(tracker, grown := Bank(bank))
-    warn_if_unheard(grown)
+    warn_if_weight_is_zero(grown)
     lines = [f"Version {result.version}: " + ", ".join(f"{count:,} {fate}" for fate, count in fates.items() if count)]
     if result.added:
         lines.append("If these images are of a new kind, run `memcap memory tune` so that the memory has more say.")
@@ -198,7 +198,7 @@ def verify(bank: BankFolder, as_json: AsJson = False) -> None:
 @app.command()
 def repair(bank: BankFolder, model: BanksModel = None, data: MovedData = None, as_json: AsJson = False) -> None:
     """Restore the newest whole version, make damaged keys again from the images, and say what is gone."""
-    from memcap_ray.cluster.repairing import repair_bank
+    from memcap_ray.cluster.jobs.banks import repair_bank
     from memcap_ray.data.dataset import Dataset
 
     done = repair_bank(bank, model, [Dataset(one) for one in data or ()])
@@ -229,7 +229,7 @@ def rebuild(
     as_json: AsJson = False,
 ) -> None:
     """Make the keys again for a new model or key, keeping corrections and removals."""
-    from memcap_ray.cluster.banks import rebuild_bank
+    from memcap_ray.cluster.jobs.banks import rebuild_bank
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.memory.settings import USUAL_KEYS

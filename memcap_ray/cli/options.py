@@ -6,15 +6,15 @@ from typing import Annotated, Any
 import typer
 
 
-def _lasting(folder: str) -> str:
-    from memcap_ray.core.storage import lasting
+def _durable(folder: str) -> str:
+    from memcap_ray.core.storage import durable
 
-    return str(lasting(folder))
+    return str(durable(folder))
 
 
 Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a shipped config.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For example train.epochs=3.")]
-BankFolder = Annotated[str, typer.Argument(metavar="BANK", help="The bank's folder.", callback=_lasting)]
+BankFolder = Annotated[str, typer.Argument(metavar="BANK", help="The bank's folder.", callback=_durable)]
 ModelFolder = Annotated[str, typer.Option("--model", metavar="MODEL", help="A model's folder, or hf:NAME.")]
 ModelOrDefault = Annotated[
     str | None,
@@ -37,7 +37,7 @@ TrigramPenalty = Annotated[float | None, typer.Option(help="Penalty for each rep
 
 def chosen_model(model: str | None, memory: str | None, prompt: str | None = None) -> str:
     """What `ModelOrDefault` or `BanksModel`, and `Prompt`, come to."""
-    from memcap_ray.models.pretrained.names import DEFAULT_MODEL, with_prompt
+    from memcap_ray.models.config import DEFAULT_MODEL, with_prompt
 
     if memory and not model:
         from memcap_ray.memory.bank.store import Bank

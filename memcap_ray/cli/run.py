@@ -56,12 +56,12 @@ def extract(
 ) -> None:
     """Extract the features that a dataset lacks, and print their folder."""
     from memcap_ray.data.dataset import Dataset
-    from memcap_ray.encoders.config import tower_of
+    from memcap_ray.encoders.config import vision_tower_config
 
     loaded, opened = _load(config, overrides), Dataset(dataset)
     pretrained = loaded.model.kind == "pretrained"
-    encoder = tower_of(loaded.encoder, loaded.model.pretrained.name) if pretrained else loaded.encoder
-    from memcap_ray.cluster import extraction
+    encoder = vision_tower_config(loaded.encoder, loaded.model.pretrained.name) if pretrained else loaded.encoder
+    from memcap_ray.cluster.jobs import extraction
     from memcap_ray.tracking import Tracker
 
     with Tracker.start("extract", {"encoder": encoder.model_dump(mode="json")}, opened.location) as tracker:

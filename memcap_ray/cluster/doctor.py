@@ -115,10 +115,10 @@ def check_faiss() -> Finding:
     if len({text.split()[0] for text in installed}) > 1:
         return Finding("FAISS", f"{' and '.join(installed)} are both installed, and overwrite each other's files", fix)
     try:
-        from memcap_ray.memory.index import Approximate
+        from memcap_ray.memory.bank.index import IvfIndex
 
         keys_ND = np.random.default_rng(0).standard_normal((64, 16)).astype(np.float16)
-        _, rows_QK = Approximate.build(keys_ND).search(keys_ND[:4].astype(np.float32), 1)
+        _, rows_QK = IvfIndex.build(keys_ND).search(keys_ND[:4].astype(np.float32), 1)
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
         return Finding("FAISS", f"it does not work: {error}", fix)
     if rows_QK[:, 0].tolist() != [0, 1, 2, 3]:
@@ -127,7 +127,7 @@ def check_faiss() -> Finding:
 
 
 def check_java() -> Finding:
-    from memcap_ray.metrics.java import JavaError, ptb_tokenize
+    from memcap_ray.metrics.coco import JavaError, ptb_tokenize
 
     try:
         ptb_tokenize(["A dog runs."])

@@ -19,7 +19,7 @@ from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Example
 from memcap_ray.encoders.base import Encoder, Features
 from memcap_ray.encoders.config import EncoderConfig, load_encoder
-from memcap_ray.encoders.examples import encode_examples
+from memcap_ray.encoders.store import encode_examples
 from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.models.store import Model
 from memcap_ray.training.feed import WINDOW_IMAGES

@@ -182,7 +182,7 @@ def digest(*parts: bytes | memoryview | str) -> str:
     return state.hexdigest()[:32]
 
 
-def lasting(where: Where) -> Location:
+def durable(where: Where) -> Location:
     """Where an output goes. `ray job submit --working-dir` runs in a copy that Ray deletes, so not into that."""
     location = Location(where)
     _, in_copy, rest = location.uri.partition("/runtime_resources/working_dir_files/")

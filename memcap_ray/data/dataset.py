@@ -1,7 +1,8 @@
-"""The dataset store: a manifest, and one Parquet row for each image."""
+"""The dataset store: its splits, a manifest, one Parquet row for each image, and export as JSON Lines."""
 
 import heapq
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,25 @@ from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.storage import Location, Where, digest
+
+SPLITS = ("train", "val", "test")
+SPELLINGS = {
+    **dict.fromkeys(["train", "training", "restval"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+
+
+def hashed_split(key: str) -> str:
+    """Choose a split by hash: 80% train, 10% val and 10% test. Adding images therefore never moves one."""
+    return {8: "val", 9: "test"}.get(int(digest("split ", key), 16) % 10, "train")
+
+
+def split_in_name(file_name: str) -> str | None:
+    """The split that a name such as captions_val2017.json gives, if it gives exactly one."""
+    named = {SPELLINGS[word] for word in re.findall("[a-z]+", file_name.lower()) if word in SPELLINGS}
+    return named.pop() if len(named) == 1 else None
+
 
 SKIPPED = "skipped.jsonl"
 """Lists the images that the import left out."""
@@ -145,3 +165,10 @@ def _row(example: Example, folder: Location) -> dict[str, Any]:
 def _example(row: dict[str, Any], folder: Location) -> Example:
     image = f"{folder}{row['image'][1:]}" if row["image"].startswith("./") else row["image"]
     return Example(**{**row, "image": image, "truth": row["truth"] and json.loads(row["truth"])})
+
+
+def export_lines(dataset: Dataset, split: str | None = None) -> Iterator[str]:
+    """Yield the dataset as JSON Lines. Importing them under the same name gives the same dataset."""
+    for example in dataset.examples(split):
+        fields = {"id": example.id, "image": example.image, "captions": example.captions, "split": example.split}
+        yield json.dumps({**fields, "truth": example.truth} if example.truth else fields, ensure_ascii=False) + "\n"

@@ -12,9 +12,9 @@ from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location, digest
-from memcap_ray.data.annotations import UNNAMED, AnnotationFile, Row
-from memcap_ray.data.formats import ANNOTATION_FOLDERS
 from memcap_ray.data.images import MAX_BYTES, TOO_MANY_BYTES, has_image_suffix, verify_image
+from memcap_ray.data.readers.annotations import UNNAMED, AnnotationFile, Row
+from memcap_ray.data.readers.formats import ANNOTATION_FOLDERS
 
 WEB = ("http://", "https://")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|https?://")

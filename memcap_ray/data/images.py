@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.storage import Location, Where
+from memcap_ray.core.storage import Location, Where, digest
 
 MAX_PIXELS = 80_000_000
 HALVED_ABOVE = 25_000_000
@@ -129,3 +129,16 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     if isinstance(clear := image.info.get("transparency"), int):
         grey[values == clear] = 255
     return Image.fromarray(grey.astype(np.uint8))
+
+
+def thumbnail(source: str | bytes, content_hash: str, side: int) -> bytes | None:
+    """None for a record with no file, or a file that has moved or is now another picture."""
+    with suppress(InputError):
+        data = source if isinstance(source, bytes) else source and Location(source).read_bytes()
+        if data and digest(data) == content_hash:
+            image, file = load_image(data), io.BytesIO()
+            image.thumbnail((side, side))
+            image.info.clear()  # or Pillow would copy the original's comment
+            image.save(file, "JPEG", quality=85)
+            return file.getvalue()
+    return None

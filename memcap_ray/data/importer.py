@@ -10,13 +10,12 @@ from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where, digest
-from memcap_ray.data.annotations import AnnotationFile, Row
 from memcap_ray.data.config import ImportOptions
-from memcap_ray.data.dataset import SKIPPED, Dataset, Example
-from memcap_ray.data.formats import annotation_files, read_rows
+from memcap_ray.data.dataset import SKIPPED, SPELLINGS, SPLITS, Dataset, Example, hashed_split, split_in_name
 from memcap_ray.data.image_files import PathResolver, Unpacker, hash_images
+from memcap_ray.data.readers.annotations import AnnotationFile, Row
+from memcap_ray.data.readers.formats import annotation_files, read_rows
 from memcap_ray.data.readers.research import UNLISTED
-from memcap_ray.data.splits import SPELLINGS, SPLITS, hashed_split, split_in_name
 from memcap_ray.data.summary import crosses_splits, group_text, identical_images
 
 _GENERIC = re.compile(r"\b(annotations?|captions?|data|datasets?|labels|metadata|paragraphs|text|token|v1)\b")
@@ -90,7 +89,7 @@ def _read(files: list[AnnotationFile], format: str | None, split: str | None) ->
         folder = SPELLINGS.get(file.subfolder.lower())
         # train.jsonl beside val.jsonl names a split; a lone test.jsonl is more likely somebody's first try.
         named = folder or (split_in_name(file.location.name) if len(files) > 1 else None)
-        log.info("Reading %s", file)
+        log.info("CaptionContexts %s", file)
         for row in read_rows(file, format):
             if folder and row.pixels is None and row.id == row.image and not row.id.startswith(f"{file.subfolder}/"):
                 row = row._replace(id=f"{file.subfolder}/{row.id}")  # train/ and test/ may each have a 1.jpg

@@ -19,3 +19,8 @@ class DecodeConfig(Section):
     max_sentences: int | None = Field(None, ge=1)
     trigram_penalty: float = Field(0.0, ge=0)
     """Taken from a word's log-probability for each earlier use of the trigram that it would complete."""
+
+    @property
+    def depends_on_batch(self) -> bool:
+        """What a seed draws depends on the rest of the batch, so a job or a server decodes such an image alone."""
+        return self.sample and self.seed is not None

@@ -1,16 +1,124 @@
-"""Batched beam search and sampling over any decoder.
+"""Batched beam search and sampling over any decoder, and the decoding loop that they share.
 
-Shapes: B images, K beams, S slots, R rows being decoded, V vocabulary (which a memory can widen between steps).
+Shapes: B images, K beams, S slots (an image's beams or samples, image by image), R rows being decoded, T tokens so far,
+F finished hypotheses, V vocabulary (which a memory can widen between steps).
 """
 
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.decoding.rows import Choice, Hypothesis, Trace, decode_rows
-from memcap_ray.models.batch import Regions
-from memcap_ray.models.decoder import Decoder
+from memcap_ray.decoding.rules import apply_rules
+from memcap_ray.models.decoder import Decoder, Regions
 from memcap_ray.text.lexicon import END, START
+
+_MAX_PENDING_STEPS = 4
+
+
+@dataclass
+class Trace:
+    """One step's attention and retrieved neighbours for all rows, from which evidence is built."""
+
+    attention_RM: Tensor
+    recall: Any
+
+
+@dataclass
+class Hypothesis:
+    tokens: list[int]
+    """Ends with END, unless `max_tokens` ran out."""
+    score: float
+    rows: list[int]
+    """For each token, its row in that step's trace."""
+    log_probs: list[float]
+    """Each token's log-probability under the decoder, before the rules."""
+    traces: list[Trace] = field(repr=False)
+
+
+class Choice(NamedTuple):
+    """Each slot's parent row, next token and score. A score of minus infinity leaves the slot empty."""
+
+    parent_S: Tensor
+    token_S: Tensor
+    score_S: Tensor
+
+
+Choose = Callable[[Tensor, Tensor, Tensor], Choice]
+"""Takes the rows' slots, their scores so far, and `scores_RV` for their next tokens."""
+
+
+def keeps_finished_rows(decoder: Decoder, device: torch.device) -> bool:
+    """Return whether to mask finished rows rather than drop them. Dropping them would synchronise with a GPU."""
+    return device.type == "cuda" and not getattr(decoder, "waits_for_host", False)
+
+
+class _AsyncStopCheck:
+    """Detects that every row has finished, a few steps late, without synchronising with the GPU."""
+
+    def __init__(self) -> None:
+        self.pending: deque[tuple[Tensor, torch.cuda.Event]] = deque()
+
+    def all_finished(self, live_S: Tensor) -> bool:
+        if not live_S.is_cuda:
+            return not live_S.any()
+        self.pending.append((live_S.any().to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()))
+        while self.pending and (len(self.pending) > _MAX_PENDING_STEPS or self.pending[0][1].query()):
+            any_live, copied = self.pending.popleft()
+            copied.synchronize()
+            if not any_live:
+                return True
+        return False
+
+
+def decode_rows(
+    decoder: Decoder, state: Any, slot_R: Tensor, config: DecodeConfig, choose: Choose
+) -> list[tuple[int, Hypothesis]]:
+    """Decode until every row ends, and return (slot, hypothesis) pairs in the order of finishing.
+
+    `slot_R` is the slot of each of `state`'s rows.
+    """
+    keeps, stop_check = keeps_finished_rows(decoder, slot_R.device), _AsyncStopCheck()
+    last_R, history_RT = torch.full_like(slot_R, START), slot_R.new_zeros(len(slot_R), 0)
+    score_R = torch.zeros(len(slot_R), device=slot_R.device)
+    traces, record = [], []
+    for length in range(1, config.max_tokens + 1):
+        step = decoder.step(state, last_R)
+        parent_S, token_S, score_S = choose(slot_R, score_R, apply_rules(step.log_probs_RV, history_RT, config))
+        traces.append(Trace(step.attention_RM, step.recall))
+        record.append((parent_S, slot_R[parent_S], token_S, score_S, step.log_probs_RV[parent_S, token_S]))
+        live_S = (score_S > -torch.inf) & (token_S != END)
+        if length == config.max_tokens or (stop_check.all_finished(live_S) if keeps else not live_S.any()):
+            break
+        slot_R = torch.arange(len(live_S), device=live_S.device) if keeps else live_S.nonzero()[:, 0]
+        last_R, score_R = token_S.where(live_S, END)[slot_R], score_S.where(live_S, -torch.inf)[slot_R]
+        history_RT = torch.column_stack([history_RT[parent_S[slot_R]], last_R])
+        state = decoder.reorder(step.state, parent_S[slot_R])
+    return _backtrack([torch.stack(column).cpu().numpy() for column in zip(*record, strict=True)], traces, config)
+
+
+def _backtrack(record: list[np.ndarray], traces: list[Trace], config: DecodeConfig) -> list[tuple[int, Hypothesis]]:
+    """Follow the back-pointers from each finished slot to recover its tokens."""
+    row_TS, from_slot_TS, token_TS, score_TS, log_prob_TS = record
+    cut_off_T1 = np.arange(1, len(token_TS) + 1)[:, None] == config.max_tokens
+    last_F, slot_F = np.nonzero((score_TS > -np.inf) & ((token_TS == END) | cut_off_T1))
+    slots_FT, at_F = np.zeros((len(last_F), len(token_TS)), np.int64), slot_F
+    for place in reversed(range(len(token_TS))):
+        slots_FT[:, place] = at_F
+        at_F = np.where(place <= last_F, from_slot_TS[place, at_F], slot_F)
+    paths = (values[np.arange(len(token_TS)), slots_FT].tolist() for values in (token_TS, row_TS, log_prob_TS))
+    scores = (score_TS[last_F, slot_F] / (last_F + 1) ** config.length_penalty).tolist()
+    return [
+        (slot, Hypothesis(tokens[:length], score, rows[:length], log_probs[:length], traces[:length]))
+        for slot, length, score, tokens, rows, log_probs in zip(
+            slot_F.tolist(), (last_F + 1).tolist(), scores, *paths, strict=True
+        )
+    ]
 
 
 def beam_search(decoder: Decoder, regions: Regions, config: DecodeConfig) -> list[Hypothesis]:
@@ -75,7 +183,7 @@ def sample(
 
 
 @torch.no_grad()
-def follow(decoder: Decoder, regions: Regions, tokens: list[int]) -> Hypothesis:
+def force_decode(decoder: Decoder, regions: Regions, tokens: list[int]) -> Hypothesis:
     """Force-decode one image's given tokens, and return them as a hypothesis with its traces."""
     state, traces, log_probs = decoder.start(regions), [], []
     for last, token in zip([START, *tokens], tokens, strict=False):

@@ -1,4 +1,8 @@
-"""The encoder interface: images in, region vectors out."""
+"""The encoder interface: images in, region vectors out.
+
+Features also hold a tiny thumbnail, for near-duplicate detection. A whole-image vector cannot do that job: two tiles of
+one forest are nearer to each other than either is to its own JPEG copy.
+"""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -7,8 +11,6 @@ from typing import Protocol
 
 import numpy as np
 from PIL import Image
-
-from memcap_ray.encoders.sketches import sketch
 
 
 @dataclass(frozen=True)
@@ -61,3 +63,21 @@ def grid_boxes(side: int) -> np.ndarray:
     """Return the boxes of a square grid's cells, in reading order."""
     cells = [(column, row, column + 1, row + 1) for row in range(side) for column in range(side)]
     return np.array(cells, np.float32) / side
+
+
+SKETCH_SIDE = 16
+SKETCH_TOLERANCE = 6.0
+"""The largest root-mean-square difference, out of 255, between copies. Half size at JPEG 15 gives about 4."""
+
+
+def sketch(image: Image.Image) -> bytes:
+    """Return the thumbnail's RGB bytes. Feature stores and banks hold these, so the method must not change."""
+    return image.resize((SKETCH_SIDE, SKETCH_SIDE), Image.Resampling.BILINEAR).tobytes()
+
+
+def sketches_match(one: bytes | None, other: bytes | None) -> bool:
+    """Return whether two thumbnails match. A missing one matches anything."""
+    if one is None or other is None:
+        return True
+    difference = np.frombuffer(one, np.uint8).astype(np.float32) - np.frombuffer(other, np.uint8)
+    return bool(np.square(difference).mean() <= SKETCH_TOLERANCE**2)

@@ -5,9 +5,8 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from memcap_ray.core.config import Section
+from memcap_ray.core.config import Plugin, Section
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.plugins import Plugin
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.encoders.base import Encoder
 
@@ -69,7 +68,7 @@ class EncoderConfig(Section):
         return self.regions or DEFAULT_REGIONS[self.kind]
 
 
-def tower_of(config: EncoderConfig, captioner: str) -> EncoderConfig:
+def vision_tower_config(config: EncoderConfig, captioner: str) -> EncoderConfig:
     """Return the config of a pretrained captioner's vision tower, keeping this config's backbone."""
     return EncoderConfig(kind="pretrained", captioner=captioner, backbone=config.backbone, image_size=config.image_size)
 
@@ -88,7 +87,7 @@ def load_encoder(config: EncoderConfig, device: str = "cpu") -> Encoder:
         encoder.fingerprint = digest(json.dumps([encoder.fingerprint, config.custom.options], sort_keys=True))
         return encoder
     if config.kind == "pretrained":
-        from memcap_ray.encoders.hub import VisionTowerEncoder
+        from memcap_ray.encoders.pretrained import VisionTowerEncoder
 
         return VisionTowerEncoder(str(config.captioner), config.backbone, config.image_size, device)
     if config.kind == "detector":
@@ -110,3 +109,14 @@ def load_encoder(config: EncoderConfig, device: str = "cpu") -> Encoder:
     from memcap_ray.encoders.backbone import GridEncoder
 
     return GridEncoder(config.backbone, config.image_size, config.grid, device)
+
+
+def load_matching_encoder(config: EncoderConfig, fingerprint: str, device: str = "cpu") -> Encoder:
+    """Load an encoder, and refuse it unless it is the one that a model or its features were made with."""
+    encoder = load_encoder(config, device)
+    if encoder.fingerprint != fingerprint:
+        raise InputError(
+            f"the {config.kind} encoder ({config.backbone}) is not the one that the model was trained with: "
+            f"its fingerprint is {encoder.fingerprint[:12]}, not {fingerprint[:12]}"
+        )
+    return encoder

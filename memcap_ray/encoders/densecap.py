@@ -72,7 +72,7 @@ class DenseCaptionEncoder(ImportedEncoder):
             raise InputError(f"{self.source} has {len(others) + 1} entries for {regions.key}, and can have only one")
         if not example.image:
             raise InputError(f"image {example.id} has no file, and {self.kind} regions need its pixels")
-        image = load_image(example.image)
+        image = load_image(example.image, full_size=True)  # its boxes are in pixels
         scale = regions.longest_side / max(image.size) if regions.longest_side else 1
         corner_M2, size_M2 = np.hsplit(regions.boxes_M4 / np.tile(image.size, 2) / scale, 2)
         # A few boxes stray outside in both sources. Many do only when they were drawn on another image.

@@ -31,7 +31,7 @@ class ImportedEncoder(ABC):
     fingerprint: str
     """A hash of the type of features and not of the file, so that a model fits any dataset with that type.
 
-    `follow_source` detects changes to the file.
+    `sync_with_source` detects changes to the file.
     """
 
     def __init__(self, kind: str, source: str, tag: str, max_regions: int) -> None:

@@ -1,9 +1,15 @@
-"""Features on disk: fp16 Parquet inside the dataset's folder, keyed by encoder fingerprint and image content hash."""
+"""A dataset's features: encoding its examples, and storing them as fp16 Parquet by encoder and image content hash.
 
+For imported features, a model records their type and each store records its own source file. So the model works on any
+dataset with that type, and a store whose source has changed is emptied.
+"""
+
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +18,13 @@ import pyarrow.parquet as pq
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, Manifest
+from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, digest
-from memcap_ray.data.dataset import Dataset, open_parquet
-from memcap_ray.encoders.base import Features
+from memcap_ray.data.dataset import Dataset, Example, open_parquet
+from memcap_ray.data.images import load_image
+from memcap_ray.encoders.base import Encoder, Features, encode_images
+from memcap_ray.encoders.config import EncoderConfig
+from memcap_ray.encoders.imported import ImportedEncoder, source_files
 
 GROUP_ROWS = 32
 """Rows in a Parquet row group: the smallest unit that is read, and that training shuffles."""
@@ -137,3 +147,80 @@ def _features(row: dict[str, Any]) -> Features:
         row["phrases"],
         row.get("sketch"),
     )
+
+
+def encode_examples(encoder: Encoder, examples: Sequence[Example]) -> list[Features | InputError]:
+    """Return each example's features or its error, for any kind of encoder. A bad image fails alone."""
+    if isinstance(encoder, ImportedEncoder):
+        return encoder.encode_examples(examples)
+    results: dict[int, Features | InputError] = {}
+    images = {}
+    for index, example in enumerate(examples):
+        try:
+            if not example.image:
+                raise InputError(f"image {example.id} has no file, so only encoder.kind=bottom_up can serve it")
+            images[index] = load_image(example.image)
+        except InputError as error:
+            results[index] = error
+    if images:
+        results.update(zip(images, encode_images(encoder, list(images.values())), strict=True))
+    return [results[index] for index in range(len(examples))]
+
+
+RECORD = "source.json"
+
+
+class SourceRecord(Manifest):
+    KIND = "feature source"
+
+    source: str
+    stamp: str
+    """A hash of the files' sizes and times. While it is unchanged, their contents are not hashed again."""
+    content: str
+
+
+def sync_with_source(store: FeatureStore, config: EncoderConfig, *, from_model: bool) -> EncoderConfig:
+    """Empty the store if its source has changed, and return the config with which to fill it.
+
+    Call this before asking what the store holds. A config `from_model` names the source of the model's training
+    set, so the store's own source wins over it. A config that the user gave wins over the store's.
+    """
+    if config.reads_pixels_alone:
+        return config
+    recorded = SourceRecord.read(store.location, RECORD) if (store.location / RECORD).exists() else None
+    source = recorded.source if recorded and from_model else str(config.source)
+    path = Location(source).path
+    if path.exists():
+        _refresh(store, path, recorded)
+    elif recorded is None or recorded.source != source:  # a dataset that moved away from its source keeps its features
+        raise InputError(
+            f"{source} does not exist: import this dataset's {config.kind} features with "
+            "`memcap extract DATASET --config CONFIG`, where the config's encoder.source names their file"
+        )
+    return config.model_copy(update={"source": source})
+
+
+def _refresh(store: FeatureStore, source: Path, recorded: SourceRecord | None) -> None:
+    files = source_files(source)
+    stamp = digest(str(source), *(f"{file.name} {file.stat().st_size} {file.stat().st_mtime_ns}\n" for file in files))
+    if recorded and recorded.stamp == stamp:
+        return
+    log.info("Reading this dataset's features from %s", source)
+    # In a folder, a file's name can be its image's id.
+    content = digest(*(f"{file.relative_to(source)} {_file_digest(file)}\n" for file in files))
+    if recorded is None or recorded.content != content:
+        if recorded:
+            log.info("It is not what the stored features were imported from, so they are imported again")
+        for part in store.location.children():
+            if part.name.endswith(".parquet"):
+                part.delete()
+        vars(store).pop("addresses", None)
+    SourceRecord(source=str(source), stamp=stamp, content=content).write(store.location, RECORD)
+
+
+def _file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None

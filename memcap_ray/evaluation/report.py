@@ -1,22 +1,24 @@
 """A run's report: report.json for programs, and a self-contained report.html for people."""
 
 import base64
+import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
-from memcap_ray.data.thumbnails import thumbnail
-from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.evaluation.plots import curves_plot, scale_plot
+from memcap_ray.data.images import thumbnail
 from memcap_ray.evaluation.split import Split
 from memcap_ray.evaluation.summary import score_notes, score_rows
 from memcap_ray.evaluation.viewer import render
+from memcap_ray.inference import caption_features, decode_config
 from memcap_ray.memory.bank.segments import bank_images, serial
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.consensus import Voter
 from memcap_ray.memory.evidence import Caption, Neighbour
 from memcap_ray.memory.reader import Memory
@@ -63,7 +65,7 @@ def write_report(folder: Location, report: dict[str, Any], model: Model, split: 
 
 def _evidence(ids: list[str], model: Model, split: Split, memory: Memory | None) -> dict[str, Any]:
     """What report.js reads."""
-    examples, config = split.dataset.find(ids), DecodeConfig(**model.manifest.decode)
+    examples, config = split.dataset.find(ids), decode_config(model)
     features = split.store.read([example.hash for example in examples])
     samples: list[dict[str, Any]] = [
         {"id": example.id, "picture": _picture(example.image, example.hash, PICTURE_SIDE), "alone": _rounded(alone)}
@@ -109,3 +111,48 @@ def _picture(source: str | bytes, content_hash: str, side: int) -> str | None:
 
 def _data_uri(data: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+
+
+_MODEL, _MEMORY, _FAINT = "#3563c9", "#e08a1e", "#8a8f98"
+
+
+def curves_plot(stage: str, curve: Sequence[Mapping[str, float]]) -> bytes:
+    figure = Figure((10, 2.7), layout="constrained")
+    shown = {"loss": "loss per token"} if stage == "xe" else {"reward": "sample reward"}
+    for axes, (key, title) in zip(
+        figure.subplots(1, 2), (shown | {"val_CIDEr": "validation CIDEr"}).items(), strict=True
+    ):
+        points = [(row["epoch"], row[key]) for row in curve if key in row]
+        axes.plot(*zip(*points, strict=True), "o-", color=_MODEL, markersize=3)
+        axes.set(title=f"{stage.upper()}: {title}", xlabel="epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return _png(figure)
+
+
+def scale_plot(rows: Sequence[Mapping[str, Any]]) -> bytes:
+    """CIDEr against the bank's size. The band is the paired interval of the gain, placed on the no-memory score."""
+    figure = Figure((6, 3.4), layout="constrained")
+    axes, sizes, base = figure.subplots(), [row["images"] for row in rows], rows[0]["no_memory"]
+    axes.plot(sizes, [row["CIDEr"] for row in rows], "o-", color=_MEMORY, label="with memory, and 95% interval")
+    axes.fill_between(
+        sizes, *([base + row["interval"][end] for row in rows] for end in (0, 1)), color=_MEMORY, alpha=0.15
+    )
+    axes.plot(sizes, [row["nearest_images"] for row in rows], "s:", color=_FAINT, label="nearest images' consensus")
+    axes.axhline(base, color=_MODEL, linestyle="--", linewidth=1, label="no memory")
+    axes.set(xscale="log", xlabel="images in the bank", ylabel="CIDEr")
+    axes.set_xticks(sizes, map(str, sizes))
+    axes.minorticks_off()
+    axes.legend(frameon=False)
+    return _png(figure)
+
+
+def _png(figure: Figure) -> bytes:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.spines[:].set_color(_FAINT)
+        axes.tick_params(color=_FAINT, labelsize=9)
+        axes.grid(axis="y", color=_FAINT, alpha=0.2)
+        axes.title.set_fontsize(11)
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=130)
+    return file.getvalue()

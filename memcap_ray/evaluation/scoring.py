@@ -9,17 +9,18 @@ import numpy as np
 
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location
-from memcap_ray.data.coverage import coverage
 from memcap_ray.data.dataset import Example
+from memcap_ray.data.scenes import coverage
 from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.evaluation.controls import best_constant_caption, consensus_captions, shuffled
 from memcap_ray.evaluation.split import Split
-from memcap_ray.memory.captioning import caption_features
+from memcap_ray.inference import caption_features, decode_config
 from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.metrics import diagnostics
-from memcap_ray.metrics.coco import Scorer
-from memcap_ray.metrics.intervals import paired_bootstrap
+from memcap_ray.metrics.cider import CiderD
+from memcap_ray.metrics.coco import Scorer, paired_bootstrap
 from memcap_ray.models.store import Model
+from memcap_ray.text.words import plain_words
 
 CONSENSUS_IMAGES = (5, 10)
 
@@ -53,7 +54,7 @@ class Evaluation:
 
 
 def caption_split(model: Model, split: Split, memory: Memory | None, decode: DecodeConfig | None = None) -> list[str]:
-    config, captions = decode or DecodeConfig(**model.manifest.decode), []
+    config, captions = decode or decode_config(model), []
     progress = Progress("Captioned", len(split.examples))
     for features in split.features():
         captions += [one.caption for one in caption_features(model, features, config, memory)]
@@ -135,7 +136,7 @@ def _consensus(scorer: Scorer, split: Split, memory: Memory) -> np.ndarray:
 def _leaks(model: Model, split: Split, memory: Memory | None) -> dict[str, Any]:
     hashes = [example.hash for example in split.examples]
     counts = {"trained_on": model.trained_on(hashes).count(True)} | (
-        {"in_bank": sum(memory.search.holds(hashes))} if memory else {}
+        {"in_bank": sum(memory.datastore.holds(hashes))} if memory else {}
     )
     places = {"trained_on": "were in the model's training data", "in_bank": "are in the bank"}
     warnings = [
@@ -159,3 +160,40 @@ def flat_scores(scores: Mapping[str, Any], prefix: str = "") -> dict[str, float]
         elif isinstance(value, int | float):
             flat[prefix + key] = value
     return flat
+
+
+_CONSTANT_CANDIDATES, _CONSTANT_JUDGES = 500, 500
+
+
+def consensus_captions(similar: Sequence[Sequence[SimilarImage]]) -> list[str]:
+    """For each image, the caption of its nearest images that agrees best with all of their captions."""
+    words = {text: plain_words(text) for images in similar for image in images for text in image.captions}
+    corpus = {(image.source, image.image_id): image.captions for images in similar for image in images}
+    if not corpus:
+        return [""] * len(similar)
+    cider = CiderD([words[text] for text in texts] for texts in corpus.values())
+    chosen = []
+    for images in similar:
+        texts = [text for image in images for text in image.captions]
+        pool = [words[text] for text in texts]
+        chosen.append(texts[int(cider.score(pool, [pool] * len(pool)).argmax())])
+    return chosen
+
+
+def best_constant_caption(training: Sequence[Sequence[str]]) -> str:
+    """The training caption that scores best when given for every other training image."""
+    judges = [[plain_words(text) for text in texts] for texts in training[:_CONSTANT_JUDGES]]
+    candidates = judges[:_CONSTANT_CANDIDATES]
+    cider, totals = CiderD(judges), np.zeros(len(candidates))
+    hypotheses = [texts[0] for texts in candidates]
+    for row, references in enumerate(judges):
+        scores = cider.score(hypotheses, [references] * len(hypotheses))
+        totals += np.where(np.arange(len(scores)) == row, 0, scores)
+    return training[int(totals.argmax())][0]
+
+
+def shuffled(captions: Sequence[str], seed: int = 0) -> list[str]:
+    """Every caption moved to another image: the score of fluent text that ignores its picture."""
+    order = np.random.default_rng(seed).permutation(len(captions))
+    source = dict(zip(order.tolist(), np.roll(order, 1).tolist(), strict=True))
+    return [captions[source[row]] for row in range(len(captions))]

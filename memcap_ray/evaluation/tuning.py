@@ -6,7 +6,7 @@ decoded captions then decide.
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,21 @@ from memcap_ray.core.progress import log
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.base import Features
 from memcap_ray.evaluation.config import TuneConfig
-from memcap_ray.evaluation.remembering import Found, RememberingDecoder, Started
 from memcap_ray.evaluation.split import Split
-from memcap_ray.memory.captioning import Candidate, candidates, chosen, widened
-from memcap_ray.memory.encoding import read_captions, teacher_batches
-from memcap_ray.memory.gate import fit_gate, signals
-from memcap_ray.memory.mixing import model_probabilities, neighbour_shares
-from memcap_ray.memory.neighbours import SimilarImage
+from memcap_ray.inference import Batch, Candidate, decode_config
+from memcap_ray.memory.keys import read_captions, teacher_batches
+from memcap_ray.memory.mixing import (
+    fit_gate,
+    model_probabilities,
+    neighbour_shares,
+    signals,
+)
 from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.retrieval.neighbours import SimilarImage
+from memcap_ray.memory.retrieval.retrievers import Neighbours, Queries, Search
 from memcap_ray.memory.settings import SIGNALS, Consensus, Mixing, Signal
 from memcap_ray.metrics.cider import Cider
+from memcap_ray.models.decoder import Decoder, Regions
 from memcap_ray.models.store import Model
 
 GATE_IMAGES = 128
@@ -50,54 +55,86 @@ class Trial:
         return {**self.mixing.model_dump(), "CIDEr": self.score, "by_dataset": self.ciders}
 
 
-@dataclass
-class _Batch:
-    """Some images, and the work on them that one trial can leave for the next."""
+class _CachedStart:
+    """A decoder that reads its one batch of images once, which is most of a pretrained model's work."""
 
-    features: list[Features]
-    decoder: Started
-    searched: Found = field(default_factory=dict)
-    last_search: object = None
-    found: list[list[Candidate]] = field(default_factory=list)
-    similar: dict[int, list[list[SimilarImage]]] = field(default_factory=dict)
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder, self.step, self.reorder = decoder, decoder.step, decoder.reorder
+        self.waits_for_host = getattr(decoder, "waits_for_host", False)
+        self.first: Any = None
+
+    def start(self, regions: Regions) -> Any:
+        if self.first is None:
+            self.first = self.decoder.start(regions)
+        return self.first
+
+
+class _CachedSearch:
+    """Searches once for each image and words so far, since trials mostly go down the same paths."""
+
+    waits_for_host = True
+
+    def __init__(self, search: Search, largest_k: int) -> None:
+        self.search, self.vocabulary, self.largest_k = search, search.vocabulary, largest_k
+        self.found: dict[bytes, tuple[np.ndarray, ...]] = {}
+
+    def nearest(self, queries: Queries, k: int) -> Neighbours:
+        paths = [row.tobytes() for row in torch.column_stack([queries.image_R, queries.said_RT]).cpu().numpy()]
+        if missing := [row for row, path in enumerate(paths) if path not in self.found]:
+            new = self.search.nearest(Queries(*(column[missing] for column in queries)), self.largest_k)
+            rows = zip(*(column.cpu().numpy() for column in new), strict=True)
+            self.found.update(zip((paths[row] for row in missing), rows, strict=True))
+        columns = zip(*(self.found[path] for path in paths), strict=True)
+        return Neighbours(*(torch.tensor(np.stack(one)[:, :k], device=queries.image_R.device) for one in columns))
+
+
+class _CachedBatch(Batch):
+    """A batch that keeps the work which one trial can leave for the next."""
+
+    def __init__(self, model: Model, features: list[Features], memory: Memory, largest_k: int) -> None:
+        super().__init__(model, features, memory)
+        self.decoder, self.largest_k = _CachedStart(model.decoder), largest_k
+        self.last: tuple[object, list[list[Candidate]]] = None, []
+        self.similar: dict[int, list[list[SimilarImage]]] = {}
+
+    def open_retriever(self) -> Search:
+        return _CachedSearch(super().open_retriever(), self.largest_k)
+
+    def candidates(
+        self, config: DecodeConfig, mixing: Mixing, evidence: bool, every_beam: bool
+    ) -> list[list[Candidate]]:
+        """Votes that are tried one after another share their candidates."""
+        if (search := (config, mixing.model_dump_json(exclude={"consensus"}), every_beam)) != self.last[0]:
+            self.last = search, super().candidates(config, mixing, evidence, every_beam)
+        return self.last[1]
+
+    def similar_images(self, count: int) -> list[list[SimilarImage]]:
+        if count not in self.similar:
+            self.similar[count] = super().similar_images(count)
+        return self.similar[count]
 
 
 class Tuner:
     def __init__(self, model: Model, memory: Memory, splits: Sequence[Split], config: TuneConfig) -> None:
         self.model, self.memory, self.splits, self.config = model, memory, splits, config
-        self.decode = DecodeConfig(**model.manifest.decode)
-        self.most = max((*config.ks, memory.mixing.k))
+        self.decode = decode_config(model)
+        largest_k = max((*config.ks, memory.mixing.k))
         self.scorers = [Cider(split.references) for split in splits]
         self.batches = [
-            [_Batch(features, Started(model.decoder)) for features in split.features(_BATCH_IMAGES)] for split in splits
+            [_CachedBatch(model, features, memory, largest_k) for features in split.features(_BATCH_IMAGES)]
+            for split in splits
         ]
         self.trials: dict[str, Trial] = {}
 
     def trial(self, mixing: Mixing) -> Trial:
         name = mixing.model_dump_json() if mixing.weight else "none"
         if name not in self.trials:
-            captions = [[text for batch in split for text in self._captions(batch, mixing)] for split in self.batches]
+            found = ([one for batch in split for one in batch.captions(self.decode, mixing)] for split in self.batches)
+            captions = [[one.caption for one in split] for split in found]
             ciders = [float(scorer.score(texts).mean()) for scorer, texts in zip(self.scorers, captions, strict=True)]
             self.trials[name] = Trial(mixing, ciders)
             log.info("  %s: CIDEr %s", describe(mixing), " and ".join(f"{cider:.1f}" for cider in ciders))
         return self.trials[name]
-
-    def _captions(self, batch: _Batch, mixing: Mixing) -> list[str]:
-        model, memory, consensus = self.model, self.memory, mixing.consensus
-        config = widened(self.decode, consensus)
-        search = mixing.model_copy(update={"consensus": None}).model_dump_json(), config.beam, consensus is not None
-        if batch.last_search != search:  # votes that are tried one after another share their candidates
-            mixed = RememberingDecoder(batch.decoder, model.vocabulary, memory.search, memory.transform, mixing)
-            mixed.remember(batch.searched, self.most)
-            decoder = mixed if mixing.weight else batch.decoder
-            batch.found = candidates(model, decoder, batch.features, config, memory, consensus is not None)
-            batch.last_search = search
-        if consensus is None:
-            return [some[0].text for some in batch.found]
-        if (voters := consensus.images) not in batch.similar:
-            batch.similar[voters] = memory.similar_images(batch.features, voters)
-        pairs = zip(batch.found, batch.similar[voters], strict=True)
-        return [chosen(model, *pair, consensus, config)[0] for pair in pairs]
 
     def _best(self, start: Mixing, setting: str, values: Iterable[Any]) -> Mixing:
         tried = [start, *(start.model_copy(update={setting: value}) for value in values)]
@@ -140,7 +177,7 @@ class Tuner:
         """The gate's signals at each token, and the true token's probability under the model and under the memory."""
         reading, transform = read_captions(self.model, [captions], [features]), self.memory.transform
         log_probs_NV = self.model.decoder.log_probs(*next(teacher_batches(self.model, [captions], [features]))).cpu()
-        found = self.memory.search.search(reading.keys(transform), mixing.k)
+        found = self.memory.datastore.search(reading.keys(transform), mixing.k)
         distances_NK, tokens_NK = torch.tensor(found.distances_QK / transform.scale), torch.tensor(found.tokens_QK)
         shares_NK, truth_N1 = (
             neighbour_shares(distances_NK, mixing.temperature),

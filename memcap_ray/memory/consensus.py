@@ -14,7 +14,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from memcap_ray.memory.neighbours import SimilarImage
+from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.memory.settings import Consensus
 from memcap_ray.text.words import plain_words
 

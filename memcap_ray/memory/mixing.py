@@ -4,7 +4,6 @@ Shapes: R rows, K neighbours, V the model's vocabulary, W that plus the bank's n
 """
 
 import math
-from collections.abc import Sized
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,14 +12,58 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memcap_ray.memory.device import DeviceSearch, Found
-from memcap_ray.memory.gate import memory_weight
 from memcap_ray.memory.keys import RECENT_WORDS, KeyTransform
-from memcap_ray.memory.neighbours import Neighbours, NeighbourSearch, stored_token
-from memcap_ray.memory.settings import Mixing
-from memcap_ray.models.batch import Regions
-from memcap_ray.models.decoder import Decoder, Step
-from memcap_ray.text.lexicon import START, UNKNOWN, Piece
+from memcap_ray.memory.retrieval.retrievers import Queries, Search
+from memcap_ray.memory.settings import SIGNALS, Mixing, Signal
+from memcap_ray.models.decoder import Decoder, Regions, Step
+from memcap_ray.text.lexicon import START, UNKNOWN
+
+
+def signals(distances_RK: Tensor, tokens_RK: Tensor, shares_RK: Tensor, p_model_RK: Tensor) -> dict[Signal, Tensor]:
+    """Distances are in units of the bank's scale."""
+    found_RK = distances_RK.isfinite()
+    distances_RK = distances_RK.double().clamp(min=0).where(found_RK, 0)
+    same_RKK = (tokens_RK[:, :, None] == tokens_RK[:, None]).float()
+    p_memory_RK = (same_RKK @ shares_RK[:, :, None].float())[:, :, 0]
+    return {
+        "bias": torch.ones_like(distances_RK[:, 0]),
+        "nearest": (distances_RK[:, 0] + 0.05).log(),
+        "farthest": (distances_RK.amax(1) + 0.05).log(),
+        "agreement": p_memory_RK.amax(1),
+        "variety": (found_RK / same_RKK.sum(2)).sum(1).log1p(),
+        "model_support": ((shares_RK * p_model_RK).sum(1) + 1e-3).log(),
+    }
+
+
+def memory_weight(
+    mixing: Mixing, distances_RK: Tensor, tokens_RK: Tensor, shares_RK: Tensor, p_model_RK: Tensor
+) -> Tensor:
+    weight_R = mixing.weight * distances_RK[:, 0].isfinite().double()  # an empty bank has no say
+    if mixing.gate is None:
+        return weight_R
+    columns = signals(distances_RK, tokens_RK, shares_RK, p_model_RK)
+    return weight_R * torch.stack([mixing.gate.get(name, 0) * columns[name] for name in SIGNALS]).sum(0).sigmoid()
+
+
+def fit_gate(signals_RS: np.ndarray, p_model_R: np.ndarray, p_memory_R: np.ndarray) -> dict[Signal, float]:
+    """The coefficients under which the true next words, which had these two probabilities, are likeliest."""
+    inputs_RS = torch.from_numpy(signals_RS)
+    experts_R2 = torch.from_numpy(np.column_stack([p_memory_R, p_model_R]).astype(np.float64) + 1e-9).log()
+    coefficients_S = torch.zeros(len(SIGNALS), dtype=torch.float64, requires_grad=True)
+    optimiser = torch.optim.LBFGS([coefficients_S], max_iter=60, line_search_fn="strong_wolfe")
+
+    def loss() -> torch.Tensor:
+        optimiser.zero_grad()
+        logits_R = inputs_RS @ coefficients_S
+        log_weights_R2 = torch.nn.functional.logsigmoid(torch.stack([logits_R, -logits_R], 1))
+        value = -(log_weights_R2 + experts_R2).logsumexp(1).mean() + 1e-4 * coefficients_S.square().sum()
+        value.backward()
+        return value.detach()
+
+    with torch.enable_grad():
+        optimiser.step(loss)
+    return {name: round(value, 4) for name, value in zip(SIGNALS, coefficients_S.tolist(), strict=True)}
+
 
 _LEAST_LOG_PROBABILITY = math.log(1e-30)
 """At weight 1 most words have none at all, and a search whose neighbours all break a rule still needs a way on."""
@@ -71,40 +114,17 @@ def model_probabilities(log_probs_RV: Tensor, tokens_RK: Tensor) -> Tensor:
 
 
 class MemoryDecoder:
-    """Serves one batch. It numbers the new words as it meets them, so that no process needs a table of them all."""
+    """Decodes the one batch that `search` was opened for."""
 
     def __init__(
-        self,
-        decoder: Decoder,
-        vocabulary: Sized,
-        search: NeighbourSearch | DeviceSearch,
-        transform: KeyTransform,
-        mixing: Mixing,
-        evidence: bool = False,
+        self, decoder: Decoder, search: Search, transform: KeyTransform, mixing: Mixing, evidence: bool = False
     ) -> None:
-        self.decoder, self.known = decoder, len(vocabulary)
-        self.search, self.transform, self.mixing, self.evidence = search, transform, mixing, evidence
-        self.waits_for_host = not isinstance(search, DeviceSearch) or getattr(decoder, "waits_for_host", False)
-        words = search.new_words if isinstance(search, DeviceSearch) else ()
-        self.new_words = {word: number for number, word in enumerate(words, self.known)}
-        self._table = torch.zeros(0)
-
-    def number(self, piece: Piece) -> int:
-        """The token that a search would say for this piece."""
-        return self._number(stored_token(piece))
-
-    def _number(self, stored: int) -> int:
-        return stored if stored >= 0 else self.new_words.setdefault(stored, self.known + len(self.new_words))
-
-    def _new_words(self, device: torch.device) -> Tensor:
-        """Their stored tokens, after one that stands for every known word."""
-        if len(self._table) <= len(self.new_words):
-            self._table = torch.tensor([UNKNOWN, *self.new_words], device=device)
-        return self._table
+        self.decoder, self.search = decoder, search
+        self.transform, self.mixing, self.evidence = transform, mixing, evidence
+        self.waits_for_host = search.waits_for_host or getattr(decoder, "waits_for_host", False)
 
     def start(self, regions: Regions) -> MemoryState:
         images_BG = regions.image_BG
-        self._new_words(images_BG.device)
         said_BT = torch.full((len(regions), RECENT_WORDS), START, device=images_BG.device)
         image_B = torch.arange(len(regions), device=images_BG.device)
         return MemoryState(self.decoder.start(regions), images_BG, image_B, said_BT)
@@ -113,43 +133,31 @@ class MemoryDecoder:
         inner = self.decoder.reorder(state.inner, rows_R)
         return MemoryState(inner, state.images_BG, state.image_R[rows_R], state.said_RT[rows_R])
 
-    def ask(self, queries_RD: np.ndarray, state: MemoryState) -> Neighbours:
-        assert not isinstance(self.search, DeviceSearch)
-        return self.search.search(queries_RD, self.mixing.k)
-
-    def _neighbours(self, contexts_RH: Tensor, state: MemoryState) -> Found:
-        queries_RD = self.transform(contexts_RH, state.images_BG[state.image_R], state.said_RT[:, :RECENT_WORDS])
-        if isinstance(self.search, DeviceSearch):
-            return self.search.search(queries_RD, self.mixing.k)
-        found = self.ask(queries_RD.cpu().numpy(), state)
-        tokens_RK = found.tokens_QK.copy()
-        tokens_RK[tokens_RK < 0] = [self._number(word) for word in tokens_RK[tokens_RK < 0].tolist()]
-        arrays = found.distances_QK, tokens_RK, found.entries_QK
-        return Found(*(torch.tensor(array, device=queries_RD.device) for array in arrays))
-
     def step(self, state: MemoryState, tokens_R: Tensor) -> Step:
         # The model reads a new word as its unknown word, just as it did when the bank's keys were made.
-        new_R = tokens_R >= self.known
-        step = self.decoder.step(state.inner, tokens_R.masked_fill(new_R, UNKNOWN))
-        stored_R = self._new_words(tokens_R.device)[(tokens_R - self.known + 1) * new_R].where(new_R, tokens_R)
-        after = MemoryState(step.state, state.images_BG, state.image_R, torch.column_stack([stored_R, state.said_RT]))
+        vocabulary, known = self.search.vocabulary, self.search.vocabulary.known
+        step = self.decoder.step(state.inner, tokens_R.masked_fill(tokens_R >= known, UNKNOWN))
+        said_RT = torch.column_stack([vocabulary.stored(tokens_R), state.said_RT])
+        after = MemoryState(step.state, state.images_BG, state.image_R, said_RT)
 
-        distances_RK, tokens_RK, entries_RK = self._neighbours(step.context_RH, after)
+        keys_RD = self.transform(step.context_RH, state.images_BG[state.image_R], said_RT[:, :RECENT_WORDS])
+        queries = Queries(keys_RD, state.image_R, said_RT)
+        distances_RK, tokens_RK, entries_RK = self.search.nearest(queries, self.mixing.k)
         distances_RK = distances_RK / self.transform.scale
         shares_RK = neighbour_shares(distances_RK, self.mixing.temperature)
         p_model_RK = model_probabilities(step.log_probs_RV, tokens_RK)
         weight_R1 = memory_weight(self.mixing, distances_RK, tokens_RK, shares_RK, p_model_RK)[:, None]
 
         # p = weight * p_memory + (1 - weight) * p_model. Only the neighbours' own tokens need the sum.
-        model_RV, columns = step.log_probs_RV, self.known + len(self.new_words)
+        model_RV, columns = step.log_probs_RV, len(vocabulary)
         mixed_RW = model_RV.new_zeros(len(model_RV), columns).scatter_add_(1, tokens_RK, shares_RK.to(model_RV))
         sums_RK = (weight_R1 * mixed_RW.gather(1, tokens_RK) + (1 - weight_R1) * p_model_RK).log()
-        torch.add(model_RV, (-weight_R1).log1p().to(model_RV), out=mixed_RW[:, : self.known])
-        mixed_RW[:, self.known :] = -torch.inf
+        torch.add(model_RV, (-weight_R1).log1p().to(model_RV), out=mixed_RW[:, :known])
+        mixed_RW[:, known:] = -torch.inf
         mixed_RW.scatter_(1, tokens_RK, sums_RK.to(mixed_RW))
         if self.mixing.weight == 1:
             # The floor is for the model's own words: a new word that no neighbour of this row offers stays impossible.
-            mixed_RW[:, : self.known].clamp_(min=_LEAST_LOG_PROBABILITY)
+            mixed_RW[:, :known].clamp_(min=_LEAST_LOG_PROBABILITY)
         tensors = distances_RK, tokens_RK, entries_RK, shares_RK, weight_R1[:, 0]
         recall = Recall(tensors, model_RV if self.evidence else None)
         return Step(mixed_RW, step.context_RH, step.attention_RM, after, recall)

@@ -10,14 +10,13 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
-from memcap_ray.encoders.base import Features
-from memcap_ray.encoders.sketches import could_be_copies
-from memcap_ray.memory.bank.search import LocalSearch
+from memcap_ray.encoders.base import Features, sketches_match
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.keys import KeyTransform
-from memcap_ray.memory.neighbours import NeighbourSearch, SimilarImage, Source
+from memcap_ray.memory.retrieval.datastore import Datastore, LocalDatastore
+from memcap_ray.memory.retrieval.neighbours import SimilarImage, Source
 from memcap_ray.memory.settings import Mixing
-from memcap_ray.models.pretrained.names import is_pretrained
+from memcap_ray.models.config import is_pretrained
 from memcap_ray.models.store import Model, ModelManifest
 
 PIN_CANDIDATES = 64
@@ -27,24 +26,24 @@ PIN_CANDIDATES = 64
 @dataclass(frozen=True)
 class Memory:
     bank: Bank
-    search: NeighbourSearch
+    datastore: Datastore
     transform: KeyTransform
     mixing: Mixing
 
     @classmethod
-    def of(cls, model: Model, bank: Bank, search: NeighbourSearch | None = None) -> "Memory":
+    def of(cls, model: Model, bank: Bank, datastore: Datastore | None = None) -> "Memory":
         """By default the shards are searched in this process."""
         bank.check_model(model.fingerprint, model.source)
         transform = KeyTransform.from_bytes(bank.transform_bytes())
-        return cls(bank, search or LocalSearch(bank), transform, bank.manifest.mixing)
+        return cls(bank, datastore or LocalDatastore(bank), transform, bank.manifest.mixing)
 
     def sources(self, entries: Iterable[int]) -> dict[int, Source]:
         """One call to the shards for any number of entries."""
         wanted = sorted(set(entries) - {-1})
-        return dict(zip(wanted, self.search.describe(wanted), strict=True)) if wanted else {}
+        return dict(zip(wanted, self.datastore.describe(wanted), strict=True)) if wanted else {}
 
     def similar_images(self, features: Sequence[Features], k: int, pinned: bool = False) -> list[list[SimilarImage]]:
-        return self.search.similar_images(np.stack([one.image_G for one in features]), k, pinned)
+        return self.datastore.similar_images(np.stack([one.image_G for one in features]), k, pinned)
 
     def pins(self, features: Sequence[Features]) -> list[SimilarImage | None]:
         """For each image, the most similar correction that it is a copy of."""
@@ -52,27 +51,31 @@ class Memory:
             return [None] * len(features)
         found = self.similar_images(features, PIN_CANDIDATES, pinned=True)
         copied = (
-            (pin for pin in similar if pin.similarity >= (pin.pin or 0) and could_be_copies(pin.sketch, image.sketch))
+            (pin for pin in similar if pin.similarity >= (pin.pin or 0) and sketches_match(pin.sketch, image.sketch))
             for similar, image in zip(found, features, strict=True)
         )
         return [next(pins, None) for pins in copied]
 
 
-class LocalMemory:
+class MemoryReader:
     """Gives a bank's newest version whenever it is called, loading only what has changed."""
 
-    def __init__(self, model: Model, where: Where) -> None:
-        self.model, self.memory = model, Memory.of(model, Bank(where))
+    def __init__(self, model: Model, datastore: Datastore) -> None:
+        self.model, self.memory = model, Memory.of(model, datastore.bank, datastore)
+
+    @classmethod
+    def open(cls, model: Model, where: Where) -> "MemoryReader":
+        """With the shards in this process."""
+        return cls(model, Memory.of(model, Bank(where)).datastore)
 
     def __call__(self) -> Memory:
         memory = self.memory  # read once: a slower thread may put an older version there
-        assert isinstance(memory.search, LocalSearch)
-        if (newest := memory.search.refreshed()) is not memory.search:
+        if (newest := memory.datastore.latest()) is not memory.datastore:
             memory = self.memory = Memory.of(self.model, newest.bank, newest)
         return memory
 
 
-def warn_if_unheard(bank: Bank) -> None:
+def warn_if_weight_is_zero(bank: Bank) -> None:
     if not bank.manifest.mixing.weight:
         log.warning(
             "Warning: the memory's weight is 0, so of all that it holds only corrections change a caption. "

@@ -1,23 +1,103 @@
-"""The scores that papers report, from pycocoevalcap: CIDEr, BLEU-1 to 4, METEOR and ROUGE-L."""
+"""The scores that papers report (CIDEr, BLEU-1 to 4, METEOR and ROUGE-L), from pycocoevalcap, and their intervals.
 
+Its Java programs, the PTB tokenizer and METEOR, are run from here. Its own wrappers write into their install folder,
+follow the locale, and pair lines with the wrong images after a carriage return.
+"""
+
+import subprocess
+import tempfile
+import unicodedata
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Self
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 import regex
+from numpy.typing import ArrayLike
 from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
+from pycocoevalcap.meteor import meteor
 from pycocoevalcap.rouge.rouge import Rouge
+from pycocoevalcap.tokenizer import ptbtokenizer
 
-from memcap_ray.core.errors import InputError
+from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log
 from memcap_ray.metrics.cider import CiderD
-from memcap_ray.metrics.java import JavaError, Meteor, ptb_tokenize
 from memcap_ray.text.words import plain_words
+
+# METEOR cannot read back its own numbers where the decimal mark is a comma, and Turkish lower-cases I to a dotless one.
+_JAVA = ("java", "-Dfile.encoding=UTF-8", "-Duser.language=en", "-Duser.country=US")
+
+
+class JavaError(MemcapError):
+    """Java is missing, or one of the programs failed."""
+
+
+def ptb_tokenize(texts: Sequence[str]) -> list[str]:
+    """Each text as lower-case PTB tokens with spaces between them and no punctuation."""
+    jar = Path(ptbtokenizer.__file__).with_name(ptbtokenizer.STANFORD_CORENLP_3_4_1_JAR)
+    command = [*_JAVA, "-cp", str(jar), "edu.stanford.nlp.process.PTBTokenizer", "-preserveLines", "-lowerCase"]
+    try:
+        done = subprocess.run(command, input=b"".join(map(_line, texts)), capture_output=True, check=False)
+    except OSError as error:
+        raise JavaError(f"cannot run java: {error.strerror}") from None
+    lines = done.stdout.decode(errors="replace").split("\n")[:-1]
+    if done.returncode:
+        raise JavaError(f"the PTB tokenizer failed: {_first_line(done.stderr or done.stdout)}")
+    if len(lines) != len(texts):
+        raise JavaError(f"the PTB tokenizer gave {len(lines)} lines for {len(texts)} captions")
+    punctuation = set(ptbtokenizer.PUNCTUATIONS)
+    return [" ".join(word for word in line.rstrip().split(" ") if word not in punctuation) for line in lines]
+
+
+class Meteor:
+    """A running METEOR 1.5. Starting one takes seconds and up to 2 GB, so keep it for every system to be scored."""
+
+    def __init__(self) -> None:
+        jar = Path(meteor.__file__).with_name(meteor.METEOR_JAR)
+        command = [*_JAVA, "-Xmx2G", "-jar", str(jar), "-", "-", "-stdio", "-l", "en", "-norm"]
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (an unread pipe would fill, and stall the program)
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors)
+
+    def score(self, captions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+        """The score of all the tokenised captions together, from 0 to 1."""
+        try:
+            statistics = [
+                self._ask(["SCORE", *texts, caption], 1) for caption, texts in zip(captions, references, strict=True)
+            ]
+            return float(self._ask(["EVAL", *statistics], len(statistics) + 1))  # each image's score, then the total
+        except (OSError, ValueError) as error:
+            self._errors.seek(0)
+            raise JavaError(f"METEOR failed: {_first_line(self._errors.read()) or error}") from None
+
+    def _ask(self, fields: list[str], answers: int) -> str:
+        """Send one line, and return the last of its answers."""
+        assert self._process.stdin and self._process.stdout
+        line = " ||| ".join(field.replace("|||", "") for field in fields)
+        self._process.stdin.write(f"{line}\n".encode(errors="replace"))
+        self._process.stdin.flush()
+        return [self._process.stdout.readline() for _ in range(answers)][-1].decode().strip()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for file in filter(None, (self._errors, self._process.stdout, self._process.stdin)):
+            with suppress(BrokenPipeError):
+                file.close()
+
+
+def _line(text: str) -> bytes:
+    return unicodedata.normalize("NFC", f"{' '.join(text.split())}\n").encode(errors="replace")
+
+
+def _first_line(output: bytes) -> str:
+    return output.decode(errors="replace").strip().partition("\n")[0]
+
 
 PTB, PLAIN = "PTB", "plain"
 _OTHER_SCRIPT = regex.compile(r"(?![\p{Latin}\p{Common}])\p{L}")
@@ -127,3 +207,22 @@ def _tokenize_references(texts: list[str]) -> tuple[str, list[str]]:
 
 def _plain_tokenize(texts: Sequence[str]) -> list[str]:
     return [" ".join(plain_words(text)) for text in texts]
+
+
+class Interval(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+
+def paired_bootstrap(
+    scores: ArrayLike, baseline: ArrayLike, confidence: float = 0.95, resamples: int = 10_000, seed: int = 0
+) -> Interval:
+    """The mean of `scores - baseline`, which score the same images, and its percentile interval over those images."""
+    ours, theirs = np.asarray(scores, np.float64), np.asarray(baseline, np.float64)
+    if ours.ndim != 1 or ours.shape != theirs.shape or not len(ours):
+        raise ValueError(f"expected two scores for each image, but got shapes {ours.shape} and {theirs.shape}")
+    gains, rng = ours - theirs, np.random.default_rng(seed)
+    means = [gains[rng.integers(len(gains), size=len(gains))].mean() for _ in range(resamples)]
+    low, high = np.quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2])
+    return Interval(float(gains.mean()), float(low), float(high))

@@ -1,12 +1,51 @@
-"""The config of each kind of model. It imports no torch, so that the data commands stay quick."""
+"""The config of each kind of model. It imports no torch, so that the data commands stay quick.
+
+A pretrained model can also be named by one string, wherever a folder can: `hf:NAME[@REVISION][?prompt=TEXT]`.
+"""
 
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from memcap_ray.core.config import Section
-from memcap_ray.core.plugins import Plugin
-from memcap_ray.models.pretrained.config import PretrainedConfig
+from memcap_ray.core.config import Plugin, Section
+from memcap_ray.core.errors import InputError
+
+SCHEME = "hf:"
+PROMPT_MARK = "?prompt="
+"""All that follows it is the prompt, as typed."""
+DEFAULT_MODEL = f"{SCHEME}HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def is_pretrained(source: object) -> bool:
+    return str(source).startswith(SCHEME)
+
+
+def with_prompt(source: str, prompt: str) -> str:
+    if not is_pretrained(source):
+        raise InputError(
+            f"--prompt is for an hf:NAME model, and {source} is a folder, whose settings are fixed. "
+            f"`memcap memory rebuild BANK --model 'hf:NAME{PROMPT_MARK}TEXT'` moves a bank to another prompt"
+        )
+    return f"{source.partition(PROMPT_MARK)[0]}{PROMPT_MARK}{prompt}"
+
+
+DECODE = {"beam": 1, "max_tokens": 64}
+"""The default decoding settings of a model that is given as hf:NAME, and so has no config."""
+
+
+class PretrainedConfig(Section):
+    name: str = DEFAULT_MODEL.removeprefix(SCHEME)
+    """A Hugging Face model's NAME or NAME@REVISION, or a folder."""
+    prompt: str = Field("Describe this image in one short sentence.", max_length=2000)
+
+    @classmethod
+    def fields_of(cls, source: str) -> dict[str, str]:
+        name, has_prompt, prompt = source.removeprefix(SCHEME).partition(PROMPT_MARK)
+        return {"name": name} | ({"prompt": prompt} if has_prompt else {})
+
+    @property
+    def source(self) -> str:
+        return SCHEME + self.name + ("" if self.prompt == PretrainedConfig().prompt else PROMPT_MARK + self.prompt)
 
 
 class LstmConfig(Section):

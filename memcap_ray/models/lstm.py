@@ -10,9 +10,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.config import LstmConfig
-from memcap_ray.models.decoder import Step, TrainableDecoder, apply_word_dropout, log_softmax_float, projection
+from memcap_ray.models.decoder import (
+    Captions,
+    Regions,
+    Step,
+    TrainableDecoder,
+    apply_word_dropout,
+    log_softmax_float,
+    projection,
+)
 
 
 @dataclass

@@ -21,18 +21,13 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.storage import Location, Where, digest
 from memcap_ray.encoders.base import Encoder, Features, encode_images
-from memcap_ray.encoders.config import EncoderConfig, load_encoder, tower_of
-from memcap_ray.encoders.known import load_known_encoder
-from memcap_ray.models.batch import Regions
-from memcap_ray.models.config import ModelConfig
-from memcap_ray.models.decoder import TrainableDecoder
+from memcap_ray.encoders.config import EncoderConfig, load_encoder, load_matching_encoder, vision_tower_config
+from memcap_ray.models.config import DECODE, ModelConfig, PretrainedConfig, is_pretrained
+from memcap_ray.models.decoder import Regions, TrainableDecoder
 from memcap_ray.models.imap.model import Imap
 from memcap_ray.models.lstm import AttentionLstm
-from memcap_ray.models.pretrained.config import DECODE, PretrainedConfig
-from memcap_ray.models.pretrained.names import is_pretrained
 from memcap_ray.models.transformer import Transformer
-from memcap_ray.text.lexicon import Lexicon
-from memcap_ray.text.vocabulary import Vocabulary
+from memcap_ray.text.lexicon import Lexicon, Vocabulary
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.@-]+")
 WEIGHTS, VOCABULARY, TRAINED_ON = "weights.safetensors", "vocabulary.json", "trained_on.parquet"
@@ -121,11 +116,11 @@ class Model:
         cls, config: PretrainedConfig, encoder: EncoderConfig, decode: dict[str, Any], device: str = "cpu"
     ) -> "Model":
         """Load a Hugging Face captioner. Only the backbone of `encoder` is used, for the whole-image vector."""
-        from memcap_ray.encoders.hub import load_pretrained  # transformers takes seconds to import
-        from memcap_ray.models.pretrained.decoder import PretrainedDecoder
+        from memcap_ray.encoders.pretrained import load_pretrained  # transformers takes seconds to import
+        from memcap_ray.models.pretrained import PretrainedDecoder
 
         found = load_pretrained(config.name, device)
-        config, encoder = config.model_copy(update={"name": found.name}), tower_of(encoder, found.name)
+        config, encoder = config.model_copy(update={"name": found.name}), vision_tower_config(encoder, found.name)
         decoder, tower = PretrainedDecoder(found, config.prompt), load_encoder(encoder, device)
         manifest = ModelManifest(
             fingerprint=digest(tower.fingerprint, config.prompt),
@@ -155,7 +150,7 @@ class Model:
                 f"the model at {self.source} was trained on imported {config.kind} features, so it cannot read "
                 "pixels: caption a dataset's images by id, with `memcap caption ID --data DATASET`"
             )
-        return load_known_encoder(config, self.manifest.encoder_fingerprint, str(self.device))
+        return load_matching_encoder(config, self.manifest.encoder_fingerprint, str(self.device))
 
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
         """Encode images from `load_image`."""

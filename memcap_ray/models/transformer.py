@@ -13,9 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.config import TransformerConfig
-from memcap_ray.models.decoder import Step, TrainableDecoder, apply_word_dropout, log_softmax_float, projection
+from memcap_ray.models.decoder import (
+    Captions,
+    Regions,
+    Step,
+    TrainableDecoder,
+    apply_word_dropout,
+    log_softmax_float,
+    projection,
+)
 
 KeyValue = tuple[Tensor, Tensor]
 """Keys and values, each as rows, heads, positions and head width."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from memcap_ray.captioner import Captioner
-from memcap_ray.cluster.extraction import extract
+from memcap_ray.cluster.jobs.extraction import extract
 from memcap_ray.core.config import load_config
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location

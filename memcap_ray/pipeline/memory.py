@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from memcap_ray.cluster.banks import add_dataset, build_bank, rebuild_bank, sample_bank
+from memcap_ray.cluster.jobs.banks import add_dataset, build_bank, rebuild_bank, sample_bank
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
@@ -15,10 +15,10 @@ from memcap_ray.evaluation.scoring import evaluate, flat_scores
 from memcap_ray.evaluation.split import Split
 from memcap_ray.evaluation.tuning import Tuner, describe
 from memcap_ray.memory.bank.edits import reshard, set_mixing
-from memcap_ray.memory.bank.search import MemorySearch
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.encoding import read_captions
+from memcap_ray.memory.keys import read_captions
 from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.retrieval.datastore import BufferedDatastore
 from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.models.store import Model
 from memcap_ray.pipeline.splits import open_split
@@ -87,7 +87,7 @@ def tune_bank(
 
     memory = Memory.of(model, bank)
     for one in splits:
-        if held := sum(memory.search.holds([example.hash for example in one.examples])):
+        if held := sum(memory.datastore.holds([example.hash for example in one.examples])):
             log.warning("Warning: %d of the %s images are in the bank, so tuning will overrate it", held, one.name)
     log.info("Tuning the memory on %d images", images := sum(len(one.examples) for one in splits))
     if config.gate and images < FEW_IMAGES:
@@ -119,7 +119,7 @@ def _compare_keys(bank: Bank, model: Model, splits: Sequence[Split], config: Tun
     for recipe in dict.fromkeys([bank.manifest.key, *config.keys]):
         log.info("Trying the key %s on %d of the bank's images", recipe, len(images))
         transform = reading.fit(recipe)
-        memory = Memory(bank, MemorySearch(reading.entries(transform, images)), transform, bank.manifest.mixing)
+        memory = Memory(bank, BufferedDatastore(reading.entries(transform, images)), transform, bank.manifest.mixing)
         scores[recipe] = Tuner(model, memory, fewer, brief).tune().score
     return scores
 

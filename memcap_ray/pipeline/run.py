@@ -1,5 +1,6 @@
 """`memcap run` and `memcap train`: the stages in order, as one MLflow run."""
 
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,21 +11,25 @@ from filelock import FileLock, Timeout
 
 from memcap_ray.cluster.runtime import cluster
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
-from memcap_ray.core.storage import Location, lasting
+from memcap_ray.core.storage import Location, durable
+from memcap_ray.data.config import DataConfig, ImportOptions
 from memcap_ray.data.dataset import Dataset
+from memcap_ray.data.importer import import_dataset
+from memcap_ray.data.scenes import generate_scenes
 from memcap_ray.evaluation.report import HTML, JSON, read_report, write_report
 from memcap_ray.evaluation.scoring import evaluate, flat_scores
 from memcap_ray.evaluation.split import Split, scored_examples
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
-from memcap_ray.pipeline.data import data_stage
 from memcap_ray.pipeline.memory import memory_stage
 from memcap_ray.pipeline.splits import open_split
 from memcap_ray.pipeline.training import check_config, pretrained_stage, train_stage, wanted_model
 from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
+from memcap_ray.training.loop import MODEL
 
 
 @dataclass
@@ -110,7 +115,7 @@ def start(
 ) -> Iterator[Run]:
     """Lock `out`, import and check the data, then start the tracked run and the cluster. Bad data starts neither."""
     check_config(config)
-    out, started = lasting(config.out or "runs/memcap"), time.monotonic()
+    out, started = durable(config.out or "runs/memcap"), time.monotonic()
     if builds_memory and config.memory.enabled and not out.is_local:
         raise InputError(
             f"a bank cannot be built in object storage ({out}): give a folder as out= and copy the bank there "
@@ -171,3 +176,32 @@ def run(config: RunConfig) -> tuple[Location, dict[str, Any]]:
     with start("run", config) as job:
         model = job.train()
         return job.out, job.report(model, job.build_memory(model))
+
+
+def data_stage(config: RunConfig, out: Location) -> Dataset:
+    if config.data.dataset:
+        return Dataset(config.data.dataset)
+    folder = out / "dataset"
+    old = Dataset(folder) if (folder / MANIFEST).exists() else None
+    name = config.data.name or (old and old.name) or None  # the bank knows the images by this name
+    if old and (out / MODEL / MANIFEST).exists() and not config.overwrite:
+        # The model was made from the old one, so other data must be refused before it replaces that.
+        with tempfile.TemporaryDirectory() as scratch:
+            if _make_dataset(config.data, Location(scratch), name).manifest.fingerprint != old.manifest.fingerprint:
+                raise InputError(
+                    f"{out} holds a model and a dataset made from other data: give another folder as out=, replace "
+                    "them with overwrite=true, or add the new data to its bank with `memcap memory add`"
+                )
+        if not config.data.source or Location(next(old.examples()).image).exists():
+            return old  # otherwise the images have moved, and importing again follows them
+    dataset = _make_dataset(config.data, folder, name)
+    log.info("Dataset %s: %s", dataset.name, ", ".join(f"{n} {split}" for split, n in dataset.manifest.splits.items()))
+    return dataset
+
+
+def _make_dataset(data: DataConfig, folder: Location, name: str | None) -> Dataset:
+    if data.source:
+        options = data.model_dump(include=set(ImportOptions.model_fields))
+        return import_dataset(data.source, folder, data.images, data.format, name, **options)
+    assert data.scenes is not None
+    return generate_scenes(data.scenes, folder, name or "scenes")

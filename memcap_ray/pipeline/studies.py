@@ -9,12 +9,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from memcap_ray.cluster.banks import add_dataset, build_bank
+from memcap_ray.cluster.jobs.banks import add_dataset, build_bank
 from memcap_ray.cluster.pool import run_on_pool
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
-from memcap_ray.evaluation.plots import scale_plot
+from memcap_ray.evaluation.report import scale_plot
 from memcap_ray.evaluation.scoring import caption_split, diagnose, evaluate
 from memcap_ray.evaluation.summary import text_table
 from memcap_ray.memory.bank.store import Bank
@@ -27,7 +27,7 @@ from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
 from memcap_ray.training.job import Job
 from memcap_ray.training.loop import MODEL, XE_MODEL, TrainingStopped, train
-from memcap_ray.training.workers import Workers
+from memcap_ray.training.state import Workers
 
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "IMAP": ("imap", {"attention": "key_value", "language": True}),

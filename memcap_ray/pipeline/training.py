@@ -3,16 +3,16 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from memcap_ray.cluster.extraction import extract
-from memcap_ray.cluster.training import train_on_cluster
+from memcap_ray.cluster.jobs.extraction import extract
+from memcap_ray.cluster.jobs.training import train_on_cluster
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.encoders.base import Encoder
+from memcap_ray.models.config import is_pretrained
 from memcap_ray.models.decoder import TrainableDecoder
-from memcap_ray.models.pretrained.names import is_pretrained
 from memcap_ray.models.store import SIZES, TRAINED_ON, VOCABULARY, WEIGHTS, Model, ModelManifest, default_device
 from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker

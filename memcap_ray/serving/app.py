@@ -20,36 +20,36 @@ from memcap_ray.serving.batching import Batcher
 from memcap_ray.serving.config import TOKEN_VARIABLE, ServeConfig
 from memcap_ray.serving.engine import Engine, Job, Outcome, check_servable
 from memcap_ray.serving.errors import RETRY_AFTER_SECONDS, Unavailable
-from memcap_ray.serving.keeper import Keeper, RemoteKeeper
 from memcap_ray.serving.routes import create_api
+from memcap_ray.serving.supervisor import RemoteSupervisor, Supervisor
 from memcap_ray.serving.uploads import MAX_UPLOADS
 
 LOAD_SECONDS = 600
 """How long a new replica waits for the shards before it takes requests anyway, and answers them as shards are lost."""
-TEND_SECONDS = 2
+HEALTH_CHECK_SECONDS = 2
 _SPARE_REQUESTS = 64
 """Room beyond `max_requests`, so that a full replica still gets to answer /healthz, edits, and the refusals."""
 
 
 class Replica:
-    _tending: asyncio.Task[None] | None = None
+    _health_checks: asyncio.Task[None] | None = None
 
     async def __init__(self, config: ServeConfig, token: str | None) -> None:  # type: ignore[misc]
         show_progress()
         torch.set_num_threads(config.threads or _share_of_cores(config.max_replicas))
-        keeper = RemoteKeeper(lambda: serve.get_deployment_actor("keeper"), config.shard_timeout)
+        supervisor = RemoteSupervisor(lambda: serve.get_deployment_actor("supervisor"), config.shard_timeout)
         # One thread for all batches: each thread that calls torch gets its own OpenMP team and its own heap.
         self._worker, self._token = ThreadPoolExecutor(1), token
-        self.engine = await asyncio.wrap_future(self._worker.submit(Engine, config, keeper))
+        self.engine = await asyncio.wrap_future(self._worker.submit(Engine, config, supervisor))
         self._batcher = Batcher(self._caption, config.batch_size)
         if problem := await self.problem(LOAD_SECONDS):
             log.warning("The memory is not ready: %s", problem)
-        self._tending = asyncio.create_task(self._tend())
+        self._health_checks = asyncio.create_task(self._check_health())
 
     def __del__(self) -> None:
         """Serve calls this as it stops the replica, whose threads then take no more work."""
-        if self._tending:
-            self._tending.cancel()
+        if self._health_checks:
+            self._health_checks.cancel()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_api(self.engine, self._batcher.submit, self._token)
@@ -65,10 +65,10 @@ class Replica:
     async def _caption(self, jobs: list[Job]) -> list[Outcome]:
         return await asyncio.wrap_future(self._worker.submit(self.engine.caption, jobs))
 
-    async def _tend(self) -> None:
-        chores = [self.engine.metrics.send, *([self.engine.memory.tend] if self.engine.memory else [])]
+    async def _check_health(self) -> None:
+        chores = [self.engine.metrics.send, *([self.engine.memory.check_health] if self.engine.memory else [])]
         while True:
-            await asyncio.sleep(TEND_SECONDS)
+            await asyncio.sleep(HEALTH_CHECK_SECONDS)
             for chore in chores:
                 try:
                     await asyncio.to_thread(chore)
@@ -80,9 +80,9 @@ class Replica:
 
 def application(config: ServeConfig, **actor_options: Any) -> Any:
     """It reserves no CPU, so it starts on a full cluster too. A Serve config file can override any of this."""
-    keeper = DeploymentActorConfig(
-        name="keeper",
-        actor_class=Keeper,
+    supervisor = DeploymentActorConfig(
+        name="supervisor",
+        actor_class=Supervisor,
         init_args=(config.memory, config.shard_replicas, config.shard_gpus),
         # The shards end with it, so it stays on the node whose loss ends the cluster anyway.
         actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
@@ -96,7 +96,7 @@ def application(config: ServeConfig, **actor_options: Any) -> Any:
         serve.ingress()(Replica),
         name="captioner",
         ray_actor_options={"num_cpus": 0, "runtime_env": TORCH_WORKER, **actor_options},
-        deployment_actors=[keeper],
+        deployment_actors=[supervisor],
         autoscaling_config=scaling if config.max_replicas > 1 else None,
         max_ongoing_requests=config.max_requests + MAX_UPLOADS + _SPARE_REQUESTS,  # Serve counts unfinished uploads
         max_queued_requests=config.max_requests + _SPARE_REQUESTS,

@@ -4,10 +4,10 @@ from typing import Self
 
 from pydantic import Field, field_validator, model_validator
 
-from memcap_ray.cluster.shards import TIMEOUT_SECONDS
+from memcap_ray.cluster.shards.datastore import TIMEOUT_SECONDS
 from memcap_ray.core.config import Section
 from memcap_ray.core.storage import Location
-from memcap_ray.models.pretrained.names import is_pretrained
+from memcap_ray.models.config import is_pretrained
 
 TOKEN_VARIABLE = "MEMCAP_API_TOKEN"
 """The token for edits is no argument, since Serve shows those in its status and its logs."""

@@ -8,24 +8,21 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
 from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.base import Features
+from memcap_ray.inference import caption_features, decode_config, encode_images
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.reader import Memory
-from memcap_ray.models.reading import encode_each
 from memcap_ray.models.store import Model
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.errors import Unavailable
-from memcap_ray.serving.keeper import RemoteKeeper
 from memcap_ray.serving.memory import ServedMemory
 from memcap_ray.serving.metrics import Metrics, Registry
-from memcap_ray.serving.redaction import redacted
 from memcap_ray.serving.schemas import CaptionOptions, Health
+from memcap_ray.serving.supervisor import RemoteSupervisor
 
 Outcome = dict[str, Any] | Exception
 
@@ -48,14 +45,14 @@ def check_servable(model: str, memory: str | None) -> None:
 class Engine:
     """Any number of threads may use it."""
 
-    def __init__(self, config: ServeConfig, keeper: RemoteKeeper | None = None) -> None:
-        """Without a keeper, it has shard actors and metrics of its own."""
+    def __init__(self, config: ServeConfig, supervisor: RemoteSupervisor | None = None) -> None:
+        """Without a supervisor, it has shard actors and metrics of its own."""
         self.config, self.model = config, Model.load(config.model, device=None)
         self.model.encoder  # noqa: B018
         self.model_lock = threading.Lock()
         """Batches and edits take turns with the model."""
-        self.metrics = Metrics(keeper or Registry())
-        self.memory = ServedMemory(self.model, config, keeper, self.metrics.observe) if config.memory else None
+        self.metrics = Metrics(supervisor or Registry())
+        self.memory = ServedMemory(self.model, config, supervisor, self.metrics.observe) if config.memory else None
 
     def caption(self, jobs: Sequence[Job]) -> list[Outcome]:
         """For each job its answer, or the error to tell its client."""
@@ -96,7 +93,8 @@ class Engine:
         return [outcomes[row] for row in range(len(jobs))]
 
     def _encode(self, jobs: dict[int, Job], refused: dict[int, Outcome]) -> dict[int, Features]:
-        encoded = encode_each(self.model, jobs, lambda row: load_image(jobs[row].data, jobs[row].name))
+        found = encode_images(self.model, jobs.values(), lambda job: load_image(job.data, job.name))
+        encoded = dict(zip(jobs, found, strict=True))
         for row, error in encoded.items():
             if isinstance(error, Exception):
                 refused[row] = error
@@ -109,9 +107,8 @@ class Engine:
     ) -> dict[int, Outcome]:
         groups: dict[tuple[DecodeConfig, int | None], list[int]] = defaultdict(list)
         for row in features:
-            config = validate(DecodeConfig, self.model.manifest.decode | jobs[row].options.decoding())
-            # What a seed draws depends on the rest of the batch, so such a request is decoded alone.
-            groups[config, row if config.sample and config.seed is not None else None].append(row)
+            config = decode_config(self.model, jobs[row].options.decoding())
+            groups[config, row if config.depends_on_batch else None].append(row)
 
         origin = {"model": self.model.fingerprint, "bank_version": memory and memory.bank.version, "degraded": degraded}
         answers: dict[int, Outcome] = {}
@@ -122,3 +119,27 @@ class Engine:
                 said = caption.to_dict(jobs[row].options.evidence)
                 answers[row] = {"image": jobs[row].name, **(redacted(said) if self.config.redact else said), **origin}
         return answers
+
+
+def redacted(caption: dict[str, Any]) -> dict[str, Any]:
+    """Takes what `Caption.to_dict` gives."""
+    shown = {"caption": caption["caption"]}
+    for key in ("words", "ends"):
+        if key in caption:
+            shown[key] = [_word(word) for word in caption[key]]
+    if "pinned" in caption:
+        shown["pinned"] = {"id": None, **_only(caption["pinned"], "similarity", "threshold")}
+    return shown
+
+
+def _word(word: dict[str, Any]) -> dict[str, Any]:
+    # Even a neighbour's next word is a piece of someone's caption, so none of a neighbour stays.
+    tokens = [
+        {**_only(token, "token", "p", "p_model", "p_memory", "weight", "temperature"), "neighbours": []}
+        for token in word["tokens"]
+    ]
+    return {**_only(word, "word", "sentence", "regions"), "tokens": tokens}
+
+
+def _only(fields: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: fields[key] for key in keys}

@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 
 from memcap_ray.cluster.runtime import cluster, shared_address
-from memcap_ray.cluster.shard_pool import gpus_needed
+from memcap_ray.cluster.shards.pool import gpus_needed
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log
 from memcap_ray.memory.bank.store import Bank

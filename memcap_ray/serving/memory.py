@@ -14,14 +14,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from memcap_ray.cluster.shard_host import load_image_vectors
-from memcap_ray.cluster.shard_pool import Pool, ShardPool
-from memcap_ray.cluster.shards import Observe, RemoteSearch, ShardActors, ShardUnavailable, VersionGone
+from memcap_ray.cluster.shards.datastore import Observe, ShardActors, ShardUnavailable, VersionGone
+from memcap_ray.cluster.shards.pool import Pool, ShardPool
 from memcap_ray.memory.bank import adding
-from memcap_ray.memory.bank.records import Entries
-from memcap_ray.memory.bank.search import ShardedSearch
+from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.reader import LocalMemory, Memory
+from memcap_ray.memory.reader import Memory, MemoryReader
 from memcap_ray.models.store import Model
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.errors import Unavailable, unavailable_on_error
@@ -41,23 +39,23 @@ class ServedMemory:
     def __init__(self, model: Model, config: ServeConfig, pool: Pool | None, observe: Observe) -> None:
         assert config.memory
         self._model, self._may_degrade, self._refreshing = model, config.degraded, threading.Lock()
-        self._memory: Memory | None = None
         self._loaded: Memory | None = None
         """The version that captions were last given, or that was last loaded for them."""
         self._unacknowledged: dict[int, Future[int]] = {}
         """For this replica's edit: the version that it would write and, once it is over, the one that it left."""
         self._writer = ThreadPoolExecutor(1, initializer=_lower_priority)
-        self._newest: Callable[[], Memory] = self._newest_of_actors
+        self._reader: MemoryReader | None = None
         if config.shard_replicas:
             pool = pool or ShardPool(config.memory, config.shard_replicas, config.shard_gpus)
             self._actors = ShardActors(config.memory, config.shard_timeout, pool, observe)
         else:
-            self._newest = LocalMemory(model, config.memory)
+            self._reader = MemoryReader.open(model, config.memory)
 
     def newest(self) -> Memory:
         """With every shard. It costs one small read, unless the bank has changed."""
         with unavailable_on_error(), self._refreshing:
-            return self._newest()
+            self._reader = self._reader or MemoryReader(self._model, self._actors.latest())
+            return self._reader()
 
     def add(
         self, bank: Bank, entries: Entries, replace: bool, check: Callable[[Bank], None] | None = None
@@ -91,8 +89,7 @@ class ServedMemory:
 
         def probe(memory: Memory) -> tuple[int, bool]:
             try:
-                if isinstance(memory.search, RemoteSearch):
-                    memory.search.wait_until_loaded(timeout)
+                memory.datastore.wait_until_loaded(timeout)
             except ShardUnavailable:
                 if not self._may_degrade:
                     raise
@@ -102,18 +99,14 @@ class ServedMemory:
         with unavailable_on_error():
             return self._with_current(probe)
 
-    def tend(self) -> None:
-        if isinstance(search := self._load().search, RemoteSearch):
-            search.tend()
+    def check_health(self) -> None:
+        self._load().datastore.check_health()
 
     def _load(self) -> Memory:
         """Load the newest version, and only then move the captions on to it."""
         memory = self.newest()
         if memory is not self._loaded:
-            if isinstance(memory.search, RemoteSearch):
-                memory.search.preload()
-            elif isinstance(memory.search, ShardedSearch):
-                load_image_vectors(memory.search, memory.bank)
+            memory.datastore.preload()
             self._loaded = memory
         return memory
 
@@ -127,7 +120,7 @@ class ServedMemory:
             memory = self._loaded = self.newest()
             return work(memory)
 
-        return with_steady_bank(with_newest)
+        return retry_on_version_change(with_newest)
 
     def _loaded_if_current(self) -> Memory | None:
         if (loaded := self._loaded) is None or (newest := loaded.bank.latest()) is loaded.bank:
@@ -145,24 +138,16 @@ class ServedMemory:
         return None
 
     def _use(self, memory: Memory, work: Callable[[Memory, bool], Result]) -> Result:
-        if not isinstance(search := memory.search, RemoteSearch):
-            return work(memory, False)
         if not self._may_degrade:
-            search.require()
+            memory.datastore.require()
             return work(memory, False)
         # Beginning again, rather than going on without a shard, keeps a caption's words and evidence consistent.
-        lost = search.lost()
+        lost = memory.datastore.lost()
         while True:
             try:
-                return work(replace(memory, search=search.without(lost)), bool(lost))
+                return work(replace(memory, datastore=memory.datastore.without(lost)), bool(lost))
             except ShardUnavailable as error:
                 lost |= error.shards
-
-    def _newest_of_actors(self) -> Memory:
-        search = self._actors.latest()
-        if self._memory is None or self._memory.search is not search:
-            self._memory = Memory.of(self._model, search.bank, search)
-        return self._memory
 
 
 def _lower_priority() -> None:
@@ -171,7 +156,7 @@ def _lower_priority() -> None:
         os.nice(_WRITER_NICENESS)
 
 
-def with_steady_bank(work: Callable[[], Result]) -> Result:
+def retry_on_version_change(work: Callable[[], Result]) -> Result:
     """Do it again when an edit takes away the version that it began with."""
     for _ in range(_ATTEMPTS):
         try:

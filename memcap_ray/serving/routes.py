@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import cache
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -9,15 +10,16 @@ from fastapi import FastAPI, Query, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
 from starlette.exceptions import HTTPException
 
-from memcap_ray.data.images import check_image
-from memcap_ray.serving.admission import Admission
-from memcap_ray.serving.editing import Editor
+from memcap_ray.data.images import SUFFIXES, check_image
+from memcap_ray.data.readers.annotations import MAX_CAPTION
+from memcap_ray.evaluation.viewer import render
+from memcap_ray.serving.config import TOKEN_VARIABLE
+from memcap_ray.serving.editing import NO_BANK, Editor, example_routes
 from memcap_ray.serving.engine import Engine, Job, Outcome
 from memcap_ray.serving.errors import handle_errors, problems, unavailable_on_error
-from memcap_ray.serving.example_routes import NO_BANK, example_routes
 from memcap_ray.serving.metrics import TimeRequests
-from memcap_ray.serving.schemas import Answer, CaptionOptions, Health, Index, MemorySummary, Problem
-from memcap_ray.serving.uploads import IMAGE_BODY, UPLOAD_PROBLEMS, Uploads, read_image
+from memcap_ray.serving.schemas import MAX_BODY_BYTES, Answer, CaptionOptions, Health, Index, MemorySummary, Problem
+from memcap_ray.serving.uploads import IMAGE_BODY, UPLOAD_PROBLEMS, Admission, Uploads, read_image
 
 HEALTH_SECONDS = 3
 
@@ -90,9 +92,27 @@ def create_api(engine: Engine, submit: Callable[[Job], Awaitable[Outcome]], toke
         if "application/json" in accept and "text/html" not in accept:
             found = Index(name="memcap", openapi=f"{request.scope.get('root_path', '')}{api.openapi_url}")
             return JSONResponse(found.model_dump(), headers={"Vary": "Accept"})
-        from memcap_ray.serving.page import page
 
         html, headers = page()
         return HTMLResponse(html, headers={**headers, "Vary": "Accept"})
 
     return api
+
+
+@cache
+def page() -> tuple[str, dict[str, str]]:
+    """The HTML, and the headers to send it with."""
+    html, policy = render(
+        "serving/page",
+        "img-src 'self' blob: data:; connect-src 'self'",
+        suffixes=SUFFIXES,
+        max_bytes=MAX_BODY_BYTES,
+        max_caption=MAX_CAPTION,
+        token_variable=TOKEN_VARIABLE,
+    )
+    return html, {
+        "Content-Security-Policy": f"{policy}; frame-ancestors 'none'",
+        "X-Content-Type-Options": "nosniff",
+        "Referrer-Policy": "no-referrer",
+        "Cache-Control": "no-cache",
+    }

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from memcap_ray.data.annotations import MAX_CAPTION, MAX_NAME
+from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_NAME
 from memcap_ray.memory.consensus import Vote
 from memcap_ray.memory.evidence import Word
 from memcap_ray.memory.settings import KeyRecipe, Mixing

@@ -1,7 +1,8 @@
 """Taking an image out of a request. Its bytes are in the request itself: nothing is fetched or opened by name."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fastapi import Request
@@ -17,6 +18,24 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.data.images import MAX_PIXELS
 from memcap_ray.serving.errors import Unavailable
 from memcap_ray.serving.schemas import MAX_BODY_BYTES, Example
+
+
+class Admission:
+    """For one event loop."""
+
+    def __init__(self, limit: int, what: str) -> None:
+        self.limit, self.what, self.held = limit, what, 0
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        if self.held >= self.limit:
+            raise Unavailable(f"the server is busy with {self.limit} {self.what}: try again shortly")
+        self.held += 1
+        try:
+            yield
+        finally:
+            self.held -= 1
+
 
 UPLOAD_SECONDS = 60
 MAX_UPLOADS, MAX_UPLOAD_BYTES = 512, 512 * 2**20

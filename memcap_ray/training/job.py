@@ -13,12 +13,10 @@ from memcap_ray.data.dataset import Dataset, Example
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.config import EncoderConfig
 from memcap_ray.encoders.store import FeatureStore
-from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.config import ModelConfig
-from memcap_ray.models.decoder import TrainableDecoder
+from memcap_ray.models.decoder import Captions, Regions, TrainableDecoder
 from memcap_ray.models.store import Architecture, Model, ModelManifest
-from memcap_ray.text.lexicon import MARKS
-from memcap_ray.text.vocabulary import Vocabulary
+from memcap_ray.text.lexicon import SPECIAL_TOKENS, Vocabulary
 from memcap_ray.text.words import exceeds, sentences
 from memcap_ray.training.config import ScstConfig, TrainConfig
 from memcap_ray.training.feed import Feed
@@ -110,7 +108,7 @@ def prepare_job(
         phrases = store.phrases({example.hash for example in training}) if settings.model.reads_phrases else ()
         vocabulary = Vocabulary.build(captions, settings.model.min_count, phrases)
         vocabulary = known.extended(vocabulary) if known else vocabulary
-    if len(vocabulary) == len(MARKS):
+    if len(vocabulary) == len(SPECIAL_TOKENS):
         raise InputError(
             f"no word occurs {settings.model.min_count} times in the training split: lower model.min_count"
         )

@@ -16,15 +16,13 @@ from memcap_ray.core.storage import Location
 from memcap_ray.decoding.search import beam_search
 from memcap_ray.metrics.cider import cider
 from memcap_ray.metrics.diagnostics import is_dangling
-from memcap_ray.models.batch import Regions
-from memcap_ray.models.decoder import TrainableDecoder
+from memcap_ray.models.decoder import Regions, TrainableDecoder
 from memcap_ray.models.store import save_model
 from memcap_ray.training.config import StageConfig
 from memcap_ray.training.feed import Batch, Loader, load_here
 from memcap_ray.training.job import Job
 from memcap_ray.training.objectives import CrossEntropy, Objective, SelfCritical
-from memcap_ray.training.state import TrainingState
-from memcap_ray.training.workers import Workers
+from memcap_ray.training.state import TrainingState, Workers
 
 MODEL, XE_MODEL = "model", "model-xe"
 MAX_DEAD_STEPS = 20

@@ -16,7 +16,8 @@ from PIL import Image
 from memcap_ray import Captioner, InputError
 from memcap_ray.bulk import files as bulk_files
 from memcap_ray.bulk.journal import Journal
-from memcap_ray.cluster import captioning, pool
+from memcap_ray.cluster import pool
+from memcap_ray.cluster.jobs import captioning
 from memcap_ray.memory.bank.store import Bank
 
 

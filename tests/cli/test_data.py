@@ -13,7 +13,7 @@ from memcap_ray.core.config import load_config
 from memcap_ray.core.storage import Location
 from memcap_ray.data.config import DataConfig
 from memcap_ray.data.dataset import Dataset
-from memcap_ray.data.formats import FORMATS
+from memcap_ray.data.readers.formats import FORMATS
 from memcap_ray.recipe import RunConfig
 
 
@@ -44,7 +44,7 @@ def test_help_names_every_format():
 
 
 def test_every_flag_is_a_config_key_with_the_same_effect(tmp_path):
-    from memcap_ray.pipeline.data import data_stage
+    from memcap_ray.pipeline.run import data_stage
 
     assert set(inspect.signature(import_).parameters) - {"out"} <= set(DataConfig.model_fields)
     source = tmp_path / "a.csv"

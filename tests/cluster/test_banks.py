@@ -9,7 +9,8 @@ import torch
 from typer.testing import CliRunner
 
 from memcap_ray.cli.memory import app
-from memcap_ray.cluster import bank_workers, banks, pool
+from memcap_ray.cluster import pool
+from memcap_ray.cluster.jobs import bank_workers, banks
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
@@ -18,15 +19,14 @@ from memcap_ray.data.scenes import ScenesConfig, generate_scenes
 from memcap_ray.encoders.config import EncoderConfig, load_encoder
 from memcap_ray.encoders.store import FeatureStore
 from memcap_ray.memory.bank import edits
-from memcap_ray.memory.bank.records import BankImage
-from memcap_ray.memory.bank.search import LocalSearch
+from memcap_ray.memory.bank.segments import BankImage
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.encoding import encode_entries
-from memcap_ray.memory.keys import KeyTransform
+from memcap_ray.memory.keys import KeyTransform, encode_entries
+from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.models.config import LstmConfig, ModelConfig
 from memcap_ray.models.store import Architecture, Model, ModelManifest, save_model
-from memcap_ray.text.vocabulary import Vocabulary
+from memcap_ray.text.lexicon import Vocabulary
 
 ENCODER = EncoderConfig(kind="builtin")
 
@@ -58,7 +58,7 @@ def by_hand(bank, model, examples, source="scenes", **fields):
 
 
 def assert_holds_exactly(bank, model, examples):
-    expected, search = by_hand(bank, model, examples), LocalSearch(bank)
+    expected, search = by_hand(bank, model, examples), LocalDatastore(bank)
     assert bank.manifest.counts.entries == len(expected.tokens_N)
     found = search.search(expected.keys_ND, 8)
     for row, handles in enumerate(found.entries_QK):
@@ -163,7 +163,9 @@ def test_a_rebuild_that_cannot_find_an_image_changes_nothing(copy, tmp_path):
     rebuilt = banks.rebuild_bank(folder, model, out=tmp_path / "out")
     original, queries = Bank(folder), np.eye(16)
     assert (rebuilt.version, original.version) == (1, 3)
-    np.testing.assert_allclose(*(LocalSearch(one).search(queries, 5).distances_QK for one in (rebuilt, original)), 1e-3)
+    np.testing.assert_allclose(
+        *(LocalDatastore(one).search(queries, 5).distances_QK for one in (rebuilt, original)), 1e-3
+    )
     assert edits.add(rebuilt, by_hand(rebuilt, model, [lost])).skipped == 1
 
 

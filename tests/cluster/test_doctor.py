@@ -21,7 +21,7 @@ def test_missing_java_has_a_fix(monkeypatch, tmp_path):
 
 
 def test_faiss_that_does_not_load_or_is_installed_twice_has_a_fix(monkeypatch):
-    monkeypatch.setitem(sys.modules, "memcap_ray.memory.index", None)
+    monkeypatch.setitem(sys.modules, "memcap_ray.memory.bank.index", None)
     assert "does not work" in check_faiss().detail
     monkeypatch.setattr(metadata, "distributions", lambda name: [SimpleNamespace(version="1")])
     assert "both installed" in check_faiss().detail and "pip uninstall" in check_faiss().fix

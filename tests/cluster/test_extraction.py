@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from memcap_ray import InputError
-from memcap_ray.cluster import extraction, pool
-from memcap_ray.cluster.extraction import extract
+from memcap_ray.cluster import pool
+from memcap_ray.cluster.jobs import extraction
+from memcap_ray.cluster.jobs.extraction import extract
 from memcap_ray.data.images import load_image
 from memcap_ray.data.scenes import ScenesConfig, generate_scenes
 from memcap_ray.encoders.builtin import BuiltinEncoder

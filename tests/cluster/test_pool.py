@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 import ray.data
 
-from memcap_ray.cluster.feeding import load_on_cluster
+from memcap_ray.cluster.jobs.feeding import load_on_cluster
 from memcap_ray.cluster.pool import cluster_for, run_on_pool
 from memcap_ray.core.errors import InputError
 from memcap_ray.encoders.builtin import BuiltinEncoder

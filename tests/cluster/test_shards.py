@@ -10,14 +10,14 @@ import psutil
 import pytest
 import ray
 
-from memcap_ray.cluster import shard_pool, shard_watch
-from memcap_ray.cluster.shard_host import Stamp
-from memcap_ray.cluster.shard_pool import Place, ShardPool, best_node, gpus_needed
-from memcap_ray.cluster.shards import ShardActors, ShardUnavailable, VersionGone
+from memcap_ray.cluster.shards import pool
+from memcap_ray.cluster.shards.actor import VersionId
+from memcap_ray.cluster.shards.datastore import ShardActors, ShardUnavailable, VersionGone
+from memcap_ray.cluster.shards.pool import Place, ShardPool, best_node, gpus_needed
 from memcap_ray.core.errors import InputError
 from memcap_ray.memory.bank import edits
-from memcap_ray.memory.bank.search import LocalSearch
 from memcap_ray.memory.bank.segments import serial
+from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from tests.memory.bank.helpers import QUERIES, answers, assert_brute_force, entries, image, new_bank, scenery
 
 IMAGES = scenery(20)
@@ -58,7 +58,7 @@ def test_exact_shards_match_brute_force(actors, count):
     search = fresh(actors, count)
     for k in (1, 7, 500):
         assert_brute_force(search, IMAGES, k)
-    local = LocalSearch(search.bank)
+    local = LocalDatastore(search.bank)
     vectors = IMAGES[3].vector[None]
     assert search.similar_images(vectors, 5) == local.similar_images(vectors, 5)
     assert search.holds([IMAGES[0].hash, "other"]) == [True, False]
@@ -115,13 +115,13 @@ def test_a_search_is_answered_while_the_next_version_is_preloaded(actors):
             assert answers(first, 9) == before and not preloading.done()
         finally:
             inside(first, 0, lambda host: host._loading.release())
-    stamp = Stamp.of(second.bank)
+    stamp = VersionId.of(second.bank)
     assert all(inside(second, slot, lambda host: stamp in host.versions) for slot in range(3))
     assert_brute_force(second, [*IMAGES, image("new.jpg")], 500)
 
 
 def test_more_shards_than_room_share_actors(actors, monkeypatch):
-    monkeypatch.setattr(shard_pool, "_room", lambda: 3)
+    monkeypatch.setattr(pool, "_room", lambda: 3)
     fresh(actors)
     edits.reshard(actors.location, 40)
     search = actors.latest()
@@ -170,10 +170,10 @@ def test_a_replica_takes_over_and_a_hung_actor_is_replaced_unasked(actors, monke
             assert_brute_force(search, IMAGES, 5)
         assert failures.count("shard_failures") == 1  # only the first call waited for it
 
-        monkeypatch.setattr(shard_watch, "HUNG_SECONDS", 0)
+        monkeypatch.setattr(pool, "HUNG_SECONDS", 0)
         deadline = time.monotonic() + 120
         while (first.handle == hung or first.lost_since or psutil.pid_exists(pid)) and time.monotonic() < deadline:
-            search.tend()
+            search.check_health()
             time.sleep(0.1)
         assert pid_of(search, 0) != pid and not psutil.pid_exists(pid)
 

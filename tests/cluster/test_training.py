@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from memcap_ray.cluster.training import train_on_cluster
+from memcap_ray.cluster.jobs.training import train_on_cluster
 from memcap_ray.models.store import Model
 from tests.support import make_job, train_here
 

@@ -6,7 +6,7 @@ import pytest
 
 from memcap_ray import InputError
 from memcap_ray.core.manifest import Manifest
-from memcap_ray.core.storage import Location, lasting
+from memcap_ray.core.storage import Location, durable
 
 
 class Note(Manifest):
@@ -39,8 +39,8 @@ def test_outputs_leave_the_copy_that_a_job_runs_in(tmp_path, monkeypatch):
     copy.mkdir(parents=True)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.chdir(copy)
-    assert lasting("runs/a") == Location(tmp_path / "home" / "memcap" / "runs" / "a")
-    assert lasting(tmp_path / "b") == Location(tmp_path / "b")
+    assert durable("runs/a") == Location(tmp_path / "home" / "memcap" / "runs" / "a")
+    assert durable(tmp_path / "b") == Location(tmp_path / "b")
 
 
 @pytest.mark.parametrize(

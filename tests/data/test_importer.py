@@ -5,9 +5,8 @@ from collections import Counter
 import pytest
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.data.dataset import Dataset
+from memcap_ray.data.dataset import Dataset, export_lines
 from memcap_ray.data.importer import import_dataset
-from memcap_ray.data.json_lines import export_lines
 from memcap_ray.data.scenes import ScenesConfig, generate_scenes
 
 

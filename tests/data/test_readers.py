@@ -4,8 +4,8 @@ import unicodedata
 import pytest
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.data.annotations import MAX_CAPTION, MAX_LINE
 from memcap_ray.data.importer import import_dataset
+from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_LINE
 
 TOKENS = 'a.jpg#0\tA dog runs .\na.jpg#1\tThe café says "hi"\nb.jpg#0\tA cat\n'
 LINES = '{"id": 7, "image": "im/a.jpg", "caption": "A café", "split": "val"}\n'

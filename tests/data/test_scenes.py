@@ -5,7 +5,7 @@ import pytest
 
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
-from memcap_ray.data.coverage import Coverage, coverage, mentioned_objects
+from memcap_ray.data.dataset import SPLITS, hashed_split
 from memcap_ray.data.images import load_image
 from memcap_ray.data.scenes import (
     COLOURS,
@@ -13,11 +13,13 @@ from memcap_ray.data.scenes import (
     RESERVED_SHAPE,
     SHAPES,
     SIZES,
+    Coverage,
     SceneObject,
     ScenesConfig,
+    coverage,
     generate_scenes,
+    mentioned_objects,
 )
-from memcap_ray.data.splits import SPLITS, hashed_split
 from memcap_ray.text.words import sentences
 
 

@@ -9,8 +9,7 @@ import torch
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.rules import apply_rules, histories
 from memcap_ray.decoding.search import beam_search, sample
-from memcap_ray.models.batch import Regions
-from memcap_ray.models.decoder import Step
+from memcap_ray.models.decoder import Regions, Step
 from memcap_ray.text.lexicon import BREAK, END, START, UNKNOWN
 
 WORDS = (4, 5)

@@ -7,7 +7,7 @@ import transformers
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.encoders.config import EncoderConfig, load_encoder
-from memcap_ray.encoders.examples import encode_examples
+from memcap_ray.encoders.store import encode_examples
 
 
 def grid(folder, **settings):

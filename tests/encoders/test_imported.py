@@ -10,9 +10,7 @@ from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.encoders.config import EncoderConfig, load_encoder
-from memcap_ray.encoders.examples import encode_examples
-from memcap_ray.encoders.sources import follow_source
-from memcap_ray.encoders.store import FeatureStore
+from memcap_ray.encoders.store import FeatureStore, encode_examples, sync_with_source
 
 BOXES = np.array([[0, 0, 100, 50], [50, 25, 200, 100]], np.float32)
 
@@ -164,7 +162,7 @@ def test_each_dataset_follows_its_own_source(tmp_path, example):
 
     def check(dataset, config, seed, *, from_model, stored):
         store = FeatureStore(dataset, fingerprint)
-        config = follow_source(store, config, from_model=from_model)
+        config = sync_with_source(store, config, from_model=from_model)
         assert (one.hash in store.addresses) == stored
         if not stored:
             store.write({one.hash: encode_examples(load_encoder(config), [one])[0]})

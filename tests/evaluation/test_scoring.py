@@ -5,12 +5,11 @@ import pytest
 
 from memcap_ray import Captioner
 from memcap_ray.evaluation.config import TuneConfig
-from memcap_ray.evaluation.controls import best_constant_caption, consensus_captions, shuffled
-from memcap_ray.evaluation.scoring import caption_split, evaluate
+from memcap_ray.evaluation.scoring import best_constant_caption, caption_split, consensus_captions, evaluate, shuffled
 from memcap_ray.evaluation.tuning import Tuner
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.neighbours import SimilarImage
 from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.metrics.cider import cider
 from tests.support import make_bank, split_of
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.inference import caption_features
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.captioning import caption_features
 from memcap_ray.memory.consensus import agreement, elect, vote_weights
-from memcap_ray.memory.neighbours import SimilarImage, unit
 from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.retrieval.neighbours import SimilarImage, unit
 from memcap_ray.memory.settings import Consensus, Mixing
 from tests.support import make_bank, make_scenes, split_of
 

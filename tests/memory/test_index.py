@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from memcap_ray.memory.faiss_internals import fp16_view, pair_distances
-from memcap_ray.memory.index import Approximate, Exact, Flat
+from memcap_ray.memory.bank.faiss_internals import fp16_view, pair_distances
+from memcap_ray.memory.bank.index import ExactIndex, IvfIndex
 
-UPGRADE = "this FAISS has changed: update memcap_ray/memory/faiss_internals.py"
+UPGRADE = "this FAISS has changed: update memcap_ray/memory/bank/faiss_internals.py"
 
 
 def clustered(count, width, seed):
@@ -35,26 +35,17 @@ def test_exact_search_is_right_where_blas_cannot_tell_keys_apart():
     random = np.random.default_rng(0)
     keys = (300 + random.normal(size=(500, 64))).astype(np.float16)
     queries = keys[:10].astype(np.float32) + 0.1
-    found = np.sort(Exact(keys).search(queries, 5)[0])[:, :5]
+    found = np.sort(ExactIndex(keys).search(queries, 5)[0])[:, :5]
     np.testing.assert_allclose(found, np.sort(distances(queries, keys))[:, :5], rtol=1e-5)
 
 
 @pytest.mark.parametrize("width", [3, 37, 258])
 def test_an_index_has_good_recall_and_true_distances_at_any_width(width):
     keys, queries = clustered(2000, width, 1), clustered(30, width, 2).astype(np.float32)
-    built = Approximate.from_bytes(Approximate.build(keys).to_bytes(), keys)
+    built = IvfIndex.from_bytes(IvfIndex.build(keys).to_bytes(), keys)
     found, rows = built.search(queries, 16)
     true = distances(queries, keys)
 
     np.testing.assert_allclose(found, np.take_along_axis(true, rows, 1), rtol=1e-4)
     assert (found <= np.sort(true)[:, 15:16] * 1.0001).mean() > 0.85
-    assert Approximate.from_bytes(built.to_bytes(), keys[1:]) is None
-
-
-def test_the_index_that_a_gpu_shard_uses_is_exact_and_skips_what_is_not_live():
-    keys, queries = clustered(200, 8, 1), clustered(5, 8, 2).astype(np.float32)
-    flat, live, true = Flat(keys), np.arange(200) % 50 == 7, distances(queries, keys)
-    assert (flat.search(queries, 6)[1] == true.argsort(1)[:, :6]).all()
-    found, rows = flat.search(queries, 6, flat.admit(live))
-    assert (rows[:, :4] == np.where(live, true, np.inf).argsort(1)[:, :4]).all()
-    assert (rows[:, 4:] == -1).all() and np.isinf(found[:, 4:]).all()
+    assert IvfIndex.from_bytes(built.to_bytes(), keys[1:]) is None

@@ -7,16 +7,14 @@ import torch
 
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.search import beam_search
-from memcap_ray.memory import captioning
+from memcap_ray.inference import Batch, caption_features
 from memcap_ray.memory.bank.removing import remove
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.captioning import caption_features
-from memcap_ray.memory.gate import fit_gate
 from memcap_ray.memory.keys import KeyTransform
-from memcap_ray.memory.mixing import MemoryDecoder
+from memcap_ray.memory.mixing import MemoryDecoder, fit_gate
 from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.retrieval.retrievers import DeviceRetriever
 from memcap_ray.memory.settings import SIGNALS, KeyRecipe, Mixing
-from memcap_ray.memory.uploads import upload
 from memcap_ray.text.lexicon import START
 from tests.support import entries_of, make_bank, split_of
 
@@ -24,8 +22,8 @@ CONFIG = DecodeConfig(max_tokens=32)
 GATE = {"bias": 0.5, "nearest": -1.0, "agreement": 1.0}
 
 
-def mixed(model, memory, **settings):
-    return MemoryDecoder(model.decoder, model.vocabulary, memory.search, memory.transform, Mixing(**settings))
+def mixed(model, memory, features, **settings):
+    return MemoryDecoder(model.decoder, Batch(model, features, memory).search, memory.transform, Mixing(**settings))
 
 
 @pytest.fixture(scope="module")
@@ -51,13 +49,15 @@ def test_a_step_equals_the_papers_formula_over_every_key(model, scenes, memory, 
         odds = np.exp(-distances[row, nearest] / 2)
         np.add.at(expected[row], entries.tokens_N[nearest], 0.4 * odds / odds.sum())
 
-    decoder = mixed(model, memory, k=9, temperature=2, weight=0.4)
+    decoder = mixed(model, memory, features, k=9, temperature=2, weight=0.4)
     np.testing.assert_allclose(decoder.step(decoder.start(regions), first).log_probs_RV.exp(), expected, atol=1e-4)
 
 
 def test_weight_0_equals_no_memory(model, memory, features):
     regions = model.regions(features)
-    ours, theirs = (beam_search(one, regions, CONFIG) for one in (mixed(model, memory, weight=0), model.decoder))
+    ours, theirs = (
+        beam_search(one, regions, CONFIG) for one in (mixed(model, memory, features, weight=0), model.decoder)
+    )
     assert [one.tokens for one in ours] == [one.tokens for one in theirs]
 
 
@@ -122,13 +122,13 @@ def test_a_fitted_gate_trusts_the_memory_where_it_is_right():
     assert gate["bias"] + gate["nearest"] < -3
 
 
-def test_keys_on_the_device_give_the_shards_captions_and_evidence(model, bank, features, scenes, tmp_path, monkeypatch):
+def test_keys_on_the_device_give_the_shards_captions_and_evidence(model, bank, features, scenes, tmp_path):
     folder = shutil.copytree(bank.path, tmp_path / "bank")
     remove(folder, [example.id for example in scenes.examples("train")][:40])
     whole = Mixing(k=9, weight=0.5)  # an image's three captions share their first key
     memory = replace(Memory.of(model, Bank(folder)), mixing=whole)
     host = caption_features(model, features, CONFIG, memory, evidence=True)
-    monkeypatch.setattr(captioning, "nearest_to_model", upload)
+    memory.datastore.retrievers[model.device] = DeviceRetriever.upload(memory.datastore.local_blocks(), model.device)
     device = caption_features(model, features, CONFIG, memory, evidence=True)
     assert [one.caption for one in device] == [one.caption for one in host]
     nearest = [[one.words[-1].tokens[0].neighbours[0] for one in captions] for captions in (host, device)]

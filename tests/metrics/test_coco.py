@@ -9,8 +9,7 @@ from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.metrics.cider import cider
-from memcap_ray.metrics.coco import Scorer, score_captions
-from memcap_ray.metrics.java import ptb_tokenize
+from memcap_ray.metrics.coco import Scorer, ptb_tokenize, score_captions
 
 needs_java = pytest.mark.skipif(not shutil.which("java"), reason="needs Java")
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from memcap_ray.metrics.intervals import paired_bootstrap
+from memcap_ray.metrics.coco import paired_bootstrap
 
 
 def test_the_interval_is_paired_seeded_and_near_the_normal_one():

@@ -6,8 +6,8 @@ import torch
 from memcap_ray import Captioner
 from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.memory.captioning import caption_features
-from memcap_ray.memory.encoding import teacher_batches
+from memcap_ray.inference import caption_features
+from memcap_ray.memory.keys import teacher_batches
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import START

@@ -6,8 +6,8 @@ import torch
 from torch.testing import assert_close
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.config import ImapConfig
+from memcap_ray.models.decoder import Captions, Regions
 from memcap_ray.models.imap.model import Imap
 from memcap_ray.text.lexicon import BREAK, END, START
 from tests.models import imap_reference

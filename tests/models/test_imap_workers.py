@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from torch import distributed
 from torch.testing import assert_close
 
-from memcap_ray.models.batch import Captions
+from memcap_ray.models.decoder import Captions
 from tests.models.test_imap import CAPTIONS, make_model, make_regions, reference_traces
 
 SHARES = [[CAPTIONS[0], [], []], [[], *CAPTIONS[1:]]]

@@ -4,14 +4,13 @@ import torch
 
 from memcap_ray.core.config import load_config
 from memcap_ray.encoders.base import Features
-from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.config import LstmConfig
+from memcap_ray.models.decoder import Captions, Regions
 from memcap_ray.models.lstm import AttentionLstm
 from memcap_ray.recipe import RunConfig
-from memcap_ray.text.lexicon import END, MARKS, START
-from memcap_ray.text.vocabulary import Vocabulary
+from memcap_ray.text.lexicon import END, SPECIAL_TOKENS, START, Vocabulary
 
-VOCABULARY = Vocabulary(words=[*MARKS, *"abcde"])
+VOCABULARY = Vocabulary(words=[*SPECIAL_TOKENS, *"abcde"])
 CAPTIONS = [[[4, 5, END], [6, 7, 8, 4, END]], [[5, END]], [[8, 8, 7, END]]]
 
 

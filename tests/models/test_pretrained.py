@@ -8,11 +8,10 @@ from memcap_ray import Captioner, InputError
 from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.search import beam_search
-from memcap_ray.encoders.hub import VisionTowerEncoder, join_fp16, split_fp16
+from memcap_ray.encoders.pretrained import VisionTowerEncoder, join_fp16, split_fp16
 from memcap_ray.models import store
 from memcap_ray.models.store import Model
-from memcap_ray.text.lexicon import END, first_sentences
-from memcap_ray.text.subwords import OFFSET, Subwords
+from memcap_ray.text.lexicon import END, SUBWORD_OFFSET, Subwords, first_sentences
 from tests import support, tiny_hub
 
 
@@ -43,7 +42,7 @@ def test_greedy_equals_the_librarys_generate(kind, language, images, tmp_path):
         options = {} if kind == "llava" else {"do_image_splitting": False}
         inputs = processor(text=[text], images=[[image]], return_tensors="pt", **options)
         tokens = theirs.generate(**inputs, do_sample=False, max_new_tokens=16)[0, inputs["input_ids"].shape[1] :]
-        assert ours.tokens == [END if token == 2 else OFFSET + token for token in tokens.tolist()]
+        assert ours.tokens == [END if token == 2 else SUBWORD_OFFSET + token for token in tokens.tolist()]
     assert len(set(found[0].tokens)) > 4
     assert found[0].tokens != found[1].tokens
     assert model.vocabulary.render(model.vocabulary.pieces("A red ring .")) == "A red ring."
@@ -114,7 +113,7 @@ def test_a_run_and_every_memory_command_see_each_image_once(
     model, data = ("--model", name), ("--data", out / "dataset")
     with monkeypatch.context() as patch:
         patch.setattr(VisionTowerEncoder, "encode", None)
-        patch.setattr("memcap_ray.cluster.extraction.run_on_pool", None)
+        patch.setattr("memcap_ray.cluster.jobs.extraction.run_on_pool", None)
         scored = cli("evaluate", *model, *data, "--memory", bank, "--limit", 4, "--no-meteor", "--out", tmp_path)
         assert "With memory" in scored.out
         for command in (

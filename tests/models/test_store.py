@@ -25,9 +25,9 @@ def test_a_run_folder_is_pointed_to_its_model(model):
         Model.load(model.location.parent)
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "vocabulary.json", "weights.safetensors"])
+@pytest.mark.parametrize("name", ["manifest.json", "vocabulary.json", "weights.safetensors", "trained_on.parquet"])
 def test_a_truncated_file_is_refused(model, tmp_path, name):
     file = shutil.copytree(model.location.path, tmp_path / "copy") / name
     file.write_bytes(file.read_bytes()[:-20])
     with pytest.raises(InputError, match=f"{file.parent}.* is damaged"):
-        Model.load(file.parent)
+        Model.load(file.parent).trained_on([])

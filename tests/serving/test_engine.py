@@ -8,15 +8,15 @@ import ray
 from memcap_ray import Captioner
 from memcap_ray.core.errors import InputError
 from memcap_ray.memory.bank import edits
-from memcap_ray.memory.bank.search import ShardedSearch
 from memcap_ray.memory.bank.segments import serial
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.retrieval.datastore import Datastore
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.editing import Editor
 from memcap_ray.serving.engine import Engine, Job
 from memcap_ray.serving.errors import Unavailable
-from memcap_ray.serving.keeper import Keeper, RemoteKeeper
 from memcap_ray.serving.schemas import Answer, CaptionOptions, Example
+from memcap_ray.serving.supervisor import RemoteSupervisor, Supervisor
 
 
 @pytest.fixture(scope="module")
@@ -26,12 +26,12 @@ def folder(bank, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def replica(ray_cluster, model, folder):
-    """Makes engines that share a keeper, as a deployment's replicas do."""
-    keeper = Keeper.options(num_cpus=0).remote(str(folder), 1, 0)
+    """Makes engines that share a supervisor, as a deployment's replicas do."""
+    supervisor = Supervisor.options(num_cpus=0).remote(str(folder), 1, 0)
 
     def make(**settings):
         config = ServeConfig(**{"model": model.source, "memory": str(folder), "shard_timeout": 120, **settings})
-        return Engine(config, RemoteKeeper(lambda: keeper, 120))
+        return Engine(config, RemoteSupervisor(lambda: supervisor, 120))
 
     return make
 
@@ -42,7 +42,7 @@ def engine(replica):
 
 
 def shard_pid(engine, slot):
-    [actor] = engine.memory.newest().search.slots[slot]
+    [actor] = engine.memory.newest().datastore.slots[slot]
     return ray.get(actor.handle.__ray_call__.remote(lambda host: os.getpid()), timeout=120)
 
 
@@ -52,9 +52,9 @@ def jobs(photos, **options):
 
 def test_a_batch_fans_out_once_a_step(engine, model, folder, photos, monkeypatch):
     expected = Captioner.load(model.location, folder).caption(photos[:5], max_tokens=3)
-    rows, search = [], ShardedSearch.search
+    rows, search = [], Datastore.search
     monkeypatch.setattr(
-        ShardedSearch, "search", lambda self, queries, k: rows.append(len(queries)) or search(self, queries, k)
+        Datastore, "search", lambda self, queries, k: rows.append(len(queries)) or search(self, queries, k)
     )
     answers = engine.caption(jobs(photos[:4], max_tokens=3) + jobs(photos[4:5], max_tokens=3, evidence=True))
     assert rows[:2] == [5, 5 * 3] and len(rows) == 3

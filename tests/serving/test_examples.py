@@ -14,14 +14,14 @@ import pytest
 from PIL import Image
 
 from memcap_ray import Captioner
-from memcap_ray.cluster.banks import basis_of
+from memcap_ray.cluster.jobs.banks import key_space_of
 from memcap_ray.core.storage import Location
 from memcap_ray.data.images import load_image
 from memcap_ray.memory.bank import adding, commits, edits
-from memcap_ray.memory.bank.merging import Merge
-from memcap_ray.memory.bank.search import Shard
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.encoding import read_captions
+from memcap_ray.memory.bank.transaction import Merge
+from memcap_ray.memory.keys import read_captions
+from memcap_ray.memory.retrieval.datastore import Shard
 from memcap_ray.memory.settings import Consensus, KeyRecipe, Mixing
 from memcap_ray.models.store import Model
 from memcap_ray.serving import editing, uploads
@@ -297,7 +297,7 @@ def test_a_pretrained_model_is_served_and_corrected(client_of, photos, tmp_path)
     features, texts = model.encode([load_image(photo) for photo in photos[:4]]), [["A red star", "A blue ring"]] * 4
     transform = read_captions(model, texts, features).fit(KeyRecipe())
     folder = Bank.create(
-        tmp_path / "memory", basis_of(model, transform), transform.to_bytes(), 2, Mixing(k=4, weight=0.9)
+        tmp_path / "memory", key_space_of(model, transform), transform.to_bytes(), 2, Mixing(k=4, weight=0.9)
     ).location
     http, local = client_of("right", model=source, memory=str(folder)), Captioner.load(source, folder)
 

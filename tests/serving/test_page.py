@@ -17,8 +17,7 @@ from memcap_ray.memory.bank.edits import set_mixing
 from memcap_ray.memory.settings import Consensus, Mixing
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.engine import Engine
-from memcap_ray.serving.page import page
-from memcap_ray.serving.routes import create_api
+from memcap_ray.serving.routes import create_api, page
 from tests.browser import MARKUP, chromium, watched_tab
 
 TOKEN = "open-sesame"

@@ -13,8 +13,7 @@ from memcap_ray import Captioner
 from memcap_ray.serving import uploads
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.engine import Engine
-from memcap_ray.serving.page import page
-from memcap_ray.serving.routes import create_api
+from memcap_ray.serving.routes import create_api, page
 from memcap_ray.serving.schemas import MAX_BODY_BYTES, Answer, Problem
 
 

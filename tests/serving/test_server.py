@@ -71,7 +71,7 @@ def eventually(request, seconds=120):
 
 def shard_processes(server):
     children = psutil.Process(server.process.pid).children(recursive=True)
-    return [one for one in children if is_alive(one) and "ray::ShardHost" in "".join(one.cmdline())]
+    return [one for one in children if is_alive(one) and "ray::ShardActor" in "".join(one.cmdline())]
 
 
 def is_alive(process):

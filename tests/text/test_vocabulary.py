@@ -1,7 +1,6 @@
 import pytest
 
-from memcap_ray.text.lexicon import BREAK, END, MARKS, UNKNOWN
-from memcap_ray.text.vocabulary import Vocabulary
+from memcap_ray.text.lexicon import BREAK, END, SPECIAL_TOKENS, UNKNOWN, Vocabulary
 
 
 @pytest.mark.parametrize(
@@ -20,7 +19,7 @@ def test_captions_come_back_as_written_after_a_save(captions):
 
 def test_rare_words_are_unknown_but_keep_their_spelling():
     vocabulary = Vocabulary.build(["A dog.", "A cat."], min_count=2, phrases=["black cat"])
-    assert vocabulary.words == [*MARKS, "a", "cat"]
+    assert vocabulary.words == [*SPECIAL_TOKENS, "a", "cat"]
     pieces = vocabulary.pieces("A Boeing. A CAT.")
     assert [piece.token for piece in pieces] == [4, UNKNOWN, BREAK, 4, 5, END]
     assert vocabulary.render(pieces) == "A Boeing. A CAT."

@@ -14,7 +14,7 @@ from memcap_ray.text.lexicon import END, START
 from memcap_ray.training.feed import load_here
 from memcap_ray.training.loop import TrainingStopped, train
 from memcap_ray.training.objectives import Reward, SelfCritical, advantages
-from memcap_ray.training.workers import Workers
+from memcap_ray.training.state import Workers
 from tests.support import make_job, store_features, train_here
 
 

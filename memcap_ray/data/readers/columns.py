@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memcap_ray.core.progress import log
-from memcap_ray.data.annotations import UNNAMED, AnnotationFile, Row, id_text
 from memcap_ray.data.config import ImportOptions
+from memcap_ray.data.readers.annotations import UNNAMED, AnnotationFile, Row, id_text
 
 # As `normalise_name` spells them. The first that a table has is used.
 IMAGE_NAMES = (

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from memcap_ray.data.annotations import AnnotationFile, Id, Record, Row, id_text
-from memcap_ray.data.splits import SPLITS, split_in_name
+from memcap_ray.data.dataset import SPLITS, split_in_name
+from memcap_ray.data.readers.annotations import AnnotationFile, Id, Record, Row, id_text
 
 UNLISTED = "unlisted"
 """The split of an image that the set's split lists leave out. The importer reports these and skips them."""

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from memcap_ray.data.annotations import MAX_LINE, AnnotationFile, Row
+from memcap_ray.data.dataset import SPELLINGS
 from memcap_ray.data.images import MAX_BYTES, TOO_MANY_BYTES, has_image_suffix
+from memcap_ray.data.readers.annotations import MAX_LINE, AnnotationFile, Row
 from memcap_ray.data.readers.columns import Columns, is_header
-from memcap_ray.data.splits import SPELLINGS
 
 _NOT_CAPTIONS = ("readme", "license", "licence")
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from zipfile import BadZipFile, ZipFile
 
 from memcap_ray.core.progress import log
-from memcap_ray.data.annotations import MAX_CAPTION, MAX_LINE, AnnotationFile, Row, id_text
+from memcap_ray.data.dataset import SPELLINGS
 from memcap_ray.data.images import has_image_suffix
+from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_LINE, AnnotationFile, Row, id_text
 from memcap_ray.data.readers.columns import Columns, is_header, no_header_message
-from memcap_ray.data.splits import SPELLINGS
 
 SEPARATORS = ",\t;|"
 HEADER_ROWS = 50

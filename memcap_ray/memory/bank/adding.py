@@ -9,13 +9,12 @@ import numpy as np
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Where
-from memcap_ray.memory.bank import commits, merging
-from memcap_ray.memory.bank.drafts import Draft, editing
-from memcap_ray.memory.bank.ledger import Ledger
-from memcap_ray.memory.bank.manifest import Basis, SegmentRecord
-from memcap_ray.memory.bank.records import Entries
-from memcap_ray.memory.bank.segments import Segment, Slice, Unsaved, serial
+from memcap_ray.memory.bank import commits, transaction
+from memcap_ray.memory.bank.manifest import KeySpace, SegmentRecord
+from memcap_ray.memory.bank.removing import Ledger
+from memcap_ray.memory.bank.segments import BufferedSegment, Entries, Segment, Slice, serial
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.bank.transaction import Transaction, editing
 
 Verdict = Literal["added", "replaced", "restored", "unchanged", "skipped"]
 STORED: tuple[Verdict, ...] = ("added", "replaced", "restored")
@@ -80,18 +79,18 @@ def add(
 
     `check` is called with the newest version while the writer's lock is held, and may raise to refuse the edit.
     """
-    return add_segments(where, [Unsaved(entries)], replace, check=check)
+    return add_segments(where, [BufferedSegment(entries)], replace, check=check)
 
 
 def add_segments(
     where: Where | Bank,
     parts: Sequence[Segment],
     replace: bool = False,
-    run: merging.RunMerges = merging.run_here,
+    run: transaction.RunMerges = transaction.run_here,
     check: Callable[[Bank], None] | None = None,
 ) -> Added:
     """Add the images of all the parts as one version, or none if the bank has them all."""
-    with editing(where) as (bank, draft):
+    with editing(where) as (bank, txn):
         if isinstance(where, Bank) and not bank.shares_keys_with(where):
             raise InputError(f"the bank at {bank.location} was rebuilt while these keys were made: add them again")
         if check:
@@ -108,32 +107,36 @@ def add_segments(
         if not (new := [part for part in new if len(part.rows_I)]):
             return Added(bank.version, **tally)
 
-        _admit(draft, new)
+        _check_entries(txn, new)
         serials_I = np.concatenate([part.serials_I for part in new])
-        records = {record.name: record for record in draft.manifest.segments}
+        records = {record.name: record for record in txn.manifest.segments}
         for record, rows_I, _ in bank.locate(serials_I.tolist(), ["id"]):
             records[record.name].superseded = sorted([*record.superseded, *rows_I.tolist()])
-        draft.rewrite(_joining(draft, new), new, run)
+        txn.rewrite(_joining(txn, new), new, run)
         summary = ", ".join(f"{tally[verdict]} {verdict}" for verdict in STORED if verdict in tally)
-        kind = "correct" if merging.count(new).corrections else "add"
-        return Added(draft.publish(f"{kind}: {summary}").version, **tally)
+        kind = "correct" if transaction.count(new).corrections else "add"
+        return Added(txn.publish(f"{kind}: {summary}").version, **tally)
 
 
 def fill(
-    draft: Draft, basis: Basis, transform: bytes, parts: Sequence[Segment], run: merging.RunMerges = merging.run_here
+    txn: Transaction,
+    key_space: KeySpace,
+    transform: bytes,
+    parts: Sequence[Segment],
+    run: transaction.RunMerges = transaction.run_here,
 ) -> None:
-    """Make the draft hold these parts and nothing else, under a new basis: the heart of building and rebuilding."""
-    name = commits.write_transform(draft.location, draft.manifest.version, transform)
-    fresh: dict[str, object] = {**vars(basis), "transform": name, "segments": [], "image_width": None}
-    draft.manifest = draft.manifest.model_copy(update=fresh)
+    """Make the draft hold these parts and nothing else, under a new key_space: the heart of building and rebuilding."""
+    name = commits.write_transform(txn.location, txn.manifest.version, transform)
+    fresh: dict[str, object] = {**vars(key_space), "transform": name, "segments": [], "image_width": None}
+    txn.manifest = txn.manifest.model_copy(update=fresh)
     new = [Slice.of(part) for part in parts]
-    _admit(draft, new)
-    draft.rewrite([], new, run)
+    _check_entries(txn, new)
+    txn.rewrite([], new, run)
 
 
-def _admit(draft: Draft, new: Sequence[Slice]) -> None:
+def _check_entries(txn: Transaction, new: Sequence[Slice]) -> None:
     """Refuse entries that do not fit the bank or one another."""
-    manifest, seen = draft.manifest, set()
+    manifest, seen = txn.manifest, set()
     for part in new:
         table = part.images(["source", "id", "vector"]).to_pylist()
         if (width := part.segment.keys().shape[1]) != manifest.key_width:
@@ -150,15 +153,15 @@ def _admit(draft: Draft, new: Sequence[Slice]) -> None:
             seen.add(number)
 
 
-def _joining(draft: Draft, new: Sequence[Slice]) -> list[SegmentRecord]:
+def _joining(txn: Transaction, new: Sequence[Slice]) -> list[SegmentRecord]:
     """The segments to merge with the new entries: those that they outgrow, and those that are half dead."""
-    shards = draft.manifest.shards
+    shards = txn.manifest.shards
     added_S = np.sum([np.bincount(part.serials_I % shards, part.sizes_I, shards) for part in new], axis=0)
     joining = []
     for shard in np.flatnonzero(added_S).tolist():
-        records = [record for record in draft.manifest.segments if record.shard == shard]
-        sizes = [draft.live_counts(record).entries for record in records]
-        outgrown = merging.outgrown(sizes, int(added_S[shard]))
+        records = [record for record in txn.manifest.segments if record.shard == shard]
+        sizes = [txn.live_counts(record).entries for record in records]
+        outgrown = transaction.merge_candidates(sizes, int(added_S[shard]))
         joining += [
             record
             for place, record in enumerate(records)

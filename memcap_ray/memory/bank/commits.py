@@ -49,7 +49,7 @@ def writer_lock(location: Location) -> FileLock:
 
 
 @contextmanager
-def impatient(seconds: float) -> Iterator[None]:
+def lock_timeout(seconds: float) -> Iterator[None]:
     """Inside the block, this thread's edits wait only so long for another writer, and then raise `BankBusy`."""
     before = _patience.set(seconds)
     try:

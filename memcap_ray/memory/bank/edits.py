@@ -6,14 +6,14 @@ from typing import Any
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Where
-from memcap_ray.memory.bank import merging
+from memcap_ray.memory.bank import transaction
 from memcap_ray.memory.bank.adding import Added, add
 from memcap_ray.memory.bank.commits import LOST_AND_FOUND
-from memcap_ray.memory.bank.drafts import Draft, editing
 from memcap_ray.memory.bank.inspection import check_files, info, log, verify
 from memcap_ray.memory.bank.manifest import DEFAULT_HISTORY
 from memcap_ray.memory.bank.removing import NotInBank, Receipt, remove
 from memcap_ray.memory.bank.store import Bank, check_shards
+from memcap_ray.memory.bank.transaction import Transaction, editing
 from memcap_ray.memory.settings import Mixing
 
 __all__ = [
@@ -47,69 +47,69 @@ class Compacted:
 
 def set_mixing(where: Where | Bank, mixing: Mixing, tuning: dict[str, Any] | None = None) -> Bank:
     """`tuning` outlives compaction, so it should hold no captions. Give the `Bank` that was tuned, if one was."""
-    with editing(where) as (bank, draft):
+    with editing(where) as (bank, txn):
         if isinstance(where, Bank) and not bank.shares_keys_with(where):
             raise InputError(f"the bank at {bank.location} was rebuilt while it was being tuned: tune it again")
-        return _publish_mixing(bank, draft, mixing, tuning)
+        return _publish_mixing(bank, txn, mixing, tuning)
 
 
 def change_mixing(where: Where | Bank, changes: dict[str, Any]) -> Bank:
     """Set some of the mixing's fields by hand, keeping the others as the newest version has them."""
-    with editing(where) as (bank, draft):
-        return _publish_mixing(bank, draft, validate(Mixing, bank.manifest.mixing.model_dump() | changes), BY_HAND)
+    with editing(where) as (bank, txn):
+        return _publish_mixing(bank, txn, validate(Mixing, bank.manifest.mixing.model_dump() | changes), BY_HAND)
 
 
-def _publish_mixing(bank: Bank, draft: Draft, mixing: Mixing, tuning: dict[str, Any] | None) -> Bank:
+def _publish_mixing(bank: Bank, txn: Transaction, mixing: Mixing, tuning: dict[str, Any] | None) -> Bank:
     if (mixing, tuning) == (bank.manifest.mixing, bank.manifest.tuning):
         return bank
-    draft.manifest.mixing, draft.manifest.tuning = mixing, tuning
-    return draft.publish("set mixing" if tuning in (None, BY_HAND) else "tune")
+    txn.manifest.mixing, txn.manifest.tuning = mixing, tuning
+    return txn.publish("set mixing" if tuning in (None, BY_HAND) else "tune")
 
 
 def set_history(where: Where | Bank, versions: int) -> Bank:
     """Keep this many versions from now on, dropping older ones at once. 0 keeps them all."""
-    with editing(where) as (bank, draft):
+    with editing(where) as (bank, txn):
         if versions == bank.manifest.history:
             return bank
-        draft.manifest.history = versions
-        return draft.publish("set history")
+        txn.manifest.history = versions
+        return txn.publish("set history")
 
 
 def rollback(where: Where | Bank, version: int | None = None) -> Bank:
     """Publish an earlier version again, by default the one before the newest. Removed images stay removed."""
-    with editing(where) as (bank, draft):
+    with editing(where) as (bank, txn):
         if version is None:
             version = bank.version - 1 or 1 if len(bank.head.kept) == 1 else bank.head.kept[-2]
         target = Bank(bank.location, version)
         if target.version == bank.version:
             return bank
         check_files(target, [one for one in target.manifest.segments if one.name not in bank.segments])
-        lasting = draft.manifest.model_dump(include={"version", "oldest", "removed", "ledger", "history", "lost"})
-        draft.manifest = target.manifest.model_copy(deep=True, update=lasting)
-        return draft.publish(f"rollback to {target.version}")
+        durable = txn.manifest.model_dump(include={"version", "oldest", "removed", "ledger", "history", "lost"})
+        txn.manifest = target.manifest.model_copy(deep=True, update=durable)
+        return txn.publish(f"rollback to {target.version}")
 
 
 def compact(where: Where | Bank) -> Compacted:
     """Erase removed and replaced images from the files, merge each shard's segments, and drop all older versions."""
-    with editing(where) as (bank, draft):
-        manifest, before = draft.manifest, info(bank)["bytes"]
+    with editing(where) as (bank, txn):
+        manifest, before = txn.manifest, info(bank)["bytes"]
         check_files(bank, manifest.segments)  # an older version may hold the only intact copy of something
         stale = [record for record in manifest.segments if not record.key_checksums]
         for shard in range(manifest.shards):
             loose = [
                 record
                 for record in manifest.segments
-                if record.shard == shard and (draft.dead(record) or not merging.is_full(record.stored.entries))
+                if record.shard == shard and (txn.tombstones(record) or not transaction.is_full(record.stored.entries))
             ]
-            if len(loose) > 1 or any(map(draft.dead, loose)):
+            if len(loose) > 1 or any(map(txn.tombstones, loose)):
                 stale += [record for record in loose if record.key_checksums]
         tidy = len(bank.head.kept) == 1 and manifest.history is not None and not manifest.removed
         if tidy and not stale and not (bank.location / LOST_AND_FOUND).exists():
             return Compacted(bank.version, 0, 0)
-        draft.rewrite(stale)
+        txn.rewrite(stale)
         manifest.oldest, manifest.removed = manifest.version, {}
         manifest.history = DEFAULT_HISTORY if manifest.history is None else manifest.history
-        after = draft.publish("compact")
+        after = txn.publish("compact")
     with editing(where):
         pass  # raises if anything that was to be erased could not be
     return Compacted(after.version, len(bank.head.kept), max(0, before - info(after)["bytes"]))
@@ -117,9 +117,9 @@ def compact(where: Where | Bank) -> Compacted:
 
 def reshard(where: Where | Bank, shards: int) -> Bank:
     check_shards(shards)
-    with editing(where) as (bank, draft):
+    with editing(where) as (bank, txn):
         if shards == bank.manifest.shards:
             return bank
-        draft.manifest.shards = shards
-        draft.rewrite(draft.manifest.segments)
-        return draft.publish(f"reshard to {shards}")
+        txn.manifest.shards = shards
+        txn.rewrite(txn.manifest.segments)
+        return txn.publish(f"reshard to {shards}")

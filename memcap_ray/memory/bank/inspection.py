@@ -11,11 +11,11 @@ import numpy as np
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, Where
-from memcap_ray.memory import index
-from memcap_ray.memory.bank.cache import load_index
+from memcap_ray.memory.bank import index
 from memcap_ray.memory.bank.commits import NUMBERED_FOLDERS
-from memcap_ray.memory.bank.ledger import Ledger
+from memcap_ray.memory.bank.index import load_index
 from memcap_ray.memory.bank.manifest import Damaged, SegmentRecord, read_kept
+from memcap_ray.memory.bank.removing import Ledger
 from memcap_ray.memory.bank.segments import CHUNK_KEYS, FILES, PIXELS, read_upload
 from memcap_ray.memory.bank.store import Bank
 
@@ -53,7 +53,7 @@ def info(where: Where | Bank) -> dict[str, Any]:
             {
                 "shard": record.shard,
                 **record.stored.model_dump(include={"images", "entries"}),
-                "hidden_images": len(bank.dead(record)),
+                "hidden_images": len(bank.tombstones(record)),
                 "search": "ivf" if manifest.is_indexed(record) else "exact",
                 "on_a_gpu_shard": "stays on the CPU" if manifest.is_indexed(record) else "moves to the GPU",
             }
@@ -135,7 +135,7 @@ class Audit:
 
 def _recall(bank: Bank, record: SegmentRecord) -> float:
     """Stored keys are the queries, and a key's own image does not count, as when an unseen image is captioned."""
-    segment, company = bank.segments[record.name], bank.manifest.company(record)
+    segment, budget = bank.segments[record.name], bank.manifest.budget(record)
     keys_ND, sizes_I = segment.keys(), segment.images(["entries"])["entries"].to_numpy()
     image_N = np.repeat(np.arange(len(sizes_I)), sizes_I)
     random = np.random.default_rng(0)
@@ -144,11 +144,11 @@ def _recall(bank: Bank, record: SegmentRecord) -> float:
 
     nearest = []
     for start in range(0, len(keys_ND), CHUNK_KEYS):
-        chunk = index.Exact(keys_ND[start : start + CHUNK_KEYS])
-        nearest.append(chunk.search(queries_QD, RECALL_K, chunk.admit(~held_out_N[start : start + CHUNK_KEYS]))[0])
+        chunk = index.ExactIndex(keys_ND[start : start + CHUNK_KEYS])
+        nearest.append(chunk.search(queries_QD, RECALL_K, chunk.selector(~held_out_N[start : start + CHUNK_KEYS]))[0])
     true_QK = np.sort(np.concatenate(nearest, axis=1))[:, :RECALL_K]
     approximate = load_index(segment, record)
-    found_QK = approximate.search(queries_QD, RECALL_K, approximate.admit(~held_out_N), company)[0]
+    found_QK = approximate.search(queries_QD, RECALL_K, approximate.selector(~held_out_N), budget)[0]
     return float((found_QK <= true_QK[:, -1:] * (1 + 1e-4)).mean()) if true_QK.size else 1.0
 
 

@@ -7,14 +7,13 @@ written second, so a copy with a higher number proves that `manifest.json` has b
 import json
 import re
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.storage import Location, digest
-from memcap_ray.memory.neighbours import Company
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 
 MAX_SHARDS = 4096
@@ -30,6 +29,15 @@ class Damaged(InputError):
 
     def __str__(self) -> str:
         return f"the bank is damaged: {self.args[0]}. Restore that file, or run `memcap memory repair` on the bank"
+
+
+class SearchBudget(NamedTuple):
+    """How many others an index's answer is merged with. The more there are, the less thoroughly it need search."""
+
+    shards: int = 1
+    """Images are dealt to them at random, so each holds about as many of the nearest keys."""
+    large_segments: int = 1
+    """How many segments of `SHARED_FROM` keys the bank has, if this is one."""
 
 
 class Counts(BaseModel):
@@ -55,11 +63,11 @@ class SegmentRecord(BaseModel):
     key_checksums: bool = False
     """Whether each key has a checksum of its own. Without them, a reader has to verify all the keys at once."""
 
-    def dead(self, removed: dict[str, list[int]]) -> list[int]:
+    def tombstones(self, removed: dict[str, list[int]]) -> list[int]:
         return sorted({*self.superseded, *removed.get(self.name, ())})
 
 
-class Basis(BaseModel):
+class KeySpace(BaseModel):
     """What the keys were made with. Only a rebuild changes it."""
 
     model: str
@@ -72,7 +80,7 @@ class Basis(BaseModel):
     """The typical squared distance between neighbours, which is the unit of the temperature."""
 
 
-class BankManifest(Basis, Manifest):
+class BankManifest(KeySpace, Manifest):
     KIND = "bank"
     FORMAT = 3
     IN_A_RUN = "memory"
@@ -128,9 +136,9 @@ class BankManifest(Basis, Manifest):
     def is_indexed(self, record: SegmentRecord) -> bool:
         return not self.exact and record.stored.is_large()
 
-    def company(self, record: SegmentRecord) -> Company:
+    def budget(self, record: SegmentRecord) -> SearchBudget:
         huge = [one.name for one in self.segments if one.stored.entries >= SHARED_FROM]
-        return Company(self.shards, len(huge) if record.name in huge else 1)
+        return SearchBudget(self.shards, len(huge) if record.name in huge else 1)
 
 
 def _checksum(fields: dict[str, Any]) -> str:

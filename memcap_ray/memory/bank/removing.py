@@ -1,19 +1,56 @@
-"""Removing images from every version of a bank, and the receipt that says what that leaves."""
+"""Removing images from every version of a bank, the ledger that keeps them out, and the receipt."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.storage import Location, Where
+from memcap_ray.core.storage import Location, Where, digest
 from memcap_ray.memory.bank.commits import segment_records
-from memcap_ray.memory.bank.drafts import Draft, editing
-from memcap_ray.memory.bank.ledger import Ledger
-from memcap_ray.memory.bank.manifest import read_kept
+from memcap_ray.memory.bank.manifest import Damaged, named_checksum, read_file, read_kept
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.bank.transaction import Transaction, editing
+
+
+class Ledger:
+    def __init__(self, digests: set[str]) -> None:
+        self.digests = digests
+
+    @classmethod
+    def read(cls, bank: Bank) -> Self:
+        if not (name := bank.head.ledger):
+            return cls(set())
+        try:
+            return cls(set(json.loads(read_file(bank.location / name, named_checksum(name)))))
+        except Damaged:
+            if (newest := bank.latest()).head.ledger == name:
+                raise
+            return cls.read(newest)  # only the newest ledger is kept, and it holds the older ones
+
+    def write(self, txn: Transaction) -> None:
+        text = json.dumps(sorted(self.digests), indent=0)
+        txn.manifest.ledger = f"ledgers/{txn.manifest.version:06d}-{digest(text)}.json"
+        (txn.location / txn.manifest.ledger).write_text(text)
+
+    def bar_identity(self, source: str, image_id: str) -> None:
+        self.digests.add(_mark("identity", source, image_id))
+
+    def bar_content(self, content_hash: str) -> None:
+        self.digests.add(_mark("content", content_hash))
+
+    def bars(self, source: str, image_id: str, content_hash: str) -> bool:
+        return bool(self.digests) and not self.digests.isdisjoint(
+            (_mark("identity", source, image_id), _mark("content", content_hash))
+        )
+
+
+def _mark(*parts: str) -> str:
+    return digest(json.dumps(parts))
+
 
 _COLUMNS = ["source", "id", "hash", "location", "dataset", "pin"]
 
@@ -54,11 +91,11 @@ def remove(
     """
     if not ids and not hashes:
         raise InputError("say what to remove: an image's id, or its file with --image")
-    with editing(where) as (bank, draft):
+    with editing(where) as (bank, txn):
         wanted_ids, wanted_hashes = set(ids), set(hashes)
         rows = [
             row
-            for row in _stored_rows(bank, draft, ids, hashes)
+            for row in _stored_rows(bank, txn, ids, hashes)
             if row["hash"] in wanted_hashes or source in (None, row["source"])
         ]
         named = [row for row in rows if row["id"] in wanted_ids and source in (None, row["source"])]
@@ -68,33 +105,33 @@ def remove(
         for row in named:
             ledger.bar_identity(row["source"], row["id"])
         for row in rows:
-            draft.manifest.removed.setdefault(row["segment"], []).append(row["row"])
+            txn.manifest.removed.setdefault(row["segment"], []).append(row["row"])
             # Withdrawing a correction says nothing against the picture itself.
             if row["pin"] is None or row["hash"] in wanted_hashes:
                 ledger.bar_content(row["hash"])
-        ledger.write(draft)
+        ledger.write(txn)
 
         copies: dict[tuple[str, str, str], set[str]] = {}
         for row in rows:
             copies.setdefault((row["source"], row["id"], row["hash"]), set()).update(_copies(row))
         gone = [content_hash for *_, content_hash in copies]
         trained = trained_on(gone) if trained_on else [None] * len(gone)
-        twins = _twins(draft, gone)
+        twins = _twins(txn, gone)
         images = [
             RemovedImage(*key, seen, sorted(filter(_may_exist, copies[key])), twins.get(key[2], []))
             for key, seen in zip(copies, trained, strict=True)
         ]
-        return Receipt(draft.publish(f"remove: {len(images)} removed").version, images)
+        return Receipt(txn.publish(f"remove: {len(images)} removed").version, images)
 
 
-def _stored_rows(bank: Bank, draft: Draft, ids: Sequence[str], hashes: Sequence[str]) -> Iterator[dict[str, Any]]:
+def _stored_rows(bank: Bank, txn: Transaction, ids: Sequence[str], hashes: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Every copy not yet removed, in the segments of every version: a rollback may return to any of them."""
     id_set, hash_set = pa.array(ids, pa.string()), pa.array(hashes, pa.string())
     for name, record in sorted(segment_records(read_kept(bank.location, bank.head)).items()):
-        table = draft.segment(record).images(["id", "hash"])
+        table = txn.segment(record).images(["id", "hash"])
         wanted = pc.or_(pc.is_in(table["id"], id_set), pc.is_in(table["hash"], hash_set))
-        if rows := sorted(set(pc.indices_nonzero(wanted).to_pylist()) - set(draft.manifest.removed.get(name, ()))):
-            for row, fields in zip(rows, draft.segment(record).images(_COLUMNS).take(rows).to_pylist(), strict=True):
+        if rows := sorted(set(pc.indices_nonzero(wanted).to_pylist()) - set(txn.manifest.removed.get(name, ()))):
+            for row, fields in zip(rows, txn.segment(record).images(_COLUMNS).take(rows).to_pylist(), strict=True):
                 yield {**fields, "row": row, "segment": name}
 
 
@@ -125,10 +162,10 @@ def _may_exist(place: str) -> bool:
     return not Location(place).is_local or Location(place).exists()
 
 
-def _twins(draft: Draft, hashes: Sequence[str]) -> dict[str, list[str]]:
+def _twins(txn: Transaction, hashes: Sequence[str]) -> dict[str, list[str]]:
     twins: dict[str, list[str]] = {}
-    for record in draft.manifest.segments:
-        table = draft.live(record).images(["hash", "id"])
+    for record in txn.manifest.segments:
+        table = txn.live(record).images(["hash", "id"])
         for row in table.filter(pc.field("hash").isin(hashes)).to_pylist():
             twins.setdefault(row["hash"], []).append(row["id"])
     return twins

@@ -17,13 +17,23 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.memory.bank import commits, manifest
-from memcap_ray.memory.bank.drafts import Draft
 from memcap_ray.memory.bank.inspection import Audit
-from memcap_ray.memory.bank.ledger import Ledger
 from memcap_ray.memory.bank.manifest import BankManifest, Damaged, SegmentRecord
-from memcap_ray.memory.bank.records import BankImage, Entries
-from memcap_ray.memory.bank.segments import IMAGES, PIXELS, Segment, Slice, Unsaved, key_crcs, serial, write_upload
+from memcap_ray.memory.bank.removing import Ledger
+from memcap_ray.memory.bank.segments import (
+    IMAGES,
+    PIXELS,
+    BankImage,
+    BufferedSegment,
+    Entries,
+    Segment,
+    Slice,
+    key_crcs,
+    serial,
+    write_upload,
+)
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.bank.transaction import Transaction
 
 Encode = Callable[[Bank, list[BankImage]], Iterable[Entries]]
 """Makes the entries of those of the images whose features or pixels it can find."""
@@ -92,7 +102,7 @@ def _matches_files(location: Location, candidate: BankManifest) -> bool:
     except Damaged:
         return False
     return candidate.counts.images == sum(
-        record.stored.images - len(record.dead(candidate.removed)) for record in candidate.segments
+        record.stored.images - len(record.tombstones(candidate.removed)) for record in candidate.segments
     )
 
 
@@ -105,26 +115,26 @@ def repair(location: Location, encode: Encode, report: Repaired | None = None) -
     with commits.writing(location, repairing=True):
         bank, audit = Bank(location), Audit()
         bank.transform_bytes()
-        draft = Draft(location, bank.manifest)
+        txn = Transaction(location, bank.manifest)
         _restore_uploads(bank, report)
         problems = audit.versions(bank)
         if no_ledger := audit.problems("ledger", partial(Ledger.read, bank)):
-            _ledger_of_hidden_rows(bank, problems).write(draft)
+            _ledger_of_hidden_rows(bank, problems).write(txn)
             report.gone.append(
                 f"{no_ledger[0]}: `memory add` no longer knows to skip images that were removed and then erased"
             )
         if not (no_ledger or any(problems.values())):
             return report
-        _mend_segments(bank, draft, audit, encode, report)
+        _mend_segments(bank, txn, audit, encode, report)
         if lost := [version for version, found in problems.items() if found]:
-            draft.manifest.lost += lost
+            txn.manifest.lost += lost
             cause = next(found[0] for found in problems.values() if found)
             report.gone.append(f"rolling back to version {', '.join(map(str, lost))}, since {cause}")
-        kept = manifest.read_kept(location, draft.manifest)
+        kept = manifest.read_kept(location, txn.manifest)
         unused = commits.unused_files(commits.numbered_files(location), kept)
-        uploads = commits.unused_uploads(location, draft.manifest, unused, every=True)
+        uploads = commits.unused_uploads(location, txn.manifest, unused, every=True)
         _set_aside(location, [*unused, *(f"{PIXELS}/{name}" for name in uploads)])
-        report.version = draft.publish("repair").version
+        report.version = txn.publish("repair").version
     return report
 
 
@@ -151,20 +161,20 @@ def _ledger_of_hidden_rows(bank: Bank, problems: dict[int, list[str]]) -> Ledger
     return ledger
 
 
-def _mend_segments(bank: Bank, draft: Draft, audit: Audit, encode: Encode, report: Repaired) -> None:
+def _mend_segments(bank: Bank, txn: Transaction, audit: Audit, encode: Encode, report: Repaired) -> None:
     """Replace each damaged segment of the draft by what can be saved of it, or made again."""
     damaged = [record for record in bank.manifest.segments if audit.segment(bank, record)]
-    draft.manifest.segments = [record for record in draft.manifest.segments if record not in damaged]
+    txn.manifest.segments = [record for record in txn.manifest.segments if record not in damaged]
     for record in damaged:
         problem, rows = audit.segment(bank, record)[0], _live_rows(bank, record)
-        saved = _earlier_copies(bank, draft, audit, record, rows) + _intact_images(bank, record)
+        saved = _earlier_copies(bank, txn, audit, record, rows) + _intact_images(bank, record)
         saved, have = _without_repeats(saved)
         missing = [row for row in rows or () if serial(row["source"], row["id"]) not in have]
         images = [BankImage(**row, vector=np.zeros(0, np.float16)) for row in missing]
-        made = [Slice.of(Unsaved(entries)) for entries in encode(bank, images)] if images else []
+        made = [Slice.of(BufferedSegment(entries)) for entries in encode(bank, images)] if images else []
         saved, have = _without_repeats(saved + made)
-        draft.rewrite([], saved)
-        live, again = record.stored.images - len(bank.dead(record)), sum(len(part.rows_I) for part in made)
+        txn.rewrite([], saved)
+        live, again = record.stored.images - len(bank.tombstones(record)), sum(len(part.rows_I) for part in made)
         report.mended.append(f"{problem}: kept {len(have)} of its {live} images, {again} of them by encoding again")
         if rows is None:
             report.gone.append(
@@ -174,14 +184,14 @@ def _mend_segments(bank: Bank, draft: Draft, audit: Audit, encode: Encode, repor
         elif lost := [row for row in missing if serial(row["source"], row["id"]) not in have]:
             report.gone.append(_list_lost(bank, record, lost))
 
-    for record in list(draft.manifest.segments):
-        whole = draft.live(record)
+    for record in list(txn.manifest.segments):
+        whole = txn.live(record)
         names = whole.images(["upload"])["upload"].to_pylist() if record.uploads else []
         if bad := {name for name in names if name and digest(_bytes(bank.location / PIXELS / name)) != name}:
             bad_I = np.array([name in bad for name in names])
-            bare = Unsaved.without_uploads(whole.where(bad_I))
-            draft.manifest.segments.remove(record)
-            draft.rewrite([], [whole.where(~bad_I), Slice.of(bare)])
+            bare = BufferedSegment.without_uploads(whole.where(bad_I))
+            txn.manifest.segments.remove(record)
+            txn.rewrite([], [whole.where(~bad_I), Slice.of(bare)])
             for image_id in bare.images(["id"])["id"].to_pylist():
                 report.gone.append(f"the pixels of {image_id!r}, which still answers but cannot be shown or rebuilt")
 
@@ -192,7 +202,7 @@ def _live_rows(bank: Bank, record: SegmentRecord) -> list[dict[str, Any]] | None
         rows = Segment(bank.location / "segments", record.name).images([*_DESCRIPTION, "serial"]).to_pylist()
     except (Damaged, ValueError):
         return None
-    dead, uploads = set(bank.dead(record)), {row["upload"] for row in rows} - {None}
+    tombstones, uploads = set(bank.tombstones(record)), {row["upload"] for row in rows} - {None}
     sound = (
         len(rows) == record.stored.images
         and all(
@@ -201,7 +211,7 @@ def _live_rows(bank: Bank, record: SegmentRecord) -> list[dict[str, Any]] | None
         and sum(row["pin"] is not None for row in rows) == record.stored.corrections
         and len(uploads) == (record.uploads or 0)
     )
-    return [row for number, row in enumerate(rows) if number not in dead] if sound else None
+    return [row for number, row in enumerate(rows) if number not in tombstones] if sound else None
 
 
 def _intact_images(bank: Bank, record: SegmentRecord) -> list[Slice]:
@@ -219,7 +229,7 @@ def _intact_images(bank: Bank, record: SegmentRecord) -> list[Slice]:
 
 
 def _earlier_copies(
-    bank: Bank, draft: Draft, audit: Audit, record: SegmentRecord, rows: list[dict[str, Any]] | None
+    bank: Bank, txn: Transaction, audit: Audit, record: SegmentRecord, rows: list[dict[str, Any]] | None
 ) -> list[Slice]:
     """The damaged segment's images as they lie in the segments that were merged to make it, if those are kept."""
     try:
@@ -227,7 +237,7 @@ def _earlier_copies(
     except InputError:
         return []
     found = []
-    elsewhere = {number for one in draft.manifest.segments for number in draft.live(one).serials_I.tolist()}
+    elsewhere = {number for one in txn.manifest.segments for number in txn.live(one).serials_I.tolist()}
     wanted = {_content(row) for row in rows or ()}
     for donor in past.manifest.segments if past.shares_keys_with(bank) else ():
         if donor.name not in bank.segments and not audit.segment(past, donor):

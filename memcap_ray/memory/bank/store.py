@@ -17,8 +17,8 @@ from memcap_ray.memory.bank.manifest import (
     DEFAULT_HISTORY,
     MAX_SHARDS,
     BankManifest,
-    Basis,
     Damaged,
+    KeySpace,
     SegmentRecord,
     named_checksum,
     read_file,
@@ -26,8 +26,7 @@ from memcap_ray.memory.bank.manifest import (
     read_manifest,
     read_version,
 )
-from memcap_ray.memory.bank.records import BankImage
-from memcap_ray.memory.bank.segments import FILES, Segment, Slice, bank_images, read_upload, serial
+from memcap_ray.memory.bank.segments import FILES, BankImage, Segment, Slice, bank_images, read_upload, serial
 from memcap_ray.memory.settings import Mixing
 
 
@@ -83,7 +82,7 @@ class Bank:
     def create(
         cls,
         where: Where,
-        basis: Basis,
+        key_space: KeySpace,
         transform: bytes,
         shards: int = 2,
         mixing: Mixing = Mixing(),  # noqa: B008
@@ -94,7 +93,9 @@ class Bank:
         check_shards(shards)
         with commits.writing(location, new=True):
             name = commits.write_transform(location, 1, transform)
-            manifest = BankManifest(**vars(basis), version=1, transform=name, shards=shards, mixing=mixing, exact=exact)
+            manifest = BankManifest(
+                **vars(key_space), version=1, transform=name, shards=shards, mixing=mixing, exact=exact
+            )
             commits.publish(location, manifest.model_copy(update={"history": DEFAULT_HISTORY}), "create")
             return cls(location)
 
@@ -136,12 +137,12 @@ class Bank:
         same_model = self.manifest.model_fingerprint == other.manifest.model_fingerprint
         return same_model and named_checksum(self.manifest.transform) == named_checksum(other.manifest.transform)
 
-    def dead(self, record: SegmentRecord) -> list[int]:
+    def tombstones(self, record: SegmentRecord) -> list[int]:
         """The rows of a segment's image table that this version does not show."""
-        return record.dead(self.manifest.removed)
+        return record.tombstones(self.manifest.removed)
 
     def live(self, record: SegmentRecord) -> Slice:
-        return Slice.of(self.segments[record.name], without=self.dead(record))
+        return Slice.of(self.segments[record.name], without=self.tombstones(record))
 
     def images(self) -> Iterator[BankImage]:
         """The live images, read one segment at a time. `pixels` gives an upload's file."""

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, logsigmoid
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.models.batch import Captions, Regions
 from memcap_ray.models.config import ImapConfig
-from memcap_ray.models.decoder import Step, TrainableDecoder
+from memcap_ray.models.decoder import Captions, Regions, Step, TrainableDecoder
 from memcap_ray.models.imap.words import LstmCell, LstmState, WordLSTMs, WordOutput, WordState, can_branch, time_penalty
 from memcap_ray.text.lexicon import BREAK, END, START
 

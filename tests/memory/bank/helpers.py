@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from memcap_ray.core.storage import digest
-from memcap_ray.memory.bank.manifest import Basis
-from memcap_ray.memory.bank.records import BankImage, Entries
-from memcap_ray.memory.bank.search import LocalSearch
+from memcap_ray.memory.bank.manifest import KeySpace
+from memcap_ray.memory.bank.segments import BankImage, Entries
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.retrieval.datastore import LocalDatastore
 
 WIDTH = 6
-BASIS = Basis(model="model", model_fingerprint="m", encoder_fingerprint="e", key_width=WIDTH, scale=1.0)
+KEY_SPACE = KeySpace(model="model", model_fingerprint="m", encoder_fingerprint="e", key_width=WIDTH, scale=1.0)
 
 
 def vector(text, width=WIDTH):
@@ -56,7 +56,7 @@ def scenery(count, start=0):
 
 
 def new_bank(folder, **settings):
-    return Bank.create(folder, BASIS, b"transform", **settings)
+    return Bank.create(folder, KEY_SPACE, b"transform", **settings)
 
 
 QUERIES = np.stack([vector(text) for text in ["a", "a red", "dog", "x", "y", "z"]]).astype(np.float32)
@@ -89,7 +89,7 @@ def assert_brute_force(search, images, k):
 
 def contents(folder):
     bank = Bank(folder)
-    return sorted((one.id, one.captions) for one in bank.images()), answers(LocalSearch(bank), 20)
+    return sorted((one.id, one.captions) for one in bank.images()), answers(LocalDatastore(bank), 20)
 
 
 def files(folder):

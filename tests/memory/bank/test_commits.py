@@ -14,8 +14,8 @@ import pytest
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.storage import Location
 from memcap_ray.memory.bank import commits, edits
-from memcap_ray.memory.bank.search import LocalSearch
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from memcap_ray.memory.settings import Mixing
 from tests.memory.bank.helpers import assert_brute_force, contents, entries, files, image, new_bank, scenery, uploaded
 
@@ -143,7 +143,7 @@ def test_two_writers_lose_nothing_while_a_reader_sees_whole_versions(small):
         bank = Bank(small)
         assert len(list(bank.images())) == bank.manifest.counts.images
     assert [writer.exitcode for writer in writers] == [0, 0]
-    assert_brute_force(LocalSearch(Bank(small)), [*scenery(4, 1), *scenery(6, 10), *scenery(6, 20)], 500)
+    assert_brute_force(LocalDatastore(Bank(small)), [*scenery(4, 1), *scenery(6, 10), *scenery(6, 20)], 500)
 
 
 def test_threads_take_turns_too(small):

@@ -16,11 +16,11 @@ from memcap_ray.core.storage import Location, digest
 from memcap_ray.memory.bank import edits, manifest
 from memcap_ray.memory.bank.manifest import Damaged
 from memcap_ray.memory.bank.repair import repair
-from memcap_ray.memory.bank.search import LocalSearch
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from memcap_ray.memory.settings import Mixing
 from tests.memory.bank.helpers import (
-    BASIS,
+    KEY_SPACE,
     QUERIES,
     answers,
     contents,
@@ -37,7 +37,7 @@ from tests.memory.bank.helpers import (
 def state(folder, version=None):
     bank = Bank(folder, version)
     images = sorted((one.id, one.captions, one.pin, bank.pixels(one)) for one in bank.images())
-    return images, answers(LocalSearch(bank), 20), bank.manifest.mixing, bank.transform_bytes()
+    return images, answers(LocalDatastore(bank), 20), bank.manifest.mixing, bank.transform_bytes()
 
 
 COMMANDS = {
@@ -53,7 +53,7 @@ COMMANDS = {
     "reshard": lambda folder: edits.reshard(folder, 3).version,
     "set": lambda folder: edits.set_mixing(folder, Mixing(k=2)).version,
     "bound the history": lambda folder: edits.set_history(folder, 3).version,
-    "build": lambda folder: Bank.create(folder, BASIS, b"other"),
+    "build": lambda folder: Bank.create(folder, KEY_SPACE, b"other"),
 }
 
 
@@ -172,7 +172,7 @@ def test_an_indexed_key_is_verified_when_it_is_read_even_if_the_damage_makes_it_
     keys = Bank(copy).segments[record.name].keys().copy()
     file = copy / f"segments/{record.name}.keys.safetensors"
     file.write_bytes(file.read_bytes()[:-2] + np.float16(value).tobytes())
-    search = LocalSearch(Bank(copy))  # which reads no key yet
+    search = LocalDatastore(Bank(copy))  # which reads no key yet
     with pytest.raises(Damaged, match=f"{file} fails its checksum"):
         search.search(keys[-1:].astype(np.float32), 1)
 
@@ -234,7 +234,7 @@ def test_files_of_versions_that_no_manifest_knows_are_never_swept(copy):
     assert bytes_of(copy) == before
     assert repair(Location(copy), None).gone == ["the edits after version 2, since no manifest of theirs is intact"]
     assert set(before.values()) <= set(bytes_of(copy).values())
-    assert len(contents(copy)[0]) == 20 and LocalSearch(Bank(copy)).search(QUERIES, 1).entries_QK.min() >= 0
+    assert len(contents(copy)[0]) == 20 and LocalDatastore(Bank(copy)).search(QUERIES, 1).entries_QK.min() >= 0
 
 
 def test_a_sound_bank_is_left_alone_and_one_from_a_later_release_is_not_repaired(copy):

@@ -7,12 +7,12 @@ import pytest
 import safetensors.numpy
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.memory.bank import edits, merging
-from memcap_ray.memory.bank.search import LocalSearch
+from memcap_ray.memory.bank import edits, transaction
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from memcap_ray.memory.settings import Mixing
 from tests.memory.bank.helpers import (
-    BASIS,
+    KEY_SPACE,
     answers,
     assert_brute_force,
     contents,
@@ -32,8 +32,8 @@ def test_adding_again_changes_nothing_and_a_changed_caption_replaces_the_old(fol
 
     images[3] = replace(images[3], captions=["a red Größe"])
     assert edits.add(folder, entries(*images)) == edits.Added(3, replaced=1, unchanged=29)
-    assert_brute_force(LocalSearch(Bank(folder)), images, 500)
-    assert_brute_force(LocalSearch(Bank(folder, 2)), scenery(30), 500)
+    assert_brute_force(LocalDatastore(Bank(folder)), images, 500)
+    assert_brute_force(LocalDatastore(Bank(folder, 2)), scenery(30), 500)
 
 
 def test_other_pixels_under_a_known_id_need_replace(folder):
@@ -79,7 +79,7 @@ def test_removal_reaches_images_that_only_an_older_version_has(folder):
     edits.remove(folder, ["late"])
     assert Bank(folder, 3).image("set", "late") is None
     edits.rollback(folder, 3)
-    assert_brute_force(LocalSearch(Bank(folder)), scenery(30), 500)
+    assert_brute_force(LocalDatastore(Bank(folder)), scenery(30), 500)
 
 
 def test_a_removal_is_all_or_nothing_and_asks_which_source(folder):
@@ -90,7 +90,7 @@ def test_a_removal_is_all_or_nothing_and_asks_which_source(folder):
         edits.remove(folder, ["3.jpg"])
     assert Bank(folder).version == 3
     edits.remove(folder, ["3.jpg"], source="other")
-    assert_brute_force(LocalSearch(Bank(folder)), scenery(30), 500)
+    assert_brute_force(LocalDatastore(Bank(folder)), scenery(30), 500)
 
 
 def test_the_receipt_names_what_lies_outside_the_bank(folder, tmp_path):
@@ -125,14 +125,14 @@ def test_compaction_leaves_no_trace_and_lets_readers_finish(early_index, folder)
     edits.reshard(folder, 3)
     (folder / "staging/left-by-a-dead-job").mkdir(parents=True)
     (folder / "staging/left-by-a-dead-job/part").write_text("zyxxyz")
-    running, not_yet_loaded = LocalSearch(Bank(folder)), Bank(folder)
+    running, not_yet_loaded = LocalDatastore(Bank(folder)), Bank(folder)
     before = answers(running, 9)
     edits.remove(folder, ["secret-id"])
     marks = [b"zyxxyz", b"secret", secret.hash.encode(), secret.vector.tobytes(), vector("a zyxxyz").tobytes()]
     assert all(mark in everything_in(folder) for mark in marks)
 
     assert edits.compact(folder).versions_dropped == 6
-    assert answers(running, 9) == answers(LocalSearch(not_yet_loaded), 9) == before
+    assert answers(running, 9) == answers(LocalDatastore(not_yet_loaded), 9) == before
     assert [mark for mark in marks if mark in everything_in(folder)] == []
     assert [version["action"] for version in edits.log(folder)] == ["compact"]
     with pytest.raises(InputError, match="no version 3: compaction dropped it"):
@@ -154,14 +154,14 @@ def test_many_small_adds_end_in_few_indexed_segments_at_a_logarithmic_cost(tmp_p
 
 
 def test_segments_are_bounded_and_full_ones_are_left_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(merging, "MAX_KEYS", 100)
+    monkeypatch.setattr(transaction, "MAX_KEYS", 100)
     new_bank(tmp_path, shards=1)
     edits.add(tmp_path, entries(*scenery(30)))
     first = Bank(tmp_path).manifest.segments
     assert [record.stored.entries for record in first] == [80, 80, 80]
     edits.add(tmp_path, entries(*scenery(30, start=30)))
     assert Bank(tmp_path).manifest.segments[:3] == first
-    assert_brute_force(LocalSearch(Bank(tmp_path)), scenery(60), 50)
+    assert_brute_force(LocalDatastore(Bank(tmp_path)), scenery(60), 50)
 
 
 def test_mixing_is_versioned(folder):
@@ -185,9 +185,9 @@ def test_another_model_a_newer_format_and_an_occupied_folder_are_refused(folder,
     with pytest.raises(InputError, match=r"built with another model \(model,.*not with elsewhere"):
         Bank(folder).check_model("other", "elsewhere")
     with pytest.raises(InputError, match="already a bank"):
-        Bank.create(folder, BASIS, b"")
+        Bank.create(folder, KEY_SPACE, b"")
     with pytest.raises(InputError, match="not an empty folder"):
-        Bank.create(tmp_path, BASIS, b"")
+        Bank.create(tmp_path, KEY_SPACE, b"")
     manifest = folder / "manifest.json"
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 99}))
     for use in (Bank, edits.compact):

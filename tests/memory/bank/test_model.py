@@ -9,9 +9,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from memcap_ray.memory.bank import edits, manifest, merging
-from memcap_ray.memory.bank.search import LocalSearch
+from memcap_ray.memory.bank import edits, manifest, transaction
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from tests.memory.bank.helpers import assert_brute_force, entries, image, new_bank
 
 names = st.sampled_from("abcdefgh")
@@ -24,7 +24,7 @@ class Edits(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.folder = tempfile.mkdtemp()
-        self.search = LocalSearch(new_bank(self.folder, exact=True))
+        self.search = LocalDatastore(new_bank(self.folder, exact=True))
         self.versions = {1: {}}
         self.removed = set()
 
@@ -95,7 +95,7 @@ class Edits(RuleBasedStateMachine):
 
     @invariant()
     def matches(self):
-        self.search = self.search.refreshed()
+        self.search = self.search.latest()
         bank = self.search.bank
         assert bank.version == max(self.versions)
         assert {one.id: (one.captions, one.pin, bank.pixels(one)) for one in bank.images()} == {
@@ -108,6 +108,6 @@ class Edits(RuleBasedStateMachine):
 
 def test_random_edits_match_a_brute_force_model(monkeypatch):
     monkeypatch.setattr(manifest, "INDEX_FROM", 8)
-    monkeypatch.setattr(merging, "MAX_KEYS", 24)
+    monkeypatch.setattr(transaction, "MAX_KEYS", 24)
     limits = settings(max_examples=20, stateful_step_count=15, deadline=None, derandomize=True, database=None)
     run_state_machine_as_test(Edits, settings=limits)

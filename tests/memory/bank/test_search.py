@@ -8,10 +8,9 @@ import pytest
 
 from memcap_ray.core import storage
 from memcap_ray.core.errors import InputError
-from memcap_ray.memory import index
-from memcap_ray.memory.bank import edits
-from memcap_ray.memory.bank.search import LocalSearch, MemorySearch, Shard, ShardedSearch
+from memcap_ray.memory.bank import edits, index
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.retrieval.datastore import BufferedDatastore, Datastore, LocalDatastore, Shard
 from tests.memory.bank.helpers import (
     QUERIES,
     answers,
@@ -34,15 +33,15 @@ def test_one_and_three_exact_shards_are_brute_force_with_the_same_ties(tmp_path,
     new_bank(tmp_path / "three", shards=3, exact=True)
     for part in (images[:9:-1], images[2:10], images[:2]):
         edits.add(tmp_path / "three", entries(*part))
-    one, three = LocalSearch(Bank(tmp_path / "one")), LocalSearch(Bank(tmp_path / "three"))
+    one, three = LocalDatastore(Bank(tmp_path / "one")), LocalDatastore(Bank(tmp_path / "three"))
 
     assert_brute_force(one, images, k)
-    assert answers(one, k) == answers(three, k) == answers(MemorySearch(entries(*images)), k)
+    assert answers(one, k) == answers(three, k) == answers(BufferedDatastore(entries(*images)), k)
     assert answers(three, k, QUERIES[2:3]) == answers(three, k)[2:3]
 
 
 def test_an_empty_bank_has_no_neighbours(tmp_path):
-    search = LocalSearch(new_bank(tmp_path))
+    search = LocalDatastore(new_bank(tmp_path))
     assert answers(search, 3) == [[]] * len(QUERIES)
     assert search.similar_images(np.ones((2, 4)), 3) == [[], []]
     assert search.holds(["x"]) == [False]
@@ -52,7 +51,7 @@ def test_similar_images_are_ranked_by_cosine_and_pins_are_found_alone(folder):
     fix = image("fix", "a quokka", source="corrections", pin=0.9)
     edits.add(folder, entries(fix))
     edits.remove(folder, ["4.jpg"])
-    search, query = LocalSearch(Bank(folder)), vector("4.jpg", 4).astype(np.float64)
+    search, query = LocalDatastore(Bank(folder)), vector("4.jpg", 4).astype(np.float64)
     cosines = {
         one.id: query @ one.vector / np.linalg.norm(query) / np.linalg.norm(one.vector.astype(np.float64))
         for one in [*scenery(30), fix]
@@ -68,7 +67,7 @@ def test_similar_images_are_ranked_by_cosine_and_pins_are_found_alone(folder):
 
 
 def test_shards_elsewhere_need_only_their_own_files(folder):
-    expected, shards = answers(LocalSearch(Bank(folder)), 9), []
+    expected, shards = answers(LocalDatastore(Bank(folder)), 9), []
     for number in range(2):
         copy = shutil.copytree(folder, folder.with_name(f"copy{number}"))
         for record in Bank(copy).manifest.segments:
@@ -79,30 +78,30 @@ def test_shards_elsewhere_need_only_their_own_files(folder):
     def call(method, calls):
         return {n: pickle.loads(pickle.dumps(getattr(shards[n], method)(*given))) for n, given in calls.items()}
 
-    assert answers(ShardedSearch(2, call), 9) == expected
+    assert answers(Datastore(2, call), 9) == expected
 
 
 def test_a_newer_version_reuses_loaded_segments_and_leaves_the_old_search_alone(early_index, folder, monkeypatch):
-    old = LocalSearch(Bank(folder))
+    old = LocalDatastore(Bank(folder))
     before = answers(old, 9)
-    assert old.refreshed() is old
+    assert old.latest() is old
     edits.add(folder, entries(image("fix", "a quokka", pin=0.9)))
     edits.remove(folder, [before[0][0][3]])
-    expected = answers(LocalSearch(Bank(folder)), 9)
+    expected = answers(LocalDatastore(Bank(folder)), 9)
 
-    monkeypatch.delattr(index, "Approximate")
-    assert answers(old.refreshed(), 9) == expected != before
+    monkeypatch.delattr(index, "IvfIndex")
+    assert answers(old.latest(), 9) == expected != before
     assert answers(old, 9) == before
 
 
 def test_an_index_finds_k_live_neighbours_when_nearly_all_are_removed(tmp_path, early_index, monkeypatch):
-    monkeypatch.setattr(index.Approximate, "PROBES", 1)
+    monkeypatch.setattr(index.IvfIndex, "PROBES", 1)
     images = scenery(200)
     new_bank(tmp_path, shards=1)
     edits.add(tmp_path, entries(*images))
     edits.remove(tmp_path, [one.id for one in images[3:]])
     assert [segment["search"] for segment in edits.info(tmp_path)["segments"]] == ["ivf"]
-    search = LocalSearch(Bank(tmp_path))
+    search = LocalDatastore(Bank(tmp_path))
     assert [len(found) for found in answers(search, 20)] == [20] * len(QUERIES)
     assert_brute_force(search, images[:3], 30)
 
@@ -111,20 +110,20 @@ def test_shards_that_each_give_part_of_a_large_k_make_up_the_number(tmp_path, ea
     images, k = scenery(400), 300
     new_bank(tmp_path, shards=6)
     edits.add(tmp_path, entries(*images))
-    search = LocalSearch(Bank(tmp_path))
-    assert search.shards[0].search(QUERIES, k).entries_QC.shape[1] < k
-    found, true = search.search(QUERIES, k), MemorySearch(entries(*images)).search(QUERIES, k)
+    search = LocalDatastore(Bank(tmp_path))
+    assert search.shards[0].search(QUERIES, k).entries_QK.shape[1] < k
+    found, true = search.search(QUERIES, k), BufferedDatastore(entries(*images)).search(QUERIES, k)
     assert (found.entries_QK >= 0).all()
     assert (found.distances_QK <= true.distances_QK[:, -1:] * 1.0001).mean() > 0.95
 
 
 def test_a_bank_that_was_deleted_and_built_again_is_noticed_at_the_same_version(folder):
-    old = LocalSearch(Bank(folder))
+    old = LocalDatastore(Bank(folder))
     shutil.rmtree(folder)
     new_bank(folder)
     edits.add(folder, entries(*(images := scenery(4, start=50))))
     assert Bank(folder).version == old.bank.version
-    assert_brute_force(old.refreshed(), images, 5)
+    assert_brute_force(old.latest(), images, 5)
 
 
 @pytest.mark.parametrize("damage", [b"", b"junk" * 100, None])
@@ -154,4 +153,4 @@ def test_entries_may_come_in_any_order(tmp_path):
     images = scenery(5)
     tidy = entries(*images)
     columns = {name: value[::-1] for name, value in vars(tidy).items() if name != "images"}
-    assert answers(MemorySearch(replace(tidy, **columns)), 9) == answers(MemorySearch(tidy), 9)
+    assert answers(BufferedDatastore(replace(tidy, **columns)), 9) == answers(BufferedDatastore(tidy), 9)

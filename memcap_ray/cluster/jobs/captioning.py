@@ -1,0 +1,118 @@
+"""Bulk captioning on Ray Data. Workers only read: the driver keeps the journal and writes the output."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from memcap_ray.bulk.files import caption_files
+from memcap_ray.bulk.folders import ImageFile
+from memcap_ray.bulk.formats import Row
+from memcap_ray.bulk.journal import Settings, open_journal
+from memcap_ray.cluster.pool import SPREAD_FROM_IMAGES, cluster_for, run_on_pool
+from memcap_ray.core.batches import batched
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import Progress, log
+from memcap_ray.core.storage import Location, Where, durable
+from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.inference import decode_config
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.reader import Memory
+from memcap_ray.models.store import Model
+
+BATCH_IMAGES = (16, 256)
+"""The least and most images in a batch. A kill loses the batches under way; a large folder wants few of them."""
+WAVE_BATCHES = 1024
+"""Ray Data gets this many batches at a time, which bounds the driver's memory. Each wave loads the model afresh."""
+SHOWN_ERRORS = 10
+_FILES = pa.schema([(name, pa.string()) for name in ("name", "location", "stamp", "problem")])
+
+
+@dataclass(frozen=True)
+class Summary:
+    out: str
+    images: int
+    captioned: int
+    """By this run."""
+    kept: int
+    """From an earlier run."""
+    errors: int
+
+
+def caption_in_bulk(
+    paths: Sequence[str],
+    out: Where,
+    source: str,
+    memory: Where | None,
+    decode: dict[str, Any],
+    evidence: bool = False,
+    overwrite: bool = False,
+) -> Summary:
+    """Leave one row in `out` for each image under `paths`, doing only what earlier runs have not."""
+    target, bank = durable(out), Bank(memory) if memory else None
+    model = Model.load(source)  # on the CPU: the GPUs are for the workers
+    source, settings = model.source, _settings(model, bank, decode, evidence)
+    del model
+    with open_journal(paths, target, settings, overwrite) as journal:
+        images, kept, _ = journal.count()
+        left, shown = images - kept, 0
+        log.info("Captioning %d images%s", left, f"; {kept} more are already done" if kept else "")
+        size = min(max(left // WAVE_BATCHES, BATCH_IMAGES[0]), BATCH_IMAGES[1])
+        worker = partial(_Worker, source, bank.location if bank else None, settings)
+        progress = Progress("Captioned", left)
+        with cluster_for(left, SPREAD_FROM_IMAGES, encodes_pixels=True) as on_ray:
+            for wave in journal.pending(size * WAVE_BATCHES):
+                batches = [pa.Table.from_pylist(batch, _FILES) for batch in batched(map(vars, wave), size)]
+                for done in run_on_pool(worker, batches, on_ray):
+                    outcomes = list(zip(_files(done), map(json.loads, done["result"].to_pylist()), strict=True))
+                    journal.record(outcomes)
+                    progress.advance(len(outcomes))
+                    for error in [one["error"] for _, one in outcomes if "error" in one][: SHOWN_ERRORS - shown]:
+                        log.warning("%s", error)
+                        shown += 1
+        journal.finish()
+        errors = journal.count()[2]
+    return Summary(str(target), images, left - errors, kept, errors)
+
+
+def _settings(model: Model, bank: Bank | None, decode: dict[str, Any], evidence: bool) -> Settings:
+    if bank:
+        bank.check_model(model.fingerprint, model.source)
+    return Settings(
+        model=model.fingerprint,
+        bank_version=bank.version if bank else None,
+        bank=bank.digest if bank else None,
+        decode=decode_config(model, decode).model_dump(mode="json"),
+        evidence=evidence,
+    )
+
+
+def _files(batch: pa.Table) -> list[ImageFile]:
+    return [ImageFile(**row) for row in batch.select(_FILES.names).to_pylist()]
+
+
+class _Worker:
+    """Captions files with the bank's version at the job's start, which only a removal or a compaction can change."""
+
+    def __init__(self, source: str, memory: Location | None, settings: Settings, device: str | None) -> None:
+        model, bank = Model.load(source, device), Bank(memory, settings.bank_version) if memory else None
+        if changes := _settings(model, bank, settings.decode, settings.evidence).differences(settings):
+            raise InputError(f"the model or the bank changed while the job ran ({'; '.join(changes)})")
+        self.model, self.memory = model, Memory.of(model, bank) if bank else None
+        self.config, self.evidence = DecodeConfig(**settings.decode), settings.evidence
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        """Add each file's result, as the JSON that the journal stores."""
+        return batch.append_column("result", pa.array(json.dumps(row) for _, row in self.caption(_files(batch))))
+
+    def caption(self, files: list[ImageFile]) -> list[tuple[ImageFile, Row]]:
+        return [
+            (file, {"error": one} if isinstance(one, str) else one.to_dict(self.evidence))
+            for batch in batched(files, 1 if self.config.depends_on_batch else len(files))
+            for file, one in zip(
+                batch, caption_files(self.model, self.memory, batch, self.config, self.evidence), strict=True
+            )
+        ]

@@ -1,0 +1,1 @@
+"""A bank's shards as Ray actors."""

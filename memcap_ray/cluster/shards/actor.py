@@ -1,0 +1,124 @@
+"""What runs in a shard actor.
+
+Every call names the version that it is about, and the actor loads what it lacks. So it has no state that its death
+could lose, and an edit needs no announcement. This module does not import torch, so neither do the actors.
+"""
+
+import pickle
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import ray
+
+from memcap_ray.core.errors import InputError, MemcapError
+from memcap_ray.core.progress import show_progress
+from memcap_ray.core.storage import Location
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.retrieval.shard import Shard
+
+_KEPT_VERSIONS, _KEPT_SECONDS = 3, 30
+_PIECE_BYTES = 96 * 1024
+
+
+class VersionGone(MemcapError):
+    """A removal or a compaction came before a shard had loaded this version. Begin again with the newest."""
+
+
+class VersionId(NamedTuple):
+    version: int
+    digest: str
+    """A later removal applies to old versions too, and renumbers their entries. Then this differs."""
+
+    @classmethod
+    def of(cls, bank: Bank) -> Self:
+        return cls(bank.version, bank.digest)
+
+
+def serialize_call(version_id: VersionId, method: str, arguments: tuple) -> list[bytes]:
+    """A call to a `Shard`, in pieces. Ray sends an argument of over 100 KB through its object store, which takes about
+    as long as the search does, and it passes bytes on faster than it serialises objects."""
+    data = pickle.dumps((version_id, method, arguments))
+    return [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
+
+
+@dataclass
+class _Version:
+    bank: Bank
+    shards: dict[int, Shard] = field(default_factory=dict)
+    used: float = 0.0
+
+
+class ShardActor:
+    """It keeps the last few versions, so that requests under way can finish.
+
+    Our errors travel as values: raised here, Ray would bury the message under its tracebacks.
+    """
+
+    def __init__(self, location: Location, gpu: bool) -> None:
+        show_progress()
+        self.location, self.gpu = location, gpu
+        self.versions: dict[VersionId, _Version] = {}
+        self._loading = threading.Lock()
+
+    @ray.method(concurrency_group="ping")
+    def ping(self) -> None:
+        """It has a thread of its own, which tells a process that is loading from one that has hung."""
+
+    def load(self, version_id: VersionId, numbers: Sequence[int]) -> MemcapError | None:
+        try:
+            for number in numbers:
+                self._holding(version_id, number)
+        except MemcapError as error:
+            return error
+        return None
+
+    @ray.method(concurrency_group="preload")
+    def preload(self, version_id: VersionId, numbers: Sequence[int]) -> None:
+        """Load a version in a thread of its own, while calls about the earlier ones are answered."""
+        with suppress(MemcapError):  # whoever asks about this version is told
+            for number in numbers:
+                held = self._holding(version_id, number)
+                held.shards[number].preload(held.bank.manifest.mixing.consensus is not None)
+
+    def ask(self, number: int, *pieces: bytes) -> bytes:
+        """Takes a `serialize_call`. Gives the answer and the seconds that it took, pickled."""
+        started = time.perf_counter()
+        version_id, method, arguments = pickle.loads(b"".join(pieces))
+        try:
+            answer = getattr(self._holding(version_id, number).shards[number], method)(*arguments)
+        except MemcapError as error:
+            answer = error
+        return pickle.dumps((answer, time.perf_counter() - started))
+
+    def _holding(self, version_id: VersionId, number: int) -> _Version:
+        """This version, with this shard loaded."""
+        held = self.versions.get(version_id)
+        if held is None or number not in held.shards:
+            with self._loading:  # a call about a version that is loaded never takes this
+                held = self.versions.get(version_id) or _Version(self._open(version_id))
+                if number not in held.shards:
+                    previous = next((one.shards[number] for _, one in self._recent() if number in one.shards), None)
+                    held.shards[number] = Shard(held.bank, number, previous, gpu=self.gpu)
+                held.used, self.versions[version_id] = time.monotonic(), held
+        held.used = time.monotonic()
+        for age, (key, one) in enumerate(self._recent()):
+            if age >= _KEPT_VERSIONS or held.used - one.used > _KEPT_SECONDS:
+                self.versions.pop(key, None)
+        return held
+
+    def _recent(self) -> list[tuple[VersionId, _Version]]:
+        """The most recently used first."""
+        return sorted(self.versions.copy().items(), key=lambda pair: -pair[1].used)
+
+    def _open(self, version_id: VersionId) -> Bank:
+        bank = Bank(self.location)
+        if bank.version != version_id.version:
+            with suppress(InputError):
+                bank = Bank(self.location, version_id.version)
+        if VersionId.of(bank) != version_id:
+            raise VersionGone(f"the bank changed while version {version_id.version} was being loaded")
+        return bank

@@ -1,0 +1,182 @@
+"""Starting a bank's shard actors, and choosing their nodes.
+
+A slot holds one shard, or several when there are more shards than room. Each slot has one actor for each replica.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
+
+import ray
+from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from memcap_ray.cluster.shards.actor import ShardActor, VersionId
+from memcap_ray.core.errors import InputError, MemcapError
+from memcap_ray.core.progress import log
+from memcap_ray.core.storage import Location, Where
+
+ACTORS_PER_NODE = 4
+"""Or one for each core, if that is more. Past that, shards share actors: more processes would only cost memory."""
+
+Handle = Any
+
+# They reserve no CPU, so they never wait for one, however many they are and whatever else runs. Ray does not restart
+# them: the pool does, on the node that suits best by then.
+_Host = ray.remote(num_cpus=0, concurrency_groups={"ping": 1, "preload": 1}, enable_task_events=False)(ShardActor)
+
+
+class Place(NamedTuple):
+    slot: int
+    replica: int
+
+
+class Pool(Protocol):
+    def hosts(self, shards: int) -> list[list[Handle]]:
+        """Each slot's actors, for a bank of so many shards."""
+        ...
+
+    def replace(self, place: Place, lost: Handle) -> Handle:
+        """End this actor, and give its successor. All who report the same actor get the same successor."""
+        ...
+
+
+class ShardPool:
+    """The actors end with the process that holds this."""
+
+    def __init__(self, where: Where, replicas: int = 1, gpus: float = 0) -> None:
+        self.location, self.replicas, self.gpus = Location(where), replicas, gpus
+        self._shards = self._slots = 0
+        self._handles: dict[Place, Handle] = {}
+        self._nodes: dict[Place, str] = {}
+
+    def hosts(self, shards: int) -> list[list[Handle]]:
+        if shards != self._shards:
+            self._shards, self._slots = shards, _slot_count(shards, self.replicas)
+            # Actors that a reshard has made spare end when the last search that uses them is dropped.
+            for place in [place for place in self._handles if place.slot >= self._slots]:
+                del self._handles[place], self._nodes[place]
+        return [[self._host(Place(slot, one)) for one in range(self.replicas)] for slot in range(self._slots)]
+
+    def replace(self, place: Place, lost: Handle) -> Handle:
+        ray.kill(lost)
+        if self._handles.get(place) == lost:
+            del self._handles[place], self._nodes[place]
+        return self._host(place)
+
+    def _host(self, place: Place) -> Handle:
+        if place not in self._handles:
+            node = best_node([node["NodeID"] for node in _alive()], self._nodes, place.slot)
+            # Only Ray knows which GPUs have room.
+            strategy = "SPREAD" if self.gpus else NodeAffinitySchedulingStrategy(node, soft=False)
+            host = _Host.options(num_gpus=self.gpus, scheduling_strategy=strategy)
+            self._handles[place], self._nodes[place] = host.remote(self.location, self.gpus > 0), node
+        return self._handles[place]
+
+
+def best_node(nodes: Sequence[str], taken: Mapping[Place, str], slot: int) -> str:
+    """Away from the slot's other replicas, and then where the actors are fewest.
+
+    Ray's own SPREAD places an actor that reserves nothing at random.
+    """
+    siblings, all_actors = Counter(node for place, node in taken.items() if place.slot == slot), Counter(taken.values())
+    return min(nodes, key=lambda node: (siblings[node], all_actors[node], node))
+
+
+def gpus_needed(shards: int, replicas: int, share: float) -> float:
+    """Refuses a cluster on which the actors would wait for ever."""
+    needed = _slot_count(shards, replicas) * replicas * share
+    if needed > (free := ray.available_resources().get("GPU", 0)):
+        raise InputError(f"the shards need {needed:g} GPUs, and the cluster has {free:g} free: lower --shard-gpus")
+    return needed
+
+
+def _alive() -> list[dict[str, Any]]:
+    """A node with no CPUs, as a head often is, has asked to be given no work."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    return [node for node in nodes if node["Resources"].get("CPU")] or nodes
+
+
+def _room() -> int:
+    return sum(max(ACTORS_PER_NODE, int(node["Resources"].get("CPU", 0))) for node in _alive())
+
+
+def _slot_count(shards: int, replicas: int) -> int:
+    return max(1, min(shards, _room() // replicas))
+
+
+HUNG_SECONDS = 30
+"""An actor that has started, and then answers no ping for this long, is replaced."""
+
+
+class _Probe(NamedTuple):
+    sent: float
+    ping: Any
+    load: Any
+
+
+class MonitoredActor:
+    """Any number of threads may use it."""
+
+    def __init__(self, pool: Pool, place: Place, handle: Handle, timeout: float) -> None:
+        self.pool, self.place, self.handle, self.timeout = pool, place, handle, timeout
+        self.lost_since: float | None = None
+        """A lost actor gets no calls until it has answered a probe."""
+        self.report: tuple[float, MemcapError | None] = (-1.0, None)
+        """When the last answered probe was sent, and why it could not load, if it could not."""
+        self._probe: _Probe | None = None
+        self._started = False
+        self._lock = threading.RLock()
+
+    def lose(self, since: float) -> None:
+        with self._lock:
+            if self.lost_since is None:
+                self.lost_since, self._probe = since, None  # a probe from before proves nothing
+
+    def check(self, version_id: VersionId, numbers: Sequence[int]) -> None:
+        """Read the probe's answer if it has come. With none under way, send one, which loads these shards."""
+        with self._lock:
+            if (probe := self._probe) is None:
+                self._probe = _Probe(
+                    time.monotonic(), self.handle.ping.remote(), self.handle.load.remote(version_id, numbers)
+                )
+                return
+            try:
+                if self._is_silent(probe):
+                    return
+                problem = ray.get(probe.load, timeout=0)
+            except GetTimeoutError:
+                return  # it is loading
+            except RayTaskError as error:
+                problem = MemcapError(f"shard {self.place.slot} of the memory failed to load: {error.cause!r}")
+            except ActorUnavailableError:
+                self.lose(time.monotonic())
+                self._probe = None
+                return
+            except RayError:
+                self._replace("died")
+                return
+            self.lost_since, self.report, self._probe = None, (probe.sent, problem), None
+
+    def _is_silent(self, probe: _Probe) -> bool:
+        try:
+            ray.get(probe.ping, timeout=0)
+        except GetTimeoutError:
+            waited = time.monotonic() - probe.sent
+            if waited > self.timeout and self.lost_since is None:
+                self.lost_since = probe.sent
+            if self._started and waited > max(HUNG_SECONDS, self.timeout):
+                self._replace("hangs")
+            return True
+        self._started = True
+        return False
+
+    def _replace(self, fate: str) -> None:
+        self.lose(time.monotonic())
+        with suppress(MemcapError):  # the pool is out of reach: a later check asks again
+            self.handle = self.pool.replace(self.place, self.handle)
+            self._probe, self._started = None, False
+            log.warning("An actor of shard %d %s, and a new one is loading", self.place.slot, fate)

@@ -1,0 +1,178 @@
+"""The table of annotation formats, and detection of a source's files and their format."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatch
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.manifest import MANIFEST
+from memcap_ray.core.storage import Location
+from memcap_ray.data.config import ImportOptions
+from memcap_ray.data.dataset import SPELLINGS, split_in_name
+from memcap_ray.data.images import has_image_suffix
+from memcap_ray.data.readers.annotations import AnnotationFile, Row
+from memcap_ray.data.readers.columns import read_json_lines, read_parquet
+from memcap_ray.data.readers.research import FLICKR_LINE, read_coco, read_flickr8k, read_karpathy, read_stanford
+from memcap_ray.data.readers.sidecars import read_sidecars, read_webdataset, samples
+from memcap_ray.data.readers.tables import is_table, read_separated, read_workbook
+
+ANNOTATION_FOLDERS = ("annotations", "Flickr8k_text")
+"""Where downloads keep their annotations, beside the folders of images."""
+_TARS = (".tar", ".tar.gz", ".tgz")
+_UNSUPPORTED = {
+    (".xls", ".xlsb", ".ods", ".numbers"): "save it as xlsx or CSV",
+    (".zip", ".gz", ".bz2", ".xz", ".7z", ".rar"): "unpack it first",
+}
+
+
+@dataclass(frozen=True)
+class Format:
+    read: Callable[[AnnotationFile], Iterator[Row]]
+    recognises: Callable[[AnnotationFile], object]
+    patterns: tuple[str, ...]
+    """What its files are called when the source is a folder, in lower case."""
+    sharded: bool = False
+    """Whether several such files in one folder are shards of one dataset."""
+    columns: bool = True
+    """Whether it has columns or keys that the flags can name."""
+
+
+def _has_suffix(file: AnnotationFile, *suffixes: str) -> bool:
+    return file.location.name.lower().endswith(suffixes)
+
+
+def _is_json_lines(file: AnnotationFile) -> bool:
+    return _has_suffix(file, ".jsonl", ".ndjson") or bool(re.match(r"\{.*\}\s*[\r\n]\s*\{", file.start))
+
+
+def _first_object(file: AnnotationFile) -> dict[str, object]:
+    """The JSON document, or the first item of a JSON list. Empty for any other file."""
+    if _is_json_lines(file) or not re.match(r"[\ufffd\0]*(\{|\[[\s\0]*\{)", file.start):
+        return {}
+    top = file.document[0] if isinstance(file.document, list) else file.document
+    return top if isinstance(top, dict) else {}
+
+
+def _has_key(name: str) -> Callable[[AnnotationFile], bool]:
+    return lambda file: any(key.strip().lower() == name for key in _first_object(file))
+
+
+def _is_flickr(file: AnnotationFile) -> bool:
+    return bool(FLICKR_LINE.match(file.start.splitlines()[0])) and not is_table(file)
+
+
+def _is_separated(file: AnnotationFile) -> bool:
+    return _has_suffix(file, ".csv", ".tsv", ".psv") or bool(file.options.named_columns) or is_table(file)
+
+
+# A file has the first format that recognises it.
+FORMATS = {
+    "parquet": Format(
+        read_parquet, lambda f: f.start.startswith("PAR1") or _has_suffix(f, ".parquet"), ("*.parquet",), True
+    ),
+    "xlsx": Format(read_workbook, lambda file: _has_suffix(file, ".xlsx", ".xlsm"), ("*.xlsx", "*.xlsm")),
+    "webdataset": Format(
+        read_webdataset, lambda file: _has_suffix(file, *_TARS), tuple(f"*{end}" for end in _TARS), True
+    ),
+    "coco": Format(read_coco, _has_key("annotations"), ("captions_*.json", "para_captions_*.json"), True, False),
+    "karpathy": Format(read_karpathy, _has_key("images"), ("dataset.json", "dataset_*.json"), columns=False),
+    "stanford": Format(read_stanford, _has_key("paragraph"), ("paragraphs_v1.json",), columns=False),
+    "jsonl": Format(
+        read_json_lines, lambda file: _is_json_lines(file) or _first_object(file), ("*.jsonl", "*.ndjson"), True
+    ),
+    "flickr8k": Format(read_flickr8k, _is_flickr, ("flickr8k.token.txt",), columns=False),
+    "csv": Format(read_separated, _is_separated, ("*.csv", "*.psv", "captions.txt")),
+    "tsv": Format(read_separated, _is_separated, ("*.tsv",)),
+    "imagefolder": Format(
+        lambda file: read_rows(file), lambda _: False, ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+    ),
+    "sidecar": Format(read_sidecars, lambda _: False, (), columns=False),
+}
+# In a folder, the first of these groups that it has is taken: a download's stray tables are not its annotations.
+_PRIORITY = (
+    ("coco", "karpathy", "stanford", "jsonl", "flickr8k"),
+    ("imagefolder",),
+    ("webdataset",),
+    ("parquet", "xlsx", "csv", "tsv"),
+)
+
+
+def annotation_files(source: Location, format: str | None, options: ImportOptions) -> list[AnnotationFile]:
+    """The source itself or, for a folder, the annotation files that it holds."""
+    if format is not None and format not in FORMATS:
+        raise InputError(f"there is no format {format!r}; the formats are {', '.join(FORMATS)}")
+    if not source.exists():
+        raise InputError(f"{source} does not exist")
+    if not source.is_folder():
+        if format == "sidecar":
+            raise InputError(f"{source} is a file, but --format sidecar reads a folder of images and .txt files")
+        return [AnnotationFile(source, options)]
+    files = source.children()
+    if source / MANIFEST in files and any(fnmatch(file.name, "examples-*.parquet") for file in files):
+        raise InputError(f"{source} is already a memcap dataset, and needs no import")
+    files += [child for file in files if file.name in ANNOTATION_FOLDERS for child in file.children()]
+    found = [AnnotationFile(file, options) for file in _matching(source, files, format)]
+    if not found:
+        for folder in source.children():
+            if (folder.name == "data" or folder.name.lower() in SPELLINGS) and folder.is_folder():
+                inner = _matching(folder, folder.children(), format)
+                found += [AnnotationFile(file, options, folder.name) for file in inner]
+    if found:
+        return found
+    if format in (None, "sidecar") and any(one.images and one.texts for one in samples(source.walk())):
+        return [AnnotationFile(source, options, is_folder=True)]
+    raise InputError(f"found no annotation file in {source}, and no images with .txt files; name the file itself")
+
+
+def _matching(folder: Location, files: Sequence[Location], format: str | None) -> list[Location]:
+    """Return the files of the highest-priority format among `files`. An ambiguous folder is an error."""
+    # A spreadsheet that is open keeps a lock file beside it.
+    named = [(file.name.lower(), file) for file in files if not file.name.startswith("~$")]
+    others = [(name, file) for name, file in named if not has_image_suffix(name)]
+    for group in [[format]] if format else _PRIORITY:
+        found = [
+            (kind, file)
+            for kind in group
+            for name, file in others
+            if any(fnmatch(name, pattern) for pattern in FORMATS[kind].patterns)
+        ]
+        if not found:
+            continue
+        listed = ", ".join(file.name for _, file in found)
+        parts = FORMATS[found[0][0]].sharded or all(split_in_name(file.name) for _, file in found)
+        if len(found) > 1 and not (parts and all(kind == found[0][0] for kind, _ in found)):
+            raise InputError(f"{folder} holds {listed}; name the one to import")
+        if group is _PRIORITY[-1] and any(one.images and one.texts for one in samples(name for name, _ in named)):
+            raise InputError(f"{folder} holds {listed}, and images with .txt files; name it, or give --format sidecar")
+        return [file for _, file in found]
+    return []
+
+
+def read_rows(file: AnnotationFile, format: str | None = None) -> Iterator[Row]:
+    """Yield a file's rows, detecting its format if none is given."""
+    if not file.is_folder and not file.start:
+        raise file.error("", "the file is empty")
+    format = "sidecar" if file.is_folder else format or _recognise(file)
+    if file.options.named_columns and not FORMATS[format].columns:
+        raise file.error("", f"the {format} format has no columns, so none can be {file.options.named_columns[0]!r}")
+    if format in ("sidecar", "webdataset"):
+        file.exact_paths = False
+    yield from FORMATS[format].read(file)
+    file.release()
+
+
+def _recognise(file: AnnotationFile) -> str:
+    for suffixes, fix in _UNSUPPORTED.items():
+        if _has_suffix(file, *suffixes) and not _has_suffix(file, *_TARS):
+            raise file.error("", f"memcap does not read this kind of file; {fix}")
+    if format := next((name for name, known in FORMATS.items() if known.recognises(file)), None):
+        return format
+    if _has_suffix(file, ".json"):
+        return "jsonl"  # whose reader says where the JSON is not valid
+    next(file.lines(), None)  # text in another encoding gets the message that says so
+    raise file.error(
+        "",
+        f"no format starts with {file.start[:40]!r}; name a table's columns with --image-column and "
+        f"--caption-column, or choose a --format: {', '.join(FORMATS)}",
+    )

@@ -1,0 +1,171 @@
+"""Nearest keys within one block of a shard: exactly through BLAS, or by inverted lists and a re-rank.
+
+Both return candidates that include the k nearest found, in no order, with -1 at an infinite distance as padding. A
+distance is computed from the stored key and the query alone, so it does not depend on how the bank is laid out.
+
+Shapes: N keys, Q queries, C candidates, D key width, P (query, key) pairs.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+import faiss
+import numpy as np
+from filelock import Timeout
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import log
+from memcap_ray.core.storage import digest
+from memcap_ray.memory.bank.commits import writer_lock
+from memcap_ray.memory.bank.faiss_internals import fp16_view, pair_distances
+from memcap_ray.memory.bank.manifest import SearchBudget, SegmentRecord
+from memcap_ray.memory.bank.segments import KEYS, Segment
+
+Candidates = tuple[np.ndarray, np.ndarray]
+"""Distances and rows."""
+
+_SCORES_AT_ONCE = 1 << 23
+_KEYS_AT_ONCE = 16_384
+_ALONE = SearchBudget()
+
+# In queries times their width. By default FAISS picks a whole batch's lists without BLAS, which takes twice as long.
+faiss.cvar.distance_compute_blas_threshold = 2048
+
+
+class ExactIndex:
+    def __init__(self, keys_ND: np.ndarray) -> None:
+        self.keys_ND = np.ascontiguousarray(keys_ND, np.float32)
+        self.norms_N = np.einsum("nd,nd->n", self.keys_ND, self.keys_ND)
+        self.longest = self.norms_N.max(initial=0)
+
+    def selector(self, live_N: np.ndarray) -> Any:
+        """Return the filter that makes `search` see only the live keys."""
+        return np.where(live_N, self.norms_N, np.float32(np.inf))
+
+    def search(self, queries_QD: np.ndarray, k: int, selector: Any = None, budget: SearchBudget = _ALONE) -> Candidates:
+        """The candidates include every key that ties with the k-th."""
+        norms_N = self.norms_N if selector is None else selector
+        count = len(norms_N)
+        step, last = max(1, _SCORES_AT_ONCE // count), min(k, count) - 1
+        # BLAS rounds differently for different shapes, so it only shortlists, with a margin for its error.
+        margins_Q = 1e-5 * (np.einsum("qd,qd->q", queries_QD, queries_QD) + self.longest)
+        shortlist = [np.empty(0, np.int64)]
+        for start in range(0, len(queries_QD), step):
+            scores_QN = (-2 * queries_QD[start : start + step]) @ self.keys_ND.T
+            scores_QN += norms_N
+            limits_Q = np.partition(scores_QN, last, axis=1)[:, last] + margins_Q[start : start + step]
+            limits_Q = np.minimum(limits_Q, np.finfo(np.float32).max)
+            shortlist.append(np.flatnonzero(scores_QN <= limits_Q[:, None]) + start * count)
+        query_P, key_P = np.divmod(np.concatenate(shortlist), count)
+        distances_P = pair_distances(queries_QD, query_P, self.keys_ND, key_P)
+
+        found_Q = np.bincount(query_P, minlength=len(queries_QD))
+        filled_QC = np.arange(found_Q.max(initial=0)) < found_Q[:, None]
+        distances_QC, rows_QC = np.full(filled_QC.shape, np.inf, np.float32), np.full(filled_QC.shape, -1)
+        distances_QC[filled_QC], rows_QC[filled_QC] = distances_P, key_P
+        return distances_QC, rows_QC
+
+
+class IvfIndex:
+    """Inverted lists of 4-bit product codes shortlist; the fp16 keys, which stay on disk, then rank the shortlist."""
+
+    PROBES = 16
+    SHORTLIST = 64
+    """Or twice this shard's share of k, if that is more. With less of either, captions scored measurably worse."""
+    CODED_DIMS = 192
+    CODE_BYTES = 48
+
+    def __init__(self, codes: faiss.Index, keys_ND: np.ndarray) -> None:
+        self.codes, self.keys_ND = codes, keys_ND
+        self.check_rows: Callable[[np.ndarray], None] = lambda rows: None
+        """Is given every row whose key a search has read, and raises if one is damaged."""
+        self.lists = faiss.extract_index_ivf(codes).nlist
+        self.refined = faiss.IndexRefine(codes, fp16_view(keys_ND))
+
+    @classmethod
+    def build(cls, keys_ND: np.ndarray) -> Self:
+        count, width = keys_ND.shape
+        lists = max(1, min(round(1.5 * math.sqrt(count)), count // 32))
+        # The random rotation shares the variance out evenly among the codes, which keys joined from unlike parts need.
+        rotation = f"PCAR{cls.CODED_DIMS}" if width > cls.CODED_DIMS else f"RR{cls.CODED_DIMS}"
+        codes = faiss.index_factory(width, f"{rotation},IVF{lists},PQ{2 * cls.CODE_BYTES}x4fs")
+        inverted = faiss.downcast_index(codes.index)
+        inverted.cp.niter = inverted.pq.cp.niter = 5
+        inverted.cp.min_points_per_centroid = inverted.pq.cp.min_points_per_centroid = 1
+        stored = fp16_view(keys_ND)
+        sample = np.random.default_rng(0).choice(count, min(count, 32 * lists), replace=False)
+        codes.train(stored.reconstruct_batch(np.sort(sample)))
+        for start in range(0, count, _KEYS_AT_ONCE):
+            codes.add(stored.reconstruct_n(start, min(_KEYS_AT_ONCE, count - start)))
+        return cls(codes, keys_ND)
+
+    def to_bytes(self) -> bytes:
+        return faiss.serialize_index(self.codes).tobytes()
+
+    @classmethod
+    def from_bytes(cls, data: bytes | memoryview, keys_ND: np.ndarray) -> Self | None:
+        """None when this FAISS cannot read it, or it was made for other keys."""
+        try:
+            codes = faiss.deserialize_index(np.frombuffer(data, np.uint8))
+        except RuntimeError:
+            return None
+        return cls(codes, keys_ND) if (codes.ntotal, codes.d) == keys_ND.shape else None
+
+    def selector(self, live_N: np.ndarray) -> faiss.IDSelector:
+        """Return the filter that makes `search` see only the live keys."""
+        return faiss.IDSelectorBitmap(np.packbits(live_N, bitorder="little"))
+
+    def search(self, queries_QD: np.ndarray, k: int, selector: Any = None, budget: SearchBudget = _ALONE) -> Candidates:
+        """It may give fewer than k candidates, if the other shards will make up the number."""
+        effort = min(1, (2 / budget.large_segments) ** 0.75)
+        probes = max(4, round(effort * self.PROBES))
+        shortlist = math.ceil(max(effort * self.SHORTLIST, 2 * k / budget.shards))
+        k = min(k, shortlist)
+
+        def probe(queries_QD: np.ndarray) -> Candidates:
+            scan = faiss.SearchParametersIVF(nprobe=min(probes, self.lists), sel=selector)
+            settings = faiss.IndexRefineSearchParameters(k_factor=1, base_index_params=scan)
+            distances_QC, rows_QC = self.refined.search(queries_QD, shortlist, params=settings)
+            self.check_rows(rows_QC)  # the whole shortlist, since damage can push a near key out of the best k
+            return distances_QC[:, :k], rows_QC[:, :k]
+
+        distances_QK, rows_QK = probe(queries_QD)
+        # The nearest lists may be short, or mostly removed: look further until k live keys are found.
+        while probes < self.lists and len(short := np.flatnonzero(rows_QK[:, -1] < 0)):
+            probes *= 4
+            distances_QK[short], rows_QK[short] = probe(queries_QD[short])
+        return np.where(rows_QK >= 0, distances_QK, np.float32(np.inf)), rows_QK
+
+
+INDEX = "faiss"
+_CHECKSUM = len(digest())
+
+
+def write_index(segment: Segment, built: IvfIndex) -> None:
+    # FAISS can crash on a damaged file, and ignores whatever follows an index: so the checksum follows it. It covers
+    # the segment's name, since another segment's index would load and give wrong neighbours.
+    data = built.to_bytes()
+    segment.file(INDEX).write_bytes(data + digest(data, segment.name).encode())
+
+
+def load_index(segment: Segment, record: SegmentRecord) -> IvfIndex:
+    keys_ND, file = segment.keys(), segment.file(INDEX)
+    with suppress(InputError):
+        data = memoryview(file.read_bytes())
+        body, checksum = data[:-_CHECKSUM], data[-_CHECKSUM:]
+        intact = digest(body, segment.name).encode() == checksum or (
+            not record.key_checksums and digest(body).encode() == checksum  # as formats 1 and 2 wrote it
+        )
+        if intact and (found := IvfIndex.from_bytes(body, keys_ND)):
+            return found
+    log.info("Indexing %d keys, since %s is missing or damaged", len(keys_ND), file)
+    segment.verified(KEYS)
+    built = IvfIndex.build(keys_ND)
+    if file.is_local:
+        # A read-only or busy bank is left alone, and so is a segment that a compaction has just deleted.
+        with suppress(OSError, Timeout), writer_lock(segment.folder.parent).acquire(timeout=0):
+            if segment.file(KEYS).exists():
+                write_index(segment, built)
+    return built

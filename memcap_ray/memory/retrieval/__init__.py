@@ -1,0 +1,1 @@
+"""Finding a query's neighbours in a bank: in this process, on a device, or over shard actors."""

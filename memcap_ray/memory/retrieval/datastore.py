@@ -1,0 +1,110 @@
+"""A datastore: one version of a bank, searchable. It fans each call out to the shards, and merges their answers.
+
+Shapes: Q queries, D key width, G whole-image width.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from memcap_ray.memory.bank.segments import Entries
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.retrieval.neighbours import Hits, SimilarImage, Source, merge_hits, merge_similar
+from memcap_ray.memory.retrieval.shard import SHARD_SHIFT, Block, Shard
+
+CallShards = Callable[[str, Mapping[int, tuple[Any, ...]]], Mapping[int, Any]]
+"""Given the name of a `Shard` method and each shard's arguments, gives each shard's answer."""
+
+
+class Datastore:
+    """Gives the same answers wherever its shards run. `call` may leave a lost shard's answer out of a search."""
+
+    bank: Bank
+
+    def __init__(self, shards: int, call: CallShards) -> None:
+        self._numbers, self._call = range(shards), call
+        self.retrievers: dict[Hashable, Any] = {}
+        """By device, what `retriever_for` has uploaded of it."""
+
+    def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
+        return list(self._call(method, dict.fromkeys(self._numbers, arguments)).values())
+
+    def search(self, queries_QD: np.ndarray, k: int) -> Hits:
+        """Each query's k nearest live entries, nearest first."""
+        return merge_hits(self._ask_all("search", queries_QD, k), len(queries_QD), k)
+
+    def describe(self, entries: Sequence[int]) -> list[Source]:
+        """Where each entry came from."""
+        handles = np.asarray(entries, np.int64)
+        owners = handles >> SHARD_SHIFT
+        answers = self._call("describe", {owner: (handles[owners == owner],) for owner in set(owners.tolist())})
+        sources = {owner: iter(answer) for owner, answer in answers.items()}
+        return [next(sources[owner]) for owner in owners.tolist()]
+
+    def similar_images(self, images_QG: np.ndarray, k: int, pinned: bool = False) -> list[list[SimilarImage]]:
+        """Each query's k most similar live images, best first; with `pinned`, among corrections only."""
+        return merge_similar(self._ask_all("similar_images", images_QG, k, pinned), len(images_QG), k)
+
+    def holds(self, hashes: Sequence[str]) -> list[bool]:
+        """Whether a live image has each content hash."""
+        return [any(answers) for answers in zip([False] * len(hashes), *self._ask_all("holds", hashes), strict=True)]
+
+    def preload(self) -> None:
+        """Load what the first caption would otherwise wait for."""
+        self._ask_all("preload", self.bank.manifest.mixing.consensus is not None)
+
+    def latest(self) -> "Datastore":
+        """The datastore of the bank's newest version: this same object, unless the bank has changed."""
+        return self
+
+    def local_blocks(self) -> list[tuple[int, Block]]:
+        """Every block with the handle of its first entry, if the shards are in this process."""
+        return []
+
+    # Shards in this process are always there. `RemoteDatastore` overrides the rest.
+
+    def lost(self) -> frozenset[int]:
+        """The shards that are known not to answer."""
+        return frozenset()
+
+    def without(self, shards: frozenset[int]) -> Self:
+        """A datastore of the other shards alone."""
+        return self
+
+    def require(self) -> None:
+        """Wait for the lost shards as a call would."""
+
+    def wait_until_loaded(self, timeout: float) -> None:
+        """Wait until every shard holds this version."""
+
+    def check_health(self) -> None:
+        """Replace the shards that have died."""
+
+
+class LocalDatastore(Datastore):
+    """Every shard in this process."""
+
+    def __init__(self, bank: Bank, previous: "LocalDatastore | None" = None) -> None:
+        """Segments that `previous` has loaded are shared with it."""
+        earlier = dict(enumerate(previous.shards)) if previous else {}
+        self.bank = bank
+        self.shards: list[Shard] = [Shard(bank, number, earlier.get(number)) for number in range(bank.manifest.shards)]
+        super().__init__(len(self.shards), _in_process(self.shards))
+
+    def local_blocks(self) -> list[tuple[int, Block]]:
+        return [pair for shard in self.shards for pair in shard.blocks()]
+
+    def latest(self) -> "LocalDatastore":
+        return self if (bank := self.bank.latest()) is self.bank else LocalDatastore(bank, self)
+
+
+class BufferedDatastore(Datastore):
+    """Exact search over entries that are in no bank."""
+
+    def __init__(self, entries: Entries) -> None:
+        super().__init__(1, _in_process([Shard.of(entries)]))
+
+
+def _in_process(shards: Sequence[Shard]) -> CallShards:
+    return lambda method, calls: {number: getattr(shards[number], method)(*given) for number, given in calls.items()}

@@ -1,0 +1,101 @@
+"""What a search of the bank returns, and merging the answers of its blocks and shards.
+
+The order of ties depends on the entries alone, not on where they lie.
+
+Shapes: N vectors, Q queries, K neighbours, C candidates, D width.
+"""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Self
+
+import numpy as np
+
+from memcap_ray.text.lexicon import UNKNOWN, Piece
+
+
+def unit(vectors_ND: np.ndarray) -> np.ndarray:
+    vectors_ND = vectors_ND.astype(np.float32, copy=False)
+    return vectors_ND / np.maximum(np.linalg.norm(vectors_ND, axis=-1, keepdims=True), 1e-12)
+
+
+def stored_token(piece: Piece) -> int:
+    """The value that the bank keeps for a piece of a caption.
+
+    A word outside the model's vocabulary is a negative hash of the word. Every shard then agrees on it without
+    sharing a table of new words.
+    """
+    if piece.token != UNKNOWN:
+        return piece.token
+    return -1 - int.from_bytes(hashlib.blake2b(piece.spelling.lower().encode(), digest_size=7).digest())
+
+
+@dataclass(frozen=True)
+class Hits:
+    """Each query's neighbours. A missing one has an infinite distance, token 0 and entry -1."""
+
+    distances_QK: np.ndarray
+    """float32 squared Euclidean distances."""
+    ranks_QK: np.ndarray
+    """Among equally near entries, the lower rank comes first."""
+    tokens_QK: np.ndarray
+    """As `stored_token` gives them."""
+    entries_QK: np.ndarray
+    """Handles that `describe` takes, valid for this version of the bank."""
+
+    @classmethod
+    def none(cls, queries: int, count: int) -> Self:
+        zeros_QK = np.zeros((queries, count), np.int64)
+        return cls(np.full((queries, count), np.inf, np.float32), zeros_QK, zeros_QK, zeros_QK - 1)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where an entry came from."""
+
+    source: str
+    image_id: str
+    caption: str
+    position: int
+    """The token's index among the caption's pieces."""
+    spelling: str
+
+
+@dataclass(frozen=True)
+class SimilarImage:
+    source: str
+    image_id: str
+    captions: list[str]
+    similarity: float
+    """Cosine similarity of the whole-image vectors."""
+    pin: float | None = None
+    """For a correction: the similarity from which an image counts as a copy of this one."""
+    sketch: bytes | None = field(default=None, repr=False)
+    """A correction's pixels in miniature."""
+    vector: np.ndarray = field(default_factory=lambda: np.zeros(0), compare=False, repr=False)
+    """The whole-image vector, at length 1."""
+
+
+def merge_hits(parts: Sequence[Hits], queries: int, k: int) -> Hits:
+    """The k nearest of all the parts, nearest first, padded where they have fewer."""
+    missing = max(0, k - sum(part.entries_QK.shape[1] for part in parts))
+    fields = (vars(part).values() for part in [*parts, Hits.none(queries, missing)])
+    joined = [np.concatenate(arrays, axis=1) for arrays in zip(*fields, strict=True)]
+    best_QC = joined[0].argsort(axis=1)[:, : k + 1]
+    # Sorting by rank as well takes several times as long, and most queries have no ties.
+    nearest_QC = np.take_along_axis(joined[0], best_QC, 1)
+    tied_Q = (nearest_QC[:, 1:] == nearest_QC[:, :-1]).any(1)
+    best_QC = best_QC[:, :k].copy()
+    best_QC[tied_Q] = np.lexsort((joined[1][tied_Q], joined[0][tied_Q]), axis=1)[:, :k]
+    best_QC += np.arange(queries)[:, None] * joined[0].shape[1]
+    return Hits(*(array.take(best_QC) for array in joined))
+
+
+def merge_similar(parts: Iterable[list[list[SimilarImage]]], queries: int, k: int) -> list[list[SimilarImage]]:
+    """Each part has one list for each query."""
+    return [
+        sorted(chain(*lists), key=lambda image: (-image.similarity, image.source, image.image_id))[:k]
+        for lists in zip([[]] * queries, *parts, strict=True)
+    ]

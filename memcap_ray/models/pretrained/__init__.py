@@ -1,1 +1,0 @@
-"""A Hugging Face image-text-to-text model as a decoder."""
