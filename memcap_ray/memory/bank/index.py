@@ -139,7 +139,7 @@ class IvfIndex:
         return np.where(rows_QK >= 0, distances_QK, np.float32(np.inf)), rows_QK
 
 
-INDEX = "faiss"
+INDEX = "index.faiss"
 _CHECKSUM = len(digest())
 
 

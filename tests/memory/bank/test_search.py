@@ -128,7 +128,7 @@ def test_a_bank_that_was_deleted_and_built_again_is_noticed_at_the_same_version(
 
 @pytest.mark.parametrize("damage", [b"", b"junk" * 100, None])
 def test_a_missing_or_damaged_index_is_made_again(early_index, folder, damage):
-    expected, file = contents(folder), min(folder.glob("segments/*.faiss"))
+    expected, file = contents(folder), min(folder.glob("segments/*.index.faiss"))
     original = file.read_bytes()
     file.unlink() if damage is None else file.write_bytes(damage)
     assert contents(folder) == expected
