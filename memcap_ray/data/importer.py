@@ -89,7 +89,7 @@ def _read(files: list[AnnotationFile], format: str | None, split: str | None) ->
         folder = SPELLINGS.get(file.subfolder.lower())
         # train.jsonl beside val.jsonl names a split; a lone test.jsonl is more likely somebody's first try.
         named = folder or (split_in_name(file.location.name) if len(files) > 1 else None)
-        log.info("CaptionContexts %s", file)
+        log.info("Reading %s", file)
         for row in read_rows(file, format):
             if folder and row.pixels is None and row.id == row.image and not row.id.startswith(f"{file.subfolder}/"):
                 row = row._replace(id=f"{file.subfolder}/{row.id}")  # train/ and test/ may each have a 1.jpg

@@ -73,7 +73,7 @@ SAVED = {
     "reversed.csv": text([row[::-1] for row in [HEADER, *ROWS]]),
     "empty-rows.csv": text([[], HEADER, [""] * 4, ROWS[0], ["  "], *ROWS[1:], [""] * 6]),
     "title.txt": text([["Batch #3"], ["Exported", "1; 2; 3"], [], HEADER, *ROWS]),
-    "bracketed-title.csv": "[Transaction] captions\n" + text(),
+    "bracketed-title.csv": "[Draft] captions\n" + text(),
     "pandas-index.csv": text([[index or "", *row] for index, row in enumerate([HEADER, *ROWS])]),
     "trailing-separator.csv": text([HEADER, *([*row, ""] for row in ROWS)]),
     "line-breaks.csv": text().replace("A cat", '"A\r\n\r\ncat"'),
