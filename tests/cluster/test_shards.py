@@ -159,8 +159,8 @@ def test_a_killed_shard_comes_back_with_the_same_entries_as_one_actor_for_all_ca
 def test_a_replica_takes_over_and_a_hung_actor_is_replaced_unasked(actors, monkeypatch):
     fresh(actors, 1)
     failures = []
-    pool = ShardPool(actors.location, replicas=2)
-    search = ShardActors(actors.location, 2, pool, lambda name, *_: failures.append(name)).latest()
+    replicated = ShardPool(actors.location, replicas=2)
+    search = ShardActors(actors.location, 2, replicated, lambda name, *_: failures.append(name)).latest()
     [[first, second]] = search.slots
     while min(first.report[0], second.report[0]) < 0:
         search.wait_until_loaded(120)
