@@ -1,4 +1,4 @@
-"""The public face: load, caption, explain, and edit the memory. It starts no cluster."""
+"""The Python API: load a model, caption and explain images, and edit the memory. It starts no cluster."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -40,12 +40,12 @@ class Correction:
     """An earlier correction that this image passed for. It stays, for the images that are nearer to it."""
 
 
-class _Overtaken(Exception):
-    """Another writer changed what a correction was planned from, so it must be planned again."""
+class _StalePlan(Exception):
+    """Another writer changed the bank in a way that alters the correction's plan, so it must be planned again."""
 
 
 class Captioner:
-    """Make one with `Captioner.load`. Every call sees the bank's newest version, whoever made it."""
+    """Captions images and edits a bank; make one with `Captioner.load`. Every call sees the bank's newest version."""
 
     def __init__(
         self,
@@ -54,12 +54,12 @@ class Captioner:
         model_lock: AbstractContextManager | None = None,
         add: Callable[..., adding.Added] = adding.add,
     ) -> None:
-        """The last two are for a server. The lock is held while the model computes, and never while `add` writes."""
+        """A server passes `model_lock` and `add`. The lock is held while the model computes, not while `add` writes."""
         self._model, self._memory, self._model_lock, self._add = model, memory, model_lock or nullcontext(), add
 
     @classmethod
     def load(cls, model: Where, memory: Where | None = None, device: str | None = None) -> Self:
-        """`model` and `memory` are folders or object-storage URIs. By default a GPU is used if there is one."""
+        """Load a model and its bank from folders or object-storage URIs. By default a GPU is used if there is one."""
         loaded = Model.load(model, device)
         return cls(loaded, None if memory is None else MemoryReader.open(loaded, memory))
 
@@ -120,7 +120,7 @@ class Captioner:
         return self._add(memory.bank, self._entries(memory, records, features), replace)
 
     def correct(self, image: ImageInput, caption: str, id: str | None = None) -> Correction:
-        """From now on this image, or a resized or recompressed copy, gets exactly this caption."""
+        """Pin a caption, so that this image and its resized or recompressed copies get exactly this text."""
         memory, caption, pixels = self._editable(), checked_caption(caption), load_image(image)
         copies = corrections.degraded_copies(pixels)
         with self._model_lock:
@@ -137,7 +137,7 @@ class Captioner:
 
         def check(newest: Bank) -> None:
             if newest.digest != memory.bank.digest and plan_in(self._editable()) != plan:
-                raise _Overtaken
+                raise _StalePlan
 
         while True:
             plan, before = plan_in(memory), self._from_features([features])[0].caption
@@ -145,7 +145,7 @@ class Captioner:
             try:
                 added = self._add(memory.bank, self._entries(memory, [record], [features]), True, check)
                 break
-            except _Overtaken:
+            except _StalePlan:
                 memory = self._editable()
         after = self._from_features([features])[0].caption
         overlaps = plan.earlier.image_id if plan.earlier and plan.earlier.image_id != record.id else None

@@ -1,4 +1,4 @@
-"""From image files to captions, with a fate of its own for each file."""
+"""Captioning a batch of image files. A file that fails gets an error message, and does not fail the others."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ from memcap_ray.models.store import Model
 def caption_files(
     model: Model, memory: Memory | None, files: Sequence[ImageFile], config: DecodeConfig, evidence: bool
 ) -> list[Caption | str]:
-    """For each file its caption, or the reason why it has none."""
+    """Return each file's caption, or the reason why it has none."""
     found = zip(files, caption_images(model, files, _load, config, memory, evidence), strict=True)
     return [one if isinstance(one, Caption) else _reason(file, one) for file, one in found]
 

@@ -29,7 +29,7 @@ class ImageFile:
 
 
 def image_files(path: str, deep: bool = True) -> Iterator[ImageFile]:
-    """A file itself, whatever its name, or a folder's images, in no order and without hidden ones."""
+    """Yield a folder's images, unordered and without hidden ones, or the file at `path` whatever its suffix."""
     root = Location(path)
     if _printable(root.uri) != root.uri:
         raise InputError(f"the path {_printable(root.uri)} is not UTF-8: rename it")
@@ -58,7 +58,7 @@ def image_files(path: str, deep: bool = True) -> Iterator[ImageFile]:
 
 
 def _walk(root: str, below: str, parents: tuple[str, ...], deep: bool) -> Iterator[_Entry]:
-    """Not through pyarrow, which holds a folder's whole listing, and gives it all up for one bad entry."""
+    """Walk a local folder lazily. pyarrow would hold the whole listing, and fail all of it for one bad entry."""
     here = os.path.realpath(f"{root}/{below}")
     if here in parents:  # a link to a folder above
         return

@@ -1,4 +1,4 @@
-"""The file that a bulk job leaves: Parquet, JSON Lines or CSV, written a few rows at a time."""
+"""Writing a bulk job's output as Parquet, JSON Lines or CSV, a few rows at a time."""
 
 import csv
 import io
@@ -54,7 +54,7 @@ def _csv(rows: Iterable[Row], file: IO[bytes], evidence: bool) -> None:
     text = io.TextIOWrapper(file, "utf-8-sig", newline="")
     writer = csv.writer(text)
     writer.writerow(COLUMNS.names)
-    writer.writerows([_inert(row[name]) for name in COLUMNS.names] for row in map(_flat, rows))
+    writer.writerows([_escape_formula(row[name]) for name in COLUMNS.names] for row in map(_flat, rows))
     text.detach()
 
 
@@ -66,7 +66,7 @@ def _flat(row: Row) -> Row:
     }
 
 
-def _inert(cell: object) -> object:
-    """A spreadsheet would run a cell that begins like a formula. Some trim it first, and some read full-width signs."""
+def _escape_formula(cell: object) -> object:
+    """Escape a cell that a spreadsheet would run as a formula. Some trim it first, and some read full-width signs."""
     formula = isinstance(cell, str) and unicodedata.normalize("NFKC", cell).lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if formula else cell

@@ -1,4 +1,4 @@
-"""What a bulk job has done so far, kept beside its output so that the same command carries on after a kill.
+"""A bulk job's journal of finished captions, kept beside its output so that the same command resumes after a kill.
 
     OUT.progress/manifest.json         what the captions were made with, and the checksum of OUT as we wrote it
     OUT.progress/SETTINGS-*.parquet    location, stamp, result (JSON); errors are left out, so they are tried again
@@ -39,7 +39,7 @@ _TABLE = """
 
 
 class Settings(BaseModel):
-    """All that a result depends on, but for its image."""
+    """Everything that a caption depends on, apart from its image."""
 
     model: str
     """The fingerprint."""
@@ -69,9 +69,9 @@ class JournalManifest(Manifest):
 
 @contextmanager
 def open_journal(paths: Sequence[str], out: Location, settings: Settings, overwrite: bool) -> Iterator["Journal"]:
-    """Whatever is refused is refused before anything is changed."""
+    """Check the output, list the images, lock the journal and load earlier results. A refusal changes nothing."""
     with ExitStack() as stack:
-        stack.enter_context(_naming_scratch())
+        stack.enter_context(_explain_full_disk())
         journal = Journal(stack.enter_context(closing(sqlite3.connect(""))), paths, out, settings)
         journal.check(overwrite)
         journal.list_images()
@@ -85,8 +85,8 @@ def open_journal(paths: Sequence[str], out: Location, settings: Settings, overwr
 
 
 @contextmanager
-def _naming_scratch() -> Iterator[None]:
-    """The list of images and the output's draft are files with no name, so their errors give none."""
+def _explain_full_disk() -> Iterator[None]:
+    """Name the scratch folder in a disk-full error. The image list and the output's draft have no file name to show."""
     try:
         yield
     except (sqlite3.OperationalError, OSError) as error:
@@ -120,7 +120,7 @@ class Journal:
             raise InputError(f"{self.out} {reason}: choose another --out, or replace it with --overwrite")
         if earlier and self._parts():
             given = set(self.manifest.paths)
-            left_out = [path for path in earlier.paths if given.isdisjoint(_and_above(path))]
+            left_out = [path for path in earlier.paths if given.isdisjoint(_path_and_parents(path))]
             changes = self.settings.differences(earlier.settings) + [f"{path} is not given" for path in left_out[:1]]
             if changes:
                 raise InputError(
@@ -153,7 +153,7 @@ class Journal:
                 log.warning("%s is damaged, so its images are captioned again", part)
 
     def count(self) -> tuple[int, int, int]:
-        """The images in all, those that have an outcome, and those whose outcome is an error."""
+        """Count all the images, those that have an outcome, and those whose outcome is an error."""
         return self.index.execute("SELECT count(*), count(result), sum(failed) FROM images").fetchone()
 
     def pending(self, most: int) -> Iterator[list[ImageFile]]:
@@ -167,7 +167,7 @@ class Journal:
             yield files
 
     def record(self, outcomes: Sequence[tuple[ImageFile, Row]]) -> None:
-        """Each outcome has `caption` or `error`. The captions are on disk when this returns."""
+        """Store outcomes, each with `caption` or `error`. The captions are on disk when this returns."""
         rows = [(json.dumps(one, ensure_ascii=False), "error" in one, file) for file, one in outcomes]
         if good := [(file.location, file.stamp, result) for result, failed, file in rows if not failed]:
             self._write_part(good)
@@ -175,7 +175,7 @@ class Journal:
         self.index.executemany(update, [(result, failed, file.location) for result, failed, file in rows])
 
     def finish(self) -> None:
-        """Publish the output, and fold the parts into one, which forgets the images that have gone."""
+        """Publish the output, and merge the journal's parts into one, without the images that no longer exist."""
         origin = self.settings.model_dump(include={"model", "bank_version"})
         done = self.index.execute("SELECT name, result FROM images ORDER BY argument, name")
         rows = ({"image": name, **json.loads(result), **origin} for name, result in done)
@@ -221,7 +221,7 @@ def _checksum(file: Location) -> str | None:
     return state.hexdigest()
 
 
-def _and_above(path: str) -> Iterator[str]:
+def _path_and_parents(path: str) -> Iterator[str]:
     while path:
         yield path
         path = path.rpartition("/")[0]

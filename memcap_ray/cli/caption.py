@@ -112,7 +112,7 @@ def _caption_here(
 
 
 def _print(results: "Iterable[tuple[str, Caption | str]]", evidence: bool, as_json: bool) -> bool:
-    """Says whether any image failed."""
+    """Print the results, and return whether any image failed."""
     failed = False
     for name, result in results:
         if isinstance(result, str):

@@ -80,7 +80,7 @@ def _sigterm_as_interrupt() -> Iterator[None]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exits with 2 for bad input and 1 for a job that failed, in both cases with one message."""
+    """Run the command line. Bad input exits with 2 and a failed job with 1, in both cases with one message."""
     show_progress()
     try:
         with _sigterm_as_interrupt():

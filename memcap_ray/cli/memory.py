@@ -76,11 +76,14 @@ def add(
     settings = {"model": model, "data": data, "split": split, "replace": replace, "limit": limit}
     with Tracker.start("memory add", settings, Bank(bank).location) as tracker:
         result = add_dataset(bank, model, dataset, split, replace, limit)
-        fates = {fate: count for fate, count in asdict(result).items() if fate != "version"}
-        tracker.metrics(fates)
+        outcomes = {outcome: count for outcome, count in asdict(result).items() if outcome != "version"}
+        tracker.metrics(outcomes)
         _track(tracker, grown := Bank(bank))
     warn_if_weight_is_zero(grown)
-    lines = [f"Version {result.version}: " + ", ".join(f"{count:,} {fate}" for fate, count in fates.items() if count)]
+    lines = [
+        f"Version {result.version}: "
+        + ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.items() if count)
+    ]
     if result.added:
         lines.append("If these images are of a new kind, run `memcap memory tune` so that the memory has more say.")
     if result.skipped:

@@ -36,7 +36,7 @@ TrigramPenalty = Annotated[float | None, typer.Option(help="Penalty for each rep
 
 
 def chosen_model(model: str | None, memory: str | None, prompt: str | None = None) -> str:
-    """What `ModelOrDefault` or `BanksModel`, and `Prompt`, come to."""
+    """Return the model to load: `model`, or else the bank's, or else the default, with the prompt if one is given."""
     from memcap_ray.models.config import DEFAULT_MODEL, with_prompt
 
     if memory and not model:

@@ -1,4 +1,4 @@
-"""The commands that take a config."""
+"""The commands that run a config: `run`, `train`, `extract`, `demo` and `study`."""
 
 import shlex
 from pathlib import Path

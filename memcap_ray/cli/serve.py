@@ -66,7 +66,7 @@ def serve(
 
 @contextmanager
 def _one_interrupt() -> Iterator[None]:
-    """SIGTERM acts as Ctrl-C does, and a second one does not cut the clean-up short."""
+    """Raise KeyboardInterrupt on the first SIGINT or SIGTERM, and ignore later ones so that clean-up can finish."""
 
     def stop(*_: object) -> None:
         for number in _STOPS:

@@ -1,4 +1,4 @@
-"""The memory commands that change what is said: tune, set, correct and grow."""
+"""The memory commands that change captions: `tune`, `set`, `correct` and `grow`."""
 
 from dataclasses import asdict
 from typing import Annotated
@@ -139,6 +139,6 @@ def grow(
     if as_json:
         print_json(result)
         return
-    print(", ".join(f"{count} {fate}" for fate, count in result["added"].items() if fate != "version"))
+    print(", ".join(f"{count} {outcome}" for outcome, count in result["added"].items() if outcome != "version"))
     for when in ("before", "after"):
         print(f"{when.capitalize():6} CIDEr {result[when]['CIDEr']:.1f}, weights {result[when]['weights_checksum']}")

@@ -1,4 +1,4 @@
-"""The disk and memory that a long job will need, said before it starts.
+"""Estimating and logging the disk and memory that a long job will need, before it starts.
 
 Sizes are measured on a few of the job's own images. Memory is that of all the job's processes together, without a
 GPU's, and the constants are fitted to whole jobs on Linux CPUs.
@@ -45,7 +45,7 @@ _USUAL_IMAGE_WIDTH = 384
 
 @dataclass(frozen=True)
 class Estimate:
-    """In bytes."""
+    """A job's needs, in bytes."""
 
     disk: float
     peak_disk: float
@@ -70,7 +70,7 @@ def announce_training(job: Job, workers: int) -> None:
 
 
 def announce_bank(where: Location, model: Model, recipe: KeyRecipe, examples: Sequence[Example], batch: int) -> None:
-    """`batch` is how many images a worker takes at once."""
+    """Log the estimate for a bank job. `batch` is how many images a worker takes at once."""
     _announce(where, len(examples), lambda: bank(model, recipe, examples, batch, _pool(-(-len(examples) // batch))))
 
 
@@ -157,7 +157,7 @@ def _weight_bytes(holder: object) -> int:
 
 
 def _modules(holder: object, depth: int) -> Iterator[torch.nn.Module]:
-    """An encoder is no module itself, but holds its networks among its parts."""
+    """Yield the torch modules among an object's attributes, since an encoder is not a module itself."""
     if isinstance(holder, torch.nn.Module):
         yield holder
     for part in getattr(holder, "__dict__", {}).values() if depth else ():

@@ -46,7 +46,7 @@ class Plan:
 
 
 def plan(workers: int | None = None, per_node: int = 1, at_most: int | None = None, gpu: bool | None = None) -> Plan:
-    """One worker for each GPU or, with no GPU, up to `per_node` on each node; `workers` overrides the count."""
+    """Plan one worker for each GPU or, with no GPU, up to `per_node` on each node. `workers` overrides the count."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     return plan_for(nodes, ray.available_resources().get("CPU", 0), workers, per_node, at_most, gpu)
 

@@ -1,4 +1,4 @@
-"""Cutting work into pieces."""
+"""Splitting an iterable into lists of a fixed size."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice

@@ -14,9 +14,12 @@ from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
 
+_PLAIN = re.compile(r"true|false|[-+]?(0|[1-9][\d_]*|0x[\da-f]+|[\d_]*\.\d*(e[-+]\d+)?)", re.IGNORECASE)
+T = TypeVar("T")
+
 
 class Section(BaseModel):
-    """One block of a config. Each lives beside the part that it configures."""
+    """The base class of every config block. Each block is defined beside the code that it configures."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
@@ -25,14 +28,14 @@ SectionT = TypeVar("SectionT", bound=Section)
 
 
 def shipped_configs() -> dict[str, Path]:
-    """The recipes by name: inside the package in a wheel, beside it in a checkout."""
+    """Return the shipped config files by name. They are inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
 
 
 def load_config(kind: type[SectionT], source: str | None, overrides: Sequence[str] = ()) -> SectionT:
-    """`source` is a file, or the name of a shipped config; None gives the defaults."""
+    """Read, override and validate a config. `source` is a file or a shipped config's name; None gives the defaults."""
     fields = _read(source) if source else {}
     for override in overrides:
         _override(fields, override)
@@ -57,12 +60,9 @@ def validate(kind: type[SectionT], fields: dict[str, Any]) -> SectionT:
     raise InputError(f"config key {key!r} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}")
 
 
-_PLAIN = re.compile(r"true|false|[-+]?(0|[1-9][\d_]*|0x[\da-f]+|[\d_]*\.\d*(e[-+]\d+)?)", re.IGNORECASE)
-
-
 class _Loader(yaml.SafeLoader):
     def construct_plain(self, node: yaml.ScalarNode) -> Any:
-        """YAML would make 7 of 007, 8 of 010 and false of no. These stay text, and the key's type converts them."""
+        """Keep ambiguous scalars as text, for the key's type to convert: YAML reads 007 as 7, 010 as 8, no as false."""
         return yaml.SafeLoader.yaml_constructors[node.tag](self, node) if _PLAIN.fullmatch(node.value) else node.value
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -122,9 +122,6 @@ def _keys(kind: type[BaseModel], prefix: str = "") -> Iterator[str]:
                 yield from _keys(inner, f"{prefix}{name}.")
 
 
-T = TypeVar("T")
-
-
 class Plugin(Section):
     path: str
     """As in `my_package.models:MyDecoder`."""
@@ -135,7 +132,7 @@ class Plugin(Section):
         return self.find(base, given)(**given, **self.options)
 
     def find(self, base: type[T], given: Collection[str]) -> Callable[..., T]:
-        """A model's folder names its plug-ins too, so nothing but a subclass of `base` is ever called."""
+        """Import and check the class. Only a subclass of `base` is accepted, as a model's folder can name one too."""
         try:
             found = pkgutil.resolve_name(self.path)
         except (ImportError, AttributeError, ValueError) as error:

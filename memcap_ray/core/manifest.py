@@ -12,7 +12,7 @@ MANIFEST = "manifest.json"
 
 
 class Manifest(BaseModel):
-    """Subclasses set `KIND`, and raise `FORMAT` when an older memcap could no longer read what they write."""
+    """The base of every manifest. Subclasses set `KIND`, and raise `FORMAT` when an older memcap could not read it."""
 
     KIND: ClassVar[str]
     FORMAT: ClassVar[int] = 1

@@ -1,4 +1,4 @@
-"""Progress goes to stderr, so that stdout holds results alone."""
+"""The logger and a progress counter. Both write to stderr, so that stdout holds only results."""
 
 import logging
 import sys

@@ -57,7 +57,7 @@ class Location:
         return Path(self.uri)
 
     def resolve(self) -> tuple[pafs.FileSystem, str]:
-        """Its file system, and its path there."""
+        """Return the pyarrow file system and the path within it."""
         if self.is_local:
             return pafs.LocalFileSystem(), self.uri
         scheme, _, path = self.uri.partition("://")
@@ -77,14 +77,14 @@ class Location:
         return int(self._info().size)
 
     def children(self) -> list["Location"]:
-        """What the folder holds, by name, without hidden files. A missing folder is empty."""
+        """List the folder, sorted by name and without hidden files. A missing folder is empty."""
         return [self / name for name in self.names()]
 
     def names(self) -> list[str]:
         return [name for name, _ in self._list(recursive=False)]
 
     def walk(self) -> list[str]:
-        """The relative paths of the files at any depth, without what is hidden."""
+        """List the relative paths of the files at any depth, without hidden files and folders."""
         return [path for path, is_file in self._list(recursive=True) if is_file]
 
     def _list(self, recursive: bool) -> list[tuple[str, bool]]:
@@ -126,7 +126,7 @@ class Location:
 
     @contextmanager
     def publish(self) -> Iterator[pa.NativeFile]:
-        """Write a file that readers see whole or not at all, and that is on disk once this returns."""
+        """Write a file atomically: readers see all of it or none, and it is on disk once the block ends."""
         draft = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.draft"
         fs, draft_path = draft.resolve()
         try:
@@ -183,7 +183,7 @@ def digest(*parts: bytes | memoryview | str) -> str:
 
 
 def durable(where: Where) -> Location:
-    """Where an output goes. `ray job submit --working-dir` runs in a copy that Ray deletes, so not into that."""
+    """Redirect a path inside Ray's copy of `ray job submit --working-dir` to ~/memcap, as Ray deletes that copy."""
     location = Location(where)
     _, in_copy, rest = location.uri.partition("/runtime_resources/working_dir_files/")
     return Location(f"~/memcap/{rest.partition('/')[2]}") if in_copy else location

@@ -29,13 +29,14 @@ SHOWN_SAMPLES = 12
 # These keep the file to a few megabytes, whatever the bank's size and k.
 KEPT_NEIGHBOURS, MAX_THUMBNAILS = 32, 600
 PICTURE_SIDE, THUMBNAIL_SIDE = 480, 112
+_MODEL, _MEMORY, _FAINT = "#3563c9", "#e08a1e", "#8a8f98"
 
 Identity = tuple[str, str]
 """A bank image's source and id."""
 
 
 def read_report(folder: Location) -> dict[str, Any]:
-    """Empty if it is missing or damaged, so that it is made again."""
+    """Read report.json. A missing or damaged one reads as empty, so that it is made again."""
     try:
         return dict(json.loads((folder / JSON).read_bytes()))
     except (InputError, ValueError, TypeError):
@@ -64,7 +65,7 @@ def write_report(folder: Location, report: dict[str, Any], model: Model, split: 
 
 
 def _evidence(ids: list[str], model: Model, split: Split, memory: Memory | None) -> dict[str, Any]:
-    """What report.js reads."""
+    """Caption the samples with and without the memory, and return the evidence and thumbnails that report.js shows."""
     examples, config = split.dataset.find(ids), decode_config(model)
     features = split.store.read([example.hash for example in examples])
     samples: list[dict[str, Any]] = [
@@ -111,9 +112,6 @@ def _picture(source: str | bytes, content_hash: str, side: int) -> str | None:
 
 def _data_uri(data: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
-
-
-_MODEL, _MEMORY, _FAINT = "#3563c9", "#e08a1e", "#8a8f98"
 
 
 def curves_plot(stage: str, curve: Sequence[Mapping[str, float]]) -> bytes:

@@ -1,4 +1,9 @@
-"""Scoring a split: the metrics, what the memory added, and the controls that say what the scores are worth."""
+"""Scoring a split: the metrics, the memory's gain, and the controls to compare them with.
+
+The controls are shuffled images, the best constant caption, and the consensus of the nearest images' captions.
+
+Shapes: I images.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -23,6 +28,7 @@ from memcap_ray.models.store import Model
 from memcap_ray.text.words import plain_words
 
 CONSENSUS_IMAGES = (5, 10)
+_CONSTANT_CANDIDATES, _CONSTANT_JUDGES = 500, 500
 
 
 @dataclass
@@ -33,7 +39,7 @@ class Evaluation:
     no_memory: list[str] | None
 
     def save_predictions(self, folder: Location) -> None:
-        """As COCO results, whose tools want an id that is a number to be one."""
+        """Write the captions as COCO results. Numeric ids are written as integers, as COCO's tools expect."""
         ids = [int(e.id) if e.id.isdecimal() and str(int(e.id)) == e.id else e.id for e in self.examples]
         for name, captions in (("predictions", self.captions), ("predictions-no-memory", self.no_memory)):
             file = folder / f"{name}.json"
@@ -70,7 +76,7 @@ def evaluate(
     meteor: bool = True,
     no_memory: list[str] | None = None,
 ) -> Evaluation:
-    """`no_memory` is an earlier evaluation's, to save decoding those captions again."""
+    """Caption and score a split. Pass an earlier evaluation's `no_memory` captions to save decoding them again."""
     log.info("Evaluating on the %d %s images of %s", len(split.examples), split.name, split.dataset.name)
     captions = caption_split(model, split, memory, decode)
     no_memory = (no_memory or caption_split(model, split, None, decode)) if memory else None
@@ -125,7 +131,7 @@ def _blind_controls(scorer: Scorer, captions: list[str], split: Split) -> dict[s
 
 
 def _consensus(scorer: Scorer, split: Split, memory: Memory) -> np.ndarray:
-    """Whichever number of images scores better on this very split, which can only favour the control."""
+    """Score the nearest-images control with whichever count does better on this split, which can only favour it."""
     similar = []
     for features in split.features():
         similar += memory.similar_images(features, max(CONSENSUS_IMAGES))
@@ -150,7 +156,7 @@ def _leaks(model: Model, split: Split, memory: Memory | None) -> dict[str, Any]:
 
 
 def flat_scores(scores: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
-    """Every number, under a path such as no_memory/CIDEr."""
+    """Flatten nested scores into numbers keyed by path, such as no_memory/CIDEr."""
     flat: dict[str, float] = {}
     for key, value in scores.items():
         if isinstance(value, Mapping):
@@ -160,9 +166,6 @@ def flat_scores(scores: Mapping[str, Any], prefix: str = "") -> dict[str, float]
         elif isinstance(value, int | float):
             flat[prefix + key] = value
     return flat
-
-
-_CONSTANT_CANDIDATES, _CONSTANT_JUDGES = 500, 500
 
 
 def consensus_captions(similar: Sequence[Sequence[SimilarImage]]) -> list[str]:
@@ -193,7 +196,7 @@ def best_constant_caption(training: Sequence[Sequence[str]]) -> str:
 
 
 def shuffled(captions: Sequence[str], seed: int = 0) -> list[str]:
-    """Every caption moved to another image: the score of fluent text that ignores its picture."""
+    """Move every caption to another image, to measure what fluent text scores when it ignores its picture."""
     order = np.random.default_rng(seed).permutation(len(captions))
     source = dict(zip(order.tolist(), np.roll(order, 1).tolist(), strict=True))
     return [captions[source[row]] for row in range(len(captions))]

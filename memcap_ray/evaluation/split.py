@@ -22,7 +22,7 @@ class Split:
         return [example.captions for example in self.examples]
 
     def features(self, size: int = 512) -> Iterator[list[Features]]:
-        """In the examples' order, `size` at a time."""
+        """Yield the features in the examples' order, `size` at a time."""
         for batch in batched(self.examples, size):
             yield self.store.read([example.hash for example in batch])
 

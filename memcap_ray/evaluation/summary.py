@@ -12,7 +12,7 @@ _CONTROLS = {
 
 
 def score_rows(scores: Mapping[str, Any]) -> list[list[str]]:
-    """A header, then one row for each system."""
+    """Return the scores as a header, then one row for each system."""
     names = [name for name in METRICS if name in scores]
     systems = {"With memory": scores, "No memory": scores["no_memory"]} if "no_memory" in scores else {"Model": scores}
     systems |= {
@@ -36,7 +36,7 @@ def score_notes(scores: Mapping[str, Any]) -> list[str]:
 
 
 def text_table(rows: Sequence[Sequence[str]]) -> str:
-    """Aligned, and valid Markdown."""
+    """Format rows as an aligned Markdown table."""
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
     lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in [rows[0], rule, *rows[1:]])

@@ -1,4 +1,4 @@
-"""Letting the most similar images choose among an image's candidate captions.
+"""Consensus reranking: the captions of the most similar images choose among an image's candidate captions.
 
 A search finds the likeliest caption, which is often one person's wording. The caption that agrees best with all that
 similar images were called is a better bet.
@@ -48,7 +48,7 @@ class Vote:
 
 
 def vote_weights(similar: Sequence[SimilarImage]) -> np.ndarray:
-    """Kernel ridge regression, normalised to sum to 1. A weight can be negative.
+    """Weight the similar images by kernel ridge regression, normalised to sum to 1. A weight can be negative.
 
     Unlike weights by distance alone, these do not count a cluster of near-duplicates many times over.
     """
@@ -61,7 +61,7 @@ def vote_weights(similar: Sequence[SimilarImage]) -> np.ndarray:
 
 
 def agreement(candidates: Sequence[str], similar: Sequence[SimilarImage], weights_I: np.ndarray) -> np.ndarray:
-    """The cosine between word n-grams, for n from 1 to 4, discounted for a difference in length."""
+    """Score each candidate against the images' captions: the weighted cosine of 1- to 4-grams, length-discounted."""
     shares: dict[str, float] = defaultdict(float)
     for image, weight in zip(similar, weights_I.tolist(), strict=True):
         for text in image.captions:
@@ -84,7 +84,7 @@ def agreement(candidates: Sequence[str], similar: Sequence[SimilarImage], weight
 def elect(
     found: Sequence[tuple[str, float]], similar: Sequence[SimilarImage], settings: Consensus, quotable: Sequence[str]
 ) -> tuple[str, Vote]:
-    """`found` is the search's captions and their scores, best first. Of equal candidates the earlier wins."""
+    """Choose a caption by consensus. `found` is the search's (caption, score) pairs, best first; earlier wins ties."""
     weights_I = vote_weights(similar)
     scores: dict[str, float] = {}
     for text, score in found:
@@ -106,7 +106,7 @@ def elect(
 
 @lru_cache(8192)
 def _ngrams(text: str) -> tuple[dict[str, float], int]:
-    """Each order's counts, scaled to length 1, and the number of words."""
+    """Return the n-gram counts, scaled to unit length for each n, and the number of words."""
     words = plain_words(text)
     grams: dict[str, float] = {}
     for order in range(1, 5):

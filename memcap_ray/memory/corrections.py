@@ -1,4 +1,4 @@
-"""Examples and corrections that a user hands over: checking them, and calibrating a correction's pin."""
+"""Validating a user's examples and corrections, and choosing the similarity threshold of a correction's pin."""
 
 import io
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ def degraded_copies(image: Image.Image) -> list[Image.Image]:
 
 
 def pin_threshold(copies: Sequence[float], others: Sequence[float]) -> float:
-    """From the image's similarity to its degraded copies, and to the bank's nearest images.
+    """Choose a pin's threshold from the image's similarity to its degraded copies and to the bank's nearest images.
 
     Every one of those copies passes, with room for worse ones, but no further than half-way to the next image.
     An image that is more similar than a copy cannot be told from one, and passes too.
@@ -66,7 +66,7 @@ def checked_caption(caption: str) -> str:
 
 @dataclass(frozen=True)
 class CorrectionPlan:
-    """All that a correction takes from the bank. It may be stored only in a version that gives the same plan."""
+    """The parts of a correction that depend on the bank. It is stored only in a version that gives the same plan."""
 
     id: str
     threshold: float
@@ -78,7 +78,7 @@ class CorrectionPlan:
 def plan_correction(
     memory: Memory, features: Features, of_copies: Sequence[float], content_hash: str, id: str | None
 ) -> CorrectionPlan:
-    """`of_copies` is the image's similarity to each of its degraded copies."""
+    """Choose a correction's id and threshold. `of_copies` is the image's similarity to each of its degraded copies."""
     [similar], [earlier] = memory.similar_images([features], 16), memory.pins([features])
     threshold = pin_threshold(of_copies, [other.similarity for other in similar])
     alike = lookalikes(memory.bank, similar, threshold, features.sketch)

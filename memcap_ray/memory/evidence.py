@@ -1,8 +1,12 @@
-"""Why each word was chosen, in enough detail to recompute the probability that the search used.
+"""A caption with its evidence, and the spelling of the words that came from the memory.
+
+The evidence for a word is enough to recompute the probability that the search used:
 
 share of a neighbour = softmax(-distance / temperature)
 p_memory = the shares of the neighbours whose `token` is this one
 p = weight * p_memory + (1 - weight) * p_model
+
+Shapes: R rows, K neighbours, S those with the chosen token, V vocabulary, T tokens, M regions, D their width.
 """
 
 import math
@@ -22,7 +26,9 @@ from memcap_ray.memory.retrieval.neighbours import SimilarImage, Source
 from memcap_ray.text.lexicon import BREAK, END, SPECIAL_TOKENS, UNKNOWN, Lexicon, Piece, Span
 
 SHOWN_REGIONS = 5
-"""Or a quarter of an image's regions, if that is more."""
+"""How many regions a word lists, or a quarter of the image's if that is more."""
+_SPELLING_VOTES = 3
+"""The most neighbours that decide a word's spelling."""
 
 
 @dataclass
@@ -93,7 +99,7 @@ class Caption:
 def explain(
     vocabulary: Lexicon, path: Hypothesis, pieces: list[Piece], features: Features, memory: Memory | None
 ) -> list[Word]:
-    """The words, and the ends of sentences among them."""
+    """Return the evidence for each word of a hypothesis, and for each end of sentence, in order."""
     steps = list(zip(path.traces, path.rows, strict=True))
     entries = [trace.recall.values.entries_RK[row].tolist() for trace, row in steps if trace.recall]
     sources = memory.sources(entry for some in entries for entry in some) if memory else {}
@@ -127,7 +133,7 @@ def _neighbours(vocabulary: Lexicon, recall: Recall, row: int, sources: dict[int
 def explain_pin(
     vocabulary: Lexicon, pin: SimilarImage, path: Hypothesis, pieces: list[Piece], features: Features
 ) -> list[Word]:
-    """A pinned caption owes nothing to the model, though `p_model` shows how far the model was from saying it."""
+    """Return the evidence for a pinned caption. The model had no part in it; `p_model` is only what it would give."""
     tokens = []
     for place, (piece, log_prob) in enumerate(zip(pieces, path.log_probs, strict=True)):
         text, p_model = vocabulary.label(piece.spelling), 0.0 if piece.token == UNKNOWN else math.exp(log_prob)
@@ -160,11 +166,8 @@ def with_evidence(caption: Caption, words: list[Word]) -> Caption:
     return Caption(caption.caption, [word for word in words if word.word not in SPECIAL_TOKENS], ends, caption.pinned)
 
 
-_VOTES = 3
-
-
 def spell(found: Sequence[Hypothesis], vocabulary: Lexicon, memory: Memory | None) -> list[list[Piece]]:
-    """A word that came mostly from the memory is spelt as the bank's captions spell it."""
+    """Spell each hypothesis's tokens. A word that came mostly from the memory is spelt as in the bank's captions."""
     supporters = [[_supporters(one, place, len(vocabulary)) for place in range(len(one.tokens))] for one in found]
     sources = memory.sources(entry for some in supporters for entries in some for entry in entries) if memory else {}
     return [
@@ -190,7 +193,7 @@ def _supporters(one: Hypothesis, place: int, known: int) -> list[int]:
     if weight_R[row] * shares_S.sum() < needed:
         return []
     near_S = shares_S >= shares_S.max(initial=0) / 4  # far ones have no vote
-    return list(entries_RK[row, same_K][near_S][:_VOTES].tolist())
+    return list(entries_RK[row, same_K][near_S][:_SPELLING_VOTES].tolist())
 
 
 def _spelling(token: int, place: int, sources: list[Source], vocabulary: Lexicon) -> str:

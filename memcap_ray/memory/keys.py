@@ -1,6 +1,8 @@
-"""From a decoder's context vector to a bank's key. The transform is fitted once, when the bank is built.
+"""Making a bank's entries: reading captions into context vectors, and transforming those into keys.
 
-Shapes: N contexts, H context width, P kept components, G whole-image width, D key width.
+The transform is fitted once, when the bank is built.
+
+Shapes: N contexts, H context width, P kept components, G whole-image width, D key width, Q sampled queries.
 """
 
 import json
@@ -24,6 +26,7 @@ from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import START, Piece
 
 RECENT_WORDS = 3
+BATCH_IMAGES = 32
 _SCALE_QUERIES = 1000
 
 
@@ -56,7 +59,7 @@ class KeyTransform:
         return replace(unscaled, width=keys_ND.shape[1], scale=_typical_distance(keys_ND, image_N))
 
     def __call__(self, contexts_NH: Tensor, images_NG: Tensor, recent_N3: Tensor) -> Tensor:
-        """`recent_N3` is the stored tokens of the last three words, the latest first."""
+        """Return the keys. `recent_N3` is the stored tokens of the last three words, the latest first."""
         mean_H, *components = self._on(contexts_NH.device)
         keys_ND = contexts_NH.float() - mean_H  # centring changes no distance, and suits fp16
         if components:
@@ -95,7 +98,7 @@ class KeyTransform:
 
 
 def _hashed(recent_N3: Tensor) -> Tensor:
-    """A vector of about length 1: the sum of 64 random signs for each of the last word, last two and last three.
+    """Hash the last one, two and three words to 64 random signs each, and sum them to a vector of about length 1.
 
     Stored keys depend on these very bits (SplitMix64's), so they can never change. Torch's integers are signed, so the
     constants are written less 2**64 and each shift clears what the sign filled.
@@ -123,12 +126,9 @@ def _typical_distance(keys_ND: np.ndarray, image_N: np.ndarray) -> float:
     return typical if 1e-4 * norms_N.mean() < typical < np.inf else float(norms_N.mean() / 4) or 1.0
 
 
-BATCH_IMAGES = 32
-
-
 @dataclass
 class CaptionContexts:
-    """What a model's keys are made from, and what each should recall."""
+    """The decoder's context at each token of some captions, with the token to recall: entries, less the transform."""
 
     contexts_NH: np.ndarray
     images_NG: np.ndarray
@@ -160,7 +160,7 @@ class CaptionContexts:
 def teacher_batches(
     model: Model, captions: Sequence[Sequence[str]], features: Sequence[Features]
 ) -> Iterator[tuple[Regions, Captions]]:
-    """Whole captions, never cut: the bank keeps what training had no room for."""
+    """Yield batches for teacher forcing. Captions are never truncated, so the bank keeps what training cut off."""
     for start in range(0, len(captions), BATCH_IMAGES):
         some = captions[start : start + BATCH_IMAGES]
         tokens = [[[piece.token for piece in model.vocabulary.pieces(text)] for text in texts] for texts in some]
@@ -170,7 +170,7 @@ def teacher_batches(
 
 @torch.no_grad()
 def read_captions(model: Model, captions: Sequence[Sequence[str]], features: Sequence[Features]) -> CaptionContexts:
-    """`captions` and `features` have one item for each image."""
+    """Compute every token's context by teacher forcing. `captions` and `features` have one item for each image."""
     contexts, progress = [], Progress("Read the captions of", len(captions))
     for regions, tokens in teacher_batches(model, captions, features):
         contexts.append(model.decoder.contexts(regions, tokens).float().cpu().numpy())

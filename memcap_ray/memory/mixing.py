@@ -1,6 +1,7 @@
-"""Fei's memory: a decoder that wraps a decoder, and mixes its neighbours' next words into every step.
+"""Mixing the nearest neighbours' next words into each decoding step (Fei's memory), by a fixed or gated weight.
 
-Shapes: R rows, K neighbours, V the model's vocabulary, W that plus the bank's new words met so far.
+Shapes: R rows, K neighbours, V the model's vocabulary, W that plus the bank's new words met so far, B images,
+T tokens so far, H context width, G whole-image width, D key width, M regions, S gate signals.
 """
 
 import math
@@ -18,9 +19,12 @@ from memcap_ray.memory.settings import SIGNALS, Mixing, Signal
 from memcap_ray.models.decoder import Decoder, Regions, Step
 from memcap_ray.text.lexicon import START, UNKNOWN
 
+_MIN_LOG_PROBABILITY = math.log(1e-30)
+"""A floor for weight 1, where most words have probability 0, so a search goes on if every neighbour breaks a rule."""
+
 
 def signals(distances_RK: Tensor, tokens_RK: Tensor, shares_RK: Tensor, p_model_RK: Tensor) -> dict[Signal, Tensor]:
-    """Distances are in units of the bank's scale."""
+    """Compute the gate's inputs from one step's neighbours. Distances are in units of the bank's scale."""
     found_RK = distances_RK.isfinite()
     distances_RK = distances_RK.double().clamp(min=0).where(found_RK, 0)
     same_RKK = (tokens_RK[:, :, None] == tokens_RK[:, None]).float()
@@ -46,7 +50,7 @@ def memory_weight(
 
 
 def fit_gate(signals_RS: np.ndarray, p_model_R: np.ndarray, p_memory_R: np.ndarray) -> dict[Signal, float]:
-    """The coefficients under which the true next words, which had these two probabilities, are likeliest."""
+    """Fit the gate by maximum likelihood, given the model's and the memory's probability of each true next word."""
     inputs_RS = torch.from_numpy(signals_RS)
     experts_R2 = torch.from_numpy(np.column_stack([p_memory_R, p_model_R]).astype(np.float64) + 1e-9).log()
     coefficients_S = torch.zeros(len(SIGNALS), dtype=torch.float64, requires_grad=True)
@@ -65,10 +69,6 @@ def fit_gate(signals_RS: np.ndarray, p_model_R: np.ndarray, p_memory_R: np.ndarr
     return {name: round(value, 4) for name, value in zip(SIGNALS, coefficients_S.tolist(), strict=True)}
 
 
-_LEAST_LOG_PROBABILITY = math.log(1e-30)
-"""At weight 1 most words have none at all, and a search whose neighbours all break a rule still needs a way on."""
-
-
 class Recalled(NamedTuple):
     distances_RK: np.ndarray
     """In units of the bank's scale."""
@@ -81,7 +81,7 @@ class Recalled(NamedTuple):
 
 @dataclass
 class Recall:
-    """One step's neighbours and what came of them."""
+    """One step's neighbours, their shares and the memory's weight, kept on the device."""
 
     tensors: tuple[Tensor, ...]
     model_RV: Tensor | None
@@ -89,7 +89,7 @@ class Recall:
 
     @cached_property
     def values(self) -> Recalled:
-        """For use once the search is over, since it waits for the device."""
+        """Copy the tensors to numpy. Call it once the search is over, since it waits for the device."""
         return Recalled(*(tensor.cpu().numpy() for tensor in self.tensors))
 
 
@@ -108,13 +108,13 @@ def neighbour_shares(distances_RK: Tensor, temperature: float) -> Tensor:
 
 
 def model_probabilities(log_probs_RV: Tensor, tokens_RK: Tensor) -> Tensor:
-    """The model's probability for each token: none for a word that it does not know."""
+    """Return the model's probability for each token, or 0 for a word outside its vocabulary."""
     known_RK = (tokens_RK >= 0) & (tokens_RK < log_probs_RV.shape[1])
     return log_probs_RV.gather(1, tokens_RK * known_RK).exp() * known_RK
 
 
 class MemoryDecoder:
-    """Decodes the one batch that `search` was opened for."""
+    """Wraps a decoder and mixes the neighbours into every step, for the one batch that `search` was opened for."""
 
     def __init__(
         self, decoder: Decoder, search: Search, transform: KeyTransform, mixing: Mixing, evidence: bool = False
@@ -157,7 +157,7 @@ class MemoryDecoder:
         mixed_RW.scatter_(1, tokens_RK, sums_RK.to(mixed_RW))
         if self.mixing.weight == 1:
             # The floor is for the model's own words: a new word that no neighbour of this row offers stays impossible.
-            mixed_RW[:, :known].clamp_(min=_LEAST_LOG_PROBABILITY)
+            mixed_RW[:, :known].clamp_(min=_MIN_LOG_PROBABILITY)
         tensors = distances_RK, tokens_RK, entries_RK, shares_RK, weight_R1[:, 0]
         recall = Recall(tensors, model_RV if self.evidence else None)
         return Step(mixed_RW, step.context_RH, step.attention_RM, after, recall)

@@ -1,4 +1,4 @@
-"""One version of a bank, ready to decode with."""
+"""Opening a bank for decoding: one version as a `Memory`, and a reader that follows the newest version."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -20,7 +20,7 @@ from memcap_ray.models.config import is_pretrained
 from memcap_ray.models.store import Model, ModelManifest
 
 PIN_CANDIDATES = 64
-"""Among lookalikes, a poor copy's vector can be nearer to many other corrections than to its own."""
+"""How many corrections to check for an image: a poor copy can be nearer to many lookalikes than to its own."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Memory:
 
     @classmethod
     def of(cls, model: Model, bank: Bank, datastore: Datastore | None = None) -> "Memory":
-        """By default the shards are searched in this process."""
+        """Check that the bank was built with this model, and open it. By default it is searched in this process."""
         bank.check_model(model.fingerprint, model.source)
         transform = KeyTransform.from_bytes(bank.transform_bytes())
         return cls(bank, datastore or LocalDatastore(bank), transform, bank.manifest.mixing)
 
     def sources(self, entries: Iterable[int]) -> dict[int, Source]:
-        """One call to the shards for any number of entries."""
+        """Look up the image and caption that each entry came from, in one call to the shards."""
         wanted = sorted(set(entries) - {-1})
         return dict(zip(wanted, self.datastore.describe(wanted), strict=True)) if wanted else {}
 
@@ -65,7 +65,7 @@ class MemoryReader:
 
     @classmethod
     def open(cls, model: Model, where: Where) -> "MemoryReader":
-        """With the shards in this process."""
+        """Make a reader that searches the shards in this process."""
         return cls(model, Memory.of(model, Bank(where)).datastore)
 
     def __call__(self) -> Memory:
@@ -84,7 +84,7 @@ def warn_if_weight_is_zero(bank: Bank) -> None:
 
 
 def model_of(bank: Bank) -> str:
-    """Where the bank's model is: where it was at the build, or beside the bank, as in a run that has been moved."""
+    """Find the bank's model: where it was at the build, or beside the bank, as in a run that has been moved."""
     recorded = bank.manifest.model
     if is_pretrained(recorded):
         return recorded

@@ -8,7 +8,7 @@ from memcap_ray.core.config import Section
 
 Signal = Literal["bias", "nearest", "farthest", "agreement", "variety", "model_support"]
 SIGNALS: tuple[Signal, ...] = get_args(Signal)
-"""What a gate can look at; `gate.signals` defines them."""
+"""The gate's inputs, which `mixing.signals` computes."""
 
 
 class KeyRecipe(Section):

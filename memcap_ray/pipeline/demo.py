@@ -68,7 +68,7 @@ def demo(out: str) -> Demo:
 
 
 def _teach(run: Run, model: Model, new: Dataset) -> Bank:
-    """A bank of the new shape, with the least weight that names it best on validation.
+    """Build a bank of the new shape, and give it the least weight that names the shape best on validation.
 
     Tuning would go by CIDEr, which gives nothing for a word that every reference has.
     """

@@ -110,7 +110,7 @@ def tune_bank(
 
 
 def _compare_keys(bank: Bank, model: Model, splits: Sequence[Split], config: TuneConfig) -> dict[KeyRecipe, float]:
-    """Each recipe's best score on a sample of the bank, searched exactly. The bank's own is first, and wins ties."""
+    """Score each key recipe on a sample of the bank, searched exactly. The bank's own is first, and wins ties."""
     images, features = sample_bank(bank, model, config.key_sample, [one.dataset for one in splits])
     reading = read_captions(model, [image.captions for image in images], features)
     fewer = [replace(one, examples=sorted(one.examples, key=lambda e: e.hash)[: config.key_images]) for one in splits]

@@ -67,7 +67,7 @@ class Run:
         return open_split(model, self.dataset, self.config.evaluate.split, self.config.evaluate.images)
 
     def report(self, model: Model, bank: Bank | None, studies: dict[str, Any] | None = None) -> dict[str, Any]:
-        """Evaluate, unless the report in `out` is of this very model, bank and data."""
+        """Evaluate and write the report, unless the one in `out` is for the same model, bank and data."""
         subject = [
             model.fingerprint,
             model.manifest.decode,

@@ -1,4 +1,4 @@
-"""A split to score, with any missing features extracted."""
+"""Opening a split for scoring, after extracting any features that it lacks."""
 
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.encoders.store import FeatureStore, sync_with_source

@@ -104,7 +104,7 @@ def _score_cells(run: Run, cells: dict[tuple[str, int], Location]) -> list[dict[
 
 
 def _ablation_table(rows: list[dict[str, Any]]) -> str:
-    """The mean over seeds, and their standard deviation. Shares are in percent."""
+    """Tabulate the mean and standard deviation over seeds. Shares are in percent."""
     groups = defaultdict(list)
     for row in rows:
         groups[f"{row['variant']}, {row['stage']}"].append(row)

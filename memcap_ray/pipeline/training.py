@@ -42,14 +42,14 @@ def check_config(config: RunConfig) -> None:
         config.encoder.custom.find(Encoder, ["device"])  # type: ignore[type-abstract]
 
 
-class Wanted(NamedTuple):
+class TrainingPlan(NamedTuple):
     settings: Settings
     init: Model | None
     stored: ModelManifest | None
     """The model in `out`, if it is the one that these settings would give."""
 
 
-def wanted_model(config: RunConfig, dataset: Dataset, out: Location) -> Wanted:
+def wanted_model(config: RunConfig, dataset: Dataset, out: Location) -> TrainingPlan:
     """Compare the config with the model in `out`, and refuse to replace another one without `overwrite`."""
     init = Model.load(config.train.init) if config.train.init else None
     if init and init.location in (out / MODEL, out / XE_MODEL):
@@ -64,17 +64,17 @@ def wanted_model(config: RunConfig, dataset: Dataset, out: Location) -> Wanted:
             stored.training.get("settings", {"model": "pretrained"}), settings.identity(dataset, init)
         )
         if all(key.startswith("decode.") for key in changed):
-            return Wanted(settings, init, stored)
+            return TrainingPlan(settings, init, stored)
         if not config.overwrite:
             raise InputError(
                 f"{out / MODEL} was trained with other settings ({', '.join(changed[:5])}): give another folder as "
                 "out=, or replace it with overwrite=true"
             )
-    return Wanted(settings, init, None)
+    return TrainingPlan(settings, init, None)
 
 
 def pending_job(config: RunConfig, dataset: Dataset, out: Location) -> Job | None:
-    """The training still to do, with its features extracted; None when `out` already holds its model."""
+    """Extract the features and return the training job, or None when `out` already holds its model."""
     settings, init, stored = wanted_model(config, dataset, out)
     if stored:
         log.info("The model at %s is already trained", out / MODEL)

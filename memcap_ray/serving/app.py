@@ -25,7 +25,7 @@ from memcap_ray.serving.supervisor import RemoteSupervisor, Supervisor
 from memcap_ray.serving.uploads import MAX_UPLOADS
 
 LOAD_SECONDS = 600
-"""How long a new replica waits for the shards before it takes requests anyway, and answers them as shards are lost."""
+"""How long a new replica waits for the shards before it takes requests anyway, treating those shards as lost."""
 HEALTH_CHECK_SECONDS = 2
 _SPARE_REQUESTS = 64
 """Room beyond `max_requests`, so that a full replica still gets to answer /healthz, edits, and the refusals."""
@@ -47,7 +47,7 @@ class Replica:
         self._health_checks = asyncio.create_task(self._check_health())
 
     def __del__(self) -> None:
-        """Serve calls this as it stops the replica, whose threads then take no more work."""
+        """Stop the health checks. Serve calls this as it stops the replica, whose threads then take no more work."""
         if self._health_checks:
             self._health_checks.cancel()
 
@@ -55,7 +55,7 @@ class Replica:
         return create_api(self.engine, self._batcher.submit, self._token)
 
     async def problem(self, timeout: float) -> str | None:
-        """Why captions cannot be had, if they cannot."""
+        """Return why the replica cannot caption, or None if it is ready."""
         try:
             await asyncio.to_thread(self.engine.ready, timeout)
         except Unavailable as error:
@@ -66,12 +66,12 @@ class Replica:
         return await asyncio.wrap_future(self._worker.submit(self.engine.caption, jobs))
 
     async def _check_health(self) -> None:
-        chores = [self.engine.metrics.send, *([self.engine.memory.check_health] if self.engine.memory else [])]
+        checks = [self.engine.metrics.send, *([self.engine.memory.check_health] if self.engine.memory else [])]
         while True:
             await asyncio.sleep(HEALTH_CHECK_SECONDS)
-            for chore in chores:
+            for check in checks:
                 try:
-                    await asyncio.to_thread(chore)
+                    await asyncio.to_thread(check)
                 except MemcapError:
                     pass  # requests and /healthz report what is wrong
                 except Exception:  # nothing awaits this task, so it would end unnoticed
@@ -79,7 +79,7 @@ class Replica:
 
 
 def application(config: ServeConfig, **actor_options: Any) -> Any:
-    """It reserves no CPU, so it starts on a full cluster too. A Serve config file can override any of this."""
+    """Bind the deployment. It reserves no CPU, so it starts on a full cluster. A Serve config file can override it."""
     supervisor = DeploymentActorConfig(
         name="supervisor",
         actor_class=Supervisor,
@@ -117,7 +117,7 @@ def build(args: dict[str, Any]) -> Any:
 
 
 def _share_of_cores(replicas: int) -> int:
-    """The CPUs that this replica reserved, or else its node's, shared with the replicas that may come to join it.
+    """Return the model's thread count: the CPUs that this replica reserved, or else its share of its node's.
 
     None are set aside for the shards: they work while the model waits for them.
     """

@@ -1,4 +1,4 @@
-"""What to serve. These are the `args` of a Serve config file."""
+"""The server's settings, which are also the `args` of a Serve config file."""
 
 from typing import Self
 
@@ -10,7 +10,7 @@ from memcap_ray.core.storage import Location
 from memcap_ray.models.config import is_pretrained
 
 TOKEN_VARIABLE = "MEMCAP_API_TOKEN"
-"""The token for edits is no argument, since Serve shows those in its status and its logs."""
+"""Holds the token for edits, which is not in `args` because Serve shows those in its status and its logs."""
 
 
 class ServeConfig(Section):

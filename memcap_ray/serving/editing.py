@@ -34,10 +34,23 @@ Result = TypeVar("Result")
 SOURCE = "examples"
 WRITER_SECONDS = 2
 """How long an edit waits for a writer in another process."""
+NO_BANK = "this server has no memory: start it with --memory BANK"
+WAITING_EDITS = 16
+LONGEST_SIDE = 256
+
+_BEARER = HTTPBearer(auto_error=False, description=f"The server's {TOKEN_VARIABLE}.")
+_EDIT_PROBLEMS = {
+    401: "The token is missing or wrong.",
+    403: "Edits are off: the server has no token, or cannot write to the bank.",
+    404: "The server has no bank.",
+    503: "Another writer has the bank, too many edits wait, or a shard is not answering. It is safe to send it again.",
+}
+
+Id = Annotated[str, Path(max_length=MAX_NAME, description="An image's id, which may hold slashes.")]
 
 
 class Editor:
-    """Any number of threads may call it."""
+    """Applies the edits that arrive over HTTP, one at a time, and maps their errors to statuses. Thread-safe."""
 
     def __init__(self, engine: Engine) -> None:
         assert engine.memory and engine.config.memory
@@ -92,11 +105,11 @@ class Editor:
         )
 
     def _edit(self, edit: Callable[[], Result]) -> Result:
-        with self._explained(), commits.lock_timeout(WRITER_SECONDS):
+        with self._as_http_errors(), commits.lock_timeout(WRITER_SECONDS):
             return retry_on_version_change(edit)  # making an edit twice changes nothing more
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_http_errors(self) -> Iterator[None]:
         assert self._engine.memory
         self._engine.memory.newest()  # a missing or damaged bank is no conflict
         try:
@@ -112,21 +125,6 @@ class Editor:
             raise HTTPException(409, message) from None
         except MemcapError as error:
             raise Unavailable(str(error)) from None
-
-
-NO_BANK = "this server has no memory: start it with --memory BANK"
-WAITING_EDITS = 16
-LONGEST_SIDE = 256
-
-_BEARER = HTTPBearer(auto_error=False, description=f"The server's {TOKEN_VARIABLE}.")
-_EDIT_PROBLEMS = {
-    401: "The token is missing or wrong.",
-    403: "Edits are off: the server has no token, or cannot write to the bank.",
-    404: "The server has no bank.",
-    503: "Another writer has the bank, too many edits wait, or a shard is not answering. It is safe to send it again.",
-}
-
-Id = Annotated[str, Path(max_length=MAX_NAME, description="An image's id, which may hold slashes.")]
 
 
 def example_routes(engine: Engine, editor: Editor | None, token: str | None, uploads: Uploads) -> APIRouter:

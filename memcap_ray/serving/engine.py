@@ -1,4 +1,4 @@
-"""Captioning a batch of requests: one version of the bank for all of them, and a fate of its own for each."""
+"""Captioning a batch of requests with one version of the bank. A request that fails does not fail the others."""
 
 import threading
 import time
@@ -35,7 +35,7 @@ class Job:
 
 
 def check_servable(model: str, memory: str | None) -> None:
-    """Everything that can be known to be wrong without a cluster."""
+    """Check the model, its encoder and the bank, which needs no cluster."""
     loaded = Model.load(model)
     if memory is not None:
         Bank(memory).check_model(loaded.fingerprint, loaded.source)
@@ -43,10 +43,10 @@ def check_servable(model: str, memory: str | None) -> None:
 
 
 class Engine:
-    """Any number of threads may use it."""
+    """Holds a replica's model, memory and metrics, and captions batches of jobs. Thread-safe."""
 
     def __init__(self, config: ServeConfig, supervisor: RemoteSupervisor | None = None) -> None:
-        """Without a supervisor, it has shard actors and metrics of its own."""
+        """Load the model. Without a supervisor, the engine has its own shard actors and metrics registry."""
         self.config, self.model = config, Model.load(config.model, device=None)
         self.model.encoder  # noqa: B018
         self.model_lock = threading.Lock()
@@ -55,7 +55,7 @@ class Engine:
         self.memory = ServedMemory(self.model, config, supervisor, self.metrics.observe) if config.memory else None
 
     def caption(self, jobs: Sequence[Job]) -> list[Outcome]:
-        """For each job its answer, or the error to tell its client."""
+        """Return each job's answer, or the error to send to its client."""
         with self.model_lock:
             started = time.perf_counter()
             outcomes = self._caption_or_isolate(jobs)
@@ -65,7 +65,7 @@ class Engine:
         return outcomes
 
     def ready(self, timeout: float) -> Health:
-        """Raises `Unavailable` when a request would."""
+        """Return the replica's health, or raise `Unavailable` if a request would."""
         version, degraded = self.memory.ready(timeout) if self.memory else (None, False)
         return Health(status="degraded" if degraded else "ok", model=self.model.fingerprint, bank_version=version)
 
@@ -122,7 +122,7 @@ class Engine:
 
 
 def redacted(caption: dict[str, Any]) -> dict[str, Any]:
-    """Takes what `Caption.to_dict` gives."""
+    """Remove the bank's ids and captions from the result of `Caption.to_dict`."""
     shown = {"caption": caption["caption"]}
     for key in ("words", "ends"):
         if key in caption:

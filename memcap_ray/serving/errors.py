@@ -16,12 +16,12 @@ RETRY_AFTER_SECONDS = 2
 
 
 class Unavailable(MemcapError):
-    """The request is sound, but cannot be answered now."""
+    """The request is valid, but cannot be answered now. It becomes a 503."""
 
 
 @contextmanager
 def unavailable_on_error() -> Iterator[None]:
-    """For work in which nothing that goes wrong is the client's fault."""
+    """Turn any `MemcapError` into `Unavailable`, for work whose failures are never the client's fault."""
     try:
         yield
     except MemcapError as error:
@@ -34,7 +34,7 @@ def handle_errors(api: FastAPI) -> None:
 
 
 def problems(causes: dict[int, str]) -> dict[int | str, dict[str, Any]]:
-    """A route's `responses`. Given as a model, FastAPI would list them under the media type of its answers."""
+    """Build a route's error `responses`. Given a model, FastAPI would list them under the route's own media type."""
     content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{Problem.__name__}"}}}
     wait = {"headers": {"Retry-After": {"description": "Seconds.", "schema": {"type": "integer"}}}}
     return {

@@ -35,7 +35,7 @@ _CONTROLLER = {
 
 
 def check(config: ServeConfig, host: str, port: int) -> None:
-    """Refuse what is wrong before Ray is started for nothing."""
+    """Check the port, the model and the bank before Ray is started."""
     if not shared_address() and not ray.is_initialized():
         check_port(host, port)  # on a shared cluster, the port may be held by the very proxy that we will use
     check_servable(config.model, config.memory)
@@ -62,7 +62,7 @@ def url(host: str, port: int) -> str:
 
 @contextmanager
 def serving(config: ServeConfig, host: str, port: int) -> Iterator[str]:
-    """Serve inside the block, which gets the URL and begins when captions can be had."""
+    """Run the application during the block, and yield its URL once it is ready to caption."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     with cluster(), _proxy(host, port):
         log.info("Loading the model%s", " and the memory's shards" if config.memory else "")

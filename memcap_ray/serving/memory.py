@@ -1,4 +1,4 @@
-"""The bank as a replica sees it: with every acknowledged edit, and whatever is wrong with it is not the client's fault.
+"""A replica's access to the bank: which version captions use, and what happens when a shard is lost.
 
 Loading a merged segment takes longer than a caption does. So captions go on from the version before it for as long as
 no client could tell: until this replica has acknowledged its own edit, or while the two hold the same entries.
@@ -30,11 +30,11 @@ _ATTEMPTS = 5
 _SAME_ENTRIES = ("compact", "reshard")
 """The actions that only move entries between segments."""
 _WRITER_NICENESS = 5
-"""It leaves a merge a quarter of a busy core. With much less, it would hold the writer's lock for minutes."""
+"""This niceness gives a merge a quarter of a busy core. With much less, it would hold the writer's lock for minutes."""
 
 
 class ServedMemory:
-    """Any number of threads may use it."""
+    """Gives requests a version with every acknowledged edit, and reports a bank's faults as 503s. Thread-safe."""
 
     def __init__(self, model: Model, config: ServeConfig, pool: Pool | None, observe: Observe) -> None:
         assert config.memory
@@ -52,7 +52,7 @@ class ServedMemory:
             self._reader = MemoryReader.open(model, config.memory)
 
     def newest(self) -> Memory:
-        """With every shard. It costs one small read, unless the bank has changed."""
+        """Return the newest version, with every shard. It costs one small read, unless the bank has changed."""
         with unavailable_on_error(), self._refreshing:
             self._reader = self._reader or MemoryReader(self._model, self._actors.latest())
             return self._reader()
@@ -60,7 +60,7 @@ class ServedMemory:
     def add(
         self, bank: Bank, entries: Entries, replace: bool, check: Callable[[Bank], None] | None = None
     ) -> adding.Added:
-        """As `adding.add`, one call at a time. It writes at a low priority, and returns with its version loaded."""
+        """Run `adding.add` at a low priority, and return once its version is loaded. Make one call at a time."""
         left: Future[int] = Future()
 
         def locked(newest: Bank) -> None:
@@ -80,12 +80,12 @@ class ServedMemory:
             left.cancel()
 
     def use(self, work: Callable[[Memory, bool], Result]) -> Result:
-        """Do all of `work` with one version and one set of shards. It is told whether that set lacks any."""
+        """Call `work(memory, degraded)` with one version and one set of shards; `degraded` says if any is missing."""
         with unavailable_on_error():
             return self._with_current(lambda memory: self._use(memory, work))
 
     def ready(self, timeout: float) -> tuple[int, bool]:
-        """The newest version, and whether an answer would be degraded. Raises when there would be none."""
+        """Return the current version and whether an answer would be degraded. Raise if a request would fail."""
 
         def probe(memory: Memory) -> tuple[int, bool]:
             try:
@@ -111,7 +111,7 @@ class ServedMemory:
         return memory
 
     def _with_current(self, work: Callable[[Memory], Result]) -> Result:
-        """Do `work` with the loaded version if that will do, and otherwise with the newest."""
+        """Call `work` with the loaded version if no client could tell it from the newest, or else with the newest."""
         if memory := self._loaded_if_current():
             with suppress(VersionGone):
                 return work(memory)
@@ -151,13 +151,13 @@ class ServedMemory:
 
 
 def _lower_priority() -> None:
-    """For this thread and those that FAISS starts from it. Only Linux gives a thread a priority of its own."""
+    """Lower the priority of this thread and those that FAISS starts from it. Only Linux has thread priorities."""
     if sys.platform == "linux":
         os.nice(_WRITER_NICENESS)
 
 
 def retry_on_version_change(work: Callable[[], Result]) -> Result:
-    """Do it again when an edit takes away the version that it began with."""
+    """Call `work`, and retry when an edit invalidates the version that it began with."""
     for _ in range(_ATTEMPTS):
         try:
             return work()

@@ -52,7 +52,7 @@ class Registry:
 
 
 class Metrics:
-    """A replica's end. Observing costs an append, and any thread may do it."""
+    """Buffers a replica's observations until they are sent to the registry. Observing is a thread-safe append."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
@@ -73,7 +73,7 @@ class Metrics:
 
 
 class TimeRequests:
-    """ASGI middleware. A request is labelled by its route's name, so that no client can add labels."""
+    """ASGI middleware that times requests. They are labelled by route name, so that no client can add labels."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self.app, self.metrics = app, metrics

@@ -27,7 +27,7 @@ _BAD_BANK = "bank is missing, damaged or made for another model."
 
 
 def create_api(engine: Engine, submit: Callable[[Job], Awaitable[Outcome]], token: str | None = None) -> FastAPI:
-    """`submit` puts a job in the engine's next batch. Edits are off without a `token`."""
+    """Build the FastAPI app. `submit` puts a job in the engine's next batch. Edits are off without a `token`."""
     # FastAPI's own documentation pages would load scripts from other sites.
     api = FastAPI(title="memcap", version=version("memcap"), docs_url=None, redoc_url=None)
     handle_errors(api)
@@ -101,7 +101,7 @@ def create_api(engine: Engine, submit: Callable[[Job], Awaitable[Outcome]], toke
 
 @cache
 def page() -> tuple[str, dict[str, str]]:
-    """The HTML, and the headers to send it with."""
+    """Render the web page, and return it with its response headers."""
     html, policy = render(
         "serving/page",
         "img-src 'self' blob: data:; connect-src 'self'",

@@ -1,4 +1,4 @@
-"""What goes over HTTP, and its limits. The OpenAPI description is made from these."""
+"""The HTTP request and response bodies, and their limits. The OpenAPI description is made from these."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""The one actor that outlives every replica. It owns the shard actors, which so survive autoscaling, and the metrics.
+"""The supervisor actor, which owns the shard actors and the metrics so that they outlive any replica.
 
 Replicas call the shards directly: no request waits for the supervisor unless a shard has to be started.
 """
@@ -23,7 +23,7 @@ class Supervisor(ShardPool, Registry):
 
 
 class RemoteSupervisor:
-    """Serve replaces a supervisor that dies, and then `find` gives the new one."""
+    """A replica's client for the supervisor. Serve replaces a supervisor that dies, and `find` returns the new one."""
 
     def __init__(self, find: Callable[[], Handle], timeout: float) -> None:
         self._find, self._timeout = find, timeout

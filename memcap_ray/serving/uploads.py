@@ -1,4 +1,7 @@
-"""Taking an image out of a request. Its bytes are in the request itself: nothing is fetched or opened by name."""
+"""Reading an uploaded image from a request, and the limits on uploads and on requests in progress.
+
+The image's bytes are in the request itself: nothing is fetched or opened by name.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
@@ -19,24 +22,6 @@ from memcap_ray.data.images import MAX_PIXELS
 from memcap_ray.serving.errors import Unavailable
 from memcap_ray.serving.schemas import MAX_BODY_BYTES, Example
 
-
-class Admission:
-    """For one event loop."""
-
-    def __init__(self, limit: int, what: str) -> None:
-        self.limit, self.what, self.held = limit, what, 0
-
-    @contextmanager
-    def place(self) -> Iterator[None]:
-        if self.held >= self.limit:
-            raise Unavailable(f"the server is busy with {self.limit} {self.what}: try again shortly")
-        self.held += 1
-        try:
-            yield
-        finally:
-            self.held -= 1
-
-
 UPLOAD_SECONDS = 60
 MAX_UPLOADS, MAX_UPLOAD_BYTES = 512, 512 * 2**20
 """How many unfinished uploads a replica holds, and how many bytes of them."""
@@ -53,8 +38,25 @@ UPLOAD_PROBLEMS = {
 }
 
 
+class Admission:
+    """Limits the requests in progress, and refuses any more with a 503. Use it from one event loop only."""
+
+    def __init__(self, limit: int, what: str) -> None:
+        self.limit, self.what, self.held = limit, what, 0
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        if self.held >= self.limit:
+            raise Unavailable(f"the server is busy with {self.limit} {self.what}: try again shortly")
+        self.held += 1
+        try:
+            yield
+        finally:
+            self.held -= 1
+
+
 def _body_with(fields: dict[str, Any], **other_forms: Any) -> dict[str, Any]:
-    """For the OpenAPI description. FastAPI would derive one only by reading the body first, with no limit."""
+    """Describe a request body for OpenAPI. FastAPI would derive one only by reading the body first, with no limit."""
     form = {
         "type": "object",
         "properties": {"image": _BINARY, **fields.get("properties", {})},
@@ -70,7 +72,7 @@ EXAMPLE_BODY = _body_with(Example.model_json_schema())
 
 
 class Uploads:
-    """The uploads in progress on one event loop. None of them holds the place of a caption or an edit.
+    """Receives request bodies on one event loop, bounded in number and bytes, apart from captions' and edits' limits.
 
     Past either bound, the one that has been silent for longest is dropped. Refusing the newest would let stalled
     uploads keep everyone else out.
@@ -88,12 +90,12 @@ class Uploads:
         body, timer = bytearray(), asyncio.timeout(UPLOAD_SECONDS)
         try:
             async with timer:
-                self._heard_from(timer, 0)
+                self._record_progress(timer, 0)
                 async for chunk in request.stream():
                     if len(body) + len(chunk) > MAX_BODY_BYTES:
                         raise HTTPException(413, too_large)
                     body += chunk
-                    self._heard_from(timer, len(body))
+                    self._record_progress(timer, len(body))
             return bytes(body)
         except (TimeoutError, ClientDisconnect, TaskCancelledError):  # the last is a disconnect, through Serve's proxy
             if timer not in self._sizes:
@@ -103,7 +105,7 @@ class Uploads:
             self._sizes.pop(timer, None)
             body.clear()  # an error's traceback would keep it
 
-    def _heard_from(self, timer: asyncio.Timeout, size: int) -> None:
+    def _record_progress(self, timer: asyncio.Timeout, size: int) -> None:
         self._sizes.pop(timer, None)
         self._sizes[timer] = size
         while len(self._sizes) > MAX_UPLOADS or sum(self._sizes.values()) > MAX_UPLOAD_BYTES:
@@ -113,7 +115,7 @@ class Uploads:
 
 
 async def read_image(request: Request, uploads: Uploads) -> tuple[bytes, str | None]:
-    """The file's bytes, and its name if it has one."""
+    """Return the uploaded image's bytes, and its file name if it has one."""
     body = await uploads.receive(request)
     if not _is_form(request):
         if not body:

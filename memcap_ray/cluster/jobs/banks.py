@@ -174,7 +174,7 @@ def _batches(dataset: Dataset, examples: Sequence[Example], stored: dict[str, St
 def _live_batches(
     bank: Bank, model: Model, datasets: Sequence[Dataset], count: int = SAMPLE_IMAGES
 ) -> tuple[list[Batch], list[Batch]]:
-    """The sample for the key transform, and all of a bank's images."""
+    """Return two lists of batches: the sample for fitting the key transform, and all of a bank's live images."""
     slices = [bank.live(record) for record in bank.manifest.segments]
     hashes = [part.images(["hash"])["hash"].to_numpy() for part in slices]
     missing = {one for hashes_I in hashes for one in hashes_I}
@@ -231,7 +231,7 @@ def key_space_of(model: Model, transform: KeyTransform) -> KeySpace:
 
 
 def repair_bank(where: Where, model: str | None = None, datasets: Sequence[Dataset] = ()) -> Repaired:
-    """The model, by default the bank's own, is loaded only if keys must be made again."""
+    """Repair a bank. The model, by default the bank's own, is loaded only if keys must be made again."""
     location = Location(where)
     report, bank = restore_manifest(location), Bank(location)
 

@@ -23,7 +23,7 @@ from memcap_ray.training.state import Workers
 
 
 def train_on_cluster(job: Job, tracker: Tracker) -> None:
-    """Ray restarts the workers when one dies; they, and any later launch of the job, go on from its checkpoint."""
+    """Run the job on Ray Train. Ray restarts dead workers; they, like any later launch, resume from the checkpoint."""
     config = job.settings.train
     with cluster():
         resources = plan(config.workers, at_most=len(job.training), gpu=config.gpu)
@@ -62,7 +62,7 @@ def train_on_cluster(job: Job, tracker: Tracker) -> None:
 
 
 def _work(config: dict[str, Any]) -> MemcapError | None:
-    """Returns an error that a restart would not cure, since Ray would retry one that was raised."""
+    """Train in one worker. An error that a restart would not cure is returned, since Ray retries a raised one."""
     show_progress()
     torch.set_num_threads(config["threads"])
     with config["tracker"] as tracker:

@@ -1,4 +1,4 @@
-"""What runs in a shard actor.
+"""The shard actor, which loads versions of a bank's shards and answers searches on them.
 
 Every call names the version that it is about, and the actor loads what it lacks. So it has no state that its death
 could lose, and an edit needs no announcement. This module does not import torch, so neither do the actors.
@@ -25,7 +25,7 @@ _PIECE_BYTES = 96 * 1024
 
 
 class VersionGone(MemcapError):
-    """A removal or a compaction came before a shard had loaded this version. Begin again with the newest."""
+    """A removal or a compaction invalidated this version before a shard had loaded it. Retry with the newest."""
 
 
 class VersionId(NamedTuple):
@@ -39,8 +39,11 @@ class VersionId(NamedTuple):
 
 
 def serialize_call(version_id: VersionId, method: str, arguments: tuple) -> list[bytes]:
-    """A call to a `Shard`, in pieces. Ray sends an argument of over 100 KB through its object store, which takes about
-    as long as the search does, and it passes bytes on faster than it serialises objects."""
+    """Pickle a call to a `Shard`, in pieces of under 100 KB.
+
+    Ray sends a larger argument through its object store, which takes about as long as the search does, and it passes
+    bytes on faster than it serialises objects.
+    """
     data = pickle.dumps((version_id, method, arguments))
     return [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
 
@@ -53,7 +56,7 @@ class _Version:
 
 
 class ShardActor:
-    """It keeps the last few versions, so that requests under way can finish.
+    """Answers calls to one or more shards. It keeps the last few versions, so that requests under way can finish.
 
     Our errors travel as values: raised here, Ray would bury the message under its tracebacks.
     """
@@ -66,12 +69,12 @@ class ShardActor:
 
     @ray.method(concurrency_group="ping")
     def ping(self) -> None:
-        """It has a thread of its own, which tells a process that is loading from one that has hung."""
+        """Answer a health check, in a separate thread, so that a loading actor is not mistaken for a hung one."""
 
     def load(self, version_id: VersionId, numbers: Sequence[int]) -> MemcapError | None:
         try:
             for number in numbers:
-                self._holding(version_id, number)
+                self._ensure_loaded(version_id, number)
         except MemcapError as error:
             return error
         return None
@@ -81,21 +84,21 @@ class ShardActor:
         """Load a version in a thread of its own, while calls about the earlier ones are answered."""
         with suppress(MemcapError):  # whoever asks about this version is told
             for number in numbers:
-                held = self._holding(version_id, number)
+                held = self._ensure_loaded(version_id, number)
                 held.shards[number].preload(held.bank.manifest.mixing.consensus is not None)
 
     def ask(self, number: int, *pieces: bytes) -> bytes:
-        """Takes a `serialize_call`. Gives the answer and the seconds that it took, pickled."""
+        """Run a call made by `serialize_call` on one shard. Return its answer and the seconds that it took, pickled."""
         started = time.perf_counter()
         version_id, method, arguments = pickle.loads(b"".join(pieces))
         try:
-            answer = getattr(self._holding(version_id, number).shards[number], method)(*arguments)
+            answer = getattr(self._ensure_loaded(version_id, number).shards[number], method)(*arguments)
         except MemcapError as error:
             answer = error
         return pickle.dumps((answer, time.perf_counter() - started))
 
-    def _holding(self, version_id: VersionId, number: int) -> _Version:
-        """This version, with this shard loaded."""
+    def _ensure_loaded(self, version_id: VersionId, number: int) -> _Version:
+        """Return this version with this shard loaded, and evict the versions that have not been used lately."""
         held = self.versions.get(version_id)
         if held is None or number not in held.shards:
             with self._loading:  # a call about a version that is loaded never takes this
@@ -111,7 +114,7 @@ class ShardActor:
         return held
 
     def _recent(self) -> list[tuple[VersionId, _Version]]:
-        """The most recently used first."""
+        """List the loaded versions, the most recently used first."""
         return sorted(self.versions.copy().items(), key=lambda pair: -pair[1].used)
 
     def _open(self, version_id: VersionId) -> Bank:

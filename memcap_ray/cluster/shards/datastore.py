@@ -29,7 +29,7 @@ _turns = itertools.count()
 
 
 class ShardUnavailable(MemcapError):
-    """Some shards gave no answer in time. Nothing is made of the other shards' answers."""
+    """Some shards gave no answer in time. The other shards' answers are discarded."""
 
     def __init__(self, shards: Collection[int], timeout: float) -> None:
         others = f" (and {len(shards) - 1} more)" if len(shards) > 1 else ""
@@ -45,13 +45,13 @@ class ShardActors:
         pool: Pool | None = None,
         observe: Observe = lambda *_: None,
     ) -> None:
-        """Processes that are given the same `pool` share its actors. By default this one has its own."""
+        """Connect to a bank's actors. Processes given the same `pool` share them; by default it makes its own."""
         self.location, self.timeout = Location(where), timeout
         self._pool, self._observe = pool or ShardPool(where), observe
         self._search: RemoteDatastore | None = None
 
     def latest(self) -> "RemoteDatastore":
-        """A search of the newest version: the same object as last time, unless the bank has changed."""
+        """Return a datastore of the newest version: the same object as last time, unless the bank has changed."""
         last = self._search
         if last and last.bank.is_latest():
             return last
@@ -71,7 +71,7 @@ class ShardActors:
 
 
 class RemoteDatastore(Datastore):
-    """One version of a bank. It raises `ShardUnavailable` or `VersionGone` rather than answer in part unasked."""
+    """Searches one version over actors. It raises `ShardUnavailable` or `VersionGone` rather than skip a shard."""
 
     def __init__(self, actors: ShardActors, bank: Bank, fan_out: "_FanOut") -> None:
         super().__init__(bank.manifest.shards, fan_out)
@@ -81,7 +81,7 @@ class RemoteDatastore(Datastore):
         return self.actors.latest()
 
     def without(self, shards: frozenset[int]) -> "RemoteDatastore":
-        """A search of the other shards alone. Should it lose one more, it raises without waiting for its return."""
+        """Return a datastore that skips these shards. If it loses another, it raises at once instead of waiting."""
         return RemoteDatastore(self.actors, self.bank, replace(self._fan_out, left_out=shards, waits=False))
 
     def lost(self) -> frozenset[int]:
@@ -89,11 +89,11 @@ class RemoteDatastore(Datastore):
         return frozenset(number for number in range(self._fan_out.shards) if not self._fan_out.answering(number))
 
     def require(self) -> None:
-        """Wait for the lost shards as a call would."""
+        """Wait for the lost shards to return, and raise `ShardUnavailable` when a search would."""
         self._fan_out.choose(range(self._fan_out.shards), time.monotonic() + self._fan_out.timeout)
 
     def check_health(self) -> None:
-        """Called now and then, this has idle actors replaced when they die, and has them load edits ahead of need."""
+        """Probe every actor. Called periodically, it replaces idle actors that died, and loads edits early."""
         for actor in itertools.chain(*self.slots):
             self._fan_out.check(actor)
 
@@ -106,7 +106,7 @@ class RemoteDatastore(Datastore):
             ray.wait(loads, num_returns=len(loads), timeout=fan_out.timeout)
 
     def wait_until_loaded(self, timeout: float) -> None:
-        """Until an actor of every shard says afresh that it holds this version."""
+        """Wait until an actor of every shard confirms, to a new probe, that it has loaded this version."""
         started, waiting = time.monotonic(), dict(enumerate(self.slots))
         while True:
             for slot, actors in list(waiting.items()):
@@ -134,7 +134,7 @@ class _FanOut:
     waits: bool = True
 
     def __call__(self, method: str, calls: Mapping[int, tuple]) -> dict[int, Any]:
-        """Ask all the shards at once, and those that fail again, until the time is up."""
+        """Call all the shards at once, and retry those that fail until the timeout."""
         started, wanted = time.monotonic(), [number for number in calls if number not in self.left_out]
         deadline = started + self.timeout
         answers: dict[int, Any] = {}
@@ -171,7 +171,7 @@ class _FanOut:
         return answers
 
     def choose(self, numbers: Iterable[int], deadline: float) -> dict[int, MonitoredActor]:
-        """An actor for each shard, its replicas in turn.
+        """Choose an actor for each shard, round robin over its replicas.
 
         A lost shard is waited for until it has been lost for `timeout`, so later calls do not each wait that long.
         """

@@ -1,4 +1,4 @@
-"""Starting a bank's shard actors, and choosing their nodes.
+"""Starting a bank's shard actors, choosing their nodes, checking their health, and replacing those that fail.
 
 A slot holds one shard, or several when there are more shards than room. Each slot has one actor for each replica.
 """
@@ -20,13 +20,17 @@ from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
 
 ACTORS_PER_NODE = 4
-"""Or one for each core, if that is more. Past that, shards share actors: more processes would only cost memory."""
+"""The most actors on a node, or one a core if that is more. Further shards share actors, to save memory."""
+HUNG_SECONDS = 30
+"""An actor that has started, and then answers no ping for this long, is replaced."""
 
 Handle = Any
 
 # They reserve no CPU, so they never wait for one, however many they are and whatever else runs. Ray does not restart
 # them: the pool does, on the node that suits best by then.
-_Host = ray.remote(num_cpus=0, concurrency_groups={"ping": 1, "preload": 1}, enable_task_events=False)(ShardActor)
+_RemoteShardActor = ray.remote(num_cpus=0, concurrency_groups={"ping": 1, "preload": 1}, enable_task_events=False)(
+    ShardActor
+)
 
 
 class Place(NamedTuple):
@@ -36,16 +40,16 @@ class Place(NamedTuple):
 
 class Pool(Protocol):
     def hosts(self, shards: int) -> list[list[Handle]]:
-        """Each slot's actors, for a bank of so many shards."""
+        """Return each slot's actors for a bank with this many shards, starting any that are missing."""
         ...
 
     def replace(self, place: Place, lost: Handle) -> Handle:
-        """End this actor, and give its successor. All who report the same actor get the same successor."""
+        """Kill this actor and return its replacement. Callers that report the same actor get the same replacement."""
         ...
 
 
 class ShardPool:
-    """The actors end with the process that holds this."""
+    """Starts and owns the shard actors, which end with the process that holds the pool."""
 
     def __init__(self, where: Where, replicas: int = 1, gpus: float = 0) -> None:
         self.location, self.replicas, self.gpus = Location(where), replicas, gpus
@@ -69,16 +73,16 @@ class ShardPool:
 
     def _host(self, place: Place) -> Handle:
         if place not in self._handles:
-            node = best_node([node["NodeID"] for node in _alive()], self._nodes, place.slot)
+            node = best_node([node["NodeID"] for node in _usable_nodes()], self._nodes, place.slot)
             # Only Ray knows which GPUs have room.
             strategy = "SPREAD" if self.gpus else NodeAffinitySchedulingStrategy(node, soft=False)
-            host = _Host.options(num_gpus=self.gpus, scheduling_strategy=strategy)
+            host = _RemoteShardActor.options(num_gpus=self.gpus, scheduling_strategy=strategy)
             self._handles[place], self._nodes[place] = host.remote(self.location, self.gpus > 0), node
         return self._handles[place]
 
 
 def best_node(nodes: Sequence[str], taken: Mapping[Place, str], slot: int) -> str:
-    """Away from the slot's other replicas, and then where the actors are fewest.
+    """Choose the node with the fewest replicas of this slot, and then with the fewest actors.
 
     Ray's own SPREAD places an actor that reserves nothing at random.
     """
@@ -87,29 +91,25 @@ def best_node(nodes: Sequence[str], taken: Mapping[Place, str], slot: int) -> st
 
 
 def gpus_needed(shards: int, replicas: int, share: float) -> float:
-    """Refuses a cluster on which the actors would wait for ever."""
+    """Return the GPUs that the actors reserve. Raise if too few are free, since they would wait for ever."""
     needed = _slot_count(shards, replicas) * replicas * share
     if needed > (free := ray.available_resources().get("GPU", 0)):
         raise InputError(f"the shards need {needed:g} GPUs, and the cluster has {free:g} free: lower --shard-gpus")
     return needed
 
 
-def _alive() -> list[dict[str, Any]]:
-    """A node with no CPUs, as a head often is, has asked to be given no work."""
+def _usable_nodes() -> list[dict[str, Any]]:
+    """List the live nodes, preferring those with CPUs: a node with none, as a head often is, is meant to stay idle."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     return [node for node in nodes if node["Resources"].get("CPU")] or nodes
 
 
 def _room() -> int:
-    return sum(max(ACTORS_PER_NODE, int(node["Resources"].get("CPU", 0))) for node in _alive())
+    return sum(max(ACTORS_PER_NODE, int(node["Resources"].get("CPU", 0))) for node in _usable_nodes())
 
 
 def _slot_count(shards: int, replicas: int) -> int:
     return max(1, min(shards, _room() // replicas))
-
-
-HUNG_SECONDS = 30
-"""An actor that has started, and then answers no ping for this long, is replaced."""
 
 
 class _Probe(NamedTuple):
@@ -119,7 +119,7 @@ class _Probe(NamedTuple):
 
 
 class MonitoredActor:
-    """Any number of threads may use it."""
+    """An actor's handle with its health check, which replaces the actor if it dies or hangs. Thread-safe."""
 
     def __init__(self, pool: Pool, place: Place, handle: Handle, timeout: float) -> None:
         self.pool, self.place, self.handle, self.timeout = pool, place, handle, timeout
@@ -174,9 +174,9 @@ class MonitoredActor:
         self._started = True
         return False
 
-    def _replace(self, fate: str) -> None:
+    def _replace(self, reason: str) -> None:
         self.lose(time.monotonic())
         with suppress(MemcapError):  # the pool is out of reach: a later check asks again
             self.handle = self.pool.replace(self.place, self.handle)
             self._probe, self._started = None, False
-            log.warning("An actor of shard %d %s, and a new one is loading", self.place.slot, fate)
+            log.warning("An actor of shard %d %s, and a new one is loading", self.place.slot, reason)

@@ -22,7 +22,7 @@ STORED: tuple[Verdict, ...] = ("added", "replaced", "restored")
 
 @dataclass(frozen=True)
 class Added:
-    """How many images met each fate."""
+    """The bank's version after an add, and how many images had each outcome."""
 
     version: int
     added: int = 0
@@ -35,7 +35,7 @@ class Added:
 
 
 class Candidate(NamedTuple):
-    """As much of an image as says whether the bank needs it."""
+    """The fields of an image that decide whether it needs storing."""
 
     source: str
     id: str
@@ -45,7 +45,7 @@ class Candidate(NamedTuple):
 
 
 def triage(bank: Bank, candidates: Sequence[Candidate], replace: bool = False) -> list[Verdict]:
-    """What adding each would do. A job asks first, so that the model sees only the images that will be stored."""
+    """Return what adding each image would do. Jobs ask first, so that only the images to be stored are encoded."""
     serials = [serial(one.source, one.id) for one in candidates]
     held = {
         (row["source"], row["id"]): Candidate(**row)
@@ -112,7 +112,7 @@ def add_segments(
         records = {record.name: record for record in txn.manifest.segments}
         for record, rows_I, _ in bank.locate(serials_I.tolist(), ["id"]):
             records[record.name].superseded = sorted([*record.superseded, *rows_I.tolist()])
-        txn.rewrite(_joining(txn, new), new, run)
+        txn.rewrite(_segments_to_merge(txn, new), new, run)
         summary = ", ".join(f"{tally[verdict]} {verdict}" for verdict in STORED if verdict in tally)
         kind = "correct" if transaction.count(new).corrections else "add"
         return Added(txn.publish(f"{kind}: {summary}").version, **tally)
@@ -125,7 +125,7 @@ def fill(
     parts: Sequence[Segment],
     run: transaction.RunMerges = transaction.run_here,
 ) -> None:
-    """Make the draft hold these parts and nothing else, under a new key_space: the heart of building and rebuilding."""
+    """Replace the transaction's key space, transform and segments with these. Building and rebuilding both use it."""
     name = commits.write_transform(txn.location, txn.manifest.version, transform)
     fresh: dict[str, object] = {**vars(key_space), "transform": name, "segments": [], "image_width": None}
     txn.manifest = txn.manifest.model_copy(update=fresh)
@@ -153,8 +153,8 @@ def _check_entries(txn: Transaction, new: Sequence[Slice]) -> None:
             seen.add(number)
 
 
-def _joining(txn: Transaction, new: Sequence[Slice]) -> list[SegmentRecord]:
-    """The segments to merge with the new entries: those that they outgrow, and those that are half dead."""
+def _segments_to_merge(txn: Transaction, new: Sequence[Slice]) -> list[SegmentRecord]:
+    """Choose the segments to merge with the new entries: those they outgrow, and those at least half tombstoned."""
     shards = txn.manifest.shards
     added_S = np.sum([np.bincount(part.serials_I % shards, part.sizes_I, shards) for part in new], axis=0)
     joining = []

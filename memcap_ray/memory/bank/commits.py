@@ -1,7 +1,7 @@
-"""How an edit becomes a version: one writer at a time, new files first, then `manifest.json`, then its copy.
+"""The bank's commit protocol: take the writer's lock, write the new files, then `manifest.json`, then its copy.
 
 Every file's name, but for an upload's, starts with the version that wrote it. Clean-up deletes a file only when the
-verified manifests prove that no kept version needs it, and does nothing to a bank in doubt.
+verified manifests prove that no kept version needs it, and does nothing to a bank that may be damaged.
 """
 
 import shutil
@@ -34,14 +34,14 @@ NUMBERED_FOLDERS = ("segments", "transforms", "ledgers", "versions")
 LOST_AND_FOUND = "lost+found"
 """Where a repair keeps whatever it takes out of the bank, until the next compaction."""
 STAGING = "staging"
-PATIENCE_SECONDS = 3600
+LOCK_TIMEOUT_SECONDS = 3600
 
 _QUIET_SECONDS = 2
-_patience: ContextVar[float] = ContextVar("patience", default=PATIENCE_SECONDS)
+_lock_timeout: ContextVar[float] = ContextVar("lock_timeout", default=LOCK_TIMEOUT_SECONDS)
 
 
 class BankBusy(MemcapError):
-    """Another writer kept the bank for longer than this one would wait."""
+    """Another writer held the lock for longer than the timeout."""
 
 
 def writer_lock(location: Location) -> FileLock:
@@ -51,15 +51,15 @@ def writer_lock(location: Location) -> FileLock:
 @contextmanager
 def lock_timeout(seconds: float) -> Iterator[None]:
     """Inside the block, this thread's edits wait only so long for another writer, and then raise `BankBusy`."""
-    before = _patience.set(seconds)
+    before = _lock_timeout.set(seconds)
     try:
         yield
     finally:
-        _patience.reset(before)
+        _lock_timeout.reset(before)
 
 
 def check_vacant(location: Location) -> None:
-    """A new bank needs a folder that holds nothing, or only what an interrupted build left."""
+    """Refuse to build a bank in a folder that holds anything but an interrupted build's leftovers."""
     if (location.path / MANIFEST).exists() or copied_versions(location):
         read_head(location)
         raise InputError(f"there is already a bank at {location}: use `memory add` or `memory rebuild`, or delete it")
@@ -73,22 +73,22 @@ def check_vacant(location: Location) -> None:
 @contextmanager
 def locked(location: Location) -> Iterator[None]:
     """Hold the writer's lock."""
-    lock, patience = writer_lock(location), _patience.get()
+    lock, seconds = writer_lock(location), _lock_timeout.get()
     try:
         location.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock.acquire(timeout=min(patience, _QUIET_SECONDS), poll_interval=0.01)
+            lock.acquire(timeout=min(seconds, _QUIET_SECONDS), poll_interval=0.01)
         except Timeout:
-            if patience <= _QUIET_SECONDS:
+            if seconds <= _QUIET_SECONDS:
                 raise
             log.info("Waiting for another writer to finish with %s", location)
-            lock.acquire(timeout=patience - _QUIET_SECONDS)
+            lock.acquire(timeout=seconds - _QUIET_SECONDS)
         try:
             yield
         finally:
             lock.release()
     except Timeout:
-        raise BankBusy(f"another writer has held the bank at {location} for {patience:g} s") from None
+        raise BankBusy(f"another writer has held the bank at {location} for {seconds:g} s") from None
     except OSError as error:
         where, cause = error.filename or location, error.strerror or error
         raise MemcapError(f"cannot write to the bank, at {where}: {cause}. Its last version is intact") from error
@@ -96,7 +96,7 @@ def locked(location: Location) -> Iterator[None]:
 
 @contextmanager
 def writing(location: Location, new: bool = False, repairing: bool = False) -> Iterator[None]:
-    """Be the bank's only writer. Leftovers are cleared before the edit, and after it however it ends."""
+    """Hold the writer's lock for an edit. Leftover files are deleted before the edit, and after it however it ends."""
     check = check_vacant if new else read_head
     location.path  # noqa: B018  # object storage is refused
     check(location)
@@ -131,7 +131,7 @@ def write_transform(location: Location, version: int, data: bytes) -> str:
 
 @contextmanager
 def staging(location: Location) -> Iterator[Location]:
-    """A folder where a job's workers leave entries without keeping other writers out. Its lock shows that it lives."""
+    """Yield a scratch folder for a job's workers, without blocking other writers. Its own lock keeps clean-up away."""
     with writing(location, new=not (location / MANIFEST).exists()):
         (location.path / STAGING).mkdir(exist_ok=True)
         folder = Path(tempfile.mkdtemp(dir=location.path / STAGING))
@@ -164,7 +164,7 @@ def unused_files(files: dict[str, int], versions: Sequence[BankManifest]) -> lis
 
 
 def _clean_up(location: Location) -> None:
-    """Finish what the last writer began, whether or not it died, and delete what no kept version needs."""
+    """Finish the last commit if its writer died, and delete the files that no kept version needs."""
     root, files = location.path, numbered_files(location)
     head = read_head(location) if (root / MANIFEST).exists() else BankManifest.model_construct()
     if later := [file for file, version in files.items() if version > head.version + 1]:
@@ -204,7 +204,7 @@ def _clean_up(location: Location) -> None:
 
 
 def unused_uploads(location: Location, head: BankManifest, doomed: Sequence[str], every: bool) -> set[str]:
-    """Of the uploads that the doomed segments name, or of `every` one, those that no kept segment names."""
+    """Return the uploads that no kept segment names, among those of the `doomed` segments or, with `every`, all."""
     unused = set((location / PIXELS).names() if every else ())
     for name in (Path(file).name.partition(".")[0] for file in doomed if file.endswith(IMAGES)):
         with suppress(Damaged):  # its uploads wait for a compaction

@@ -46,7 +46,10 @@ class Compacted:
 
 
 def set_mixing(where: Where | Bank, mixing: Mixing, tuning: dict[str, Any] | None = None) -> Bank:
-    """`tuning` outlives compaction, so it should hold no captions. Give the `Bank` that was tuned, if one was."""
+    """Store the mixing and its tuning record. Pass the `Bank` that was tuned, so that a rebuild since is refused.
+
+    `tuning` outlives compaction, so it should hold no captions.
+    """
     with editing(where) as (bank, txn):
         if isinstance(where, Bank) and not bank.shares_keys_with(where):
             raise InputError(f"the bank at {bank.location} was rebuilt while it was being tuned: tune it again")
@@ -84,8 +87,8 @@ def rollback(where: Where | Bank, version: int | None = None) -> Bank:
         if target.version == bank.version:
             return bank
         check_files(target, [one for one in target.manifest.segments if one.name not in bank.segments])
-        durable = txn.manifest.model_dump(include={"version", "oldest", "removed", "ledger", "history", "lost"})
-        txn.manifest = target.manifest.model_copy(deep=True, update=durable)
+        carried_over = txn.manifest.model_dump(include={"version", "oldest", "removed", "ledger", "history", "lost"})
+        txn.manifest = target.manifest.model_copy(deep=True, update=carried_over)
         return txn.publish(f"rollback to {target.version}")
 
 

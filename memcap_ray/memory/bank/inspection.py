@@ -110,7 +110,7 @@ class Audit:
         return [problem for kind in FILES for problem in self.problems(f"{record.name}.{kind}", partial(read, kind))]
 
     def uploads(self, bank: Bank, record: SegmentRecord) -> dict[str, list[str]]:
-        """The problems of each upload that a live image of an intact segment names."""
+        """Return the problems of each upload that the segment's live images name. The segment must be intact."""
         names = bank.live(record).images(["upload"])["upload"].drop_null().to_pylist() if record.uploads else []
         return {name: self.problems(name, partial(read_upload, bank.location, name)) for name in names}
 
@@ -134,7 +134,7 @@ class Audit:
 
 
 def _recall(bank: Bank, record: SegmentRecord) -> float:
-    """Stored keys are the queries, and a key's own image does not count, as when an unseen image is captioned."""
+    """Measure an index's recall. The queries are keys of images left out of the search, as an unseen image's are."""
     segment, budget = bank.segments[record.name], bank.manifest.budget(record)
     keys_ND, sizes_I = segment.keys(), segment.images(["entries"])["entries"].to_numpy()
     image_N = np.repeat(np.arange(len(sizes_I)), sizes_I)

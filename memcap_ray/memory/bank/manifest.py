@@ -1,4 +1,4 @@
-"""What one version of a bank consists of, and finding the newest version that can be trusted.
+"""The bank's manifest, which lists one version's segments and settings, and reading the newest intact one.
 
 `manifest.json` is the newest version, and `versions/` has a copy of it and of each older one that is kept. The copy is
 written second, so a copy with a higher number proves that `manifest.json` has been lost or replaced.
@@ -21,7 +21,7 @@ DEFAULT_HISTORY = 40
 INDEX_FROM = 16_384
 """Below this many keys, exact search is about as quick as an index."""
 SHARED_FROM = 1 << 19
-"""Segments of this many keys share a search's effort, or it would take as much longer as the bank is larger."""
+"""Segments of this many keys share one search budget, so that search time does not grow in step with the bank."""
 
 
 class Damaged(InputError):
@@ -32,7 +32,7 @@ class Damaged(InputError):
 
 
 class SearchBudget(NamedTuple):
-    """How many others an index's answer is merged with. The more there are, the less thoroughly it need search."""
+    """How many indexes share a search. The more results are merged, the less thoroughly each index need search."""
 
     shards: int = 1
     """Images are dealt to them at random, so each holds about as many of the nearest keys."""
@@ -68,7 +68,7 @@ class SegmentRecord(BaseModel):
 
 
 class KeySpace(BaseModel):
-    """What the keys were made with. Only a rebuild changes it."""
+    """The model and key recipe that the keys were made with. Only a rebuild changes them."""
 
     model: str
     """Where the model was at the time."""
@@ -188,7 +188,7 @@ def read_head(location: Location) -> BankManifest:
 
 
 def read_version(location: Location, version: int) -> BankManifest:
-    """A version as it was published."""
+    """Read a version's manifest as it was published."""
     manifest = read_manifest(file := location / version_file(version))
     if manifest.version != version:
         raise Damaged(f"{file} holds version {manifest.version}")
@@ -201,7 +201,7 @@ def read_kept(location: Location, head: BankManifest) -> list[BankManifest]:
 
 
 def read_manifest(file: Location) -> BankManifest:
-    """The result is shared between callers: copy it deeply before changing it."""
+    """Read and verify a manifest. The result is cached and shared: copy it deeply before changing it."""
     try:
         return _parse(read_file(file), file)
     except Damaged:
@@ -214,7 +214,7 @@ _parse = lru_cache(4 * DEFAULT_HISTORY)(BankManifest.parse)  # each edit reads a
 
 
 def read_file(file: Location, checksum: str | None = None) -> bytes:
-    """A file that the bank needs, verified if its checksum is given."""
+    """Read a file of the bank, raising `Damaged` if it is missing or fails the given checksum."""
     try:
         data = file.read_bytes()
     except InputError:
@@ -232,7 +232,7 @@ def named_checksum(name: str) -> str:
 
 
 def refuse_newer_format(copy: Location) -> None:
-    """Tell a bank that a later memcap wrote from a damaged one, by its newest copy."""
+    """Raise the error that says to upgrade if the newest copy has a later format, so the bank is not called damaged."""
     try:
         newer = json.loads(copy.read_bytes())["format_version"] > BankManifest.FORMAT
     except (InputError, ValueError, KeyError, TypeError):

@@ -15,8 +15,12 @@ from memcap_ray.memory.bank.manifest import Damaged, named_checksum, read_file, 
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.bank.transaction import Transaction, editing
 
+_COLUMNS = ["source", "id", "hash", "location", "dataset", "pin"]
+
 
 class Ledger:
+    """Digests of the removed images' identities and contents, by which a later add skips them."""
+
     def __init__(self, digests: set[str]) -> None:
         self.digests = digests
 
@@ -37,22 +41,19 @@ class Ledger:
         (txn.location / txn.manifest.ledger).write_text(text)
 
     def bar_identity(self, source: str, image_id: str) -> None:
-        self.digests.add(_mark("identity", source, image_id))
+        self.digests.add(_ledger_digest("identity", source, image_id))
 
     def bar_content(self, content_hash: str) -> None:
-        self.digests.add(_mark("content", content_hash))
+        self.digests.add(_ledger_digest("content", content_hash))
 
     def bars(self, source: str, image_id: str, content_hash: str) -> bool:
         return bool(self.digests) and not self.digests.isdisjoint(
-            (_mark("identity", source, image_id), _mark("content", content_hash))
+            (_ledger_digest("identity", source, image_id), _ledger_digest("content", content_hash))
         )
 
 
-def _mark(*parts: str) -> str:
+def _ledger_digest(*parts: str) -> str:
     return digest(json.dumps(parts))
-
-
-_COLUMNS = ["source", "id", "hash", "location", "dataset", "pin"]
 
 
 class NotInBank(InputError):
@@ -125,7 +126,7 @@ def remove(
 
 
 def _stored_rows(bank: Bank, txn: Transaction, ids: Sequence[str], hashes: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """Every copy not yet removed, in the segments of every version: a rollback may return to any of them."""
+    """Yield the matching rows not yet removed, from every kept version, since a rollback may return to any of them."""
     id_set, hash_set = pa.array(ids, pa.string()), pa.array(hashes, pa.string())
     for name, record in sorted(segment_records(read_kept(bank.location, bank.head)).items()):
         table = txn.segment(record).images(["id", "hash"])
@@ -158,7 +159,7 @@ def _copies(row: dict[str, Any]) -> list[str]:
 
 
 def _may_exist(place: str) -> bool:
-    """Object storage is not asked: a removal must not wait for it, or fail with it."""
+    """Return whether a local path exists. A URI is assumed to, so that a removal never waits on or fails with it."""
     return not Location(place).is_local or Location(place).exists()
 
 

@@ -1,4 +1,4 @@
-"""Repairing a damaged bank: keep all that is intact, make again what can be, and say what is gone.
+"""Repairing a damaged bank: keep what is intact, encode again what can be, and report what is lost.
 
 Nothing is deleted. Whatever leaves the bank is first put in `lost+found/`.
 """
@@ -78,7 +78,7 @@ def restore_manifest(location: Location) -> Repaired:
 
 
 def _newest_intact(location: Location) -> tuple[BankManifest, bytes]:
-    """Of two manifests of one version with no checksum, the one whose files are intact; failing that, the copy."""
+    """Return the newest readable manifest. Of two for one version, prefer one whose files match it, then the copy."""
     found = []
     for version in [None, *manifest.copied_versions(location)]:
         file = location / (manifest.version_file(version) if version else MANIFEST)
@@ -87,8 +87,10 @@ def _newest_intact(location: Location) -> tuple[BankManifest, bytes]:
     if not found:
         raise InputError(f"no manifest of the bank at {location} is intact, so it cannot be repaired: use a backup")
     newest = max(one.version for one, _ in found)
-    rivals = [(one, file) for one, file in reversed(found) if one.version == newest]
-    head, file = max(rivals, key=lambda pair: _matches_files(location, pair[0])) if len(rivals) > 1 else rivals[0]
+    candidates = [(one, file) for one, file in reversed(found) if one.version == newest]
+    head, file = (
+        max(candidates, key=lambda pair: _matches_files(location, pair[0])) if len(candidates) > 1 else candidates[0]
+    )
     return head, file.read_bytes()
 
 
@@ -107,7 +109,7 @@ def _matches_files(location: Location, candidate: BankManifest) -> bool:
 
 
 def repair(location: Location, encode: Encode, report: Repaired | None = None) -> Repaired:
-    """Publish a whole version, and give up the older ones that are damaged. A sound bank is left as it is.
+    """Publish an intact version, and drop the older ones that are damaged. An undamaged bank is left as it is.
 
     The transform must be intact. `report` is that of `restore_manifest`, if it has already run.
     """
@@ -162,7 +164,7 @@ def _ledger_of_hidden_rows(bank: Bank, problems: dict[int, list[str]]) -> Ledger
 
 
 def _mend_segments(bank: Bank, txn: Transaction, audit: Audit, encode: Encode, report: Repaired) -> None:
-    """Replace each damaged segment of the draft by what can be saved of it, or made again."""
+    """Replace each damaged segment in the transaction by the images that can be recovered or encoded again."""
     damaged = [record for record in bank.manifest.segments if audit.segment(bank, record)]
     txn.manifest.segments = [record for record in txn.manifest.segments if record not in damaged]
     for record in damaged:
@@ -197,7 +199,7 @@ def _mend_segments(bank: Bank, txn: Transaction, audit: Audit, encode: Encode, r
 
 
 def _live_rows(bank: Bank, record: SegmentRecord) -> list[dict[str, Any]] | None:
-    """What a damaged segment says of its images. A damaged table counts if these columns pass Parquet's checksums."""
+    """Read a damaged segment's live image rows, or None. Columns that pass Parquet's page checksums are trusted."""
     try:
         rows = Segment(bank.location / "segments", record.name).images([*_DESCRIPTION, "serial"]).to_pylist()
     except (Damaged, ValueError):
@@ -215,7 +217,7 @@ def _live_rows(bank: Bank, record: SegmentRecord) -> list[dict[str, Any]] | None
 
 
 def _intact_images(bank: Bank, record: SegmentRecord) -> list[Slice]:
-    """Where only some keys are damaged, the images that have none of those."""
+    """Return the images of a damaged segment whose keys all pass their checksums."""
     try:
         segment, live = bank.segments[record.name], bank.live(record)
         segment.verified(IMAGES)
@@ -231,7 +233,7 @@ def _intact_images(bank: Bank, record: SegmentRecord) -> list[Slice]:
 def _earlier_copies(
     bank: Bank, txn: Transaction, audit: Audit, record: SegmentRecord, rows: list[dict[str, Any]] | None
 ) -> list[Slice]:
-    """The damaged segment's images as they lie in the segments that were merged to make it, if those are kept."""
+    """Find the damaged segment's images in the segments that were merged to make it, if those are still kept."""
     try:
         past = Bank(bank.location, (manifest.file_version(record.name) or 0) - 1)
     except InputError:
@@ -256,7 +258,7 @@ def _content(row: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _without_repeats(slices: Sequence[Slice]) -> tuple[list[Slice], set[int]]:
-    """Each image once, and their serials."""
+    """Drop repeated images from the slices. Return the slices and their images' serials."""
     kept, seen = [], set[int]()
     for part in slices:
         kept.append(part.where(~np.isin(part.serials_I, list(seen))))
@@ -274,7 +276,7 @@ def _list_lost(bank: Bank, record: SegmentRecord, rows: list[dict[str, Any]]) ->
 
 
 def _bytes(file: Location) -> bytes:
-    """Empty if it cannot be read."""
+    """Return the file's bytes, or no bytes if it cannot be read."""
     try:
         return file.read_bytes()
     except InputError:

@@ -22,6 +22,33 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.memory.bank.manifest import Damaged, read_file
 
+IMAGES, ENTRIES, KEYS = FILES = ("images.parquet", "entries.parquet", "keys.safetensors")
+PIXELS = "pixels"
+"""The folder of uploaded files, each named by its content hash. No merge copies them."""
+
+IMAGE_SCHEMA = pa.schema(
+    [
+        ("source", pa.string()),
+        ("id", pa.string()),
+        ("hash", pa.string()),
+        ("captions", pa.list_(pa.string())),
+        ("location", pa.string()),
+        ("dataset", pa.string()),
+        ("vector", pa.binary()),
+        ("pin", pa.float64()),
+        ("pixels", pa.large_binary()),
+        ("serial", pa.int64()),
+        ("entries", pa.int32()),
+        ("sketch", pa.binary()),
+        ("upload", pa.string()),
+    ]
+)
+# Entries lie image by image, so the images' `entries` column says whose each one is.
+ENTRY_SCHEMA = pa.schema(
+    {"token": pa.int64(), "spelling": pa.string(), "caption": pa.int32(), "position": pa.int32(), "crc": pa.uint32()}
+)
+CHUNK_KEYS = 16_384
+
 
 @dataclass(frozen=True)
 class BankImage:
@@ -60,36 +87,8 @@ class Entries:
     position_N: np.ndarray
 
 
-IMAGES, ENTRIES, KEYS = FILES = ("images.parquet", "entries.parquet", "keys.safetensors")
-PIXELS = "pixels"
-"""The folder of uploaded files, each named by its content hash. No merge copies them."""
-
-IMAGE_SCHEMA = pa.schema(
-    [
-        ("source", pa.string()),
-        ("id", pa.string()),
-        ("hash", pa.string()),
-        ("captions", pa.list_(pa.string())),
-        ("location", pa.string()),
-        ("dataset", pa.string()),
-        ("vector", pa.binary()),
-        ("pin", pa.float64()),
-        ("pixels", pa.large_binary()),
-        ("serial", pa.int64()),
-        ("entries", pa.int32()),
-        ("sketch", pa.binary()),
-        ("upload", pa.string()),
-    ]
-)
-# Entries lie image by image, so the images' `entries` column says whose each one is.
-ENTRY_SCHEMA = pa.schema(
-    {"token": pa.int64(), "spelling": pa.string(), "caption": pa.int32(), "position": pa.int32(), "crc": pa.uint32()}
-)
-CHUNK_KEYS = 16_384
-
-
 def serial(source: str, image_id: str) -> int:
-    """A number that depends on the image's identity alone. It picks the shard, and orders equally near entries."""
+    """Hash an image's source and id to a number, which picks its shard and orders equally near entries."""
     return int(digest(json.dumps([source, image_id]))[:15], 16)
 
 
@@ -111,7 +110,7 @@ def write_upload(bank: Location, data: bytes) -> None:
 
 class Segment:
     def __init__(self, folder: Location, name: str, checksums: dict[str, str] | None = None) -> None:
-        """Without `checksums`, its tables are checked only by Parquet's own page checksums."""
+        """Name a segment's files. Without `checksums`, its tables are checked only by Parquet's page checksums."""
         self.folder, self.name, self.checksums = folder, name, checksums or {}
         self._mapped: dict[str, pa.Buffer] = {}
         self._verified: set[str] = set()
@@ -146,7 +145,7 @@ class Segment:
         return data
 
     def _table(self, kind: str, columns: Sequence[str]) -> pa.Table:
-        """Those of the columns that the file has."""
+        """Read those of the columns that the file has."""
         data = self.verified(kind)
         try:
             parquet = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
@@ -155,7 +154,7 @@ class Segment:
             raise Damaged(f"{self.file(kind)} cannot be read") from None
 
     def images(self, columns: Sequence[str] | None = None) -> pa.Table:
-        """A column that an older format lacks is null."""
+        """Read columns of the image table. A column that an older format lacks is null."""
         wanted = list(columns or IMAGE_SCHEMA.names)
         table = self._table(IMAGES, wanted)
         for name in set(wanted) - set(table.column_names):
@@ -224,7 +223,7 @@ class Segment:
 
 
 class BufferedSegment(Segment):
-    """Entries in memory, readable as a segment is."""
+    """A segment that is held in memory and not yet written."""
 
     def __init__(self, entries: Entries) -> None:
         order_N = np.lexsort((entries.position_N, entries.caption_N, entries.image_N))

@@ -1,4 +1,4 @@
-"""Reading one whole version of a bank."""
+"""Opening one version of a bank for reading, and creating an empty bank."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -31,7 +31,7 @@ from memcap_ray.memory.settings import Mixing
 
 
 class Bank:
-    """The newest version, or a given one. It stays as it is, and readable, whatever writers do afterwards."""
+    """A read-only snapshot of one version, by default the newest. Later commits neither change nor invalidate it."""
 
     def __init__(self, where: Where, version: int | None = None) -> None:
         self.location = Location(where)
@@ -88,7 +88,7 @@ class Bank:
         mixing: Mixing = Mixing(),  # noqa: B008
         exact: bool = False,
     ) -> Self:
-        """An empty bank. `transform` is the key transform's bytes."""
+        """Create an empty bank. `transform` is the key transform's bytes."""
         location = Location(where)
         check_shards(shards)
         with commits.writing(location, new=True):
@@ -105,18 +105,18 @@ class Bank:
 
     @property
     def digest(self) -> str:
-        """Tells apart what version numbers cannot: two banks, or one version before and after a later removal."""
+        """A hash of the manifest. Unlike the version number, it differs between banks, and after a later removal."""
         return digest(self.manifest.model_dump_json(exclude_unset=True))  # a later format's fields leave it the same
 
     def is_latest(self) -> bool:
-        """Costs one small read. Numbers alone would miss a bank that was deleted and built again."""
+        """Compare with the newest manifest, in one small read. Version numbers would miss a bank built anew."""
         with suppress(Damaged):
             if read_manifest(self.location / MANIFEST) == self.manifest:
                 return True
         return read_head(self.location) == self.manifest
 
     def latest(self) -> "Bank":
-        """This same object, unless there is a newer version."""
+        """Return the newest version, which is this same object if nothing has changed."""
         return self if self.is_latest() else Bank(self.location)
 
     def transform_bytes(self) -> bytes:
@@ -124,7 +124,7 @@ class Bank:
         return self._transform or read_file(self.location / name, named_checksum(name))
 
     def check_model(self, fingerprint: str, where: Where) -> None:
-        """Keys mean nothing to any model but the one that made them."""
+        """Refuse any model but the one that made the keys, since its queries would not match them."""
         if fingerprint != self.manifest.model_fingerprint:
             raise InputError(
                 f"the bank at {self.location} was built with another model ({self.manifest.model}, fingerprint "
@@ -138,7 +138,7 @@ class Bank:
         return same_model and named_checksum(self.manifest.transform) == named_checksum(other.manifest.transform)
 
     def tombstones(self, record: SegmentRecord) -> list[int]:
-        """The rows of a segment's image table that this version does not show."""
+        """Return the rows of a segment's image table that are removed or superseded in this version."""
         return record.tombstones(self.manifest.removed)
 
     def live(self, record: SegmentRecord) -> Slice:
@@ -167,7 +167,7 @@ class Bank:
     def locate(
         self, serials: Sequence[int], columns: Sequence[str]
     ) -> Iterator[tuple[SegmentRecord, np.ndarray, pa.Table]]:
-        """The live images with these serials, a segment at a time: their rows, and those rows' columns."""
+        """Find the live images with these serials. Yield each segment's record, its rows, and their columns."""
         wanted = pa.array(serials, pa.int64())
         shards = set(np.unique(wanted.to_numpy() % self.manifest.shards).tolist())
         for record in self.manifest.segments:

@@ -1,4 +1,4 @@
-"""A transaction: the next version of a bank while its writer puts it together, and the segment merges that it needs."""
+"""Building a bank's next version in a transaction, and the policy for merging segments."""
 
 import math
 import uuid
@@ -23,7 +23,7 @@ GROWTH = 2
 
 @dataclass(frozen=True)
 class Merge:
-    """One new segment. Merges are independent of one another, so a cluster can run them side by side."""
+    """A task that writes slices as one new segment. Merges are independent, so a cluster can run them in parallel."""
 
     target: Segment
     shard: int
@@ -63,7 +63,7 @@ def is_full(size: int) -> bool:
 
 
 def merge_candidates(sizes: Sequence[int], added: int) -> list[int]:
-    """Which of a shard's segments join `added` new keys.
+    """Choose which of a shard's segments to merge with `added` new keys.
 
     Sizes then fall geometrically, so a shard has few segments, and a key is rewritten a logarithmic number of times.
     """
@@ -95,6 +95,8 @@ def segment_name(version: int) -> str:
 
 
 class Transaction:
+    """The next version of a bank while its writer builds it. Readers see none of it until `publish`."""
+
     def __init__(self, location: Location, base: BankManifest) -> None:
         self.location = location
         self.manifest = base.model_copy(deep=True, update={"version": base.version + 1})
@@ -103,7 +105,7 @@ class Transaction:
             self.manifest.history, self.manifest.lost = DEFAULT_HISTORY if base.history is None else base.history, []
 
     def segment(self, record: SegmentRecord) -> Segment:
-        """The same object each time, so that its files are verified once."""
+        """Open a segment. It is cached, so that its files are verified once."""
         folder = self.location / "segments"
         return self._segments.setdefault(record.name, Segment(folder, record.name, record.checksums))
 
@@ -133,7 +135,7 @@ class Transaction:
         manifest.segments = [*(record for record in manifest.segments if record.name not in replaced), *run(merges)]
 
     def publish(self, action: str) -> Bank:
-        """Commit the draft in today's format, dropping the versions that it pushes out of the history."""
+        """Commit the transaction in the current format, dropping the versions that it pushes out of the history."""
         manifest = self.manifest
         for record in manifest.segments:
             if record.uploads is None and not len(self.segment(record).images(["pixels"])["pixels"].drop_null()):
@@ -153,7 +155,7 @@ class Transaction:
 
 @contextmanager
 def editing(where: Where | Bank) -> Iterator[tuple[Bank, Transaction]]:
-    """The newest version and a draft of the next, with other writers kept out. An unpublished draft leaves nothing."""
+    """Take the writer's lock, and yield the newest version and a transaction. If unpublished, it leaves no files."""
     location = where.location if isinstance(where, Bank) else Location(where)
     with commits.writing(location):
         bank = Bank(location)
