@@ -166,41 +166,48 @@ def unused_files(files: dict[str, int], versions: Sequence[BankManifest]) -> lis
 def _clean_up(location: Location) -> None:
     """Finish the last commit if its writer died, and delete the files that no kept version needs."""
     root, files = location.path, numbered_files(location)
-    head = read_head(location) if (root / MANIFEST).exists() else BankManifest.model_construct()
-    if later := [file for file, version in files.items() if version > head.version + 1]:
-        raise Damaged(f"{root / MANIFEST} is at version {head.version}, yet a later version wrote {root / later[0]}")
-    if head.version and version_file(head.version) not in files:
-        (location / version_file(head.version)).write_bytes((root / MANIFEST).read_bytes())
-
-    kept = set(head.kept)
-    doomed = [file for file, version in files.items() if version > head.version]
-    doomed += [file for file in files if file.startswith("ledgers/") and file != head.ledger]
-    if head.ledger and head.ledger not in files:
-        doomed = [file for file in doomed if not file.startswith("ledgers/")]
-    # The dropped versions' copies go last: while one is left, the next writer knows to finish the job.
-    dropped = any(file.startswith("versions/") and version not in kept for file, version in files.items())
-    if not head.version:
+    head = read_head(location) if (root / MANIFEST).exists() else None
+    newest = head.version if head else 0
+    if later := [file for file, version in files.items() if version > newest + 1]:
+        raise Damaged(f"{root / MANIFEST} is at version {newest}, yet a later version wrote {root / later[0]}")
+    unpublished = [file for file, version in files.items() if version > newest]
+    if head is None:
         shutil.rmtree(root / PIXELS, ignore_errors=True)
-    elif dropped or doomed:
-        versions = read_kept(location, head) if dropped else []
-        # Formats 1 and 2 have no checksum to show that a segment's name was damaged, only the missing file.
-        for name in segment_records([one for one in versions if one.checksum is None]):
-            if f"segments/{name}.{IMAGES}" not in files:
-                raise Damaged(f"{root}/segments/{name}.{IMAGES} is missing")
-        doomed = unused_files(files, versions) if dropped else doomed
-        erasing = dropped and head.action == "compact"
-        doomed = [f"{PIXELS}/{upload}" for upload in unused_uploads(location, head, doomed, erasing)] + doomed
-        if erasing and (root / LOST_AND_FOUND).exists():
-            shutil.rmtree(root / LOST_AND_FOUND)
+    elif version_file(newest) not in files:
+        (location / version_file(newest)).write_bytes((root / MANIFEST).read_bytes())
+    doomed = _unneeded(location, head, files) if head else unpublished
 
     drafts = [draft for folder in (".", *NUMBERED_FOLDERS) for draft in (root / folder).glob(".*.draft")]
-    if doomed and any(files.get(file, 0) > head.version for file in doomed):  # this folder can be long
+    if unpublished:  # this folder can be long
         drafts += (root / PIXELS).glob(".*.draft")
     for file in [*drafts, *(root / file for file in doomed)]:
         file.unlink(missing_ok=True)
     for folder in (root / STAGING).glob("*"):
         with suppress(Timeout, FileNotFoundError), FileLock(folder / ".lock", timeout=0, is_singleton=False):
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _unneeded(location: Location, head: BankManifest, files: dict[str, int]) -> list[str]:
+    """List what to delete, in order. The dropped versions' copies go last: one that is left resumes the job."""
+    kept = set(head.kept)
+    dropped = any(file.startswith("versions/") and version not in kept for file, version in files.items())
+    if dropped:
+        versions = read_kept(location, head)
+        # Formats 1 and 2 have no checksum to show that a segment's name was damaged, only the missing file.
+        for name in segment_records([one for one in versions if one.checksum is None]):
+            if f"segments/{name}.{IMAGES}" not in files:
+                raise Damaged(f"{location}/segments/{name}.{IMAGES} is missing")
+        doomed = unused_files(files, versions)
+    else:
+        ledgers = [file for file in files if file.startswith("ledgers/")]
+        doomed = [file for file, version in files.items() if version > head.version and file not in ledgers]
+        if head.ledger is None or head.ledger in files:
+            doomed += [file for file in ledgers if file != head.ledger]
+    erasing = dropped and head.action == "compact"
+    uploads = unused_uploads(location, head, doomed, erasing) if doomed else ()
+    if erasing:
+        (location / LOST_AND_FOUND).delete()
+    return [*(f"{PIXELS}/{upload}" for upload in uploads), *doomed]
 
 
 def unused_uploads(location: Location, head: BankManifest, doomed: Sequence[str], every: bool) -> set[str]:

@@ -199,17 +199,27 @@ def _mend_segments(bank: Bank, txn: Transaction, audit: Audit, encode: Encode, r
 
 
 def _live_rows(bank: Bank, record: SegmentRecord) -> list[dict[str, Any]] | None:
-    """Read a damaged segment's live image rows, or None. Columns that pass Parquet's page checksums are trusted."""
+    """Read a damaged segment's live image rows, or None. Columns that pass Parquet's page checksums are trusted.
+
+    Another segment's table would pass those too, so the rows must also agree with all that the manifest says of them.
+    """
+    segment = Segment(bank.location / "segments", record.name)
     try:
-        rows = Segment(bank.location / "segments", record.name).images([*_DESCRIPTION, "serial"]).to_pylist()
+        table, checksum = segment.images([*_DESCRIPTION, "serial", "entries"]), digest(memoryview(segment.data(IMAGES)))
+        rows, serials = table.select(_DESCRIPTION).to_pylist(), table["serial"].to_pylist()
     except (Damaged, ValueError):
         return None
+    known = set()
+    for version in bank.head.kept:
+        with suppress(Damaged):
+            known |= {one.checksums[IMAGES] for one in manifest.read_version(bank.location, version).segments}
     tombstones, uploads = set(bank.tombstones(record)), {row["upload"] for row in rows} - {None}
     sound = (
-        len(rows) == record.stored.images
-        and all(
-            row.pop("serial") == serial(row["source"], row["id"]) and row["hash"] and row["captions"] for row in rows
-        )
+        checksum not in known - {record.checksums[IMAGES]}
+        and len(rows) == record.stored.images
+        and serials == [serial(row["source"], row["id"]) for row in rows if row["hash"] and row["captions"]]
+        and {number % bank.manifest.shards for number in serials} == {record.shard}
+        and sum(filter(None, table["entries"].to_pylist())) == record.stored.entries
         and sum(row["pin"] is not None for row in rows) == record.stored.corrections
         and len(uploads) == (record.uploads or 0)
     )

@@ -15,7 +15,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.memory.bank import edits, manifest
 from memcap_ray.memory.bank.manifest import Damaged
-from memcap_ray.memory.bank.repair import repair
+from memcap_ray.memory.bank.repair import _live_rows, repair
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from memcap_ray.memory.settings import Mixing
@@ -37,7 +37,10 @@ from tests.memory.bank.helpers import (
 def state(folder, version=None):
     bank = Bank(folder, version)
     images = sorted((one.id, one.captions, one.pin, bank.pixels(one)) for one in bank.images())
-    return images, answers(LocalDatastore(bank), 20), bank.manifest.mixing, bank.transform_bytes()
+    # Every entry, rounded: a repair may move some from an index to exact search, which rounds and ties differently.
+    hits = answers(LocalDatastore(bank), 500, QUERIES[:2])
+    found = [sorted((round(one[0], 3), *one[1:]) for one in some) for some in hits]
+    return images, found, bank.manifest.mixing, bank.transform_bytes()
 
 
 COMMANDS = {
@@ -199,6 +202,16 @@ def test_the_captions_of_images_that_cannot_be_encoded_again_are_kept_until_comp
     assert report.gone[0].startswith(f"{len(lost)} images whose files") and str(file) in report.gone[0]
     edits.compact(copy)
     assert not (copy / "lost+found").exists()
+
+
+def test_another_segments_table_is_not_taken_for_a_damaged_ones(copy):
+    for file in copy.glob("segments/*.images.parquet"):
+        for other in set(copy.glob("segments/*.images.parquet")) - {file}:
+            own, name = file.read_bytes(), file.name.partition(".")[0]
+            file.write_bytes(other.read_bytes())
+            records = [one for one in Bank(copy).manifest.segments if one.name == name]
+            assert [_live_rows(Bank(copy), one) for one in records] == [None] * len(records)
+            file.write_bytes(own)
 
 
 def test_a_lost_segment_is_recovered_from_those_that_were_merged_into_it(copy):
