@@ -1,4 +1,4 @@
-"""Everything that the private cluster needs of Ray and that has no public API.
+"""Everything that memcap needs of Ray and that has no public API.
 
 `pyproject.toml` caps Ray's version for this file's sake. `tests/cluster/test_ray_internals.py` checks each name.
 """
@@ -7,6 +7,7 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from ray._private import ray_constants
 
@@ -44,3 +45,21 @@ def quiet_worker() -> None:
     threading.excepthook = lambda failure: (
         None if failure.thread and failure.thread.name == CLEANER_THREAD else report(failure)
     )
+
+
+class RunningServe(NamedTuple):
+    host: str
+    port: int
+    routes: dict[str, str]
+    """Each application's route prefix, by name."""
+
+
+def running_serve() -> RunningServe | None:
+    """Describe the cluster's Serve, if it runs. The public `serve.status` gives neither its address nor its routes."""
+    from ray.serve.context import _get_global_client  # every worker imports this file, and Serve is slow to import
+
+    client = _get_global_client(raise_if_no_controller_running=False)
+    if client is None:
+        return None
+    routes = {name: one["route_prefix"] for name, one in client.get_serve_details()["applications"].items()}
+    return RunningServe(client.http_config.host, client.http_config.port, routes)

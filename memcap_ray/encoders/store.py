@@ -83,7 +83,7 @@ class FeatureStore:
         """Publish one more file, of features by content hash. Any number of processes may write at once."""
         if not (self.location / MANIFEST).exists():
             FeaturesManifest(encoder_fingerprint=self.fingerprint).write(self.location)
-        table = pa.Table.from_pylist([_row(key, one) for key, one in features.items()], SCHEMA)
+        table = pa.Table.from_pylist([to_row(key, one) for key, one in features.items()], SCHEMA)
         file = self.location / f"part-{digest(*features)[:16]}.parquet"
         file.write_table(
             table, row_group_size=GROUP_ROWS, compression="none", use_dictionary=False, write_statistics=False
@@ -118,7 +118,7 @@ def read_features(folder: Location, addresses: Sequence[Address]) -> list[Featur
             for group, rows in groups.items():
                 table = parquet.read_row_group(group, use_threads=False)
                 for row in rows:
-                    found[name, row] = _features(table.slice(row % GROUP_ROWS, 1).to_pylist()[0])
+                    found[name, row] = from_row(table.slice(row % GROUP_ROWS, 1).to_pylist()[0])
     return [found[name, row] for name, row in addresses]
 
 
@@ -127,7 +127,7 @@ def _open_part(file: Location) -> AbstractContextManager[pq.ParquetFile]:
     return open_parquet(file, required, "delete it and run `memcap extract`")
 
 
-def _row(key: str, features: Features) -> dict[str, Any]:
+def to_row(key: str, features: Features) -> dict[str, Any]:
     return {
         "hash": key,
         "regions": len(features.vectors_MD),
@@ -139,7 +139,7 @@ def _row(key: str, features: Features) -> dict[str, Any]:
     }
 
 
-def _features(row: dict[str, Any]) -> Features:
+def from_row(row: dict[str, Any]) -> Features:
     return Features(
         np.frombuffer(row["vectors"], "<f2").reshape(row["regions"], -1),
         np.frombuffer(row["image"], "<f2"),

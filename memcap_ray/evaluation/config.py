@@ -20,7 +20,7 @@ class TuneConfig(Section):
     gate: bool = True
     """Also try a weight that depends on the neighbours. False keeps the paper's fixed one."""
     consensus: tuple[Consensus, ...] | None = None
-    """The votes to try. By default the usual ones or, with `gate` off, none, which is the paper's form."""
+    """The votes to try. By default the usual ones or, with `gate` off, none, since the paper has no vote."""
     keys: tuple[KeyRecipe, ...] = ()
     """Key recipes to compare with the bank's own, on a sample of it. The bank is rebuilt if another wins."""
     key_sample: int = Field(500, ge=2)

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import ray
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.context import _get_global_client
 
+from memcap_ray.cluster.ray_internals import running_serve
 from memcap_ray.cluster.runtime import cluster, shared_address
 from memcap_ray.cluster.shards.pool import gpus_needed
 from memcap_ray.core.errors import InputError, MemcapError
@@ -102,17 +102,16 @@ def _deploy(config: ServeConfig) -> None:
 @contextmanager
 def _proxy(host: str, port: int) -> Iterator[None]:
     """Use the cluster's Serve if it runs. Otherwise start it, and stop it again unless others have come to use it."""
-    if running := _get_global_client(raise_if_no_controller_running=False):
-        theirs = running.http_config
-        if (theirs.host, theirs.port) != (host, port):
+    if running := running_serve():
+        if (running.host, running.port) != (host, port):
             raise InputError(
                 f"Serve already runs on this cluster, and has one address for all its applications: "
-                f"to use it, give --host {theirs.host} --port {theirs.port}"
+                f"to use it, give --host {running.host} --port {running.port}"
             )
-        for name, one in running.get_serve_details()["applications"].items():
-            if name == APPLICATION or one["route_prefix"] == "/":
+        for name, route in running.routes.items():
+            if name == APPLICATION or route == "/":
                 raise InputError(
-                    f"this cluster already serves an application {name!r} at {one['route_prefix']}: "
+                    f"this cluster already serves an application {name!r} at {route}: "
                     "stop it, or deploy with another name and route_prefix from a Serve config file"
                 )
         yield

@@ -21,6 +21,9 @@ UPGRADE = f"Ray {ray.__version__} has changed: update memcap_ray/cluster/ray_int
         (ours.CLEANER_LOGGER, ours.CLEANER_THREAD),
         (ours.CALLBACK_LOGGER, "logging.getLogger(__name__)"),
         (ours.CALLBACK_LOGGER, ours.STOP_FAILURE),
+        ("ray.serve.context", "def _get_global_client("),
+        ("ray.serve._private.client", "def http_config("),
+        ("ray.serve._private.client", "def get_serve_details("),
     ],
 )
 def test_ray_still_has_the_name(module, text):

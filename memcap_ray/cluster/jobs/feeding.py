@@ -9,7 +9,7 @@ import ray.data
 from memcap_ray.cluster.pool import as_dataset, error_row, results
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.storage import Location
-from memcap_ray.encoders.store import SCHEMA, Address, _features, _row, read_features
+from memcap_ray.encoders.store import SCHEMA, Address, from_row, read_features, to_row
 from memcap_ray.training.feed import Batch, Window
 
 
@@ -29,7 +29,7 @@ def load_on_cluster(windows: Sequence[Window]) -> Iterator[list[Batch]]:
         compute=ray.data.TaskPoolStrategy(size=1),
     )
     # Ray Data splits a large block, so a window is counted off in rows.
-    features = (_features(row) for block in results(loaded, prefetch=1) for row in block.to_pylist())
+    features = (from_row(row) for block in results(loaded, prefetch=1) for row in block.to_pylist())
     for window in windows:
         yield window.batches(islice(features, len(window.addresses)))
     next(features, None)  # lets Ray Data finish
@@ -40,4 +40,4 @@ def _read(addresses: pa.Table, folder: Location) -> pa.Table:
         features = read_features(folder, [Address(**row) for row in addresses.to_pylist()])
     except MemcapError as error:
         return error_row(error)
-    return pa.Table.from_pylist([_row("", one) for one in features], SCHEMA)
+    return pa.Table.from_pylist([to_row("", one) for one in features], SCHEMA)
