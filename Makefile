@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install lock demo test lint
+.PHONY: install lock docs demo test lint
 
 install: $(VENV)/.installed
 
@@ -21,6 +21,9 @@ lock:
 		-e 's/$$/; sys_platform == "linux" and platform_machine == "x86_64"/' constraints.new
 	mv constraints.new constraints.txt
 	rm -rf build/lock
+
+docs: install
+	$(BIN)/python docs/generate.py
 
 demo: install
 	$(BIN)/memcap demo
