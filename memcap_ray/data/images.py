@@ -28,10 +28,13 @@ _AVERAGED_MODES = ("L", "LA", "RGB", "RGBA", "CMYK")
 ImageInput = Where | bytes | Image.Image
 
 
-def load_image(source: ImageInput, name: str | None = None, full_size: bool = False) -> Image.Image:
+def load_image(
+    source: ImageInput, name: str | None = None, full_size: bool = False, min_side: int | None = None
+) -> Image.Image:
     """An image of more than `HALVED_ABOVE` pixels comes at half its width and height, unless `full_size` is set.
 
     `name` is what an error message calls the image; by default, its path. Threads take turns at large images.
+    Given `min_side`, a JPEG file is decoded at a half, a quarter or an eighth if both its sides stay that long.
     """
     if isinstance(source, Image.Image):
         try:
@@ -41,10 +44,10 @@ def load_image(source: ImageInput, name: str | None = None, full_size: bool = Fa
     data = source if isinstance(source, bytes) else Location(source).read_bytes()
     name = name or ("the image" if isinstance(source, bytes) else str(source))
     with _opened(data, name) as image, _turn_at(image):
-        if not full_size and _is_huge(image):
-            image.draft(
-                None, (max(1, image.width // 2), max(1, image.height // 2))
-            )  # a JPEG is then never decoded at full size
+        if min_side and min(image.size) >= 2 * min_side:
+            image.draft(None, (min_side, min_side))
+        elif not full_size and _is_huge(image):  # a JPEG is then never decoded at full size
+            image.draft(None, (max(1, image.width // 2), max(1, image.height // 2)))
         return _as_seen(image, halve=not full_size and _is_huge(image))
 
 

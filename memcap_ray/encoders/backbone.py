@@ -18,6 +18,10 @@ from safetensors import SafetensorError
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import digest
 from memcap_ray.encoders.base import Features, grid_boxes
+from memcap_ray.encoders.precision import AUTO, autocast, convert_encoder, draft_side, resolve_precision
+
+_CPU_BATCH = 4
+"""A larger batch's activations do not stay in a CPU's cache."""
 
 
 @contextmanager
@@ -41,20 +45,23 @@ def weights_digest(module: torch.nn.Module) -> str:
 class Backbone:
     """Maps images to a feature map and a whole-image vector."""
 
-    def __init__(self, name: str, image_size: int, device: str = "cpu") -> None:
+    def __init__(self, name: str, image_size: int, device: str = "cpu", precision: str | None = None) -> None:
+        self.name, self.image_size, self.device = name, image_size, torch.device(device)
+        self.precision = resolve_precision(precision, self.device, AUTO.get(name, ()))
+        self.min_side = draft_side(self.precision, image_size)
         # Seeded, because a head that the checkpoint lacks (ViT's pooler) is drawn at random and is fingerprinted.
         with hub_errors(name), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
             processor = transformers.AutoImageProcessor.from_pretrained(name)
         self.model = getattr(model, "vision_model", model).eval()  # CLIP and SigLIP hold a text tower too
-        self.name, self.image_size, self.device = name, image_size, torch.device(device)
         settings = getattr(processor, "data_config", None) or {"mean": processor.image_mean, "std": processor.image_std}
         self.mean, self.std = (np.array(settings[key], np.float32) for key in ("mean", "std"))
         preprocessing = json.dumps([image_size, self.mean.tolist(), self.std.tolist()])
         self.fingerprint = digest(weights_digest(self.model), preprocessing)
         resizable = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self.options = {"interpolate_pos_encoding": True} if resizable else {}
+        convert_encoder(self.model, self.precision)
         self.model.to(self.device)
 
     @torch.inference_mode()
@@ -63,12 +70,15 @@ class Backbone:
         size = (self.image_size, self.image_size)
         pixels_BHW3 = np.stack([np.asarray(image.resize(size, Image.Resampling.BICUBIC)) for image in images])
         scaled = torch.from_numpy((pixels_BHW3.astype(np.float32) / 255 - self.mean) / self.std)
+        parts = (
+            scaled.permute(0, 3, 1, 2).to(self.device).split(_CPU_BATCH if self.device.type == "cpu" else len(images))
+        )
         try:
-            with torch.autocast("cuda", torch.bfloat16, enabled=self.device.type == "cuda"):
-                output = self.model(pixel_values=scaled.permute(0, 3, 1, 2).to(self.device), **self.options)
+            with autocast(self.precision, self.device):
+                outputs = [self.model(pixel_values=part, **self.options).last_hidden_state for part in parts]
         except (ValueError, TypeError) as error:
             raise InputError(f"{self.name} cannot be the backbone for {self.image_size} px images: {error}") from None
-        hidden = output.last_hidden_state.float()
+        hidden = torch.cat(outputs).float()
         if hidden.ndim == 4:
             return hidden, hidden.mean((2, 3))
         side = math.isqrt(hidden.shape[1])  # class and register tokens come first, and are fewer than two rows
@@ -79,8 +89,8 @@ class Backbone:
 class GridEncoder:
     """Gives the whole image as the first region, then the grid's cells in reading order."""
 
-    def __init__(self, backbone: str, image_size: int, grid: int, device: str = "cpu") -> None:
-        self.backbone, self.grid = Backbone(backbone, image_size, device), grid
+    def __init__(self, backbone: Backbone, grid: int) -> None:
+        self.backbone, self.grid, self.min_side = backbone, grid, backbone.min_side
         self.boxes_M4 = np.concatenate([grid_boxes(1), grid_boxes(grid)])
         self.fingerprint = digest(f"grid {grid}", self.backbone.fingerprint)
 

@@ -45,7 +45,7 @@ class Features:
 
 class Encoder(Protocol):
     fingerprint: str
-    """A hash of the weights and the preprocessing. The device and the weights' location are not part of it."""
+    """A hash of the weights and the preprocessing. The device, precision and weights' location are no part of it."""
 
     @abstractmethod
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
@@ -57,6 +57,11 @@ def encode_images(encoder: Encoder, images: Sequence[Image.Image]) -> list[Featu
     """Encode the images, and attach each one's thumbnail."""
     found = encoder.encode(images) if images else []
     return [replace(one, sketch=sketch(image)) for one, image in zip(found, images, strict=True)]
+
+
+def min_side(encoder: Encoder) -> int | None:
+    """Return the `min_side` to load this encoder's images with. One that states none gets every pixel."""
+    return getattr(encoder, "min_side", None)
 
 
 def grid_boxes(side: int) -> np.ndarray:
@@ -73,6 +78,14 @@ SKETCH_TOLERANCE = 6.0
 def sketch(image: Image.Image) -> bytes:
     """Return the thumbnail's RGB bytes. Feature stores and banks hold these, so the method must not change."""
     return image.resize((SKETCH_SIDE, SKETCH_SIDE), Image.Resampling.BILINEAR).tobytes()
+
+
+IDENTICAL, IDENTICAL_ACROSS_PRECISIONS = 0.99999, 0.99
+
+
+def same_pixels(similarity: float, sketch: bytes | None, other_sketch: bytes | None) -> bool:
+    """Return whether two images are one. Another precision moves its vector a little, but not its thumbnail."""
+    return similarity >= (IDENTICAL_ACROSS_PRECISIONS if sketch and sketch == other_sketch else IDENTICAL)
 
 
 def sketches_match(one: bytes | None, other: bytes | None) -> bool:

@@ -1,6 +1,7 @@
 """The encoder's config, and the factory that builds an encoder from it."""
 
 import json
+from functools import partial
 from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -73,8 +74,8 @@ def vision_tower_config(config: EncoderConfig, captioner: str) -> EncoderConfig:
     return EncoderConfig(kind="pretrained", captioner=captioner, backbone=config.backbone, image_size=config.image_size)
 
 
-def load_encoder(config: EncoderConfig, device: str = "cpu") -> Encoder:
-    """Build the encoder that the config describes."""
+def load_encoder(config: EncoderConfig, device: str = "cpu", precision: str | None = None) -> Encoder:
+    """Build the encoder that the config describes. Built-in and custom ones have no precision to choose."""
     # Imported on demand: transformers takes seconds to load, and the built-in encoder does without it.
     if config.kind == "builtin":
         from memcap_ray.encoders.builtin import BuiltinEncoder
@@ -86,34 +87,36 @@ def load_encoder(config: EncoderConfig, device: str = "cpu") -> Encoder:
             raise InputError(f"{config.custom.path} needs a `fingerprint`: a string that changes when its features do")
         encoder.fingerprint = digest(json.dumps([encoder.fingerprint, config.custom.options], sort_keys=True))
         return encoder
-    if config.kind == "pretrained":
-        from memcap_ray.encoders.pretrained import VisionTowerEncoder
-
-        return VisionTowerEncoder(str(config.captioner), config.backbone, config.image_size, device)
-    if config.kind == "detector":
-        from memcap_ray.encoders.backbone import Backbone
-        from memcap_ray.encoders.detector import Detector, DetectorEncoder
-
-        detector = Detector(config.detector, config.detector_size, config.max_regions, config.min_score, device)
-        backbone = Backbone(config.backbone, config.image_size, device) if config.vectors == "backbone" else None
-        return DetectorEncoder(detector, backbone)
-    if config.kind in ("densecap", "visual_genome"):
-        from memcap_ray.encoders.densecap import DenseCaptionEncoder
-
-        source = str(config.source), config.source_tag, config.max_regions
-        return DenseCaptionEncoder(config.kind, *source, config.backbone, config.image_size, device)
     if config.kind == "bottom_up":
         from memcap_ray.encoders.imported import BottomUpEncoder
 
         return BottomUpEncoder(str(config.source), config.source_tag, config.max_regions)
-    from memcap_ray.encoders.backbone import GridEncoder
+    if config.kind == "pretrained":
+        from memcap_ray.encoders.pretrained import VisionTowerEncoder
 
-    return GridEncoder(config.backbone, config.image_size, config.grid, device)
+        return VisionTowerEncoder(str(config.captioner), config.backbone, config.image_size, device, precision)
+    from memcap_ray.encoders.backbone import Backbone, GridEncoder
+
+    backbone = partial(Backbone, config.backbone, config.image_size, device, precision)
+    if config.kind == "detector":
+        from memcap_ray.encoders.detector import Detector, DetectorEncoder
+
+        boxes = config.detector, config.detector_size, config.max_regions, config.min_score
+        return DetectorEncoder(
+            Detector(*boxes, device, precision), backbone() if config.vectors == "backbone" else None
+        )
+    if config.kind in ("densecap", "visual_genome"):
+        from memcap_ray.encoders.densecap import DenseCaptionEncoder
+
+        return DenseCaptionEncoder(config.kind, str(config.source), config.source_tag, config.max_regions, backbone())
+    return GridEncoder(backbone(), config.grid)
 
 
-def load_matching_encoder(config: EncoderConfig, fingerprint: str, device: str = "cpu") -> Encoder:
+def load_matching_encoder(
+    config: EncoderConfig, fingerprint: str, device: str = "cpu", precision: str | None = None
+) -> Encoder:
     """Load an encoder, and refuse it unless it is the one that a model or its features were made with."""
-    encoder = load_encoder(config, device)
+    encoder = load_encoder(config, device, precision)
     if encoder.fingerprint != fingerprint:
         raise InputError(
             f"the {config.kind} encoder ({config.backbone}) is not the one that the model was trained with: "

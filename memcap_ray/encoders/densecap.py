@@ -34,11 +34,9 @@ class DenseCaptions(NamedTuple):
 
 
 class DenseCaptionEncoder(ImportedEncoder):
-    def __init__(
-        self, kind: str, source: str, tag: str, max_regions: int, backbone: str, image_size: int, device: str
-    ) -> None:
+    def __init__(self, kind: str, source: str, tag: str, max_regions: int, backbone: Backbone) -> None:
         super().__init__(kind, source, tag, max_regions)
-        self.backbone = Backbone(backbone, image_size, device)
+        self.backbone = backbone
         self.fingerprint = digest(self.feature_type, self.backbone.fingerprint)
 
     @cached_property

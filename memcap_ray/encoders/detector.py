@@ -17,6 +17,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import digest
 from memcap_ray.encoders.backbone import Backbone, hub_errors, pool_boxes, region_features, weights_digest
 from memcap_ray.encoders.base import Features
+from memcap_ray.encoders.precision import autocast, convert_encoder, draft_side, resolve_precision
 
 NMS_IOU = 0.7
 """Non-maximum suppression drops a box whose IoU with a better one is above this."""
@@ -33,9 +34,18 @@ class Detections(NamedTuple):
 class Detector:
     """Maps images to their best boxes, after non-maximum suppression."""
 
-    def __init__(self, name: str, image_size: int, max_regions: int, min_score: float, device: str = "cpu") -> None:
+    def __init__(
+        self,
+        name: str,
+        image_size: int,
+        max_regions: int,
+        min_score: float,
+        device: str = "cpu",
+        precision: str | None = None,
+    ) -> None:
         self.name, self.image_size, self.max_regions, self.min_score = name, image_size, max_regions, min_score
         self.device = torch.device(device)
+        self.precision = resolve_precision(precision, self.device)
         with hub_errors(name), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # weights that the checkpoint lacks are drawn at random, and are fingerprinted
             model = transformers.AutoModelForObjectDetection.from_pretrained(name, dtype=torch.float32)
@@ -48,6 +58,7 @@ class Detector:
         }
         settings = [image_size, max_regions, min_score, sorted(self.labels.items())]
         self.fingerprint = digest(weights_digest(model), json.dumps([settings, self.mean.tolist(), self.std.tolist()]))
+        convert_encoder(model.base_model, self.precision)  # not the heads, which cost little and place the boxes
         self.model = model.eval().to(self.device)
 
     @torch.inference_mode()
@@ -57,16 +68,17 @@ class Detector:
         pixels_BHW3 = np.stack([np.asarray(image.resize((side, side), Image.Resampling.BILINEAR)) for image in images])
         scaled = torch.from_numpy((pixels_BHW3.astype(np.float32) / 255 - self.mean) / self.std)
         try:
-            output = self.model(pixel_values=scaled.permute(0, 3, 1, 2).to(self.device))
+            with autocast(self.precision, self.device):
+                output = self.model(pixel_values=scaled.permute(0, 3, 1, 2).to(self.device))
         except (ValueError, TypeError) as error:
             raise InputError(f"{self.name} cannot be the detector for {side} px images: {error}") from None
-        logits_BQC = output.logits
+        logits_BQC = output.logits.float()
         # DETR and YOLOS add a last class for "no object". Their successors score each class on its own.
         has_no_object = logits_BQC.shape[-1] > len(self.labels)
         probs_BQC = logits_BQC.softmax(-1)[..., :-1] if has_no_object else logits_BQC.sigmoid()
-        boxes_BQ4 = box_convert(output.pred_boxes, "cxcywh", "xyxy").clamp(0, 1)
+        boxes_BQ4 = box_convert(output.pred_boxes.float(), "cxcywh", "xyxy").clamp(0, 1)
         states_BQD = output.last_hidden_state[:, -logits_BQC.shape[1] :]  # YOLOS puts its queries after the patches
-        return list(map(self._top_boxes, probs_BQC.cpu(), boxes_BQ4.cpu(), states_BQD.cpu()))
+        return list(map(self._top_boxes, probs_BQC.cpu(), boxes_BQ4.cpu(), states_BQD.float().cpu()))
 
     def _top_boxes(self, probs_QC: torch.Tensor, boxes_Q4: torch.Tensor, states_QD: torch.Tensor) -> Detections:
         scores_Q, classes_Q = probs_QC.max(-1)
@@ -81,6 +93,7 @@ class DetectorEncoder:
 
     def __init__(self, detector: Detector, backbone: Backbone | None) -> None:
         self.detector, self.backbone = detector, backbone
+        self.min_side = draft_side(detector.precision, max(detector.image_size, backbone.image_size if backbone else 0))
         vectors = self.backbone.fingerprint if self.backbone else "states"
         self.fingerprint = digest(f"detector {PHRASES_VERSION}", self.detector.fingerprint, vectors)
 

@@ -24,9 +24,11 @@ from torch import Tensor
 
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.precision import Precision
 from memcap_ray.core.storage import digest
 from memcap_ray.encoders.backbone import Backbone, hub_errors
 from memcap_ray.encoders.base import Features, grid_boxes
+from memcap_ray.encoders.precision import AUTO, convert_encoder, draft_side, resolve_precision
 
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "idefics3": {"do_image_splitting": False},
@@ -41,7 +43,7 @@ LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3")
 _FILES = (".json", ".safetensors", ".txt", ".model", ".jinja")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pretrained:
     name: str
     """An absolute folder, or NAME@REVISION with the revision that was found."""
@@ -49,6 +51,7 @@ class Pretrained:
     """A hash of its weights, tokenizer and settings, so a revision that changes none of them has the same one."""
     model: Any
     processor: Any
+    precision: Precision
 
     @property
     def image_options(self) -> dict[str, Any]:
@@ -70,8 +73,10 @@ class Pretrained:
         )
 
 
-def load_pretrained(name: str, device: str = "cpu") -> Pretrained:
-    return _load(*_find(name), "cuda" if device == "cuda:0" else device)
+def load_pretrained(name: str, device: str = "cpu", precision: str | None = None) -> Pretrained:
+    """Load a model by name or folder."""
+    resolved = resolve_precision(precision, torch.device(device), AUTO.get(name.partition("@")[0], ()))
+    return _load(*_find(name), "cuda" if device == "cuda:0" else device, resolved)
 
 
 @lru_cache
@@ -106,16 +111,18 @@ def _check(name: str, file: Path) -> None:
 
 
 @lru_cache(1)
-def _load(name: str, folder: Path, device: str) -> Pretrained:
-    dtype = torch.bfloat16 if device.startswith("cuda") and torch.cuda.is_bf16_supported() else torch.float32
+def _load(name: str, folder: Path, device: str, precision: Precision) -> Pretrained:
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     with hub_errors(name):
         model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, use_safetensors=True)
         processor = transformers.AutoProcessor.from_pretrained(folder)
+    if precision == "int8":
+        convert_encoder(model.get_encoder("image"), precision)
     checksums = []
     for file in sorted(file for file in folder.iterdir() if file.suffix in _FILES):
         with file.open("rb") as stream:
             checksums.append(hashlib.file_digest(stream, "sha256").hexdigest())
-    return Pretrained(name, digest(*checksums), model.to(device).eval().requires_grad_(False), processor)
+    return Pretrained(name, digest(*checksums), model.to(device).eval().requires_grad_(False), processor, precision)
 
 
 _REMAINDER_SCALE = 1024.0
@@ -133,9 +140,16 @@ def join_fp16(halves: Tensor) -> Tensor:
 
 
 class VisionTowerEncoder:
-    def __init__(self, captioner: str, backbone: str, image_size: int, device: str = "cpu") -> None:
-        self.pretrained = load_pretrained(captioner, device)
-        self.backbone = Backbone(backbone, image_size, device)
+    def __init__(
+        self, captioner: str, backbone: str, image_size: int, device: str = "cpu", precision: str | None = None
+    ) -> None:
+        self.pretrained = load_pretrained(captioner, device, precision)
+        self.backbone = Backbone(backbone, image_size, device, precision)
+        precision, self.options = self.pretrained.precision, self.pretrained.image_options
+        self.min_side = draft_side(precision, max(image_size, self.pretrained.model.config.vision_config.image_size))
+        if precision != "fp32" and "do_image_splitting" in self.options:
+            # These processors first scale an image to the size that they would split, and then down to one tile.
+            self.options = self.options | {"do_resize": False}
         self.fingerprint = digest("tower 1", self.pretrained.checksum, self.backbone.fingerprint)
 
     def image_vectors(self, images: Sequence[Image.Image]) -> np.ndarray:
@@ -144,10 +158,10 @@ class VisionTowerEncoder:
     @torch.inference_mode()
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
         model, found = self.pretrained.model, []
-        # On a CPU a batch is no faster, and the processor enlarges each image on its way.
+        # On a CPU a batch is no faster, and the processor may enlarge each image on its way.
         for batch in batched(images, 1 if model.device.type == "cpu" else 16):
             pixels = self.pretrained.processor.image_processor(
-                images=[[image] for image in batch], return_tensors="pt", **self.pretrained.image_options
+                images=[[image] for image in batch], return_tensors="pt", **self.options
             ).to(model.device, model.dtype)
             given = {name: value for name, value in pixels.items() if name.startswith("pixel_")}
             output = model.get_image_features(**given).pooler_output

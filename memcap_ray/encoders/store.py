@@ -22,7 +22,7 @@ from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.dataset import Dataset, Example, open_parquet
 from memcap_ray.data.images import load_image
-from memcap_ray.encoders.base import Encoder, Features, encode_images
+from memcap_ray.encoders.base import Encoder, Features, encode_images, min_side
 from memcap_ray.encoders.config import EncoderConfig
 from memcap_ray.encoders.imported import ImportedEncoder, source_files
 
@@ -159,7 +159,7 @@ def encode_examples(encoder: Encoder, examples: Sequence[Example]) -> list[Featu
         try:
             if not example.image:
                 raise InputError(f"image {example.id} has no file, so only encoder.kind=bottom_up can serve it")
-            images[index] = load_image(example.image)
+            images[index] = load_image(example.image, min_side=min_side(encoder))
         except InputError as error:
             results[index] = error
     if images:

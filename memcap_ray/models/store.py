@@ -5,7 +5,7 @@ A pretrained model's folder has only the manifest, which names it.
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,8 +19,10 @@ from pydantic import BaseModel
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, Manifest
+from memcap_ray.core.precision import Precision, chosen_precision
 from memcap_ray.core.storage import Location, Where, digest
-from memcap_ray.encoders.base import Encoder, Features, encode_images
+from memcap_ray.data.images import ImageInput, load_image
+from memcap_ray.encoders.base import Encoder, Features, encode_images, min_side
 from memcap_ray.encoders.config import EncoderConfig, load_encoder, load_matching_encoder, vision_tower_config
 from memcap_ray.models.config import DECODE, ModelConfig, PretrainedConfig, is_pretrained
 from memcap_ray.models.decoder import Regions, TrainableDecoder
@@ -84,22 +86,25 @@ class Model:
     manifest: ModelManifest
     vocabulary: Lexicon
     decoder: TrainableDecoder
+    precision: Precision = field(default_factory=chosen_precision)
+    """That of the encoder and of a pretrained language model. A decoder that memcap trained runs in float32."""
 
     @classmethod
-    def load(cls, where: Where, device: str | None = "cpu") -> "Model":
+    def load(cls, where: Where, device: str | None = "cpu", precision: str | None = None) -> "Model":
         """Load a model's folder, or hf:NAME. `device=None` takes a GPU when there is one."""
-        device = device or default_device()
+        device, precision = device or default_device(), chosen_precision(precision)
         if str(device).startswith("cuda") and not torch.cuda.is_available():
             raise InputError(f"the device {device!r} was asked for, and torch sees no GPU: `memcap doctor` says why")
         if is_pretrained(where):
             config = validate(PretrainedConfig, PretrainedConfig.fields_of(str(where)))
-            return cls.pretrained(config, EncoderConfig(backbone=IMAGE_BACKBONE), DECODE, device)
+            return cls.pretrained(config, EncoderConfig(backbone=IMAGE_BACKBONE), DECODE, device, precision)
         location = Location(where)
         if _HUB_NAME.fullmatch(str(where)) and not location.parent.exists():
             raise InputError(f"there is no model at {location}: it does not exist. If it is on the hub, say hf:{where}")
         manifest = ModelManifest.read(location)
         if manifest.architecture.model.kind == "pretrained":
-            model = cls.pretrained(manifest.architecture.model.pretrained, manifest.encoder, manifest.decode, device)
+            config = manifest.architecture.model.pretrained
+            model = cls.pretrained(config, manifest.encoder, manifest.decode, device, precision)
             if model.fingerprint != manifest.fingerprint:
                 raise InputError(f"the files of {model.source} or its backbone have changed since {location} was made")
             return replace(model, source=str(location))
@@ -109,19 +114,24 @@ class Model:
         vocabulary = Vocabulary.model_validate_json(words)
         decoder = manifest.architecture.build(vocabulary)
         decoder.load_state_dict(safetensors.torch.load(weights))
-        return cls(str(location), manifest, vocabulary, decoder.to(device).eval())
+        return cls(str(location), manifest, vocabulary, decoder.to(device).eval(), precision)
 
     @classmethod
     def pretrained(
-        cls, config: PretrainedConfig, encoder: EncoderConfig, decode: dict[str, Any], device: str = "cpu"
+        cls,
+        config: PretrainedConfig,
+        encoder: EncoderConfig,
+        decode: dict[str, Any],
+        device: str = "cpu",
+        precision: str | None = None,
     ) -> "Model":
         """Load a Hugging Face captioner. Only the backbone of `encoder` is used, for the whole-image vector."""
         from memcap_ray.encoders.pretrained import load_pretrained  # transformers takes seconds to import
         from memcap_ray.models.pretrained import PretrainedDecoder
 
-        found = load_pretrained(config.name, device)
+        found = load_pretrained(config.name, device, precision)
         config, encoder = config.model_copy(update={"name": found.name}), vision_tower_config(encoder, found.name)
-        decoder, tower = PretrainedDecoder(found, config.prompt), load_encoder(encoder, device)
+        decoder, tower = PretrainedDecoder(found, config.prompt), load_encoder(encoder, device, precision)
         manifest = ModelManifest(
             fingerprint=digest(tower.fingerprint, config.prompt),
             architecture=Architecture(model=ModelConfig(kind="pretrained", pretrained=config)),
@@ -129,7 +139,7 @@ class Model:
             encoder_fingerprint=tower.fingerprint,
             decode=decode,
         )
-        model = cls(config.source, manifest, decoder.vocabulary, decoder.eval())
+        model = cls(config.source, manifest, decoder.vocabulary, decoder.eval(), chosen_precision(precision))
         model.encoder = tower
         return model
 
@@ -150,7 +160,11 @@ class Model:
                 f"the model at {self.source} was trained on imported {config.kind} features, so it cannot read "
                 "pixels: caption a dataset's images by id, with `memcap caption ID --data DATASET`"
             )
-        return load_matching_encoder(config, self.manifest.encoder_fingerprint, str(self.device))
+        return load_matching_encoder(config, self.manifest.encoder_fingerprint, str(self.device), self.precision)
+
+    def load_image(self, source: ImageInput, name: str | None = None) -> Image.Image:
+        """Load an image to encode. A large JPEG is decoded no larger than the encoder needs."""
+        return load_image(source, name, min_side=min_side(self.encoder))
 
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
         """Encode images from `load_image`."""
