@@ -1,6 +1,6 @@
 # From your examples to a tuned memory for a pretrained captioner, with no training:
 #   memcap run pretrained data.source=captions.csv data.images=photos out=runs/mine
-# The samples keep it to about an hour on two cores. null means every image.
+# It remembers every training image, prints how long that will take, and tunes and scores on samples.
 model:
   kind: pretrained
   pretrained:
@@ -10,7 +10,7 @@ decode:
   beam: 1
   max_tokens: 64
 memory:
-  images: 420
+  mixing: {weight: 0.7} # until it is tuned
   key: {kind: image_aware, context_dims: 128}
   tune:
     images: 106

@@ -10,11 +10,9 @@ from typing import Any, Self, overload
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Where, digest
-from memcap_ray.data.dataset import Dataset
-from memcap_ray.data.images import ImageInput, load_image
+from memcap_ray.data.images import ImageInput
 from memcap_ray.encoders.base import Features
-from memcap_ray.encoders.store import FeatureStore, sync_with_source
-from memcap_ray.inference import ENCODED_TOGETHER, caption_features, decode_config, encode_images
+from memcap_ray.inference import ENCODED_TOGETHER, caption_features, decode_config, encode_images, stored_features
 from memcap_ray.memory import corrections
 from memcap_ray.memory.bank import adding, removing
 from memcap_ray.memory.bank.segments import BankImage, Entries
@@ -58,9 +56,14 @@ class Captioner:
         self._model, self._memory, self._model_lock, self._add = model, memory, model_lock or nullcontext(), add
 
     @classmethod
-    def load(cls, model: Where, memory: Where | None = None, device: str | None = None) -> Self:
-        """Load a model and its bank from folders or object-storage URIs. By default a GPU is used if there is one."""
-        loaded = Model.load(model, device)
+    def load(
+        cls, model: Where, memory: Where | None = None, device: str | None = None, precision: str | None = None
+    ) -> Self:
+        """Load a model and its bank from folders or object-storage URIs. By default a GPU is used if there is one.
+
+        `precision` is auto, fp32, bf16 or int8; by default that in MEMCAP_PRECISION, or else auto.
+        """
+        loaded = Model.load(model, device, precision)
         return cls(loaded, None if memory is None else MemoryReader.open(loaded, memory))
 
     @overload
@@ -86,11 +89,8 @@ class Captioner:
 
     def explain_ids(self, dataset: Where, ids: Sequence[str], **decode: Any) -> list[Caption]:
         """As `explain`, from a dataset's stored features: the only way for a model trained on imported ones."""
-        opened, manifest = Dataset(dataset), self._model.manifest
-        store = FeatureStore(opened, manifest.encoder_fingerprint)
-        sync_with_source(store, manifest.encoder, from_model=True)
-        features = store.read([example.hash for example in opened.find([ids] if isinstance(ids, str) else ids)])
-        return self._from_features(features, True, decode)
+        batches = stored_features(self._model, dataset, [ids] if isinstance(ids, str) else ids)
+        return [one for features in batches for one in self._from_features(features, True, decode)]
 
     def add(
         self,
@@ -121,7 +121,7 @@ class Captioner:
 
     def correct(self, image: ImageInput, caption: str, id: str | None = None) -> Correction:
         """Pin a caption, so that this image and its resized or recompressed copies get exactly this text."""
-        memory, caption, pixels = self._editable(), checked_caption(caption), load_image(image)
+        memory, caption, pixels = self._editable(), checked_caption(caption), self._model.load_image(image)
         copies = corrections.degraded_copies(pixels)
         with self._model_lock:
             [features] = self._model.encode([pixels])
@@ -161,7 +161,7 @@ class Captioner:
 
     def _encode(self, images: Sequence[ImageInput]) -> list[Features]:
         with self._model_lock:
-            encoded = encode_images(self._model, images, load_image)
+            encoded = encode_images(self._model, images, self._model.load_image)
         for error in (one for one in encoded if isinstance(one, Exception)):
             raise error
         return [one for one in encoded if isinstance(one, Features)]

@@ -3,20 +3,24 @@
 image -> encoder -> pin? -> retriever, opened for the batch -> [decoder step -> neighbours -> mix] -> vote -> caption
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+import psutil
+import torch
 from PIL import Image
 
 from memcap_ray.core.batches import batched
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import Where
+from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import MAX_PIXELS
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.search import Hypothesis, force_decode, ranked_beams, sample
 from memcap_ray.encoders.base import Features
+from memcap_ray.encoders.store import FeatureStore, read_features, sync_with_source
 from memcap_ray.memory.consensus import Vote, elect
 from memcap_ray.memory.evidence import Caption, Pin, explain, explain_pin, spell, with_evidence
 from memcap_ray.memory.mixing import MemoryDecoder
@@ -32,7 +36,9 @@ Source = TypeVar("Source")
 
 ENCODED_TOGETHER = 16
 BATCH_ROWS = 384
-"""Images times beams that are decoded together."""
+"""The most images times beams that are decoded together."""
+_CPU_BATCH_BYTES = 1 << 30
+"""A node may run several workers, and on a CPU a larger batch is no quicker."""
 NO_MEMORY = Mixing(weight=0)
 
 
@@ -86,6 +92,15 @@ def encode_images(
     return [found[row] for row in range(len(found))]
 
 
+def stored_features(model: Model, dataset: Where, ids: Sequence[str]) -> Iterator[list[Features]]:
+    """Yield the features of a dataset's images, a few at a time. An unknown id is refused before the first."""
+    opened = Dataset(dataset)
+    store = FeatureStore(opened, model.manifest.encoder_fingerprint)
+    sync_with_source(store, model.manifest.encoder, from_model=True)
+    for addresses in batched(store.locate([example.hash for example in opened.find(ids)]), 2 * ENCODED_TOGETHER):
+        yield read_features(store.location, addresses)
+
+
 def caption_features(
     model: Model,
     features: Sequence[Features],
@@ -96,12 +111,36 @@ def caption_features(
     """An image that a correction's pin recognises gets that caption. The others are decoded, a batch at a time."""
     mixing = memory.mixing if memory else NO_MEMORY
     captions: list[Caption] = []
-    for some in batched(features, max(1, BATCH_ROWS // _widened(config, mixing).beam // (4 if evidence else 1))):
+    rows = BATCH_ROWS // _widened(config, mixing).beam // (4 if evidence else 1)
+    for some in batched(features, images_that_fit(model, config, memory, mixing, rows)):
         pairs = list(zip(some, memory.pins(some) if memory else [None] * len(some), strict=True))
         unpinned = [one for one, pin in pairs if pin is None]
         decoded = iter(Batch(model, unpinned, memory).captions(config, mixing, evidence) if unpinned else [])
         captions += [_pinned(model, one, pin, evidence) if pin else next(decoded) for one, pin in pairs]
     return captions
+
+
+def images_that_fit(model: Model, config: DecodeConfig, memory: Memory | None, mixing: Mixing, at_most: int) -> int:
+    """Size a batch so that its KV cache and its nearest images' keys take a quarter of the device's free memory."""
+    cache_bytes = getattr(model.decoder, "cache_bytes", lambda beam, tokens: 0)
+    each = cache_bytes(_widened(config, mixing).beam, config.max_tokens)
+    if memory and mixing.nearest_images:
+        counts = memory.bank.manifest.counts
+        each += (
+            4
+            * memory.transform.width
+            * counts.entries
+            * mixing.nearest_images
+            // max(counts.images, mixing.nearest_images)
+        )
+    return max(1, min(at_most, _spare_bytes(model.device) // each) if each else at_most)
+
+
+def _spare_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return min(psutil.virtual_memory().available // 4, _CPU_BATCH_BYTES)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return (torch.cuda.mem_get_info(device)[0] + cached) // 4
 
 
 class Candidate(NamedTuple):
@@ -117,6 +156,7 @@ class Batch:
         self.model, self.features, self.memory = model, features, memory
         self.decoder: Decoder = model.decoder
         self.regions = model.regions(features)
+        self._searches: dict[int | None, Search] = {}
 
     def captions(self, config: DecodeConfig, mixing: Mixing, evidence: bool = False) -> list[Caption]:
         consensus = _consensus(config, mixing)
@@ -135,20 +175,21 @@ class Batch:
             captions.append(replace(with_evidence(Caption(text), words), consensus=vote))
         return captions
 
-    @cached_property
-    def search(self) -> Search:
-        return self.open_retriever()
+    def search(self, mixing: Mixing) -> Search:
+        if mixing.nearest_images not in self._searches:
+            self._searches[mixing.nearest_images] = self.open_retriever(mixing)
+        return self._searches[mixing.nearest_images]
 
-    def open_retriever(self) -> Search:
+    def open_retriever(self, mixing: Mixing) -> Search:
         assert self.memory
-        retriever = retriever_for(self.memory.datastore, self.model.device)
+        retriever = retriever_for(self.memory.datastore, self.model.device, mixing.nearest_images)
         return retriever.open(self.regions.image_BG, len(self.model.vocabulary))
 
     def with_memory(self, mixing: Mixing, evidence: bool) -> Decoder:
         """The decoder that mixes the neighbours' words into each step or, at weight 0, the model's own."""
         if not (self.memory and mixing.weight):
             return self.decoder
-        return MemoryDecoder(self.decoder, self.search, self.memory.transform, mixing, evidence)
+        return MemoryDecoder(self.decoder, self.search(mixing), self.memory.transform, mixing, evidence)
 
     def candidates(
         self, config: DecodeConfig, mixing: Mixing, evidence: bool, every_beam: bool
@@ -187,7 +228,8 @@ class Batch:
         """Teacher-force a caption that no search found, for a batch of one, to get each token's evidence."""
         pieces = self.model.vocabulary.pieces(text)
         if self.memory and mixing.weight:
-            pieces = [Piece(self.search.vocabulary.number(stored_token(one)), one.spelling) for one in pieces]
+            vocabulary = self.search(mixing).vocabulary
+            pieces = [Piece(vocabulary.number(stored_token(one)), one.spelling) for one in pieces]
         path = force_decode(self.with_memory(mixing, True), self.regions, [piece.token for piece in pieces])
         return Candidate(text, pieces, path)
 

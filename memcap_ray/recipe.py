@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from memcap_ray.core.config import Section
+from memcap_ray.core.precision import Precision
 from memcap_ray.data.config import DataConfig
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.config import EncoderConfig
@@ -46,6 +47,8 @@ class RunConfig(Section):
     overwrite: bool = False
     """Replace a model or bank in `out` that was made with other settings or data."""
     seed: int = Field(0, ge=0, lt=2**63)
+    precision: Precision | None = None
+    """What the encoder, a pretrained model and training compute in. By default MEMCAP_PRECISION, or else auto."""
     data: DataConfig = DataConfig()
     encoder: EncoderConfig = EncoderConfig()
     model: ModelConfig = ModelConfig()

@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 def _own_surroundings(tmp_path_factory):
     """No test joins the user's cluster or writes to the user's tracker."""
     os.environ.pop("RAY_ADDRESS", None)
+    os.environ.pop("MEMCAP_PRECISION", None)
     os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db"
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 

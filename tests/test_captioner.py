@@ -124,7 +124,7 @@ def test_a_correction_is_checked_against_one_that_overtakes_it(
         Captioner.load(model.location, own_bank).correct(files[0], "First.", id="fix")
         return adding.add(*arguments)
 
-    captioner = Captioner(model, MemoryReader(model, own_bank), add=overtaken)
+    captioner = Captioner(model, MemoryReader.open(model, own_bank), add=overtaken)
     with pytest.raises(InputError, match=refusal):
         captioner.correct(files[second_image], "Second.", id=second_id)
     assert [(one.id, one.captions) for one in Bank(own_bank).images() if one.pin] == [("fix", ["First."])]
@@ -184,9 +184,7 @@ def test_a_correction_made_at_full_size_hits_the_halved_image(model, own_bank, f
     captioner.correct(data.getvalue(), "At full size.", id="huge")
     monkeypatch.setattr("memcap_ray.data.images.HALVED_ABOVE", 500_000)
     assert captioner.caption([data.getvalue(), Image.open(data)]) == ["At full size."] * 2
-    monkeypatch.setattr(
-        "memcap_ray.memory.corrections.IDENTICAL", 2
-    )  # as for an encoder that tells the two sizes apart
+    monkeypatch.setattr("memcap_ray.memory.corrections.same_pixels", lambda *_: False)  # an encoder may tell them apart
     assert captioner.correct(data.getvalue(), "Again.").id == "huge"
 
 

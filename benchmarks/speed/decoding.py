@@ -29,7 +29,7 @@ class OneFlatIndex(Datastore):
         tokens, entries = [], []
         for first, block in search.local_blocks():
             rows = np.flatnonzero(block.live_I[block.image_N])
-            self.index.add(block.keys.keys_ND[rows].astype(np.float32))
+            self.index.add(block.stored_keys().keys_ND[rows].astype(np.float32))
             tokens.append(block.tokens(rows))
             entries.append(first + rows)
         self.tokens, self.entries = np.concatenate(tokens), np.concatenate(entries)

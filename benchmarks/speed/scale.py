@@ -22,43 +22,46 @@ from memcap_ray.memory.bank.manifest import KeySpace
 from memcap_ray.memory.bank.segments import BankImage, BufferedSegment, Entries, Segment, Slice
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
+from memcap_ray.memory.settings import Mixing
 
 WIDTH, LATENT, CLUSTERS, K, QUERIES, BATCH = 512, 160, 4000, 16, 144, 48
 CAPTIONS, TOKENS, PART_IMAGES = 5, 10, 1000
 PART_KEYS = PART_IMAGES * CAPTIONS * TOKENS
+IMAGE_WIDTH, WORDS = 384, np.array([f"w{token:04}" for token in range(2500)], object)
 
 
-def keys(count: int, seed: int) -> torch.Tensor:
+def keys(count: int, seed: int, width: int = WIDTH) -> torch.Tensor:
     fixed, fresh = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1 + seed)
-    basis = torch.randn(LATENT, WIDTH, generator=fixed) * torch.arange(1, LATENT + 1)[:, None] ** -0.7
-    centres = torch.randn(CLUSTERS, LATENT, generator=fixed)
+    latent = min(LATENT, width)
+    basis = torch.randn(latent, width, generator=fixed) * torch.arange(1, latent + 1)[:, None] ** -0.7
+    centres = torch.randn(CLUSTERS, latent, generator=fixed)
     cluster = torch.multinomial(1 / torch.arange(10.0, CLUSTERS + 10), count, replacement=True, generator=fresh)
-    return (centres[cluster] + 0.7 * torch.randn(count, LATENT, generator=fresh)) @ basis
+    return (centres[cluster] + 0.7 * torch.randn(count, latent, generator=fresh)) @ basis
 
 
-def entries(part: int) -> Entries:
+def entries(part: int, width: int) -> Entries:
     random = np.random.default_rng(part)
-    tokens = random.zipf(1.3, PART_KEYS) % 10_000
-    spellings = [f"w{token:04}" for token in tokens.tolist()]
+    tokens = random.zipf(1.3, PART_KEYS) % len(WORDS)
+    spellings = WORDS[tokens].tolist()
     texts = [" ".join(spellings[start : start + TOKENS]) for start in range(0, PART_KEYS, TOKENS)]
     images = [
         BankImage(
             "made", name := f"{part}-{row}.jpg", f"{name:0>32}", texts[CAPTIONS * row :][:CAPTIONS], "", "", vector
         )
-        for row, vector in enumerate(random.normal(size=(PART_IMAGES, 384)).astype(np.float16))
+        for row, vector in enumerate(keys(PART_IMAGES, 1 + part, IMAGE_WIDTH).half().numpy())
     ]
     places = np.unravel_index(np.arange(PART_KEYS), (PART_IMAGES, CAPTIONS, TOKENS))
-    return Entries(images, keys(PART_KEYS, 1 + part).half().numpy(), tokens, spellings, *places)
+    return Entries(images, keys(PART_KEYS, 1 + part, width).half().numpy(), tokens, spellings, *places)
 
 
-def build(folder: Path, count: int) -> float:
+def build(folder: Path, count: int, width: int = WIDTH, nearest_images: int | None = None) -> float:
     """As a job does: entries are staged, then merged and indexed. Gives the seconds that the second half took."""
-    key_space = KeySpace(model="", model_fingerprint="", encoder_fingerprint="", key_width=WIDTH, scale=1)
-    bank = Bank.create(folder, key_space, b"")
+    key_space = KeySpace(model="", model_fingerprint="", encoder_fingerprint="", key_width=width, scale=1)
+    bank = Bank.create(folder, key_space, b"", mixing=Mixing(nearest_images=nearest_images))
     with commits.staging(bank.location) as staged:
         parts = [Segment(staged, str(part)) for part in range(count // PART_KEYS)]
         for number, part in enumerate(parts):
-            part.write([Slice.of(BufferedSegment(entries(number)))])
+            part.write([Slice.of(BufferedSegment(entries(number, width)))])
         started = time.perf_counter()
         add_segments(bank, parts)
         return time.perf_counter() - started

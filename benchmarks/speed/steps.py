@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.speed.made import make
 from benchmarks.speed.references import imap_loss, lstm_loss
 from benchmarks.speed.timing import Row, Setup, against, race
+from memcap_ray.encoders.precision import native_precisions
 from memcap_ray.training.state import Workers
 
 Loss = Callable[[], torch.Tensor]
@@ -40,9 +41,9 @@ def compare(name: str, reference: Callable[..., torch.Tensor], device: str, imag
         torch.testing.assert_close(*(loss() for loss in losses), rtol=1e-3, atol=0)
     decoder.train()
 
-    def step(loss: Loss) -> None:
+    def step(loss: Loss, cpu_bf16: bool = False) -> None:
         decoder.zero_grad()
-        with Workers(device).autocast():
+        with Workers(device).autocast(cpu_bf16):
             value = loss()
         value.backward()
 
@@ -59,6 +60,9 @@ def compare(name: str, reference: Callable[..., torch.Tensor], device: str, imag
             at_most=1,
         )
     else:
+        if device == "cpu" and "bf16" in native_precisions(torch.device(device)):
+            quick, exact = race(partial(step, losses[0], True), partial(step, losses[0]), rounds=rounds)
+            yield Row(f"{what}: speed-up of bf16 over fp32", exact / quick, against(quick, exact), at_least=1.5)
         with FlopCounterMode(display=False) as counter:
             step(losses[0])
         peak = matmul_peak(device)

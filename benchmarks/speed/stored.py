@@ -17,5 +17,7 @@ def open_run(setup: Setup) -> tuple[Model, Bank, Dataset]:
 
 
 def searching(bank: Bank) -> Mixing:
-    """Its mixing, but with no vote, which would widen the search, and with a weight even if tuning chose none."""
-    return bank.manifest.mixing.model_copy(update={"consensus": None, "weight": bank.manifest.mixing.weight or 0.2})
+    """Its mixing over the whole bank, with no vote, which would widen the search, and never at weight 0."""
+    return bank.manifest.mixing.model_copy(
+        update={"consensus": None, "nearest_images": None, "weight": bank.manifest.mixing.weight or 0.2}
+    )

@@ -13,6 +13,8 @@ class Setup(NamedTuple):
     run: Path
     device: str
     keys: int
+    photos: int
+    gguf: Path | None
     scratch: Path
 
 

@@ -16,6 +16,7 @@ from memcap_ray.cli.options import (
     MaxTokens,
     MemoryFolder,
     ModelOrDefault,
+    PrecisionOption,
     Prompt,
     TrigramPenalty,
     chosen_model,
@@ -24,6 +25,7 @@ from memcap_ray.cli.options import (
 )
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import Progress
 
 if TYPE_CHECKING:
     from memcap_ray.memory.consensus import Vote
@@ -55,6 +57,7 @@ def caption(
     length_penalty: LengthPenalty = None,
     max_tokens: MaxTokens = None,
     max_sentences: MaxSentences = None,
+    precision: PrecisionOption = None,
 ) -> None:
     """Caption images. One that cannot be read is reported, the others are captioned, and the exit status is 2."""
     if not sample and (temperature is not None or seed is not None):
@@ -80,35 +83,37 @@ def caption(
         else:
             print(f"{done.out}: {done.captioned} captioned, {done.kept} kept from earlier runs, {done.errors} failed")
         failed = done.errors > 0
-    elif data:
-        from memcap_ray.captioner import Captioner
-
-        found = Captioner.load(source, memory).explain_ids(data, paths, **decode)
-        failed = _print(zip(paths, found, strict=True), evidence, as_json)
     else:
-        failed = _print(_caption_here(paths, source, memory, decode, evidence), evidence, as_json)
+        failed = _print(_caption_here(paths, data, source, memory, decode, evidence), evidence, as_json)
     if failed:
         raise typer.Exit(2)
 
 
 def _caption_here(
-    paths: Sequence[str], source: str, memory: str | None, decode: dict[str, Any], evidence: bool
+    paths: Sequence[str], data: str | None, source: str, memory: str | None, decode: dict[str, Any], evidence: bool
 ) -> "Iterator[tuple[str, Caption | str]]":
+    """Yield each file's result or, with `data`, each id's, as soon as its batch is done."""
     from memcap_ray.bulk.files import caption_files
     from memcap_ray.bulk.folders import image_files
-    from memcap_ray.inference import ENCODED_TOGETHER, decode_config
+    from memcap_ray.inference import ENCODED_TOGETHER, caption_features, decode_config, stored_features
     from memcap_ray.memory.reader import MemoryReader, warn_if_weight_is_zero
     from memcap_ray.models.store import Model
 
-    files = [file for path in paths for file in sorted(image_files(path, deep=False), key=lambda file: file.name)]
+    folders = [] if data else [sorted(image_files(path, deep=False), key=lambda file: file.name) for path in paths]
+    files = [file for folder in folders for file in folder]
     model = Model.load(source, device=None)
     config = decode_config(model, decode)
     newest = MemoryReader.open(model, memory) if memory else None
     if newest and evidence:
         warn_if_weight_is_zero(newest().bank)
-    for batch in batched(files, ENCODED_TOGETHER):
-        found = caption_files(model, newest() if newest else None, batch, config, evidence)
-        yield from zip((file.name for file in batch), found, strict=True)
+    names = list(paths) if data else [file.name for file in files]
+    progress, remaining = Progress("Captioned", len(names)), iter(names)
+    batches: Iterable[Any] = stored_features(model, data, paths) if data else batched(files, ENCODED_TOGETHER)
+    for batch in batches:
+        now = newest() if newest else None
+        found = (caption_features if data else caption_files)(model, batch, config, now, evidence)
+        yield from ((next(remaining), one) for one in found)
+        progress.advance(len(found))
 
 
 def _print(results: "Iterable[tuple[str, Caption | str]]", evidence: bool, as_json: bool) -> bool:
@@ -124,6 +129,7 @@ def _print(results: "Iterable[tuple[str, Caption | str]]", evidence: bool, as_js
             print_json({"image": name, **result.to_dict(evidence)})
         else:
             print(f"{name}\t{' '.join(result.caption.split())}" + (f"\n{evidence_text(result)}\n" if evidence else ""))
+        sys.stdout.flush()
     return failed
 
 

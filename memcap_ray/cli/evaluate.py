@@ -1,5 +1,6 @@
 """`memcap evaluate`, and `memcap score` for any system's captions."""
 
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -13,6 +14,7 @@ from memcap_ray.cli.options import (
     MaxSentences,
     MaxTokens,
     MemoryFolder,
+    PrecisionOption,
     SplitName,
     TrigramPenalty,
     chosen_model,
@@ -39,6 +41,7 @@ def evaluate(
     max_tokens: MaxTokens = None,
     max_sentences: MaxSentences = None,
     meteor: Annotated[bool, typer.Option(help="METEOR takes about 20 s and 1.5 GB to start.")] = True,
+    precision: PrecisionOption = None,
 ) -> None:
     """Score a split with its controls and, given a bank, the memory's gain. Saves the captions as COCO results."""
     from urllib.parse import quote
@@ -50,10 +53,9 @@ def evaluate(
     from memcap_ray.evaluation.summary import score_text
     from memcap_ray.inference import decode_config
     from memcap_ray.memory.bank.store import Bank
-    from memcap_ray.memory.reader import Memory
     from memcap_ray.models.config import is_pretrained
     from memcap_ray.models.store import Model
-    from memcap_ray.pipeline.splits import open_split
+    from memcap_ray.pipeline.splits import open_memory, open_split
     from memcap_ray.tracking import Tracker
 
     if not (model or memory):
@@ -63,14 +65,16 @@ def evaluate(
     changes = given(beam=beam, trigram_penalty=trigram_penalty, length_penalty=length_penalty)
     changes |= given(max_tokens=max_tokens, max_sentences=max_sentences)
     decode = decode_config(loaded, changes)
-    bank = Memory.of(loaded, Bank(memory)) if memory else None
+    if bank := Bank(memory) if memory else None:
+        bank.check_model(loaded.fingerprint, loaded.source)
     scored = open_split(loaded, dataset, split, limit)
     home = Location("runs") if is_pretrained(model) else loaded.location.parent
     folder = durable(out or home / "evaluations" / quote(f"{dataset.name}-{split}", safe=""))
     with Tracker.start("evaluate", {"split": split, "limit": limit, "decode": decode.model_dump()}, folder) as tracker:
-        evaluation = scoring.evaluate(loaded, scored, bank, decode, meteor)
+        with open_memory(loaded, bank) if bank else nullcontext() as opened:
+            evaluation = scoring.evaluate(loaded, scored, opened, decode, meteor)
         evaluation.save_predictions(folder)
-        places = given(model=loaded.source, dataset=dataset.location, memory=bank and bank.bank.location)
+        places = given(model=loaded.source, dataset=dataset.location, memory=bank and bank.location)
         tracker.tags(places | {"predictions": evaluation.scores["predictions"]})
         tracker.metrics(scoring.flat_scores(evaluation.scores, f"{split}/"))
         tracker.table("samples", evaluation.samples())

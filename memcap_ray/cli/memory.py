@@ -37,18 +37,23 @@ def build(
     key: Annotated[Key, typer.Option(help="The paper's key, or one that also holds the image.")] = Key.context,
     exact: Annotated[bool, typer.Option("--exact", help="Build no index: always search exactly.")] = False,
     limit: Limit = None,
+    nearest_images: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Search only this many similar images' words; index no keys.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a new bank from a dataset's captions."""
     from memcap_ray.cluster.jobs.banks import build_bank
     from memcap_ray.data.dataset import Dataset
-    from memcap_ray.memory.settings import USUAL_KEYS
+    from memcap_ray.memory.settings import USUAL_KEYS, Mixing
     from memcap_ray.tracking import Tracker
 
     dataset, recipe = Dataset(data), USUAL_KEYS[key.value]
     settings = {"model": model, "data": data, "split": split, "shards": shards, "exact": exact, "limit": limit}
     with Tracker.start("memory build", {**settings, "key": recipe.model_dump()}, bank) as tracker:
-        built = build_bank(bank, model, dataset, split, shards, recipe, limit=limit, exact=exact)
+        built = build_bank(
+            bank, model, dataset, split, shards, recipe, Mixing(nearest_images=nearest_images), limit, exact
+        )
         _track(tracker, built)
     _show_version(built, as_json)
 

@@ -5,11 +5,19 @@ from typing import Annotated, Any
 
 import typer
 
+from memcap_ray.core.precision import default_precision
+
 
 def _durable(folder: str) -> str:
     from memcap_ray.core.storage import durable
 
     return str(durable(folder))
+
+
+def _use_precision(context: typer.Context, precision: str | None) -> str | None:
+    """Make it the precision of every model that the command loads, here or in a worker."""
+    context.with_resource(default_precision(precision))
+    return precision
 
 
 Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a shipped config.")]
@@ -27,6 +35,12 @@ Prompt = Annotated[str | None, typer.Option(help="What to ask an hf: model.")]
 MemoryFolder = Annotated[str | None, typer.Option("--memory", metavar="BANK", help="A bank to decode with.")]
 DataFolder = Annotated[str, typer.Option("--data", metavar="DATASET", help="An imported dataset's folder.")]
 SplitName = Annotated[str, typer.Option("--split", help="train, val, test or all.")]
+PrecisionOption = Annotated[
+    str | None,
+    typer.Option(
+        "--precision", help="auto, fp32, bf16 or int8. Default: MEMCAP_PRECISION, or auto.", callback=_use_precision
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Beam = Annotated[int | None, typer.Option(help="Beam width; 1 is greedy. By default the model's own.")]
 LengthPenalty = Annotated[float | None, typer.Option(help="Above 1 favours longer captions, and below 1 shorter.")]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from memcap_ray.cli.options import Config, Overrides
+from memcap_ray.core.precision import default_precision
 
 if TYPE_CHECKING:
     from memcap_ray.core.storage import Location
@@ -64,7 +65,8 @@ def extract(
     from memcap_ray.cluster.jobs import extraction
     from memcap_ray.tracking import Tracker
 
-    with Tracker.start("extract", {"encoder": encoder.model_dump(mode="json")}, opened.location) as tracker:
+    settings = {"encoder": encoder.model_dump(mode="json")}
+    with default_precision(loaded.precision), Tracker.start("extract", settings, opened.location) as tracker:
         store = extraction.extract(opened, encoder)
         tracker.tags({"dataset": opened.location, "features": store.location})
         tracker.metrics({"images": len(store.addresses)})

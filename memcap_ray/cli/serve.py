@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from memcap_ray.cli.options import MemoryFolder, ModelOrDefault, Prompt, chosen_model
+from memcap_ray.cli.options import MemoryFolder, ModelOrDefault, PrecisionOption, Prompt, chosen_model
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 
@@ -29,6 +29,7 @@ def serve(
         int, typer.Option(min=0, max=16, help="Actors for each shard; 0 searches in the model's own process.")
     ] = 1,
     shard_gpus: Annotated[float, typer.Option(min=0, max=1, help="The share of a GPU for each shard actor.")] = 0,
+    precision: PrecisionOption = None,
 ) -> None:
     """Serve captions over HTTP until Ctrl-C. Set MEMCAP_API_TOKEN to allow edits to the bank over HTTP."""
     from memcap_ray.cluster.runtime import cluster

@@ -25,7 +25,7 @@ def tune(
     split: SplitName = "val",
     limit: Annotated[int | None, typer.Option(min=2, help="At most this many images of each dataset (1000).")] = None,
     keys: Annotated[bool, typer.Option("--keys", help="Compare key recipes too, and rebuild if another wins.")] = False,
-    gate: Annotated[bool, typer.Option(help="Try a gated weight and a vote too, besides fixed weights.")] = True,
+    gate: Annotated[bool, typer.Option(help="Try a gated weight, a vote and the nearest-image search too.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Choose k, temperature and weight by the CIDEr of decoded captions, and store them in the bank."""
@@ -62,6 +62,9 @@ def set_(
     weight: Annotated[float | None, typer.Option(help="The memory's fixed share, from 0 to 1. It ends a gate.")] = None,
     temperature: Annotated[float | None, typer.Option(help="Lower gives the nearest neighbours more say.")] = None,
     k: Annotated[int | None, typer.Option("--k", help="How many neighbours.")] = None,
+    nearest_images: Annotated[
+        int | None, typer.Option(min=0, help="Search only this many similar images' words; 0 searches the whole bank.")
+    ] = None,
     history: Annotated[
         int | None, typer.Option(min=0, help="How many versions to keep; 0 keeps all. Older ones are dropped now.")
     ] = None,
@@ -72,8 +75,11 @@ def set_(
     from memcap_ray.evaluation.tuning import describe
     from memcap_ray.memory.bank.edits import change_mixing, set_history
 
-    if not (changes := given(weight=weight, temperature=temperature, k=k)) and history is None:
-        raise InputError("say what to set: --weight, --temperature, --k or --history")
+    changes = given(weight=weight, temperature=temperature, k=k)
+    if nearest_images is not None:
+        changes["nearest_images"] = nearest_images or None
+    if not changes and history is None:
+        raise InputError("say what to set: --weight, --temperature, --k, --nearest-images or --history")
     if changes:
         manifest = change_mixing(bank, changes | ({} if weight is None else {"gate": None})).manifest
     if history is not None:

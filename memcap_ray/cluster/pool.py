@@ -12,7 +12,7 @@ import pyarrow as pa
 import ray.data
 from ray.exceptions import OutOfMemoryError, RayActorError, WorkerCrashedError
 
-from memcap_ray.cluster.resources import TORCH_WORKER, Plan, plan
+from memcap_ray.cluster.resources import Plan, plan, torch_worker
 from memcap_ray.cluster.runtime import cluster, shared_address
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log, show_progress
@@ -59,7 +59,7 @@ def run_on_pool(
             compute=ray.data.ActorPoolStrategy(size=resources.workers, max_tasks_in_flight_per_actor=1),
             num_cpus=resources.cpus,
             num_gpus=resources.gpus,
-            runtime_env=TORCH_WORKER,
+            runtime_env=torch_worker(),
         )
     )
 

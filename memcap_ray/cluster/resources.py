@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import ray
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.precision import PRECISION_VARIABLE, chosen_precision
 
 Node = dict[str, float]
 
@@ -26,6 +27,11 @@ TORCH_WORKER = {
     }
 }
 """The runtime environment of every worker that runs a model."""
+
+
+def torch_worker() -> dict[str, dict[str, str]]:
+    """Return `TORCH_WORKER` with this process's precision, which a running cluster's workers would not inherit."""
+    return {"env_vars": TORCH_WORKER["env_vars"] | {PRECISION_VARIABLE: chosen_precision()}}
 
 
 @dataclass(frozen=True)

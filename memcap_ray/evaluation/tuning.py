@@ -17,7 +17,8 @@ from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.base import Features
 from memcap_ray.evaluation.config import TuneConfig
 from memcap_ray.evaluation.split import Split
-from memcap_ray.inference import Batch, Candidate, decode_config
+from memcap_ray.inference import Batch, Candidate, decode_config, images_that_fit
+from memcap_ray.memory.bank.manifest import BankManifest
 from memcap_ray.memory.keys import read_captions, teacher_batches
 from memcap_ray.memory.mixing import (
     fit_gate,
@@ -37,6 +38,7 @@ GATE_IMAGES = 128
 GATE_SHIFTS = (0.0, 1.0, 2.5)
 """Added to the gate's fitted bias. Decoding tends to want more of the memory than likelihood does."""
 USUAL_VOTES = (Consensus(likelihood=0.3), Consensus(likelihood=0.1), Consensus(), Consensus(quotes=5))
+USUAL_NEAREST_IMAGES = (16, 64)
 _BATCH_IMAGES = 128
 
 
@@ -97,8 +99,13 @@ class _CachedBatch(Batch):
         self.last: tuple[object, list[list[Candidate]]] = None, []
         self.similar: dict[int, list[list[SimilarImage]]] = {}
 
-    def open_retriever(self) -> Search:
-        return _CachedSearch(super().open_retriever(), self.largest_k)
+    def search(self, mixing: Mixing) -> Search:
+        """The nearest images' keys are fetched for each trial, since those of all the batches would not fit."""
+        return self.open_retriever(mixing) if mixing.nearest_images else super().search(mixing)
+
+    def open_retriever(self, mixing: Mixing) -> Search:
+        search = super().open_retriever(mixing)
+        return search if mixing.nearest_images else _CachedSearch(search, self.largest_k)
 
     def candidates(
         self, config: DecodeConfig, mixing: Mixing, evidence: bool, every_beam: bool
@@ -114,15 +121,25 @@ class _CachedBatch(Batch):
         return self.similar[count]
 
 
+def _searches(config: TuneConfig, bank: BankManifest) -> Sequence[int | None]:
+    """The values of `nearest_images` to try. A huge bank is not searched whole unless the config asks for that."""
+    if config.nearest_images:
+        return config.nearest_images
+    fewer = [count for count in USUAL_NEAREST_IMAGES if count < bank.counts.images]
+    return [None] if not (config.gate and fewer) else fewer if bank.is_huge else [None, *fewer]
+
+
 class Tuner:
     def __init__(self, model: Model, memory: Memory, splits: Sequence[Split], config: TuneConfig) -> None:
         self.model, self.memory, self.splits, self.config = model, memory, splits, config
         self.decode = decode_config(model)
         largest_k = max((*config.ks, memory.mixing.k))
         self.scorers = [Cider(split.references) for split in splits]
+        self.searches = _searches(config, memory.bank.manifest)
+        widest = Mixing(nearest_images=max(count or 0 for count in self.searches) or None)
+        size = images_that_fit(model, self.decode, memory, widest, _BATCH_IMAGES)
         self.batches = [
-            [_CachedBatch(model, features, memory, largest_k) for features in split.features(_BATCH_IMAGES)]
-            for split in splits
+            [_CachedBatch(model, features, memory, largest_k) for features in split.features(size)] for split in splits
         ]
         self.trials: dict[str, Trial] = {}
 
@@ -142,7 +159,8 @@ class Tuner:
 
     def tune(self) -> Trial:
         """One setting at a time. Of equal scores the first tried wins, and no memory is tried first."""
-        config, start = self.config, self.memory.mixing.model_copy(update={"consensus": None})
+        config = self.config
+        start = self.memory.mixing.model_copy(update={"consensus": None, "nearest_images": self.searches[0]})
         self.trial(start.model_copy(update={"weight": 0.0, "gate": None}))
         best = start.model_copy(
             update={"weight": start.weight if start.weight and not start.gate else 0.4, "gate": None}
@@ -152,7 +170,13 @@ class Tuner:
             best = self._best(
                 best.model_copy(update={"weight": min(weights, key=lambda w: abs(w - best.weight))}), "weight", weights
             )
-            for setting, values in (("temperature", config.temperatures), ("k", config.ks), ("weight", weights)):
+            rest = {
+                "temperature": config.temperatures,
+                "k": config.ks,
+                "nearest_images": self.searches,
+                "weight": weights,
+            }
+            for setting, values in rest.items():
                 best = self._best(best, setting, values)
         if config.gate:
             gate = self._fit_gate(best)
@@ -177,12 +201,12 @@ class Tuner:
         """The gate's signals at each token, and the true token's probability under the model and under the memory."""
         reading, transform = read_captions(self.model, [captions], [features]), self.memory.transform
         log_probs_NV = self.model.decoder.log_probs(*next(teacher_batches(self.model, [captions], [features]))).cpu()
-        found = self.memory.datastore.search(reading.keys(transform), mixing.k)
-        distances_NK, tokens_NK = torch.tensor(found.distances_QK / transform.scale), torch.tensor(found.tokens_QK)
-        shares_NK, truth_N1 = (
-            neighbour_shares(distances_NK, mixing.temperature),
-            torch.tensor(reading.tokens_N[:, None]),
-        )
+        search = Batch(self.model, [features], self.memory).search(mixing)
+        arrays = reading.keys(transform), reading.image_N.astype(np.int64), reading.recent_N3
+        found = search.nearest(Queries(*(torch.tensor(one, device=self.model.device) for one in arrays)), mixing.k)
+        distances_NK, tokens_NK = found.distances_RK.cpu() / transform.scale, found.tokens_RK.cpu()
+        shares_NK = neighbour_shares(distances_NK, mixing.temperature)
+        truth_N1 = torch.tensor(search.vocabulary.numbers(reading.tokens_N)[:, None])
         columns = signals(distances_NK, tokens_NK, shares_NK, model_probabilities(log_probs_NV, tokens_NK))
         return (
             np.column_stack([columns[name].double().numpy() for name in SIGNALS]),
@@ -196,6 +220,8 @@ def describe(mixing: Mixing) -> str:
         return "weight 0 (no memory)"
     weight = f"gated weight (bias {mixing.gate.get('bias', 0):.2f})" if mixing.gate else f"weight {mixing.weight:g}"
     text = f"k {mixing.k}, temperature {mixing.temperature:g}, {weight}"
+    if mixing.nearest_images:
+        text += f", among the {mixing.nearest_images} nearest images"
     if vote := mixing.consensus:
         text += f", a vote on {vote.beams} beams (likelihood {vote.likelihood:g}, quotes {vote.quotes})"
     return text

@@ -10,7 +10,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.images import ImageInput, load_image
 from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_NAME, NOT_TEXT
-from memcap_ray.encoders.base import Features, sketches_match
+from memcap_ray.encoders.base import Features, same_pixels, sketches_match
 from memcap_ray.memory.bank.segments import BankImage, serial
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
@@ -19,8 +19,6 @@ from memcap_ray.text.words import sentences
 
 SOURCE = "corrections"
 """The source name under which a bank holds corrections."""
-IDENTICAL = 0.99999
-"""The similarity from which two images count as the same pixels."""
 
 _COPIES = ((0.5, 50), (0.75, 30))
 """(scale, JPEG quality): about the worst that sharing a picture does to it."""
@@ -82,10 +80,14 @@ def plan_correction(
     [similar], [earlier] = memory.similar_images([features], 16), memory.pins([features])
     threshold = pin_threshold(of_copies, [other.similarity for other in similar])
     alike = lookalikes(memory.bank, similar, threshold, features.sketch)
-    return CorrectionPlan(correction_id(id, content_hash, earlier, memory.bank), threshold, earlier, alike)
+    return CorrectionPlan(
+        correction_id(id, content_hash, features.sketch, earlier, memory.bank), threshold, earlier, alike
+    )
 
 
-def correction_id(id: str | None, content_hash: str, earlier: SimilarImage | None, bank: Bank) -> str:
+def correction_id(
+    id: str | None, content_hash: str, sketch: bytes | None, earlier: SimilarImage | None, bank: Bank
+) -> str:
     """The id to store a correction under. `earlier` is the correction that answers for the image now.
 
     A mere lookalike must not replace it unasked. The same pixels must: of two corrections, neither is sure to win.
@@ -93,7 +95,8 @@ def correction_id(id: str | None, content_hash: str, earlier: SimilarImage | Non
     if earlier:
         # A huge file's correction may have been made from its full size, and so have a slightly different vector.
         held = bank.image(SOURCE, earlier.image_id)
-        if id == earlier.image_id or earlier.similarity >= IDENTICAL or (held and held.hash == content_hash):
+        same = same_pixels(earlier.similarity, earlier.sketch, sketch) or (held and held.hash == content_hash)
+        if id == earlier.image_id or same:
             if id not in (None, earlier.image_id):
                 raise InputError(f"this image already has the correction {earlier.image_id!r}: give that id, or none")
             return earlier.image_id
@@ -104,9 +107,14 @@ def correction_id(id: str | None, content_hash: str, earlier: SimilarImage | Non
 
 def lookalikes(bank: Bank, similar: Sequence[SimilarImage], threshold: float, sketch: bytes | None) -> list[str]:
     """The ids of the bank's other images that would pass for copies of a correction."""
-    near = [one for one in similar if one.pin is None and threshold <= one.similarity < IDENTICAL]
-    tables = bank.locate([serial(one.source, one.image_id) for one in near], ["id", "sketch"])
-    return [row["id"] for *_, table in tables for row in table.to_pylist() if sketches_match(row["sketch"], sketch)]
+    near = {serial(one.source, one.image_id): one.similarity for one in similar if one.pin is None}
+    tables = bank.locate([number for number in near if near[number] >= threshold], ["id", "serial", "sketch"])
+    return [
+        row["id"]
+        for *_, table in tables
+        for row in table.to_pylist()
+        if sketches_match(row["sketch"], sketch) and not same_pixels(near[row["serial"]], row["sketch"], sketch)
+    ]
 
 
 def file_bytes(image: ImageInput) -> bytes:

@@ -11,7 +11,7 @@ Shapes: R rows, K neighbours, S those with the chosen token, V vocabulary, T tok
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,16 @@ class Caption:
 
     def to_dict(self, evidence: bool = True) -> dict[str, Any]:
         shown = self if evidence else Caption(self.caption, pinned=self.pinned)
-        return {key: value for key, value in asdict(shown).items() if value is not None}
+        return {key: _plain(value) for key, value in vars(shown).items() if value is not None}
+
+
+def _plain(value: Any) -> Any:
+    """As `dataclasses.asdict`, whose deep copy of every number takes longer than finding the evidence does."""
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, Neighbour):
+        return vars(value).copy()
+    return {key: _plain(one) for key, one in vars(value).items()} if is_dataclass(value) else value
 
 
 def explain(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
-from memcap_ray.encoders.base import Features, sketches_match
+from memcap_ray.encoders.base import Features, same_pixels, sketches_match
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.memory.retrieval.datastore import Datastore, LocalDatastore
@@ -46,15 +47,17 @@ class Memory:
         return self.datastore.similar_images(np.stack([one.image_G for one in features]), k, pinned)
 
     def pins(self, features: Sequence[Features]) -> list[SimilarImage | None]:
-        """For each image, the most similar correction that it is a copy of."""
+        """For each image, its own correction, or else the most similar one that it is a copy of."""
         if not self.bank.manifest.counts.corrections:
             return [None] * len(features)
         found = self.similar_images(features, PIN_CANDIDATES, pinned=True)
-        copied = (
-            (pin for pin in similar if pin.similarity >= (pin.pin or 0) and sketches_match(pin.sketch, image.sketch))
-            for similar, image in zip(found, features, strict=True)
-        )
-        return [next(pins, None) for pins in copied]
+        return [_pin(image, similar) for image, similar in zip(features, found, strict=True)]
+
+
+def _pin(image: Features, corrections: Sequence[SimilarImage]) -> SimilarImage | None:
+    own = (one for one in corrections if same_pixels(one.similarity, one.sketch, image.sketch))
+    copied = (one for one in corrections if one.similarity >= (one.pin or 0))
+    return next((one for one in chain(own, copied) if sketches_match(one.sketch, image.sketch)), None)
 
 
 class MemoryReader:

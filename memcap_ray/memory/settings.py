@@ -44,6 +44,8 @@ class Mixing(Section):
     """Coefficients, by signal, that make the weight depend on the neighbours. None is the paper's fixed weight."""
     consensus: Consensus | None = None
     """None takes the search's likeliest caption, as the paper does."""
+    nearest_images: int | None = Field(None, ge=1, le=1024)
+    """Search only the words of this many most similar images. None searches the whole bank, as the paper does."""
 
 
 USUAL_KEYS = {"context": KeyRecipe(), "image_aware": KeyRecipe(kind="image_aware", context_dims=128)}

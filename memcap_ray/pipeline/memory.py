@@ -21,7 +21,7 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.datastore import BufferedDatastore
 from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.models.store import Model
-from memcap_ray.pipeline.splits import open_split
+from memcap_ray.pipeline.splits import open_memory, open_split
 from memcap_ray.recipe import MemoryConfig
 from memcap_ray.tracking import Tracker
 
@@ -85,15 +85,15 @@ def tune_bank(
         log.info("Rebuilding the bank with the winning key")
         bank = rebuild_bank(where, model.source, winner, datasets=datasets)
 
-    memory = Memory.of(model, bank)
-    for one in splits:
-        if held := sum(memory.datastore.holds([example.hash for example in one.examples])):
-            log.warning("Warning: %d of the %s images are in the bank, so tuning will overrate it", held, one.name)
-    log.info("Tuning the memory on %d images", images := sum(len(one.examples) for one in splits))
-    if config.gate and images < FEW_IMAGES:
-        log.warning("Warning: on so few images, a gate or a vote can win by luck. Use more, or tune with no gate")
-    tuner = Tuner(model, memory, splits, config)
-    best = tuner.tune()
+    with open_memory(model, bank) as memory:
+        for one in splits:
+            if held := sum(memory.datastore.holds([example.hash for example in one.examples])):
+                log.warning("Warning: %d of the %s images are in the bank, so tuning will overrate it", held, one.name)
+        log.info("Tuning the memory on %d images", images := sum(len(one.examples) for one in splits))
+        if config.gate and images < FEW_IMAGES:
+            log.warning("Warning: on so few images, a gate or a vote can win by luck. Use more, or tune with no gate")
+        tuner = Tuner(model, memory, splits, config)
+        best = tuner.tune()
     record: dict[str, Any] = {
         "datasets": [dataset.name for dataset in datasets],
         "split": split,
@@ -114,7 +114,7 @@ def _compare_keys(bank: Bank, model: Model, splits: Sequence[Split], config: Tun
     images, features = sample_bank(bank, model, config.key_sample, [one.dataset for one in splits])
     reading = read_captions(model, [image.captions for image in images], features)
     fewer = [replace(one, examples=sorted(one.examples, key=lambda e: e.hash)[: config.key_images]) for one in splits]
-    brief = config.model_copy(update={"ks": (), "gate": False})
+    brief = config.model_copy(update={"ks": (), "gate": False, "nearest_images": None})
     scores = {}
     for recipe in dict.fromkeys([bank.manifest.key, *config.keys]):
         log.info("Trying the key %s on %d of the bank's images", recipe, len(images))
@@ -130,8 +130,8 @@ def grow_bank(
     """Add a dataset, scoring before and after, and show that the weights on disk did not change."""
 
     def measure(when: str) -> dict[str, Any]:
-        memory = Memory.of(model, Bank(where))
-        scores = evaluate(model, scored, memory, meteor=False).scores
+        with open_memory(model, Bank(where)) as memory:
+            scores = evaluate(model, scored, memory, meteor=False).scores
         checksum = Model.load(model.source).fingerprint  # loading checks it against the files
         tracker.metrics({f"{when}/{key}": value for key, value in flat_scores(scores).items()})
         tracker.tags({f"weights_checksum_{when}": checksum, f"bank_version_{when}": memory.bank.version})

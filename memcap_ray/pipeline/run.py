@@ -3,7 +3,7 @@
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from memcap_ray.cluster.runtime import cluster
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
+from memcap_ray.core.precision import default_precision
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, durable
 from memcap_ray.data.config import DataConfig, ImportOptions
@@ -25,8 +26,9 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
 from memcap_ray.pipeline.memory import memory_stage
-from memcap_ray.pipeline.splits import open_split
-from memcap_ray.pipeline.training import check_config, pretrained_stage, train_stage, wanted_model
+from memcap_ray.pipeline.pretrained import pretrained_stage
+from memcap_ray.pipeline.splits import open_memory, open_split
+from memcap_ray.pipeline.training import check_config, train_stage, wanted_model
 from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
 from memcap_ray.training.loop import MODEL
@@ -80,12 +82,13 @@ class Run:
         if current and not studies:
             log.info("The report at %s is up to date", self.out / HTML)
         else:
-            with self._timed("evaluate"):
-                split, memory = self.split(model), Memory.of(model, bank) if bank else None
-                if not current:
-                    report = self._evaluate(model, split, memory) | {"subject": subject, "seconds": self.seconds}
-            report |= studies or {}
-            write_report(self.out, report, model, split, memory)
+            with open_memory(model, bank) if bank else nullcontext() as memory:
+                with self._timed("evaluate"):
+                    split = self.split(model)
+                    if not current:
+                        report = self._evaluate(model, split, memory) | {"subject": subject, "seconds": self.seconds}
+                report |= studies or {}
+                write_report(self.out, report, model, split, memory)
         scores = {key: value for key, value in report.items() if key not in ("config", "training", "mixing")}
         self.tracker.metrics(flat_scores(scores, f"{report['split']}/"))
         self.tracker.table("samples", report["samples"])
@@ -121,7 +124,7 @@ def start(
             f"a bank cannot be built in object storage ({out}): give a folder as out= and copy the bank there "
             "afterwards, or set memory.enabled=false"
         )
-    with _lock(out):
+    with _lock(out), default_precision(config.precision):
         dataset = data_stage(config, out)
         _check_splits(dataset, config.evaluate.split if evaluates else None)
         if trains and config.model.kind != "pretrained":

@@ -1,8 +1,13 @@
-"""Opening a split for scoring, after extracting any features that it lacks."""
+"""Opening what a job scores: a split, after extracting any features that it lacks, and a bank."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.encoders.store import FeatureStore, sync_with_source
 from memcap_ray.evaluation.split import Split, scored_examples
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
 
 
@@ -15,3 +20,16 @@ def open_split(model: Model, dataset: Dataset, name: str, limit: int | None = No
 
         store = extract(dataset, manifest.encoder, manifest.encoder_fingerprint, examples)
     return Split(dataset, name, examples, store)
+
+
+@contextmanager
+def open_memory(model: Model, bank: Bank) -> Iterator[Memory]:
+    """Open a bank in this process or, if it is huge, over shard actors."""
+    if not bank.manifest.is_huge:
+        yield Memory.of(model, bank)
+        return
+    from memcap_ray.cluster.shards.datastore import job_datastore, shards_for_job
+
+    bank.check_model(model.fingerprint, model.source)
+    with shards_for_job(bank) as shards:
+        yield Memory.of(model, bank, job_datastore(bank, shards))

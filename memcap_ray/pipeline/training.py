@@ -1,6 +1,5 @@
 """The stages from a dataset to a model: features and training. Each is skipped when it is already done."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from memcap_ray.cluster.jobs.extraction import extract
@@ -13,7 +12,7 @@ from memcap_ray.data.dataset import Dataset
 from memcap_ray.encoders.base import Encoder
 from memcap_ray.models.config import is_pretrained
 from memcap_ray.models.decoder import TrainableDecoder
-from memcap_ray.models.store import SIZES, TRAINED_ON, VOCABULARY, WEIGHTS, Model, ModelManifest, default_device
+from memcap_ray.models.store import SIZES, Model, ModelManifest
 from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
 from memcap_ray.training.job import Job, Settings, job_examples, prepare_job
@@ -95,34 +94,6 @@ def train_stage(config: RunConfig, dataset: Dataset, out: Location, tracker: Tra
     model = Model.load(out / MODEL, None)
     tracker.tags({"dataset": dataset.location, "model": model.source, "model_fingerprint": model.fingerprint})
     return model
-
-
-def pretrained_stage(config: RunConfig, dataset: Dataset, out: Location, tracker: Tracker) -> Model:
-    """In place of training, write a folder that names the pretrained model, and extract its tower's features."""
-    folder, wanted = out / MODEL, config.model.pretrained
-    stored = ModelManifest.read(folder) if (folder / MANIFEST).exists() else None
-    if stored and not config.overwrite and stored.architecture.model.pretrained.name.startswith(f"{wanted.name}@"):
-        # A rerun keeps its revision, and so its bank, whatever has been published since.
-        wanted = wanted.model_copy(update={"name": stored.architecture.model.pretrained.name})
-    model = Model.pretrained(wanted, config.encoder, config.decode.model_dump(), default_device())
-    if stored and stored.fingerprint != model.fingerprint and not config.overwrite:
-        raise InputError(
-            f"{folder} is another model, or has another prompt or backbone: give another folder as out=, or replace it "
-            "with overwrite=true"
-        )
-    if stored != model.manifest:
-        model.manifest.write(folder)
-        for name in (WEIGHTS, VOCABULARY, TRAINED_ON):
-            (folder / name).delete()
-
-    # Every stage's images at once, so that the workers load the model once.
-    memory, examples = config.memory, dataset.sample(config.evaluate.split, config.evaluate.images)
-    if memory.enabled:
-        examples += dataset.sample("train", memory.images)
-        examples += dataset.sample("val", memory.tune.images) if memory.tune.enabled else []
-    extract(dataset, model.manifest.encoder, model.manifest.encoder_fingerprint, examples)
-    tracker.tags({"dataset": dataset.location, "model": model.source, "model_fingerprint": model.fingerprint})
-    return replace(model, source=str(folder))
 
 
 def delete_checkpoints(job: Job) -> None:

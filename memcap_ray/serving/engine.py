@@ -10,7 +10,6 @@ from typing import Any
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
-from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.base import Features
 from memcap_ray.inference import caption_features, decode_config, encode_images
@@ -47,7 +46,7 @@ class Engine:
 
     def __init__(self, config: ServeConfig, supervisor: RemoteSupervisor | None = None) -> None:
         """Load the model. Without a supervisor, the engine has its own shard actors and metrics registry."""
-        self.config, self.model = config, Model.load(config.model, device=None)
+        self.config, self.model = config, Model.load(config.model, None, config.precision)
         self.model.encoder  # noqa: B018
         self.model_lock = threading.Lock()
         """Batches and edits take turns with the model."""
@@ -93,7 +92,7 @@ class Engine:
         return [outcomes[row] for row in range(len(jobs))]
 
     def _encode(self, jobs: dict[int, Job], refused: dict[int, Outcome]) -> dict[int, Features]:
-        found = encode_images(self.model, jobs.values(), lambda job: load_image(job.data, job.name))
+        found = encode_images(self.model, jobs.values(), lambda job: self.model.load_image(job.data, job.name))
         encoded = dict(zip(jobs, found, strict=True))
         for row, error in encoded.items():
             if isinstance(error, Exception):

@@ -22,7 +22,7 @@ from memcap_ray.training.config import StageConfig
 from memcap_ray.training.feed import Batch, Loader, load_here
 from memcap_ray.training.job import Job
 from memcap_ray.training.objectives import CrossEntropy, Objective, SelfCritical
-from memcap_ray.training.state import TrainingState, Workers
+from memcap_ray.training.state import TrainingState, Workers, suits_cpu_bf16
 
 MODEL, XE_MODEL = "model", "model-xe"
 MAX_DEAD_STEPS = 20
@@ -112,7 +112,7 @@ class _Stage:
         position = self.state.position
         seed = np.random.SeedSequence([self.job.settings.seed, position.step, self.workers.rank])
         torch.manual_seed(int(seed.generate_state(1)[0]))
-        with self.workers.autocast():
+        with self.workers.autocast(self.name == "xe" and suits_cpu_bf16(self.state.decoder)):
             loss, counts = self.parallel(batch)
         sums = self.workers.total({"loss": loss.item(), **counts})
         self.check(sums)

@@ -11,8 +11,11 @@ from pydantic import BaseModel
 from torch import distributed, nn
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.precision import chosen_precision
 from memcap_ray.core.storage import Location
+from memcap_ray.encoders.precision import BF16, autocast, resolve_precision
 from memcap_ray.models.decoder import TrainableDecoder
+from memcap_ray.models.lstm import AttentionLstm
 from memcap_ray.training.config import StageConfig
 
 T = TypeVar("T")
@@ -41,10 +44,16 @@ class Workers:
             distributed.all_gather_object(values, value)
         return values
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(
-            self.device.type, torch.bfloat16, self.device.type == "cuda" and torch.cuda.is_bf16_supported()
-        )
+    def autocast(self, suits_cpu_bf16: bool = False) -> torch.autocast:
+        """Return the context of a forward pass. On a CPU, `auto` is bf16 only for a step that suits it."""
+        asked = "auto" if chosen_precision() == "int8" else None  # int8 is for inference
+        precision = resolve_precision(asked, self.device, BF16 if suits_cpu_bf16 else ())
+        return autocast(precision, self.device)
+
+
+def suits_cpu_bf16(decoder: TrainableDecoder) -> bool:
+    """Whether its XE step is mostly large matrix products. Small ones are no quicker in bf16."""
+    return isinstance(decoder, AttentionLstm) and decoder.context_width >= 512
 
 
 class StageProgress(BaseModel):

@@ -204,9 +204,20 @@ def test_ray_data_gives_the_same_file_from_the_version_at_the_start(job, ray_clu
 
     monkeypatch.setattr(captioning, "run_on_pool", edited_meanwhile)
     monkeypatch.setattr(captioning, "SPREAD_FROM_IMAGES", 1)
+    monkeypatch.setattr("memcap_ray.memory.bank.manifest.HUGE_FROM", 1)  # so the workers share shard actors
     monkeypatch.setattr(pool, "ACTORS_PER_NODE", 1)  # each takes seconds to start
-    assert "batches of work: 2" in job.run("there.csv").err
+    said = job.run("there.csv").err
+    assert "batches of work: 2" in said and "2 shards in actors" in said
     assert (tmp_path / "there.csv").read_bytes() == (tmp_path / "here.csv").read_bytes()
+
+
+def test_no_job_opens_a_huge_bank_in_its_own_process(job, ray_cluster, cli, scenes, tmp_path, monkeypatch):
+    scoring = "evaluate", "--memory", job.memory, "--data", scenes.location, "--no-meteor", "--json", "--out", tmp_path
+    wanted, scores = expected(job), json.loads(cli(*scoring).out)
+    monkeypatch.setattr("memcap_ray.memory.bank.manifest.HUGE_FROM", 1)
+    monkeypatch.setattr("memcap_ray.memory.retrieval.datastore.Shard", None)
+    assert job.run("out.csv").code == 0 and captions(tmp_path / "out.csv") == wanted
+    assert json.loads(cli(*scoring).out) == scores
 
 
 def test_waves_cover_every_image_once(job, tmp_path, monkeypatch):
@@ -221,7 +232,7 @@ def test_a_worker_that_starts_after_a_removal_refuses(job, model, scenes):
     settings = captioning._settings(model, bank, {}, False)
     job.captioner.remove(next(scenes.examples("train")).id)
     with pytest.raises(InputError, match="changed while the job ran"):
-        captioning._Worker(model.source, bank.location, settings, "cpu")
+        captioning._Worker(model.source, bank.location, None, settings, "cpu")
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """`memcap caption` without --out."""
 
+import json
 import shutil
+import sys
 
-from memcap_ray import Captioner
+from memcap_ray import Captioner, inference
 from memcap_ray.cli.caption import evidence_text
 from memcap_ray.memory.bank.edits import set_mixing
 from memcap_ray.memory.evidence import Caption, Token, Word
@@ -38,3 +40,17 @@ def test_each_subword_has_a_row_of_its_own():
     word = Word("runway", 0, [], [Token(" run", 0.5, 0.5), Token("way", 0.25, 0.25)])
     rows = [line.split("|")[1:3] for line in evidence_text(Caption("runway", [word])).splitlines()[2:]]
     assert [[cell.strip() for cell in row] for row in rows] == [["runway [run]", "0.50"], ["runway [way]", "0.25"]]
+
+
+def test_ids_are_printed_a_batch_at_a_time(cli, model, bank, scenes, monkeypatch):
+    ids, printed = [one.id for one in scenes.sample("train", 40)], []
+    expected = [one.to_dict() for one in Captioner.load(model.source, bank).explain_ids(scenes.location, ids)]
+
+    def noting(*given, real=inference.caption_features):
+        printed.append(sys.stdout.getvalue().count("\n"))
+        return real(*given)
+
+    monkeypatch.setattr(inference, "caption_features", noting)
+    lines = cli("caption", *ids, "--data", scenes.location, "--memory", bank, "--evidence", "--json").out.splitlines()
+    assert list(map(json.loads, lines)) == [{"image": one, **said} for one, said in zip(ids, expected, strict=True)]
+    assert printed == [0, 32]

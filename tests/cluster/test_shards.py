@@ -11,8 +11,8 @@ import pytest
 import ray
 
 from memcap_ray.cluster.shards import pool
-from memcap_ray.cluster.shards.actor import VersionId
-from memcap_ray.cluster.shards.datastore import ShardActors, ShardUnavailable, VersionGone
+from memcap_ray.cluster.shards.actor import VersionGone, VersionId
+from memcap_ray.cluster.shards.datastore import ShardActors, ShardUnavailable
 from memcap_ray.cluster.shards.pool import Place, ShardPool, best_node, gpus_needed
 from memcap_ray.core.errors import InputError
 from memcap_ray.memory.bank import edits

@@ -23,7 +23,8 @@ GATE = {"bias": 0.5, "nearest": -1.0, "agreement": 1.0}
 
 
 def mixed(model, memory, features, **settings):
-    return MemoryDecoder(model.decoder, Batch(model, features, memory).search, memory.transform, Mixing(**settings))
+    mixing = Mixing(**settings)
+    return MemoryDecoder(model.decoder, Batch(model, features, memory).search(mixing), memory.transform, mixing)
 
 
 @pytest.fixture(scope="module")

@@ -8,11 +8,13 @@ from memcap_ray.cluster.shards.datastore import ShardActors
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import Datastore, LocalDatastore, _in_process
+from memcap_ray.memory.retrieval.neighbours import unit
 from memcap_ray.memory.retrieval.retrievers import DeviceRetriever, Queries, retriever_for
 from memcap_ray.memory.retrieval.shard import Shard
-from tests.memory.bank.helpers import QUERIES, entries, new_bank, rows, scenery
+from tests.memory.bank.helpers import QUERIES, entries, new_bank, rows, scenery, vector
 
 KNOWN, LIVE = 1000, [one for one in scenery(12) if one.id != "3.jpg"]
+IMAGES = unit(np.stack([vector(name, 4) for name in ("3.jpg", "p", "q", "r")]))
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
@@ -41,20 +43,24 @@ def opened(request, bank):
     return datastore, retriever_for(datastore, device), device
 
 
+@pytest.mark.parametrize("nearest_images", [None, 1, 3, 50])
 @pytest.mark.parametrize("k", [1, 9, 200])
-def test_a_retriever_finds_the_nearest_live_entries_and_says_whose_they_are(opened, k):
+def test_a_retriever_finds_the_nearest_live_entries_and_says_whose_they_are(opened, k, nearest_images):
     datastore, retriever, device = opened
-    search = retriever.open(torch.ones(2, 4, device=device), KNOWN)
-    image_R = torch.arange(len(QUERIES), device=device) % 2
+    retriever = retriever_for(datastore, device, nearest_images) if nearest_images else retriever
+    search = retriever.open(torch.tensor(IMAGES, device=device), KNOWN)
+    image_R = torch.tensor([0, 3, 0, 2, 0, 3], device=device)  # in no order, and one image has finished
     found = search.nearest(Queries(torch.tensor(QUERIES, device=device), image_R, image_R[:, None]), k)
     assert all(tensor.device.type == device.type for tensor in found) and found.tokens_RK.min() >= 0
     stored = search.vocabulary.stored(found.tokens_RK).cpu().numpy()
     assert ((stored < 0) == (found.tokens_RK >= KNOWN).cpu().numpy()).all()
 
-    for query, distances, tokens, handles in zip(QUERIES, found[0].cpu(), stored, found[2].cpu().numpy(), strict=True):
+    columns = QUERIES, image_R.tolist(), found[0].cpu(), stored, found[2].cpu().numpy()
+    for query, image, distances, tokens, handles in zip(*columns, strict=True):
+        searched = sorted(LIVE, key=lambda one: -unit(one.vector) @ IMAGES[image])[:nearest_images]
         truth = {
-            (LIVE[row].id, LIVE[row].captions[caption], position, token): np.square(key - query).sum()
-            for key, token, _, row, caption, position in rows(LIVE)
+            (searched[row].id, searched[row].captions[caption], position, token): np.square(key - query).sum()
+            for key, token, _, row, caption, position in rows(searched)
         }
         real = handles >= 0
         assert real.sum() == min(k, len(truth)) and distances[~real].isinf().all() and not tokens[~real].any()
@@ -63,3 +69,10 @@ def test_a_retriever_finds_the_nearest_live_entries_and_says_whose_they_are(open
         assert len(set(named)) == len(named)
         np.testing.assert_allclose(distances[real], [truth[one] for one in named], rtol=1e-4, atol=1e-5)
         np.testing.assert_allclose(distances[real], sorted(truth.values())[:k], rtol=1e-4, atol=1e-5)
+
+
+def test_an_empty_bank_has_no_nearest_images(tmp_path):
+    search = retriever_for(LocalDatastore(new_bank(tmp_path)), torch.device("cpu"), 4).open(torch.ones(2, 4), KNOWN)
+    image_R = torch.tensor([0, 1])
+    found = search.nearest(Queries(torch.tensor(QUERIES[:2]), image_R, image_R[:, None]), 5)
+    assert found.distances_RK.isinf().all() and (found.entries_RK == -1).all()

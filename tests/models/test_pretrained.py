@@ -5,10 +5,14 @@ import torch
 import transformers
 
 from memcap_ray import Captioner, InputError
+from memcap_ray.cluster.jobs.banks import build_bank
+from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.search import beam_search
 from memcap_ray.encoders.pretrained import VisionTowerEncoder, join_fp16, split_fp16
+from memcap_ray.memory.bank import edits
+from memcap_ray.memory.bank.store import Bank
 from memcap_ray.models import store
 from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import END, SUBWORD_OFFSET, Subwords, first_sentences
@@ -102,8 +106,19 @@ def test_a_run_and_every_memory_command_see_each_image_once(
         *(f"model.pretrained.name={encoder.captioner}", f"encoder.backbone={encoder.backbone}"),
         *("decode.max_tokens=24", "memory.tune.images=4", "evaluate={images: 4, meteor: false}"),
     ]
+    monkeypatch.setattr("memcap_ray.pipeline.pretrained.FIRST_IMAGES", 4)
     result = cli(*arguments)
     assert result.code == 0, result.err
+    assert "first 4 examples already" in result.err and "minutes are left" in result.err
+    assert [one["images"] for one in edits.log(out / "memory")] == [4, 24, 24]
+    at_once = build_bank(
+        tmp_path / "at once",
+        out / "model",
+        Dataset(out / "dataset"),
+        recipe=Bank(out / "memory").manifest.key,
+        limit=24,
+    )
+    assert at_once.shares_keys_with(Bank(out / "memory"))
     report = json.loads((out / "report.json").read_text())
     assert report["CIDEr"] > report["no_memory"]["CIDEr"] + 50
     assert [file.name for file in (out / "model").iterdir()] == ["manifest.json"]

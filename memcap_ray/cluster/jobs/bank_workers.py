@@ -13,7 +13,6 @@ from memcap_ray.cluster.pool import SPREAD_FROM_IMAGES, cluster_for, run_on_pool
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location, digest
-from memcap_ray.data.images import load_image
 from memcap_ray.encoders.base import Features
 from memcap_ray.encoders.store import Address, read_features
 from memcap_ray.memory.bank import transaction
@@ -119,7 +118,7 @@ class BatchReader:
                 f"{image.dataset or '(none)'} or the file {image.location or '(none)'}. Name a dataset that has it "
                 "with --data, or remove it from the bank"
             )
-        return self.model.encode([load_image(data, image.id)])[0]
+        return self.model.encode([self.model.load_image(data, image.id)])[0]
 
 
 def encode_batches(model: Model, transform: KeyTransform, batches: Sequence[Batch], folder: Location) -> list[Segment]:

@@ -95,10 +95,12 @@ def rebuild_bank(
     recipe: KeyRecipe | None = None,
     out: Where | None = None,
     datasets: Sequence[Dataset] = (),
+    adding: int = 0,
 ) -> Bank:
     """Make every live image's keys again, as the bank's next version or as a new bank at `out`.
 
-    `datasets` are searched for the images before those that the bank remembers, which may have moved.
+    `datasets` are searched for the images before those that the bank remembers, which may have moved. With `adding`,
+    that many of the first one's training images join the bank, and the sample that the transform is fitted on.
     """
     source = Bank(where)
     location = Location(out or where)
@@ -106,6 +108,8 @@ def rebuild_bank(
     if not in_place:
         commits.check_vacant(location)
     loaded = Model.load(model, None)
+    joining = _captioned(datasets[0], "train", adding) if adding else []
+    stored = _features(loaded, datasets[0], joining) if adding else {}  # before other writers have to wait
     with ExitStack() as stack:
         folder = stack.enter_context(commits.staging(location))
         if in_place:
@@ -119,6 +123,10 @@ def rebuild_bank(
             raise InputError(f"the bank at {source.location} has no images to rebuild from")
         stack.enter_context(cluster_for(source.manifest.counts.images, SPREAD_FROM_IMAGES))
         sample, batches = _live_batches(source, loaded, datasets)
+        if adding:
+            verdicts = triage(source, [Candidate(datasets[0].name, one.id, one.hash, one.captions) for one in joining])
+            new = [one for one, verdict in zip(joining, verdicts, strict=True) if verdict == "added"]
+            sample, batches = (some + _batches(datasets[0], new, stored) for some in (sample, batches))
         transform, parts = _keys(loaded, recipe or source.manifest.key, sample, batches, folder)
         fill(txn, key_space_of(loaded, transform), transform.to_bytes(), parts, run_merges)
         for image in () if in_place else source.images():

@@ -13,6 +13,8 @@ from memcap_ray.bulk.folders import ImageFile
 from memcap_ray.bulk.formats import Row
 from memcap_ray.bulk.journal import Settings, open_journal
 from memcap_ray.cluster.pool import SPREAD_FROM_IMAGES, cluster_for, run_on_pool
+from memcap_ray.cluster.shards.datastore import job_datastore, shards_for_job
+from memcap_ray.cluster.shards.pool import Pool
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
@@ -61,9 +63,12 @@ def caption_in_bulk(
         left, shown = images - kept, 0
         log.info("Captioning %d images%s", left, f"; {kept} more are already done" if kept else "")
         size = min(max(left // WAVE_BATCHES, BATCH_IMAGES[0]), BATCH_IMAGES[1])
-        worker = partial(_Worker, source, bank.location if bank else None, settings)
         progress = Progress("Captioned", left)
-        with cluster_for(left, SPREAD_FROM_IMAGES, encodes_pixels=True) as on_ray:
+        with (
+            cluster_for(left, SPREAD_FROM_IMAGES, encodes_pixels=True) as on_ray,
+            shards_for_job(bank if left else None) as shards,
+        ):
+            worker = partial(_Worker, source, bank.location if bank else None, shards, settings)
             for wave in journal.pending(size * WAVE_BATCHES):
                 batches = [pa.Table.from_pylist(batch, _FILES) for batch in batched(map(vars, wave), size)]
                 for done in run_on_pool(worker, batches, on_ray):
@@ -97,11 +102,13 @@ def _files(batch: pa.Table) -> list[ImageFile]:
 class _Worker:
     """Captions files with the bank's version at the job's start, which only a removal or a compaction can change."""
 
-    def __init__(self, source: str, memory: Location | None, settings: Settings, device: str | None) -> None:
+    def __init__(
+        self, source: str, memory: Location | None, shards: Pool | None, settings: Settings, device: str | None
+    ) -> None:
         model, bank = Model.load(source, device), Bank(memory, settings.bank_version) if memory else None
         if changes := _settings(model, bank, settings.decode, settings.evidence).differences(settings):
             raise InputError(f"the model or the bank changed while the job ran ({'; '.join(changes)})")
-        self.model, self.memory = model, Memory.of(model, bank) if bank else None
+        self.model, self.memory = model, Memory.of(model, bank, job_datastore(bank, shards)) if bank else None
         self.config, self.evidence = DecodeConfig(**settings.decode), settings.evidence
 
     def __call__(self, batch: pa.Table) -> pa.Table:
@@ -113,6 +120,6 @@ class _Worker:
             (file, {"error": one} if isinstance(one, str) else one.to_dict(self.evidence))
             for batch in batched(files, 1 if self.config.depends_on_batch else len(files))
             for file, one in zip(
-                batch, caption_files(self.model, self.memory, batch, self.config, self.evidence), strict=True
+                batch, caption_files(self.model, batch, self.config, self.memory, self.evidence), strict=True
             )
         ]

@@ -12,7 +12,7 @@ import torch
 
 from memcap_ray.cluster.estimates import announce_training
 from memcap_ray.cluster.jobs.feeding import load_on_cluster
-from memcap_ray.cluster.resources import TORCH_WORKER, plan
+from memcap_ray.cluster.resources import plan, torch_worker
 from memcap_ray.cluster.runtime import cluster, own_signal_handlers
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log, show_progress
@@ -45,7 +45,7 @@ def train_on_cluster(job: Job, tracker: Tracker) -> None:
                 name=f"ray-{uuid.uuid4().hex[:8]}",  # a name used before would resume Ray's record of that launch
                 storage_path=str(job.checkpoints),
                 failure_config=ray.train.FailureConfig(max_failures=config.max_failures),
-                worker_runtime_env=TORCH_WORKER,
+                worker_runtime_env=torch_worker(),
                 logging_config=ray.train.LoggingConfig(log_level="WARNING"),
             ),
         )

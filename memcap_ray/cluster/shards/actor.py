@@ -84,8 +84,7 @@ class ShardActor:
         """Load a version in a thread of its own, while calls about the earlier ones are answered."""
         with suppress(MemcapError):  # whoever asks about this version is told
             for number in numbers:
-                held = self._ensure_loaded(version_id, number)
-                held.shards[number].preload(held.bank.manifest.mixing.consensus is not None)
+                self._ensure_loaded(version_id, number)
 
     def ask(self, number: int, *pieces: bytes) -> bytes:
         """Run a call made by `serialize_call` on one shard. Return its answer and the seconds that it took, pickled."""

@@ -3,23 +3,26 @@
 import itertools
 import pickle
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from memcap_ray.cluster.shards.actor import VersionGone, VersionId, serialize_call
-from memcap_ray.cluster.shards.pool import MonitoredActor, Place, Pool, ShardPool
+from memcap_ray.cluster.runtime import cluster
+from memcap_ray.cluster.shards.actor import VersionId, serialize_call
+from memcap_ray.cluster.shards.pool import MonitoredActor, Place, Pool, ShardPool, SharedPool
 from memcap_ray.core.errors import MemcapError
+from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.retrieval.datastore import Datastore
-
-__all__ = ["TIMEOUT_SECONDS", "RemoteDatastore", "ShardActors", "ShardUnavailable", "VersionGone"]
+from memcap_ray.memory.retrieval.datastore import Datastore, LocalDatastore
 
 TIMEOUT_SECONDS = 10.0
+JOB_TIMEOUT_SECONDS = 3600.0
+"""A job can wait for a shard to load, or to make an index, where a request cannot."""
 
 Observe = Callable[..., None]
 """Takes a metric's name, a value, and the values of its labels."""
@@ -55,8 +58,11 @@ class ShardActors:
         last = self._search
         if last and last.bank.is_latest():
             return last
-        bank = Bank(self.location)
-        shards = bank.manifest.shards
+        return self.of(Bank(self.location))
+
+    def of(self, bank: Bank) -> "RemoteDatastore":
+        """Return a datastore of this version."""
+        last, shards = self._search, bank.manifest.shards
         slots = last.slots if last and last.bank.manifest.shards == shards else self._slots(shards)
         self._search = RemoteDatastore(
             self, bank, _FanOut(slots, shards, VersionId.of(bank), self.timeout, self._observe)
@@ -68,6 +74,23 @@ class ShardActors:
             [MonitoredActor(self._pool, Place(slot, replica), one, self.timeout) for replica, one in enumerate(handles)]
             for slot, handles in enumerate(self._pool.hosts(shards))
         ]
+
+
+@contextmanager
+def shards_for_job(bank: Bank | None) -> Iterator[Pool | None]:
+    """For a huge bank, run shard actors that all of a job's workers share. They each open a smaller one whole."""
+    if not (bank and bank.manifest.is_huge):
+        yield None
+        return
+    with cluster(), closing(SharedPool(bank.location)) as pool:
+        log.info("Loading the bank's %d shards in actors", bank.manifest.shards)
+        job_datastore(bank, pool).wait_until_loaded(JOB_TIMEOUT_SECONDS)
+        yield pool
+
+
+def job_datastore(bank: Bank, pool: Pool | None) -> Datastore:
+    """Open a bank through what `shards_for_job` gave."""
+    return ShardActors(bank.location, JOB_TIMEOUT_SECONDS, pool).of(bank) if pool else LocalDatastore(bank)
 
 
 class RemoteDatastore(Datastore):

@@ -81,6 +81,23 @@ class ShardPool:
         return self._handles[place]
 
 
+class SharedPool:
+    """A `ShardPool` in an actor of its own. Every worker that is handed this object uses the same shard actors."""
+
+    def __init__(self, where: Where) -> None:
+        self._owner = ray.remote(num_cpus=0)(ShardPool).remote(Location(where))
+
+    def hosts(self, shards: int) -> list[list[Handle]]:
+        return list(ray.get(self._owner.hosts.remote(shards)))
+
+    def replace(self, place: Place, lost: Handle) -> Handle:
+        return ray.get(self._owner.replace.remote(place, lost))
+
+    def close(self) -> None:
+        """End the owner, and the shard actors with it."""
+        ray.kill(self._owner)
+
+
 def best_node(nodes: Sequence[str], taken: Mapping[Place, str], slot: int) -> str:
     """Choose the node with the fewest replicas of this slot, and then with the fewest actors.
 

@@ -1,4 +1,4 @@
-"""Nearest keys within one block of a shard: exactly through BLAS, or by inverted lists and a re-rank.
+"""Nearest keys, or image vectors, within one block of a shard: exactly, or by inverted lists and a re-rank.
 
 Both return candidates that include the k nearest found, in no order, with -1 at an infinite distance as padding. A
 distance is computed from the stored key and the query alone, so it does not depend on how the bank is laid out.
@@ -20,8 +20,8 @@ from memcap_ray.core.progress import log
 from memcap_ray.core.storage import digest
 from memcap_ray.memory.bank.commits import writer_lock
 from memcap_ray.memory.bank.faiss_internals import fp16_view, pair_distances
-from memcap_ray.memory.bank.manifest import SearchBudget, SegmentRecord
-from memcap_ray.memory.bank.segments import KEYS, Segment
+from memcap_ray.memory.bank.manifest import KEY_INDEX, SearchBudget, SegmentRecord
+from memcap_ray.memory.bank.segments import KEYS, Segment, unit_vectors
 
 Candidates = tuple[np.ndarray, np.ndarray]
 """Distances and rows."""
@@ -139,33 +139,39 @@ class IvfIndex:
         return np.where(rows_QK >= 0, distances_QK, np.float32(np.inf)), rows_QK
 
 
-INDEX = "index.faiss"
 _CHECKSUM = len(digest())
 
 
-def write_index(segment: Segment, built: IvfIndex) -> None:
+def indexed_vectors(segment: Segment, kind: str) -> np.ndarray:
+    """Return what an index of this kind searches: the segment's keys, or its whole-image vectors at length 1."""
+    return segment.keys() if kind == KEY_INDEX else unit_vectors(segment.images(["vector"])["vector"]).astype("f2")
+
+
+def write_index(segment: Segment, kind: str, built: IvfIndex) -> None:
     # FAISS can crash on a damaged file, and ignores whatever follows an index: so the checksum follows it. It covers
     # the segment's name, since another segment's index would load and give wrong neighbours.
     data = built.to_bytes()
-    segment.file(INDEX).write_bytes(data + digest(data, segment.name).encode())
+    segment.file(kind).write_bytes(data + digest(data, segment.name).encode())
 
 
-def load_index(segment: Segment, record: SegmentRecord) -> IvfIndex:
-    keys_ND, file = segment.keys(), segment.file(INDEX)
+def load_index(segment: Segment, record: SegmentRecord, kind: str) -> IvfIndex:
+    """Read one of a segment's two indexes. They are caches, so one that cannot be read is made, and stored."""
+    vectors_ND, file = indexed_vectors(segment, kind), segment.file(kind)
     with suppress(InputError):
         data = memoryview(file.read_bytes())
         body, checksum = data[:-_CHECKSUM], data[-_CHECKSUM:]
         intact = digest(body, segment.name).encode() == checksum or (
             not record.key_checksums and digest(body).encode() == checksum  # as formats 1 and 2 wrote it
         )
-        if intact and (found := IvfIndex.from_bytes(body, keys_ND)):
+        if intact and (found := IvfIndex.from_bytes(body, vectors_ND)):
             return found
-    log.info("Indexing %d keys, since %s is missing or damaged", len(keys_ND), file)
-    segment.verified(KEYS)
-    built = IvfIndex.build(keys_ND)
+    log.info("Indexing %d vectors, since %s is missing or damaged", len(vectors_ND), file)
+    if kind == KEY_INDEX:
+        segment.verified(KEYS)
+    built = IvfIndex.build(vectors_ND)
     if file.is_local:
         # A read-only or busy bank is left alone, and so is a segment that a compaction has just deleted.
         with suppress(OSError, Timeout), writer_lock(segment.folder.parent).acquire(timeout=0):
             if segment.file(KEYS).exists():
-                write_index(segment, built)
+                write_index(segment, kind, built)
     return built

@@ -14,7 +14,7 @@ from memcap_ray.core.storage import Location, Where
 from memcap_ray.memory.bank import index
 from memcap_ray.memory.bank.commits import NUMBERED_FOLDERS
 from memcap_ray.memory.bank.index import load_index
-from memcap_ray.memory.bank.manifest import Damaged, SegmentRecord, read_kept
+from memcap_ray.memory.bank.manifest import KEY_INDEX, Damaged, SegmentRecord, read_kept
 from memcap_ray.memory.bank.removing import Ledger
 from memcap_ray.memory.bank.segments import CHUNK_KEYS, FILES, PIXELS, read_upload
 from memcap_ray.memory.bank.store import Bank
@@ -30,7 +30,7 @@ class Health:
     """How many were checked, over all the versions."""
     problems: list[str]
     recall: float | None
-    """The indexes' recall@16, weighted by their keys. None when every segment is searched exactly."""
+    """The recall@16 of the indexes that the mixing searches, weighted by their keys. None if it searches exactly."""
 
 
 def info(where: Where | Bank) -> dict[str, Any]:
@@ -54,8 +54,8 @@ def info(where: Where | Bank) -> dict[str, Any]:
                 "shard": record.shard,
                 **record.stored.model_dump(include={"images", "entries"}),
                 "hidden_images": len(bank.tombstones(record)),
-                "search": "ivf" if manifest.is_indexed(record) else "exact",
-                "on_a_gpu_shard": "stays on the CPU" if manifest.is_indexed(record) else "moves to the GPU",
+                "search": "ivf" if manifest.searched_index in manifest.indexes(record.stored) else "exact",
+                "on_a_gpu_shard": "stays on the CPU" if manifest.indexes(record.stored) else "moves to the GPU",
             }
             for record in sorted(manifest.segments, key=lambda record: record.shard)
         ],
@@ -78,7 +78,9 @@ def verify(where: Where | Bank) -> Health:
     audit = Audit()
     problems = [problem for found in audit.versions(bank).values() for problem in found]
     problems += audit.problems("ledger", partial(Ledger.read, bank))
-    indexed = [] if problems else list(filter(bank.manifest.is_indexed, bank.manifest.segments))
+    manifest = bank.manifest
+    indexed = [one for one in manifest.segments if manifest.searched_index in manifest.indexes(one.stored)]
+    indexed = [] if problems else indexed
     recalls = [_recall(bank, record) for record in indexed]
     recall = float(np.average(recalls, weights=[record.stored.entries for record in indexed])) if indexed else None
     return Health(bank.version, len(audit.results), list(dict.fromkeys(problems)), recall)
@@ -134,10 +136,11 @@ class Audit:
 
 
 def _recall(bank: Bank, record: SegmentRecord) -> float:
-    """Measure an index's recall. The queries are keys of images left out of the search, as an unseen image's are."""
+    """Measure an index's recall. The queries are of images left out of the search, as an unseen image's are."""
     segment, budget = bank.segments[record.name], bank.manifest.budget(record)
-    keys_ND, sizes_I = segment.keys(), segment.images(["entries"])["entries"].to_numpy()
-    image_N = np.repeat(np.arange(len(sizes_I)), sizes_I)
+    approximate = load_index(segment, record, kind := bank.manifest.searched_index)
+    keys_ND, sizes_I = approximate.keys_ND, segment.images(["entries"])["entries"].to_numpy()
+    image_N = np.repeat(np.arange(len(sizes_I)), sizes_I if kind == KEY_INDEX else 1)
     random = np.random.default_rng(0)
     held_out_N = np.isin(image_N, random.choice(len(sizes_I), max(1, min(RECALL_QUERIES, len(sizes_I) // 20))))
     queries_QD = keys_ND[random.choice(np.flatnonzero(held_out_N), RECALL_QUERIES)].astype(np.float32)
@@ -147,7 +150,6 @@ def _recall(bank: Bank, record: SegmentRecord) -> float:
         chunk = index.ExactIndex(keys_ND[start : start + CHUNK_KEYS])
         nearest.append(chunk.search(queries_QD, RECALL_K, chunk.selector(~held_out_N[start : start + CHUNK_KEYS]))[0])
     true_QK = np.sort(np.concatenate(nearest, axis=1))[:, :RECALL_K]
-    approximate = load_index(segment, record)
     found_QK = approximate.search(queries_QD, RECALL_K, approximate.selector(~held_out_N), budget)[0]
     return float((found_QK <= true_QK[:, -1:] * (1 + 1e-4)).mean()) if true_QK.size else 1.0
 

@@ -20,6 +20,11 @@ MAX_SHARDS = 4096
 DEFAULT_HISTORY = 40
 INDEX_FROM = 16_384
 """Below this many keys, exact search is about as quick as an index."""
+IMAGE_INDEX_FROM = 4096
+"""The same for a segment's images."""
+KEY_INDEX, IMAGE_INDEX = "index.faiss", "images.faiss"
+HUGE_FROM = 1 << 22
+"""From this many keys, jobs search a bank through shard actors, and tuning tries only the nearest-image search."""
 SHARED_FROM = 1 << 19
 """Segments of this many keys share one search budget, so that search time does not grow in step with the bank."""
 
@@ -133,8 +138,20 @@ class BankManifest(KeySpace, Manifest):
         """The versions that can be opened, oldest first."""
         return [version for version in range(self.oldest, self.version + 1) if version not in self.lost]
 
-    def is_indexed(self, record: SegmentRecord) -> bool:
-        return not self.exact and record.stored.is_large()
+    @property
+    def is_huge(self) -> bool:
+        return self.counts.entries >= HUGE_FROM
+
+    @property
+    def searched_index(self) -> str:
+        """The kind of index in which the mixing finds its neighbours."""
+        return IMAGE_INDEX if self.mixing.nearest_images else KEY_INDEX
+
+    def indexes(self, stored: Counts) -> list[str]:
+        """The kinds of index that a segment of this size may have. What has no index is searched exactly."""
+        if self.exact or not stored.is_large():
+            return []
+        return [KEY_INDEX, IMAGE_INDEX] if stored.images >= IMAGE_INDEX_FROM else [KEY_INDEX]
 
     def budget(self, record: SegmentRecord) -> SearchBudget:
         huge = [one.name for one in self.segments if one.stored.entries >= SHARED_FROM]

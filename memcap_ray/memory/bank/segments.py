@@ -96,6 +96,12 @@ def key_crcs(keys_ND: np.ndarray) -> np.ndarray:
     return np.fromiter(map(zlib.crc32, keys_ND), np.uint32, len(keys_ND))
 
 
+def unit_vectors(column: pa.ChunkedArray) -> np.ndarray:
+    """Turn the image table's `vector` column into float32 rows of length 1."""
+    vectors_IG = np.frombuffer(b"".join(column.to_pylist()), "<f2").reshape(len(column), -1).astype(np.float32)
+    return vectors_IG / np.maximum(np.linalg.norm(vectors_IG, axis=1, keepdims=True), 1e-12)
+
+
 def read_upload(bank: Location, upload: str) -> bytes:
     return read_file(bank / PIXELS / upload, upload)
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.memory.bank import commits, index
-from memcap_ray.memory.bank.index import write_index
-from memcap_ray.memory.bank.manifest import DEFAULT_HISTORY, BankManifest, Counts, SegmentRecord, read_kept
+from memcap_ray.memory.bank.manifest import DEFAULT_HISTORY, IMAGE_INDEX, BankManifest, Counts, SegmentRecord, read_kept
 from memcap_ray.memory.bank.segments import Segment, Slice
 from memcap_ray.memory.bank.store import Bank
 
@@ -28,13 +27,14 @@ class Merge:
     target: Segment
     shard: int
     slices: list[Slice]
-    exact: bool
+    manifest: BankManifest
 
     def __call__(self) -> SegmentRecord:
         target, stored = self.target, count(self.slices)
         target.write(self.slices, bank=target.folder.parent)
-        if stored.is_large() and not self.exact:
-            write_index(target, index.IvfIndex.build(target.keys()))
+        # Indexing the keys is most of a merge, and the nearest-image search has no use for it.
+        for kind in {self.manifest.searched_index, IMAGE_INDEX}.intersection(self.manifest.indexes(stored)):
+            index.write_index(target, kind, index.IvfIndex.build(index.indexed_vectors(target, kind)))
         return SegmentRecord(
             name=target.name,
             shard=self.shard,
@@ -127,7 +127,7 @@ class Transaction:
             for shard in np.unique(shard_I).tolist():
                 by_shard.setdefault(shard, []).append(part.where(shard_I == shard))
         merges = [
-            Merge(Segment(folder, segment_name(manifest.version)), shard, slices, manifest.exact)
+            Merge(Segment(folder, segment_name(manifest.version)), shard, slices, manifest)
             for shard in sorted(by_shard)
             for slices in pack(by_shard[shard])
         ]

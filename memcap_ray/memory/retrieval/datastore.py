@@ -4,14 +4,16 @@ Shapes: Q queries, D key width, G whole-image width.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
 from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.retrieval.neighbours import Hits, SimilarImage, Source, merge_hits, merge_similar
-from memcap_ray.memory.retrieval.shard import SHARD_SHIFT, Block, Shard
+from memcap_ray.memory.retrieval.block import Block
+from memcap_ray.memory.retrieval.neighbours import Hits, ImageEntries, SimilarImage, Source, merge_hits
+from memcap_ray.memory.retrieval.shard import SHARD_SHIFT, Shard
 
 CallShards = Callable[[str, Mapping[int, tuple[Any, ...]]], Mapping[int, Any]]
 """Given the name of a `Shard` method and each shard's arguments, gives each shard's answer."""
@@ -30,29 +32,47 @@ class Datastore:
     def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
         return list(self._call(method, dict.fromkeys(self._numbers, arguments)).values())
 
+    def _ask_owners(self, method: str, handles: Sequence[int], *arguments: Any) -> list[Any]:
+        """Ask each shard about its own handles, and return the answers in the handles' order."""
+        wanted = np.asarray(handles, np.int64)
+        owners = wanted >> SHARD_SHIFT
+        answers = self._call(method, {owner: (wanted[owners == owner], *arguments) for owner in set(owners.tolist())})
+        remaining = {owner: iter(answer) for owner, answer in answers.items()}
+        return [next(remaining[owner]) for owner in owners.tolist()]
+
     def search(self, queries_QD: np.ndarray, k: int) -> Hits:
         """Each query's k nearest live entries, nearest first."""
         return merge_hits(self._ask_all("search", queries_QD, k), len(queries_QD), k)
 
+    def nearest_images(self, images_QG: np.ndarray, k: int, pinned: bool = False) -> Hits:
+        """Each query's k most similar live images, best first; with `pinned`, among corrections only."""
+        return merge_hits(self._ask_all("nearest_images", images_QG, k, pinned), len(images_QG), k)
+
     def describe(self, entries: Sequence[int]) -> list[Source]:
         """Where each entry came from."""
-        handles = np.asarray(entries, np.int64)
-        owners = handles >> SHARD_SHIFT
-        answers = self._call("describe", {owner: (handles[owners == owner],) for owner in set(owners.tolist())})
-        sources = {owner: iter(answer) for owner, answer in answers.items()}
-        return [next(sources[owner]) for owner in owners.tolist()]
+        return self._ask_owners("describe", entries)
+
+    def image_entries(self, images: Sequence[int]) -> list[ImageEntries]:
+        """The entries of each image that `nearest_images` found."""
+        return self._ask_owners("image_entries", images)
 
     def similar_images(self, images_QG: np.ndarray, k: int, pinned: bool = False) -> list[list[SimilarImage]]:
-        """Each query's k most similar live images, best first; with `pinned`, among corrections only."""
-        return merge_similar(self._ask_all("similar_images", images_QG, k, pinned), len(images_QG), k)
+        """As `nearest_images`, with each image's captions, similarity and pin."""
+        hits = self.nearest_images(images_QG, k, pinned)
+        handles = sorted(set(hits.entries_QK.ravel().tolist()) - {-1})
+        known = dict(zip(handles, self._ask_owners("similar_images", handles, pinned), strict=True))
+        return [
+            [
+                replace(known[handle], similarity=1 - distance / 2)
+                for handle, distance in zip(*row, strict=True)
+                if handle >= 0
+            ]
+            for row in zip(hits.entries_QK.tolist(), hits.distances_QK.tolist(), strict=True)
+        ]
 
     def holds(self, hashes: Sequence[str]) -> list[bool]:
         """Whether a live image has each content hash."""
         return [any(answers) for answers in zip([False] * len(hashes), *self._ask_all("holds", hashes), strict=True)]
-
-    def preload(self) -> None:
-        """Load what the first caption would otherwise wait for."""
-        self._ask_all("preload", self.bank.manifest.mixing.consensus is not None)
 
     def latest(self) -> "Datastore":
         """The datastore of the bank's newest version: this same object, unless the bank has changed."""
@@ -71,6 +91,9 @@ class Datastore:
     def without(self, shards: frozenset[int]) -> Self:
         """A datastore of the other shards alone."""
         return self
+
+    def preload(self) -> None:
+        """Have the shards load this version beside their other work."""
 
     def require(self) -> None:
         """Wait for the lost shards as a call would."""

@@ -6,10 +6,9 @@ Shapes: N vectors, Q queries, K neighbours, C candidates, D width.
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -34,7 +33,7 @@ def stored_token(piece: Piece) -> int:
 
 @dataclass(frozen=True)
 class Hits:
-    """Each query's neighbours. A missing one has an infinite distance, token 0 and entry -1."""
+    """Each query's nearest entries or images. A missing one has an infinite distance, token 0 and handle -1."""
 
     distances_QK: np.ndarray
     """float32 squared Euclidean distances."""
@@ -49,6 +48,15 @@ class Hits:
     def none(cls, queries: int, count: int) -> Self:
         zeros_QK = np.zeros((queries, count), np.int64)
         return cls(np.full((queries, count), np.inf, np.float32), zeros_QK, zeros_QK, zeros_QK - 1)
+
+
+class ImageEntries(NamedTuple):
+    """All the entries of one image."""
+
+    keys_ND: np.ndarray
+    tokens_N: np.ndarray
+    first_entry: int
+    """The first one's handle. The others' follow."""
 
 
 @dataclass(frozen=True)
@@ -91,11 +99,3 @@ def merge_hits(parts: Sequence[Hits], queries: int, k: int) -> Hits:
     best_QC[tied_Q] = np.lexsort((joined[1][tied_Q], joined[0][tied_Q]), axis=1)[:, :k]
     best_QC += np.arange(queries)[:, None] * joined[0].shape[1]
     return Hits(*(array.take(best_QC) for array in joined))
-
-
-def merge_similar(parts: Iterable[list[list[SimilarImage]]], queries: int, k: int) -> list[list[SimilarImage]]:
-    """Each part has one list for each query."""
-    return [
-        sorted(chain(*lists), key=lambda image: (-image.similarity, image.source, image.image_id))[:k]
-        for lists in zip([[]] * queries, *parts, strict=True)
-    ]

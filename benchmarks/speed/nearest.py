@@ -1,0 +1,47 @@
+"""The nearest-image search against the search of the whole bank: its time, and what it costs in CIDEr.
+
+Each search gets its own fixed weight and temperature, tuned on validation, and is then scored on the test split.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from benchmarks.speed.stored import open_run, searching
+from benchmarks.speed.timing import Row, Setup, against, race
+from memcap_ray.evaluation.config import TuneConfig
+from memcap_ray.evaluation.scoring import caption_split
+from memcap_ray.evaluation.tuning import USUAL_NEAREST_IMAGES, Tuner
+from memcap_ray.inference import caption_features, decode_config
+from memcap_ray.memory.reader import Memory
+from memcap_ray.metrics.cider import cider
+from memcap_ray.metrics.coco import paired_bootstrap
+from memcap_ray.pipeline.splits import open_split
+
+IMAGES, TIMED_IMAGES = 500, 256
+
+
+def measure(setup: Setup) -> Iterator[Row]:
+    model, bank, dataset = open_run(setup)
+    validation, test = open_split(model, dataset, "val", IMAGES), open_split(model, dataset, "test")
+    memory, tuned = replace(Memory.of(model, bank), mixing=searching(bank)), {}
+    for count in (None, *USUAL_NEAREST_IMAGES):
+        tuner = Tuner(model, memory, [validation], TuneConfig(ks=(), gate=False, nearest_images=(count,)))
+        tuner.tune()
+        best = max((trial for trial in tuner.trials.values() if trial.mixing.weight), key=lambda trial: trial.score)
+        tuned[count] = replace(memory, mixing=best.mixing)
+
+    features, config = next(validation.features(TIMED_IMAGES)), decode_config(model, {"beam": 3})
+    alone, *seconds = race(
+        *(partial(caption_features, model, features, config, one) for one in (None, *tuned.values()))
+    )
+    size = f"{len(features)} images, {bank.manifest.counts.entries:,} keys of width {bank.manifest.key_width}"
+    for count, ours in zip(tuned, seconds, strict=True):
+        what = f"Beam 3, {f'{count} nearest images' if count else 'the whole bank'} / no memory"
+        yield Row(what, ours / alone, f"{against(ours, alone)}; {size}", at_most=1.25 if count else None)
+
+    none, whole, *others = (cider(caption_split(model, test, one), test.references) for one in (None, *tuned.values()))
+    for count, ours in zip(USUAL_NEAREST_IMAGES, others, strict=True):
+        lost, low, high = paired_bootstrap(whole, ours)
+        detail = f"{ours.mean():.1f} against {whole.mean():.1f}; {low:+.1f} to {high:+.1f}; no memory {none.mean():.1f}"
+        yield Row(f"Test CIDEr lost with {count} nearest images", lost, detail, at_most=1)

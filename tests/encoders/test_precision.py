@@ -1,0 +1,122 @@
+"""Features, banks and corrections do not depend on the precision that made them."""
+
+import io
+import os
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from PIL import Image
+
+from memcap_ray import Captioner, InputError
+from memcap_ray.cluster.pool import run_on_pool
+from memcap_ray.core.precision import PRECISION_VARIABLE, chosen_precision, default_precision
+from memcap_ray.data.images import load_image
+from memcap_ray.encoders import precision as precisions
+from memcap_ray.encoders.config import EncoderConfig, load_encoder
+from memcap_ray.encoders.precision import AUTO, Fp16Linear, Int8Linear, native_precisions, resolve_precision
+from memcap_ray.memory.keys import read_captions
+from memcap_ray.memory.retrieval.neighbours import unit
+from memcap_ray.models.store import Model
+from tests import support
+
+CPU = torch.device("cpu")
+needs_int8 = pytest.mark.skipif("int8" not in native_precisions(CPU), reason="int8 needs an x86 CPU with AVX2")
+quick = pytest.mark.parametrize("precision", ["bf16", pytest.param("int8", marks=needs_int8)])
+
+
+@needs_int8
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(("packed", "error"), [(Int8Linear, 0.03), (Fp16Linear, 0.001)])
+def test_torchs_private_kernels_still_multiply_each_row_on_its_own(packed, error, bias):
+    torch.manual_seed(0)
+    linear = torch.nn.Linear(96, 40, bias).requires_grad_(False)
+    rows = torch.randn(2, 5, 96) * torch.logspace(-2, 3, 5)[:, None]
+    rows[..., 7] *= 30  # as in a transformer
+    rows[0, 0] = 0
+    layer, truth = packed(linear), linear(rows)
+    assert ((layer(rows) - truth).norm(dim=2) <= error * truth.norm(dim=2) + 1e-6).all()
+    torch.testing.assert_close(layer(rows[:1, 1:2]), layer(rows)[:1, 1:2])
+
+
+@pytest.mark.parametrize(
+    ("instructions", "backbone", "captioner"),
+    [
+        ([], "fp32", "fp32"),
+        (["avx2"], "fp32", "int8"),
+        (["avx2", "avx_vnni"], "int8", "int8"),
+        (["avx2", "avx512_vnni", "avx512_bf16"], "bf16", "int8"),
+    ],
+)
+def test_auto_follows_the_cpu_for_the_models_that_were_scored(monkeypatch, instructions, backbone, captioner):
+    monkeypatch.setattr(precisions, "_has", instructions.__contains__)
+    assert [resolve_precision("auto", CPU, choices) for choices in AUTO.values()] == [backbone, captioner]
+    assert resolve_precision("auto", CPU) == "fp32"
+
+
+def test_a_precision_that_cannot_be_used_is_refused(cli, model, monkeypatch):
+    result = cli("caption", "a.jpg", "--model", model.source, "--precision", "fp8")
+    assert result.code == 2 and "one of auto, fp32, bf16, int8" in result.err
+    monkeypatch.setattr(precisions, "_has", lambda instructions: False)
+    with pytest.raises(InputError, match="AVX2"):
+        resolve_precision("int8", CPU)
+
+
+@quick
+@pytest.mark.parametrize("name", ["dinov2", "siglip", "resnet"])
+def test_features_are_near_float32s_under_the_same_fingerprint(tiny, pictures, name, precision):
+    config = EncoderConfig(backbone=str(tiny(name)), image_size=32, grid=2)
+    exact, other = (load_encoder(config, "cpu", one) for one in ("fp32", precision))
+    assert exact.fingerprint == other.fingerprint
+    for ours, theirs in zip(other.encode(pictures), exact.encode(pictures), strict=True):
+        assert (unit(ours.vectors_MD) * unit(theirs.vectors_MD)).sum(1).min() > 0.99
+        assert name == "resnet" or not np.array_equal(ours.vectors_MD, theirs.vectors_MD)
+
+
+@quick
+def test_a_pretrained_language_model_keeps_its_keys(pretrained_model, scenes, precision):
+    examples = scenes.sample("test", 2)
+    features = pretrained_model.encode([load_image(one.image) for one in examples])
+    other = Model.load(pretrained_model.source, "cpu", precision)
+    assert other.fingerprint == pretrained_model.fingerprint
+    ours, theirs = (read_captions(one, [e.captions for e in examples], features) for one in (other, pretrained_model))
+    assert (unit(ours.contexts_NH) * unit(theirs.contexts_NH)).sum(1).mean() > 0.99
+
+
+@quick
+def test_a_correction_is_found_and_replaced_at_another_precision(
+    pretrained_model, scenes, tmp_path, monkeypatch, precision
+):
+    monkeypatch.setattr("memcap_ray.memory.corrections.pin_threshold", lambda *_: 0.999999)  # as for a plain image
+    bank = support.make_bank(pretrained_model, tmp_path / "bank", dataset=scenes, limit=4)
+    file = scenes.sample("train", 1)[0].image
+    exact, other = (Captioner.load(pretrained_model.source, bank, precision=one) for one in ("fp32", precision))
+    exact.correct(file, "Mine.", id="fix")
+    assert other.caption(file) == "Mine." and other.explain(file).pinned.similarity < 0.999999
+    Image.open(file).save(saved_again := io.BytesIO(), "BMP")
+    again = other.correct(saved_again.getvalue(), "Mine again.")
+    assert (again.id, again.lookalikes, exact.caption(file)) == ("fix", [], "Mine again.")
+
+
+def test_a_large_jpeg_is_decoded_small_except_in_float32(tiny):
+    Image.new("RGB", (1600, 1200), "red").save(file := io.BytesIO(), "JPEG")
+    config = EncoderConfig(backbone=str(tiny("vit")), image_size=128)
+    sides = [load_encoder(config, "cpu", one).min_side for one in ("fp32", "bf16")]
+    assert [load_image(file.getvalue(), min_side=side).size for side in sides] == [(1600, 1200), (400, 300)]
+
+
+def test_workers_on_a_running_cluster_get_the_jobs_precision(ray_cluster):
+    def worker(device):
+        return lambda batch: pa.table({"precision": [chosen_precision()]})
+
+    with default_precision("bf16"):
+        [answer] = run_on_pool(worker, [pa.table({"id": [0]})], on_ray=True)
+    assert answer["precision"].to_pylist() == ["bf16"] and PRECISION_VARIABLE not in os.environ
+
+
+def test_xe_learns_as_well_in_bf16(model, scenes, tmp_path):
+    with default_precision("bf16"):
+        other = support.train_here(scenes, tmp_path, "train.epochs=12")
+    ours, theirs = (one.manifest.training["xe"]["curve"][-1]["loss"] for one in (other, model))
+    assert ours != theirs and ours == pytest.approx(theirs, rel=0.15)
