@@ -42,7 +42,7 @@ def copy_of(file: str, scale: float, quality: int) -> bytes:
 
 
 def measure(model: Model, bank: str, dataset: Dataset, name: str) -> dict[str, object]:
-    split, memory = open_split(model, dataset, name), MemoryReader(model, bank)
+    split, memory = open_split(model, dataset, name), MemoryReader.open(model, bank)
     examples, features = split.examples, [one for batch in split.features() for one in batch]
     # A feature store written in an earlier release has no sketches.
     features = [

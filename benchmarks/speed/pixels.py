@@ -126,7 +126,8 @@ def smolvlm(files: list[str], examples: Sequence[Example], setup: Setup, llama: 
         words = {name: len(" ".join(texts).split()) / len(texts) for name, texts in said.items()}
         for name in rivals:
             # A bank changes a caption's length, and so its cost.
-            detail = f"{against(seconds['ours'], seconds[name])} a photo; {words['ours']:.0f} words against {words[name]:.0f}"
+            lengths = f"{words['ours']:.0f} words against {words[name]:.0f}"
+            detail = f"{against(seconds['ours'], seconds[name])} a photo; {lengths}"
             what = (
                 f"SmolVLM with a bank, {model.encoder.pretrained.precision}, {len(some)} photos: speed-up over {name}"
             )

@@ -15,6 +15,7 @@ from ray.serve.config import DeploymentActorConfig
 from memcap_ray.cluster.resources import TORCH_WORKER
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError, MemcapError
+from memcap_ray.core.precision import chosen_precision
 from memcap_ray.core.progress import log, show_progress
 from memcap_ray.serving.batching import Batcher
 from memcap_ray.serving.config import TOKEN_VARIABLE, ServeConfig
@@ -104,6 +105,7 @@ def application(config: ServeConfig, **actor_options: Any) -> Any:
         max_constructor_retry_count=2,
         graceful_shutdown_wait_loop_s=0.2,
     )
+    config = config.model_copy(update={"precision": chosen_precision(config.precision)})
     return deployment.bind(config, os.environ.get(TOKEN_VARIABLE, "").strip() or None)
 
 

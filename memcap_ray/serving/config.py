@@ -6,7 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from memcap_ray.cluster.shards.datastore import TIMEOUT_SECONDS
 from memcap_ray.core.config import Section
-from memcap_ray.core.precision import Precision, chosen_precision
+from memcap_ray.core.precision import Precision
 from memcap_ray.core.storage import Location
 from memcap_ray.models.config import is_pretrained
 
@@ -17,7 +17,7 @@ TOKEN_VARIABLE = "MEMCAP_API_TOKEN"
 class ServeConfig(Section):
     model: str
     memory: str | None = None
-    precision: Precision = Field(default_factory=chosen_precision)
+    precision: Precision | None = None
     """For the encoder and a pretrained model. By default MEMCAP_PRECISION where the application is built, or auto."""
     redact: bool = False
     """Show nothing of the bank's records: no ids, captions or thumbnails."""
