@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from memcap_ray.cli.options import AsJson, BankFolder, BanksModel, DataFolder, ModelFolder, SplitName, chosen_model
+from memcap_ray.cli.options import (
+    AsJson,
+    BankFolder,
+    BanksModel,
+    DataFolder,
+    ModelFolder,
+    NearestImages,
+    SplitName,
+    chosen_model,
+)
 from memcap_ray.core.progress import log
 
 if TYPE_CHECKING:
@@ -37,9 +46,7 @@ def build(
     key: Annotated[Key, typer.Option(help="The paper's key, or one that also holds the image.")] = Key.context,
     exact: Annotated[bool, typer.Option("--exact", help="Build no index: always search exactly.")] = False,
     limit: Limit = None,
-    nearest_images: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="Search only this many similar images' words; index no keys.")
-    ] = None,
+    nearest_images: NearestImages = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a new bank from a dataset's captions."""
@@ -52,7 +59,7 @@ def build(
     settings = {"model": model, "data": data, "split": split, "shards": shards, "exact": exact, "limit": limit}
     with Tracker.start("memory build", {**settings, "key": recipe.model_dump()}, bank) as tracker:
         built = build_bank(
-            bank, model, dataset, split, shards, recipe, Mixing(nearest_images=nearest_images), limit, exact
+            bank, model, dataset, split, shards, recipe, Mixing(nearest_images=nearest_images or None), limit, exact
         )
         _track(tracker, built)
     _show_version(built, as_json)

@@ -41,6 +41,12 @@ PrecisionOption = Annotated[
         "--precision", help="auto, fp32, bf16 or int8. Default: MEMCAP_PRECISION, or auto.", callback=_use_precision
     ),
 ]
+NearestImages = Annotated[
+    int | None,
+    typer.Option(
+        min=0, max=1024, help="Search the words of this many similar images, up to 1024; 0 is the whole bank."
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Beam = Annotated[int | None, typer.Option(help="Beam width; 1 is greedy. By default the model's own.")]
 LengthPenalty = Annotated[float | None, typer.Option(help="Above 1 favours longer captions, and below 1 shorter.")]

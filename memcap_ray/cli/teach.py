@@ -10,6 +10,7 @@ from memcap_ray.cli.options import (
     BankFolder,
     BanksModel,
     DataFolder,
+    NearestImages,
     SplitName,
     chosen_model,
     given,
@@ -62,9 +63,7 @@ def set_(
     weight: Annotated[float | None, typer.Option(help="The memory's fixed share, from 0 to 1. It ends a gate.")] = None,
     temperature: Annotated[float | None, typer.Option(help="Lower gives the nearest neighbours more say.")] = None,
     k: Annotated[int | None, typer.Option("--k", help="How many neighbours.")] = None,
-    nearest_images: Annotated[
-        int | None, typer.Option(min=0, help="Search only this many similar images' words; 0 searches the whole bank.")
-    ] = None,
+    nearest_images: NearestImages = None,
     history: Annotated[
         int | None, typer.Option(min=0, help="How many versions to keep; 0 keeps all. Older ones are dropped now.")
     ] = None,
@@ -74,6 +73,7 @@ def set_(
     from memcap_ray.core.errors import InputError
     from memcap_ray.evaluation.tuning import describe
     from memcap_ray.memory.bank.edits import change_mixing, set_history
+    from memcap_ray.memory.bank.store import Bank
 
     changes = given(weight=weight, temperature=temperature, k=k)
     if nearest_images is not None:
@@ -83,7 +83,9 @@ def set_(
     if changes:
         manifest = change_mixing(bank, changes | ({} if weight is None else {"gate": None})).manifest
     if history is not None:
-        manifest = set_history(bank, history).manifest
+        before, manifest = Bank(bank).head.kept, set_history(bank, history).manifest
+        if dropped := set(before) - set(manifest.kept):
+            log.info("Dropped the versions up to %d, which can no longer be rolled back to", max(dropped))
     if as_json:
         print_json({**manifest.mixing.model_dump(), "history": manifest.history or 0, "bank_version": manifest.version})
     else:

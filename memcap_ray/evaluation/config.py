@@ -22,7 +22,7 @@ class TuneConfig(Section):
     consensus: tuple[Consensus, ...] | None = None
     """The votes to try. By default the usual ones or, with `gate` off, none, since the paper has no vote."""
     nearest_images: tuple[Annotated[int, Field(ge=1, le=1024)] | None, ...] | None = Field(None, min_length=1)
-    """The searches to try, where null is the whole bank. By default null, 16 and 64; null alone with `gate` off."""
+    """The searches to try; null is the whole bank. By default the bank's own and, with `gate`, null, 16 and 64."""
     keys: tuple[KeyRecipe, ...] = ()
     """Key recipes to compare with the bank's own, on a sample of it. The bank is rebuilt if another wins."""
     key_sample: int = Field(500, ge=2)

@@ -122,11 +122,14 @@ class _CachedBatch(Batch):
 
 
 def _searches(config: TuneConfig, bank: BankManifest) -> Sequence[int | None]:
-    """The values of `nearest_images` to try. A huge bank is not searched whole unless the config asks for that."""
+    """The values of `nearest_images` to try, the bank's own first. A huge bank is searched whole only on request."""
     if config.nearest_images:
         return config.nearest_images
-    fewer = [count for count in USUAL_NEAREST_IMAGES if count < bank.counts.images]
-    return [None] if not (config.gate and fewer) else fewer if bank.is_huge else [None, *fewer]
+    usual = [None, *(count for count in USUAL_NEAREST_IMAGES if count < bank.counts.images)]
+    searches = list(dict.fromkeys([bank.mixing.nearest_images, *usual]))
+    if bank.is_huge and any(searches):
+        searches.remove(None)
+    return searches if config.gate else searches[:1]
 
 
 class Tuner:

@@ -114,7 +114,7 @@ def _compare_keys(bank: Bank, model: Model, splits: Sequence[Split], config: Tun
     images, features = sample_bank(bank, model, config.key_sample, [one.dataset for one in splits])
     reading = read_captions(model, [image.captions for image in images], features)
     fewer = [replace(one, examples=sorted(one.examples, key=lambda e: e.hash)[: config.key_images]) for one in splits]
-    brief = config.model_copy(update={"ks": (), "gate": False, "nearest_images": None})
+    brief = config.model_copy(update={"ks": (), "gate": False, "nearest_images": (None,)})
     scores = {}
     for recipe in dict.fromkeys([bank.manifest.key, *config.keys]):
         log.info("Trying the key %s on %d of the bank's images", recipe, len(images))

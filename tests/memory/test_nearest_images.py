@@ -58,6 +58,7 @@ def test_words_come_only_from_an_images_nearest_whatever_its_batch(model, own_ba
         ({}, False, {None, 16, 64}),
         ({"gate": False}, False, {None}),
         ({}, True, {16, 64}),
+        ({"gate": False}, True, {16}),
         ({"nearest_images": [2]}, False, {2}),
     ],
 )
@@ -72,6 +73,12 @@ def test_tuning_compares_the_searches_by_their_real_captions(model, bank, scenes
             model, next(split.features()), tuner.decode, replace(memory, mixing=trial.mixing)
         )
         assert tuner.scorers[0].score([one.caption for one in found]).mean() == pytest.approx(trial.score)
+
+
+def test_tuning_with_no_gate_keeps_the_search_that_was_chosen(own_bank, scenes, cli):
+    cli("memory", "set", own_bank, "--nearest-images", 2)
+    tuned = cli("memory", "tune", own_bank, "--data", scenes.location, "--limit", 2, "--no-gate", "--json")
+    assert json.loads(tuned.out)["nearest_images"] == 2
 
 
 def test_a_batch_is_as_large_as_free_memory_allows(model, bank, pretrained_model, monkeypatch):

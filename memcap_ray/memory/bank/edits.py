@@ -81,9 +81,7 @@ def set_history(where: Where | Bank, versions: int) -> Bank:
 def rollback(where: Where | Bank, version: int | None = None) -> Bank:
     """Publish an earlier version again, by default the one before the newest. Removed images stay removed."""
     with editing(where) as (bank, txn):
-        if version is None:
-            version = bank.version - 1 or 1 if len(bank.head.kept) == 1 else bank.head.kept[-2]
-        target = Bank(bank.location, version)
+        target = Bank(bank.location, max(bank.version - 1, 1) if version is None else version)
         if target.version == bank.version:
             return bank
         check_files(target, [one for one in target.manifest.segments if one.name not in bank.segments])

@@ -224,7 +224,7 @@ def read_manifest(file: Location) -> BankManifest:
     except Damaged:
         raise
     except InputError as error:
-        raise Damaged(f"{file} cannot be used ({error})") from None
+        raise Damaged(f"{file} cannot be used ({str(error).replace(str(file), 'it')})") from None
 
 
 _parse = lru_cache(4 * DEFAULT_HISTORY)(BankManifest.parse)  # each edit reads all the kept versions

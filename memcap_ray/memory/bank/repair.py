@@ -56,23 +56,27 @@ def restore_manifest(location: Location) -> Repaired:
         report.version = BankManifest.read(location).version
         return report
     with commits.locked(location):
+        unfinished = 1  # files of the very next version, with no manifest, are what a killed writer leaves
         try:
             head = manifest.read_head(location)
         except Damaged as error:
             head, data = _newest_intact(location)
+            if data != _bytes(location / MANIFEST):
+                unfinished = 0  # the manifest that was lost may have published them
             names = MANIFEST, manifest.version_file(head.version)
             for name in (name for name in names if not (location / name).exists() or data != _bytes(location / name)):
                 _set_aside(location, [name])
                 (location / name).write_bytes(data)
             report.mended.append(f"{error.args[0]}: restored version {head.version}")
         files = commits.numbered_files(location)
-        # Files of the very next version, with no manifest, are what a killed writer leaves.
-        if max(files.values()) > head.version + 1 or manifest.copied_versions(location)[-1] > head.version:
+        if max(files.values()) > head.version + unfinished or manifest.copied_versions(location)[-1] > head.version:
             later = [file for file, version in files.items() if version > head.version]
             _set_aside(location, [*later, *(f"{PIXELS}/{name}" for name in (location / PIXELS).names())])
             for file in later:
                 (location / file).delete()
             report.gone.append(f"the edits after version {head.version}, since no manifest of theirs is intact")
+            if any(file.startswith("ledgers/") for file in later):
+                report.gone.append("a removal among those edits: its images are back until you remove them again")
     report.version = head.version
     return report
 
@@ -131,7 +135,9 @@ def repair(location: Location, encode: Encode, report: Repaired | None = None) -
         if lost := [version for version, found in problems.items() if found]:
             txn.manifest.lost += lost
             cause = next(found[0] for found in problems.values() if found)
-            report.gone.append(f"rolling back to version {', '.join(map(str, lost))}, since {cause}")
+            report.gone.append(
+                f"these older versions, which cannot be rolled back to: {', '.join(map(str, lost))} ({cause})"
+            )
         kept = manifest.read_kept(location, txn.manifest)
         unused = commits.unused_files(commits.numbered_files(location), kept)
         uploads = commits.unused_uploads(location, txn.manifest, unused, every=True)
@@ -177,11 +183,13 @@ def _mend_segments(bank: Bank, txn: Transaction, audit: Audit, encode: Encode, r
         saved, have = _without_repeats(saved + made)
         txn.rewrite([], saved)
         live, again = record.stored.images - len(bank.tombstones(record)), sum(len(part.rows_I) for part in made)
-        report.mended.append(f"{problem}: kept {len(have)} of its {live} images, {again} of them by encoding again")
+        (report.mended if have else report.gone).append(
+            f"{problem}: kept {len(have)} of its {live} images, {again} of them by encoding again"
+        )
         if rows is None:
             report.gone.append(
-                f"what version {manifest.file_version(record.name)} added to or changed in {record.name}, and "
-                f"{live - len(have)} images in all: their ids cannot be read"
+                f"the images that version {manifest.file_version(record.name)} added to or changed in {record.name}, "
+                f"{live - len(have)} in all: their ids cannot be read, so add the data or repeat the corrections"
             )
         elif lost := [row for row in missing if serial(row["source"], row["id"]) not in have]:
             report.gone.append(_list_lost(bank, record, lost))
@@ -282,7 +290,10 @@ def _list_lost(bank: Bank, record: SegmentRecord, rows: list[dict[str, Any]]) ->
     lines = ({"id": row["id"], "image": row["location"], "captions": row["captions"]} for row in rows)
     file.write_text("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
     shown = ", ".join(repr(row["id"]) for row in rows[:5]) + ", ..." * (len(rows) > 5)
-    return f"{len(rows)} images whose files and features were not found ({shown}); {file} has their captions"
+    return (
+        f"{len(rows)} images whose files and features were not found ({shown}). If their dataset has moved, "
+        f"`memcap memory add` brings them back; {file} has their captions"
+    )
 
 
 def _bytes(file: Location) -> bytes:

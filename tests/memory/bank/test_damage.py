@@ -186,10 +186,11 @@ def test_only_the_images_with_a_damaged_key_are_encoded_again(copy):
     report = repair(Location(copy), lambda bank, images: asked.extend(images) or encode_again(bank, images))
     assert (len(asked), state(copy)) == (1, expected)
     assert "1 of them by encoding again" in report.mended[0]
-    assert [line.partition(",")[0] for line in report.gone] == ["rolling back to version 2"]
+    assert len(report.gone) == 1 and "cannot be rolled back to: 2, 3, 4, 5, 6 " in report.gone[0]
     with pytest.raises(InputError, match="no version 3: it was damaged"):
         edits.rollback(copy, 3)
-    assert edits.rollback(copy).manifest.counts.images == 0
+    with pytest.raises(InputError, match="no version 6: it was damaged"):
+        edits.rollback(copy)
 
 
 def test_the_captions_of_images_that_cannot_be_encoded_again_are_kept_until_compaction(copy):
@@ -199,7 +200,7 @@ def test_the_captions_of_images_that_cannot_be_encoded_again_are_kept_until_comp
     [file] = copy.glob("lost+found/*.jsonl")
     lost = {row["id"]: row["captions"] for row in map(json.loads, file.read_text().splitlines())}
     assert lost and lost | {one.id: one.captions for one in Bank(copy).images()} == before
-    assert report.gone[0].startswith(f"{len(lost)} images whose files") and str(file) in report.gone[0]
+    assert any(line.startswith(f"{len(lost)} images whose files") and str(file) in line for line in report.gone)
     edits.compact(copy)
     assert not (copy / "lost+found").exists()
 
@@ -245,9 +246,22 @@ def test_files_of_versions_that_no_manifest_knows_are_never_swept(copy):
     with pytest.raises(Damaged, match="a later version wrote"):
         edits.add(copy, entries(image("new")))
     assert bytes_of(copy) == before
-    assert repair(Location(copy), None).gone == ["the edits after version 2, since no manifest of theirs is intact"]
+    assert repair(Location(copy), None).gone[0] == "the edits after version 2, since no manifest of theirs is intact"
     assert set(before.values()) <= set(bytes_of(copy).values())
     assert len(contents(copy)[0]) == 20 and LocalDatastore(Bank(copy)).search(QUERIES, 1).entries_QK.min() >= 0
+
+
+@pytest.mark.parametrize("removes", [False, True])
+def test_an_edit_whose_manifest_and_copy_are_both_lost_is_reported_and_its_files_are_kept(copy, removes):
+    edits.remove(copy, ["10.jpg"]) if removes else edits.add(copy, entries(uploaded("fix 2", pin=0.9)))
+    for name in ("manifest.json", "versions/000007.json"):
+        (copy / name).unlink()
+    before = bytes_of(copy)
+    gone = repair(Location(copy), None).gone
+    assert (
+        gone[0].startswith("the edits after version 6") and any("remove them again" in one for one in gone) == removes
+    )
+    assert set(before.values()) <= set(bytes_of(copy).values()) and edits.verify(copy).problems == []
 
 
 def test_a_sound_bank_is_left_alone_and_one_from_a_later_release_is_not_repaired(copy):
