@@ -1,4 +1,4 @@
-"""A decoder and an encoder of your own. docs/plugins.md says how to use them."""
+"""A decoder and an encoder of your own. docs/reference/python.md says how to use them."""
 
 import numpy as np
 import torch

@@ -1,4 +1,4 @@
-"""The example of docs/plugins.md, and what a mistaken plug-in is told."""
+"""The example of docs/reference/python.md, and what a mistaken plug-in is told."""
 
 import re
 from pathlib import Path
@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 
 def test_the_documented_example_extracts_on_ray_trains_and_captions(ray_cluster, scenes, tmp_path, monkeypatch):
     monkeypatch.setattr(extraction, "FILE_IMAGES", (64, 64))
-    documented = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.S)[1])
+    documented = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/reference/python.md").read_text(), re.S)[1])
     settings = [f"{part}.{key}={value}" for part in ("model", "encoder") for key, value in documented[part].items()]
     model = train_here(scenes, tmp_path, *settings, "train.epochs=10", "scst={epochs: 1, batch_images: 48}")
     assert (type(model.decoder).__name__, type(model.encoder).__name__) == ("GruDecoder", "ColourEncoder")

@@ -69,7 +69,8 @@ def own_signal_handlers() -> Iterator[None]:
         raise
     finally:
         for number, handler in handlers.items():
-            if callable(handler) and signal.getsignal(number) != handler:
+            keeps_rays = number == signal.SIGTERM and handler == signal.SIG_DFL
+            if handler is not None and not keeps_rays and signal.getsignal(number) != handler:
                 signal.signal(number, handler)
 
 
