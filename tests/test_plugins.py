@@ -18,7 +18,9 @@ ROOT = Path(__file__).parents[1]
 
 def test_the_documented_example_extracts_on_ray_trains_and_captions(ray_cluster, scenes, tmp_path, monkeypatch):
     monkeypatch.setattr(extraction, "FILE_IMAGES", (64, 64))
-    documented = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/reference/python.md").read_text(), re.S)[1])
+    documented = yaml.safe_load(
+        re.search(r"```yaml\n(.*?)```", (ROOT / "docs/reference/python.md").read_text(), re.S)[1]
+    )
     settings = [f"{part}.{key}={value}" for part in ("model", "encoder") for key, value in documented[part].items()]
     model = train_here(scenes, tmp_path, *settings, "train.epochs=10", "scst={epochs: 1, batch_images: 48}")
     assert (type(model.decoder).__name__, type(model.encoder).__name__) == ("GruDecoder", "ColourEncoder")

@@ -18,7 +18,8 @@ from memcap_ray.metrics.cider import cider
 from memcap_ray.metrics.coco import paired_bootstrap
 from memcap_ray.pipeline.splits import open_split
 
-IMAGES, TIMED_IMAGES = 500, 256
+IMAGES, TIMED_IMAGES = 500, 128
+GRID = TuneConfig(weights=(0.2, 0.5, 0.8, 0.99), temperatures=(0.1, 0.3), ks=(), gate=False)
 
 
 def measure(setup: Setup) -> Iterator[Row]:
@@ -26,7 +27,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     validation, test = open_split(model, dataset, "val", IMAGES), open_split(model, dataset, "test")
     memory, tuned = replace(Memory.of(model, bank), mixing=searching(bank)), {}
     for count in (None, *USUAL_NEAREST_IMAGES):
-        tuner = Tuner(model, memory, [validation], TuneConfig(ks=(), gate=False, nearest_images=(count,)))
+        tuner = Tuner(model, memory, [validation], GRID.model_copy(update={"nearest_images": (count,)}))
         tuner.tune()
         best = max((trial for trial in tuner.trials.values() if trial.mixing.weight), key=lambda trial: trial.score)
         tuned[count] = replace(memory, mixing=best.mixing)
