@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--keys", type=int, default=10_000_000, help="for `scale`, which needs 2.2 KB of disk for each")
     parser.add_argument("--photos", type=int, default=64, help="for `pixels`")
     parser.add_argument("--gguf", type=Path, help="for `pixels`: SmolVLM's model.gguf and mmproj.gguf, for llama.cpp")
+    parser.add_argument("--banks", type=Path, help="for `million`: keep its banks here, and use them again")
     parser.add_argument("--json", type=Path, help="write the rows here too")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
@@ -33,7 +34,7 @@ def main() -> None:
     parts, rows = options.parts or PARTS, list[Row]()
     with tempfile.TemporaryDirectory() as scratch:
         run = (options.run or Path(scratch, "run")).resolve()
-        setup = Setup(run, options.device, options.keys, options.photos, options.gguf, Path(scratch))
+        setup = Setup(run, options.device, options.keys, options.photos, options.gguf, options.banks, Path(scratch))
         if not options.run and set(NEED_A_RUN) & set(parts):
             command = [Path(sys.executable).with_name("memcap"), "run", "scenes", f"out={setup.run}"]
             subprocess.run(command, check=True, stdout=sys.stderr)

@@ -1,8 +1,11 @@
 """A caption by the nearest-image search in a million generated images (50 million keys), against a fiftieth of them.
 
-The decoder is the `flickr8k` LSTM with random weights, and starts from features, so no encoder dilutes the ratio.
+The decoder is the `flickr8k` LSTM with random weights. From pixels the default encoder runs too, but the search is
+still given a generated vector. The keys are in the system's cache, except where a row says otherwise. It needs Linux.
 """
 
+import itertools
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,12 +14,15 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+from PIL import Image
 
 from benchmarks.speed import scale
 from benchmarks.speed.device import SENTENCE
 from benchmarks.speed.made import make
 from benchmarks.speed.timing import Row, Setup, against, race
 from memcap_ray.decoding.search import beam_search
+from memcap_ray.encoders.base import Encoder
+from memcap_ray.encoders.config import EncoderConfig, load_encoder
 from memcap_ray.memory.bank.segments import unit_vectors
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.keys import KeyTransform
@@ -27,27 +33,41 @@ from memcap_ray.memory.retrieval.retrievers import NearestImagesRetriever
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 
 KEYS, WIDTH, NEAREST, ROUNDS = (1_000_000, 50_000_000), 32, 16, 30
+_seeds = itertools.count(10**6)
 
 
-def race_captions(datastores: list[LocalDatastore], images: int) -> list[float]:
+def race_captions(datastores: list[LocalDatastore], images: int, encoder: Encoder | None = None) -> list[float]:
     decoder, vocabulary, regions, _ = make("flickr8k", "cpu", images)
-    width = decoder.eval().context_width
+    width, photos = decoder.eval().context_width, [Image.effect_noise((224, 224), 64).convert("RGB")] * images
     transform = KeyTransform(KeyRecipe(), np.zeros(width), np.eye(width, WIDTH), WIDTH, WIDTH)
-    # New images each time, so that their neighbours' keys have not been read before.
-    unseen = iter(scale.keys(images * (ROUNDS + 1) * len(datastores), 10**6 + images, scale.IMAGE_WIDTH).split(images))
 
     def caption(datastore: LocalDatastore) -> None:
-        batch = replace(regions, image_BG=next(unseen))
+        if encoder:
+            encoder.encode(photos)
+        batch = replace(regions, image_BG=torch.stack([next(unseen) for _ in range(images)]))
         search = NearestImagesRetriever(datastore, NEAREST).open(batch.image_BG, len(vocabulary))
         beam_search(MemoryDecoder(decoder, search, transform, Mixing()), batch, SENTENCE)
 
+    # New images each time, so that their neighbours' keys have not been read before.
+    unseen = iter(scale.keys(images * (ROUNDS + 1) * len(datastores), next(_seeds), scale.IMAGE_WIDTH))
     return race(*(partial(caption, one) for one in datastores), rounds=ROUNDS)
 
 
-def caption_seconds(folders: list[Path]) -> tuple[dict[int, list[float]], int, float]:
-    """Return each batch size's seconds in each bank, this process's resident bytes, and the last bank's recall."""
-    datastores = [LocalDatastore(Bank(folder)) for folder in folders]
-    seconds = {images: race_captions(datastores, images) for images in (1, 16)}
+def caption_seconds(folders: list[Path]) -> tuple[dict[str, list[float]], int, float]:
+    """Return each case's seconds in each bank, this process's resident bytes, and the last bank's recall."""
+    datastores, encoder = [LocalDatastore(Bank(folder)) for folder in folders], load_encoder(EncoderConfig())
+    files = [file for folder in folders for file in folder.glob("segments/*.keys.safetensors")]
+    for file in files:
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    seconds = {"One caption from features, keys on disk": race_captions(datastores, 1)}
+    for file in files:
+        file.read_bytes()
+    seconds |= {
+        "One caption from features": race_captions(datastores, 1),
+        "16 captions from features": race_captions(datastores, 16),
+        "One caption from pixels": race_captions(datastores, 1, encoder),
+    }
     return seconds, psutil.Process().memory_info().rss, recall(datastores[-1])
 
 
@@ -61,13 +81,13 @@ def recall(datastore: LocalDatastore) -> float:
 
 
 def measure(setup: Setup) -> Iterator[Row]:
-    folders = [setup.scratch / f"images-{count}" for count in KEYS]
+    folders = [(setup.banks or setup.scratch) / f"images-{count}" for count in KEYS]
     for folder, count in zip(folders, KEYS, strict=True):
-        scale.in_a_process(scale.build, folder, count, WIDTH, NEAREST)
+        if not folder.exists():
+            scale.in_a_process(scale.build, folder, count, WIDTH, NEAREST)
     (seconds, resident, found), private = scale.in_a_process(caption_seconds, folders)
-    for images, (small, large) in seconds.items():
-        what = f"Captioning {images} at once, in {KEYS[1]:,} keys / in {KEYS[0]:,}"
-        yield Row(what, large / small, against(large, small), at_most=1.5)
-    detail = f"both banks, torch and mapped files included; {private / 1e9:.1f} GB at the peak without mapped files"
-    yield Row("Resident GB", resident / 1e9, detail, at_most=4)
+    for case, (small, large) in seconds.items():
+        yield Row(f"{case}: {KEYS[1]:,} keys / {KEYS[0]:,}", large / small, against(large, small), at_most=1.5)
+    detail = f"both banks and the models; {resident / 1e9:.1f} GB with the cached pages of mapped files"
+    yield Row("Resident GB at the peak", private / 1e9, detail, at_most=4)
     yield Row(f"Recall@{NEAREST} of the nearest images, in the larger", found)

@@ -5,9 +5,10 @@ scenes has no photos, so this part then measures nothing.
 """
 
 import base64
+import statistics
 import subprocess
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
@@ -39,7 +40,7 @@ from memcap_ray.models.store import Model, default_device
 
 Rival = Callable[[Sequence[str]], list[str]]
 REFERENCE = "generate in fp32"
-GENERATED_TOGETHER, BANK_IMAGES, COMPARED = 16, 16, 8
+GENERATED_TOGETHER, BANK_IMAGES, COMPARED = 16, 8, 4
 
 
 class Generate:
@@ -113,25 +114,23 @@ def smolvlm(files: list[str], examples: Sequence[Example], setup: Setup, llama: 
     model = Model.load(DEFAULT_MODEL, None)
     ours = Captioner(model, MemoryReader.open(model, make_bank(model, examples, setup).location)).caption
 
-    for some, target in ((files[:1], 2.5), (files, 4)):
-        # The rivals take turns at each part of the folder, so that a slow spell of the machine falls on all.
-        parts, seconds = [some] * 4 if len(some) == 1 else list(batched(some, GENERATED_TOGETHER)), Counter[str]()
-        said = {name: [] for name in ("ours", *rivals)}
+    # The rivals take turns at each part of the folder, so that a slow spell of the machine falls on all.
+    for parts, target in (([files[:1]] * 4, 2.5), (list(batched(files, GENERATED_TOGETHER)), 4)):
+        seconds, said = defaultdict(list), defaultdict(list)
         for number, part in enumerate(parts):
             for name, rival in {"ours": ours, **rivals}.items():
-                started = time.perf_counter()
-                said[name] += rival(part)
-                if number or len(some) > 1:  # the first photo warms them up
-                    seconds[name] += (time.perf_counter() - started) / (3 if len(some) == 1 else len(some))
+                if name != "llama.cpp" or number < (2 if len(part) == 1 else 1):  # it is slow
+                    started = time.perf_counter()
+                    said[name] += rival(part)
+                    seconds[name].append((time.perf_counter() - started) / len(part))
+        warm_up = len(parts[0]) == 1
+        each = {name: statistics.mean(times[warm_up:]) for name, times in seconds.items()}
         words = {name: len(" ".join(texts).split()) / len(texts) for name, texts in said.items()}
         for name in rivals:
             # A bank changes a caption's length, and so its cost.
-            lengths = f"{words['ours']:.0f} words against {words[name]:.0f}"
-            detail = f"{against(seconds['ours'], seconds[name])} a photo; {lengths}"
-            what = (
-                f"SmolVLM with a bank, {model.encoder.pretrained.precision}, {len(some)} photos: speed-up over {name}"
-            )
-            yield Row(what, seconds[name] / seconds["ours"], detail, at_least=target if name == REFERENCE else 1)
+            detail = f"{against(each['ours'], each[name])} a photo; {words['ours']:.0f} words against {words[name]:.0f}"
+            what = f"SmolVLM with a bank, {'one photo' if warm_up else f'{len(files)} photos'}: speed-up over {name}"
+            yield Row(what, each[name] / each["ours"], detail, at_least=target if name == REFERENCE else 1)
 
     same = sum(mine == other for mine, other in zip(alone, said[REFERENCE], strict=False))
     yield Row("With no bank, in fp32: share of captions equal to generate's", same / len(alone), at_least=1)

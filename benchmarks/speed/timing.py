@@ -15,6 +15,7 @@ class Setup(NamedTuple):
     keys: int
     photos: int
     gguf: Path | None
+    banks: Path | None
     scratch: Path
 
 

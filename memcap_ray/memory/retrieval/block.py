@@ -162,14 +162,14 @@ class _StoredKeys:
         self.segment = slices[0].segment
         mapped = len(slices) == 1 and slices[0].size == len(keys_ND := self.segment.keys())
         self.keys_ND = keys_ND if mapped else _read_keys(slices)
-        self.unchecked_N = np.append(
-            np.full(len(self.keys_ND), mapped), False
-        )  # the last is for row -1, which is no key
+        self.checked_N = (np.zeros if mapped else np.ones)(len(self.keys_ND) + 1, bool)
+        self.checked_N[-1] = True  # row -1 is no key
 
     def check(self, rows: np.ndarray) -> None:
-        if len(new := np.unique(rows[self.unchecked_N[rows]])):
+        if len(new := np.sort(rows[~self.checked_N[rows]])):
+            new = new[np.append(True, new[1:] > new[:-1])]  # np.unique takes longer than checking a few keys does
             self.segment.check_keys(self.keys_ND[new], new)
-            self.unchecked_N[new] = False
+            self.checked_N[new] = True
 
 
 def _key_index(

@@ -91,7 +91,9 @@ class Shard:
     def _load(self, mixing: Mixing) -> None:
         """Load the indexes that this mixing uses, so that no caption waits for them."""
         for block in self._blocks:
-            if not mixing.nearest_images:
+            if mixing.nearest_images:
+                block.stored_keys()
+            else:
                 block.key_index()
             if mixing.nearest_images or mixing.consensus:
                 block.image_index()
