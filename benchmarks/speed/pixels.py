@@ -117,9 +117,10 @@ def smolvlm(files: list[str], examples: Sequence[Example], setup: Setup, llama: 
     # The rivals take turns at each part of the folder, so that a slow spell of the machine falls on all.
     for parts, target in (([files[:1]] * 4, 2.5), (list(batched(files, GENERATED_TOGETHER)), 4)):
         seconds, said = defaultdict(list), defaultdict(list)
-        for number, part in enumerate(parts):
+        for number, whole in enumerate(parts):
             for name, rival in {"ours": ours, **rivals}.items():
-                if name != "llama.cpp" or number < (2 if len(part) == 1 else 1):  # it is slow
+                part = whole[:COMPARED] if name == "llama.cpp" else whole  # it is slow
+                if name != "llama.cpp" or number < (2 if len(part) == 1 else 1):
                     started = time.perf_counter()
                     said[name] += rival(part)
                     seconds[name].append((time.perf_counter() - started) / len(part))

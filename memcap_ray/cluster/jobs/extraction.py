@@ -58,17 +58,18 @@ class _Extractor:
     """Writes one file of features for each batch. Returns a row for each image, with its problem or null."""
 
     def __init__(self, config: EncoderConfig, store: FeatureStore, device: str | None) -> None:
-        device = device or default_device()
+        self.shows_progress, device = device is None, device or default_device()  # a pool's driver counts whole files
         self.encoder, self.store = load_matching_encoder(config, store.fingerprint, device), store
         self.batch_size = 8 if device == "cpu" else 64
 
     def __call__(self, images: pa.Table) -> pa.Table:
-        features, problems = {}, []
+        features, problems, progress = {}, [], Progress("Extracted", len(images) * self.shows_progress)
         for batch in batched((Example(**row, captions=[], split="") for row in images.to_pylist()), self.batch_size):
             for example, result in zip(batch, encode_examples(self.encoder, batch), strict=True):
                 problems.append(str(result) if isinstance(result, InputError) else None)
                 if not isinstance(result, InputError):
                     features[example.hash] = result
+            progress.advance(len(batch))
         if features:
             self.store.write(features)
         return pa.table({"hash": images["hash"], "problem": pa.array(problems, pa.string())})
