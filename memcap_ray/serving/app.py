@@ -1,8 +1,10 @@
 """The Ray Serve application: a replica holds the model, batches its requests, and fans out to the shard actors."""
 
 import asyncio
+import ctypes
 import math
 import os
+import platform
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -66,8 +68,14 @@ class Replica:
     async def _caption(self, jobs: list[Job]) -> list[Outcome]:
         return await asyncio.wrap_future(self._worker.submit(self.engine.caption, jobs))
 
+    def _trim_heap(self) -> None:
+        """Between batches, return to the system what a large upload left free. `TORCH_WORKER` has glibc keep it."""
+        if platform.libc_ver()[0] == "glibc" and not self.engine.model_lock.locked():
+            ctypes.CDLL(None).malloc_trim(0)
+
     async def _check_health(self) -> None:
-        checks = [self.engine.metrics.send, *([self.engine.memory.check_health] if self.engine.memory else [])]
+        checks = [self._trim_heap, self.engine.metrics.send]
+        checks += [self.engine.memory.check_health] if self.engine.memory else []
         while True:
             await asyncio.sleep(HEALTH_CHECK_SECONDS)
             for check in checks:
