@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -88,6 +89,16 @@ def make_bank():
 def bank(model, tmp_path_factory):
     """Of the training scenes, in 2 shards. Copy it before editing."""
     return support.make_bank(model, tmp_path_factory.mktemp("bank") / "memory")
+
+
+@pytest.fixture
+def own_bank(bank, tmp_path):
+    return shutil.copytree(bank.path, tmp_path / "memory")
+
+
+@pytest.fixture(scope="module")
+def files(scenes):
+    return [example.image for example in scenes.examples("test")]
 
 
 @pytest.fixture(scope="session")

@@ -21,16 +21,6 @@ from memcap_ray.memory.settings import KeyRecipe, Mixing
 from tests.support import make_bank
 
 
-@pytest.fixture
-def own_bank(bank, tmp_path):
-    return shutil.copytree(bank.path, tmp_path / "memory")
-
-
-@pytest.fixture(scope="module")
-def files(scenes):
-    return [example.image for example in scenes.examples("test")]
-
-
 def copy_of(file, scale, quality):
     image, data = Image.open(file).convert("RGB"), io.BytesIO()
     image.resize((int(image.width * scale), int(image.height * scale))).save(data, "JPEG", quality=quality)

@@ -1,6 +1,6 @@
 """What each quicker precision costs in validation CIDEr, from files, with the run's own model and bank.
 
-`auto` may pick a precision for a model only once this has shown it within 1, or 1%, of float32.
+Run it before adding a model to `AUTO`: a precision should lose at most 1, or 1%.
 """
 
 from collections.abc import Iterator

@@ -23,7 +23,7 @@ AUTO: dict[str, Choices] = {
     "facebook/dinov2-small": [*BF16, ("int8", "avx512_vnni"), ("int8", "avx_vnni")],
     "HuggingFaceTB/SmolVLM-256M-Instruct": [("int8", "avx2")],
 }
-"""What `auto` may pick on a CPU. A model is listed once its captions have been scored at these precisions."""
+"""What `auto` may pick on a CPU. The int8 choices have been scored; bf16 is listed for its near-equal vectors."""
 
 
 def resolve_precision(precision: str | None, device: torch.device, on_cpu: Choices = ()) -> Precision:

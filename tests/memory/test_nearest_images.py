@@ -1,7 +1,6 @@
 """Captioning, explaining and tuning with the nearest-image search."""
 
 import json
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -13,16 +12,6 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import Mixing
 from tests.support import split_of
-
-
-@pytest.fixture
-def own_bank(bank, tmp_path):
-    return shutil.copytree(bank.path, tmp_path / "memory")
-
-
-@pytest.fixture(scope="module")
-def files(scenes):
-    return [example.image for example in scenes.examples("test")]
 
 
 def tokens(caption):

@@ -246,7 +246,10 @@ def test_files_of_versions_that_no_manifest_knows_are_never_swept(copy):
     with pytest.raises(Damaged, match="a later version wrote"):
         edits.add(copy, entries(image("new")))
     assert bytes_of(copy) == before
-    assert repair(Location(copy), None).gone[0] == "the edits after version 2, since no manifest of theirs is intact"
+    assert repair(Location(copy), None).gone == [
+        "the edits after version 2, since no manifest of theirs is intact",
+        "a removal among those edits: its images are back until you remove them again",
+    ]
     assert set(before.values()) <= set(bytes_of(copy).values())
     assert len(contents(copy)[0]) == 20 and LocalDatastore(Bank(copy)).search(QUERIES, 1).entries_QK.min() >= 0
 
