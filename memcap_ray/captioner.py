@@ -12,12 +12,19 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Where, digest
 from memcap_ray.data.images import ImageInput
 from memcap_ray.encoders.base import Features
-from memcap_ray.inference import ENCODED_TOGETHER, caption_features, decode_config, encode_images, stored_features
+from memcap_ray.inference import (
+    ENCODED_TOGETHER,
+    all_encoded,
+    caption_features,
+    decode_config,
+    encode_images,
+    stored_features,
+)
 from memcap_ray.memory import corrections
 from memcap_ray.memory.bank import adding, removing
 from memcap_ray.memory.bank.segments import BankImage, Entries
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.corrections import bank_image, checked_caption, file_bytes, plan_correction
+from memcap_ray.memory.corrections import bank_image, bank_text, checked_caption, file_bytes, plan_correction
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.keys import encode_entries
 from memcap_ray.memory.reader import Memory, MemoryReader, warn_if_weight_is_zero
@@ -73,18 +80,18 @@ class Captioner:
     def caption(self, images: Any, **decode: Any) -> str | list[str]:
         """A caption for one image (a path, bytes or a Pillow image), or a list of them for a list.
 
-        Keywords change the model's decoding settings, as in `beam=5` or `sample=True`.
+        Keywords change the model's decoding settings, as in `beam=5`, `prefix="Puma"` or `ban=["sale"]`.
         """
         texts = [one.caption for one in self._describe(_listed(images), False, decode)]
         return texts[0] if isinstance(images, ImageInput) else texts
 
     @overload
-    def explain(self, images: ImageInput, **decode: Any) -> Caption: ...
+    def explain(self, images: ImageInput, *, evidence: bool = True, **decode: Any) -> Caption: ...
     @overload
-    def explain(self, images: Sequence[ImageInput], **decode: Any) -> list[Caption]: ...
-    def explain(self, images: Any, **decode: Any) -> Caption | list[Caption]:
-        """As `caption`, with the evidence for each word."""
-        found = self._describe(_listed(images), True, decode)
+    def explain(self, images: Sequence[ImageInput], *, evidence: bool = True, **decode: Any) -> list[Caption]: ...
+    def explain(self, images: Any, *, evidence: bool = True, **decode: Any) -> Caption | list[Caption]:
+        """As `caption`, with each one's confidence and, unless `evidence` is off, the evidence for each word."""
+        found = self._describe(_listed(images), evidence, decode)
         return found[0] if isinstance(images, ImageInput) else found
 
     def explain_ids(self, dataset: Where, ids: Sequence[str], **decode: Any) -> list[Caption]:
@@ -118,6 +125,17 @@ class Captioner:
         ]
         warn_if_weight_is_zero(memory.bank)
         return self._add(memory.bank, self._entries(memory, records, features), replace)
+
+    def add_text(self, captions: str | Sequence[str], replace: bool = False) -> adding.Added:
+        """Add captions that have no image, such as a glossary. The model's backbone must be a SigLIP."""
+        memory = self._editable()
+        texts = list(dict.fromkeys(map(checked_caption, [captions] if isinstance(captions, str) else captions)))
+        if not texts:
+            return adding.Added(memory.bank.version)
+        with self._model_lock:
+            features = self._model.text_features(texts)
+        warn_if_weight_is_zero(memory.bank)
+        return self._add(memory.bank, self._entries(memory, list(map(bank_text, texts, features)), features), replace)
 
     def correct(self, image: ImageInput, caption: str, id: str | None = None) -> Correction:
         """Pin a caption, so that this image and its resized or recompressed copies get exactly this text."""
@@ -161,10 +179,7 @@ class Captioner:
 
     def _encode(self, images: Sequence[ImageInput]) -> list[Features]:
         with self._model_lock:
-            encoded = encode_images(self._model, images, self._model.load_image)
-        for error in (one for one in encoded if isinstance(one, Exception)):
-            raise error
-        return [one for one in encoded if isinstance(one, Features)]
+            return all_encoded(encode_images(self._model, images, self._model.load_image))
 
     def _entries(self, memory: Memory, records: Sequence[BankImage], features: Sequence[Features]) -> Entries:
         with self._model_lock:

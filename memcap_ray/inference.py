@@ -1,12 +1,14 @@
 """The one way from an image to its caption. Python, the CLI, bulk jobs, evaluation, tuning and the server all call it.
 
-image -> encoder -> pin? -> retriever, opened for the batch -> [decoder step -> neighbours -> mix] -> vote -> caption
+image -> encoder -> pin? -> familiar? -> retriever -> [decoder step -> neighbours -> mix] -> vote -> caption, confidence
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import psutil
 import torch
 from PIL import Image
@@ -18,15 +20,18 @@ from memcap_ray.core.storage import Where
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import MAX_PIXELS
 from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.decoding.constraints import Constraints, WithNewWords, beam_for, given_pieces
 from memcap_ray.decoding.search import Hypothesis, force_decode, ranked_beams, sample
 from memcap_ray.encoders.base import Features
-from memcap_ray.encoders.store import FeatureStore, read_features, sync_with_source
-from memcap_ray.memory.consensus import Vote, elect
+from memcap_ray.encoders.store import FeatureStore, sync_with_source
+from memcap_ray.memory import confidence
+from memcap_ray.memory.consensus import Vote, elect, vote_weights
 from memcap_ray.memory.evidence import Caption, Pin, explain, explain_pin, spell, with_evidence
 from memcap_ray.memory.mixing import MemoryDecoder
+from memcap_ray.memory.ngram import Neighbourhood, NgramSearch
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.neighbours import SimilarImage, stored_token
-from memcap_ray.memory.retrieval.retrievers import Search, retriever_for
+from memcap_ray.memory.retrieval.retrievers import ExtendedVocabulary, Search, retriever_for
 from memcap_ray.memory.settings import Consensus, Mixing
 from memcap_ray.models.decoder import Decoder
 from memcap_ray.models.store import Model
@@ -72,7 +77,8 @@ def encode_images(
 
     def encode(images: dict[int, Image.Image]) -> None:
         try:
-            found.update(zip(images, model.encode(list(images.values())), strict=True))
+            for row, features in zip(images, model.encode(list(images.values())), strict=True):
+                found[row] = replace(features, reload=loaders[row])
         except Exception as error:
             if len(images) == 1:
                 found.update(dict.fromkeys(images, error))
@@ -80,9 +86,10 @@ def encode_images(
                 for row, image in images.items():
                     encode({row: image})
 
-    for row, source in enumerate(sources):
+    loaders = [partial(load, source) for source in sources]
+    for row, loader in enumerate(loaders):
         try:
-            held[row] = load(source)
+            held[row] = loader()
         except Exception as error:  # Pillow's decoders raise nearly anything at a damaged file
             found[row] = error if isinstance(error, InputError) else InputError(f"cannot read the image: {error!r}")
         if len(held) == ENCODED_TOGETHER or sum(one.width * one.height for one in held.values()) > MAX_PIXELS // 2:
@@ -97,8 +104,9 @@ def stored_features(model: Model, dataset: Where, ids: Sequence[str]) -> Iterato
     opened = Dataset(dataset)
     store = FeatureStore(opened, model.manifest.encoder_fingerprint)
     sync_with_source(store, model.manifest.encoder, from_model=True)
-    for addresses in batched(store.locate([example.hash for example in opened.find(ids)]), 2 * ENCODED_TOGETHER):
-        yield read_features(store.location, addresses)
+    examples = opened.find(ids)
+    store.locate([example.hash for example in examples])
+    yield from map(store.of_examples, batched(examples, 2 * ENCODED_TOGETHER))
 
 
 def caption_features(
@@ -108,16 +116,58 @@ def caption_features(
     memory: Memory | None = None,
     evidence: bool = False,
 ) -> list[Caption]:
-    """An image that a correction's pin recognises gets that caption. The others are decoded, a batch at a time."""
+    """A pinned image gets its correction, and an unfamiliar one is left to the model. The rest use the memory."""
     mixing = memory.mixing if memory else NO_MEMORY
     captions: list[Caption] = []
     rows = BATCH_ROWS // _widened(config, mixing).beam // (4 if evidence else 1)
     for some in batched(features, images_that_fit(model, config, memory, mixing, rows)):
-        pairs = list(zip(some, memory.pins(some) if memory else [None] * len(some), strict=True))
-        unpinned = [one for one, pin in pairs if pin is None]
-        decoded = iter(Batch(model, unpinned, memory).captions(config, mixing, evidence) if unpinned else [])
-        captions += [_pinned(model, one, pin, evidence) if pin else next(decoded) for one, pin in pairs]
+        pins = enumerate(memory.pins(some) if memory else ())
+        found = {
+            row: _pinned(model, some[row], pin, evidence) for row, pin in pins if pin and config.allows(pin.captions[0])
+        }
+        unpinned = [row for row in range(len(some)) if row not in found]
+        familiar = _familiar(model, [some[row] for row in unpinned], memory)
+        for is_familiar in set(familiar):
+            group = [row for row, one in zip(unpinned, familiar, strict=True) if one == is_familiar]
+            decoded = _decode(model, [some[row] for row in group], config, memory, evidence, is_familiar)
+            found.update(zip(group, decoded, strict=True))
+        captions += [found[row] for row in range(len(some))]
     return captions
+
+
+def _familiar(model: Model, features: Sequence[Features], memory: Memory | None) -> list[bool]:
+    if not (features and memory and (memory.bank.manifest.calibration or model.is_ngram)):
+        return [True] * len(features)
+    return [
+        confidence.is_familiar(one, memory.bank.manifest.calibration) for one in memory.similar_examples(features, 1)
+    ]
+
+
+def _decode(
+    model: Model,
+    features: Sequence[Features],
+    config: DecodeConfig,
+    memory: Memory | None,
+    evidence: bool,
+    familiar: bool,
+) -> list[Caption]:
+    mute = model.is_ngram and not model.manifest.architecture.model.fallback  # it has only the memory to speak with
+    if not (familiar or (mute and memory and memory.bank.manifest.counts.images)):
+        memory = None
+    if model.is_ngram and not (memory and memory.mixing.weight):
+        pixels = (one.reload for one in features if one.reload)
+        features = all_encoded(encode_images(model.fallback, pixels, lambda reload: reload()))
+        captions = caption_features(model.fallback, features, config, None, evidence)
+    else:
+        captions = Batch(model, features, memory).captions(config, memory.mixing if memory else NO_MEMORY, evidence)
+    return captions if familiar else [replace(one, confidence=0.0, unfamiliar=True) for one in captions]
+
+
+def all_encoded(encoded: Sequence[Features | Exception]) -> list[Features]:
+    """Return the features from `encode_images`, or raise its first error."""
+    for error in (one for one in encoded if isinstance(one, Exception)):
+        raise error
+    return [one for one in encoded if isinstance(one, Features)]
 
 
 def images_that_fit(model: Model, config: DecodeConfig, memory: Memory | None, mixing: Mixing, at_most: int) -> int:
@@ -149,6 +199,26 @@ class Candidate(NamedTuple):
     path: Hypothesis
 
 
+class Voters(NamedTuple):
+    similar: Sequence[SimilarImage]
+    weights_I: np.ndarray
+    match: Callable[[Sequence[Piece]], float] = lambda pieces: 0.0
+    """What a candidate gains for how well its words match the image."""
+
+
+class Choice(NamedTuple):
+    """An image's caption, and how it was chosen."""
+
+    text: str
+    vote: Vote | None
+    candidates: list[Candidate]
+
+    @property
+    def winner(self) -> Candidate | None:
+        """None for a quoted caption, which the search did not find."""
+        return next((one for one in self.candidates if one.text == self.text), None)
+
+
 class Batch:
     """Images that are decoded together. Each stage is a method, so that tuning can cache it between trials."""
 
@@ -157,23 +227,48 @@ class Batch:
         self.decoder: Decoder = model.decoder
         self.regions = model.regions(features)
         self._searches: dict[int | None, Search] = {}
+        self._given: list[Piece] = []
+        """The words of the prefix and the required phrases."""
+        self._forced = 0
+        """How many tokens the prefix has."""
 
     def captions(self, config: DecodeConfig, mixing: Mixing, evidence: bool = False) -> list[Caption]:
+        choices = self.choose(config, mixing, evidence)
+        if calibration := self.memory.bank.manifest.calibration if self.memory else None:
+            sureness = [confidence.confidence(calibration, found) for found in self.signals(choices, mixing)]
+        else:
+            sureness = [confidence.mean_probability(self._log_probs(choice)) for choice in choices]
+        captions = []
+        for choice, sure, image in zip(choices, sureness, self.features, strict=True):
+            caption = Caption(choice.text, confidence=round(sure, 3))
+            if evidence:
+                winner = choice.winner or Batch(self.model, [image], self.memory).force_decode(choice.text, mixing)
+                words = explain(self.model.vocabulary, winner.path, winner.pieces, image, self.memory)
+                caption = replace(with_evidence(caption, words), consensus=choice.vote)
+            captions.append(caption)
+        return captions
+
+    def choose(self, config: DecodeConfig, mixing: Mixing, evidence: bool = False) -> list[Choice]:
         consensus = _consensus(config, mixing)
         found = self.candidates(_widened(config, mixing), mixing, evidence, every_beam=consensus is not None)
-        chosen: list[tuple[str, Vote | None]] = [(some[0].text, None) for some in found]
-        if consensus:
-            voters = self.similar_images(consensus.images)
-            chosen = [self._vote(*pair, consensus, config) for pair in zip(found, voters, strict=True)]
-        if not evidence:
-            return [Caption(text) for text, _ in chosen]
-        captions = []
-        for (text, vote), some, image in zip(chosen, found, self.features, strict=True):
-            winner = next((one for one in some if one.text == text), None)
-            winner = winner or Batch(self.model, [image], self.memory).force_decode(text, mixing)  # a quoted caption
-            words = explain(self.model.vocabulary, winner.path, winner.pieces, image, self.memory)
-            captions.append(replace(with_evidence(Caption(text), words), consensus=vote))
-        return captions
+        if not consensus:
+            return [Choice(some[0].text, None, some) for some in found]
+        return [
+            self._vote(*pair, consensus, config)
+            for pair in zip(found, self.voters(mixing, consensus.images), strict=True)
+        ]
+
+    def signals(self, choices: Sequence[Choice], mixing: Mixing) -> list[dict[str, float]]:
+        """Return each caption's inputs to the confidence. With no similar example there are none."""
+        return [
+            confidence.signals(choice.text, self._log_probs(choice), voters.similar, voters.weights_I)
+            if voters.similar
+            else {}
+            for choice, voters in zip(choices, self.voters(mixing, confidence.SIMILAR_IMAGES), strict=True)
+        ]
+
+    def _log_probs(self, choice: Choice) -> list[float]:
+        return (choice.winner or choice.candidates[0]).path.log_probs[self._forced :]
 
     def search(self, mixing: Mixing) -> Search:
         if mixing.nearest_images not in self._searches:
@@ -182,8 +277,21 @@ class Batch:
 
     def open_retriever(self, mixing: Mixing) -> Search:
         assert self.memory
-        retriever = retriever_for(self.memory.datastore, self.model.device, mixing.nearest_images)
-        return retriever.open(self.regions.image_BG, len(self.model.vocabulary))
+        memory, known = self.memory, len(self.model.vocabulary)
+        if not mixing.ngram:
+            texts = bool(memory.bank.manifest.counts.texts)
+            retriever = retriever_for(memory.datastore, self.model.device, mixing.nearest_images, texts)
+            return retriever.open(self.regions.image_BG, known)
+        similar = self.similar_examples(mixing.nearest_images or 1)
+        handles = sorted({one.handle for some in similar for one in some})
+        entries = dict(zip(handles, memory.datastore.image_entries(handles), strict=True))
+        keys_NG = self.model.word_vectors([piece.spelling for piece in self._given]) - memory.transform.mean_H
+        given = dict(zip(map(stored_token, self._given), keys_NG, strict=True))
+        neighbourhoods = [
+            Neighbourhood(image.image_G, some, [entries[one.handle] for one in some], mixing.ngram, given)
+            for image, some in zip(self.features, similar, strict=True)
+        ]
+        return NgramSearch(neighbourhoods, ExtendedVocabulary(known), memory.transform.scale)
 
     def with_memory(self, mixing: Mixing, evidence: bool) -> Decoder:
         """The decoder that mixes the neighbours' words into each step or, at weight 0, the model's own."""
@@ -195,34 +303,58 @@ class Batch:
         self, config: DecodeConfig, mixing: Mixing, evidence: bool, every_beam: bool
     ) -> list[list[Candidate]]:
         """Run the search, and spell what it found: for each image, the best first."""
-        decoder, vocabulary = self.with_memory(mixing, evidence), self.model.vocabulary
-        if config.sample:
-            found = [[one] for one in sample(decoder, self.regions, config)]
+        lexicon, constraints, spellings = self.model.vocabulary, None, {}
+        if config.prefix or config.require or config.ban:
+            self._given = given_pieces(config, lexicon)
+            decoder = self.with_memory(mixing, evidence)
+            known = len(lexicon)
+            words = self.search(mixing).vocabulary if decoder is not self.decoder else ExtendedVocabulary(known)
+            constraints = Constraints(config, lexicon, lambda piece: words.number(stored_token(piece)))
+            spellings = {words.number(stored_token(piece)): piece.spelling for piece in self._given}
+            decoder = WithNewWords(decoder, known, len(words)) if decoder is self.decoder else decoder
+            self._forced, every_beam = len(constraints.prefix), True
         else:
-            found = [beams if every_beam else beams[:1] for beams in ranked_beams(decoder, self.regions, config)]
-        spelt = spell([path for paths in found for path in paths], vocabulary, self.memory)
-        kept = (first_sentences(vocabulary, pieces, config.max_sentences) for pieces in spelt)
-        return [
-            [Candidate(vocabulary.render(pieces), pieces, path) for path, pieces in zip(paths, kept, strict=False)]
+            decoder = self.with_memory(mixing, evidence)
+        if config.sample:
+            found = [[one] for one in sample(decoder, self.regions, config, constraints=constraints)]
+        else:
+            beams = ranked_beams(decoder, self.regions, config, constraints)
+            found = beams if every_beam else [some[:1] for some in beams]
+        spelt = spell([path for paths in found for path in paths], lexicon, self.memory, spellings)
+        kept = (first_sentences(lexicon, pieces, config.max_sentences) for pieces in spelt)
+        render = constraints.render if constraints else lexicon.render
+        candidates = [
+            [Candidate(render(pieces), pieces, path) for path, pieces in zip(paths, kept, strict=False)]
             for paths in found
         ]
+        return [_allowed(some, constraints) for some in candidates] if constraints else candidates
 
-    def similar_images(self, count: int) -> list[list[SimilarImage]]:
+    def similar_examples(self, count: int) -> list[list[SimilarImage]]:
         assert self.memory
-        return self.memory.similar_images(self.features, count)
+        return self.memory.similar_examples(self.features, count)
 
-    def _vote(
-        self, found: list[Candidate], similar: list[SimilarImage], consensus: Consensus, config: DecodeConfig
-    ) -> tuple[str, Vote | None]:
-        if not similar:
-            return found[0].text, None
+    def voters(self, mixing: Mixing, count: int) -> Sequence[Voters]:
+        """Return each image's similar examples, weighted. The n-gram model has weighted its own already."""
+        if mixing.ngram and isinstance(search := self.search(mixing), NgramSearch):
+            return [Voters(one.similar, one.weights_I, one.match) for one in search.neighbourhoods]
+        return [Voters(some, vote_weights(some) if some else np.zeros(0)) for some in self.similar_examples(count)]
+
+    def _vote(self, found: list[Candidate], voters: Voters, consensus: Consensus, config: DecodeConfig) -> Choice:
+        if not voters.similar:
+            return Choice(found[0].text, None, found)
         # A correction is the exact caption of its own image alone, so it votes but is not quoted.
-        quoted = (image for image in similar[: consensus.quotes] if image.pin is None)
-        vocabulary, quotable = self.model.vocabulary, []
-        for pieces in map(vocabulary.pieces, dict.fromkeys(text for image in quoted for text in image.captions)):
-            if first_sentences(vocabulary, pieces, config.max_sentences)[: config.max_tokens] == pieces:
-                quotable.append(vocabulary.render(pieces))
-        return elect([(one.text, one.path.score) for one in found], similar, consensus, quotable)
+        quoted = (image for image in voters.similar[: consensus.quotes] if image.pin is None)
+        lexicon, quotable = self.model.vocabulary, {}
+        for pieces in map(lexicon.pieces, dict.fromkeys(text for image in quoted for text in image.captions)):
+            fits = first_sentences(lexicon, pieces, config.max_sentences)[: config.max_tokens] == pieces
+            if fits and config.allows(text := lexicon.render(pieces)):
+                quotable[text] = pieces
+        spelt = quotable | {one.text: one.pieces for one in found}
+        scored = [(one.text, one.path.score) for one in found]
+        text, vote = elect(
+            scored, voters.similar, consensus, list(quotable), voters.weights_I, lambda text: voters.match(spelt[text])
+        )
+        return Choice(text, vote, found)
 
     def force_decode(self, text: str, mixing: Mixing) -> Candidate:
         """Teacher-force a caption that no search found, for a batch of one, to get each token's evidence."""
@@ -234,14 +366,22 @@ class Batch:
         return Candidate(text, pieces, path)
 
 
+def _allowed(found: list[Candidate], constraints: Constraints) -> list[Candidate]:
+    """Keep the candidates whose text meets the constraints, which the search could check only token by token."""
+    if allowed := [one for one in found if constraints.config.allows(one.text)]:
+        return allowed
+    pieces = constraints.before_banned(found[0].pieces)
+    return [Candidate(constraints.render(pieces), pieces, found[0].path)]
+
+
 def _consensus(config: DecodeConfig, mixing: Mixing) -> Consensus | None:
     return mixing.consensus if mixing.weight and not config.sample else None
 
 
 def _widened(config: DecodeConfig, mixing: Mixing) -> DecodeConfig:
-    """A vote needs at least its own number of beams."""
+    """A vote needs at least its own number of beams, and so do constraints."""
     consensus = _consensus(config, mixing)
-    return config.model_copy(update={"beam": max(config.beam, consensus.beams)}) if consensus else config
+    return config.model_copy(update={"beam": max(beam_for(config), consensus.beams if consensus else 1)})
 
 
 def _pinned(model: Model, features: Features, pin: SimilarImage, evidence: bool) -> Caption:

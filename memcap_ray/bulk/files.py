@@ -1,13 +1,16 @@
 """Captioning a batch of image files. A file that fails gets an error message, and does not fail the others."""
 
+import json
 from collections.abc import Sequence
 from functools import partial
 
 from PIL import Image
 
 from memcap_ray.bulk.folders import ImageFile
+from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.decoding.constraints import TooLong
 from memcap_ray.inference import caption_images
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.reader import Memory
@@ -18,8 +21,21 @@ def caption_files(
     model: Model, files: Sequence[ImageFile], config: DecodeConfig, memory: Memory | None, evidence: bool
 ) -> list[Caption | str]:
     """Return each file's caption, or the reason why it has none."""
-    found = zip(files, caption_images(model, files, partial(_load, model), config, memory, evidence), strict=True)
-    return [one if isinstance(one, Caption) else _reason(file, one) for file, one in found]
+    results: dict[ImageFile, Caption | str] = {}
+    for constraints in dict.fromkeys(file.constraints for file in files):
+        alike = [file for file in files if file.constraints == constraints]
+        own = validate(DecodeConfig, config.model_dump() | json.loads(constraints or "{}"))
+        try:
+            found = caption_images(model, alike, partial(_load, model), own, memory, evidence)
+        except TooLong as error:
+            if not constraints:
+                raise
+            found = [InputError(f"cannot caption {file.location}: {error}") for file in alike]
+        results |= {
+            file: one if isinstance(one, Caption) else _reason(file, one)
+            for file, one in zip(alike, found, strict=True)
+        }
+    return [results[file] for file in files]
 
 
 def _load(model: Model, file: ImageFile) -> Image.Image:

@@ -26,6 +26,14 @@ class ImageFile:
     """Its size and modification time. Another stamp means another image."""
     problem: str | None = None
     """Why it cannot be read, if the listing alone shows that."""
+    constraints: str = ""
+    """Its own prefix, required words and banned words, as JSON. They are part of its stamp."""
+
+
+def image_file(name: str, location: Location) -> ImageFile:
+    system, inner = location.resolve()
+    info = system.get_file_info(inner)
+    return ImageFile(name, location.uri, f"{info.size} {info.mtime_ns}")
 
 
 def image_files(path: str, deep: bool = True) -> Iterator[ImageFile]:
@@ -34,8 +42,8 @@ def image_files(path: str, deep: bool = True) -> Iterator[ImageFile]:
     if _printable(root.uri) != root.uri:
         raise InputError(f"the path {_printable(root.uri)} is not UTF-8: rename it")
     system, inner = root.resolve()
-    if (info := system.get_file_info(inner)).type != pafs.FileType.Directory:
-        yield ImageFile(path, root.uri, f"{info.size} {info.mtime_ns}")
+    if system.get_file_info(inner).type != pafs.FileType.Directory:
+        yield image_file(path, root)
         return
     skipped: Counter[str] = Counter()
     found = False

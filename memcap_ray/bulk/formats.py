@@ -19,7 +19,8 @@ Row = dict[str, Any]
 Writer = Callable[[Iterable[Row], IO[bytes], bool], None]
 
 COLUMNS = pa.schema(
-    {**dict.fromkeys(("image", "caption", "error", "pinned", "model"), pa.string()), "bank_version": pa.int64()}
+    dict.fromkeys(("image", "caption", "error", "pinned", "model"), pa.string())
+    | {"bank_version": pa.int64(), "confidence": pa.float64(), "unfamiliar": pa.bool_()}
 )
 
 

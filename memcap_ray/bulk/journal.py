@@ -24,6 +24,7 @@ from pydantic import BaseModel
 
 from memcap_ray.bulk.folders import ImageFile, image_files
 from memcap_ray.bulk.formats import Row, group_rows, writer_for
+from memcap_ray.bulk.tables import Table
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.manifest import Manifest
@@ -33,7 +34,9 @@ from memcap_ray.data.images import SUFFIXES
 
 _PART = pa.schema(dict.fromkeys(("location", "stamp", "result"), pa.string()))
 _TABLE = """
-    CREATE TABLE images (location TEXT PRIMARY KEY, argument, name, stamp, problem, result, failed DEFAULT 0);
+    CREATE TABLE images (
+        location TEXT PRIMARY KEY, argument, name, stamp, problem, constraints, result, failed DEFAULT 0
+    );
     CREATE INDEX in_order ON images (argument, name);
 """
 
@@ -68,7 +71,9 @@ class JournalManifest(Manifest):
 
 
 @contextmanager
-def open_journal(paths: Sequence[str], out: Location, settings: Settings, overwrite: bool) -> Iterator["Journal"]:
+def open_journal(
+    paths: Sequence[str] | Table, out: Location, settings: Settings, overwrite: bool
+) -> Iterator["Journal"]:
     """Check the output, list the images, lock the journal and load earlier results. A refusal changes nothing."""
     with ExitStack() as stack:
         stack.enter_context(_explain_full_disk())
@@ -100,8 +105,11 @@ def _explain_full_disk() -> Iterator[None]:
 
 
 class Journal:
-    def __init__(self, index: sqlite3.Connection, paths: Sequence[str], out: Location, settings: Settings) -> None:
+    def __init__(
+        self, index: sqlite3.Connection, paths: Sequence[str] | Table, out: Location, settings: Settings
+    ) -> None:
         self.index, self.paths, self.out, self.settings = index, paths, out, settings
+        paths = [paths.path] if isinstance(paths, Table) else paths
         self.write = writer_for(out.name, settings.evidence)
         self.folder = Location(f"{out}.progress")
         self.manifest = JournalManifest(settings=settings, paths=[Location(path).uri for path in paths])
@@ -111,6 +119,8 @@ class Journal:
     def check(self, overwrite: bool) -> None:
         if self.out.is_folder():
             raise InputError(f"--out names a file, and {self.out} is a folder")
+        if isinstance(self.paths, Table) and Location(self.paths.path) == self.out:
+            raise InputError(f"--out would replace the table itself, {self.out}: choose another file")
         earlier = JournalManifest.read(self.folder) if self.folder.children() else None
         self.manifest.replaceable = [found] if (found := _checksum(self.out)) else []
         if overwrite:
@@ -130,13 +140,20 @@ class Journal:
 
     def list_images(self) -> None:
         self.index.executescript(_TABLE)
+        self.index.executemany(
+            "INSERT OR IGNORE INTO images (argument, name, location, stamp, problem, constraints) VALUES (?,?,?,?,?,?)",
+            ((argument, *vars(file).values()) for argument, file in self._listed()),
+        )
+
+    def _listed(self) -> Iterator[tuple[int, ImageFile]]:
+        """Yield each image with the place of its argument, or of its row, which orders the output."""
+        if isinstance(self.paths, Table):
+            yield from enumerate(self.paths.files)
+            return
         for argument, path in enumerate(self.paths):
             if not path.lower().endswith(SUFFIXES) and not Location(path).exists():
                 raise InputError(f"{Location(path)} does not exist")
-            self.index.executemany(
-                "INSERT OR IGNORE INTO images (location, argument, name, stamp, problem) VALUES (?, ?, ?, ?, ?)",
-                ((one.location, argument, one.name, one.stamp, one.problem) for one in image_files(path)),
-            )
+            yield from ((argument, file) for file in image_files(path))
 
     def resume(self) -> None:
         self.manifest.write(self.folder)
@@ -158,7 +175,7 @@ class Journal:
 
     def pending(self, most: int) -> Iterator[list[ImageFile]]:
         query = (
-            "SELECT name, location, stamp, problem FROM images WHERE result IS NULL AND location > ? "
+            "SELECT name, location, stamp, problem, constraints FROM images WHERE result IS NULL AND location > ? "
             "ORDER BY location LIMIT ?"
         )
         last = ""

@@ -11,6 +11,7 @@ import typer
 from memcap_ray.cli.options import (
     AsJson,
     Beam,
+    Encoding,
     LengthPenalty,
     MaxSentences,
     MaxTokens,
@@ -25,17 +26,24 @@ from memcap_ray.cli.options import (
 )
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.progress import Progress
+from memcap_ray.core.progress import Progress, log
 
 if TYPE_CHECKING:
-    from memcap_ray.memory.consensus import Vote
-    from memcap_ray.memory.evidence import Caption
+    from memcap_ray.bulk.tables import Table
+    from memcap_ray.memory.consensus import Vote, Voter
+    from memcap_ray.memory.evidence import Caption, Neighbour
 
 _SHOWN_VOTERS = 5
 
 
+def _column(help: str) -> Any:
+    return typer.Option(metavar="NAME", help=help)
+
+
 def caption(
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Images or folders of them; with --data, ids.")],
+    paths: Annotated[
+        list[str] | None, typer.Argument(metavar="PATH...", help="Images or folders of them; with --data, ids.")
+    ] = None,
     model: ModelOrDefault = None,
     memory: MemoryFolder = None,
     prompt: Prompt = None,
@@ -58,49 +66,85 @@ def caption(
     max_tokens: MaxTokens = None,
     max_sentences: MaxSentences = None,
     precision: PrecisionOption = None,
+    prefix: Annotated[str | None, typer.Option(metavar="TEXT", help="Begin every caption with this.")] = None,
+    require: Annotated[
+        list[str] | None, typer.Option(metavar="WORD", help="A word or phrase that it must have.")
+    ] = None,
+    ban: Annotated[
+        list[str] | None, typer.Option(metavar="WORD", help="A word or phrase that it must not have.")
+    ] = None,
+    table: Annotated[str | None, typer.Option(metavar="FILE", help="Caption the images that this table lists.")] = None,
+    images: Annotated[str | None, typer.Option(metavar="DIR", help="The folder of the table's images.")] = None,
+    image_column: Annotated[str | None, _column("The table's column of images, if it has an unusual name.")] = None,
+    prefix_column: Annotated[str | None, _column("The table's column with each image's prefix.")] = None,
+    require_column: Annotated[str | None, _column("Its column of required words, parted by commas.")] = None,
+    ban_column: Annotated[str | None, _column("Its column of banned words, parted by commas.")] = None,
+    encoding: Encoding = None,
 ) -> None:
     """Caption images. One that cannot be read is reported, the others are captioned, and the exit status is 2."""
+    from memcap_ray.core.config import validate
+    from memcap_ray.decoding.config import DecodeConfig
+
     if not sample and (temperature is not None or seed is not None):
         raise InputError("--temperature and --seed are for sampling: add --sample")
     if overwrite and out is None:
         raise InputError("--overwrite is for the file that --out names: add --out")
     if data and out is not None:
         raise InputError("--out is for image files: with --data, add --json and redirect the output")
-    source = chosen_model(model, memory, prompt)
+    columns = given(prefix=prefix_column, require=require_column, ban=ban_column)
+    if bool(paths) == (table is not None) or (data and not paths):
+        raise InputError("say what to caption: either images and folders (with --data, ids), or --table FILE")
+    if table is None and (columns or images or image_column or encoding):
+        raise InputError("--images, --encoding and the column options are for a table: add --table")
     decode = given(
         beam=beam, sample=sample or None, temperature=temperature, seed=seed, trigram_penalty=trigram_penalty
     )
     decode |= given(length_penalty=length_penalty, max_tokens=max_tokens, max_sentences=max_sentences)
+    decode |= given(prefix=prefix, require=require, ban=ban)
+    validate(DecodeConfig, decode)
+    wanted: Sequence[str] | Table = paths or []
+    if table is not None:
+        from memcap_ray.bulk.tables import read_table
+
+        wanted = read_table(table, images, columns, decode, image_column, encoding)
+    source = chosen_model(model, memory, prompt)
     if out is not None:
         from memcap_ray.bulk.formats import writer_for
 
         writer_for(out, evidence)  # before a model is downloaded for nothing
         from memcap_ray.cluster.jobs.captioning import caption_in_bulk
 
-        done = caption_in_bulk(paths, out, source, memory, decode, evidence, overwrite)
+        done = caption_in_bulk(wanted, out, source, memory, decode, evidence, overwrite)
         if as_json:
             print_json(asdict(done))
         else:
             print(f"{done.out}: {done.captioned} captioned, {done.kept} kept from earlier runs, {done.errors} failed")
         failed = done.errors > 0
     else:
-        failed = _print(_caption_here(paths, data, source, memory, decode, evidence), evidence, as_json)
+        failed = _print(_caption_here(wanted, data, source, memory, decode, evidence), evidence, as_json)
     if failed:
         raise typer.Exit(2)
 
 
 def _caption_here(
-    paths: Sequence[str], data: str | None, source: str, memory: str | None, decode: dict[str, Any], evidence: bool
+    wanted: "Sequence[str] | Table",
+    data: str | None,
+    source: str,
+    memory: str | None,
+    decode: dict[str, Any],
+    evidence: bool,
 ) -> "Iterator[tuple[str, Caption | str]]":
     """Yield each file's result or, with `data`, each id's, as soon as its batch is done."""
     from memcap_ray.bulk.files import caption_files
     from memcap_ray.bulk.folders import image_files
+    from memcap_ray.bulk.tables import Table
     from memcap_ray.inference import ENCODED_TOGETHER, caption_features, decode_config, stored_features
     from memcap_ray.memory.reader import MemoryReader, warn_if_weight_is_zero
     from memcap_ray.models.store import Model
 
-    folders = [] if data else [sorted(image_files(path, deep=False), key=lambda file: file.name) for path in paths]
-    files = [file for folder in folders for file in folder]
+    paths, files = ([], wanted.files) if isinstance(wanted, Table) else (wanted, [])
+    for path in [] if data else paths:
+        files += sorted(image_files(path, deep=False), key=lambda file: file.name)
     model = Model.load(source, device=None)
     config = decode_config(model, decode)
     newest = MemoryReader.open(model, memory) if memory else None
@@ -129,6 +173,8 @@ def _print(results: "Iterable[tuple[str, Caption | str]]", evidence: bool, as_js
             print_json({"image": name, **result.to_dict(evidence)})
         else:
             print(f"{name}\t{' '.join(result.caption.split())}" + (f"\n{evidence_text(result)}\n" if evidence else ""))
+            if result.unfamiliar:
+                log.warning("Warning: the memory holds nothing like %s, so check its caption", name)
         sys.stdout.flush()
     return failed
 
@@ -143,7 +189,7 @@ def evidence_text(caption: "Caption") -> str:
             name = word.word if len(word.tokens) == 1 else f"{word.word} [{token.token.strip()}]"
             rows.append([name, *(f"{value:.2f}" for value in (token.p, token.p_model, token.p_memory, token.weight))])
             nearest = next((one for one in token.neighbours if one.token == token.token), None)
-            sources.append(f"{nearest.image_id}: {textwrap.shorten(nearest.caption, 70)}" if nearest else "")
+            sources.append(_cited(nearest) if nearest else "")
     lines = text_table(rows).splitlines()
     if any(sources[2:]):
         lines = [f"{line} {source}".rstrip() for line, source in zip(lines, sources, strict=True)]
@@ -153,7 +199,11 @@ def evidence_text(caption: "Caption") -> str:
         )
     if caption.consensus:
         lines[:0] = _consensus_lines(caption.consensus, caption.caption)
-    return "\n".join(lines)
+    return "\n".join([*lines, f"Confidence {caption.confidence:.2f}" + ", unfamiliar" * caption.unfamiliar])
+
+
+def _cited(one: "Neighbour | Voter") -> str:
+    return f"{one.image_id}{' (text with no image)' * one.text_only}: {textwrap.shorten(one.caption, 70)}"
 
 
 def _consensus_lines(vote: "Vote", caption: str) -> list[str]:
@@ -162,6 +212,5 @@ def _consensus_lines(vote: "Vote", caption: str) -> list[str]:
     if vote.first_choice != caption:
         lines.append(f"The decoder's first choice: {' '.join(vote.first_choice.split())}")
     for one in vote.voters[:_SHOWN_VOTERS]:
-        says = f"{one.image_id}: {textwrap.shorten(one.caption, 70)}"
-        lines.append(f"  weight {one.weight:.2f}, similarity {one.similarity:.3f}, {says}")
+        lines.append(f"  weight {one.weight:.2f}, similarity {one.similarity:.3f}, {_cited(one)}")
     return lines

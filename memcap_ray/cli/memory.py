@@ -13,6 +13,7 @@ from memcap_ray.cli.options import (
     BankFolder,
     BanksModel,
     DataFolder,
+    Encoding,
     ModelFolder,
     NearestImages,
     SplitName,
@@ -68,26 +69,43 @@ def build(
 @app.command()
 def add(
     bank: BankFolder,
-    data: DataFolder,
+    data: Annotated[str | None, typer.Option("--data", metavar="DATASET", help="An imported dataset's folder.")] = None,
     model: BanksModel = None,
     split: SplitName = "train",
     replace: Annotated[
         bool, typer.Option("--replace", help="Accept other pixels under a known id, and put removed images back.")
     ] = False,
     limit: Limit = None,
+    text: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Captions with no images, one a line. They can start a bank.")
+    ] = None,
+    encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
-    """Add a dataset's new images, and replace those whose captions changed."""
-    from memcap_ray.cluster.jobs.banks import add_dataset
+    """Add a dataset's new images, and replace those whose captions changed. Or add captions that have no image."""
+    from memcap_ray.core.errors import InputError
+    from memcap_ray.core.manifest import MANIFEST
+    from memcap_ray.core.storage import Location
     from memcap_ray.data.dataset import Dataset
+    from memcap_ray.data.listings import read_lines
+    from memcap_ray.models.config import SCHEME, SIGLIP
+
+    if (data is None) == (text is None):
+        raise InputError("say what to add: either --data DATASET or --text FILE")
+    given = Dataset(data) if data is not None else read_lines(str(text), encoding)[:limit]
+    from memcap_ray.cluster.jobs.banks import add_dataset, add_texts
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.memory.reader import warn_if_weight_is_zero
     from memcap_ray.tracking import Tracker
 
-    dataset, model = Dataset(data), chosen_model(model, bank)
-    settings = {"model": model, "data": data, "split": split, "replace": replace, "limit": limit}
-    with Tracker.start("memory add", settings, Bank(bank).location) as tracker:
-        result = add_dataset(bank, model, dataset, split, replace, limit)
+    starts_bank = text is not None and not (Location(bank) / MANIFEST).exists()
+    model = (model or SCHEME + SIGLIP) if starts_bank else chosen_model(model, bank)
+    settings = {"model": model, "data": data or text, "split": split, "replace": replace, "limit": limit}
+    with Tracker.start("memory add", settings, bank if starts_bank else Bank(bank).location) as tracker:
+        if isinstance(given, Dataset):
+            result = add_dataset(bank, model, given, split, replace, limit)
+        else:
+            result = add_texts(bank, model, given, replace)
         outcomes = {outcome: count for outcome, count in asdict(result).items() if outcome != "version"}
         tracker.metrics(outcomes)
         _track(tracker, grown := Bank(bank))
@@ -96,7 +114,7 @@ def add(
         f"Version {result.version}: "
         + ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.items() if count)
     ]
-    if result.added:
+    if result.added and data:
         lines.append("If these images are of a new kind, run `memcap memory tune` so that the memory has more say.")
     if result.skipped:
         lines.append("The skipped images were removed from this bank earlier; --replace would put them back.")

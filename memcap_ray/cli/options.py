@@ -47,6 +47,7 @@ NearestImages = Annotated[
         min=0, max=1024, help="Search the words of this many similar images, up to 1024; 0 is the whole bank."
     ),
 ]
+Encoding = Annotated[str | None, typer.Option(help="Of the file's text, such as cp1252. Default: UTF-8.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Beam = Annotated[int | None, typer.Option(help="Beam width; 1 is greedy. By default the model's own.")]
 LengthPenalty = Annotated[float | None, typer.Option(help="Above 1 favours longer captions, and below 1 shorter.")]

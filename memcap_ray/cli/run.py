@@ -60,11 +60,14 @@ def extract(
     from memcap_ray.encoders.config import vision_tower_config
 
     loaded, opened = _load(config, overrides), Dataset(dataset)
-    pretrained = loaded.model.kind == "pretrained"
-    encoder = vision_tower_config(loaded.encoder, loaded.model.pretrained.name) if pretrained else loaded.encoder
     from memcap_ray.cluster.jobs import extraction
+    from memcap_ray.pipeline.training import with_phrases
     from memcap_ray.tracking import Tracker
 
+    if loaded.model.kind == "pretrained":
+        encoder = vision_tower_config(loaded.encoder, loaded.model.pretrained.name)
+    else:
+        encoder = with_phrases(loaded.encoder, opened)
     settings = {"encoder": encoder.model_dump(mode="json")}
     with default_precision(loaded.precision), Tracker.start("extract", settings, opened.location) as tracker:
         store = extraction.extract(opened, encoder)

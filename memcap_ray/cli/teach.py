@@ -29,7 +29,7 @@ def tune(
     gate: Annotated[bool, typer.Option(help="Try a gated weight, a vote and the nearest-image search too.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Choose k, temperature and weight by the CIDEr of decoded captions, and store them in the bank."""
+    """Choose the mixing by the CIDEr of decoded captions, calibrate their confidence, and store both in the bank."""
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.evaluation.config import TuneConfig
     from memcap_ray.evaluation.tuning import describe
@@ -55,7 +55,8 @@ def tune(
         )
     else:
         print(f"Version {manifest.version}: {manifest.key.kind} key, {describe(manifest.mixing)}")
-        print(f"{split} CIDEr {record['CIDEr']:.1f}; with no memory, {record['CIDEr_no_memory']:.1f}")
+        alone = "" if record["CIDEr_no_memory"] is None else f"; with no memory, {record['CIDEr_no_memory']:.1f}"
+        print(f"{'Leave-one-out' if record['left_out'] else split} CIDEr {record['CIDEr']:.1f}{alone}")
 
 
 def set_(
@@ -69,7 +70,7 @@ def set_(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Set the mixing by hand, as when there are too few images to tune on, or how many versions are kept."""
+    """Set the mixing by hand, or how many versions are kept."""
     from memcap_ray.core.errors import InputError
     from memcap_ray.evaluation.tuning import describe
     from memcap_ray.memory.bank.edits import change_mixing, set_history

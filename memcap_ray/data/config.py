@@ -1,6 +1,6 @@
 """Where a run's data comes from, and how a source is read."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field
 
@@ -10,6 +10,8 @@ from memcap_ray.data.scenes import ScenesConfig
 
 class ImportOptions(Section):
     """Each is a flag of `memcap data import`, a keyword of `import_dataset` and a key under `data.`."""
+
+    NEEDS_CAPTIONS: ClassVar[bool] = True
 
     split: str | None = None
     """Overrides the source's splits: train, val or test for every image, or hash."""

@@ -45,7 +45,9 @@ def import_dataset(
     """
     settings, target = validate(ImportOptions, options), Location(out)
     folder = None if images is None else Location(images)
-    _check(settings, folder, target)
+    check_options(settings, folder)
+    if target.exists() and not target.is_folder():
+        raise InputError(f"{target} is a file, but a dataset is a folder")
     sources = [source] if isinstance(source, str) or not isinstance(source, Sequence) else source
     found = (file for each in sources for file in annotation_files(Location(each), format, settings))
     files = list({str(file): file for file in found}.values())
@@ -68,7 +70,7 @@ def import_dataset(
     return dataset
 
 
-def _check(options: ImportOptions, images: Location | None, target: Location) -> None:
+def check_options(options: ImportOptions, images: Location | None) -> None:
     if options.split not in (None, "hash", *SPLITS):
         raise InputError(f"--split must be train, val, test or hash, not {options.split!r}")
     try:
@@ -79,8 +81,6 @@ def _check(options: ImportOptions, images: Location | None, target: Location) ->
         raise InputError("--images and --no-images contradict each other; give one")
     if images and not images.is_folder():
         raise InputError(f"the images' folder {images} does not exist, or is not a folder")
-    if target.exists() and not target.is_folder():
-        raise InputError(f"{target} is a file, but a dataset is a folder")
 
 
 def _read(files: list[AnnotationFile], format: str | None, split: str | None) -> Iterator[Row]:

@@ -1,8 +1,17 @@
 """The settings of beam search and sampling."""
 
-from pydantic import Field
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, Field, model_validator
 
 from memcap_ray.core.config import Section
+from memcap_ray.text.words import has_phrase, plain_words
+
+MAX_PREFIX, MAX_PHRASE, MAX_REQUIRED, MAX_BANNED = 500, 100, 8, 256
+CONSTRAINTS = ("prefix", "require", "ban")
+
+_listed = BeforeValidator(lambda given: ([given] if isinstance(given, str) else given) or None)
+Phrase = Annotated[str, Field(max_length=MAX_PHRASE)]
 
 
 class DecodeConfig(Section):
@@ -19,6 +28,33 @@ class DecodeConfig(Section):
     max_sentences: int | None = Field(None, ge=1)
     trigram_penalty: float = Field(0.0, ge=0)
     """Taken from a word's log-probability for each earlier use of the trigram that it would complete."""
+    prefix: Annotated[
+        str | None, BeforeValidator(lambda text: text.strip() or None if isinstance(text, str) else text)
+    ] = Field(None, max_length=MAX_PREFIX)
+    """The caption begins with exactly this."""
+    require: Annotated[tuple[Phrase, ...] | None, _listed] = Field(None, max_length=MAX_REQUIRED)
+    """Words or phrases that the caption must have, in any case and order."""
+    ban: Annotated[tuple[Phrase, ...] | None, _listed] = Field(None, max_length=MAX_BANNED)
+    """Words or phrases that it must not have."""
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        wanted = [*filter(None, [self.prefix]), *(self.require or ())]
+        for text in (*wanted, *(self.ban or ())):
+            if not plain_words(text) or not " ".join(text.split()).isprintable():
+                raise ValueError(f"a prefix, or a required or banned word, must be printable words, not {text!r}")
+        for banned in self.ban or ():
+            if clash := next((text for text in wanted if has_phrase(text, banned)), None):
+                raise ValueError(f"{banned!r} is banned, but {clash!r} is asked for")
+        return self
+
+    def allows(self, caption: str) -> bool:
+        """Return whether a caption has the prefix and the required words, and no banned one."""
+        return (
+            caption.startswith(self.prefix or "")
+            and all(has_phrase(caption, phrase) for phrase in self.require or ())
+            and not any(has_phrase(caption, phrase) for phrase in self.ban or ())
+        )
 
     @property
     def depends_on_batch(self) -> bool:

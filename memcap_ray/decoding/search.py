@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.decoding.constraints import Constraints
 from memcap_ray.decoding.rules import apply_rules
 from memcap_ray.models.decoder import Decoder, Regions
 from memcap_ray.text.lexicon import END, START
@@ -49,8 +50,8 @@ class Choice(NamedTuple):
     score_S: Tensor
 
 
-Choose = Callable[[Tensor, Tensor, Tensor], Choice]
-"""Takes the rows' slots, their scores so far, and `scores_RV` for their next tokens."""
+Choose = Callable[[Tensor, Tensor, Tensor, Tensor], Choice]
+"""Takes the rows' slots, their scores so far, `scores_RV` for their next tokens, and their tokens so far."""
 
 
 def keeps_finished_rows(decoder: Decoder, device: torch.device) -> bool:
@@ -77,7 +78,7 @@ class _AsyncStopCheck:
 
 
 def decode_rows(
-    decoder: Decoder, state: Any, slot_R: Tensor, config: DecodeConfig, choose: Choose
+    decoder: Decoder, state: Any, slot_R: Tensor, config: DecodeConfig, choose: Choose, constraints: Constraints | None
 ) -> list[tuple[int, Hypothesis]]:
     """Decode until every row ends, and return (slot, hypothesis) pairs in the order of finishing.
 
@@ -89,7 +90,9 @@ def decode_rows(
     traces, record = [], []
     for length in range(1, config.max_tokens + 1):
         step = decoder.step(state, last_R)
-        parent_S, token_S, score_S = choose(slot_R, score_R, apply_rules(step.log_probs_RV, history_RT, config))
+        scores_RV = apply_rules(step.log_probs_RV, history_RT, config)
+        scores_RV = constraints.apply(scores_RV, history_RT) if constraints else scores_RV
+        parent_S, token_S, score_S = choose(slot_R, score_R, scores_RV, history_RT)
         traces.append(Trace(step.attention_RM, step.recall))
         record.append((parent_S, slot_R[parent_S], token_S, score_S, step.log_probs_RV[parent_S, token_S]))
         live_S = (score_S > -torch.inf) & (token_S != END)
@@ -127,18 +130,28 @@ def beam_search(decoder: Decoder, regions: Regions, config: DecodeConfig) -> lis
 
 
 @torch.no_grad()
-def ranked_beams(decoder: Decoder, regions: Regions, config: DecodeConfig) -> list[list[Hypothesis]]:
+def ranked_beams(
+    decoder: Decoder, regions: Regions, config: DecodeConfig, constraints: Constraints | None = None
+) -> list[list[Hypothesis]]:
     """Return each image's hypotheses, best first. Each finished hypothesis narrows its image's beam by one."""
     images, beam, device = len(regions), config.beam, regions.mask_BM.device
     first_slot_B, rank_K = torch.arange(images, device=device) * beam, torch.arange(beam, device=device)
     open_beams_B = torch.full_like(first_slot_B, beam)
 
-    def choose(slot_R: Tensor, score_R: Tensor, scores_RV: Tensor) -> Choice:
-        best_RK, tokens_RK = scores_RV.topk(width := min(beam, scores_RV.shape[1]))
-        candidates_SK = best_RK.new_full((images * beam, width), -torch.inf)
+    def choose(slot_R: Tensor, score_R: Tensor, scores_RV: Tensor, history_RT: Tensor) -> Choice:
+        if constraints and constraints.required:
+            best_RK, tokens_RK, progress_RK = constraints.candidates(scores_RV, history_RT, min(beam, len(scores_RV.T)))
+        else:
+            best_RK, tokens_RK = scores_RV.topk(min(beam, scores_RV.shape[1]))
+        candidates_SK = best_RK.new_full((images * beam, width := best_RK.shape[1]), -torch.inf)
         candidates_SK[slot_R] = score_R[:, None] + best_RK
         row_S = slot_R.new_zeros(images * beam).index_copy_(0, slot_R, torch.arange(len(slot_R), device=device))
-        score_BK, choice_BK = candidates_SK.view(images, -1).topk(beam)
+        if constraints and constraints.required:
+            progress_SK = progress_RK.new_zeros(candidates_SK.shape).index_copy_(0, slot_R, progress_RK)
+            choice_BK = constraints.allocate(candidates_SK.view(images, -1), progress_SK.view(images, -1), beam)
+            score_BK = candidates_SK.view(images, -1).gather(1, choice_BK)
+        else:
+            score_BK, choice_BK = candidates_SK.view(images, -1).topk(beam)
         score_BK = score_BK.masked_fill(rank_K >= open_beams_B[:, None], -torch.inf)
         parent_BK = row_S[first_slot_B[:, None] + choice_BK // width]
         token_BK = tokens_RK[parent_BK, choice_BK % width]
@@ -146,7 +159,7 @@ def ranked_beams(decoder: Decoder, regions: Regions, config: DecodeConfig) -> li
         return Choice(parent_BK.flatten(), token_BK.flatten(), score_BK.flatten())
 
     finished: list[list[Hypothesis]] = [[] for _ in range(images)]
-    for slot, hypothesis in decode_rows(decoder, decoder.start(regions), first_slot_B, config, choose):
+    for slot, hypothesis in decode_rows(decoder, decoder.start(regions), first_slot_B, config, choose, constraints):
         finished[slot // beam].append(hypothesis)
     # A caption that ended beats one that was cut off, whose loop may be very probable.
     whole = ([one for one in found if one.tokens[-1] == END] or found for found in finished)
@@ -155,14 +168,19 @@ def ranked_beams(decoder: Decoder, regions: Regions, config: DecodeConfig) -> li
 
 @torch.no_grad()
 def sample(
-    decoder: Decoder, regions: Regions, config: DecodeConfig, per_image: int = 1, greedy_first: bool = False
+    decoder: Decoder,
+    regions: Regions,
+    config: DecodeConfig,
+    per_image: int = 1,
+    greedy_first: bool = False,
+    constraints: Constraints | None = None,
 ) -> list[Hypothesis]:
     """Draw `per_image` captions for each image in turn. With `greedy_first`, the first of them is greedy."""
     device = regions.mask_BM.device
     slot_S = torch.arange(len(regions) * per_image, device=device)
     generator = None if config.seed is None else torch.Generator(device).manual_seed(config.seed)
 
-    def choose(slot_R: Tensor, score_R: Tensor, scores_RV: Tensor) -> Choice:
+    def choose(slot_R: Tensor, score_R: Tensor, scores_RV: Tensor, history_RT: Tensor) -> Choice:
         # By inverse CDF: one random number for a row, where torch.multinomial draws one for each word.
         cumulative_RV = (scores_RV / config.temperature).softmax(1).cumsum(1)
         draws_R1 = (1 - torch.rand(len(slot_R), 1, generator=generator, device=device)) * cumulative_RV[:, -1:]
@@ -179,7 +197,8 @@ def sample(
         )
 
     state = decoder.reorder(decoder.start(regions), slot_S // per_image)
-    return [one for _, one in sorted(decode_rows(decoder, state, slot_S, config, choose), key=lambda pair: pair[0])]
+    found = decode_rows(decoder, state, slot_S, config, choose, constraints)
+    return [one for _, one in sorted(found, key=lambda pair: pair[0])]
 
 
 @torch.no_grad()

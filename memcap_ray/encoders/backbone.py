@@ -45,7 +45,9 @@ def weights_digest(module: torch.nn.Module) -> str:
 class Backbone:
     """Maps images to a feature map and a whole-image vector."""
 
-    def __init__(self, name: str, image_size: int, device: str = "cpu", precision: str | None = None) -> None:
+    def __init__(
+        self, name: str, image_size: int, device: str = "cpu", precision: str | None = None, pooled: bool = True
+    ) -> None:
         self.name, self.image_size, self.device = name, image_size, torch.device(device)
         self.precision = resolve_precision(precision, self.device, AUTO.get(name, ()))
         self.min_side = draft_side(self.precision, image_size)
@@ -57,7 +59,9 @@ class Backbone:
         self.model = getattr(model, "vision_model", model).eval()  # CLIP and SigLIP hold a text tower too
         settings = getattr(processor, "data_config", None) or {"mean": processor.image_mean, "std": processor.image_std}
         self.mean, self.std = (np.array(settings[key], np.float32) for key in ("mean", "std"))
-        preprocessing = json.dumps([image_size, self.mean.tolist(), self.std.tolist()])
+        self.pooled = pooled and self.model.config.model_type == "siglip_vision_model"
+        """Whether the image's vector comes from a pooling head that was trained to match the text tower."""
+        preprocessing = json.dumps([image_size, self.mean.tolist(), self.std.tolist(), *["pooled"] * self.pooled])
         self.fingerprint = digest(weights_digest(self.model), preprocessing)
         resizable = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self.options = {"interpolate_pos_encoding": True} if resizable else {}
@@ -66,7 +70,7 @@ class Backbone:
 
     @torch.inference_mode()
     def __call__(self, images: Sequence[Image.Image]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return `maps_BDHW` and `whole_BD`: the class token where there is one, or else the map's mean."""
+        """Return `maps_BDHW` and `whole_BD`: SigLIP's pooled vector, a class token, or else the map's mean."""
         size = (self.image_size, self.image_size)
         pixels_BHW3 = np.stack([np.asarray(image.resize(size, Image.Resampling.BICUBIC)) for image in images])
         scaled = torch.from_numpy((pixels_BHW3.astype(np.float32) / 255 - self.mean) / self.std)
@@ -75,14 +79,16 @@ class Backbone:
         )
         try:
             with autocast(self.precision, self.device):
-                outputs = [self.model(pixel_values=part, **self.options).last_hidden_state for part in parts]
+                outputs = [self.model(pixel_values=part, **self.options) for part in parts]
         except (ValueError, TypeError) as error:
             raise InputError(f"{self.name} cannot be the backbone for {self.image_size} px images: {error}") from None
-        hidden = torch.cat(outputs).float()
+        hidden = torch.cat([output.last_hidden_state for output in outputs]).float()
         if hidden.ndim == 4:
             return hidden, hidden.mean((2, 3))
         side = math.isqrt(hidden.shape[1])  # class and register tokens come first, and are fewer than two rows
         maps_BDHW = hidden[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+        if self.pooled:
+            return maps_BDHW, torch.cat([output.pooler_output for output in outputs]).float()
         return maps_BDHW, hidden[:, 0] if hidden.shape[1] > side * side else maps_BDHW.mean((2, 3))
 
 

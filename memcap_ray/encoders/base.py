@@ -5,8 +5,8 @@ one forest are nearer to each other than either is to its own JPEG copy.
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -28,6 +28,8 @@ class Features:
     phrases: list[str] | None = None
     sketch: bytes | None = None
     """A 16 x 16 thumbnail, which tells a copy of an image from a similar one. None for imported features."""
+    reload: Callable[[], Image.Image] | None = field(default=None, compare=False, repr=False)
+    """Loads the image again, for a fallback model with an encoder of its own. It is not stored."""
 
     @classmethod
     def of(

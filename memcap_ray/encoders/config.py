@@ -24,6 +24,12 @@ class EncoderConfig(Section):
     """Images are resized to this square, whole: nothing is cropped away."""
     grid: int = Field(4, ge=1, le=64)
     """The backbone's feature map is pooled to `grid` x `grid` regions."""
+    pooled: bool = True
+    """Take a SigLIP backbone's whole-image vector from its pooling head. False takes the patches' mean."""
+    retrieved_phrases: int = Field(0, ge=0, le=10_000)
+    """Above 0, a run fills `phrases` with this many of the training captions' commonest ones."""
+    phrases: tuple[str, ...] = ()
+    """Each region of a grid gets the one of these that matches it best. The backbone must be a SigLIP."""
     regions: int | None = Field(None, ge=1, le=1000)
     """The most boxes kept for an image; by default, the kind's entry in `DEFAULT_REGIONS`."""
     detector: str = "facebook/detr-resnet-50"
@@ -55,6 +61,8 @@ class EncoderConfig(Section):
             raise ValueError(f"kind {self.kind} needs a source, the file to import")
         if self.kind == "pretrained" and not self.captioner:
             raise ValueError("kind pretrained needs a captioner; model.kind=pretrained sets both")
+        if (self.phrases or self.retrieved_phrases) and self.kind != "grid":
+            raise ValueError("phrases are retrieved only for kind=grid")
         if (self.kind == "custom") != (self.custom is not None):
             raise ValueError("kind=custom and custom.path, the class to import, go together")
         return self
@@ -71,7 +79,8 @@ class EncoderConfig(Section):
 
 def vision_tower_config(config: EncoderConfig, captioner: str) -> EncoderConfig:
     """Return the config of a pretrained captioner's vision tower, keeping this config's backbone."""
-    return EncoderConfig(kind="pretrained", captioner=captioner, backbone=config.backbone, image_size=config.image_size)
+    kept = config.model_dump(include={"backbone", "image_size", "pooled"})
+    return EncoderConfig(kind="pretrained", captioner=captioner, **kept)
 
 
 def load_encoder(config: EncoderConfig, device: str = "cpu", precision: str | None = None) -> Encoder:
@@ -91,13 +100,17 @@ def load_encoder(config: EncoderConfig, device: str = "cpu", precision: str | No
         from memcap_ray.encoders.imported import BottomUpEncoder
 
         return BottomUpEncoder(str(config.source), config.source_tag, config.max_regions)
-    if config.kind == "pretrained":
-        from memcap_ray.encoders.pretrained import VisionTowerEncoder
-
-        return VisionTowerEncoder(str(config.captioner), config.backbone, config.image_size, device, precision)
     from memcap_ray.encoders.backbone import Backbone, GridEncoder
 
-    backbone = partial(Backbone, config.backbone, config.image_size, device, precision)
+    backbone = partial(Backbone, config.backbone, config.image_size, device, precision, config.pooled)
+    if config.kind == "pretrained":
+        from memcap_ray.encoders.pretrained import VisionTowerEncoder, load_pretrained
+
+        return VisionTowerEncoder(load_pretrained(str(config.captioner), device, precision), backbone())
+    if config.phrases:
+        from memcap_ray.encoders.phrases import PhraseEncoder
+
+        return PhraseEncoder(backbone(), config.grid, config.phrases)
     if config.kind == "detector":
         from memcap_ray.encoders.detector import Detector, DetectorEncoder
 

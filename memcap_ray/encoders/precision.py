@@ -21,6 +21,7 @@ Choices = Sequence[tuple[Precision, str]]
 BF16: Choices = [("bf16", "avx512_bf16")]
 AUTO: dict[str, Choices] = {
     "facebook/dinov2-small": [*BF16, ("int8", "avx512_vnni"), ("int8", "avx_vnni")],
+    "google/siglip2-base-patch16-224": [*BF16, ("int8", "avx2")],
     "HuggingFaceTB/SmolVLM-256M-Instruct": [("int8", "avx2")],
 }
 """What `auto` may pick on a CPU. The int8 choices have been scored; bf16 is listed for its near-equal vectors."""

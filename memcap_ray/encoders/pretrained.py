@@ -79,19 +79,30 @@ def load_pretrained(name: str, device: str = "cpu", precision: str | None = None
     return _load(*_find(name), "cuda" if device == "cuda:0" else device, resolved)
 
 
+def is_siglip(name: str) -> bool:
+    """Return whether this name or folder is a SigLIP. It downloads only the model's config."""
+    with hub_errors(name):
+        return bool(json.loads(_config_file(name).read_bytes()).get("model_type") == "siglip")
+
+
+@lru_cache
+def _config_file(name: str) -> Path:
+    if not name:
+        raise InputError("hf: needs a model's name, as in hf:HuggingFaceTB/SmolVLM-256M-Instruct")
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder / "config.json"
+    repository, _, revision = name.partition("@")
+    return Path(huggingface_hub.hf_hub_download(repository, "config.json", revision=revision or None))
+
+
 @lru_cache
 def _find(name: str) -> tuple[str, Path]:
     """Resolve a name to its pinned revision and its local folder, downloading it if need be."""
-    if not name:
-        raise InputError("hf: needs a model's name, as in hf:HuggingFaceTB/SmolVLM-256M-Instruct")
     with hub_errors(name):
+        _check(name, config := _config_file(name))  # before gigabytes are downloaded for nothing
         if (folder := Path(name).expanduser()).is_dir():
-            _check(name, folder / "config.json")
             return str(folder.resolve()), folder.resolve()
-        repository, _, revision = name.partition("@")
-        config = Path(huggingface_hub.hf_hub_download(repository, "config.json", revision=revision or None))
-        _check(name, config)  # before gigabytes are downloaded for nothing
-        wanted, found = [f"*{suffix}" for suffix in _FILES], config.parent.name
+        repository, wanted, found = name.partition("@")[0], [f"*{suffix}" for suffix in _FILES], config.parent.name
         folder = Path(
             huggingface_hub.snapshot_download(repository, revision=found, allow_patterns=wanted, ignore_patterns="*/*")
         )
@@ -140,11 +151,8 @@ def join_fp16(halves: Tensor) -> Tensor:
 
 
 class VisionTowerEncoder:
-    def __init__(
-        self, captioner: str, backbone: str, image_size: int, device: str = "cpu", precision: str | None = None
-    ) -> None:
-        self.pretrained = load_pretrained(captioner, device, precision)
-        self.backbone = Backbone(backbone, image_size, device, precision)
+    def __init__(self, pretrained: Pretrained, backbone: Backbone) -> None:
+        self.pretrained, self.backbone, image_size = pretrained, backbone, backbone.image_size
         precision, self.options = self.pretrained.precision, self.pretrained.image_options
         self.min_side = draft_side(precision, max(image_size, self.pretrained.model.config.vision_config.image_size))
         if precision != "fp32" and "do_image_splitting" in self.options:

@@ -8,7 +8,8 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -98,6 +99,11 @@ class FeatureStore:
 
     def read(self, hashes: Sequence[str]) -> list[Features]:
         return read_features(self.location, self.locate(hashes))
+
+    def of_examples(self, examples: Sequence[Example]) -> list[Features]:
+        """As `read`, and each can load its image again."""
+        pairs = zip(examples, self.read([example.hash for example in examples]), strict=True)
+        return [replace(one, reload=partial(load_image, example.image)) for example, one in pairs]
 
     def phrases(self, hashes: set[str]) -> Iterator[str]:
         """Yield every region phrase of these images."""

@@ -14,7 +14,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
 from memcap_ray.data.images import thumbnail
 from memcap_ray.evaluation.split import Split
-from memcap_ray.evaluation.summary import score_notes, score_rows
+from memcap_ray.evaluation.summary import accepted_rows, review_notes, score_notes, score_rows
 from memcap_ray.evaluation.viewer import render
 from memcap_ray.inference import caption_features, decode_config
 from memcap_ray.memory.bank.segments import bank_images, serial
@@ -56,6 +56,8 @@ def write_report(folder: Location, report: dict[str, Any], model: Model, split: 
         report=report,
         rows=score_rows(report),
         notes=score_notes(report),
+        accepted=accepted_rows(report["review"]),
+        review_notes=review_notes(report["review"]),
         plots={title: _data_uri(png, "png") for title, png in plots.items()},
         samples=samples,
         evidence=_evidence([sample["id"] for sample in samples], model, split, memory),
@@ -67,11 +69,13 @@ def write_report(folder: Location, report: dict[str, Any], model: Model, split: 
 def _evidence(ids: list[str], model: Model, split: Split, memory: Memory | None) -> dict[str, Any]:
     """Caption the samples with and without the memory, and return the evidence and thumbnails that report.js shows."""
     examples, config = split.dataset.find(ids), decode_config(model)
-    features = split.store.read([example.hash for example in examples])
+    features = split.store.of_examples(examples)
     samples: list[dict[str, Any]] = [
-        {"id": example.id, "picture": _picture(example.image, example.hash, PICTURE_SIDE), "alone": _rounded(alone)}
-        for example, alone in zip(examples, caption_features(model, features, config, evidence=True), strict=True)
+        {"id": example.id, "picture": _picture(example.image, example.hash, PICTURE_SIDE)} for example in examples
     ]
+    if not (memory and model.is_ngram):
+        for sample, alone in zip(samples, caption_features(model, features, config, evidence=True), strict=True):
+            sample["alone"] = _rounded(alone)
     if memory is None:
         return {"samples": samples, "thumbnails": []}
     answers = caption_features(model, features, config, memory, evidence=True)
@@ -135,7 +139,7 @@ def scale_plot(rows: Sequence[Mapping[str, Any]]) -> bytes:
     axes.fill_between(
         sizes, *([base + row["interval"][end] for row in rows] for end in (0, 1)), color=_MEMORY, alpha=0.15
     )
-    axes.plot(sizes, [row["nearest_images"] for row in rows], "s:", color=_FAINT, label="nearest images' consensus")
+    axes.plot(sizes, [row["nearest_images"] for row in rows], "s:", color=_FAINT, label="copying the nearest images")
     axes.axhline(base, color=_MODEL, linestyle="--", linewidth=1, label="no memory")
     axes.set(xscale="log", xlabel="images in the bank", ylabel="CIDEr")
     axes.set_xticks(sizes, map(str, sizes))

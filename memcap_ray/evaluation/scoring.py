@@ -1,6 +1,4 @@
-"""Scoring a split: the metrics, the memory's gain, and the controls to compare them with.
-
-The controls are shuffled images, the best constant caption, and the consensus of the nearest images' captions.
+"""Scoring a split: the metrics, the memory's gain, the controls, and what a reviewer would want to know.
 
 Shapes: I images.
 """
@@ -17,18 +15,21 @@ from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Example
 from memcap_ray.data.scenes import coverage
 from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.evaluation.controls import (
+    best_constant_caption,
+    best_copying,
+    consensus_captions,
+    nearest_images,
+    shuffled,
+)
+from memcap_ray.evaluation.review import review
 from memcap_ray.evaluation.split import Split
 from memcap_ray.inference import caption_features, decode_config
+from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.reader import Memory
-from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.metrics import diagnostics
-from memcap_ray.metrics.cider import CiderD
 from memcap_ray.metrics.coco import Scorer, paired_bootstrap
 from memcap_ray.models.store import Model
-from memcap_ray.text.words import plain_words
-
-CONSENSUS_IMAGES = (5, 10)
-_CONSTANT_CANDIDATES, _CONSTANT_JUDGES = 500, 500
 
 
 @dataclass
@@ -59,13 +60,19 @@ class Evaluation:
         ]
 
 
-def caption_split(model: Model, split: Split, memory: Memory | None, decode: DecodeConfig | None = None) -> list[str]:
+def decode_split(
+    model: Model, split: Split, memory: Memory | None, decode: DecodeConfig | None = None
+) -> list[Caption]:
     config, captions = decode or decode_config(model), []
     progress = Progress("Captioned", len(split.examples))
     for features in split.features():
-        captions += [one.caption for one in caption_features(model, features, config, memory)]
+        captions += caption_features(model, features, config, memory)
         progress.advance(len(features))
     return captions
+
+
+def caption_split(model: Model, split: Split, memory: Memory | None, decode: DecodeConfig | None = None) -> list[str]:
+    return [one.caption for one in decode_split(model, split, memory, decode)]
 
 
 def evaluate(
@@ -78,8 +85,10 @@ def evaluate(
 ) -> Evaluation:
     """Caption and score a split. Pass an earlier evaluation's `no_memory` captions to save decoding them again."""
     log.info("Evaluating on the %d %s images of %s", len(split.examples), split.name, split.dataset.name)
-    captions = caption_split(model, split, memory, decode)
-    no_memory = (no_memory or caption_split(model, split, None, decode)) if memory else None
+    decoded = decode_split(model, split, memory, decode)
+    captions = [one.caption for one in decoded]
+    # An n-gram model alone is its fallback, which is another model and takes many times as long.
+    no_memory = (no_memory or caption_split(model, split, None, decode)) if memory and not model.is_ngram else None
     with Scorer(split.references) as scorer:
         scored = scorer.score(captions, meteor)
         scores: dict[str, Any] = {
@@ -90,18 +99,20 @@ def evaluate(
             "images": len(captions),
             "diagnostics": diagnose(captions, split.examples),
             "controls": _blind_controls(scorer, captions, split),
+            "review": review(decoded, split.references, scored.per_image_cider),
             "warnings": [],
         }
-        if memory and no_memory:
+        if no_memory:
             alone = scorer.score(no_memory, meteor)
-            scores["bank_version"] = memory.bank.version
             scores["no_memory"] = {**alone.overall, "diagnostics": diagnose(no_memory, split.examples)}
             scores["gain"] = _gain(scored.per_image_cider, alone.per_image_cider)
-            if memory.bank.manifest.counts.images:
-                control_I = _consensus(scorer, split, memory)
+        if memory:
+            scores |= {"bank_version": memory.bank.version, "leaves_one_out": memory.leaves_one_out}
+            if memory.bank.manifest.counts.images > memory.bank.manifest.counts.texts:
+                scores["copying_images"], control_I = _copying(scorer, split, memory)
                 scores["controls"]["nearest_images"] = float(control_I.mean())
                 scores["gain_over_nearest_images"] = _gain(scored.per_image_cider, control_I)
-    scores |= _leaks(model, split, memory)
+    scores |= _leaks(model, split, None if memory and memory.leaves_one_out else memory)
     return Evaluation(scores, split.examples, captions, no_memory)
 
 
@@ -130,13 +141,14 @@ def _blind_controls(scorer: Scorer, captions: list[str], split: Split) -> dict[s
     return controls
 
 
-def _consensus(scorer: Scorer, split: Split, memory: Memory) -> np.ndarray:
-    """Score the nearest-images control with whichever count does better on this split, which can only favour it."""
-    similar = []
-    for features in split.features():
-        similar += memory.similar_images(features, max(CONSENSUS_IMAGES))
-    tries = (scorer.cider(consensus_captions([images[:count] for images in similar])) for count in CONSENSUS_IMAGES)
-    return max(tries, key=lambda scores_I: scores_I.mean())
+def _copying(scorer: Scorer, split: Split, memory: Memory) -> tuple[int, np.ndarray]:
+    """Score the nearest-images control, with the number of them that was best when the bank was tuned on this dataset.
+
+    Failing that, it gets the number that does best on this very split, which can only favour it.
+    """
+    if count := (memory.bank.manifest.tuning or {}).get("copying_images", {}).get(split.dataset.name):
+        return count, scorer.cider(consensus_captions(nearest_images(split, memory, count)))
+    return best_copying(nearest_images(split, memory), scorer.cider)
 
 
 def _leaks(model: Model, split: Split, memory: Memory | None) -> dict[str, Any]:
@@ -166,37 +178,3 @@ def flat_scores(scores: Mapping[str, Any], prefix: str = "") -> dict[str, float]
         elif isinstance(value, int | float):
             flat[prefix + key] = value
     return flat
-
-
-def consensus_captions(similar: Sequence[Sequence[SimilarImage]]) -> list[str]:
-    """For each image, the caption of its nearest images that agrees best with all of their captions."""
-    words = {text: plain_words(text) for images in similar for image in images for text in image.captions}
-    corpus = {(image.source, image.image_id): image.captions for images in similar for image in images}
-    if not corpus:
-        return [""] * len(similar)
-    cider = CiderD([words[text] for text in texts] for texts in corpus.values())
-    chosen = []
-    for images in similar:
-        texts = [text for image in images for text in image.captions]
-        pool = [words[text] for text in texts]
-        chosen.append(texts[int(cider.score(pool, [pool] * len(pool)).argmax())])
-    return chosen
-
-
-def best_constant_caption(training: Sequence[Sequence[str]]) -> str:
-    """The training caption that scores best when given for every other training image."""
-    judges = [[plain_words(text) for text in texts] for texts in training[:_CONSTANT_JUDGES]]
-    candidates = judges[:_CONSTANT_CANDIDATES]
-    cider, totals = CiderD(judges), np.zeros(len(candidates))
-    hypotheses = [texts[0] for texts in candidates]
-    for row, references in enumerate(judges):
-        scores = cider.score(hypotheses, [references] * len(hypotheses))
-        totals += np.where(np.arange(len(scores)) == row, 0, scores)
-    return training[int(totals.argmax())][0]
-
-
-def shuffled(captions: Sequence[str], seed: int = 0) -> list[str]:
-    """Move every caption to another image, to measure what fluent text scores when it ignores its picture."""
-    order = np.random.default_rng(seed).permutation(len(captions))
-    source = dict(zip(order.tolist(), np.roll(order, 1).tolist(), strict=True))
-    return [captions[source[row]] for row in range(len(captions))]

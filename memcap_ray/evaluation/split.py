@@ -24,7 +24,7 @@ class Split:
     def features(self, size: int = 512) -> Iterator[list[Features]]:
         """Yield the features in the examples' order, `size` at a time."""
         for batch in batched(self.examples, size):
-            yield self.store.read([example.hash for example in batch])
+            yield self.store.of_examples(batch)
 
 
 def scored_examples(dataset: Dataset, split: str, limit: int | None = None) -> list[Example]:

@@ -5,7 +5,7 @@ from typing import Any
 
 METRICS = ("CIDEr", "BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L")
 _CONTROLS = {
-    "nearest_images": "Control: nearest images' consensus",
+    "nearest_images": "Control: copying the nearest images",
     "best_constant": "Control: best constant caption",
     "shuffled_images": "Control: shuffled images",
 }
@@ -14,7 +14,11 @@ _CONTROLS = {
 def score_rows(scores: Mapping[str, Any]) -> list[list[str]]:
     """Return the scores as a header, then one row for each system."""
     names = [name for name in METRICS if name in scores]
-    systems = {"With memory": scores, "No memory": scores["no_memory"]} if "no_memory" in scores else {"Model": scores}
+    systems = (
+        {"With memory": scores, "No memory": scores["no_memory"]}
+        if "no_memory" in scores
+        else {"With memory" if "bank_version" in scores else "Model": scores}
+    )
     systems |= {
         title: {"CIDEr": scores["controls"][key]} for key, title in _CONTROLS.items() if key in scores["controls"]
     }
@@ -23,7 +27,11 @@ def score_rows(scores: Mapping[str, Any]) -> list[list[str]]:
 
 
 def score_notes(scores: Mapping[str, Any]) -> list[str]:
-    notes = [f"{scores['images']} {scores['split']} images of {scores['dataset']}; tokenizer: {scores['tokenizer']}"]
+    how = ", each left out of the bank in turn (they also tuned it)" * scores.get("leaves_one_out", False)
+    notes = [
+        f"{scores['images']} {scores['split']} images of {scores['dataset']}{how}; tokenizer: {scores['tokenizer']}"
+    ]
+    notes += [f"Method: {scores['method']}"] if scores.get("method") else []
     for key, title in (("gain", "Gain from memory"), ("gain_over_nearest_images", "Gain over the nearest images")):
         if key in scores:
             low, high = scores[key]["interval"]
@@ -35,6 +43,23 @@ def score_notes(scores: Mapping[str, Any]) -> list[str]:
     return [*notes, f"Captions: {', '.join(shown)}", *(f"Warning: {warning}" for warning in scores["warnings"])]
 
 
+def accepted_rows(review: Mapping[str, Any]) -> list[list[str]]:
+    """Return a header, then the quality of the captions that each confidence threshold accepts."""
+    rows = [
+        [f"{one['confidence']:.3f}", f"{one['share']:.0%}", f"{one['CIDEr']:.1f}", f"{one['word_overlap']:.0%}"]
+        for one in review["accepted"]
+    ]
+    return [["Confidence from", "Accepted", "CIDEr", "Words right"], *rows]
+
+
+def review_notes(review: Mapping[str, Any]) -> list[str]:
+    notes = [f"Unfamiliar images: {review['unfamiliar']}"] if review["unfamiliar"] else []
+    for key, title in (("wrong_words", "Most often wrong"), ("missed_words", "Most often missed")):
+        if review[key]:
+            notes.append(f"{title}: " + ", ".join("{word} ({times} of {of})".format(**one) for one in review[key]))
+    return notes
+
+
 def text_table(rows: Sequence[Sequence[str]]) -> str:
     """Format rows as an aligned Markdown table."""
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
@@ -44,4 +69,7 @@ def text_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def score_text(scores: Mapping[str, Any]) -> str:
-    return "\n".join([text_table(score_rows(scores)), "", *score_notes(scores)])
+    lines = [text_table(score_rows(scores)), "", *score_notes(scores)]
+    if review := scores.get("review"):
+        lines += ["", text_table(accepted_rows(review)), "", *review_notes(review)]
+    return "\n".join(lines).rstrip()

@@ -1,4 +1,4 @@
-"""Choosing a bank's mixing, and its key, by the CIDEr of decoded validation captions.
+"""Choosing a bank's mixing by the CIDEr of decoded validation captions, and calibrating their confidence.
 
 Likelihood misleads here: it favours a weight and temperature that decode worse. It only shapes the gate, whose use
 decoded captions then decide.
@@ -17,8 +17,8 @@ from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.base import Features
 from memcap_ray.evaluation.config import TuneConfig
 from memcap_ray.evaluation.split import Split
-from memcap_ray.inference import Batch, Candidate, decode_config, images_that_fit
-from memcap_ray.memory.bank.manifest import BankManifest
+from memcap_ray.inference import Batch, Candidate, Choice, decode_config, images_that_fit
+from memcap_ray.memory import confidence
 from memcap_ray.memory.keys import read_captions, teacher_batches
 from memcap_ray.memory.mixing import (
     fit_gate,
@@ -26,10 +26,10 @@ from memcap_ray.memory.mixing import (
     neighbour_shares,
     signals,
 )
-from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.reader import WHOLE_SMALL_BANK, Memory
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.memory.retrieval.retrievers import Neighbours, Queries, Search
-from memcap_ray.memory.settings import SIGNALS, Consensus, Mixing, Signal
+from memcap_ray.memory.settings import NGRAM_MIXING, SIGNALS, Calibration, Consensus, Mixing, Signal
 from memcap_ray.metrics.cider import Cider
 from memcap_ray.models.decoder import Decoder, Regions
 from memcap_ray.models.store import Model
@@ -39,6 +39,9 @@ GATE_SHIFTS = (0.0, 1.0, 2.5)
 """Added to the gate's fitted bias. Decoding tends to want more of the memory than likelihood does."""
 USUAL_VOTES = (Consensus(likelihood=0.3), Consensus(likelihood=0.1), Consensus(), Consensus(quotes=5))
 USUAL_NEAREST_IMAGES = (16, 64)
+NGRAM_GRID: dict[str, tuple[float, ...]] = {"image_match": (5, 30), "synonyms": (0, 1), "context": (1.5, 4)}
+NGRAM_IMAGES, NGRAM_LIKELIHOODS = (32, 256), (0.03, 0.15)
+"""What an n-gram model tries beside `NGRAM_MIXING`'s own values."""
 _BATCH_IMAGES = 128
 
 
@@ -98,10 +101,20 @@ class _CachedBatch(Batch):
         self.decoder, self.largest_k = _CachedStart(model.decoder), largest_k
         self.last: tuple[object, list[list[Candidate]]] = None, []
         self.similar: dict[int, list[list[SimilarImage]]] = {}
+        self.opened: Search | None = None
 
     def search(self, mixing: Mixing) -> Search:
         """The nearest images' keys are fetched for each trial, since those of all the batches would not fit."""
-        return self.open_retriever(mixing) if mixing.nearest_images else super().search(mixing)
+        if not mixing.nearest_images:
+            return super().search(mixing)
+        self.opened = self.opened or self.open_retriever(mixing)
+        return self.opened
+
+    def choose(self, config: DecodeConfig, mixing: Mixing, evidence: bool = False) -> list[Choice]:
+        self.opened = None
+        choices = super().choose(config, mixing, evidence)
+        self.opened = None
+        return choices
 
     def open_retriever(self, mixing: Mixing) -> Search:
         search = super().open_retriever(mixing)
@@ -115,21 +128,25 @@ class _CachedBatch(Batch):
             self.last = search, super().candidates(config, mixing, evidence, every_beam)
         return self.last[1]
 
-    def similar_images(self, count: int) -> list[list[SimilarImage]]:
+    def similar_examples(self, count: int) -> list[list[SimilarImage]]:
         if count not in self.similar:
-            self.similar[count] = super().similar_images(count)
+            self.similar[count] = super().similar_examples(count)
         return self.similar[count]
 
 
-def _searches(config: TuneConfig, bank: BankManifest) -> Sequence[int | None]:
+def _searches(config: TuneConfig, memory: Memory) -> Sequence[int | None]:
     """The values of `nearest_images` to try, the bank's own first. A huge bank is searched whole only on request."""
+    bank, own = memory.bank.manifest, memory.mixing.nearest_images
     if config.nearest_images:
-        return config.nearest_images
-    usual = [None, *(count for count in USUAL_NEAREST_IMAGES if count < bank.counts.images)]
-    searches = list(dict.fromkeys([bank.mixing.nearest_images, *usual]))
-    if bank.is_huge and any(searches):
-        searches.remove(None)
-    return searches if config.gate else searches[:1]
+        searches = list(config.nearest_images)
+    elif memory.mixing.ngram:
+        searches = [own, *(count for count in NGRAM_IMAGES if min(count, own or 0) < bank.counts.images)]
+    else:
+        searches = [own, None, *(count for count in USUAL_NEAREST_IMAGES if count < bank.counts.images)]
+        searches = [count for count in searches if count or not (bank.is_huge and any(searches))]
+    if memory.leaves_one_out or memory.mixing.ngram:
+        searches = [count or WHOLE_SMALL_BANK for count in searches]
+    return list(dict.fromkeys(searches if config.gate or config.nearest_images else searches[:1]))
 
 
 class Tuner:
@@ -138,7 +155,7 @@ class Tuner:
         self.decode = decode_config(model)
         largest_k = max((*config.ks, memory.mixing.k))
         self.scorers = [Cider(split.references) for split in splits]
-        self.searches = _searches(config, memory.bank.manifest)
+        self.searches = _searches(config, memory)
         widest = Mixing(nearest_images=max(count or 0 for count in self.searches) or None)
         size = images_that_fit(model, self.decode, memory, widest, _BATCH_IMAGES)
         self.batches = [
@@ -149,8 +166,8 @@ class Tuner:
     def trial(self, mixing: Mixing) -> Trial:
         name = mixing.model_dump_json() if mixing.weight else "none"
         if name not in self.trials:
-            found = ([one for batch in split for one in batch.captions(self.decode, mixing)] for split in self.batches)
-            captions = [[one.caption for one in split] for split in found]
+            found = ([one for batch in split for one in batch.choose(self.decode, mixing)] for split in self.batches)
+            captions = [[one.text for one in split] for split in found]
             ciders = [float(scorer.score(texts).mean()) for scorer, texts in zip(self.scorers, captions, strict=True)]
             self.trials[name] = Trial(mixing, ciders)
             log.info("  %s: CIDEr %s", describe(mixing), " and ".join(f"{cider:.1f}" for cider in ciders))
@@ -162,6 +179,8 @@ class Tuner:
 
     def tune(self) -> Trial:
         """One setting at a time. Of equal scores the first tried wins, and no memory is tried first."""
+        if self.model.is_ngram:
+            return self._tune_ngram()
         config = self.config
         start = self.memory.mixing.model_copy(update={"consensus": None, "nearest_images": self.searches[0]})
         self.trial(start.model_copy(update={"weight": 0.0, "gate": None}))
@@ -189,6 +208,37 @@ class Tuner:
             votes = USUAL_VOTES * config.gate if config.consensus is None else config.consensus
             self._best(max(mixed, key=lambda trial: trial.score).mixing, "consensus", votes)
         return max(self.trials.values(), key=lambda trial: trial.score)
+
+    def _tune_ngram(self) -> Trial:
+        """It starts from the same place every time, so that tuning twice does not fit the noise twice."""
+        best = NGRAM_MIXING.model_copy(update={"nearest_images": self.searches[0]})
+        for setting, values in NGRAM_GRID.items():
+            assert best.ngram
+            best = self._best(best, "ngram", [best.ngram.model_copy(update={setting: value}) for value in values])
+        best = self._best(best, "nearest_images", self.searches)
+        assert best.consensus
+        votes = [best.consensus.model_copy(update={"likelihood": value}) for value in NGRAM_LIKELIHOODS]
+        return self.trial(self._best(best, "consensus", self.config.consensus or votes))
+
+    def calibrate(self, mixing: Mixing) -> Calibration | None:
+        """Fit the confidence to this mixing's captions, and find how far off an unfamiliar image is."""
+        rows, overlaps, thresholds = [], list[float](), []
+        for split, batches in zip(self.splits, self.batches, strict=True):
+            texts, nearest = [], []
+            for cached in batches:
+                batch = Batch(self.model, cached.features, self.memory)
+                choices = batch.choose(self.decode, mixing)
+                rows += batch.signals(choices, mixing)
+                texts += [choice.text for choice in choices]
+                nearest += [one.similarity for some in self.memory.similar_images(batch.features, 1) for one in some]
+            overlaps += map(confidence.word_overlap, texts, split.references)
+            if len(nearest) == len(texts):
+                images_BG = np.stack([one.image_G for batch in batches for one in batch.features])
+                thresholds.append(confidence.familiarity_threshold(images_BG, np.array(nearest)))
+        if not all(rows):  # an empty bank
+            return None
+        coefficients = confidence.fit_confidence(rows, np.array(overlaps))
+        return Calibration(coefficients=coefficients, familiar_from=min(thresholds, default=None))
 
     @torch.no_grad()
     def _fit_gate(self, mixing: Mixing) -> dict[Signal, float]:
@@ -223,6 +273,8 @@ def describe(mixing: Mixing) -> str:
         return "weight 0 (no memory)"
     weight = f"gated weight (bias {mixing.gate.get('bias', 0):.2f})" if mixing.gate else f"weight {mixing.weight:g}"
     text = f"k {mixing.k}, temperature {mixing.temperature:g}, {weight}"
+    if ngram := mixing.ngram:
+        text = f"image match {ngram.image_match:g}, synonyms {ngram.synonyms:g}, context {ngram.context:g}"
     if mixing.nearest_images:
         text += f", among the {mixing.nearest_images} nearest images"
     if vote := mixing.consensus:

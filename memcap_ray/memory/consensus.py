@@ -8,9 +8,10 @@ Shapes: I similar images, G whole-image width, C candidates, R distinct captions
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import compress
 
 import numpy as np
 
@@ -31,6 +32,8 @@ class Voter:
     """Its first."""
     similarity: float
     weight: float
+    text_only: bool = False
+    """A caption with no image. Its similarity is that of the text to the image."""
 
 
 @dataclass
@@ -50,8 +53,15 @@ class Vote:
 def vote_weights(similar: Sequence[SimilarImage]) -> np.ndarray:
     """Weight the similar images by kernel ridge regression, normalised to sum to 1. A weight can be negative.
 
-    Unlike weights by distance alone, these do not count a cluster of near-duplicates many times over.
+    Unlike weights by distance alone, these do not count a cluster of near-duplicates many times over. Captions with no
+    image are far from every image, so they are weighted apart, and the two groups have half of the vote each.
     """
+    text_I = np.array([image.text_only for image in similar])
+    if text_I.any() and not text_I.all():
+        weights_I = np.zeros(len(similar))
+        for group_I in (text_I, ~text_I):
+            weights_I[group_I] = vote_weights(list(compress(similar, group_I))) / 2
+        return weights_I
     units_IG = np.stack([image.vector for image in similar]).astype(np.float64)
     gaps_I = np.maximum(1 - np.array([image.similarity for image in similar]), 0)
     width = max(gaps_I.mean(), 1e-4)
@@ -82,10 +92,15 @@ def agreement(candidates: Sequence[str], similar: Sequence[SimilarImage], weight
 
 
 def elect(
-    found: Sequence[tuple[str, float]], similar: Sequence[SimilarImage], settings: Consensus, quotable: Sequence[str]
+    found: Sequence[tuple[str, float]],
+    similar: Sequence[SimilarImage],
+    settings: Consensus,
+    quotable: Sequence[str],
+    weights_I: np.ndarray | None = None,
+    bonus: Callable[[str], float] = lambda text: 0.0,
 ) -> tuple[str, Vote]:
     """Choose a caption by consensus. `found` is the search's (caption, score) pairs, best first; earlier wins ties."""
-    weights_I = vote_weights(similar)
+    weights_I = vote_weights(similar) if weights_I is None else weights_I
     scores: dict[str, float] = {}
     for text, score in found:
         scores.setdefault(text, score)
@@ -94,9 +109,10 @@ def elect(
     quotes = {text: found[0][1] for text in quotable if tuple(plain_words(text)) not in searched}
     scores |= quotes
     agreement_C = agreement(list(scores), similar, weights_I)
-    winner = int((agreement_C + settings.likelihood * np.array(list(scores.values()))).round(9).argmax())
+    extra_C = np.array([settings.likelihood * score + bonus(text) for text, score in scores.items()])
+    winner = int((agreement_C + extra_C).round(9).argmax())
     voters = [
-        Voter(image.source, image.image_id, image.captions[0], image.similarity, weight)
+        Voter(image.source, image.image_id, image.captions[0], image.similarity, weight, image.text_only)
         for image, weight in zip(similar, weights_I.tolist(), strict=True)
     ]
     voters.sort(key=lambda voter: -voter.weight)

@@ -19,6 +19,8 @@ from memcap_ray.text.words import sentences
 
 SOURCE = "corrections"
 """The source name under which a bank holds corrections."""
+TEXT_SOURCE = "text"
+"""The same for captions with no image."""
 
 _COPIES = ((0.5, 50), (0.75, 30))
 """(scale, JPEG quality): about the worst that sharing a picture does to it."""
@@ -135,3 +137,12 @@ def bank_image(
     content = digest(data)
     identity = checked_text("a source", source), checked_text("an id", id or content[:16])
     return BankImage(*identity, content, captions, location, "", features.image_G, pin, pixels, sketch=features.sketch)
+
+
+def text_identity(caption: str) -> tuple[str, str]:
+    """Return the id and the content hash of a caption with no image."""
+    return digest(caption)[:16], digest(caption)
+
+
+def bank_text(caption: str, features: Features) -> BankImage:
+    return BankImage(TEXT_SOURCE, *text_identity(caption), [caption], "", "", features.image_G, text_only=True)

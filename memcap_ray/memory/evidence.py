@@ -10,8 +10,8 @@ Shapes: R rows, K neighbours, S those with the chosen token, V vocabulary, T tok
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, is_dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,8 @@ class Neighbour:
     distance: float
     """Squared, in units of the bank's scale."""
     share: float
+    text_only: bool = False
+    """Whether that caption was added with no image."""
 
 
 @dataclass
@@ -90,9 +92,13 @@ class Caption:
     pinned: Pin | None = None
     consensus: Vote | None = None
     """With evidence, when the nearest images chose the caption."""
+    confidence: float = 1.0
+    """From 0 to 1. With a tuned bank, the share of its words that can be expected to be right."""
+    unfamiliar: bool = False
+    """Whether the bank holds nothing like the image, so that the memory stepped back. The confidence is then 0."""
 
     def to_dict(self, evidence: bool = True) -> dict[str, Any]:
-        shown = self if evidence else Caption(self.caption, pinned=self.pinned)
+        shown = self if evidence else replace(self, words=None, ends=None, consensus=None)
         return {key: _plain(value) for key, value in vars(shown).items() if value is not None}
 
 
@@ -133,7 +139,16 @@ def _add_recall(token: Token, number: int, recall: Recall, row: int, memory: Mem
 def _neighbours(vocabulary: Lexicon, recall: Recall, row: int, sources: dict[int, Source]) -> list[Neighbour]:
     columns = recall.values.entries_RK[row], recall.values.distances_RK[row], recall.values.shares_RK[row]
     return [
-        Neighbour(one.source, one.image_id, one.caption, one.position, vocabulary.label(one.spelling), distance, share)
+        Neighbour(
+            one.source,
+            one.image_id,
+            one.caption,
+            one.position,
+            vocabulary.label(one.spelling),
+            distance,
+            share,
+            one.text_only,
+        )
         for entry, distance, share in zip(*(column.tolist() for column in columns), strict=True)
         if (one := sources.get(entry))
     ]
@@ -172,16 +187,18 @@ def _words(spans: list[Span], tokens: list[Token], path: Hypothesis, features: F
 
 def with_evidence(caption: Caption, words: list[Word]) -> Caption:
     ends = [word for word in words if word.word in SPECIAL_TOKENS]
-    return Caption(caption.caption, [word for word in words if word.word not in SPECIAL_TOKENS], ends, caption.pinned)
+    return replace(caption, words=[word for word in words if word.word not in SPECIAL_TOKENS], ends=ends)
 
 
-def spell(found: Sequence[Hypothesis], vocabulary: Lexicon, memory: Memory | None) -> list[list[Piece]]:
-    """Spell each hypothesis's tokens. A word that came mostly from the memory is spelt as in the bank's captions."""
+def spell(
+    found: Sequence[Hypothesis], vocabulary: Lexicon, memory: Memory | None, given: Mapping[int, str]
+) -> list[list[Piece]]:
+    """Spell each hypothesis's tokens: as the user gave them or, if mostly from the memory, as the bank has them."""
     supporters = [[_supporters(one, place, len(vocabulary)) for place in range(len(one.tokens))] for one in found]
     sources = memory.sources(entry for some in supporters for entries in some for entry in entries) if memory else {}
     return [
         [
-            Piece(token, _spelling(token, place, [sources[entry] for entry in entries], vocabulary))
+            Piece(token, given.get(token) or _spelling(token, place, [sources[entry] for entry in entries], vocabulary))
             for place, (token, entries) in enumerate(zip(one.tokens, caption, strict=True))
         ]
         for one, caption in zip(found, supporters, strict=True)

@@ -172,7 +172,7 @@ def teacher_batches(
 def read_captions(model: Model, captions: Sequence[Sequence[str]], features: Sequence[Features]) -> CaptionContexts:
     """Compute every token's context by teacher forcing. `captions` and `features` have one item for each image."""
     contexts, progress = [], Progress("Read the captions of", len(captions))
-    for regions, tokens in teacher_batches(model, captions, features):
+    for regions, tokens in () if model.is_ngram else teacher_batches(model, captions, features):
         contexts.append(model.decoder.contexts(regions, tokens).float().cpu().numpy())
         progress.advance(len(regions))
     pieces: list[Piece] = []
@@ -182,6 +182,8 @@ def read_captions(model: Model, captions: Sequence[Sequence[str]], features: Seq
             found = model.vocabulary.pieces(text)
             pieces += found
             places += [(image, caption, position) for position in range(len(found))]
+    if model.is_ngram:  # whose key is the vector of the entry's own word
+        contexts = [model.word_vectors([piece.spelling for piece in pieces])]
     image_N, caption_N, position_N = np.array(places, np.int32).reshape(-1, 3).T.copy()
     tokens_N = np.array([stored_token(piece) for piece in pieces], np.int64)
     recent = [np.where(position_N >= back, np.roll(tokens_N, back), START) for back in range(1, RECENT_WORDS + 1)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -14,14 +14,16 @@ from memcap_ray.core.storage import Location, Where
 from memcap_ray.encoders.base import Features, same_pixels, sketches_match
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.keys import KeyTransform
-from memcap_ray.memory.retrieval.datastore import Datastore, LocalDatastore
-from memcap_ray.memory.retrieval.neighbours import SimilarImage, Source
-from memcap_ray.memory.settings import Mixing
+from memcap_ray.memory.retrieval.datastore import Datastore, LeaveOneOut, LocalDatastore
+from memcap_ray.memory.retrieval.neighbours import Among, SimilarImage, Source
+from memcap_ray.memory.settings import Mixing, mixing_for
 from memcap_ray.models.config import is_pretrained
 from memcap_ray.models.store import Model, ModelManifest
 
 PIN_CANDIDATES = 64
 """How many corrections to check for an image: a poor copy can be nearer to many lookalikes than to its own."""
+WHOLE_SMALL_BANK = 256
+"""The `nearest_images` that stands for the whole bank when each image is left out, which is done with few."""
 
 
 @dataclass(frozen=True)
@@ -36,21 +38,37 @@ class Memory:
         """Check that the bank was built with this model, and open it. By default it is searched in this process."""
         bank.check_model(model.fingerprint, model.source)
         transform = KeyTransform.from_bytes(bank.transform_bytes())
-        return cls(bank, datastore or LocalDatastore(bank), transform, bank.manifest.mixing)
+        return cls(bank, datastore or LocalDatastore(bank), transform, mixing_for(bank.manifest.mixing, model.is_ngram))
+
+    def leaving_one_out(self) -> "Memory":
+        """Return a memory in which no image finds itself. It has to search by nearest images."""
+        mixing = self.mixing.model_copy(update={"nearest_images": self.mixing.nearest_images or WHOLE_SMALL_BANK})
+        return replace(self, datastore=LeaveOneOut(self.datastore), mixing=mixing)
+
+    @property
+    def leaves_one_out(self) -> bool:
+        return isinstance(self.datastore, LeaveOneOut)
 
     def sources(self, entries: Iterable[int]) -> dict[int, Source]:
         """Look up the image and caption that each entry came from, in one call to the shards."""
         wanted = sorted(set(entries) - {-1})
         return dict(zip(wanted, self.datastore.describe(wanted), strict=True)) if wanted else {}
 
-    def similar_images(self, features: Sequence[Features], k: int, pinned: bool = False) -> list[list[SimilarImage]]:
-        return self.datastore.similar_images(np.stack([one.image_G for one in features]), k, pinned)
+    def similar_images(self, features: Sequence[Features], k: int, among: Among = "images") -> list[list[SimilarImage]]:
+        return self.datastore.similar_images(np.stack([one.image_G for one in features]), k, among)
+
+    def similar_examples(self, features: Sequence[Features], k: int) -> list[list[SimilarImage]]:
+        """For each image, the k most similar images, and then the k captions with no image that match it best."""
+        images = self.similar_images(features, k)
+        if not self.bank.manifest.counts.texts:
+            return images
+        return [some + texts for some, texts in zip(images, self.similar_images(features, k, "texts"), strict=True)]
 
     def pins(self, features: Sequence[Features]) -> list[SimilarImage | None]:
         """For each image, its own correction, or else the most similar one that it is a copy of."""
         if not self.bank.manifest.counts.corrections:
             return [None] * len(features)
-        found = self.similar_images(features, PIN_CANDIDATES, pinned=True)
+        found = self.similar_images(features, PIN_CANDIDATES, "corrections")
         return [_pin(image, similar) for image, similar in zip(features, found, strict=True)]
 
 

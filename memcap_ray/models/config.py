@@ -14,6 +14,8 @@ SCHEME = "hf:"
 PROMPT_MARK = "?prompt="
 """All that follows it is the prompt, as typed."""
 DEFAULT_MODEL = f"{SCHEME}HuggingFaceTB/SmolVLM-256M-Instruct"
+SIGLIP = "google/siglip2-base-patch16-224"
+"""The n-gram model's usual backbone."""
 
 
 def is_pretrained(source: object) -> bool:
@@ -103,7 +105,8 @@ class ImapConfig(Section):
 
 
 class ModelConfig(Section):
-    kind: Literal["lstm", "transformer", "imap", "pretrained", "custom"] = "lstm"
+    kind: Literal["lstm", "transformer", "imap", "pretrained", "ngram", "auto", "custom"] = "lstm"
+    """`pretrained` and `ngram` are not trained. With `auto`, a run chooses the kind from the examples."""
     min_count: int = Field(3, ge=1)
     """Words seen less often in the training split are unknown to the model. A bank can still say them."""
     max_words: int = Field(30, ge=1)
@@ -113,6 +116,8 @@ class ModelConfig(Section):
     imap: ImapConfig = ImapConfig()
     transformer: TransformerConfig = TransformerConfig()
     pretrained: PretrainedConfig = PretrainedConfig()
+    fallback: bool = True
+    """Whether an n-gram model, which has no words of its own, leaves unfamiliar images to `pretrained`."""
     custom: Plugin | None = None
 
     @model_validator(mode="after")
@@ -120,6 +125,10 @@ class ModelConfig(Section):
         if (self.kind == "custom") != (self.custom is not None):
             raise ValueError("kind=custom and custom.path, the class to import, go together")
         return self
+
+    @property
+    def is_trained(self) -> bool:
+        return self.kind not in ("pretrained", "ngram", "auto")
 
     @property
     def reads_phrases(self) -> bool:

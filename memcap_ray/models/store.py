@@ -1,13 +1,14 @@
 """Saving and loading a model's folder: a manifest, the weights, the vocabulary, and its training images' hashes.
 
-A pretrained model's folder has only the manifest, which names it.
+The folder of a pretrained or an n-gram model has only the manifest, which names its Hugging Face models.
 """
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -20,16 +21,20 @@ from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.precision import Precision, chosen_precision
+from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where, digest
 from memcap_ray.data.images import ImageInput, load_image
 from memcap_ray.encoders.base import Encoder, Features, encode_images, min_side
 from memcap_ray.encoders.config import EncoderConfig, load_encoder, load_matching_encoder, vision_tower_config
-from memcap_ray.models.config import DECODE, ModelConfig, PretrainedConfig, is_pretrained
+from memcap_ray.models.config import DECODE, SCHEME, SIGLIP, ModelConfig, PretrainedConfig, is_pretrained
 from memcap_ray.models.decoder import Regions, TrainableDecoder
 from memcap_ray.models.imap.model import Imap
 from memcap_ray.models.lstm import AttentionLstm
 from memcap_ray.models.transformer import Transformer
-from memcap_ray.text.lexicon import Lexicon, Vocabulary
+from memcap_ray.text.lexicon import Lexicon, OpenVocabulary, Vocabulary
+
+if TYPE_CHECKING:
+    from memcap_ray.models.ngram import NgramDecoder
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.@-]+")
 WEIGHTS, VOCABULARY, TRAINED_ON = "weights.safetensors", "vocabulary.json", "trained_on.parquet"
@@ -37,6 +42,7 @@ SIZES = "vocabulary_size", "region_width", "image_width"
 """The keyword arguments of a decoder's constructor."""
 IMAGE_BACKBONE = EncoderConfig().backbone
 """The backbone that computes an hf:NAME model's whole-image vectors."""
+BLANK = Image.new("RGB", (64, 64), "gray")
 
 
 class Architecture(BaseModel):
@@ -63,7 +69,7 @@ class Architecture(BaseModel):
 
 class ModelManifest(Manifest):
     KIND = "model"
-    FORMAT = 2
+    FORMAT = 3
     IN_A_RUN = "model"
 
     fingerprint: str = ""
@@ -75,6 +81,13 @@ class ModelManifest(Manifest):
     """The decoding settings that it uses by default."""
     training: dict[str, Any] = {}  # noqa: RUF012
     """The settings that made it, and each stage's curve."""
+
+    @classmethod
+    def parse(cls, data: bytes, file: Location) -> Self:
+        manifest = super().parse(data, file)
+        if json.loads(data)["format_version"] in (1, 2):  # which took the mean of a SigLIP's patches
+            manifest.encoder = manifest.encoder.model_copy(update={"pooled": False})
+        return manifest
 
 
 @dataclass
@@ -96,7 +109,13 @@ class Model:
         if str(device).startswith("cuda") and not torch.cuda.is_available():
             raise InputError(f"the device {device!r} was asked for, and torch sees no GPU: `memcap doctor` says why")
         if is_pretrained(where):
+            from memcap_ray.encoders.pretrained import is_siglip
+
             config = validate(PretrainedConfig, PretrainedConfig.fields_of(str(where)))
+            if is_siglip(config.name):
+                kind = ModelConfig(kind="ngram", pretrained=PretrainedConfig(prompt=config.prompt))
+                model = cls.ngram(kind, EncoderConfig(backbone=config.name), DECODE, device, precision)
+                return replace(model, source=config.source)
             return cls.pretrained(config, EncoderConfig(backbone=IMAGE_BACKBONE), DECODE, device, precision)
         location = Location(where)
         if _HUB_NAME.fullmatch(str(where)) and not location.parent.exists():
@@ -108,6 +127,8 @@ class Model:
             if model.fingerprint != manifest.fingerprint:
                 raise InputError(f"the files of {model.source} or its backbone have changed since {location} was made")
             return replace(model, source=str(location))
+        if manifest.architecture.model.kind == "ngram":
+            return cls._of_ngram(str(location), manifest, device, precision)
         weights, words = (location / WEIGHTS).read_bytes(), (location / VOCABULARY).read_bytes()
         if digest(weights, words) != manifest.fingerprint:
             raise InputError(f"the model at {location} is damaged: its files do not match its fingerprint")
@@ -143,9 +164,81 @@ class Model:
         model.encoder = tower
         return model
 
+    @classmethod
+    def ngram(
+        cls,
+        config: ModelConfig,
+        encoder: EncoderConfig,
+        decode: dict[str, Any],
+        device: str = "cpu",
+        precision: str | None = None,
+    ) -> "Model":
+        """Make the n-gram model of a SigLIP backbone."""
+        if not has_text_tower(encoder):
+            raise InputError(
+                f"the n-gram model needs a SigLIP's pooled vector: set encoder.kind=grid encoder.backbone={SIGLIP}"
+            )
+        loaded = load_encoder(encoder, device, precision)
+        width = len(loaded.encode([BLANK])[0].image_G)
+        manifest = ModelManifest(
+            fingerprint=digest("ngram 1", loaded.fingerprint),
+            architecture=Architecture(model=config, region_width=width, image_width=width),
+            encoder=encoder,
+            encoder_fingerprint=loaded.fingerprint,
+            decode=decode,
+        )
+        model = cls._of_ngram(SCHEME + encoder.backbone, manifest, device, chosen_precision(precision))
+        model.encoder = loaded
+        return model
+
+    @classmethod
+    def _of_ngram(cls, source: str, manifest: ModelManifest, device: str, precision: Precision) -> "Model":
+        from memcap_ray.models.ngram import NgramDecoder
+
+        decoder = NgramDecoder(manifest.encoder.backbone, manifest.architecture.image_width, precision)
+        return cls(source, manifest, OpenVocabulary(), decoder.to(device), precision)
+
     @property
     def is_pretrained(self) -> bool:
         return self.manifest.architecture.model.kind == "pretrained"
+
+    @property
+    def is_ngram(self) -> bool:
+        return self.manifest.architecture.model.kind == "ngram"
+
+    @property
+    def is_trained(self) -> bool:
+        return self.manifest.architecture.model.is_trained
+
+    @cached_property
+    def fallback(self) -> "Model":
+        """The pretrained captioner that speaks for an n-gram model. It is loaded when an image first needs it."""
+        config = self.manifest.architecture.model
+        if not config.fallback:
+            raise InputError(f"the n-gram model at {self.source} has no fallback, so it needs a bank with examples")
+        log.info("Loading %s, for images that the memory cannot caption", config.pretrained.name)
+        return Model.pretrained(config.pretrained, self.manifest.encoder, DECODE, str(self.device), self.precision)
+
+    def word_vectors(self, words: Sequence[str]) -> np.ndarray:
+        """Return an n-gram model's vector for each word."""
+        return cast("NgramDecoder", self.decoder).word_vectors(words)
+
+    @cached_property
+    def _blank(self) -> Features:
+        return self.encoder.encode([BLANK])[0]
+
+    def text_features(self, captions: Sequence[str]) -> list[Features]:
+        """Return features for captions that have no image: a blank image's, with the text's own vector."""
+        from memcap_ray.encoders.text import load_text_tower
+
+        encoder = self.manifest.encoder
+        if not has_text_tower(encoder):
+            raise InputError(
+                f"captions with no image are found through a SigLIP's text tower, and the model at {self.source} has "
+                f"none. `memcap memory rebuild BANK --model {SCHEME}{SIGLIP}` moves a bank to one that has"
+            )
+        vectors_CG = load_text_tower(encoder.backbone, str(self.device), self.precision)(captions).astype(np.float16)
+        return [replace(self._blank, image_G=vector_G) for vector_G in vectors_CG]
 
     @property
     def location(self) -> Location:
@@ -192,10 +285,17 @@ class Model:
 
     def trained_on(self, hashes: Sequence[str]) -> list[bool | None]:
         """Return whether each content hash was trained on, or None where that is unknown (a pretrained model)."""
-        if self.is_pretrained:
+        if not self.is_trained:
             return [None] * len(hashes)
         seen = self.training_hashes()
         return [key in seen for key in hashes]
+
+
+def has_text_tower(encoder: EncoderConfig) -> bool:
+    """Return whether the encoder's whole-image vectors can be compared with text."""
+    from memcap_ray.encoders.pretrained import is_siglip
+
+    return encoder.kind in ("grid", "pretrained") and encoder.pooled and is_siglip(encoder.backbone)
 
 
 def default_device() -> str:

@@ -11,6 +11,7 @@ from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.evaluation.config import TuneConfig
+from memcap_ray.evaluation.controls import best_copying, nearest_images
 from memcap_ray.evaluation.scoring import evaluate, flat_scores
 from memcap_ray.evaluation.split import Split
 from memcap_ray.evaluation.tuning import Tuner, describe
@@ -19,19 +20,23 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.keys import read_captions
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.datastore import BufferedDatastore
-from memcap_ray.memory.settings import KeyRecipe
+from memcap_ray.memory.settings import KeyRecipe, mixing_for
 from memcap_ray.models.store import Model
-from memcap_ray.pipeline.splits import open_memory, open_split
+from memcap_ray.pipeline.splits import open_memory, open_split, own_examples, split_of
 from memcap_ray.recipe import MemoryConfig
 from memcap_ray.tracking import Tracker
 
 FEW_IMAGES = 50
+NGRAM_IMAGES = 300
+"""An n-gram model has few settings, so it is tuned on no more images than this."""
 
 
 def memory_stage(
     config: MemoryConfig, model: Model, dataset: Dataset, where: Location, overwrite: bool, tracker: Tracker
 ) -> Bank:
     """Build and tune the run's bank. An existing one is updated and never deleted, since it may hold corrections."""
+    if model.is_ngram:
+        config = config.model_copy(update={"key": KeyRecipe(), "mixing": mixing_for(config.mixing, is_ngram=True)})
     if not (where / MANIFEST).exists():
         bank = build_bank(
             where,
@@ -76,40 +81,72 @@ def _updated(bank: Bank, config: MemoryConfig, model: Model, dataset: Dataset, o
 def tune_bank(
     where: Where, model: Model, datasets: Sequence[Dataset], split: str, config: TuneConfig, tracker: Tracker
 ) -> Bank:
-    """Store the mixing that decodes best on these datasets' split. If another key wins, rebuild the bank first."""
+    """Store the mixing that decodes best on these datasets' split, and its calibration.
+
+    If another key wins, rebuild the bank first. A model that was not trained also tunes on the bank's own examples.
+    """
     bank = Bank(where)
     bank.check_model(model.fingerprint, model.source)
-    splits = [open_split(model, dataset, split, config.images) for dataset in datasets]
-    keys = _compare_keys(bank, model, splits, config) if set(config.keys) - {bank.manifest.key} else {}
+    with open_memory(model, bank) as memory:
+        splits = [_tuning_split(model, dataset, split, memory, config.images) for dataset in datasets]
+        held = sum(memory.datastore.holds([example.hash for one in splits for example in one.examples]))
+    if held and model.is_trained:
+        log.warning("Warning: %d of the %s images are in the bank, so tuning will overrate it", held, split)
+    leave_out = bool(held) and not model.is_trained
+    other_keys = set(config.keys) - {bank.manifest.key} and not model.is_ngram
+    keys = _compare_keys(bank, model, splits, config, leave_out) if other_keys else {}
     if keys and (winner := max(keys, key=lambda recipe: keys[recipe])) != bank.manifest.key:
         log.info("Rebuilding the bank with the winning key")
         bank = rebuild_bank(where, model.source, winner, datasets=datasets)
 
-    with open_memory(model, bank) as memory:
-        for one in splits:
-            if held := sum(memory.datastore.holds([example.hash for example in one.examples])):
-                log.warning("Warning: %d of the %s images are in the bank, so tuning will overrate it", held, one.name)
-        log.info("Tuning the memory on %d images", images := sum(len(one.examples) for one in splits))
-        if config.gate and images < FEW_IMAGES:
+    with open_memory(model, bank) as opened:
+        memory, images = opened.leaving_one_out() if leave_out else opened, sum(len(one.examples) for one in splits)
+        log.info(
+            "Tuning the memory on %d images%s", images, f", leaving each of its own {held} out in turn" * leave_out
+        )
+        if config.gate and images < FEW_IMAGES and not model.is_ngram:
             log.warning("Warning: on so few images, a gate or a vote can win by luck. Use more, or tune with no gate")
         tuner = Tuner(model, memory, splits, config)
         best = tuner.tune()
+        calibration = tuner.calibrate(best.mixing)
+        copying = {
+            one.dataset.name: best_copying(nearest_images(one, memory), scorer.score)[0]
+            for one, scorer in zip(splits, tuner.scorers, strict=True)
+        }
     record: dict[str, Any] = {
         "datasets": [dataset.name for dataset in datasets],
         "split": split,
         "images": [len(one.examples) for one in splits],
         "CIDEr": best.score,
-        "CIDEr_no_memory": tuner.trials["none"].score,
+        "CIDEr_no_memory": tuner.trials["none"].score if "none" in tuner.trials else None,
+        "left_out": held * leave_out,
+        "copying_images": copying,
         "trials": [trial.to_dict() for trial in tuner.trials.values()],
         "keys": [{**recipe.model_dump(), "CIDEr": score} for recipe, score in keys.items()],
     }
     log.info("Chose %s", describe(best.mixing))
     tracker.table("tuning", record["trials"])
-    tracker.metrics({"tune/CIDEr": best.score, "tune/CIDEr_no_memory": record["CIDEr_no_memory"]})
-    return set_mixing(bank, best.mixing, record)
+    tracker.metrics(flat_scores({name: record[name] for name in ("CIDEr", "CIDEr_no_memory")}, "tune/"))
+    return set_mixing(bank, best.mixing, record, calibration)
 
 
-def _compare_keys(bank: Bank, model: Model, splits: Sequence[Split], config: TuneConfig) -> dict[KeyRecipe, float]:
+def _tuning_split(model: Model, dataset: Dataset, name: str, memory: Memory, limit: int) -> Split:
+    """Open the split. If it is small or missing, and the model was not trained, the bank's examples fill it up."""
+    if model.is_trained:
+        return open_split(model, dataset, name, limit)
+    enough = min(limit, NGRAM_IMAGES if model.is_ngram else FEW_IMAGES)
+    has_split = name != "val" or name in dataset.manifest.splits
+    given = (
+        [one for one in dataset.sample(name, enough if model.is_ngram else limit) if one.captions] if has_split else []
+    )
+    own = own_examples(dataset, memory, enough) if len(given) < enough else []
+    examples = [*given, *[one for one in own if one not in given][: enough - len(given)]]
+    return split_of(model, dataset, name, examples) if len(examples) > 1 else open_split(model, dataset, name, limit)
+
+
+def _compare_keys(
+    bank: Bank, model: Model, splits: Sequence[Split], config: TuneConfig, leave_out: bool
+) -> dict[KeyRecipe, float]:
     """Score each key recipe on a sample of the bank, searched exactly. The bank's own is first, and wins ties."""
     images, features = sample_bank(bank, model, config.key_sample, [one.dataset for one in splits])
     reading = read_captions(model, [image.captions for image in images], features)
@@ -120,7 +157,7 @@ def _compare_keys(bank: Bank, model: Model, splits: Sequence[Split], config: Tun
         log.info("Trying the key %s on %d of the bank's images", recipe, len(images))
         transform = reading.fit(recipe)
         memory = Memory(bank, BufferedDatastore(reading.entries(transform, images)), transform, bank.manifest.mixing)
-        scores[recipe] = Tuner(model, memory, fewer, brief).tune().score
+        scores[recipe] = Tuner(model, memory.leaving_one_out() if leave_out else memory, fewer, brief).tune().score
     return scores
 
 

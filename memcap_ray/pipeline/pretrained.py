@@ -1,4 +1,4 @@
-"""What `run` does for a pretrained model in place of training: name it, and give it a usable bank early."""
+"""What `run` does for a pretrained or n-gram model in place of training: name it, and start on its bank."""
 
 import shlex
 import time
@@ -32,13 +32,18 @@ _TUNING_PASSES, _SCORING_PASSES = 8, 4
 
 
 def pretrained_stage(config: RunConfig, dataset: Dataset, out: Location, tracker: Tracker) -> Model:
-    """In place of training, write a folder that names the pretrained model, and fill its bank."""
-    folder, wanted = out / MODEL, config.model.pretrained
+    """In place of training, write a folder that names the model. A slow one's bank is made usable early."""
+    folder, wanted, encoder = out / MODEL, config.model.pretrained, config.encoder
     stored = ModelManifest.read(folder) if (folder / MANIFEST).exists() else None
     if stored and not config.overwrite and stored.architecture.model.pretrained.name.startswith(f"{wanted.name}@"):
         # A rerun keeps its revision, and so its bank, whatever has been published since.
         wanted = wanted.model_copy(update={"name": stored.architecture.model.pretrained.name})
-    model = Model.pretrained(wanted, config.encoder, config.decode.model_dump(), default_device())
+    if stored and not config.overwrite and not stored.encoder.pooled:  # as an earlier release made it
+        encoder = encoder.model_copy(update={"pooled": False})
+    if config.model.kind == "ngram":
+        model = Model.ngram(config.model, encoder, config.decode.model_dump(), default_device())
+    else:
+        model = Model.pretrained(wanted, encoder, config.decode.model_dump(), default_device())
     if stored and stored.fingerprint != model.fingerprint and not config.overwrite:
         raise InputError(
             f"{folder} is another model, or has another prompt or backbone: give another folder as out=, or replace it "
@@ -51,17 +56,27 @@ def pretrained_stage(config: RunConfig, dataset: Dataset, out: Location, tracker
 
     model = replace(model, source=str(folder))
     tracker.tags({"dataset": dataset.location, "model": model.source, "model_fingerprint": model.fingerprint})
-    if config.memory.enabled:
+    if model.is_ngram:
+        examples = (one for some in _run_examples(config, dataset) for one in some)
+        extract(dataset, encoder, model.manifest.encoder_fingerprint, examples)
+    elif config.memory.enabled:
         _fill_bank(config, model, dataset, out / "memory")
     return model
+
+
+def _run_examples(config: RunConfig, dataset: Dataset) -> list[list[Example]]:
+    """Return the examples that the run remembers, tunes on and scores. The last two splits may be missing."""
+    tuned = config.memory.tune.images if config.memory.tune.enabled else 0
+    wanted = ("train", config.memory.images), ("val", tuned), (config.evaluate.split, config.evaluate.images)
+    return [
+        dataset.sample(split, limit) if split in (*dataset.manifest.splits, "all") else [] for split, limit in wanted
+    ]
 
 
 def _fill_bank(config: RunConfig, model: Model, dataset: Dataset, where: Location) -> None:
     """Grow the bank in steps, each a version that can be used. It ends as one build of every image would."""
     memory, manifest = config.memory, model.manifest
-    examples = dataset.sample("train", memory.images)
-    tuned = dataset.sample("val", memory.tune.images) if memory.tune.enabled else []
-    scored = dataset.sample(config.evaluate.split, config.evaluate.images)
+    examples, tuned, scored = _run_examples(config, dataset)
     first = min(FIRST_IMAGES, len(examples))
     if not (where / MANIFEST).exists() and any(one.captions for one in dataset.sample("train", first)):
         bank = build_bank(

@@ -15,7 +15,7 @@ from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.precision import default_precision
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, durable
-from memcap_ray.data.config import DataConfig, ImportOptions
+from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.importer import import_dataset
 from memcap_ray.data.scenes import generate_scenes
@@ -25,13 +25,16 @@ from memcap_ray.evaluation.split import Split, scored_examples
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
+from memcap_ray.pipeline.auto import choose_method, keep_few_together
 from memcap_ray.pipeline.memory import memory_stage
 from memcap_ray.pipeline.pretrained import pretrained_stage
-from memcap_ray.pipeline.splits import open_memory, open_split
+from memcap_ray.pipeline.splits import open_memory, open_split, own_examples, split_of
 from memcap_ray.pipeline.training import check_config, train_stage, wanted_model
 from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
 from memcap_ray.training.loop import MODEL
+
+_LEFT_OUT_IMAGES = 1000
 
 
 @dataclass
@@ -43,6 +46,8 @@ class Run:
     dataset: Dataset
     tracker: Tracker
     seconds: dict[str, float]
+    method: str | None = None
+    """What `model.kind=auto` chose, and why."""
 
     @contextmanager
     def _timed(self, stage: str) -> Iterator[None]:
@@ -51,7 +56,7 @@ class Run:
         self.seconds[stage] = round(time.monotonic() - started, 1)
 
     def train(self) -> Model:
-        if self.config.model.kind == "pretrained":
+        if not self.config.model.is_trained:
             with self._timed("extract"):
                 return pretrained_stage(self.config, self.dataset, self.out, self.tracker)
         with self._timed("extract and train"):
@@ -68,6 +73,13 @@ class Run:
     def split(self, model: Model) -> Split:
         return open_split(model, self.dataset, self.config.evaluate.split, self.config.evaluate.images)
 
+    def _scored(self, model: Model, memory: Memory | None) -> tuple[Split, Memory | None]:
+        """Return what the report scores: the split or, with none, the bank's own examples, each left out in turn."""
+        if not memory or _can_score(self.dataset, self.config.evaluate.split):
+            return self.split(model), memory
+        examples = own_examples(self.dataset, memory, self.config.evaluate.images or _LEFT_OUT_IMAGES)
+        return split_of(model, self.dataset, "train", examples), memory.leaving_one_out()
+
     def report(self, model: Model, bank: Bank | None, studies: dict[str, Any] | None = None) -> dict[str, Any]:
         """Evaluate and write the report, unless the one in `out` is for the same model, bank and data."""
         subject = [
@@ -78,13 +90,13 @@ class Run:
             self.config.evaluate.model_dump(),
         ]
         report = read_report(self.out)
-        current = report.get("subject") == subject and (self.out / HTML).exists()
+        current = report.get("subject") == subject and "review" in report and (self.out / HTML).exists()
         if current and not studies:
             log.info("The report at %s is up to date", self.out / HTML)
         else:
-            with open_memory(model, bank) if bank else nullcontext() as memory:
+            with open_memory(model, bank) if bank else nullcontext() as opened:
                 with self._timed("evaluate"):
-                    split = self.split(model)
+                    split, memory = self._scored(model, opened)
                     if not current:
                         report = self._evaluate(model, split, memory) | {"subject": subject, "seconds": self.seconds}
                 report |= studies or {}
@@ -101,6 +113,7 @@ class Run:
         evaluation = evaluate(model, split, memory, meteor=self.config.evaluate.meteor)
         evaluation.save_predictions(self.out)
         return evaluation.scores | {
+            "method": self.method,
             "model": model.source,
             "memory": memory and str(memory.bank.location),
             "mixing": memory and memory.mixing.model_dump(),
@@ -126,12 +139,17 @@ def start(
         )
     with _lock(out), default_precision(config.precision):
         dataset = data_stage(config, out)
-        _check_splits(dataset, config.evaluate.split if evaluates else None)
-        if trains and config.model.kind != "pretrained":
+        method = None
+        if config.model.kind == "auto" and "train" in dataset.manifest.splits:
+            config, method = choose_method(config, dataset, out)
+            log.info("Chose %s", method)
+        _check_splits(config, dataset, config.evaluate.split if evaluates else None)
+        if trains and config.model.is_trained:
             wanted_model(config, dataset, out)
         seconds = {"data": round(time.monotonic() - started, 1)}
-        with Tracker.start(job, config.model_dump(mode="json"), out) as tracker, cluster():
-            yield Run(config, out, dataset, tracker, seconds)
+        workers = nullcontext() if config.model.kind == "ngram" else cluster()  # its stages start one if they need it
+        with Tracker.start(job, config.model_dump(mode="json"), out) as tracker, workers:
+            yield Run(config, out, dataset, tracker, seconds, method)
 
 
 @contextmanager
@@ -155,22 +173,29 @@ def _lock(out: Location) -> Iterator[None]:
                     folder.rmdir()
 
 
-def _check_splits(dataset: Dataset, scored: str | None) -> None:
-    for split in filter(None, ("train", "val", scored)):
+def _can_score(dataset: Dataset, split: str) -> bool:
+    return split != "test" or dataset.manifest.splits.get(split, 0) > 1
+
+
+def _check_splits(config: RunConfig, dataset: Dataset, scored: str | None) -> None:
+    """A model that is not trained can be tuned and scored on its own examples, and so needs no other split."""
+    leaves_out = not config.model.is_trained and config.memory.enabled
+    scored = "train" if leaves_out and scored and not _can_score(dataset, scored) else scored
+    for split in filter(None, ("train", None if leaves_out else "val", scored)):
         try:
             dataset.count(split)
         except InputError as error:
             raise InputError(
                 f"{error}. A run needs one: name each image's split in the source, or use more images. "
-                "`memcap memory build` makes a bank from any number"
+                "`memcap run auto` needs only training images"
             ) from None
     if scored:
         scored_examples(dataset, scored, 2)
 
 
 def train(config: RunConfig) -> Model:
-    if config.model.kind == "pretrained":
-        raise InputError("a pretrained model is not trained here: `memcap run` gives it a memory")
+    if not config.model.is_trained:
+        raise InputError(f"a model of kind {config.model.kind} is not trained here: `memcap run` gives it a memory")
     with start("train", config, evaluates=False, builds_memory=False) as job:
         return job.train()
 
@@ -190,21 +215,23 @@ def data_stage(config: RunConfig, out: Location) -> Dataset:
     if old and (out / MODEL / MANIFEST).exists() and not config.overwrite:
         # The model was made from the old one, so other data must be refused before it replaces that.
         with tempfile.TemporaryDirectory() as scratch:
-            if _make_dataset(config.data, Location(scratch), name).manifest.fingerprint != old.manifest.fingerprint:
+            if _make_dataset(config, Location(scratch), name).manifest.fingerprint != old.manifest.fingerprint:
                 raise InputError(
                     f"{out} holds a model and a dataset made from other data: give another folder as out=, replace "
                     "them with overwrite=true, or add the new data to its bank with `memcap memory add`"
                 )
         if not config.data.source or Location(next(old.examples()).image).exists():
             return old  # otherwise the images have moved, and importing again follows them
-    dataset = _make_dataset(config.data, folder, name)
+    dataset = _make_dataset(config, folder, name)
     log.info("Dataset %s: %s", dataset.name, ", ".join(f"{n} {split}" for split, n in dataset.manifest.splits.items()))
     return dataset
 
 
-def _make_dataset(data: DataConfig, folder: Location, name: str | None) -> Dataset:
+def _make_dataset(config: RunConfig, folder: Location, name: str | None) -> Dataset:
+    data = config.data
     if data.source:
         options = data.model_dump(include=set(ImportOptions.model_fields))
-        return import_dataset(data.source, folder, data.images, data.format, name, **options)
+        dataset = import_dataset(data.source, folder, data.images, data.format, name, **options)
+        return keep_few_together(dataset) if config.model.kind in ("auto", "ngram") and not data.split else dataset
     assert data.scenes is not None
     return generate_scenes(data.scenes, folder, name or "scenes")

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
 
-from memcap_ray.data.dataset import Dataset
+from memcap_ray.data.dataset import Dataset, Example
 from memcap_ray.encoders.store import FeatureStore, sync_with_source
 from memcap_ray.evaluation.split import Split, scored_examples
 from memcap_ray.memory.bank.store import Bank
@@ -12,7 +13,11 @@ from memcap_ray.models.store import Model
 
 
 def open_split(model: Model, dataset: Dataset, name: str, limit: int | None = None) -> Split:
-    examples, manifest = scored_examples(dataset, name, limit), model.manifest
+    return split_of(model, dataset, name, scored_examples(dataset, name, limit))
+
+
+def split_of(model: Model, dataset: Dataset, name: str, examples: list[Example]) -> Split:
+    manifest = model.manifest
     store = FeatureStore(dataset, manifest.encoder_fingerprint)
     sync_with_source(store, manifest.encoder, from_model=True)
     if any(example.hash not in store.addresses for example in examples):
@@ -20,6 +25,12 @@ def open_split(model: Model, dataset: Dataset, name: str, limit: int | None = No
 
         store = extract(dataset, manifest.encoder, manifest.encoder_fingerprint, examples)
     return Split(dataset, name, examples, store)
+
+
+def own_examples(dataset: Dataset, memory: Memory, limit: int | None) -> list[Example]:
+    """Return at most `limit` of the training examples that the bank holds, to be captioned with each left out."""
+    examples = dataset.sample("train", limit) if "train" in dataset.manifest.splits else []
+    return list(compress(examples, memory.datastore.holds([example.hash for example in examples])))
 
 
 @contextmanager

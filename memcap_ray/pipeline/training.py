@@ -10,6 +10,7 @@ from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.encoders.base import Encoder
+from memcap_ray.encoders.config import EncoderConfig
 from memcap_ray.models.config import is_pretrained
 from memcap_ray.models.decoder import TrainableDecoder
 from memcap_ray.models.store import SIZES, Model, ModelManifest
@@ -17,6 +18,8 @@ from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
 from memcap_ray.training.job import Job, Settings, job_examples, prepare_job
 from memcap_ray.training.loop import MODEL, XE_MODEL
+
+_PHRASE_IMAGES = 20_000
 
 
 def check_config(config: RunConfig) -> None:
@@ -26,14 +29,18 @@ def check_config(config: RunConfig) -> None:
             "say where the data is: data.source=FILE with data.images=DIR, or data.dataset=DATASET for one "
             "that is already imported"
         )
-    if config.model.kind == "pretrained":
+    if not config.model.is_trained:
         if config.train.init or config.scst.epochs:
-            raise InputError("a pretrained model is not trained here: leave out train.init and scst.epochs")
+            raise InputError(
+                f"a model of kind {config.model.kind} is not trained here: leave out train.init and scst.epochs"
+            )
+        if config.model.kind != "pretrained" and not config.memory.enabled:
+            raise InputError(f"model.kind={config.model.kind} captions from its memory, so memory.enabled must be true")
     elif not config.train.epochs and not (config.train.init and config.scst.epochs):
         needed = "train.init=MODEL, the XE model to continue from" if config.scst.epochs else "train.epochs above 0"
         raise InputError(f"there is nothing to train: this config needs {needed}")
     init = config.train.init
-    if init and (is_pretrained(init) or ModelManifest.read(Location(init)).architecture.model.kind == "pretrained"):
+    if init and (is_pretrained(init) or not ModelManifest.read(Location(init)).architecture.model.is_trained):
         raise InputError(f"train.init must be a model that memcap trained, and {init} is a pretrained one")
     if config.model.custom and not init:
         config.model.custom.find(TrainableDecoder, SIZES)  # type: ignore[type-abstract]
@@ -48,14 +55,25 @@ class TrainingPlan(NamedTuple):
     """The model in `out`, if it is the one that these settings would give."""
 
 
+def with_phrases(encoder: EncoderConfig, dataset: Dataset) -> EncoderConfig:
+    """Give an encoder that asks for `retrieved_phrases` those of the training captions."""
+    if encoder.phrases or not encoder.retrieved_phrases:
+        return encoder
+    from memcap_ray.encoders.phrases import common_phrases  # transformers takes seconds to import
+
+    phrases = common_phrases(
+        (one.captions for one in dataset.sample("train", _PHRASE_IMAGES)), encoder.retrieved_phrases
+    )
+    return encoder.model_copy(update={"phrases": phrases})
+
+
 def wanted_model(config: RunConfig, dataset: Dataset, out: Location) -> TrainingPlan:
     """Compare the config with the model in `out`, and refuse to replace another one without `overwrite`."""
     init = Model.load(config.train.init) if config.train.init else None
     if init and init.location in (out / MODEL, out / XE_MODEL):
         raise InputError(f"training would replace train.init, {init.location}: give another folder as out=")
-    encoder, model = (
-        (init.manifest.encoder, init.manifest.architecture.model) if init else (config.encoder, config.model)
-    )
+    encoder = init.manifest.encoder if init else with_phrases(config.encoder, dataset)
+    model = init.manifest.architecture.model if init else config.model
     settings = Settings(encoder, model, config.train, config.scst, config.decode, config.seed)
     if (out / MODEL / MANIFEST).exists():
         stored = ModelManifest.read(out / MODEL)

@@ -74,7 +74,8 @@ class Engine:
         except Exception as error:
             if len(jobs) > 1:  # find whose fault it was
                 return [self._caption_or_isolate([job])[0] for job in jobs]
-            log.exception("Could not caption an image")
+            if not isinstance(error, InputError):
+                log.exception("Could not caption an image")
             return [error]
 
     def _caption_together(self, jobs: Sequence[Job]) -> list[Outcome]:
@@ -122,7 +123,7 @@ class Engine:
 
 def redacted(caption: dict[str, Any]) -> dict[str, Any]:
     """Remove the bank's ids and captions from the result of `Caption.to_dict`."""
-    shown = {"caption": caption["caption"]}
+    shown = _only(caption, "caption", "confidence", "unfamiliar")
     for key in ("words", "ends"):
         if key in caption:
             shown[key] = [_word(word) for word in caption[key]]

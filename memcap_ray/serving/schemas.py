@@ -1,10 +1,13 @@
 """The HTTP request and response bodies, and their limits. The OpenAPI description is made from these."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from memcap_ray.core.config import validate
+from memcap_ray.core.errors import InputError
 from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_NAME
+from memcap_ray.decoding.config import CONSTRAINTS, DecodeConfig
 from memcap_ray.memory.consensus import Vote
 from memcap_ray.memory.evidence import Word
 from memcap_ray.memory.settings import KeyRecipe, Mixing
@@ -37,6 +40,20 @@ class CaptionOptions(Schema):
     max_sentences: int | None = Field(None, ge=1, le=32)
     trigram_penalty: float | None = Field(None, ge=0, le=100)
     """Taken from a word's log-probability for each earlier use of the trigram that it would complete."""
+    prefix: str | None = None
+    """The caption begins with exactly this."""
+    require: list[str] | None = None
+    """A word or phrase that the caption must have. It may be repeated."""
+    ban: list[str] | None = None
+    """A word or phrase that it must not have. It may be repeated."""
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        try:
+            validate(DecodeConfig, self.model_dump(include=set(CONSTRAINTS)))
+        except InputError as error:
+            raise ValueError(str(error)) from None
+        return self
 
     def decoding(self) -> dict[str, Any]:
         return self.model_dump(exclude={"evidence", "memory"}, exclude_none=True)
@@ -53,6 +70,10 @@ class Answer(Schema):
     image: str | None
     """The upload's file name; null for raw bytes."""
     caption: str
+    confidence: float
+    """From 0 to 1. With a tuned bank, the share of the caption's words that can be expected to be right."""
+    unfamiliar: bool
+    """Whether the bank holds nothing like the image, so that the memory stepped back. The confidence is then 0."""
     words: list[Word] = Field(default_factory=list)
     """Only with `evidence=true`."""
     ends: list[Word] = Field(default_factory=list)
@@ -125,6 +146,7 @@ class MemorySummary(Schema):
     images: int
     entries: int
     corrections: int
+    texts: int
     shards: int
     model_fingerprint: str
     key: KeyRecipe

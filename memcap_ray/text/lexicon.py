@@ -1,4 +1,4 @@
-"""The tokenizer interface, and its two kinds: a trained model's word vocabulary, and a pretrained model's subwords."""
+"""The tokenizer interface, and its kinds: a trained model's words, the bank's words alone, and subwords."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -153,6 +153,32 @@ def uncapitalised(word: str) -> str:
     return word.lower() if word == word.capitalize() and not any(map(str.isdigit, word)) else word
 
 
+class OpenVocabulary:
+    """Knows no word, so that every word, capital and full stop of a caption comes from the bank, as it was typed."""
+
+    def __len__(self) -> int:
+        return len(SPECIAL_TOKENS)
+
+    def spelling(self, token: int) -> str:
+        return SPECIAL_TOKENS[token]
+
+    def label(self, spelling: str) -> str:
+        return spelling.lower()
+
+    def pieces(self, caption: str) -> list[Piece]:
+        return [*(Piece(UNKNOWN, word) for word in words(caption, as_typed=True)), Piece(END, SPECIAL_TOKENS[END])]
+
+    def render(self, pieces: Iterable[Piece]) -> str:
+        return join(piece.spelling for piece in pieces if piece.token != END)
+
+    def spans(self, pieces: Sequence[Piece]) -> list[Span]:
+        spans: list[Span] = []
+        for place, (token, word) in enumerate(pieces):
+            begins = spans and spans[-1].word in FULL_STOPS + EXCLAMATIONS and token != END and not is_punctuation(word)
+            spans.append(Span(word, spans[-1].sentence + bool(begins) if spans else 0, range(place, place + 1)))
+        return spans
+
+
 SUBWORD_OFFSET = len(SPECIAL_TOKENS)
 # Corpora that were tokenised write "A dog 's toy ." A model that never does would not agree with them on any stop.
 _STRAY_SPACE = regex.compile(r" (?=[.,;:!?](?: |$)|['’](?:s|re|ve|ll|d|m)\b|n['’]t\b)")
@@ -169,6 +195,12 @@ class Subwords:
 
     def spelling(self, token: int) -> str:
         return SPECIAL_TOKENS[token] if token < SUBWORD_OFFSET else self._spelling(token - SUBWORD_OFFSET)
+
+    @cached_property
+    def continuations(self) -> list[int]:
+        """The tokens that would lengthen the word before them."""
+        names = enumerate(self._tokenizer.convert_ids_to_tokens(list(range(self._size))), SUBWORD_OFFSET)
+        return [token for token, name in names if name and name[0].isascii() and name[0].isalnum()]
 
     def _spell(self, number: int) -> str:
         """Return the tokenizer's unique name for a token, with its word-start symbol shown as a space."""

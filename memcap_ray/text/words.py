@@ -13,6 +13,8 @@ _COMPOUND = rf"{_LETTERS}(?:(?:[-'’/&]|(?<=\d)[.,:](?=\d)|(?<=\b\p{{L}})\.){_L
 # The last dot of "U.S. flag" or "9 a.m., when" ends no sentence.
 _INITIALS = r"(?:[\p{Lu}\p{Ll}]\.){2,8}(?=,| \p{Ll})"
 _WORD = regex.compile(rf"{_INITIALS}|{_COMPOUND}|\X")
+# A word as it was typed, less the marks that end a clause: Air+, 3/4 and (red) are one each.
+_TYPED = regex.compile(rf"(?:(?!{_UNSPACED}|[\u3000-\u303f\uff00-\uff65]|[,.;:!?]+(?:\s|$))\S)+|\X")
 _FULL_WIDTH = regex.compile(rf"{_UNSPACED}|[\u3000-\u303f\uff00-\uff65]")
 _CLOSING = regex.compile(r"[\p{Pe}\p{Pf},.;:!?%°…]|['’]")
 _BRACKET_END = regex.compile(r"[\p{Pe}”]")
@@ -24,10 +26,10 @@ FULL_STOPS = (".", "。", "।")
 EXCLAMATIONS = ("!", "?", "！", "？")
 
 
-def words(text: str) -> list[str]:
-    """Words and punctuation marks, in order."""
+def words(text: str, as_typed: bool = False) -> list[str]:
+    """Words and punctuation marks, in order. With `as_typed`, a word keeps the symbols that touch it."""
     joined = _CLITIC.sub("", unicodedata.normalize("NFC", text))  # pre-tokenised corpora write "dog 's"
-    return [word for word in _WORD.findall(joined) if not word.isspace()]
+    return [word for word in (_TYPED if as_typed else _WORD).findall(joined) if not word.isspace()]
 
 
 def is_punctuation(word: str) -> bool:
@@ -37,6 +39,11 @@ def is_punctuation(word: str) -> bool:
 def plain_words(text: str) -> list[str]:
     """Lower-case words with no punctuation: what a metric compares."""
     return [word.lower() for word in words(text) if not is_punctuation(word)]
+
+
+def has_phrase(text: str, phrase: str) -> bool:
+    """Return whether the text has these whole words in a row, in any case."""
+    return f" {' '.join(plain_words(phrase))} " in f" {' '.join(plain_words(text))} "
 
 
 def sentences(text: str) -> list[list[str]]:

@@ -109,6 +109,8 @@ class BatchReader:
         ], features
 
     def from_pixels(self, image: BankImage, bank: Location | None) -> Features:
+        if image.text_only:
+            return self.model.text_features(image.captions)[0]
         data = kept = read_upload(bank, image.upload) if bank and image.upload else image.pixels
         if data is None and image.location and Location(image.location).exists():
             data = Location(image.location).read_bytes()
@@ -121,12 +123,17 @@ class BatchReader:
         return self.model.encode([self.model.load_image(data, image.id)])[0]
 
 
+def spread_from(model: Model) -> int:
+    """Return the fewest images for a cluster. Each worker would encode an n-gram model's words again."""
+    return 50_000 if model.is_ngram else SPREAD_FROM_IMAGES
+
+
 def encode_batches(model: Model, transform: KeyTransform, batches: Sequence[Batch], folder: Location) -> list[Segment]:
     """Write each batch's entries as a segment in `folder`. Return them in the batches' order, whoever wrote them."""
     images = sum(len(batch.stored) for batch in batches)
     segments = {one.images.segment.name: one.images.segment for one in batches if isinstance(one.images, Slice)}
     tables, progress, names = [one.to_table(n) for n, one in enumerate(batches)], Progress("Remembered", images), {}
-    with cluster_for(images, SPREAD_FROM_IMAGES) as on_ray:
+    with cluster_for(images, spread_from(model)) as on_ray:
         # An actor loads its own copy of the model.
         worker = partial(
             _EntryWriter, model.source if on_ray else model, model.fingerprint, transform, segments, folder

@@ -11,9 +11,17 @@ from functools import cache
 import numpy as np
 
 from memcap_ray.cluster.estimates import announce_bank
-from memcap_ray.cluster.jobs.bank_workers import NO_VECTOR, Batch, BatchReader, Stored, encode_batches, run_merges
+from memcap_ray.cluster.jobs.bank_workers import (
+    NO_VECTOR,
+    Batch,
+    BatchReader,
+    Stored,
+    encode_batches,
+    run_merges,
+    spread_from,
+)
 from memcap_ray.cluster.jobs.extraction import extract
-from memcap_ray.cluster.pool import SPREAD_FROM_IMAGES, cluster_for
+from memcap_ray.cluster.pool import cluster_for
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
@@ -30,9 +38,10 @@ from memcap_ray.memory.bank.repair import Repaired, repair, restore_manifest
 from memcap_ray.memory.bank.segments import BankImage, BufferedSegment, Entries, Segment, read_upload, write_upload
 from memcap_ray.memory.bank.store import Bank, check_shards
 from memcap_ray.memory.bank.transaction import Transaction, editing
+from memcap_ray.memory.corrections import TEXT_SOURCE, bank_text, text_identity
 from memcap_ray.memory.keys import KeyTransform, encode_entries, read_captions
 from memcap_ray.memory.reader import model_of
-from memcap_ray.memory.settings import KeyRecipe, Mixing
+from memcap_ray.memory.settings import KeyRecipe, Mixing, mixing_for
 from memcap_ray.models.store import Model
 
 SAMPLE_IMAGES = 500
@@ -57,7 +66,8 @@ def build_bank(
     check_shards(shards)
     commits.check_vacant(location)
     loaded, examples = Model.load(model, None), _captioned(dataset, split, limit)
-    with commits.staging(location) as folder, cluster_for(len(examples), SPREAD_FROM_IMAGES):
+    mixing = mixing_for(mixing, loaded.is_ngram)
+    with commits.staging(location) as folder, cluster_for(len(examples), spread_from(loaded)):
         announce_bank(location, loaded, recipe, examples, _batch_size(len(examples)))
         stored = _features(loaded, dataset, examples)
         sample = heapq.nsmallest(SAMPLE_IMAGES, examples, key=lambda example: (example.hash, example.id))
@@ -82,10 +92,33 @@ def add_dataset(
     tally, result = Counter(verdicts), Added(bank.version)
     if wanted:
         transform = KeyTransform.from_bytes(bank.transform_bytes())
-        with commits.staging(bank.location) as folder, cluster_for(len(wanted), SPREAD_FROM_IMAGES):
+        with commits.staging(bank.location) as folder, cluster_for(len(wanted), spread_from(loaded)):
             announce_bank(bank.location, loaded, bank.manifest.key, wanted, _batch_size(len(wanted)))
             batches = _batches(dataset, wanted, _features(loaded, dataset, wanted))
             result = add_segments(bank, encode_batches(loaded, transform, batches, folder), replace, run_merges)
+    return changed(result, unchanged=result.unchanged + tally["unchanged"], skipped=result.skipped + tally["skipped"])
+
+
+def add_texts(where: Where, model: Where, captions: Sequence[str], replace: bool = False) -> Added:
+    """Add captions that have no image. Where there is no bank yet, they make one."""
+    location, loaded, captions = Location(where), Model.load(model, None), list(dict.fromkeys(captions))
+    if (location / MANIFEST).exists():
+        (bank := Bank(location)).check_model(loaded.fingerprint, model)
+        verdicts = triage(bank, [Candidate(TEXT_SOURCE, *text_identity(one), [one]) for one in captions], replace)
+    else:
+        commits.check_vacant(location)
+        bank, verdicts = None, ["added"] * len(captions)
+    parts, tally = [], Counter(verdicts)
+    for texts in batched((one for one, verdict in zip(captions, verdicts, strict=True) if verdict in STORED), 2048):
+        features = loaded.text_features(texts)
+        reading = read_captions(loaded, [[text] for text in texts], features)
+        if bank is None:
+            fitted, mixing = reading.fit(KeyRecipe()), mixing_for(Mixing(), loaded.is_ngram)
+            bank = Bank.create(location, key_space_of(loaded, fitted), fitted.to_bytes(), mixing=mixing)
+        records = list(map(bank_text, texts, features))
+        parts.append(BufferedSegment(reading.entries(KeyTransform.from_bytes(bank.transform_bytes()), records)))
+    assert bank
+    result = add_segments(bank, parts, replace) if parts else Added(bank.version)
     return changed(result, unchanged=result.unchanged + tally["unchanged"], skipped=result.skipped + tally["skipped"])
 
 
@@ -121,18 +154,19 @@ def rebuild_bank(
             Ledger.read(source).write(txn)
         if not source.manifest.counts.images:
             raise InputError(f"the bank at {source.location} has no images to rebuild from")
-        stack.enter_context(cluster_for(source.manifest.counts.images, SPREAD_FROM_IMAGES))
+        stack.enter_context(cluster_for(source.manifest.counts.images, spread_from(loaded)))
         sample, batches = _live_batches(source, loaded, datasets)
         if adding:
             verdicts = triage(source, [Candidate(datasets[0].name, one.id, one.hash, one.captions) for one in joining])
             new = [one for one, verdict in zip(joining, verdicts, strict=True) if verdict == "added"]
             sample, batches = (some + _batches(datasets[0], new, stored) for some in (sample, batches))
         transform, parts = _keys(loaded, recipe or source.manifest.key, sample, batches, folder)
+        txn.manifest.mixing = mixing_for(txn.manifest.mixing, loaded.is_ngram)
         fill(txn, key_space_of(loaded, transform), transform.to_bytes(), parts, run_merges)
         for image in () if in_place else source.images():
             if image.upload:
                 write_upload(location, read_upload(source.location, image.upload))
-        txn.manifest.tuning = None
+        txn.manifest.tuning = txn.manifest.calibration = None
         return txn.publish("rebuild")
 
 
@@ -221,7 +255,7 @@ def _keys(
     """Fit the transform on the sample, and make all the batches' entries. A sample that is the whole is read once."""
     images, features = _read(model, sample)
     reading = read_captions(model, [image.captions for image in images], features)
-    transform = reading.fit(recipe)
+    transform = reading.fit(KeyRecipe() if model.is_ngram else recipe)
     if len(images) == sum(len(batch.stored) for batch in batches):
         return transform, [BufferedSegment(reading.entries(transform, images))]
     return transform, encode_batches(model, transform, batches, folder)

@@ -12,6 +12,7 @@ from memcap_ray.bulk.files import caption_files
 from memcap_ray.bulk.folders import ImageFile
 from memcap_ray.bulk.formats import Row
 from memcap_ray.bulk.journal import Settings, open_journal
+from memcap_ray.bulk.tables import Table
 from memcap_ray.cluster.pool import SPREAD_FROM_IMAGES, cluster_for, run_on_pool
 from memcap_ray.cluster.shards.datastore import job_datastore, shards_for_job
 from memcap_ray.cluster.shards.pool import Pool
@@ -19,7 +20,7 @@ from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location, Where, durable
-from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.decoding.config import CONSTRAINTS, DecodeConfig
 from memcap_ray.inference import decode_config
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
@@ -30,7 +31,7 @@ BATCH_IMAGES = (16, 256)
 WAVE_BATCHES = 1024
 """Ray Data gets this many batches at a time, which bounds the driver's memory. Each wave loads the model afresh."""
 SHOWN_ERRORS = 10
-_FILES = pa.schema([(name, pa.string()) for name in ("name", "location", "stamp", "problem")])
+_FILES = pa.schema([(name, pa.string()) for name in ("name", "location", "stamp", "problem", "constraints")])
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Summary:
 
 
 def caption_in_bulk(
-    paths: Sequence[str],
+    paths: Sequence[str] | Table,
     out: Where,
     source: str,
     memory: Where | None,
@@ -86,11 +87,13 @@ def caption_in_bulk(
 def _settings(model: Model, bank: Bank | None, decode: dict[str, Any], evidence: bool) -> Settings:
     if bank:
         bank.check_model(model.fingerprint, model.source)
+    config = decode_config(model, decode)
+    unused = {name for name in CONSTRAINTS if not getattr(config, name)}  # so that older journals still match
     return Settings(
         model=model.fingerprint,
         bank_version=bank.version if bank else None,
         bank=bank.digest if bank else None,
-        decode=decode_config(model, decode).model_dump(mode="json"),
+        decode=config.model_dump(mode="json", exclude=unused),
         evidence=evidence,
     )
 

@@ -40,10 +40,12 @@ def is_header(names: Sequence[str], options: ImportOptions) -> bool:
         *(normalise_name(name) for name in (options.image_column, options.id_column) if name),
     }
     captions = have & set(map(normalise_name, options.caption_column or ())) or any(map(_CAPTION.fullmatch, have))
-    return bool(captions and have & images)
+    return bool((captions or not options.NEEDS_CAPTIONS) and have & images)
 
 
-def no_header_message(names: Sequence[str]) -> str:
+def no_header_message(names: Sequence[str], options: ImportOptions) -> str:
+    if not options.NEEDS_CAPTIONS:
+        return f"expected an image column, but found {_listed(names)}; name it with --image-column"
     return (
         f"expected an image column and a caption column, but found {_listed(names)}; name them with --image-column "
         "and --caption-column (in a run, data.image_column and data.caption_column)"
@@ -65,9 +67,9 @@ class Columns:
         self.split = self._find("split", options.split_column, SPLIT_NAMES)
         self.group = None if options.group_column is None else self._find("group", options.group_column, ())
         flagged = [index for name in options.caption_column or () for index in self._named_by_flag("caption", name)]
-        self.captions = list(dict.fromkeys(flagged)) or self._usual_captions()
-        if not self.captions or (self.image is None and self.id is None):
-            raise file.error(place, no_header_message(names))
+        self.captions = list(dict.fromkeys(flagged)) or (self._usual_captions() if options.NEEDS_CAPTIONS else [])
+        if (options.NEEDS_CAPTIONS and not self.captions) or (self.image is None and self.id is None):
+            raise file.error(place, no_header_message(names, options))
         if not native:
             file.exact_paths = False
             self.image = self.id if self.image is None else self.image
@@ -75,7 +77,8 @@ class Columns:
     def __str__(self) -> str:
         single = {"image": self.image, "id": self.id, "split": self.split, "group": self.group}
         parts = [f"{role} {self.names[index]!r}" for role, index in single.items() if index is not None]
-        return ", ".join([*parts, f"captions {_listed([self.names[index] for index in self.captions])}"])
+        role = "captions" if self.file.options.NEEDS_CAPTIONS else "words"
+        return ", ".join([*parts, f"{role} {_listed([self.names[index] for index in self.captions])}"])
 
     @property
     def used(self) -> list[int]:
@@ -87,7 +90,8 @@ class Columns:
             index for index, name in enumerate(self.names) if normalise_name(name) == normalise_name(flag)
         ]
         if not found:
-            problem = f"there is no column {flag!r} for --{role}-column; the columns are {_listed(self.names)}"
+            asker = f" for --{role}-column" * (role != "caption" or self.file.options.NEEDS_CAPTIONS)
+            problem = f"there is no column {flag!r}{asker}; the columns are {_listed(self.names)}"
             raise self.file.error(self.place, problem)
         return found
 

@@ -47,7 +47,7 @@ def read_separated(file: AnnotationFile) -> Iterator[Row]:
     header = _find_header(file, head)
     if header is None:
         first = (line.strip() for line in head if any(separator in line for separator in SEPARATORS))
-        raise file.error("", no_header_message(re.split(f"[{SEPARATORS}]", next(first, file.start[:40]))))
+        raise file.error("", no_header_message(re.split(f"[{SEPARATORS}]", next(first, file.start[:40])), file.options))
     columns = Columns(file, f"line {header.line or 1}", header.names)
     return table_rows(columns, _records(columns, header, chain(head[header.line :], lines)))
 
@@ -113,7 +113,7 @@ def _records(columns: Columns, header: _Header, lines: Iterator[str]) -> Iterato
 
 def _contains_row(lines: Sequence[str], header: _Header, columns: Columns) -> bool:
     """Return whether a quoted cell's later lines look like a row of the table, as after an unclosed quote."""
-    if columns.image is None or columns.image > columns.captions[0]:
+    if columns.image is None or columns.image > min(columns.captions, default=0):
         lines = lines[:-1]  # the record's own image stands on its last line
     rows = (line.split(header.separator) for line in lines)
     return any(len(row) >= len(header.names) and has_image_suffix(row[columns.image or 0].strip()) for row in rows)
@@ -214,7 +214,9 @@ def _sheet_tables(file: AnnotationFile, sheets: Sequence[Any]) -> dict[str, tupl
                 tables[sheet.title] = Columns(file, place, names), records
                 break
     if not tables:
-        raise file.error("", no_header_message(max(seen, key=lambda names: sum(map(bool, names)), default=[])))
+        raise file.error(
+            "", no_header_message(max(seen, key=lambda names: sum(map(bool, names)), default=[]), file.options)
+        )
     if len(tables) > 1 and not all(title.strip().lower() in SPELLINGS for title in tables):
         raise file.error("", f"the sheets {', '.join(map(repr, tables))} all hold captions; choose with --sheet")
     return tables

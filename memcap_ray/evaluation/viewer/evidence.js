@@ -76,14 +76,14 @@ function cardList(items, card) {
   return [list, items.length > SHOWN_CARDS && el("button.link", attributes, `Show all ${items.length}`)];
 }
 
-function imageCard({ source, image_id: id }, text, facts, thumbnail, agrees) {
-  const src = thumbnail(source, id);
+function imageCard({ source, image_id: id, text_only: textOnly }, text, facts, thumbnail, agrees) {
+  const src = !textOnly && thumbnail(source, id);
   return el(agrees ? "li.card.agrees" : "li.card", {},
     el("div.thumb", {}, src && el("img", { src, alt: "", onerror: (event) => event.target.remove() })),
     el("div", {},
       el("p.quote", { dir: "auto" }, text),
       el("p.faint", {}, facts),
-      el("p.faint.id", { title: `${source}: ${id}` }, `${id} · ${source}`)));
+      el("p.faint.id", { title: `${source}: ${id}` }, `${textOnly ? "text with no image" : id} · ${source}`)));
 }
 
 /** `position` counts the model's tokens, which are not known here, so it picks the nearest place that has the token. */

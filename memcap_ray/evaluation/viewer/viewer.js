@@ -101,9 +101,11 @@ function markDifferences(buttons, other) {
   buttons.forEach((button, word) => button.classList.toggle("differs", !theirs.has(word.word.toLowerCase())));
 }
 
-function badges({ pinned, consensus, degraded }) {
+function badges({ pinned, consensus, degraded, confidence, unfamiliar }) {
   const passed = pinned && `Similarity ${pinned.similarity.toFixed(3)}, threshold ${pinned.threshold.toFixed(3)}`;
   return [
+    unfamiliar && el("span.badge.warning", {}, "unfamiliar: the memory holds nothing like this image"),
+    !unfamiliar && !pinned && el("span.badge", {}, `confidence ${confidence.toFixed(2)}`),
     pinned && el("span.badge", { title: passed }, "a correction"),
     consensus && el("span.badge", {}, consensus.quoted ? "quoted from a near image" : "chosen by vote"),
     degraded && el("span.badge.warning", {}, "degraded: part of the memory was left out"),

@@ -14,7 +14,7 @@ from memcap_ray.memory.bank.manifest import DEFAULT_HISTORY
 from memcap_ray.memory.bank.removing import NotInBank, Receipt, remove
 from memcap_ray.memory.bank.store import Bank, check_shards
 from memcap_ray.memory.bank.transaction import Transaction, editing
-from memcap_ray.memory.settings import Mixing
+from memcap_ray.memory.settings import Calibration, Mixing
 
 __all__ = [
     "Added",
@@ -45,14 +45,17 @@ class Compacted:
     bytes_freed: int
 
 
-def set_mixing(where: Where | Bank, mixing: Mixing, tuning: dict[str, Any] | None = None) -> Bank:
+def set_mixing(
+    where: Where | Bank, mixing: Mixing, tuning: dict[str, Any] | None = None, calibration: Calibration | None = None
+) -> Bank:
     """Store the mixing and its tuning record. Pass the `Bank` that was tuned, so that a rebuild since is refused.
 
-    `tuning` outlives compaction, so it should hold no captions.
+    `tuning` outlives compaction, so it should hold no captions. With no `calibration`, the bank keeps its own.
     """
     with editing(where) as (bank, txn):
         if isinstance(where, Bank) and not bank.shares_keys_with(where):
             raise InputError(f"the bank at {bank.location} was rebuilt while it was being tuned: tune it again")
+        txn.manifest.calibration = calibration or bank.manifest.calibration
         return _publish_mixing(bank, txn, mixing, tuning)
 
 
@@ -63,7 +66,8 @@ def change_mixing(where: Where | Bank, changes: dict[str, Any]) -> Bank:
 
 
 def _publish_mixing(bank: Bank, txn: Transaction, mixing: Mixing, tuning: dict[str, Any] | None) -> Bank:
-    if (mixing, tuning) == (bank.manifest.mixing, bank.manifest.tuning):
+    old = bank.manifest
+    if (mixing, tuning, txn.manifest.calibration) == (old.mixing, old.tuning, old.calibration):
         return bank
     txn.manifest.mixing, txn.manifest.tuning = mixing, tuning
     return txn.publish("set mixing" if tuning in (None, BY_HAND) else "tune")

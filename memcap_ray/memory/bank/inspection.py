@@ -44,7 +44,7 @@ def info(where: Where | Bank) -> dict[str, Any]:
     return {
         "location": str(bank.location),
         **manifest.counts.model_dump(),
-        **manifest.model_dump(mode="json", include=shown | {"shards", "mixing", "tuning"}),
+        **manifest.model_dump(mode="json", include=shown | {"shards", "mixing", "tuning", "calibration"}),
         "oldest_version": bank.head.oldest,
         "history": bank.head.history or 0,
         "awaiting_compaction": bool(manifest.removed),

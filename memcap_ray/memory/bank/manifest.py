@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.storage import Location, digest
-from memcap_ray.memory.settings import KeyRecipe, Mixing
+from memcap_ray.memory.settings import Calibration, KeyRecipe, Mixing
 
 MAX_SHARDS = 4096
 DEFAULT_HISTORY = 40
@@ -49,6 +49,8 @@ class Counts(BaseModel):
     images: int = 0
     entries: int = 0
     corrections: int = 0
+    texts: int = 0
+    """Captions with no image. Like the corrections, they are counted among the images too."""
 
     def is_large(self) -> bool:
         return self.entries >= INDEX_FROM
@@ -104,6 +106,7 @@ class BankManifest(KeySpace, Manifest):
     mixing: Mixing = Mixing()
     tuning: dict[str, Any] | None = None
     """The record of how `mixing` was chosen."""
+    calibration: Calibration | None = None
     counts: Counts = Counts()
     """What was live when this version was published."""
     segments: list[SegmentRecord] = []

@@ -41,6 +41,7 @@ IMAGE_SCHEMA = pa.schema(
         ("entries", pa.int32()),
         ("sketch", pa.binary()),
         ("upload", pa.string()),
+        ("text_only", pa.bool_()),
     ]
 )
 # Entries lie image by image, so the images' `entries` column says whose each one is.
@@ -70,6 +71,8 @@ class BankImage:
     sketch: bytes | None = None
     upload: str | None = None
     """The content hash under which the bank keeps that file in `pixels/`."""
+    text_only: bool | None = None
+    """True for a caption with no image, whose `vector` is the text's and whose `hash` is of the text."""
 
 
 @dataclass(frozen=True)
@@ -254,8 +257,8 @@ class BufferedSegment(Segment):
     @classmethod
     def without_uploads(cls, part: "Slice") -> Self:
         """A copy of the slice whose images name no file in `pixels/`."""
-        copy, images = cls.__new__(cls), part.images().drop_columns("upload")
-        copy._images = images.append_column("upload", pa.nulls(len(images), pa.string()))
+        copy, images = cls.__new__(cls), part.images()
+        copy._images = images.set_column(IMAGE_SCHEMA.names.index("upload"), "upload", pa.nulls(len(images), "string"))
         copy._entries, copy._keys_ND = part.entries(), np.concatenate(list(part.key_chunks()))
         return copy
 

@@ -54,8 +54,9 @@ def run_here(merges: Sequence[Merge]) -> list[SegmentRecord]:
 
 def count(slices: Sequence[Slice]) -> Counts:
     images = sum(len(part.rows_I) for part in slices)
-    plain = sum(part.images(["pin"])["pin"].null_count for part in slices)
-    return Counts(images=images, entries=sum(part.size for part in slices), corrections=images - plain)
+    tables = [part.images(["pin", "text_only"]) for part in slices]
+    corrections, texts = (images - sum(table[name].null_count for table in tables) for name in ("pin", "text_only"))
+    return Counts(images=images, entries=sum(part.size for part in slices), corrections=corrections, texts=texts)
 
 
 def is_full(size: int) -> bool:

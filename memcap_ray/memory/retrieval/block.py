@@ -14,9 +14,9 @@ import pyarrow as pa
 from memcap_ray.memory.bank import index
 from memcap_ray.memory.bank.manifest import IMAGE_INDEX, KEY_INDEX, SearchBudget, SegmentRecord
 from memcap_ray.memory.bank.segments import Slice, unit_vectors
-from memcap_ray.memory.retrieval.neighbours import Hits, ImageEntries, SimilarImage, Source
+from memcap_ray.memory.retrieval.neighbours import Among, Hits, ImageEntries, SimilarImage, Source
 
-_COLUMNS = ["source", "id", "hash", "captions", "pin"]
+_COLUMNS = ["source", "id", "hash", "captions", "pin", "text_only"]
 _PLACE_BITS = 20
 
 
@@ -41,7 +41,9 @@ class Block:
         """The copies of its keys that a `DeviceRetriever` has made."""
         images = pa.concat_tables(part.images(_COLUMNS) for part in slices)
         self.images, self.pinned = images.combine_chunks(), np.flatnonzero(~np.isnan(images["pin"].to_numpy()))
-        self.pin_index = cache(partial(_image_index, slices, None, self.pinned))
+        self.text_only_I = images["text_only"].is_valid().to_numpy()
+        self.subsets: dict[Among, np.ndarray] = {"corrections": self.pinned, "texts": np.flatnonzero(self.text_only_I)}
+        self.subset_index = cache(partial(_subset_index, slices, self.subsets))
         self.sketches: dict[int, bytes | None] = {}
         if len(self.pinned):
             sketches = pa.concat_tables(part.images(["sketch"]) for part in slices)["sketch"]
@@ -85,7 +87,8 @@ class Block:
 
     @cached_property
     def live_images(self) -> Any:
-        return self.image_index().selector(self.live_I) if self.tombstones else None
+        shown_I = self.live_I & ~self.text_only_I
+        return None if shown_I.all() else self.image_index().selector(shown_I)
 
     @cached_property
     def hashes(self) -> set[str]:
@@ -110,19 +113,20 @@ class Block:
         sources, ids, captions = (self.images[name].take(owners).to_pylist() for name in ("source", "id", "captions"))
         spellings = self.spellings.take(self.spelling_N[rows_C]).to_pylist()
         places = zip(self.caption_N[rows_C].tolist(), self.position_N[rows_C].tolist(), spellings, strict=True)
+        text_only = self.text_only_I[owners].tolist()
         return [
-            Source(sources[owner], ids[owner], captions[owner][caption], position, spelling)
+            Source(sources[owner], ids[owner], captions[owner][caption], position, spelling, text_only[owner])
             for owner, (caption, position, spelling) in zip(owner_C.tolist(), places, strict=True)
         ]
 
-    def nearest_images(self, units_QG: np.ndarray, k: int, pinned: bool, first_handle: int) -> Hits:
-        """With `pinned`, search the corrections alone, and exactly: a pin must never be missed."""
-        if not pinned:
+    def nearest_images(self, units_QG: np.ndarray, k: int, among: Among, first_handle: int) -> Hits:
+        """A subset is searched exactly: a pin must never be missed, and an index of images would not find a text."""
+        if among == "images":
             distances_QC, rows_QC = self.image_index().search(units_QG, k, self.live_images, self.budget)
-        elif len(self.pinned):
-            pins = self.pin_index()
-            distances_QC, places_QC = pins.search(units_QG, k, pins.selector(self.live_I[self.pinned]))
-            rows_QC = np.where(places_QC >= 0, self.pinned[places_QC], -1)
+        elif len(rows := self.subsets[among]):
+            subset = self.subset_index(among)
+            distances_QC, places_QC = subset.search(units_QG, k, subset.selector(self.live_I[rows]))
+            rows_QC = np.where(places_QC >= 0, rows[places_QC], -1)
         else:
             return Hits.none(len(units_QG), 0)
         handles_QC = np.where(rows_QC >= 0, rows_QC + first_handle, -1)
@@ -140,13 +144,24 @@ class Block:
             for start, end, place in zip(starts_C.tolist(), ends_C.tolist(), places_C.tolist(), strict=True)
         ]
 
-    def similar_images(self, images_C: np.ndarray, pinned: bool) -> list[SimilarImage]:
+    def similar_images(self, images_C: np.ndarray, among: Among) -> list[SimilarImage]:
         """Describe these images. Their similarity is left for the caller, who knows the query."""
         facts = self.images.select(["source", "id", "captions", "pin"]).take(images_C).to_pylist()
-        vectors = self.pin_index() if pinned else self.image_index()
-        vectors_CG = vectors.keys_ND[self.pinned.searchsorted(images_C) if pinned else images_C].astype(np.float32)
+        if among == "images":
+            vectors_CG = self.image_index().keys_ND[images_C].astype(np.float32)
+        else:
+            vectors_CG = self.subset_index(among).keys_ND[self.subsets[among].searchsorted(images_C)]
         return [
-            SimilarImage(one["source"], one["id"], one["captions"], 0.0, one["pin"], self.sketches.get(row), vector_G)
+            SimilarImage(
+                one["source"],
+                one["id"],
+                one["captions"],
+                0.0,
+                one["pin"],
+                self.sketches.get(row),
+                vector_G,
+                among == "texts",
+            )
             for row, one, vector_G in zip(images_C.tolist(), facts, vectors_CG, strict=True)
         ]
 
@@ -196,6 +211,10 @@ def _image_index(slices: Sequence[Slice], indexed: SegmentRecord | None, rows: n
         found = index.ExactIndex(unit_vectors(vectors if rows is None else vectors.take(rows)))
     pa.default_memory_pool().release_unused()
     return found
+
+
+def _subset_index(slices: Sequence[Slice], subsets: dict[Among, np.ndarray], among: Among) -> Any:
+    return _image_index(slices, None, subsets[among])
 
 
 def _narrow(values: np.ndarray) -> np.ndarray:

@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from memcap_ray.encoders.base import IDENTICAL
 from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.block import Block
-from memcap_ray.memory.retrieval.neighbours import Hits, ImageEntries, SimilarImage, Source, merge_hits
+from memcap_ray.memory.retrieval.neighbours import Among, Hits, ImageEntries, SimilarImage, Source, merge_hits
 from memcap_ray.memory.retrieval.shard import SHARD_SHIFT, Shard
 
 CallShards = Callable[[str, Mapping[int, tuple[Any, ...]]], Mapping[int, Any]]
@@ -44,9 +45,9 @@ class Datastore:
         """Each query's k nearest live entries, nearest first."""
         return merge_hits(self._ask_all("search", queries_QD, k), len(queries_QD), k)
 
-    def nearest_images(self, images_QG: np.ndarray, k: int, pinned: bool = False) -> Hits:
-        """Each query's k most similar live images, best first; with `pinned`, among corrections only."""
-        return merge_hits(self._ask_all("nearest_images", images_QG, k, pinned), len(images_QG), k)
+    def nearest_images(self, images_QG: np.ndarray, k: int, among: Among = "images") -> Hits:
+        """Each query's k most similar live records, best first."""
+        return merge_hits(self._ask_all("nearest_images", images_QG, k, among), len(images_QG), k)
 
     def describe(self, entries: Sequence[int]) -> list[Source]:
         """Where each entry came from."""
@@ -56,14 +57,14 @@ class Datastore:
         """The entries of each image that `nearest_images` found."""
         return self._ask_owners("image_entries", images)
 
-    def similar_images(self, images_QG: np.ndarray, k: int, pinned: bool = False) -> list[list[SimilarImage]]:
+    def similar_images(self, images_QG: np.ndarray, k: int, among: Among = "images") -> list[list[SimilarImage]]:
         """As `nearest_images`, with each image's captions, similarity and pin."""
-        hits = self.nearest_images(images_QG, k, pinned)
+        hits = self.nearest_images(images_QG, k, among)
         handles = sorted(set(hits.entries_QK.ravel().tolist()) - {-1})
-        known = dict(zip(handles, self._ask_owners("similar_images", handles, pinned), strict=True))
+        known = dict(zip(handles, self._ask_owners("similar_images", handles, among), strict=True))
         return [
             [
-                replace(known[handle], similarity=1 - distance / 2)
+                replace(known[handle], similarity=1 - distance / 2, handle=handle)
                 for handle, distance in zip(*row, strict=True)
                 if handle >= 0
             ]
@@ -127,6 +128,28 @@ class BufferedDatastore(Datastore):
 
     def __init__(self, entries: Entries) -> None:
         super().__init__(1, _in_process([Shard.of(entries)]))
+
+
+class LeaveOneOut(Datastore):
+    """Hides each query's own image and its exact copies, so that a bank can be tuned and scored on its own examples.
+
+    That holds for the searches by image alone, so the mixing must have `nearest_images`.
+    """
+
+    COPIES = 8
+
+    def __init__(self, inner: Datastore) -> None:
+        super().__init__(len(inner._numbers), inner._call)
+
+    def nearest_images(self, images_QG: np.ndarray, k: int, among: Among = "images") -> Hits:
+        hits = super().nearest_images(images_QG, k + self.COPIES, among)
+        own_QK = hits.distances_QK <= 2 * (1 - IDENTICAL)
+        others = replace(
+            hits,
+            distances_QK=np.where(own_QK, np.float32(np.inf), hits.distances_QK),
+            entries_QK=np.where(own_QK, -1, hits.entries_QK),
+        )
+        return merge_hits([others], len(images_QG), k)
 
 
 def _in_process(shards: Sequence[Shard]) -> CallShards:

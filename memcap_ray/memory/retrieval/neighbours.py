@@ -8,11 +8,14 @@ Shapes: N vectors, Q queries, K neighbours, C candidates, D width.
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
 from memcap_ray.text.lexicon import UNKNOWN, Piece
+
+Among = Literal["images", "corrections", "texts"]
+"""Which records a search by whole-image vector sees: all that have an image, the pinned ones, or those with none."""
 
 
 def unit(vectors_ND: np.ndarray) -> np.ndarray:
@@ -69,6 +72,7 @@ class Source:
     position: int
     """The token's index among the caption's pieces."""
     spelling: str
+    text_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,10 @@ class SimilarImage:
     """A correction's pixels in miniature."""
     vector: np.ndarray = field(default_factory=lambda: np.zeros(0), compare=False, repr=False)
     """The whole-image vector, at length 1."""
+    text_only: bool = False
+    """A caption with no image. Its vector and similarity are the text's."""
+    handle: int = field(default=-1, compare=False, repr=False)
+    """For `Datastore.image_entries`."""
 
 
 def merge_hits(parts: Sequence[Hits], queries: int, k: int) -> Hits:

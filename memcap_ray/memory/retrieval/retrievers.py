@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from memcap_ray.memory.retrieval.device import DeviceIndex
-from memcap_ray.memory.retrieval.neighbours import ImageEntries
+from memcap_ray.memory.retrieval.neighbours import Among, ImageEntries
 from memcap_ray.text.lexicon import UNKNOWN
 
 if TYPE_CHECKING:
@@ -89,10 +89,12 @@ class Retriever(Protocol):
         ...
 
 
-def retriever_for(datastore: "Datastore", device: torch.device, nearest_images: int | None = None) -> Retriever:
+def retriever_for(
+    datastore: "Datastore", device: torch.device, nearest_images: int | None = None, texts: bool = False
+) -> Retriever:
     """Search the nearest images' words or else the whole bank: on the model's GPU if it fits, or in its shards."""
     if nearest_images:
-        return NearestImagesRetriever(datastore, nearest_images)
+        return NearestImagesRetriever(datastore, nearest_images, texts)
     if device not in datastore.retrievers:
         blocks = datastore.local_blocks() if device.type == "cuda" else []
         needed = sum(block.key_bytes for _, block in blocks if device not in block.on_device)
@@ -130,9 +132,13 @@ class NearestImagesRetriever(NamedTuple):
 
     datastore: "Datastore"
     images: int
+    texts: bool = False
+    """Whether as many captions with no image join them."""
 
     def open(self, images_BG: Tensor, known: int) -> Search:
-        nearest = self.datastore.nearest_images(images_BG.cpu().numpy(), self.images).entries_QK.tolist()
+        groups: list[Among] = ["images", "texts"] if self.texts else ["images"]
+        found = (self.datastore.nearest_images(images_BG.cpu().numpy(), self.images, among) for among in groups)
+        nearest = np.hstack([hits.entries_QK for hits in found]).tolist()
         handles = sorted({handle for row in nearest for handle in row} - {-1})
         fetched = dict(zip(handles, self.datastore.image_entries(handles), strict=True))
         by_image = [[fetched[handle] for handle in row if handle >= 0] for row in nearest]

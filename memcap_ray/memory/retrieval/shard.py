@@ -9,11 +9,11 @@ from typing import Self, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from memcap_ray.memory.bank.manifest import BankManifest
 from memcap_ray.memory.bank.segments import BufferedSegment, Entries, Slice
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.block import Block
-from memcap_ray.memory.retrieval.neighbours import Hits, ImageEntries, SimilarImage, Source, merge_hits, unit
-from memcap_ray.memory.settings import Mixing
+from memcap_ray.memory.retrieval.neighbours import Among, Hits, ImageEntries, SimilarImage, Source, merge_hits, unit
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Shard:
             pool = tuple((record.name, *bank.tombstones(record)) for record in small)
             self._loaded[pool] = loaded.get(pool) or Block([bank.live(record) for record in small], gpu=gpu)
         self._blocks = list(self._loaded.values())
-        self._load(bank.manifest.mixing)
+        self._load(bank.manifest)
         pa.default_memory_pool().release_unused()  # the tables that were read are several times what is kept
 
     @classmethod
@@ -65,9 +65,9 @@ class Shard:
             return parts[0]  # whoever asked will sort it
         return merge_hits(parts, len(queries_QD), k)
 
-    def nearest_images(self, images_QG: np.ndarray, k: int, pinned: bool) -> Hits:
+    def nearest_images(self, images_QG: np.ndarray, k: int, among: Among) -> Hits:
         units_QG = unit(np.ascontiguousarray(images_QG))
-        parts = [block.nearest_images(units_QG, k, pinned, first) for first, block in self.blocks()]
+        parts = [block.nearest_images(units_QG, k, among, first) for first, block in self.blocks()]
         return merge_hits(parts, len(units_QG), k)
 
     def describe(self, entries: Sequence[int]) -> list[Source]:
@@ -76,8 +76,8 @@ class Shard:
     def image_entries(self, images: Sequence[int]) -> list[ImageEntries]:
         return self._by_block(images, Block.image_entries)
 
-    def similar_images(self, images: Sequence[int], pinned: bool) -> list[SimilarImage]:
-        return self._by_block(images, lambda block, rows, first: block.similar_images(rows, pinned))
+    def similar_images(self, images: Sequence[int], among: Among) -> list[SimilarImage]:
+        return self._by_block(images, lambda block, rows, first: block.similar_images(rows, among))
 
     def _by_block(self, handles: Sequence[int], ask: Callable[[Block, np.ndarray, int], list[T]]) -> list[T]:
         """Ask each block about its own rows, and return the answers in the handles' order."""
@@ -88,17 +88,19 @@ class Shard:
         }
         return [next(answers[slot]) for slot in slots.tolist()]
 
-    def _load(self, mixing: Mixing) -> None:
-        """Load the indexes that this mixing uses, so that no caption waits for them."""
+    def _load(self, manifest: BankManifest) -> None:
+        """Load the indexes that this version's captions use, so that none waits for them."""
+        mixing = manifest.mixing
         for block in self._blocks:
             if mixing.nearest_images:
                 block.stored_keys()
             else:
                 block.key_index()
-            if mixing.nearest_images or mixing.consensus:
+            if mixing.nearest_images or mixing.consensus or manifest.calibration:
                 block.image_index()
-            if len(block.pinned):
-                block.pin_index()
+            for among, rows in block.subsets.items():
+                if len(rows):
+                    block.subset_index(among)
 
     def holds(self, hashes: Sequence[str]) -> list[bool]:
         return [any(one in block.hashes for block in self._blocks) for one in hashes]

@@ -1,0 +1,76 @@
+"""Files that are not datasets, read as datasets are: a table of images to caption, and a list of captions."""
+
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import Location
+from memcap_ray.data.config import ImportOptions
+from memcap_ray.data.image_files import WEB, PathResolver, locate
+from memcap_ray.data.importer import check_options
+from memcap_ray.data.readers.annotations import AnnotationFile, Row
+from memcap_ray.data.readers.formats import read_rows
+from memcap_ray.text.words import plain_words
+
+MAX_LINES = 100_000
+"""Captions with no image are searched exactly, and their entries are made in one process."""
+
+
+class _Uncaptioned(ImportOptions):
+    NEEDS_CAPTIONS: ClassVar[bool] = False
+
+
+class ListedImage(NamedTuple):
+    row: Row
+    location: Location | None
+    """None for a URL, which is never fetched."""
+    cells: dict[str, list[str]]
+    """The texts of each asked-for column that has any."""
+
+
+def _file(path: str, options: ImportOptions, images: Location | None = None) -> AnnotationFile:
+    check_options(options, images)
+    if not (location := Location(path)).exists() or location.is_folder():
+        raise InputError(f"{location} does not exist, or is not a file")
+    return AnnotationFile(location, options)
+
+
+def read_image_table(
+    path: str, images: str | None, columns: Mapping[str, str], image_column: str | None, encoding: str | None
+) -> list[ListedImage]:
+    """Read a table's images, and the cells of `columns`, whose keys name them in the result."""
+    folder = None if images is None else Location(images)
+
+    def read(column: str | None) -> list[Row]:
+        options = _Uncaptioned(split="train", encoding=encoding, image_column=image_column, caption_column=column)
+        return list(read_rows(_file(path, options, folder)))
+
+    by_column = {key: read(name) for key, name in columns.items()}
+    rows, resolver = next(iter(by_column.values()), None) or read(None), PathResolver(folder, fuzzy=True)
+    if not rows:
+        raise InputError(f"{path} lists no image")
+    if embedded := next((row for row in rows if row.pixels is not None), None):
+        raise embedded.error("it holds the image itself, and --table needs the images' paths")
+    texts = {key: {row.place: list(filter(None, row.captions)) for row in found} for key, found in by_column.items()}
+    here = list(resolver.strip_foreign_prefix(rows))
+    roots, listed = resolver.roots(here), []
+    for row, found in zip(rows, here, strict=True):
+        root, image = roots[row.file, row.folder], found.image
+        location = None if image.startswith(WEB) else locate(root, image)
+        if location and not location.exists():
+            location = resolver.fuzzy_match(root, image) or location
+        listed.append(ListedImage(row, location, {key: cell for key in texts if (cell := texts[key].get(row.place))}))
+    return listed
+
+
+def read_lines(path: str, encoding: str | None) -> list[str]:
+    """Read one caption from each line that has a word."""
+    file, captions = _file(path, ImportOptions(encoding=encoding)), []
+    for place, line in file.lines():
+        if plain_words(caption := file.caption(place, line)):
+            captions.append(caption)
+        if len(captions) > MAX_LINES:
+            raise file.error("", f"it has more than {MAX_LINES:,} captions: add it in parts")
+    if not captions:
+        raise file.error("", "it has no captions")
+    return captions

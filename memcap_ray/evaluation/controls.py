@@ -1,0 +1,63 @@
+"""The controls that a score is compared with: copying from the nearest images, one constant caption, and shuffling.
+
+Shapes: I images.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from memcap_ray.evaluation.split import Split
+from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.retrieval.neighbours import SimilarImage
+from memcap_ray.metrics.cider import CiderD
+from memcap_ray.text.words import plain_words
+
+COPYING_IMAGES = (1, 3, 5, 10, 20, 40)
+_CONSTANT_CANDIDATES, _CONSTANT_JUDGES = 500, 500
+
+
+def nearest_images(split: Split, memory: Memory, count: int = max(COPYING_IMAGES)) -> list[list[SimilarImage]]:
+    return [some for features in split.features() for some in memory.similar_images(features, count)]
+
+
+def best_copying(
+    similar: Sequence[Sequence[SimilarImage]], cider: Callable[[list[str]], np.ndarray]
+) -> tuple[int, np.ndarray]:
+    """Return the number of nearest images to copy from that scores best, and its score for each image."""
+    tried = ((count, cider(consensus_captions([some[:count] for some in similar]))) for count in COPYING_IMAGES)
+    return max(tried, key=lambda pair: pair[1].mean())
+
+
+def consensus_captions(similar: Sequence[Sequence[SimilarImage]]) -> list[str]:
+    """For each image, the caption of its nearest images that agrees best with all of their captions."""
+    words = {text: plain_words(text) for images in similar for image in images for text in image.captions}
+    corpus = {(image.source, image.image_id): image.captions for images in similar for image in images}
+    if not corpus:
+        return [""] * len(similar)
+    cider = CiderD([words[text] for text in texts] for texts in corpus.values())
+    chosen = []
+    for images in similar:
+        texts = [text for image in images for text in image.captions] or [""]
+        pool = [words.get(text, []) for text in texts]
+        chosen.append(texts[int(cider.score(pool, [pool] * len(pool)).argmax())])
+    return chosen
+
+
+def best_constant_caption(training: Sequence[Sequence[str]]) -> str:
+    """The training caption that scores best when given for every other training image."""
+    judges = [[plain_words(text) for text in texts] for texts in training[:_CONSTANT_JUDGES]]
+    candidates = judges[:_CONSTANT_CANDIDATES]
+    cider, totals = CiderD(judges), np.zeros(len(candidates))
+    hypotheses = [texts[0] for texts in candidates]
+    for row, references in enumerate(judges):
+        scores = cider.score(hypotheses, [references] * len(hypotheses))
+        totals += np.where(np.arange(len(scores)) == row, 0, scores)
+    return training[int(totals.argmax())][0]
+
+
+def shuffled(captions: Sequence[str], seed: int = 0) -> list[str]:
+    """Move every caption to another image, to measure what fluent text scores when it ignores its picture."""
+    order = np.random.default_rng(seed).permutation(len(captions))
+    source = dict(zip(order.tolist(), np.roll(order, 1).tolist(), strict=True))
+    return [captions[source[row]] for row in range(len(captions))]

@@ -1,0 +1,52 @@
+"""What a reviewer wants from a scored split: how good the surest captions are, and which words go wrong.
+
+Shapes: I images.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from memcap_ray.memory.confidence import word_overlap
+from memcap_ray.memory.evidence import Caption
+from memcap_ray.text.words import plain_words
+
+ACCEPTED_SHARES = (0.1, 0.25, 0.5, 0.75, 1.0)
+SHOWN_WORDS = 10
+
+
+def review(captions: Sequence[Caption], references: Sequence[Sequence[str]], cider_I: np.ndarray) -> dict[str, Any]:
+    confidence_I = np.array([one.confidence for one in captions])
+    overlap_I = np.array([word_overlap(one.caption, texts) for one, texts in zip(captions, references, strict=True)])
+    thresholds = np.quantile(confidence_I, [1 - share for share in ACCEPTED_SHARES], method="lower").tolist()
+    accepted = []
+    for threshold in dict.fromkeys(thresholds):
+        kept_I = confidence_I >= threshold
+        means = {"share": kept_I, "CIDEr": cider_I[kept_I], "word_overlap": overlap_I[kept_I]}
+        accepted.append({"confidence": threshold} | {name: float(values.mean()) for name, values in means.items()})
+    unfamiliar = sum(one.unfamiliar for one in captions)
+    return {
+        "accepted": accepted,
+        "unfamiliar": unfamiliar,
+        **word_errors([one.caption for one in captions], references),
+    }
+
+
+def word_errors(captions: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, list[dict[str, Any]]]:
+    """List the words most often said though no reference has them, and most often left out though most have them."""
+    said, wrong, due, missed = (Counter[str]() for _ in range(4))
+    for caption, texts in zip(captions, references, strict=True):
+        ours, theirs = set(plain_words(caption)), Counter(word for text in texts for word in set(plain_words(text)))
+        agreed = {word for word, count in theirs.items() if 2 * count > len(texts)}
+        said.update(ours)
+        wrong.update(ours - theirs.keys())
+        due.update(agreed)
+        missed.update(agreed - ours)
+
+    def commonest(errors: Counter[str], chances: Counter[str]) -> list[dict[str, Any]]:
+        words = sorted(errors, key=lambda word: (-errors[word], word))[:SHOWN_WORDS]
+        return [{"word": word, "times": errors[word], "of": chances[word]} for word in words]
+
+    return {"wrong_words": commonest(wrong, said), "missed_words": commonest(missed, due)}
