@@ -81,6 +81,35 @@ def pretrained_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    from tests import tiny_hub
+
+    return str(tiny_hub.siglip(tmp_path_factory.mktemp("siglip")))
+
+
+@pytest.fixture(scope="session")
+def ngram_model(siglip, pretrained_model, tmp_path_factory):
+    """Its fallback is the tiny pretrained captioner."""
+    from memcap_ray.encoders.config import EncoderConfig
+    from memcap_ray.models.config import ModelConfig
+    from memcap_ray.models.store import Model
+
+    config = ModelConfig(kind="ngram", pretrained=pretrained_model.manifest.architecture.model.pretrained)
+    manifest = Model.ngram(config, EncoderConfig(backbone=siglip), {"beam": 1, "max_tokens": 24}).manifest
+    manifest.write(folder := support.Location(tmp_path_factory.mktemp("ngram")))
+    return Model.load(folder)
+
+
+@pytest.fixture(scope="session")
+def ngram_bank(ngram_model, scenes, tmp_path_factory):
+    """Of 40 training scenes. Copy it before editing."""
+    from memcap_ray.memory.settings import NGRAM_MIXING
+
+    folder = tmp_path_factory.mktemp("ngram-bank") / "memory"
+    return support.make_bank(ngram_model, folder, dataset=scenes, mixing=NGRAM_MIXING, limit=40)
+
+
+@pytest.fixture(scope="session")
 def make_bank():
     return support.make_bank
 

@@ -1,4 +1,4 @@
-"""The speed benchmarks' rivals are fair, and the torch-only parts run where Ray and FAISS are not installed."""
+"""The benchmarks' rivals are fair, and the torch-only parts run where Ray and FAISS are not installed."""
 
 import subprocess
 import sys
@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.own_images import lora
 from benchmarks.speed.references import imap_loss, lstm_loss
+from memcap_ray.encoders.pretrained import load_pretrained
+from memcap_ray.memory.keys import teacher_batches
 from memcap_ray.models.decoder import Captions
 from memcap_ray.text.lexicon import BREAK, END
 from tests.test_device import make
@@ -28,3 +31,13 @@ def test_the_parts_for_a_gpu_import_neither_ray_nor_faiss():
         "from benchmarks.speed import __main__, device, steps; steps.make('imap_small', 'cpu', 1)"
     )
     assert subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=False).returncode == 0
+
+
+def test_loras_packed_loss_is_the_mean_over_each_caption_read_alone(pretrained_model, files):
+    model, captions = pretrained_model, [["a red circle", "There is a ring."], ["blue"]]
+    features = model.encode([model.load_image(file) for file in files[:2]])
+    whole = load_pretrained(model.manifest.architecture.model.pretrained.name, "cpu", "fp32").model
+    packed = lora.loss(model, whole.get_decoder(), whole.get_output_embeddings(), captions, features)
+    tokens = [piece.token for texts in captions for text in texts for piece in model.vocabulary.pieces(text)]
+    log_probs_NV = torch.cat([model.decoder.log_probs(*one) for one in teacher_batches(model, captions, features)])
+    torch.testing.assert_close(packed, -log_probs_NV[range(len(tokens)), tokens].mean(), atol=1e-3, rtol=0)

@@ -24,6 +24,8 @@ Tokens = tuple[int, ...]
 
 LEAST_LOG_PROBABILITY = -12.0
 """That of a required token, since the model and the memory may both lack it."""
+DEAD_END = -70.0
+"""The score of ending where every next word is banned. Any caption that goes on ranks above it."""
 MAX_BEAM = 16
 """Constraints widen the beam, to at most this."""
 
@@ -74,6 +76,8 @@ class Constraints:
                 scores_V[getattr(self.lexicon, "continuations", [])] = -torch.inf
             met, due = self.progress(said)
             if not due:
+                if scores_V.max() == -torch.inf:  # an n-gram model knows no other way on
+                    scores_V[END] = DEAD_END
                 continue
             # A sampler has no other hypotheses, so it says a missing word where it would have ended.
             ending = scores_V[END].item() if self.config.sample else -torch.inf

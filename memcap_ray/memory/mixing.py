@@ -155,7 +155,7 @@ class MemoryDecoder:
         torch.add(model_RV, (-weight_R1).log1p().to(model_RV), out=mixed_RW[:, :known])
         mixed_RW[:, known:] = -torch.inf
         mixed_RW.scatter_(1, tokens_RK, sums_RK.to(mixed_RW))
-        if self.mixing.weight == 1:
+        if self.mixing.weight == 1 and not self.mixing.ngram:
             # The floor is for the model's own words: a new word that no neighbour of this row offers stays impossible.
             mixed_RW[:, :known].clamp_(min=_MIN_LOG_PROBABILITY)
         tensors = distances_RK, tokens_RK, entries_RK, shares_RK, weight_R1[:, 0]

@@ -134,6 +134,10 @@ class Neighbourhood:
         self.before_3N = [
             np.where(position_N >= back, np.roll(word_N, back), self.numbers[START])[order_N] for back in (1, 2, 3)
         ]
+        # A caption ends only on a word that ends an example, or on one of the user's.
+        self.unfinished_U = np.arange(len(self.numbers)) < words
+        self.unfinished_U[np.roll(word_N, 1)[stored_N == END]] = False
+        self.unfinished_U[[self.numbers[token] for token in given]] = False
 
     def next_words(self, said_RT: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each row's k likeliest words: their distances in nats, stored tokens, and best entries' handles.
@@ -156,6 +160,7 @@ class Neighbourhood:
         said_RU = np.stack([np.bincount(row, minlength=words)[:words] for row in numbers_RT]).clip(max=_COUNTS - 1)
         with np.errstate(divide="ignore"):
             scores_RU = np.log(np.add.reduceat(weights_RN, self.runs_U, 1)) + self.bonus_U3[np.arange(words), said_RU]
+        scores_RU[self.unfinished_U[numbers_RT[:, 0]], self.numbers[END]] = -np.inf
         best_RK = np.argsort(-scores_RU, 1, kind="stable")[:, :k]
         scores_RK = np.take_along_axis(scores_RU, best_RK, 1)
         # A positive float's bits sort as it does, so one maximum finds each word's heaviest entry.

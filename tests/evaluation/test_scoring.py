@@ -1,11 +1,13 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from memcap_ray import Captioner
 from memcap_ray.evaluation.config import TuneConfig
-from memcap_ray.evaluation.scoring import best_constant_caption, caption_split, consensus_captions, evaluate, shuffled
+from memcap_ray.evaluation.controls import best_constant_caption, best_copying, consensus_captions, shuffled
+from memcap_ray.evaluation.scoring import caption_split, evaluate
 from memcap_ray.evaluation.tuning import Tuner
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
@@ -49,6 +51,13 @@ def test_the_controls():
     moved = shuffled(list("abcdef"))
     assert sorted(moved) == list("abcdef")
     assert all(new != old for new, old in zip(moved, "abcdef", strict=True))
+
+
+@pytest.mark.parametrize(("truth", "count"), [("two cats sleep", 1), ("a brown dog runs", 3)])
+def test_the_copying_control_takes_the_number_of_images_that_scores_best(truth, count):
+    texts = ["two cats sleep", "a brown dog runs", "a brown dog runs far"]
+    similar = [SimilarImage("s", text, [text], 1) for text in texts]
+    assert best_copying([similar], lambda captions: np.array([captions == [truth]]))[0] == count
 
 
 def test_every_trial_of_tuning_scores_what_real_decoding_scores(model, bank, scenes):

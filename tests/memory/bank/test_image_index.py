@@ -32,7 +32,7 @@ def test_it_finds_what_exact_search_finds_and_never_a_removed_image(indexed):
     edits.remove(indexed, ["7.jpg"])
     rest = [one for one in IMAGES if one.id != "7.jpg"]
     assert similar(LocalDatastore(Bank(indexed))) == similar(BufferedDatastore(entries(*rest)))
-    assert similar(LocalDatastore(Bank(indexed)), pinned=True) == [["fix"]] * len(ASKED)
+    assert similar(LocalDatastore(Bank(indexed)), among="corrections") == [["fix"]] * len(ASKED)
 
 
 def test_the_keys_are_indexed_only_once_the_whole_bank_is_searched(indexed):

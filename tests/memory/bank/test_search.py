@@ -61,7 +61,7 @@ def test_similar_images_are_ranked_by_cosine_and_pins_are_found_alone(folder):
     [found] = search.similar_images(query[None], 5)
     assert [one.image_id for one in found] == sorted(cosines, key=cosines.get, reverse=True)[:5]
     assert [one.similarity for one in found] == pytest.approx([cosines[one.image_id] for one in found], abs=1e-5)
-    [[pinned]] = search.similar_images(query[None], 5, pinned=True)
+    [[pinned]] = search.similar_images(query[None], 5, among="corrections")
     assert (pinned.image_id, pinned.captions, pinned.pin) == ("fix", ["a quokka"], 0.9)
     assert search.holds([fix.hash, image("4.jpg").hash, image("5.jpg").hash]) == [True, False, True]
 

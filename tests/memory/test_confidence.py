@@ -1,0 +1,62 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from memcap_ray import Captioner
+from memcap_ray.evaluation.review import review, word_errors
+from memcap_ray.memory import confidence
+from memcap_ray.memory.bank.edits import set_mixing
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.evidence import Caption
+from memcap_ray.memory.settings import Calibration
+
+
+def test_word_overlap_is_the_f1_score_against_the_nearest_reference():
+    assert confidence.word_overlap("Puma red shoes", ["A cap", "PUMA Men Black Shoes."]) == pytest.approx(4 / 7)
+
+
+def test_the_fit_recovers_the_curve_that_made_the_data():
+    random = np.random.default_rng(0)
+    rows = [{"bias": 1.0, "near": near, "noise": noise} for near, noise in random.normal(3, 2, (4000, 2)).tolist()]
+    truth = np.array([1 / (1 + np.exp(2 - 0.8 * row["near"])) for row in rows])
+    fitted = Calibration(coefficients=confidence.fit_confidence(rows, (random.random(4000) < truth).astype(float)))
+    assert [confidence.confidence(fitted, row) for row in rows] == pytest.approx(truth, abs=0.05)
+
+
+def test_tuning_calibrates_the_confidence_to_the_share_of_right_words(model, own_bank, scenes, cli):
+    cli("memory", "tune", own_bank, "--data", scenes.location, "--no-gate")
+    examples = list(scenes.examples("val"))
+    found = Captioner.load(model.location, own_bank).explain([one.image for one in examples], evidence=False)
+    overlaps = [confidence.word_overlap(ours.caption, one.captions) for ours, one in zip(found, examples, strict=True)]
+    assert np.mean([one.confidence for one in found]) == pytest.approx(np.mean(overlaps), abs=0.03)
+    assert not any(one.unfamiliar for one in found)
+
+
+def test_the_model_speaks_alone_for_an_unfamiliar_image(model, own_bank, files, cli, tmp_path):
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8)).save(odd := tmp_path / "odd.png")
+    captioner = Captioner.load(model.location, own_bank)
+    memory, features = captioner._memory(), model.encode([model.load_image(one) for one in (odd, files[0])])
+    [far], [near] = memory.similar_images(features, 1)
+    calibration = Calibration(coefficients={"bias": 1}, familiar_from=(far.similarity + near.similarity) / 2)
+    set_mixing(own_bank, Bank(own_bank).manifest.mixing, {}, calibration)
+
+    strange, usual = captioner.explain([odd, files[0]])
+    assert (strange.unfamiliar, strange.confidence, usual.unfamiliar, usual.confidence) == (True, 0, False, 0.731)
+    assert strange.caption == Captioner.load(model.location).caption(odd)
+    assert not any(token.neighbours for word in strange.words for token in word.tokens)
+    assert "holds nothing like" in cli("caption", odd, "--memory", own_bank).err
+    assert json.loads(cli("caption", odd, "--memory", own_bank, "--json").out)["unfamiliar"] is True
+    captioner.add([odd], ["Static."])
+    assert not captioner.explain(odd).unfamiliar
+
+
+def test_the_review_gives_quality_by_threshold_and_the_words_that_go_wrong():
+    texts, references = ["red shoe", "red cap", "red cap", "blue hat"], [["red shoe"], ["blue cap"]] * 2
+    captions = [Caption(text, confidence=sure) for text, sure in zip(texts, (0.9, 0.7, 0.7, 0.1), strict=True)]
+    accepted = review(captions, references, np.array([400.0, 100, 100, 0]))["accepted"]
+    assert [(one["confidence"], one["share"], one["CIDEr"]) for one in accepted] == [(0.7, 0.75, 200), (0.1, 1, 150)]
+    errors = word_errors(texts, references)
+    assert {"word": "red", "times": 1, "of": 3} in errors["wrong_words"]
+    assert {"word": "blue", "times": 1, "of": 2} in errors["missed_words"]

@@ -1,0 +1,159 @@
+import json
+import shutil
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from memcap_ray import Captioner, InputError
+from memcap_ray.evaluation.scoring import caption_split
+from memcap_ray.memory.bank import edits
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.ngram import KERNEL_WIDTH, RIDGE, Neighbourhood, image_weights
+from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.retrieval.neighbours import ImageEntries, SimilarImage, stored_token, unit
+from memcap_ray.memory.settings import Ngram
+from memcap_ray.text.lexicon import END, START, OpenVocabulary
+from memcap_ray.text.words import words
+from tests.support import split_of
+
+MEANINGS = {
+    "Puma": {"brand": 1, "puma": 1},
+    "Nike": {"brand": 1, "nike": 1},
+    "Black": {"colour": 1, "black": 1},
+    "Red": {"colour": 1, "red": 1},
+    "Shoes": {"type": 1, "shoe": 1},
+    "Cap": {"type": 1, "cap": 1},
+    "<end>": {},
+}
+AXES = sorted({axis for meaning in MEANINGS.values() for axis in meaning})
+
+
+def vector(text):
+    return np.array([sum(MEANINGS[word].get(axis, 0) for word in text.split()) for axis in AXES], np.float32)
+
+
+def greedy(shown, titles, settings):
+    """Caption an image whose vector is that of the words `shown`, from examples that show just what they say."""
+    image_G, pieces = unit(vector(shown)), list(map(OpenVocabulary().pieces, titles))
+    similar = [
+        SimilarImage("shop", title, [title], float(unit(vector(title)) @ image_G), vector=unit(vector(title)))
+        for title in titles
+    ]
+    entries = [
+        ImageEntries(
+            keys_ND=np.stack([vector(one.spelling) for one in some]),
+            tokens_N=np.array(list(map(stored_token, some))),
+            first_entry=0,
+        )
+        for some in pieces
+    ]
+    model, said = Neighbourhood(image_G, similar, entries, settings, {}), [START] * 3
+    while said[0] != END:
+        said.insert(0, int(model.next_words(np.array([said]), 1)[1][0, 0]))
+    spellings = {stored_token(one): one.spelling for some in pieces for one in some}
+    return " ".join(spellings[token] for token in reversed(said[1:-3]))
+
+
+def test_a_title_is_put_together_from_words_that_no_example_has_together():
+    titles = ["Puma Black Shoes", "Puma Black Cap", "Nike Red Cap", "Nike Black Shoes"]
+    assert greedy("Puma Red Shoes", titles, Ngram(synonyms=3)) == "Puma Red Shoes"
+    assert greedy("Puma Red Shoes", titles, Ngram(synonyms=0)) == "Puma Black Shoes"
+
+
+def test_image_weights_are_those_of_kernel_ridge_regression_with_an_intercept():
+    random = np.random.default_rng(0)
+    *examples, image_G = unit(random.normal(size=(13, 5)))
+    examples_IG, values_I = np.stack(examples), random.normal(size=12)
+    width = KERNEL_WIDTH * (1 - examples_IG @ image_G).mean()
+    system = np.pad(np.exp((examples_IG @ examples_IG.T - 1) / width) + RIDGE * np.eye(12), (0, 1), constant_values=1)
+    system[-1, -1] = 0
+    *dual_I, intercept = np.linalg.solve(system, np.append(values_I, 0))
+    expected = np.exp((examples_IG @ image_G - 1) / width) @ dual_I + intercept
+    assert image_weights(examples_IG, examples_IG @ image_G) @ values_I == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.fixture
+def own(ngram_bank, tmp_path):
+    return shutil.copytree(ngram_bank.path, tmp_path / "memory")
+
+
+def test_every_beam_follows_the_examples_word_by_word_however_few_there_are(ngram_model, own, scenes, files):
+    captioner, (*others, last) = Captioner.load(ngram_model.location, own), Bank(own).images()
+    edits.change_mixing(own, {"ngram": {"synonyms": 0}, "consensus": {"beams": 64}})
+    captioner.remove([one.id for one in others])
+    pairs = {pair for text in last.captions for pair in pairwise(["", *words(text.lower()), ""])}
+    for caption in captioner.caption(files):
+        assert set(pairwise(["", *words(caption.lower()), ""])) <= pairs
+
+
+def test_a_batch_and_any_number_of_shards_give_the_captions_of_one_image_at_a_time(ngram_model, own, files):
+    captioner = Captioner.load(ngram_model.location, own)
+    alone = [captioner.caption(file) for file in files]
+    edits.reshard(own, 3)
+    assert captioner.caption(files) == alone
+    assert len(set(alone)) > 3
+
+
+def test_evidence_names_a_caption_that_has_each_word(ngram_model, ngram_bank, files):
+    captioner = Captioner.load(ngram_model.location, ngram_bank)
+    explained = captioner.explain(files[0])
+    assert explained.caption == captioner.caption(files[0])
+    for word in explained.words:
+        [token] = word.tokens
+        [source] = [one for one in token.neighbours if one.token == token.token]
+        assert words(source.caption, as_typed=True)[source.position].lower() == word.word.lower()
+        assert token.p == pytest.approx(source.share, abs=1e-4)
+    json.dumps(explained.to_dict(), allow_nan=False)
+
+
+def test_leaving_an_image_out_equals_removing_it(ngram_model, own, scenes):
+    split = split_of(ngram_model, scenes, "train", 3)
+    left_out = caption_split(ngram_model, split, Memory.of(ngram_model, Bank(own)).leaving_one_out())
+    captioner = Captioner.load(ngram_model.location, own)
+    captioner.remove(split.examples[0].id)
+    assert captioner.caption(split.examples[0].image) == left_out[0]
+
+
+def test_a_correction_is_pinned_and_explained(ngram_model, own, files):
+    captioner = Captioner.load(ngram_model.location, own)
+    assert captioner.correct(files[0], "Part AB-12, boxed").after == "Part AB-12, boxed"
+    explained = captioner.explain(files[0])
+    assert (explained.confidence, [one.word for one in explained.words]) == (1, ["Part", "AB-12", ",", "boxed"])
+    json.dumps(explained.to_dict(), allow_nan=False)
+
+
+def test_with_no_memory_the_pretrained_captioner_speaks(ngram_model, pretrained_model, files):
+    expected = Captioner.load(pretrained_model.location).caption(files[:2])
+    assert Captioner.load(ngram_model.location).caption(files[:2]) == expected
+
+
+def test_captions_with_no_image_start_a_bank_and_survive_its_edits(ngram_model, cli, files, tmp_path, monkeypatch):
+    monkeypatch.setattr("memcap_ray.memory.confidence.FAMILIAR_TEXT", -1)  # the tiny towers were never aligned
+    bank, lines = tmp_path / "memory", tmp_path / "titles.txt"
+    lines.write_bytes("\ufeffÉclair Rouge\r\n\r\nÉclair Noir\r\nÉclair Rouge\r\n".encode())
+    add = "memory", "add", bank, "--text", lines, "--model", ngram_model.location, "--json"
+    assert (json.loads(cli(*add).out)["added"], json.loads(cli(*add).out)["unchanged"]) == (2, 2)
+    captioner = Captioner.load(ngram_model.location, bank)
+    explained = captioner.explain(files[0])
+    assert explained.caption in ("Éclair Rouge", "Éclair Noir")
+    assert all(one.text_only for one in [*explained.consensus.voters, *explained.words[0].tokens[0].neighbours])
+    assert "(text with no image)" in cli("caption", files[0], "--memory", bank, "--evidence").out
+
+    assert captioner.add(files[1:2], ["Tarte Noir"]).added == captioner.add_text("Flan").added == 1
+    before = captioner.caption(files)
+    assert cli("memory", "rebuild", bank).code == cli("memory", "compact", bank).code == 0
+    assert (captioner.caption(files), edits.verify(bank).problems) == (before, [])
+    assert Bank(bank).manifest.counts.texts == 3
+
+
+def test_a_model_with_no_text_tower_refuses_captions_with_no_image(model, own_bank):
+    with pytest.raises(InputError, match="SigLIP's text tower"):
+        Captioner.load(model.location, own_bank).add_text("A glossary entry")
+
+
+def test_a_caption_ends_only_on_a_word_that_ends_an_example(ngram_model, own, files):
+    edits.change_mixing(own, {"ngram": {"synonyms": 10}, "consensus": None})
+    endings = {words(text)[-1] for one in Bank(own).images() for text in one.captions}
+    found = Captioner.load(ngram_model.location, own).caption(files, sample=True, temperature=3, seed=0, max_tokens=400)
+    assert {words(caption)[-1] for caption in found} <= endings

@@ -1,0 +1,49 @@
+import csv
+import json
+import shutil
+
+import pytest
+
+from memcap_ray import Captioner
+from memcap_ray.core.config import load_config
+from memcap_ray.core.storage import Location
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.pipeline import auto
+from memcap_ray.recipe import RunConfig
+
+
+def test_a_small_table_becomes_a_tuned_captioner_with_no_flags_and_no_cluster(cli, siglip, scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr("ray.init", None)
+    examples, out = scenes.sample("train", 14), tmp_path / "run"
+    with (tmp_path / "titles.csv").open("w", newline="") as file:
+        rows = [(shutil.copy(one.image, tmp_path), one.captions[0].replace(" the ", " ")) for one in examples]
+        csv.writer(file).writerows([("image", "caption"), *rows])
+    command = "run", "auto", f"data.source={file.name}", f"out={out}", f"encoder.backbone={siglip}"
+    done = cli(*command, "model.fallback=false")
+    assert done.code == 0, done.err
+    assert "Chose an n-gram memory" in done.err
+    assert "each left out of the bank in turn" in done.out
+    assert "Confidence from" in (out / "report.html").read_text()
+    manifest, report = Bank(out / "memory").manifest, json.loads((out / "report.json").read_text())
+    assert (manifest.counts.images, manifest.tuning["left_out"], report["warnings"]) == (14, 14, [])
+    assert report["review"]["accepted"][-1]["share"] == 1
+    assert 0 < Captioner.load(out / "model", out / "memory").explain(examples[0].image).confidence < 1
+    assert "already tuned" in cli(*command, "model.fallback=false").err
+
+
+@pytest.mark.parametrize(
+    ("limits", "kind", "why"),
+    [
+        ({"TRAIN_FROM": 96}, "lstm", "96 examples are enough to train"),
+        ({"REPETITIVE_FROM": 1000}, "pretrained", "varied English sentences"),
+        ({"REPETITIVE_FROM": 1000, "PRETRAINED_UP_TO": 95}, "ngram", "too few to train on"),
+        ({}, "ngram", "too few to train on"),
+    ],
+)
+def test_the_method_follows_from_the_examples(scenes, tmp_path, monkeypatch, limits, kind, why):
+    for name, value in limits.items():
+        monkeypatch.setattr(auto, name, value)
+    config = load_config(RunConfig, "auto", [f"data.dataset={scenes.location}", "encoder.kind=builtin", "decode.beam=7"])
+    chosen, reason = auto.choose_method(config, scenes, Location(tmp_path))
+    assert (chosen.model.kind, chosen.decode.beam) == (kind, 7)
+    assert why in reason
