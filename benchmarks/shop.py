@@ -9,6 +9,7 @@ import argparse
 import csv
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,7 @@ def right(caption: str, title: str, colour: str) -> tuple[bool, bool, bool]:
 def is_broken(caption: str, known: list[list[str]]) -> bool:
     """A title is broken if it starts or ends as no known title does, or says a word twice running."""
     words = plain_words(caption) or [""]
-    stutters = any(word == after for word, after in zip(words, words[1:], strict=False))
+    stutters = any(word == after for word, after in pairwise(words))
     return stutters or not all(any(title[end] == words[end] for title in known) for end in (0, -1))
 
 
@@ -57,7 +58,9 @@ def with_brands(model: Model, split: Split, memory: Memory, free: list[str]) -> 
     for row, brand in enumerate(brands):
         rows[brand].append(row)
     for brand, some in rows.items():
-        found = caption_features(model, [features[row] for row in some], decode_config(model, {"prefix": brand}), memory)
+        found = caption_features(
+            model, [features[row] for row in some], decode_config(model, {"prefix": brand}), memory
+        )
         given |= {row: one.caption for row, one in zip(some, found, strict=True)}
     prefixed = [given[row] for row in range(len(brands))]
     with Scorer([[texts[0].partition(" ")[2]] for texts in split.references]) as scorer:
@@ -81,7 +84,9 @@ def measure(run: Path, dataset: Dataset, name: str, colours: dict[str, str]) -> 
             right_I3 = np.array([right(text, one.captions[0], colours[Path(one.image).name]) for text, one in pairs])
             ciders.append(scorer.cider(captions))
             shares = (f"{share:.1%}" for share in right_I3.mean(0))
-            broken = sum(is_broken(text, known) for text, one in zip(captions, found, strict=True) if not one.unfamiliar)
+            broken = sum(
+                is_broken(text, known) for text, one in zip(captions, found, strict=True) if not one.unfamiliar
+            )
             gain = interval(ciders[1], ciders[0]) if len(ciders) > 1 else ""
             quality.append([title, f"{ciders[-1].mean():.1f}", gain, *shares, str(broken)])
 

@@ -49,6 +49,8 @@ class RunConfig(Section):
     seed: int = Field(0, ge=0, lt=2**63)
     precision: Precision | None = None
     """What the encoder, a pretrained model and training compute in. By default MEMCAP_PRECISION, or else auto."""
+    method: Literal["ngram", "pretrained", "lstm"] | None = None
+    """With `model.kind=auto`, take this kind, with the settings that suit the examples, in place of choosing one."""
     data: DataConfig = DataConfig()
     encoder: EncoderConfig = EncoderConfig()
     model: ModelConfig = ModelConfig()

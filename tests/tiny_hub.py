@@ -63,7 +63,9 @@ def siglip(folder):
     words = tokenizer()
     text = {**LAYERS, "num_hidden_layers": 1, "vocab_size": len(words), "max_position_embeddings": 16}
     text |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    model = hf.SiglipModel(hf.SiglipConfig(vision_config={**VISION, "image_size": 224, "patch_size": 56}, text_config=text))
+    model = hf.SiglipModel(
+        hf.SiglipConfig(vision_config={**VISION, "image_size": 224, "patch_size": 56}, text_config=text)
+    )
     for layer in model.modules():  # with these at random, every image and every text would have much the same vector
         if isinstance(layer, torch.nn.Embedding) and layer is not model.text_model.embeddings.token_embedding:
             layer.weight.data *= 0.01

@@ -19,7 +19,7 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.models.config import DECODE
 from memcap_ray.models.store import Model, default_device
-from memcap_ray.pipeline.auto import choose_method, configured
+from memcap_ray.pipeline.auto import choose_method
 from memcap_ray.pipeline.run import start
 from memcap_ray.pipeline.splits import open_split
 from memcap_ray.recipe import RunConfig
@@ -57,9 +57,10 @@ class Cell:
             (where / "features").symlink_to(features)
         return subset
 
-    def config(self, name: str, validation: bool = False) -> RunConfig:
+    def config(self, name: str, *overrides: str, validation: bool = False) -> RunConfig:
         subset = self.subset(validation)
-        return load_config(RunConfig, "auto", [f"data.dataset={subset.location}", f"out={self.folder / name}"])
+        places = f"data.dataset={subset.location}", f"out={self.folder / name}"
+        return load_config(RunConfig, "auto", [*places, *overrides])
 
     def chosen(self) -> str:
         """Return the kind of model that `run auto` chooses."""
@@ -72,9 +73,7 @@ class Cell:
     def _memory(self, kind: str) -> Result:
         """Only the trained model is given the validation images. The others tune on their own examples."""
         shutil.rmtree(self.folder / kind, ignore_errors=True)  # a run that resumed would seem quicker
-        config = self.config(kind, validation=kind == "lstm")
-        config = config.model_copy(update={"evaluate": config.evaluate.model_copy(update={"images": 2})})
-        config = configured(config, kind, self.dataset.sample("train", min(self.size, 300)))
+        config = self.config(kind, f"method={kind}", "evaluate.images=2", validation=kind == "lstm")
         extract(Dataset(config.data.dataset), _encoder(config), examples=self._read(kind))  # so that it is not timed
         with start("run", config) as run:
             model = run.train()
@@ -113,7 +112,7 @@ class Cell:
 
 
 def _encoder(config: RunConfig) -> EncoderConfig:
-    pretrained = config.model.kind == "pretrained"
+    pretrained = config.method == "pretrained"
     return vision_tower_config(config.encoder, config.model.pretrained.name) if pretrained else config.encoder
 
 

@@ -29,7 +29,7 @@ from memcap_ray.memory.mixing import (
 from memcap_ray.memory.reader import WHOLE_SMALL_BANK, Memory
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.memory.retrieval.retrievers import Neighbours, Queries, Search
-from memcap_ray.memory.settings import NGRAM_MIXING, SIGNALS, Calibration, Consensus, Mixing, Signal
+from memcap_ray.memory.settings import NGRAM_MIXING, SIGNALS, Calibration, Consensus, Mixing, Ngram, Signal
 from memcap_ray.metrics.cider import Cider
 from memcap_ray.models.decoder import Decoder, Regions
 from memcap_ray.models.store import Model
@@ -37,19 +37,36 @@ from memcap_ray.models.store import Model
 GATE_IMAGES = 128
 GATE_SHIFTS = (0.0, 1.0, 2.5)
 """Added to the gate's fitted bias. Decoding tends to want more of the memory than likelihood does."""
-USUAL_VOTES = (Consensus(likelihood=0.3), Consensus(likelihood=0.1), Consensus(), Consensus(quotes=5))
+USUAL_VOTES = (
+    Consensus(likelihood=1),
+    Consensus(likelihood=0.3),
+    Consensus(likelihood=0.1),
+    Consensus(),
+    Consensus(quotes=5),
+)
 USUAL_NEAREST_IMAGES = (16, 64)
-NGRAM_GRID: dict[str, tuple[float, ...]] = {"image_match": (5, 30), "synonyms": (0, 1), "context": (1.5, 4)}
-NGRAM_IMAGES, NGRAM_LIKELIHOODS = (32, 256), (0.03, 0.15)
-"""What an n-gram model tries beside `NGRAM_MIXING`'s own values."""
+NGRAM_STARTS = (Ngram(), Ngram(image_match=0, synonyms=0, context=1.5))
+"""One composes freely, as titles want. The other keeps to the examples' phrases, as formulaic sentences want."""
+NGRAM_GRID: dict[str, tuple[float, ...]] = {"context": (0.3, 1.5), "image_match": (5,), "synonyms": (1,)}
+NGRAM_VOTES = ({"likelihood": 0.1}, {"quotes": 5})
 _BATCH_IMAGES = 128
 
 
 @dataclass
 class Trial:
     mixing: Mixing
-    ciders: list[float]
-    """One for each dataset."""
+    by_image: list[np.ndarray]
+    """Each dataset's CIDEr for each of its images."""
+
+    @property
+    def ciders(self) -> list[float]:
+        return [float(one.mean()) for one in self.by_image]
+
+    def clearly_beats(self, other: "Trial") -> bool:
+        """Return whether it is ahead by more than the standard error of the paired differences."""
+        pairs = zip(self.by_image, other.by_image, strict=True)
+        gains = np.concatenate([(ours - theirs) / (1 + theirs.mean()) for ours, theirs in pairs])
+        return bool(gains.mean() > gains.std() / math.sqrt(len(gains)))
 
     @property
     def score(self) -> float:
@@ -140,7 +157,7 @@ def _searches(config: TuneConfig, memory: Memory) -> Sequence[int | None]:
     if config.nearest_images:
         searches = list(config.nearest_images)
     elif memory.mixing.ngram:
-        searches = [own, *(count for count in NGRAM_IMAGES if min(count, own or 0) < bank.counts.images)]
+        searches = [own]
     else:
         searches = [own, None, *(count for count in USUAL_NEAREST_IMAGES if count < bank.counts.images)]
         searches = [count for count in searches if count or not (bank.is_huge and any(searches))]
@@ -168,9 +185,9 @@ class Tuner:
         if name not in self.trials:
             found = ([one for batch in split for one in batch.choose(self.decode, mixing)] for split in self.batches)
             captions = [[one.text for one in split] for split in found]
-            ciders = [float(scorer.score(texts).mean()) for scorer, texts in zip(self.scorers, captions, strict=True)]
-            self.trials[name] = Trial(mixing, ciders)
-            log.info("  %s: CIDEr %s", describe(mixing), " and ".join(f"{cider:.1f}" for cider in ciders))
+            by_image = [scorer.score(texts) for scorer, texts in zip(self.scorers, captions, strict=True)]
+            self.trials[name] = Trial(mixing, by_image)
+            log.info("  %s: CIDEr %s", describe(mixing), " and ".join(f"{one.mean():.1f}" for one in by_image))
         return self.trials[name]
 
     def _best(self, start: Mixing, setting: str, values: Iterable[Any]) -> Mixing:
@@ -210,15 +227,26 @@ class Tuner:
         return max(self.trials.values(), key=lambda trial: trial.score)
 
     def _tune_ngram(self) -> Trial:
-        """It starts from the same place every time, so that tuning twice does not fit the noise twice."""
-        best = NGRAM_MIXING.model_copy(update={"nearest_images": self.searches[0]})
+        """It is tuned on few images, so it always starts from the same place, and takes only a clear gain."""
+        best = self.trial(NGRAM_MIXING.model_copy(update={"nearest_images": self.searches[0]}))
+
+        def consider(**changes: Any) -> None:
+            nonlocal best
+            tried = self.trial(best.mixing.model_copy(update=changes))
+            best = tried if tried.clearly_beats(best) else best
+
+        for start in NGRAM_STARTS:
+            consider(ngram=start)
         for setting, values in NGRAM_GRID.items():
-            assert best.ngram
-            best = self._best(best, "ngram", [best.ngram.model_copy(update={setting: value}) for value in values])
-        best = self._best(best, "nearest_images", self.searches)
-        assert best.consensus
-        votes = [best.consensus.model_copy(update={"likelihood": value}) for value in NGRAM_LIKELIHOODS]
-        return self.trial(self._best(best, "consensus", self.config.consensus or votes))
+            for value in values:
+                assert best.mixing.ngram
+                consider(ngram=best.mixing.ngram.model_copy(update={setting: value}))
+        for count in self.searches:
+            consider(nearest_images=count)
+        assert NGRAM_MIXING.consensus
+        for vote in self.config.consensus or [NGRAM_MIXING.consensus.model_copy(update=one) for one in NGRAM_VOTES]:
+            consider(consensus=vote)
+        return best
 
     def calibrate(self, mixing: Mixing) -> Calibration | None:
         """Fit the confidence to this mixing's captions, and find how far off an unfamiliar image is."""

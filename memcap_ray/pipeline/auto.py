@@ -16,7 +16,6 @@ from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset, Example, hashed_split
 from memcap_ray.memory.retrieval.neighbours import unit
 from memcap_ray.metrics.cider import cider
-from memcap_ray.models.config import PretrainedConfig
 from memcap_ray.models.store import ModelManifest
 from memcap_ray.recipe import RunConfig
 from memcap_ray.text.words import plain_words
@@ -24,12 +23,11 @@ from memcap_ray.training.loop import MODEL
 
 HOLD_OUT_FROM = 300
 """With fewer examples, a tenth of them is too few to score on, and too many to spare."""
-TRAIN_FROM = 5000
-PRETRAINED_UP_TO = 1000
-"""The pretrained captioner takes several times as long over each example, and is overtaken by then."""
+TRAIN_FROM = 1000
+CAPTIONS_SEEN, EPOCHS = 45_000, (8, 60)
+"""The LSTM trains for as many epochs, within this range, as show it that many captions."""
 REPETITIVE_FROM = 45.0
 """The CIDEr of copying the most similar other example, from which the examples' own words are enough."""
-STYLE_CAPTIONS = 4
 _PROBED = 300
 _ENGLISH = frozenset(["a", "an", "the", "of", "on", "with", "is", "are", "and", "to"])
 
@@ -46,10 +44,13 @@ def choose_method(config: RunConfig, dataset: Dataset, out: Location) -> tuple[R
     """Return the config with its kind of model filled in, and the reason in a sentence."""
     count = min(config.memory.images or dataset.count("train"), dataset.count("train"))
     examples = [one for one in dataset.sample("train", min(count, _PROBED)) if one.captions]
-    if count >= TRAIN_FROM and "val" in dataset.manifest.splits:
+    kind: str
+    if config.method:
+        kind, why = config.method, f"method={config.method} asks for it"
+    elif count >= TRAIN_FROM and "val" in dataset.manifest.splits:
         kind, why = "lstm", f"{count:,} examples are enough to train a small model, which then does best"
     elif (
-        count <= PRETRAINED_UP_TO
+        count < TRAIN_FROM
         and _is_english_prose(examples)
         and (score := _copying_cider(config, dataset, examples)) < REPETITIVE_FROM
     ):
@@ -57,12 +58,13 @@ def choose_method(config: RunConfig, dataset: Dataset, out: Location) -> tuple[R
         why = f"the {count:,} examples are varied English sentences, too few to cover new images"
         why += f" (copying from one to another scores a CIDEr of {score:.0f})"
     else:
-        kind, why = "ngram", f"the {count:,} examples are too few to train on, but their words can be put together anew"
-    if (out / MODEL / MANIFEST).exists() and not config.overwrite:
+        lack = "are too few to train on" if count < TRAIN_FROM else "have no validation split to train by"
+        kind, why = "ngram", f"the {count:,} examples {lack}, but their words can be put together anew"
+    if (out / MODEL / MANIFEST).exists() and not (config.overwrite or config.method):
         earlier = ModelManifest.read(out / MODEL).architecture.model.kind
         if earlier != kind and earlier in _NAMES:
             kind, why = earlier, f"{out} already holds one; overwrite=true chooses afresh"
-    return configured(config, kind, examples), f"{_NAMES[kind]}, because {why}"
+    return _configured(config, kind, examples, count), f"{_NAMES[kind]}, because {why}"
 
 
 _NAMES = {
@@ -72,30 +74,25 @@ _NAMES = {
 }
 
 
-def configured(config: RunConfig, kind: str, examples: list[Example]) -> RunConfig:
-    """Give the config this kind of model, and the settings that suit it wherever the user has set none."""
+def _configured(config: RunConfig, kind: str, examples: list[Example], count: int) -> RunConfig:
+    """Give the config this kind of model, and settings that suit it where the user has set none.
+
+    `examples` is a sample of the `count` that there are.
+    """
     suited: dict[str, Any] = {"model": {}, "decode": {"beam": 3 if kind == "lstm" else 1}}
     longest = max((len(plain_words(text)) for one in examples for text in one.captions), default=0)
     suited["decode"]["max_tokens"] = min(max(64, 2 * longest), 400)
+    if kind == "lstm":
+        captions = max(1, count * sum(len(one.captions) for one in examples) // max(1, len(examples)))
+        suited["model"] = {"min_count": int(np.clip(captions // 6000, 1, 5))}  # in a small set, a rare word is a brand
+        suited["train"] = {"epochs": int(np.clip(round(CAPTIONS_SEEN / captions), *EPOCHS))}
     if kind == "pretrained":
-        suited["model"] = {"pretrained": {"prompt": style_prompt(examples)}}
-        tune = {"images": 64, "weights": [0.2, 0.4, 0.7], "temperatures": [0.1, 0.3], "ks": [32]}
+        tune: dict[str, Any] = {"images": 64, "weights": [0.2, 0.4, 0.7], "temperatures": [], "ks": [], "gate": False}
+        tune["consensus"] = [{"beams": 5, "likelihood": 0.1}]
         suited |= {"memory": {"mixing": {"weight": 0.4}, "tune": tune}, "evaluate": {"images": 100}}
     fields = _merged(suited, config.model_dump(exclude_unset=True))
     fields["model"]["kind"] = kind
     return validate(RunConfig, fields)
-
-
-def style_prompt(examples: list[Example]) -> str:
-    """Ask for a caption like a few fixed ones of the usual length, so that the model starts in the user's style."""
-    texts = sorted((text for one in examples for text in one.captions[:1]), key=lambda text: (len(text), text))
-    middle = max(0, (len(texts) - STYLE_CAPTIONS) // 2)
-    shown = "\n".join(text[:300] for text in texts[middle : middle + STYLE_CAPTIONS])
-    return (
-        f"Captions of other images:\n{shown}\nWrite one caption for this image in the same style."
-        if texts
-        else PretrainedConfig().prompt
-    )
 
 
 def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from memcap_ray.recipe import MemoryConfig
 from memcap_ray.tracking import Tracker
 
 FEW_IMAGES = 50
-NGRAM_IMAGES = 300
+NGRAM_IMAGES = 200
 """An n-gram model has few settings, so it is tuned on no more images than this."""
 
 

@@ -77,7 +77,7 @@ def _fill_bank(config: RunConfig, model: Model, dataset: Dataset, where: Locatio
     """Grow the bank in steps, each a version that can be used. It ends as one build of every image would."""
     memory, manifest = config.memory, model.manifest
     examples, tuned, scored = _run_examples(config, dataset)
-    first = min(FIRST_IMAGES, len(examples))
+    first = FIRST_IMAGES if 2 * len(examples) > 3 * FIRST_IMAGES else len(examples)  # or they would all be read twice
     if not (where / MANIFEST).exists() and any(one.captions for one in dataset.sample("train", first)):
         bank = build_bank(
             where, model.source, dataset, "train", memory.shards, memory.key, memory.mixing, first, memory.exact

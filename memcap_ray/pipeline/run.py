@@ -232,6 +232,7 @@ def _make_dataset(config: RunConfig, folder: Location, name: str | None) -> Data
     if data.source:
         options = data.model_dump(include=set(ImportOptions.model_fields))
         dataset = import_dataset(data.source, folder, data.images, data.format, name, **options)
-        return keep_few_together(dataset) if config.model.kind in ("auto", "ngram") and not data.split else dataset
+        untrained = config.model.kind in ("auto", "ngram") and config.method != "lstm"
+        return keep_few_together(dataset) if untrained and not data.split else dataset
     assert data.scenes is not None
     return generate_scenes(data.scenes, folder, name or "scenes")

@@ -12,7 +12,9 @@ from memcap_ray.pipeline import auto
 from memcap_ray.recipe import RunConfig
 
 
-def test_a_small_table_becomes_a_tuned_captioner_with_no_flags_and_no_cluster(cli, siglip, scenes, tmp_path, monkeypatch):
+def test_a_small_table_becomes_a_tuned_captioner_with_no_flags_and_no_cluster(
+    cli, siglip, scenes, tmp_path, monkeypatch
+):
     monkeypatch.setattr("ray.init", None)
     examples, out = scenes.sample("train", 14), tmp_path / "run"
     with (tmp_path / "titles.csv").open("w", newline="") as file:
@@ -36,14 +38,21 @@ def test_a_small_table_becomes_a_tuned_captioner_with_no_flags_and_no_cluster(cl
     [
         ({"TRAIN_FROM": 96}, "lstm", "96 examples are enough to train"),
         ({"REPETITIVE_FROM": 1000}, "pretrained", "varied English sentences"),
-        ({"REPETITIVE_FROM": 1000, "PRETRAINED_UP_TO": 95}, "ngram", "too few to train on"),
         ({}, "ngram", "too few to train on"),
     ],
 )
 def test_the_method_follows_from_the_examples(scenes, tmp_path, monkeypatch, limits, kind, why):
     for name, value in limits.items():
         monkeypatch.setattr(auto, name, value)
-    config = load_config(RunConfig, "auto", [f"data.dataset={scenes.location}", "encoder.kind=builtin", "decode.beam=7"])
+    config = load_config(
+        RunConfig, "auto", [f"data.dataset={scenes.location}", "encoder.kind=builtin", "decode.beam=7"]
+    )
     chosen, reason = auto.choose_method(config, scenes, Location(tmp_path))
     assert (chosen.model.kind, chosen.decode.beam) == (kind, 7)
     assert why in reason
+
+
+def test_a_method_that_is_asked_for_gets_settings_that_suit_the_examples(scenes, tmp_path):
+    config = load_config(RunConfig, "auto", [f"data.dataset={scenes.location}", "method=lstm"])
+    chosen, _ = auto.choose_method(config, scenes, Location(tmp_path))
+    assert (chosen.model.kind, chosen.model.min_count, chosen.train.epochs) == ("lstm", 1, 60)
