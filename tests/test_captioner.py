@@ -38,7 +38,8 @@ def test_files_bytes_pictures_stored_features_and_the_command_agree(model, bank,
     assert [one.caption for one in captioner.explain_ids(scenes.location, ids[0])] == captions[:1]
     printed = cli("caption", *files, "--model", model.location, "--memory", bank, "--json").out.splitlines()
     assert list(map(json.loads, printed)) == [
-        {"image": one, "caption": text} for one, text in zip(files, captions, strict=True)
+        {"image": file, "caption": text, "confidence": one.confidence, "unfamiliar": one.unfamiliar}
+        for file, text, one in zip(files, captions, captioner.explain(files), strict=True)
     ]
 
 

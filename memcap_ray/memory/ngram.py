@@ -21,7 +21,7 @@ from memcap_ray.memory.retrieval.retrievers import ExtendedVocabulary, Neighbour
 from memcap_ray.memory.settings import Ngram
 from memcap_ray.text.lexicon import END, START, UNKNOWN, Piece
 
-# Chosen on validation images of products, UCM and Flickr8k, and flat around these values.
+# Chosen on validation images of products and UCM.
 RIDGE, KERNEL_WIDTH = 0.1, 3.0
 """The kernel's width is in units of the image's mean cosine distance to the examples."""
 CAPTION_RIDGE, CAPTION_WEIGHT = 1.0, 1.5

@@ -38,7 +38,7 @@ def test_a_caption_can_be_cut_short(cli, model, scenes):
 
 def test_each_subword_has_a_row_of_its_own():
     word = Word("runway", 0, [], [Token(" run", 0.5, 0.5), Token("way", 0.25, 0.25)])
-    rows = [line.split("|")[1:3] for line in evidence_text(Caption("runway", [word])).splitlines()[2:]]
+    rows = [line.split("|")[1:3] for line in evidence_text(Caption("runway", [word])).splitlines()[2:-1]]
     assert [[cell.strip() for cell in row] for row in rows] == [["runway [run]", "0.50"], ["runway [way]", "0.25"]]
 
 

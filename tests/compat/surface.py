@@ -68,7 +68,8 @@ def _fields(annotation):
 
 def _arguments(name, signature):
     for place, one in enumerate(signature.parameters.values()):
-        yield f"{name} argument {place}: {one.replace(annotation=one.empty)}"
+        by_name = one.kind in (one.KEYWORD_ONLY, one.VAR_KEYWORD)  # no caller can depend on where these stand
+        yield f"{name} {'keyword' if by_name else f'argument {place}'}: {one.replace(annotation=one.empty)}"
 
 
 def python():

@@ -20,10 +20,11 @@ def test_regions_are_the_whole_image_and_the_means_of_the_models_own_cells(tiny,
     pixels = processor(pictures[1], do_resize=False, do_center_crop=False, return_tensors="pt").pixel_values
     model = transformers.AutoModel.from_pretrained(tiny(name))
     with torch.no_grad():
-        hidden = getattr(model, "vision_model", model)(pixel_values=pixels).last_hidden_state[0].numpy()
+        output = getattr(model, "vision_model", model)(pixel_values=pixels)
+    hidden = output.last_hidden_state[0].numpy()
     cells = hidden.transpose(1, 2, 0) if name == "resnet" else hidden[leading:].reshape(4, 4, -1)
     quarters = [cells[row : row + 2, column : column + 2].mean((0, 1)) for row in (0, 2) for column in (0, 2)]
-    whole = hidden[0] if leading else cells.mean((0, 1))
+    whole = output.pooler_output[0] if name == "siglip" else hidden[0] if leading else cells.mean((0, 1))
 
     features = grid(tiny(name)).encode(pictures)[1]
     np.testing.assert_allclose(features.vectors_MD, [whole, *quarters], rtol=2e-3, atol=1e-3)

@@ -41,17 +41,17 @@ def test_torchs_private_kernels_still_multiply_each_row_on_its_own(packed, error
 
 
 @pytest.mark.parametrize(
-    ("instructions", "backbone", "captioner"),
+    ("instructions", "dinov2", "siglip", "captioner"),
     [
-        ([], "fp32", "fp32"),
-        (["avx2"], "fp32", "int8"),
-        (["avx2", "avx_vnni"], "int8", "int8"),
-        (["avx2", "avx512_vnni", "avx512_bf16"], "bf16", "int8"),
+        ([], "fp32", "fp32", "fp32"),
+        (["avx2"], "fp32", "int8", "int8"),
+        (["avx2", "avx_vnni"], "int8", "int8", "int8"),
+        (["avx2", "avx512_vnni", "avx512_bf16"], "bf16", "bf16", "int8"),
     ],
 )
-def test_auto_follows_the_cpu_for_the_models_that_were_scored(monkeypatch, instructions, backbone, captioner):
+def test_auto_follows_the_cpu_for_the_models_that_were_scored(monkeypatch, instructions, dinov2, siglip, captioner):
     monkeypatch.setattr(precisions, "_has", instructions.__contains__)
-    assert [resolve_precision("auto", CPU, choices) for choices in AUTO.values()] == [backbone, captioner]
+    assert [resolve_precision("auto", CPU, choices) for choices in AUTO.values()] == [dinov2, siglip, captioner]
     assert resolve_precision("auto", CPU) == "fp32"
 
 

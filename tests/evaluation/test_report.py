@@ -3,14 +3,17 @@
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from memcap_ray import Captioner
 from memcap_ray.core.storage import Location
 from memcap_ray.evaluation import report as reporting
-from memcap_ray.evaluation.summary import score_rows
+from memcap_ray.evaluation.review import review
+from memcap_ray.evaluation.summary import accepted_rows, score_rows
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.reader import Memory
 from tests.browser import MARKUP, chromium, watched_tab
 from tests.support import split_of
@@ -32,6 +35,8 @@ def opened(browser, model, scenes, tmp_path):
         samples = [{"id": one.id, "caption": MARKUP, "references": [MARKUP, *one.captions]} for one in split.examples]
         report = SCORES | {"images": 12, "split": "test", "dataset": MARKUP, "tokenizer": "PTB", "warnings": [MARKUP]}
         report |= {"controls": {}, "diagnostics": {}, "samples": samples[:3], "config": {"out": MARKUP}, **facts}
+        said = [Caption(MARKUP, confidence=0.25), Caption("a ring", confidence=0.75)]
+        report["review"] = review(said, [["a ring"]] * 2, np.array([0.0, 200.0]))
         reporting.write_report(Location(tmp_path), report, model, split, memory)
         assert reporting.read_report(Location(tmp_path)) == report
         tab.goto((tmp_path / "report.html").as_uri())
@@ -47,7 +52,8 @@ def test_it_shows_scores_curves_and_each_samples_evidence_with_markup_as_text(op
     captioner.correct(split_of(model, scenes).examples[1].image, text, id=MARKUP)
     tab, report, images = opened(Memory.of(model, Bank(memory)), training={"xe": model.manifest.training["xe"]}, **GAIN)
     expect(tab.locator(".tiles b")).to_have_text(["71.4", "25.7", "+2.4"])
-    expect(tab.locator(".scrolls :is(th, td)")).to_have_text([cell for row in score_rows(report) for cell in row])
+    rows = [*score_rows(report), *accepted_rows(report["review"])]
+    expect(tab.locator(".scrolls :is(th, td)")).to_have_text([cell for row in rows for cell in row])
     expect(tab.get_by_alt_text("XE curves")).not_to_have_js_property("naturalWidth", 0)
 
     alone = Captioner.load(model.source).caption(images[0])

@@ -120,7 +120,7 @@ def test_a_typed_correction_takes_stays_text_and_can_be_withdrawn(visit, model, 
     tab.keyboard.press("Enter")
     expect(tab.get_by_role("status")).to_contain_text(f"Corrected in version 3. It was “{before}”")
     assert caption.text_content() == tab.locator(".card .quote").text_content() == text == captioner.caption(photos[0])
-    expect(tab.locator(".badge")).to_have_text("a correction")
+    expect(tab.locator(".first .badge")).to_have_text("a correction")
     expect(tab.locator("#bank")).to_contain_text("1 correction")
 
     tab.get_by_role("button", name="Withdraw").press("Enter")
@@ -192,7 +192,7 @@ def test_trouble_is_said_and_nothing_partial_goes_unmarked(visit, model, own_ban
     answer["words"][0]["tokens"].append(answer["words"][1]["tokens"][0] | {"token": "ish", "p": 0.25})
     tab.route(re.compile("memory=true"), lambda route: route.fulfill(json=answer))
     tab.get_by_role("button", name="Try again").click()
-    expect(tab.locator(".badge")).to_contain_text("degraded")
+    expect(tab.locator(".badge.warning")).to_contain_text("degraded")
     expect(tab.get_by_role("alert")).to_have_count(0)
     tab.locator(".word").first.click()
     tab.locator(".chip").first.press("ArrowRight")

@@ -99,7 +99,9 @@ def test_cli_python_and_http_give_the_same_caption(server, model, photos, cli):
         assert Answer.model_validate_json(response.text).words[0].tokens[0].neighbours
 
         raw = server.http.post("/v1/caption", content=photo.read_bytes())
-        assert raw.json() == {"image": None, "caption": server.local.caption(photo), **origin}
+        local = server.local.explain(photo)
+        rated = {"confidence": local.confidence, "unfamiliar": local.unfamiliar}
+        assert raw.json() == {"image": None, "caption": local.caption, **rated, **origin}
 
 
 def test_concurrent_requests_each_get_their_own_answer(server, photos, tmp_path):

@@ -80,7 +80,8 @@ def assert_brute_force(search, images, k):
         truth = {}
         for key, token, word, row, number, position in rows(images):
             one = images[row]
-            truth[token, one.source, one.id, one.captions[number], position, word] = ((key - query) ** 2).sum()
+            source = one.source, one.id, one.captions[number], position, word, one.text_only
+            truth[token, *source] = ((key - query) ** 2).sum()
         distances = [neighbour[0] for neighbour in found]
         assert len({neighbour[1:] for neighbour in found}) == len(found)
         np.testing.assert_allclose(distances, sorted(truth.values())[:k], rtol=1e-5)

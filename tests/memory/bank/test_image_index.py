@@ -22,8 +22,8 @@ def indexed(tmp_path, early_index, monkeypatch):
     return tmp_path
 
 
-def similar(datastore, k=8, pinned=False):
-    return [[one.image_id for one in found] for found in datastore.similar_images(ASKED, k, pinned)]
+def similar(datastore, k=8, among="images"):
+    return [[one.image_id for one in found] for found in datastore.similar_images(ASKED, k, among)]
 
 
 def test_it_finds_what_exact_search_finds_and_never_a_removed_image(indexed):
