@@ -20,6 +20,7 @@ from memcap_ray.memory.retrieval.neighbours import ImageEntries, SimilarImage, s
 from memcap_ray.memory.retrieval.retrievers import ExtendedVocabulary, Neighbours, Queries
 from memcap_ray.memory.settings import Ngram
 from memcap_ray.text.lexicon import END, START, UNKNOWN, Piece
+from memcap_ray.text.words import EXCLAMATIONS, FULL_STOPS
 
 # Chosen on validation images of products and UCM.
 RIDGE, KERNEL_WIDTH = 0.1, 3.0
@@ -38,6 +39,7 @@ MATCH_WEIGHT = 0.3
 """What the vote adds to a candidate's agreement, for its words' cosine with the image."""
 _COUNTS = 3
 """A word has been said no, one or more times."""
+_STOPS = [END, *(stored_token(Piece(UNKNOWN, mark)) for mark in (*FULL_STOPS, *EXCLAMATIONS))]
 
 
 def _softmax(logits: np.ndarray) -> np.ndarray:
@@ -134,9 +136,10 @@ class Neighbourhood:
         self.before_3N = [
             np.where(position_N >= back, np.roll(word_N, back), self.numbers[START])[order_N] for back in (1, 2, 3)
         ]
-        # A caption ends only on a word that ends an example, or on one of the user's.
+        # A caption or a sentence ends only on a word that ends one in an example, or on one of the user's.
+        self.stops_U = np.isin(self.stored_U, _STOPS)
         self.unfinished_U = np.arange(len(self.numbers)) < words
-        self.unfinished_U[np.roll(word_N, 1)[stored_N == END]] = False
+        self.unfinished_U[np.roll(word_N, 1)[self.stops_U[word_N]]] = False
         self.unfinished_U[[self.numbers[token] for token in given]] = False
 
     def next_words(self, said_RT: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -160,7 +163,7 @@ class Neighbourhood:
         said_RU = np.stack([np.bincount(row, minlength=words)[:words] for row in numbers_RT]).clip(max=_COUNTS - 1)
         with np.errstate(divide="ignore"):
             scores_RU = np.log(np.add.reduceat(weights_RN, self.runs_U, 1)) + self.bonus_U3[np.arange(words), said_RU]
-        scores_RU[self.unfinished_U[numbers_RT[:, 0]], self.numbers[END]] = -np.inf
+        scores_RU[self.unfinished_U[numbers_RT[:, 0], None] & self.stops_U] = -np.inf
         best_RK = np.argsort(-scores_RU, 1, kind="stable")[:, :k]
         scores_RK = np.take_along_axis(scores_RU, best_RK, 1)
         # A positive float's bits sort as it does, so one maximum finds each word's heaviest entry.

@@ -14,7 +14,7 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.neighbours import ImageEntries, SimilarImage, stored_token, unit
 from memcap_ray.memory.settings import Ngram
 from memcap_ray.text.lexicon import END, START, OpenVocabulary
-from memcap_ray.text.words import plain_words, words
+from memcap_ray.text.words import plain_words, sentences, words
 from tests.support import split_of
 
 MEANINGS = {
@@ -154,7 +154,7 @@ def test_a_model_with_no_text_tower_refuses_captions_with_no_image(model, own_ba
 
 def test_a_caption_ends_only_on_a_word_that_ends_an_example(ngram_model, own, files):
     edits.change_mixing(own, {"ngram": {"synonyms": 10}, "consensus": None})
-    endings = {plain_words(text)[-1] for one in Bank(own).images() for text in one.captions}
+    endings = {said[-1].lower() for one in Bank(own).images() for text in one.captions for said in sentences(text)}
     found = Captioner.load(ngram_model.location, own).caption(files, sample=True, temperature=2, seed=0, max_tokens=400)
     ended = [plain_words(caption) for caption in found if len(words(caption)) < 400]
     assert len(ended) > len(found) / 2 and {said[-1] for said in ended} <= endings

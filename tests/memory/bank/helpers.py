@@ -80,7 +80,7 @@ def assert_brute_force(search, images, k):
         truth = {}
         for key, token, word, row, number, position in rows(images):
             one = images[row]
-            source = one.source, one.id, one.captions[number], position, word, one.text_only
+            source = one.source, one.id, one.captions[number], position, word, bool(one.text_only)
             truth[token, *source] = ((key - query) ** 2).sum()
         distances = [neighbour[0] for neighbour in found]
         assert len({neighbour[1:] for neighbour in found}) == len(found)
