@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self, overload
 
@@ -142,7 +142,7 @@ class Captioner:
         memory, caption, pixels = self._editable(), checked_caption(caption), self._model.load_image(image)
         copies = corrections.degraded_copies(pixels)
         with self._model_lock:
-            [features] = self._model.encode([pixels])
+            features = replace(self._model.encode([pixels])[0], reload=partial(self._model.load_image, image))
             of_copies = unit(self._model.image_vectors(copies)) @ unit(features.image_G)
         del pixels  # a merge may be long
         plan_in = partial(

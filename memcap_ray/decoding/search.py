@@ -162,7 +162,13 @@ def ranked_beams(
     for slot, hypothesis in decode_rows(decoder, decoder.start(regions), first_slot_B, config, choose, constraints):
         finished[slot // beam].append(hypothesis)
     # A caption that ended beats one that was cut off, whose loop may be very probable.
-    whole = ([one for one in found if one.tokens[-1] == END] or found for found in finished)
+    whole = [[one for one in found if one.tokens[-1] == END] or found for found in finished]
+    if constraints and constraints.required:
+        # All are divided by one length. Otherwise rambling would pay, by thinning out an unlikely word's cost.
+        for found in whole:
+            shortest = min((len(one.tokens) for one in found), default=1)
+            for one in found:
+                one.score *= (len(one.tokens) / shortest) ** config.length_penalty
     return [sorted(found, key=lambda one: -one.score) for found in whole]
 
 

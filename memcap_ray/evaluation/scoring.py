@@ -31,6 +31,8 @@ from memcap_ray.metrics import diagnostics
 from memcap_ray.metrics.coco import Scorer, paired_bootstrap
 from memcap_ray.models.store import Model
 
+_FEW_IMAGES = 10
+
 
 @dataclass
 class Evaluation:
@@ -98,7 +100,8 @@ def evaluate(
             "split": split.name,
             "images": len(captions),
             "diagnostics": diagnose(captions, split.examples),
-            "controls": _blind_controls(scorer, captions, split),
+            # With one left out, these controls would be made of the very references that score them.
+            "controls": {} if memory and memory.leaves_one_out else _blind_controls(scorer, captions, split),
             "review": review(decoded, split.references, scored.per_image_cider),
             "warnings": [],
         }
@@ -113,6 +116,8 @@ def evaluate(
                 scores["controls"]["nearest_images"] = float(control_I.mean())
                 scores["gain_over_nearest_images"] = _gain(scored.per_image_cider, control_I)
     scores |= _leaks(model, split, None if memory and memory.leaves_one_out else memory)
+    if memory and memory.leaves_one_out and len(captions) < _FEW_IMAGES:
+        scores["warnings"].append(f"with fewer than {_FEW_IMAGES} examples, these scores and confidences say little")
     return Evaluation(scores, split.examples, captions, no_memory)
 
 

@@ -27,7 +27,9 @@ def score_rows(scores: Mapping[str, Any]) -> list[list[str]]:
 
 
 def score_notes(scores: Mapping[str, Any]) -> list[str]:
-    how = ", each left out of the bank in turn (they also tuned it)" * scores.get("leaves_one_out", False)
+    how = ", each left out of the bank in turn (as in tuning, so the score is a little high)" * scores.get(
+        "leaves_one_out", False
+    )
     notes = [
         f"{scores['images']} {scores['split']} images of {scores['dataset']}{how}; tokenizer: {scores['tokenizer']}"
     ]
@@ -54,9 +56,11 @@ def accepted_rows(review: Mapping[str, Any]) -> list[list[str]]:
 
 def review_notes(review: Mapping[str, Any]) -> list[str]:
     notes = [f"Unfamiliar images: {review['unfamiliar']}"] if review["unfamiliar"] else []
-    for key, title in (("wrong_words", "Most often wrong"), ("missed_words", "Most often missed")):
+    titles = {"wrong_words": "wrong, of the times said", "missed_words": "missed, of the times due"}
+    for key, title in titles.items():
         if review[key]:
-            notes.append(f"{title}: " + ", ".join("{word} ({times} of {of})".format(**one) for one in review[key]))
+            listed = ", ".join("{word} ({times} of {of})".format(**one) for one in review[key])
+            notes.append(f"Most often {title}: {listed}")
     return notes
 
 

@@ -228,6 +228,7 @@ class Tuner:
 
     def _tune_ngram(self) -> Trial:
         """It is tuned on few images, so it always starts from the same place, and takes only a clear gain."""
+        log.info("A change is kept only if it gains more than its standard error")
         best = self.trial(NGRAM_MIXING.model_copy(update={"nearest_images": self.searches[0]}))
 
         def consider(**changes: Any) -> None:

@@ -19,8 +19,8 @@ from memcap_ray.text.words import plain_words
 
 SIMILAR_IMAGES = 32
 """How many examples a caption is compared with."""
-FAMILIAR_TEXT = 0.1
-"""A caption with no image makes an image familiar from this cosine. SigLIP 2 gives a true caption about 0.14."""
+FAMILIAR_TEXT = 0.08
+"""A caption with no image makes an image familiar from this cosine. SigLIP 2 gives a fitting one about 0.14."""
 _LOWEST_LOG_PROBABILITY = -10.0
 _SHRINKAGE = 2.0
 """The L2 penalty on the standardised coefficients, which matters only with few tuning images."""
@@ -46,7 +46,7 @@ def signals(
     caption: str, log_probs: Sequence[float], similar: Sequence[SimilarImage], weights_I: np.ndarray
 ) -> dict[str, float]:
     """Compute the regression's inputs. A word's support is the weight of the examples whose captions have it."""
-    words = sorted(_word_set(caption)) or [""]
+    words = list(dict.fromkeys(plain_words(caption))) or [""]
     support = np.zeros(len(words))
     for one, weight in zip(similar, weights_I.tolist(), strict=True):
         for text in one.captions:
@@ -54,13 +54,14 @@ def signals(
     support, nearest = support.clip(0, 1), [one.similarity for one in similar[:8]]
     return {
         "bias": 1.0,
-        "similarity": math.log(max(1 - nearest[0], 0) + 0.02),
+        "similarity": -math.log(max(1 - nearest[0], 0) + 0.02),
         "margin": nearest[0] - float(np.mean(nearest)),
         "mean_probability": mean_probability(log_probs),
         "least_probability": math.exp(min(log_probs, default=0)),
         "agreement": float(agreement([caption], similar, weights_I)[0]),
         "mean_support": float(support.mean()),
         "least_support": float(support.min()),
+        "first_support": float(support[0]),  # no word before it narrows the choice, and in a title it is the brand
     }
 
 
@@ -70,16 +71,23 @@ def confidence(calibration: Calibration, found: dict[str, float]) -> float:
 
 
 def fit_confidence(rows: Sequence[dict[str, float]], overlaps_B: np.ndarray) -> dict[str, float]:
-    """Fit the logistic regression by Newton's method, and return its coefficients for the signals as they come."""
+    """Fit the logistic regression, and return its coefficients for the signals as they come.
+
+    More of any signal is better, so no coefficient may be negative. On few images, noise would otherwise make one so.
+    """
+    from scipy.optimize import minimize  # slow to import, and only tuning needs it
+
     raw_BS = np.array([list(row.values()) for row in rows])
     mean_S, spread_S = raw_BS.mean(0), np.maximum(raw_BS.std(0), 0.01)
     mean_S[0], spread_S[0] = 0, 1
     inputs_BS, penalty_S = (raw_BS - mean_S) / spread_S, np.append(0.1, np.full(len(mean_S) - 1, _SHRINKAGE))
-    fitted_S = np.zeros(len(mean_S))
-    for _ in range(25):
-        p_B = (1 + np.tanh(inputs_BS @ fitted_S / 2)) / 2
-        curvature_SS = inputs_BS.T * (p_B * (1 - p_B)) @ inputs_BS + np.diag(penalty_S)
-        fitted_S += np.linalg.solve(curvature_SS, inputs_BS.T @ (overlaps_B - p_B) - penalty_S * fitted_S)
+
+    def loss(fitted_S: np.ndarray) -> float:
+        logits_B = inputs_BS @ fitted_S
+        return (np.logaddexp(0, logits_B) - overlaps_B * logits_B).sum() + penalty_S @ fitted_S**2 / 2
+
+    bounds = [(None, None), *[(0, None)] * (len(mean_S) - 1)]
+    fitted_S = minimize(loss, np.zeros(len(mean_S)), bounds=bounds).x
     fitted_S /= spread_S
     fitted_S[0] -= fitted_S @ mean_S
     return {name: round(value, 5) for name, value in zip(rows[0], fitted_S.tolist(), strict=True)}
@@ -100,5 +108,6 @@ def is_familiar(nearest: Sequence[SimilarImage], calibration: Calibration | None
     """`nearest` has the most similar image, and the best caption with no image, as far as the bank has them."""
     threshold = calibration.familiar_from if calibration else None
     return any(
-        threshold is None or one.similarity >= (FAMILIAR_TEXT if one.text_only else threshold) for one in nearest
+        one.similarity >= FAMILIAR_TEXT if one.text_only else threshold is None or one.similarity >= threshold
+        for one in nearest
     )

@@ -3,6 +3,7 @@
 Shapes: I examples, G whole-image width.
 """
 
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -32,12 +33,19 @@ _PROBED = 300
 _ENGLISH = frozenset(["a", "an", "the", "of", "on", "with", "is", "are", "and", "to"])
 
 
-def keep_few_together(dataset: Dataset) -> Dataset:
-    """Put a small dataset wholly into the training split, unless its source gave it splits."""
-    if dataset.count() >= HOLD_OUT_FROM or any(one.split != hashed_split(one.id) for one in dataset.examples()):
+def keep_few_together(dataset: Dataset, remembered: Container[str]) -> Dataset:
+    """Unless its source gave it splits, put a small dataset wholly into the training split.
+
+    The `remembered` ids stay there however large it grows, since an earlier run put them into the bank.
+    """
+    if any(one.split != hashed_split(one.id) for one in dataset.examples()):
         return dataset
-    log.info("With only %d examples, none is held back: each is left out in turn to tune and score", dataset.count())
-    return Dataset.write(dataset.location, dataset.name, [replace(one, split="train") for one in dataset.examples()])
+    if few := dataset.count() < HOLD_OUT_FROM:
+        log.info("But %d examples are too few to hold any back: each is left out in turn instead", dataset.count())
+    elif not any(one.split != "train" and one.id in remembered for one in dataset.examples()):
+        return dataset
+    examples = [replace(one, split="train") if few or one.id in remembered else one for one in dataset.examples()]
+    return Dataset.write(dataset.location, dataset.name, examples)
 
 
 def choose_method(config: RunConfig, dataset: Dataset, out: Location) -> tuple[RunConfig, str]:

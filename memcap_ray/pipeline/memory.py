@@ -53,12 +53,18 @@ def memory_stage(
         bank = _updated(Bank(where), config, model, dataset, overwrite)
     if not config.tune.enabled:
         bank = bank if bank.manifest.mixing == config.mixing else set_mixing(bank, config.mixing)
-    elif bank.manifest.tuning is None:
+    elif _wants_tuning(bank, model):
         bank = tune_bank(where, model, [dataset], "val", config.tune, tracker)
     else:
         log.info("The bank at %s is already tuned: %s", where, describe(bank.manifest.mixing))
     tracker.tags({"memory": where, "bank_version": bank.version})
     return bank
+
+
+def _wants_tuning(bank: Bank, model: Model) -> bool:
+    """A model that was not trained has only its bank, so that is tuned again once it has grown by half."""
+    tuning, images = bank.manifest.tuning, bank.manifest.counts.images
+    return tuning is None or (not model.is_trained and 2 * images >= 3 * tuning.get("bank_images", images) > 0)
 
 
 def _updated(bank: Bank, config: MemoryConfig, model: Model, dataset: Dataset, overwrite: bool) -> Bank:
@@ -119,6 +125,7 @@ def tune_bank(
         "images": [len(one.examples) for one in splits],
         "CIDEr": best.score,
         "CIDEr_no_memory": tuner.trials["none"].score if "none" in tuner.trials else None,
+        "bank_images": bank.manifest.counts.images,
         "left_out": held * leave_out,
         "copying_images": copying,
         "trials": [trial.to_dict() for trial in tuner.trials.values()],

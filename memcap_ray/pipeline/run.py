@@ -24,7 +24,7 @@ from memcap_ray.evaluation.scoring import evaluate, flat_scores
 from memcap_ray.evaluation.split import Split, scored_examples
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
-from memcap_ray.models.store import Model
+from memcap_ray.models.store import Model, ModelManifest
 from memcap_ray.pipeline.auto import choose_method, keep_few_together
 from memcap_ray.pipeline.memory import memory_stage
 from memcap_ray.pipeline.pretrained import pretrained_stage
@@ -212,27 +212,33 @@ def data_stage(config: RunConfig, out: Location) -> Dataset:
     folder = out / "dataset"
     old = Dataset(folder) if (folder / MANIFEST).exists() else None
     name = config.data.name or (old and old.name) or None  # the bank knows the images by this name
-    if old and (out / MODEL / MANIFEST).exists() and not config.overwrite:
+    earlier = ModelManifest.read(out / MODEL) if old and (out / MODEL / MANIFEST).exists() else None
+    untrained = earlier and not earlier.architecture.model.is_trained
+    remembered = {one.id for one in old.examples() if one.split == "train"} if old and untrained else set()
+    if old and earlier and not config.overwrite:
         # The model was made from the old one, so other data must be refused before it replaces that.
         with tempfile.TemporaryDirectory() as scratch:
-            if _make_dataset(config, Location(scratch), name).manifest.fingerprint != old.manifest.fingerprint:
-                raise InputError(
-                    f"{out} holds a model and a dataset made from other data: give another folder as out=, replace "
-                    "them with overwrite=true, or add the new data to its bank with `memcap memory add`"
-                )
-        if not config.data.source or Location(next(old.examples()).image).exists():
+            new = _make_dataset(config, Location(scratch), name, remembered)
+            same = new.manifest.fingerprint == old.manifest.fingerprint
+            grown = remembered and remembered <= {one.id for one in new.examples() if one.split == "train"}
+        if not (same or grown):
+            raise InputError(
+                f"{out} holds a model and a dataset made from other data: give another folder as out=, replace "
+                "them with overwrite=true, or add the new data to its bank with `memcap memory add`"
+            )
+        if same and (not config.data.source or Location(next(old.examples()).image).exists()):
             return old  # otherwise the images have moved, and importing again follows them
-    dataset = _make_dataset(config, folder, name)
+    dataset = _make_dataset(config, folder, name, remembered)
     log.info("Dataset %s: %s", dataset.name, ", ".join(f"{n} {split}" for split, n in dataset.manifest.splits.items()))
     return dataset
 
 
-def _make_dataset(config: RunConfig, folder: Location, name: str | None) -> Dataset:
+def _make_dataset(config: RunConfig, folder: Location, name: str | None, remembered: set[str]) -> Dataset:
     data = config.data
     if data.source:
         options = data.model_dump(include=set(ImportOptions.model_fields))
         dataset = import_dataset(data.source, folder, data.images, data.format, name, **options)
         untrained = config.model.kind in ("auto", "ngram") and config.method != "lstm"
-        return keep_few_together(dataset) if untrained and not data.split else dataset
+        return keep_few_together(dataset, remembered) if untrained and not data.split else dataset
     assert data.scenes is not None
     return generate_scenes(data.scenes, folder, name or "scenes")

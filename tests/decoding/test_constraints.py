@@ -15,7 +15,8 @@ LEXICON = Vocabulary(words=[*SPECIAL_TOKENS, "a", "b"], capitals=False, final_st
     "wanted", [{"prefix": "b"}, {"ban": "a"}, {"ban": "a b"}, {"require": "b a"}, {"require": ["a", "b"], "ban": "b b"}]
 )
 def test_a_wide_beam_equals_exhaustive_search_of_the_allowed_captions(wanted):
-    config = DecodeConfig(beam=64, max_tokens=7, max_sentences=None, length_penalty=0, **wanted)
+    # With required words, length must not thin out their cost, whatever the penalty.
+    config = DecodeConfig(beam=64, max_tokens=7, max_sentences=None, length_penalty=int("require" in wanted), **wanted)
     constraints = Constraints(config, LEXICON, lambda piece: piece.token)
 
     def allowed(tokens):

@@ -25,6 +25,11 @@ def test_the_fit_recovers_the_curve_that_made_the_data():
     assert [confidence.confidence(fitted, row) for row in rows] == pytest.approx(truth, abs=0.05)
 
 
+def test_less_of_a_signal_never_raises_the_confidence():
+    rows = [{"bias": 1.0, "support": support} for support in (0.2, 0.4, 0.6, 0.8)]
+    assert confidence.fit_confidence(rows, np.array([0.9, 0.7, 0.3, 0.1]))["support"] == 0
+
+
 def test_tuning_calibrates_the_confidence_to_the_share_of_right_words(model, own_bank, scenes, cli):
     cli("memory", "tune", own_bank, "--data", scenes.location, "--no-gate")
     examples = list(scenes.examples("val"))

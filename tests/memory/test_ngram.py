@@ -12,7 +12,7 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.ngram import KERNEL_WIDTH, RIDGE, Neighbourhood, image_weights
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.neighbours import ImageEntries, SimilarImage, stored_token, unit
-from memcap_ray.memory.settings import Ngram
+from memcap_ray.memory.settings import Calibration, Ngram
 from memcap_ray.text.lexicon import END, START, OpenVocabulary
 from memcap_ray.text.words import plain_words, sentences, words
 from tests.support import split_of
@@ -123,6 +123,13 @@ def test_a_correction_is_pinned_and_explained(ngram_model, own, files):
     json.dumps(explained.to_dict(), allow_nan=False)
 
 
+def test_an_unfamiliar_image_can_be_corrected(ngram_model, pretrained_model, own, files):
+    edits.set_mixing(own, Bank(own).manifest.mixing, {}, Calibration(coefficients={}, familiar_from=2))
+    correction = Captioner.load(ngram_model.location, own).correct(files[0], "Acme Fridge")
+    assert correction.before == Captioner.load(pretrained_model.location).caption(files[0])
+    assert correction.after == "Acme Fridge"
+
+
 def test_with_no_memory_the_pretrained_captioner_speaks(ngram_model, pretrained_model, files):
     expected = Captioner.load(pretrained_model.location).caption(files[:2])
     assert Captioner.load(ngram_model.location).caption(files[:2]) == expected
@@ -139,6 +146,9 @@ def test_captions_with_no_image_start_a_bank_and_survive_its_edits(ngram_model, 
     assert explained.caption in ("Éclair Rouge", "Éclair Noir")
     assert all(one.text_only for one in [*explained.consensus.voters, *explained.words[0].tokens[0].neighbours])
     assert "(text with no image)" in cli("caption", files[0], "--memory", bank, "--evidence").out
+    with monkeypatch.context() as strict:
+        strict.setattr("memcap_ray.memory.confidence.FAMILIAR_TEXT", 1)
+        assert captioner.explain(files[0], evidence=False).unfamiliar
 
     assert captioner.add(files[1:2], ["Tarte Noir"]).added == captioner.add_text("Flan").added == 1
     before = captioner.caption(files)

@@ -7,6 +7,7 @@ import pytest
 from memcap_ray import Captioner
 from memcap_ray.core.config import load_config
 from memcap_ray.core.storage import Location
+from memcap_ray.data.dataset import Dataset
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.pipeline import auto
 from memcap_ray.recipe import RunConfig
@@ -30,7 +31,18 @@ def test_a_small_table_becomes_a_tuned_captioner_with_no_flags_and_no_cluster(
     assert (manifest.counts.images, manifest.tuning["left_out"], report["warnings"]) == (14, 14, [])
     assert report["review"]["accepted"][-1]["share"] == 1
     assert 0 < Captioner.load(out / "model", out / "memory").explain(examples[0].image).confidence < 1
+    assert report["controls"].keys() == {"nearest_images"}
     assert "already tuned" in cli(*command, "model.fallback=false").err
+
+    monkeypatch.setattr(auto, "HOLD_OUT_FROM", 20)
+    more = [(shutil.copy(one.image, tmp_path), one.captions[0]) for one in scenes.sample("train", 50)[14:]]
+    with (tmp_path / "titles.csv").open("a", newline="") as file:
+        csv.writer(file).writerows(more)
+    assert (done := cli(*command, "model.fallback=false")).code == 0, done.err
+    bank, dataset = Bank(out / "memory"), Dataset(out / "dataset")
+    training = {one.hash for one in dataset.examples("train")}
+    assert {one.hash for one in examples} < training == {one.hash for one in bank.images()}
+    assert bank.manifest.tuning["bank_images"] == len(training) < dataset.count() == 50
 
 
 @pytest.mark.parametrize(

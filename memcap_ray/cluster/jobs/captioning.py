@@ -62,7 +62,7 @@ def caption_in_bulk(
     with open_journal(paths, target, settings, overwrite) as journal:
         images, kept, _ = journal.count()
         left, shown = images - kept, 0
-        log.info("Captioning %d images%s", left, f"; {kept} more are already done" if kept else "")
+        log.info("Captioning %d image%s%s", left, "s" * (left != 1), f"; {kept} more are already done" if kept else "")
         size = min(max(left // WAVE_BATCHES, BATCH_IMAGES[0]), BATCH_IMAGES[1])
         progress = Progress("Captioned", left)
         with (
