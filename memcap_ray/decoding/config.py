@@ -10,6 +10,8 @@ from memcap_ray.text.words import has_phrase, plain_words
 MAX_PREFIX, MAX_PHRASE, MAX_REQUIRED, MAX_BANNED = 500, 100, 8, 256
 CONSTRAINTS = ("prefix", "require", "ban")
 
+_JOINERS = dict.fromkeys((0x200C, 0x200D))
+"""Invisible, but part of how Persian, Indic scripts and emoji are written."""
 _listed = BeforeValidator(lambda given: ([given] if isinstance(given, str) else given) or None)
 Phrase = Annotated[str, Field(max_length=MAX_PHRASE)]
 
@@ -41,7 +43,7 @@ class DecodeConfig(Section):
     def _can_be_met(self) -> Self:
         wanted = [*filter(None, [self.prefix]), *(self.require or ())]
         for text in (*wanted, *(self.ban or ())):
-            if not plain_words(text) or not " ".join(text.split()).isprintable():
+            if not plain_words(text) or not " ".join(text.translate(_JOINERS).split()).isprintable():
                 raise ValueError(f"a prefix, or a required or banned word, must be printable words, not {text!r}")
         for banned in self.ban or ():
             if clash := next((text for text in wanted if has_phrase(text, banned)), None):

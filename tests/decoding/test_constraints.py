@@ -52,6 +52,10 @@ def test_every_model_keeps_a_prefix_and_required_words_that_it_never_saw(caption
         assert 0 <= one.confidence <= 1
 
 
+def test_a_prefix_may_hold_a_joiner(captioner, files):
+    assert captioner.caption(files[0], prefix="کفش\u200cها").startswith("کفش\u200cها")
+
+
 def test_every_model_avoids_banned_words_in_any_case(captioner, files):
     usual = {word for text in captioner.caption(files[:3]) for word in plain_words(text) if word.isprintable()}
     banned = [word.upper() for word in sorted(usual)[:4]]
