@@ -10,7 +10,7 @@ from docs.generate import pages
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SOURCE_PATH = re.compile(
-    r"(?<![\w/.=-])(?:[\w/]+\.py\b|(?:memcap_ray|tests|benchmarks|configs|jobs|serve|examples|docs)/[\w/.]*)"
+    r"(?<![\w/.=-])(?:[\w/]+\.py\b|(?:memcap_ray|tests|benchmarks|configs|jobs|serve|examples|docs)/[\w/.-]*)"
 )
 PACKAGE_FOLDER = re.compile(r"`((?:memory|cluster|models|data)/\w+/)`")
 
