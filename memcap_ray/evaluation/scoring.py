@@ -91,6 +91,7 @@ def evaluate(
     captions = [one.caption for one in decoded]
     # An n-gram model alone is its fallback, which is another model and takes many times as long.
     no_memory = (no_memory or caption_split(model, split, None, decode)) if memory and not model.is_ngram else None
+    leaves_one_out = bool(memory and memory.leaves_one_out)
     with Scorer(split.references) as scorer:
         scored = scorer.score(captions, meteor)
         scores: dict[str, Any] = {
@@ -101,7 +102,7 @@ def evaluate(
             "images": len(captions),
             "diagnostics": diagnose(captions, split.examples),
             # With one left out, these controls would be made of the very references that score them.
-            "controls": {} if memory and memory.leaves_one_out else _blind_controls(scorer, captions, split),
+            "controls": {} if leaves_one_out else _blind_controls(scorer, captions, split),
             "review": review(decoded, split.references, scored.per_image_cider),
             "warnings": [],
         }
@@ -115,8 +116,8 @@ def evaluate(
                 scores["copying_images"], control_I = _copying(scorer, split, memory)
                 scores["controls"]["nearest_images"] = float(control_I.mean())
                 scores["gain_over_nearest_images"] = _gain(scored.per_image_cider, control_I)
-    scores |= _leaks(model, split, None if memory and memory.leaves_one_out else memory)
-    if memory and memory.leaves_one_out and len(captions) < _FEW_IMAGES:
+    scores |= _leaks(model, split, None if leaves_one_out else memory)
+    if leaves_one_out and len(captions) < _FEW_IMAGES:
         scores["warnings"].append(f"with fewer than {_FEW_IMAGES} examples, these scores and confidences say little")
     return Evaluation(scores, split.examples, captions, no_memory)
 
