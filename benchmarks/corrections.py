@@ -1,16 +1,16 @@
-"""Correct 50 images of a split, in a copy of the bank, and measure what that does to them and to the rest.
+"""Correct 50 test images, in a copy of the bank, and measure what that does to them and to the rest.
 
-    python benchmarks/corrections.py MODEL BANK DATASET [SPLIT]
+    python benchmarks/corrections.py MODEL BANK DATASET [--teach]
 
 A correction is the image's first reference; every third also gets a part number that the model never saw. The copies
 that are tried here are not the ones that a pin is calibrated on. Prints JSON.
 """
 
+import argparse
 import io
 import json
 import shutil
 import statistics
-import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -41,8 +41,8 @@ def copy_of(file: str, scale: float, quality: int) -> bytes:
     return data.getvalue()
 
 
-def measure(model: Model, bank: str, dataset: Dataset, name: str) -> dict[str, object]:
-    split, memory = open_split(model, dataset, name), MemoryReader.open(model, bank)
+def measure(model: Model, bank: str, dataset: Dataset, teach: bool) -> dict[str, object]:
+    split, memory = open_split(model, dataset, "test"), MemoryReader.open(model, bank)
     examples, features = split.examples, [one for batch in split.features() for one in batch]
     # A feature store written in an earlier release has no sketches.
     features = [
@@ -57,10 +57,10 @@ def measure(model: Model, bank: str, dataset: Dataset, name: str) -> dict[str, o
 
     before = caption_features(model, rest, config, memory())
     captioner.caption(files[0])  # loads the encoder
-    seconds = []
-    for file, text in zip(files, texts, strict=True):
+    seconds, pinned = [], {}
+    for row, file, text in zip(chosen, files, texts, strict=True):
         started = time.perf_counter()
-        captioner.correct(file, text)
+        pinned[captioner.correct(file, text, teach=teach).id] = examples[row].id
         seconds.append(time.perf_counter() - started)
     after = caption_features(model, rest, config, memory())
 
@@ -76,7 +76,9 @@ def measure(model: Model, bank: str, dataset: Dataset, name: str) -> dict[str, o
         | {key: taken([copy_of(f, *how) for f in files]) for key, how in COPIES.items()},
         "other_images": len(others),
         "changed": int(changed.sum()),
-        "false_pins": sum(one.pinned is not None for one in after),
+        "false_pins": {
+            examples[row].id: pinned[one.pinned.id] for row, one in zip(others, after, strict=True) if one.pinned
+        },
         "changed_share_of_ten_nearest": float(changed[nearest].mean()),
         "changed_share_of_the_rest": float(np.delete(changed, nearest.ravel()).mean()),
         "ten_nearest_CIDEr_against_the_correction": [
@@ -86,11 +88,16 @@ def measure(model: Model, bank: str, dataset: Dataset, name: str) -> dict[str, o
     }
 
 
-def main(model: str, bank: str, dataset: str, split: str = "test") -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    for name in ("model", "bank", "dataset"):
+        parser.add_argument(name)
+    parser.add_argument("--teach", action="store_true")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        copy = shutil.copytree(bank, f"{folder}/bank")
-        print(json.dumps(measure(Model.load(model), copy, Dataset(dataset), split), indent=2))
+        copy = shutil.copytree(options.bank, f"{folder}/bank")
+        print(json.dumps(measure(Model.load(options.model), copy, Dataset(options.dataset), options.teach), indent=2))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

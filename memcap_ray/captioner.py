@@ -3,12 +3,12 @@
 import io
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, Self, overload
 
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import Progress
 from memcap_ray.core.storage import Where, digest
 from memcap_ray.data.images import ImageInput
 from memcap_ray.encoders.base import Features
@@ -21,14 +21,13 @@ from memcap_ray.inference import (
     stored_features,
 )
 from memcap_ray.memory import corrections
-from memcap_ray.memory.bank import adding, removing
+from memcap_ray.memory.bank import adding, listing, removing
 from memcap_ray.memory.bank.segments import BankImage, Entries
-from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.corrections import bank_image, bank_text, checked_caption, file_bytes, plan_correction
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.keys import encode_entries
+from memcap_ray.memory.pins import LEAST_SIMILARITY
 from memcap_ray.memory.reader import Memory, MemoryReader, warn_if_weight_is_zero
-from memcap_ray.memory.retrieval.neighbours import unit
+from memcap_ray.memory.records import bank_image, bank_text, checked_caption, file_bytes
 from memcap_ray.models.store import Model
 
 
@@ -40,13 +39,9 @@ class Correction:
     bank_version: int
     threshold: float
     lookalikes: list[str]
-    """The ids of other images in the bank that pass the threshold, and so would get this caption too."""
+    """The ids of other images in the bank that pass for copies, and so would get this caption too."""
     overlaps: str | None
     """An earlier correction that this image passed for. It stays, for the images that are nearer to it."""
-
-
-class _StalePlan(Exception):
-    """Another writer changed the bank in a way that alters the correction's plan, so it must be planned again."""
 
 
 class Captioner:
@@ -137,37 +132,47 @@ class Captioner:
         warn_if_weight_is_zero(memory.bank)
         return self._add(memory.bank, self._entries(memory, list(map(bank_text, texts, features)), features), replace)
 
-    def correct(self, image: ImageInput, caption: str, id: str | None = None) -> Correction:
-        """Pin a caption, so that this image and its resized or recompressed copies get exactly this text."""
-        memory, caption, pixels = self._editable(), checked_caption(caption), self._model.load_image(image)
-        copies = corrections.degraded_copies(pixels)
-        with self._model_lock:
-            features = replace(self._model.encode([pixels])[0], reload=partial(self._model.load_image, image))
-            of_copies = unit(self._model.image_vectors(copies)) @ unit(features.image_G)
-        del pixels  # a merge may be long
-        plan_in = partial(
-            plan_correction,
-            features=features,
-            of_copies=of_copies.tolist(),
-            content_hash=digest(file_bytes(image)),
-            id=id,
+    def correct(
+        self, image: ImageInput, caption: str, id: str | None = None, *, teach: bool = False, exact: bool = False
+    ) -> Correction:
+        """Pin a caption, so that this image and its resized or recompressed copies get exactly this text.
+
+        With `teach`, similar images learn from it too. With `exact`, only these very pixels get it, and no copy.
+        """
+        self._editable()
+        caption, features = checked_caption(caption), self._encode(_listed([image]))
+        before = self._from_features(features)[0].caption
+        done = corrections.store(self._editable, [self._draft(features, [caption], teach, exact)], id, self._add)
+        after = self._from_features(features)[0].caption
+        return Correction(
+            done.ids[0], before, after, done.bank_version, LEAST_SIMILARITY, done.lookalikes[0], done.overlaps[0]
         )
 
-        def check(newest: Bank) -> None:
-            if newest.digest != memory.bank.digest and plan_in(self._editable()) != plan:
-                raise _StalePlan
+    def correct_many(
+        self, images: Sequence[ImageInput], captions: Sequence[str], *, teach: bool = False, exact: bool = False
+    ) -> corrections.Corrections:
+        """As `correct` for each image, in one version: all of them, or none."""
+        version = self._editable().bank.version
+        if isinstance(images, ImageInput) or isinstance(captions, str) or len(images) != len(captions):
+            raise InputError("give lists of the same length: one caption for each image")
+        if len(images) > corrections.MAX_CORRECTIONS:
+            raise InputError(f"one version takes at most {corrections.MAX_CORRECTIONS:,} corrections")
+        if not images:
+            return corrections.Corrections(version, [], [], [])
+        drafts, progress = [], Progress("Read", len(images))
+        for some in batched(
+            zip(_listed(images), list(map(checked_caption, captions)), strict=True), 2 * ENCODED_TOGETHER
+        ):
+            features = self._encode([image for image, _ in some])
+            drafts.append(self._draft(features, [text for _, text in some], teach, exact))
+            progress.advance(len(some))
+        return corrections.store(self._editable, drafts, None, self._add)
 
-        while True:
-            plan, before = plan_in(memory), self._from_features([features])[0].caption
-            record = bank_image(image, corrections.SOURCE, plan.id, [caption], features, plan.threshold)
-            try:
-                added = self._add(memory.bank, self._entries(memory, [record], [features]), True, check)
-                break
-            except _StalePlan:
-                memory = self._editable()
-        after = self._from_features([features])[0].caption
-        overlaps = plan.earlier.image_id if plan.earlier and plan.earlier.image_id != record.id else None
-        return Correction(record.id, before, after, added.version, plan.threshold, plan.lookalikes, overlaps)
+    def list_memory(
+        self, search: str | None = None, corrections: bool = False, offset: int = 0, limit: int | None = listing.PAGE
+    ) -> listing.Listing:
+        """A page of the bank's records, the newest first. `search` is looked for in their captions and ids."""
+        return listing.list_records(self._editable().bank, search, corrections, offset, limit)
 
     def remove(
         self, ids: str | int | Sequence[str | int] = (), image: ImageInput | None = None, source: str | None = None
@@ -179,7 +184,13 @@ class Captioner:
 
     def _encode(self, images: Sequence[ImageInput]) -> list[Features]:
         with self._model_lock:
-            return all_encoded(encode_images(self._model, images, self._model.load_image))
+            return all_encoded(encode_images(self._model, images))
+
+    def _draft(
+        self, features: Sequence[Features], captions: Sequence[str], teach: bool, exact: bool
+    ) -> corrections.Drafts:
+        with self._model_lock:
+            return corrections.draft(self._model, features, captions, teach, exact)
 
     def _entries(self, memory: Memory, records: Sequence[BankImage], features: Sequence[Features]) -> Entries:
         with self._model_lock:
@@ -199,7 +210,7 @@ class Captioner:
 
     def _editable(self) -> Memory:
         if self._memory is None:
-            raise InputError("this captioner has no memory to edit: use Captioner.load(model, memory=BANK)")
+            raise InputError("this captioner has no memory: use Captioner.load(model, memory=BANK)")
         return self._memory()
 
 

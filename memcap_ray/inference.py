@@ -3,10 +3,9 @@
 image -> encoder -> pin? -> familiar? -> retriever -> [decoder step -> neighbours -> mix] -> vote -> caption, confidence
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -18,7 +17,7 @@ from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Where
 from memcap_ray.data.dataset import Dataset
-from memcap_ray.data.images import MAX_PIXELS
+from memcap_ray.data.images import MAX_PIXELS, ImageInput
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.constraints import Constraints, WithNewWords, beam_for, given_pieces
 from memcap_ray.decoding.search import Hypothesis, force_decode, ranked_beams, sample
@@ -37,8 +36,6 @@ from memcap_ray.models.decoder import Decoder
 from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import Piece, first_sentences
 
-Source = TypeVar("Source")
-
 ENCODED_TOGETHER = 16
 BATCH_ROWS = 384
 """The most images times beams that are decoded together."""
@@ -54,23 +51,25 @@ def decode_config(model: Model, changes: Mapping[str, Any] | None = None) -> Dec
 
 def caption_images(
     model: Model,
-    sources: Sequence[Source],
-    load: Callable[[Source], Image.Image],
+    sources: Sequence[ImageInput],
     config: DecodeConfig,
     memory: Memory | None = None,
     evidence: bool = False,
 ) -> list[Caption | Exception]:
     """Each image's caption, or the error that it caused. One bad image does not cost the others theirs."""
-    encoded = encode_images(model, sources, load)
+    encoded = encode_images(model, sources)
     good = [one for one in encoded if isinstance(one, Features)]
     captions = iter(caption_features(model, good, config, memory, evidence))
     return [one if isinstance(one, Exception) else next(captions) for one in encoded]
 
 
 def encode_images(
-    model: Model, sources: Iterable[Source], load: Callable[[Source], Image.Image]
+    model: Model, sources: Sequence[ImageInput], names: Sequence[str | None] = ()
 ) -> list[Features | Exception]:
-    """Each image's features, or its error. Few are held at once, since small files can decode to gigabytes."""
+    """Each image's features, or its error. Few are held at once, since small files can decode to gigabytes.
+
+    `names` are what the errors call the images; by default, their paths.
+    """
     model.encoder  # noqa: B018  # a failure to load it is no image's fault
     found: dict[int, Features | Exception] = {}
     held: dict[int, Image.Image] = {}
@@ -78,7 +77,7 @@ def encode_images(
     def encode(images: dict[int, Image.Image]) -> None:
         try:
             for row, features in zip(images, model.encode(list(images.values())), strict=True):
-                found[row] = replace(features, reload=loaders[row])
+                found[row] = replace(features, source=sources[row])
         except Exception as error:
             if len(images) == 1:
                 found.update(dict.fromkeys(images, error))
@@ -86,10 +85,9 @@ def encode_images(
                 for row, image in images.items():
                     encode({row: image})
 
-    loaders = [partial(load, source) for source in sources]
-    for row, loader in enumerate(loaders):
+    for row, source in enumerate(sources):
         try:
-            held[row] = loader()
+            held[row] = model.load_image(source, names[row] if names else None)
         except Exception as error:  # Pillow's decoders raise nearly anything at a damaged file
             found[row] = error if isinstance(error, InputError) else InputError(f"cannot read the image: {error!r}")
         if len(held) == ENCODED_TOGETHER or sum(one.width * one.height for one in held.values()) > MAX_PIXELS // 2:
@@ -152,11 +150,13 @@ def _decode(
     familiar: bool,
 ) -> list[Caption]:
     mute = model.is_ngram and not model.manifest.architecture.model.fallback  # it has only the memory to speak with
-    if not (familiar or (mute and memory and memory.bank.manifest.counts.images)):
+    if not (familiar or (mute and memory and memory.bank.manifest.counts.searched)):
         memory = None
     if model.is_ngram and not (memory and memory.mixing.weight):
-        pixels = (one.reload for one in features if one.reload)
-        features = all_encoded(encode_images(model.fallback, pixels, lambda reload: reload()))
+        sources = [one.source for one in features if one.source is not None]
+        if len(sources) < len(features):
+            raise InputError("the memory holds nothing like one of these images, and the fallback model needs its file")
+        features = all_encoded(encode_images(model.fallback, sources))
         captions = caption_features(model.fallback, features, config, None, evidence)
     else:
         captions = Batch(model, features, memory).captions(config, memory.mixing if memory else NO_MEMORY, evidence)

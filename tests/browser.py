@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 MARKUP = '</script><img src=x onerror="document.title=1"><b id=injected>'
+TOKEN = "open-sesame"
 _QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 
 
@@ -34,3 +35,24 @@ def watched_tab(browser, home):
     yield tab
     assert not faults and not tab.locator("#injected, img[src=x]").count()
     tab.close()
+
+
+def give_token(tab, token=TOKEN):
+    tab.get_by_role("dialog").get_by_label("token").fill(token)
+    tab.keyboard.press("Enter")
+
+
+def notice(tab, text):
+    return tab.locator("#notices .notice", has_text=text)
+
+
+def upload(name, data):
+    return {"name": name, "mimeType": "application/octet-stream", "buffer": data}
+
+
+def carrying(tab, image):
+    """What a drop or a paste of this file carries."""
+    return tab.evaluate_handle(
+        "bytes => { const d = new DataTransfer(); d.items.add(new File([new Uint8Array(bytes)], 'a.png')); return d }",
+        list(image.read_bytes()),
+    )

@@ -1,5 +1,9 @@
 """The product's own stages, run in this process, for tests whose subject is not Ray."""
 
+import io
+
+from PIL import Image
+
 from memcap_ray.core.config import load_config
 from memcap_ray.core.storage import Location
 
@@ -107,3 +111,9 @@ def tiny_pretrained(folder):
     encoder = EncoderConfig(backbone=str(tiny_hub.backbone(Location(folder).path / "backbone")), image_size=32)
     Model.pretrained(config, encoder, {"beam": 1, "max_tokens": 24}).manifest.write(Location(folder) / "model")
     return str(Location(folder) / "model")
+
+
+def copy_of(file, scale, quality):
+    image, data = Image.open(file).convert("RGB"), io.BytesIO()
+    image.resize((int(image.width * scale), int(image.height * scale))).save(data, "JPEG", quality=quality)
+    return data.getvalue()

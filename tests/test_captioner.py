@@ -15,16 +15,9 @@ from memcap_ray import Captioner, InputError
 from memcap_ray.data.images import load_image
 from memcap_ray.memory.bank import adding
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.corrections import pin_threshold
 from memcap_ray.memory.reader import Memory, MemoryReader
 from memcap_ray.memory.settings import KeyRecipe, Mixing
-from tests.support import make_bank
-
-
-def copy_of(file, scale, quality):
-    image, data = Image.open(file).convert("RGB"), io.BytesIO()
-    image.resize((int(image.width * scale), int(image.height * scale))).save(data, "JPEG", quality=quality)
-    return data.getvalue()
+from tests.support import copy_of, make_bank
 
 
 def test_files_bytes_pictures_stored_features_and_the_command_agree(model, bank, scenes, files, cli):
@@ -195,11 +188,6 @@ def test_a_removed_image_leaves_the_evidence_at_once(model, own_bank, scenes):
     assert example.id in cited()[0]
     assert captioner.remove(image=example.image).images[0].trained_on is True
     assert all(ids and example.id not in ids for ids in cited())
-
-
-def test_the_pin_threshold_passes_every_copy_and_stops_short_of_the_next_image():
-    assert pin_threshold([0.95, 0.9], [0.5]) == pytest.approx(0.85)
-    assert pin_threshold([0.95, 0.9], [1.0, 0.88]) == pytest.approx(0.89)
 
 
 @pytest.mark.parametrize(

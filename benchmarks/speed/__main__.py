@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.speed.timing import Row, Setup
 
 NEED_A_RUN = ("decoding", "nearest", "shards", "ray_overhead", "pixels", "precision")
-PARTS = ("startup", "steps", "device", *NEED_A_RUN, "scale", "million", "editing")
+PARTS = ("startup", "steps", "device", *NEED_A_RUN, "scale", "million", "editing", "listing")
 
 
 def main() -> None:

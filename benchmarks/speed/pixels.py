@@ -31,9 +31,9 @@ from memcap_ray.encoders.precision import native_precisions
 from memcap_ray.encoders.pretrained import load_pretrained
 from memcap_ray.memory.bank.adding import add
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.corrections import bank_image
 from memcap_ray.memory.keys import encode_entries, read_captions
 from memcap_ray.memory.reader import MemoryReader
+from memcap_ray.memory.records import bank_image
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 from memcap_ray.models.config import DECODE, DEFAULT_MODEL, PretrainedConfig
 from memcap_ray.models.store import Model, default_device

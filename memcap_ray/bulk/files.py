@@ -2,9 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from functools import partial
-
-from PIL import Image
 
 from memcap_ray.bulk.folders import ImageFile
 from memcap_ray.core.config import validate
@@ -21,12 +18,12 @@ def caption_files(
     model: Model, files: Sequence[ImageFile], config: DecodeConfig, memory: Memory | None, evidence: bool
 ) -> list[Caption | str]:
     """Return each file's caption, or the reason why it has none."""
-    results: dict[ImageFile, Caption | str] = {}
+    results: dict[ImageFile, Caption | str] = {file: file.problem for file in files if file.problem}
     for constraints in dict.fromkeys(file.constraints for file in files):
-        alike = [file for file in files if file.constraints == constraints]
+        alike = [file for file in files if file.constraints == constraints and not file.problem]
         own = validate(DecodeConfig, config.model_dump() | json.loads(constraints or "{}"))
         try:
-            found = caption_images(model, alike, partial(_load, model), own, memory, evidence)
+            found = caption_images(model, [file.location for file in alike], own, memory, evidence)
         except TooLong as error:
             if not constraints:
                 raise
@@ -36,12 +33,6 @@ def caption_files(
             for file, one in zip(alike, found, strict=True)
         }
     return [results[file] for file in files]
-
-
-def _load(model: Model, file: ImageFile) -> Image.Image:
-    if file.problem:
-        raise InputError(file.problem)
-    return model.load_image(file.location)
 
 
 def _reason(file: ImageFile, error: object) -> str:

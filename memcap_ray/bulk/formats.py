@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import unicodedata
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import PurePath
 from typing import IO, Any
@@ -54,8 +55,11 @@ def _csv(rows: Iterable[Row], file: IO[bytes], evidence: bool) -> None:
     # Without the byte-order mark, Excel would read the file in the machine's legacy encoding.
     text = io.TextIOWrapper(file, "utf-8-sig", newline="")
     writer = csv.writer(text)
-    writer.writerow(COLUMNS.names)
-    writer.writerows([_escape_formula(row[name]) for name in COLUMNS.names] for row in map(_flat, rows))
+    writer.writerow([*COLUMNS.names, "checksum"])
+    for row in map(_flat, rows):
+        writer.writerow(
+            [*(_escape_formula(row[name]) for name in COLUMNS.names), caption_checksum(row["caption"] or "")]
+        )
     text.detach()
 
 
@@ -67,7 +71,19 @@ def _flat(row: Row) -> Row:
     }
 
 
+def caption_checksum(caption: str) -> str:
+    """Return what shows whether a caption was edited. The letter keeps a spreadsheet from reading it as a number."""
+    return f"k{zlib.crc32(' '.join(unicodedata.normalize('NFC', caption).split()).encode()):08x}"
+
+
+def _is_formula(cell: str) -> bool:
+    """Return whether a spreadsheet would run the cell. Some trim it first, and some read full-width signs."""
+    return unicodedata.normalize("NFKC", cell).lstrip().startswith(("=", "+", "-", "@"))
+
+
 def _escape_formula(cell: object) -> object:
-    """Escape a cell that a spreadsheet would run as a formula. Some trim it first, and some read full-width signs."""
-    formula = isinstance(cell, str) and unicodedata.normalize("NFKC", cell).lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if formula else cell
+    return f"'{cell}" if isinstance(cell, str) and _is_formula(cell) else cell
+
+
+def unescape_formula(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _is_formula(cell[1:]) else cell

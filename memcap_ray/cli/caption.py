@@ -12,6 +12,7 @@ from memcap_ray.cli.options import (
     AsJson,
     Beam,
     Encoding,
+    ImageColumn,
     LengthPenalty,
     MaxSentences,
     MaxTokens,
@@ -19,8 +20,10 @@ from memcap_ray.cli.options import (
     ModelOrDefault,
     PrecisionOption,
     Prompt,
+    TableImages,
     TrigramPenalty,
     chosen_model,
+    column,
     given,
     print_json,
 )
@@ -34,10 +37,6 @@ if TYPE_CHECKING:
     from memcap_ray.memory.evidence import Caption, Neighbour
 
 _SHOWN_VOTERS = 5
-
-
-def _column(help: str) -> Any:
-    return typer.Option(metavar="NAME", help=help)
 
 
 def caption(
@@ -74,11 +73,11 @@ def caption(
         list[str] | None, typer.Option(metavar="WORD", help="A word or phrase that it must not have.")
     ] = None,
     table: Annotated[str | None, typer.Option(metavar="FILE", help="Caption the images that this table lists.")] = None,
-    images: Annotated[str | None, typer.Option(metavar="DIR", help="The folder of the table's images.")] = None,
-    image_column: Annotated[str | None, _column("The table's column of images, if it has an unusual name.")] = None,
-    prefix_column: Annotated[str | None, _column("The table's column with each image's prefix.")] = None,
-    require_column: Annotated[str | None, _column("Its column of required words, parted by commas.")] = None,
-    ban_column: Annotated[str | None, _column("Its column of banned words, parted by commas.")] = None,
+    images: TableImages = None,
+    image_column: ImageColumn = None,
+    prefix_column: Annotated[str | None, column("The table's column with each image's prefix.")] = None,
+    require_column: Annotated[str | None, column("Its column of required words, parted by commas.")] = None,
+    ban_column: Annotated[str | None, column("Its column of banned words, parted by commas.")] = None,
     encoding: Encoding = None,
 ) -> None:
     """Caption images. One that cannot be read is reported, the others are captioned, and the exit status is 2."""

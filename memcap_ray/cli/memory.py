@@ -188,6 +188,33 @@ def info(bank: BankFolder, as_json: AsJson = False) -> None:
     )
 
 
+@app.command("list")
+def list_(
+    bank: BankFolder,
+    corrections: Annotated[bool, typer.Option("--corrections", help="List only the corrections.")] = False,
+    search: Annotated[str | None, typer.Option(metavar="TEXT", help="What a caption or the id must hold.")] = None,
+    offset: Annotated[int, typer.Option(min=0, help="Skip this many.")] = 0,
+    limit: Annotated[int | None, typer.Option(min=1, help="List this many. Default: 50, or all with --json.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
+) -> None:
+    """List the examples and corrections, the newest first."""
+    from memcap_ray.memory.bank.listing import PAGE, matching_rows, records_of
+    from memcap_ray.memory.bank.store import Bank
+
+    total, rows = matching_rows(Bank(bank), search, corrections, offset, limit or (None if as_json else PAGE))
+    for one in records_of(rows):
+        if as_json:
+            print(json.dumps(vars(one), ensure_ascii=False))
+        else:
+            marks = ", exact" * one.exact + ", teaches" * (one.kind == "correction" and one.teaches)
+            cells = one.id, one.source + marks, one.added or "-", " | ".join(one.captions)
+            print("\t".join(" ".join(cell.split()) for cell in cells))
+    if rows is None:
+        log.info("Nothing is listed: %s match", f"{total:,}")
+    elif (end := offset + len(rows)) < total:
+        log.info("Listed %s to %s of %s; --offset %d goes on", f"{offset + 1:,}", f"{end:,}", f"{total:,}", end)
+
+
 @app.command("log")
 def log_(bank: BankFolder, as_json: AsJson = False) -> None:
     """List the versions that can be rolled back to."""

@@ -20,6 +20,10 @@ def _use_precision(context: typer.Context, precision: str | None) -> str | None:
     return precision
 
 
+def column(help: str) -> Any:
+    return typer.Option(metavar="NAME", help=help)
+
+
 Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a shipped config.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For example train.epochs=3.")]
 BankFolder = Annotated[str, typer.Argument(metavar="BANK", help="The bank's folder.", callback=_durable)]
@@ -48,6 +52,8 @@ NearestImages = Annotated[
     ),
 ]
 Encoding = Annotated[str | None, typer.Option(help="Of the file's text, such as cp1252. Default: UTF-8.")]
+TableImages = Annotated[str | None, typer.Option(metavar="DIR", help="The folder of the table's images.")]
+ImageColumn = Annotated[str | None, column("The table's column of images, if it has an unusual name.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Beam = Annotated[int | None, typer.Option(help="Beam width; 1 is greedy. By default the model's own.")]
 LengthPenalty = Annotated[float | None, typer.Option(help="Above 1 favours longer captions, and below 1 shorter.")]

@@ -1,7 +1,7 @@
 """The memory commands that change captions: `tune`, `set`, `correct` and `grow`."""
 
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,12 +10,17 @@ from memcap_ray.cli.options import (
     BankFolder,
     BanksModel,
     DataFolder,
+    Encoding,
+    ImageColumn,
     NearestImages,
     SplitName,
+    TableImages,
     chosen_model,
+    column,
     given,
     print_json,
 )
+from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
 
 
@@ -71,7 +76,6 @@ def set_(
     as_json: AsJson = False,
 ) -> None:
     """Set the mixing by hand, or how many versions are kept."""
-    from memcap_ray.core.errors import InputError
     from memcap_ray.evaluation.tuning import describe
     from memcap_ray.memory.bank.edits import change_mixing, set_history
     from memcap_ray.memory.bank.store import Bank
@@ -95,31 +99,79 @@ def set_(
 
 def correct(
     bank: BankFolder,
-    image: Annotated[str, typer.Option(metavar="FILE", help="The image that was captioned wrongly.")],
-    caption: Annotated[str, typer.Option(metavar="TEXT", help="What it should say.")],
+    image: Annotated[str | None, typer.Option(metavar="FILE", help="The image that was captioned wrongly.")] = None,
+    caption: Annotated[str | None, typer.Option(metavar="TEXT", help="What it should say.")] = None,
     model: BanksModel = None,
     id: Annotated[str | None, typer.Option("--id", help="By default, from the file's content hash.")] = None,
+    teach: Annotated[bool, typer.Option("--teach", help="Let similar images learn from it too.")] = False,
+    exact: Annotated[bool, typer.Option("--exact", help="For exactly these pixels, and for no copy.")] = False,
+    table: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Images and their captions, to apply as one version.")
+    ] = None,
+    images: TableImages = None,
+    image_column: ImageColumn = None,
+    caption_column: Annotated[str | None, column("Its column of captions, if it has an unusual name.")] = None,
+    sheet: Annotated[str | None, column("The workbook's sheet.")] = None,
+    encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
-    """Give an image, and its resized or recompressed copies, exactly this caption. Similar images lean towards it."""
+    """Give an image, and its resized or recompressed copies, exactly this caption. No other caption changes."""
+    layout = given(image_column=image_column, caption_column=caption_column, sheet=sheet, encoding=encoding)
+    if table is not None and given(image=image, caption=caption, id=id):
+        raise InputError("--table takes the place of --image, --caption and --id")
+    if table is not None:
+        return _correct_table(bank, model, table, images, layout, teach, exact, as_json)
+    if image is None or caption is None:
+        raise InputError("say what to correct: either --image FILE and --caption TEXT, or --table FILE")
+    if layout or images:
+        raise InputError("--images, --encoding, --sheet and the column options are for a table: add --table")
     from memcap_ray.captioner import Captioner
 
-    correction = Captioner.load(chosen_model(model, bank), bank).correct(image, caption, id)
-    if correction.lookalikes:
-        log.warning(
-            "Warning: these images look like copies of it, and get this caption too: %s",
-            ", ".join(correction.lookalikes),
-        )
-    if correction.overlaps:
-        log.warning(
-            "Warning: this looks like a copy of the image corrected as %s, which keeps its own caption. "
-            "If it is the same picture, remove that correction",
-            correction.overlaps,
-        )
+    correction = Captioner.load(chosen_model(model, bank), bank).correct(image, caption, id, teach=teach, exact=exact)
+    _warn_of_copies(image, correction.lookalikes, correction.overlaps)
     if as_json:
         print_json(asdict(correction))
     else:
         print(f"Before: {correction.before}\nAfter:  {correction.after}\nId:     {correction.id}")
+
+
+def _correct_table(
+    bank: str,
+    model: str | None,
+    table: str,
+    images: str | None,
+    layout: dict[str, Any],
+    teach: bool,
+    exact: bool,
+    as_json: bool,
+) -> None:
+    from memcap_ray.bulk.fixes import read_fixes
+    from memcap_ray.captioner import Captioner
+    from memcap_ray.data.config import ImportOptions
+
+    source, fixes = chosen_model(model, bank), read_fixes(table, images, ImportOptions(**layout))
+    done = Captioner.load(source, bank).correct_many(fixes.images, fixes.captions, teach=teach, exact=exact)
+    for file, lookalikes, overlaps in zip(fixes.images, done.lookalikes, done.overlaps, strict=True):
+        _warn_of_copies(file, lookalikes, overlaps)
+    if as_json:
+        print_json({**asdict(done), "images": fixes.images, "unedited": fixes.unedited})
+    else:
+        left = f", {fixes.unedited:,} left out as not edited" if fixes.unedited else ""
+        print(f"Version {done.bank_version}: {len(done.ids):,} corrected{left}")
+
+
+def _warn_of_copies(image: str, lookalikes: list[str], overlaps: str | None) -> None:
+    if lookalikes:
+        log.warning(
+            "Warning: these images look like copies of %s, and get its caption too, unless you add --exact: %s",
+            *(image, ", ".join(lookalikes)),
+        )
+    if overlaps:
+        log.warning(
+            "Warning: %s looks like a copy of the image corrected as %s, which keeps its own caption. "
+            "If it is the same picture, remove that correction",
+            *(image, overlaps),
+        )
 
 
 def grow(

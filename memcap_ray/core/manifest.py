@@ -1,6 +1,7 @@
 """The JSON file through which a dataset, feature store, model or bank describes itself."""
 
 import json
+from datetime import UTC, datetime
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ValidationError
@@ -56,3 +57,8 @@ class Manifest(BaseModel):
 
     def write(self, folder: Location, name: str = MANIFEST) -> None:
         (folder / name).write_text(json.dumps(self.to_dict(), indent=2, ensure_ascii=False) + "\n")
+
+
+def now() -> str:
+    """Return the time as it is stored: in UTC, to the second."""
+    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -28,8 +28,9 @@ class PathResolver:
     names, so tables made there are full of them.
     """
 
-    def __init__(self, images: Location | None, fuzzy: bool) -> None:
-        self.images, self.fuzzy = images, fuzzy
+    def __init__(self, images: Location | None, fuzzy: bool, also: Sequence[Location] = ()) -> None:
+        """The folders in `also` are tried as roots after the usual ones."""
+        self.images, self.fuzzy, self.also = images, fuzzy, also
         self._listing = lru_cache(256)(_listing)
 
     def roots(self, rows: Sequence[Row]) -> dict[tuple[AnnotationFile, str], Location]:
@@ -40,7 +41,7 @@ class PathResolver:
         roots = {}
         for (file, folder), group in groups.items():
             bases = self._bases(file)
-            candidates = [base / folder for base in bases if folder] + bases
+            candidates = [base / folder for base in bases if folder] + [*bases, *self.also]
             counts = {root: sum(self._has(root, row.image) for row in _spot_checks(group)) for root in candidates}
             roots[file, folder] = max(counts, key=counts.__getitem__) if any(counts.values()) else bases[0]
         return roots

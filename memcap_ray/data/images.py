@@ -1,5 +1,6 @@
 """The one path from a file or bytes to the RGB pixels that a person would see."""
 
+import base64
 import io
 import struct
 import threading
@@ -139,9 +140,18 @@ def thumbnail(source: str | bytes, content_hash: str, side: int) -> bytes | None
     with suppress(InputError):
         data = source if isinstance(source, bytes) else source and Location(source).read_bytes()
         if data and digest(data) == content_hash:
-            image, file = load_image(data), io.BytesIO()
-            image.thumbnail((side, side))
-            image.info.clear()  # or Pillow would copy the original's comment
-            image.save(file, "JPEG", quality=85)
-            return file.getvalue()
+            return preview(data, side)
     return None
+
+
+def preview(data: bytes, side: int) -> bytes:
+    """Return a JPEG of the image as a model sees it, at most `side` pixels on a side."""
+    image, file = load_image(data, min_side=side), io.BytesIO()
+    image.thumbnail((side, side))
+    image.info.clear()  # or Pillow would copy the original's comment
+    image.save(file, "JPEG", quality=85)
+    return file.getvalue()
+
+
+def data_uri(data: bytes, kind: str = "jpeg") -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"

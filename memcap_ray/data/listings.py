@@ -1,6 +1,6 @@
-"""Files that are not datasets, read as datasets are: a table of images to caption, and a list of captions."""
+"""Files that are not datasets, read as datasets are: a table of images, and a list of captions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from memcap_ray.core.errors import InputError
@@ -46,21 +46,47 @@ def read_image_table(
         return list(read_rows(_file(path, options, folder)))
 
     by_column = {key: read(name) for key, name in columns.items()}
-    rows, resolver = next(iter(by_column.values()), None) or read(None), PathResolver(folder, fuzzy=True)
+    rows = next(iter(by_column.values()), None) or read(None)
     if not rows:
         raise InputError(f"{path} lists no image")
+    texts = {key: {row.place: list(filter(None, row.captions)) for row in found} for key, found in by_column.items()}
+    return [
+        ListedImage(row, location, {key: cell for key in texts if (cell := texts[key].get(row.place))})
+        for row, location in zip(rows, locate_images(rows, images), strict=True)
+    ]
+
+
+def read_whole_table(
+    path: str, images: str | None, options: ImportOptions, extra_columns: tuple[str, ...]
+) -> tuple[list[Row], list[tuple[str, str]]]:
+    """Read a table of images and captions to its end. Return the rows, and the place and problem of each bad one."""
+    file = _file(path, options.model_copy(update={"split": "train"}), None if images is None else Location(images))
+    bad_rows: list[tuple[str, str]] = []
+    file.extra_columns, file.bad_rows = extra_columns, bad_rows
+    return list(read_rows(file)), bad_rows
+
+
+def locate_images(rows: Sequence[Row], images: str | None) -> list[Location | None]:
+    """Find each row's file, or None for a URL.
+
+    A table that memcap wrote has the paths as they were typed: from the working folder, or with the images' folder.
+    """
     if embedded := next((row for row in rows if row.pixels is not None), None):
         raise embedded.error("it holds the image itself, and --table needs the images' paths")
-    texts = {key: {row.place: list(filter(None, row.captions)) for row in found} for key, found in by_column.items()}
+    if folder := None if images is None else Location(images):
+        also = [folder.parent] if all(row.image.startswith(f"{folder.name}/") for row in rows) else []
+    else:
+        also = [Location(".")]
+    resolver = PathResolver(folder, fuzzy=True, also=also)
     here = list(resolver.strip_foreign_prefix(rows))
-    roots, listed = resolver.roots(here), []
-    for row, found in zip(rows, here, strict=True):
-        root, image = roots[row.file, row.folder], found.image
-        location = None if image.startswith(WEB) else locate(root, image)
+    roots, locations = resolver.roots(here), []
+    for row in here:
+        root = roots[row.file, row.folder]
+        location = None if row.image.startswith(WEB) else locate(root, row.image)
         if location and not location.exists():
-            location = resolver.fuzzy_match(root, image) or location
-        listed.append(ListedImage(row, location, {key: cell for key in texts if (cell := texts[key].get(row.place))}))
-    return listed
+            location = resolver.fuzzy_match(root, row.image) or location
+        locations.append(location)
+    return locations
 
 
 def read_lines(path: str, encoding: str | None) -> list[str]:

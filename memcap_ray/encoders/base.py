@@ -1,16 +1,17 @@
 """The encoder interface: images in, region vectors out.
 
-Features also hold a tiny thumbnail, for near-duplicate detection. A whole-image vector cannot do that job: two tiles of
-one forest are nearer to each other than either is to its own JPEG copy.
+Features also hold a tiny thumbnail, which rules out most near-duplicates without reading any pixels.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
 from PIL import Image
+
+from memcap_ray.data.images import ImageInput
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class Features:
     phrases: list[str] | None = None
     sketch: bytes | None = None
     """A 16 x 16 thumbnail, which tells a copy of an image from a similar one. None for imported features."""
-    reload: Callable[[], Image.Image] | None = field(default=None, compare=False, repr=False)
-    """Loads the image again, for a fallback model with an encoder of its own. It is not stored."""
+    source: ImageInput | None = field(default=None, compare=False, repr=False)
+    """Where the pixels can be read again, by a pin or by a fallback model's encoder. It is not stored."""
 
     @classmethod
     def of(

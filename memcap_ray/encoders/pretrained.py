@@ -160,7 +160,7 @@ class VisionTowerEncoder:
             self.options = self.options | {"do_resize": False}
         self.fingerprint = digest("tower 1", self.pretrained.checksum, self.backbone.fingerprint)
 
-    def image_vectors(self, images: Sequence[Image.Image]) -> np.ndarray:
+    def _image_vectors(self, images: Sequence[Image.Image]) -> np.ndarray:
         return self.backbone(images)[1].half().cpu().numpy()
 
     @torch.inference_mode()
@@ -178,4 +178,4 @@ class VisionTowerEncoder:
         # A processor that crops shows the model only part of the image, and the grid would then be misplaced.
         whole = not getattr(self.pretrained.processor.image_processor, "do_center_crop", False)
         boxes_M4 = grid_boxes(side) if whole and side * side == len(found[0]) else None
-        return [Features.of(*pair, boxes_M4) for pair in zip(found, self.image_vectors(images), strict=True)]
+        return [Features.of(*pair, boxes_M4) for pair in zip(found, self._image_vectors(images), strict=True)]

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -101,9 +101,9 @@ class FeatureStore:
         return read_features(self.location, self.locate(hashes))
 
     def of_examples(self, examples: Sequence[Example]) -> list[Features]:
-        """As `read`, and each can load its image again."""
+        """As `read`, and each names its image's file."""
         pairs = zip(examples, self.read([example.hash for example in examples]), strict=True)
-        return [replace(one, reload=partial(load_image, example.image)) for example, one in pairs]
+        return [replace(one, source=example.image or None) for example, one in pairs]
 
     def phrases(self, hashes: set[str]) -> Iterator[str]:
         """Yield every region phrase of these images."""

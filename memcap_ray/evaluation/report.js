@@ -9,7 +9,7 @@ const footers = [...panel.querySelectorAll(".footer")];
 const tabs = samples.map((sample, at) => {
   const onclick = () => {
     tabs.forEach((tab, other) => (tab.ariaSelected = String(other === at)));
-    fill(panel, viewer({ ...sample, thumbnail, footer: footers[at] })).ariaLabel = sample.id;
+    fill(panel, viewer({ ...sample, records: { thumbnail }, footer: footers[at] })).ariaLabel = sample.id;
   };
   return el("button.thumb", { type: "button", role: "tab", "aria-label": sample.id, onclick },
     sample.picture ? el("img", { src: sample.picture, alt: "" }) : at + 1);

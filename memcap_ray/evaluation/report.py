@@ -1,6 +1,5 @@
 """A run's report: report.json for programs, and a self-contained report.html for people."""
 
-import base64
 import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,12 +11,11 @@ from matplotlib.ticker import MaxNLocator
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
-from memcap_ray.data.images import thumbnail
+from memcap_ray.data.images import data_uri, thumbnail
 from memcap_ray.evaluation.split import Split
 from memcap_ray.evaluation.summary import accepted_rows, review_notes, score_notes, score_rows
 from memcap_ray.evaluation.viewer import render
 from memcap_ray.inference import caption_features, decode_config
-from memcap_ray.memory.bank.segments import bank_images, serial
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.consensus import Voter
 from memcap_ray.memory.evidence import Caption, Neighbour
@@ -46,11 +44,12 @@ def read_report(folder: Location) -> dict[str, Any]:
 def write_report(folder: Location, report: dict[str, Any], model: Model, split: Split, memory: Memory | None) -> None:
     samples = report["samples"][:SHOWN_SAMPLES]
     training = report.get("training") or {}
-    plots = {f"{stage.upper()} curves": curves_plot(stage, one["curve"]) for stage, one in training.items()}
+    plots = dict(plot for stage, one in training.items() for plot in curve_plots(stage, one["curve"]))
     if "memory_scale" in report:
         plots["CIDEr against the bank's size"] = scale_plot(report["memory_scale"])
     page, _ = render(
-        "evaluation/report",
+        "evaluation/report.html",
+        ["evaluation/report.js"],
         "img-src data:",
         title=folder.name,
         report=report,
@@ -58,7 +57,7 @@ def write_report(folder: Location, report: dict[str, Any], model: Model, split: 
         notes=score_notes(report),
         accepted=accepted_rows(report["review"]),
         review_notes=review_notes(report["review"]),
-        plots={title: _data_uri(png, "png") for title, png in plots.items()},
+        plots={title: data_uri(png, "png") for title, png in plots.items()},
         samples=samples,
         evidence=_evidence([sample["id"] for sample in samples], model, split, memory),
     )
@@ -103,32 +102,25 @@ def _rounded(caption: Caption) -> Any:
 
 
 def _thumbnails(bank: Bank, images: list[Identity]) -> Iterator[tuple[str, str, str]]:
-    for record, rows_I, _ in bank.locate([serial(*one) for one in images], ["id"]):
-        for image in bank_images(bank.segments[record.name].images().take(rows_I)):
-            if uri := _picture(bank.pixels(image) or image.location, image.hash, THUMBNAIL_SIDE):
-                yield image.source, image.id, uri
+    for identity, jpeg in bank.pictures(images, THUMBNAIL_SIDE).items():
+        yield *identity, data_uri(jpeg)
 
 
-def _picture(source: str | bytes, content_hash: str, side: int) -> str | None:
+def _picture(source: str, content_hash: str, side: int) -> str | None:
     jpeg = thumbnail(source, content_hash, side)
-    return _data_uri(jpeg, "jpeg") if jpeg else None
+    return data_uri(jpeg) if jpeg else None
 
 
-def _data_uri(data: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
-
-
-def curves_plot(stage: str, curve: Sequence[Mapping[str, float]]) -> bytes:
-    figure = Figure((10, 2.7), layout="constrained")
+def curve_plots(stage: str, curve: Sequence[Mapping[str, float]]) -> Iterator[tuple[str, bytes]]:
+    """Yield each curve's title and plot. They are separate images, so that a narrow screen can stack them."""
     shown = {"loss": "loss per token"} if stage == "xe" else {"reward": "sample reward"}
-    for axes, (key, title) in zip(
-        figure.subplots(1, 2), (shown | {"val_CIDEr": "validation CIDEr"}).items(), strict=True
-    ):
-        points = [(row["epoch"], row[key]) for row in curve if key in row]
+    for key, name in (shown | {"val_CIDEr": "validation CIDEr"}).items():
+        figure, title = Figure((4.6, 2.7), layout="constrained"), f"{stage.upper()}: {name}"
+        axes, points = figure.subplots(), [(row["epoch"], row[key]) for row in curve if key in row]
         axes.plot(*zip(*points, strict=True), "o-", color=_MODEL, markersize=3)
-        axes.set(title=f"{stage.upper()}: {title}", xlabel="epoch")
+        axes.set(title=title, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return _png(figure)
+        yield title, _png(figure)
 
 
 def scale_plot(rows: Sequence[Mapping[str, Any]]) -> bytes:

@@ -112,7 +112,7 @@ def evaluate(
             scores["gain"] = _gain(scored.per_image_cider, alone.per_image_cider)
         if memory:
             scores |= {"bank_version": memory.bank.version, "leaves_one_out": memory.leaves_one_out}
-            if memory.bank.manifest.counts.images > memory.bank.manifest.counts.texts:
+            if memory.bank.manifest.counts.searched > memory.bank.manifest.counts.texts:
                 scores["copying_images"], control_I = _copying(scorer, split, memory)
                 scores["controls"]["nearest_images"] = float(control_I.mean())
                 scores["gain_over_nearest_images"] = _gain(scored.per_image_cider, control_I)

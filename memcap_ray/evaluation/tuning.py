@@ -159,7 +159,7 @@ def _searches(config: TuneConfig, memory: Memory) -> Sequence[int | None]:
     elif memory.mixing.ngram:
         searches = [own]
     else:
-        searches = [own, None, *(count for count in USUAL_NEAREST_IMAGES if count < bank.counts.images)]
+        searches = [own, None, *(count for count in USUAL_NEAREST_IMAGES if count < bank.counts.searched)]
         searches = [count for count in searches if count or not (bank.is_huge and any(searches))]
     if memory.leaves_one_out or memory.mixing.ngram:
         searches = [count or WHOLE_SMALL_BANK for count in searches]

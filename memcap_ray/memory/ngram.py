@@ -204,9 +204,10 @@ class NgramSearch:
         image_R, said_RT = queries.image_R.cpu().numpy(), queries.said_RT.cpu().numpy()
         distances_RK = np.full((len(image_R), k), np.inf, np.float32)
         stored_RK, entries_RK = np.zeros((len(image_R), k), np.int64), np.full((len(image_R), k), -1)
+        tables: list[np.ndarray] = [distances_RK, stored_RK, entries_RK]
         for image in np.unique(image_R).tolist():
             found = self.neighbourhoods[image].next_words(said_RT[image_R == image], k)
-            for table_RK, values in zip((distances_RK, stored_RK, entries_RK), found, strict=True):
+            for table_RK, values in zip(tables, found, strict=True):
                 table_RK[image_R == image, : values.shape[1]] = values
         missing_RK = np.isinf(distances_RK)
         stored_RK[missing_RK], entries_RK[missing_RK] = 0, -1

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
 
 import numpy as np
 
@@ -11,9 +10,10 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
-from memcap_ray.encoders.base import Features, same_pixels, sketches_match
+from memcap_ray.encoders.base import Features
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.keys import KeyTransform
+from memcap_ray.memory.pins import find_pin
 from memcap_ray.memory.retrieval.datastore import Datastore, LeaveOneOut, LocalDatastore
 from memcap_ray.memory.retrieval.neighbours import Among, SimilarImage, Source
 from memcap_ray.memory.settings import Mixing, mixing_for
@@ -69,13 +69,7 @@ class Memory:
         if not self.bank.manifest.counts.corrections:
             return [None] * len(features)
         found = self.similar_images(features, PIN_CANDIDATES, "corrections")
-        return [_pin(image, similar) for image, similar in zip(features, found, strict=True)]
-
-
-def _pin(image: Features, corrections: Sequence[SimilarImage]) -> SimilarImage | None:
-    own = (one for one in corrections if same_pixels(one.similarity, one.sketch, image.sketch))
-    copied = (one for one in corrections if one.similarity >= (one.pin or 0))
-    return next((one for one in chain(own, copied) if sketches_match(one.sketch, image.sketch)), None)
+        return [find_pin(image, similar) for image, similar in zip(features, found, strict=True)]
 
 
 class MemoryReader:

@@ -263,11 +263,6 @@ class Model:
         """Encode images from `load_image`."""
         return encode_images(self.encoder, images)
 
-    def image_vectors(self, images: Sequence[Image.Image]) -> np.ndarray:
-        """Return the whole-image vectors alone, by the encoder's shortcut if it has one."""
-        quick = getattr(self.encoder, "image_vectors", None)
-        return quick(images) if quick else np.stack([one.image_G for one in self.encoder.encode(images)])
-
     @property
     def fingerprint(self) -> str:
         return self.manifest.fingerprint

@@ -63,7 +63,7 @@ def memory_stage(
 
 def _wants_tuning(bank: Bank, model: Model) -> bool:
     """A model that was not trained has only its bank, so that is tuned again once it has grown by half."""
-    tuning, images = bank.manifest.tuning, bank.manifest.counts.images
+    tuning, images = bank.manifest.tuning, bank.manifest.counts.searched
     return tuning is None or (not model.is_trained and 2 * images >= 3 * tuning.get("bank_images", images) > 0)
 
 
@@ -125,7 +125,7 @@ def tune_bank(
         "images": [len(one.examples) for one in splits],
         "CIDEr": best.score,
         "CIDEr_no_memory": tuner.trials["none"].score if "none" in tuner.trials else None,
-        "bank_images": bank.manifest.counts.images,
+        "bank_images": bank.manifest.counts.searched,
         "left_out": held * leave_out,
         "copying_images": copying,
         "trials": [trial.to_dict() for trial in tuner.trials.values()],

@@ -1,4 +1,4 @@
-"""The routes under /v1/memory/examples, and the edits behind them. An edit is on disk before it is answered."""
+"""The routes that change a bank, and the edits behind them. An edit is on disk before it is answered."""
 
 import asyncio
 import os
@@ -8,35 +8,45 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, TypeVar
 
-from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.exceptions import HTTPException
 
 from memcap_ray.captioner import Captioner
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.storage import Location, digest
-from memcap_ray.data.images import thumbnail, verify_image
-from memcap_ray.data.readers.annotations import MAX_NAME
+from memcap_ray.data.images import verify_image
 from memcap_ray.memory import corrections
-from memcap_ray.memory.bank import commits
+from memcap_ray.memory.bank import commits, edits
 from memcap_ray.memory.bank.manifest import Damaged
 from memcap_ray.memory.bank.removing import NotInBank
-from memcap_ray.memory.corrections import checked_caption, checked_text
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.records import checked_caption, checked_text
 from memcap_ray.serving.config import TOKEN_VARIABLE
 from memcap_ray.serving.engine import Engine
-from memcap_ray.serving.errors import Unavailable, problems, unavailable_on_error
+from memcap_ray.serving.errors import NO_BANK, Unavailable, problems
 from memcap_ray.serving.memory import retry_on_version_change
-from memcap_ray.serving.schemas import Example, Removal, Removed, Stored, WhichSource
-from memcap_ray.serving.uploads import EXAMPLE_BODY, UPLOAD_PROBLEMS, Admission, Uploads, read_example
+from memcap_ray.serving.schemas import (
+    MAX_IMAGES,
+    Corrected,
+    Edit,
+    Example,
+    Fixes,
+    Id,
+    Removal,
+    Removed,
+    Rollback,
+    Stored,
+    WhichSource,
+)
+from memcap_ray.serving.uploads import EXAMPLE_BODY, FIXES_BODY, UPLOAD_PROBLEMS, Admission, Upload, Uploads, read_edit
 
 Result = TypeVar("Result")
 
 SOURCE = "examples"
 WRITER_SECONDS = 2
 """How long an edit waits for a writer in another process."""
-NO_BANK = "this server has no memory: start it with --memory BANK"
 WAITING_EDITS = 16
-LONGEST_SIDE = 256
 
 _BEARER = HTTPBearer(auto_error=False, description=f"The server's {TOKEN_VARIABLE}.")
 _EDIT_PROBLEMS = {
@@ -45,8 +55,7 @@ _EDIT_PROBLEMS = {
     404: "The server has no bank.",
     503: "Another writer has the bank, too many edits wait, or a shard is not answering. It is safe to send it again.",
 }
-
-Id = Annotated[str, Path(max_length=MAX_NAME, description="An image's id, which may hold slashes.")]
+_FORM_PROBLEMS = {**UPLOAD_PROBLEMS, 400: f"{UPLOAD_PROBLEMS[400]} Or a field is missing, unknown or too long."}
 
 
 class Editor:
@@ -69,13 +78,48 @@ class Editor:
             raise InputError(
                 f"the id {image_id!r} cannot be part of a URL, so it could never be removed: choose another"
             )
+        if (example.teach or example.exact) and not example.pin:
+            raise InputError("`teach` and `exact` are for a correction: add pin=true")
         with self._writing:
             verify_image(data, name or "the image")
             known_id = image_id or digest(data)[:16]
             if not example.pin:
                 return self._add(data, caption, known_id, example.replace)
             # Given no id, a correction takes that of the image's earlier one, and the answer would tell it.
-            return self._correct(data, caption, known_id if self._redact else image_id)
+            return self._correct(data, caption, known_id if self._redact else image_id, example)
+
+    def correct_many(self, images: list[Upload], fixes: Fixes) -> Corrected:
+        if len(images) != len(fixes.caption):
+            raise InputError(f"the form has {len(images)} images and {len(fixes.caption)} captions: give one for each")
+        names = [image.name or f"image {place}" for place, image in enumerate(images, 1)]
+        files: dict[bytes, tuple[str, str]] = {}
+        with self._writing:
+            for image, name, caption in zip(images, names, fixes.caption, strict=True):
+                verify_image(image.data, name)
+                try:
+                    first, text = files.setdefault(image.data, (name, checked_caption(caption)))
+                    if text != checked_caption(caption):
+                        raise InputError(f"it is the same file as {first}, with another caption")
+                except InputError as error:
+                    raise InputError(f"{name}: {error}") from None
+            captions, how = [text for _, text in files.values()], fixes.model_dump(exclude={"caption"})
+            done = self._edit(lambda: self._captioner.correct_many(list(files), captions, **how))
+        rows = [] if self._redact else [list(files).index(image.data) for image in images]
+        lists = {key: [getattr(done, key)[row] for row in rows] for key in ("ids", "lookalikes", "overlaps")}
+        return Corrected(model=self._engine.model.fingerprint, bank_version=done.bank_version, **lists)
+
+    def roll_back(self, to: Rollback) -> Edit:
+        model = self._engine.model
+
+        def check(newest: Bank, target: Bank) -> None:
+            if to.newest not in (None, newest.version):
+                raise HTTPException(409, f"the bank has moved on to version {newest.version}, so nothing was undone")
+            if target.manifest.model_fingerprint != model.fingerprint:
+                raise HTTPException(409, f"version {target.version} was made for another model than this server's")
+
+        with self._writing:
+            rolled = self._edit(lambda: edits.rollback(self._location, to.version, check))
+        return Edit(model=model.fingerprint, bank_version=rolled.version)
 
     def remove(self, image_id: str, source: str | None) -> Removal:
         with self._writing:
@@ -92,8 +136,8 @@ class Editor:
             raise HTTPException(409, "this image or id was removed from the bank: send replace=true to put it back")
         return Stored(id=image_id, source=SOURCE, model=self._engine.model.fingerprint, bank_version=added.version)
 
-    def _correct(self, data: bytes, caption: str, image_id: str | None) -> Stored:
-        done = self._edit(lambda: self._captioner.correct(data, caption, image_id))
+    def _correct(self, data: bytes, caption: str, image_id: str | None, how: Example) -> Stored:
+        done = self._edit(lambda: self._captioner.correct(data, caption, image_id, teach=how.teach, exact=how.exact))
         return Stored(
             id=done.id,
             source=corrections.SOURCE,
@@ -102,6 +146,7 @@ class Editor:
             before=done.before,
             after=done.after,
             lookalikes=[] if self._redact else done.lookalikes,
+            overlaps=None if self._redact else done.overlaps,
         )
 
     def _edit(self, edit: Callable[[], Result]) -> Result:
@@ -127,11 +172,15 @@ class Editor:
             raise Unavailable(str(error)) from None
 
 
-def example_routes(engine: Engine, editor: Editor | None, token: str | None, uploads: Uploads) -> APIRouter:
-    router = APIRouter(prefix="/v1/memory/examples")
-    admission = Admission(WAITING_EDITS, "edits")
-    # Both kinds of work hold a whole decoded image, and neither may use up the threads that captions need.
-    one_edit, few_thumbnails = asyncio.Lock(), asyncio.Semaphore(2)
+def editing_routes(editor: Editor | None, token: str | None, uploads: Uploads) -> APIRouter:
+    router = APIRouter(prefix="/v1/memory")
+    admission, one_edit = Admission(WAITING_EDITS, "edits"), asyncio.Lock()
+
+    async def in_turn(edit: Callable[..., Result], *arguments: object) -> Result:
+        """Wait here and not in a thread, since captions need the threads."""
+        with admission.place():
+            async with one_edit:
+                return await asyncio.to_thread(edit, *arguments)
 
     async def authorised(given: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]) -> Editor:
         if editor is None:
@@ -147,27 +196,20 @@ def example_routes(engine: Engine, editor: Editor | None, token: str | None, upl
         return editor
 
     @router.post(
-        "",
+        "/examples",
         response_model_exclude_unset=True,
         responses=problems(
-            {
-                **_EDIT_PROBLEMS,
-                **UPLOAD_PROBLEMS,
-                400: f"{UPLOAD_PROBLEMS[400]} Or a field is missing, unknown or too long.",
-                409: "The id is another image's, or the image was removed earlier.",
-            }
+            {**_EDIT_PROBLEMS, **_FORM_PROBLEMS, 409: "The id is another image's, or the image was removed earlier."}
         ),
         openapi_extra={"requestBody": EXAMPLE_BODY},
     )
     async def add_example(request: Request, editor: Annotated[Editor, Depends(authorised)]) -> Stored:
         """Add an image with its caption or, with `pin`, correct its caption. The edit is on disk when this answers."""
-        data, name, example = await read_example(request, uploads)
-        with admission.place():
-            async with one_edit:
-                return await asyncio.to_thread(editor.store, data, name, example)
+        [image], example = await read_edit(request, uploads, Example)
+        return await in_turn(editor.store, *image, example)
 
     @router.delete(
-        "/{id:path}",
+        "/examples/{id:path}",
         responses=problems(
             {
                 **_EDIT_PROBLEMS,
@@ -181,40 +223,29 @@ def example_routes(engine: Engine, editor: Editor | None, token: str | None, upl
         id: Id, which: Annotated[WhichSource, Query()], editor: Annotated[Editor, Depends(authorised)]
     ) -> Removal:
         """Hide an image in every version of the bank. `memcap memory compact` then erases it from the files."""
-        with admission.place():
-            async with one_edit:
-                return await asyncio.to_thread(editor.remove, id, which.source)
+        return await in_turn(editor.remove, id, which.source)
 
-    def picture(image_id: str, source: str | None) -> bytes | None:
-        if engine.memory is None or engine.config.redact:
-            return None
-        bank = engine.memory.newest().bank
-        with unavailable_on_error():
-            sources = bank.sources_of(image_id) if source is None else [source]
-            if len(sources) > 1:
-                raise HTTPException(409, f"this id is used by {' and '.join(sources)}: choose one with ?source=")
-            record = bank.image(sources[0], image_id) if sources else None
-        # The only files opened are those that the bank itself recorded.
-        return thumbnail(record.pixels or record.location, record.hash, LONGEST_SIDE) if record else None
-
-    jpeg = {"image/jpeg": {"schema": {"type": "string", "format": "binary"}}}
-    responses = problems(
-        {
-            404: "The image is absent or removed, its file has gone or changed, or the server redacts.",
-            409: "Several sources have this id.",
-            422: "An option is unknown, or the id is too long.",
-            503: "The bank is missing, damaged or made for another model.",
-        }
+    @router.post(
+        "/corrections",
+        responses=problems({**_EDIT_PROBLEMS, **_FORM_PROBLEMS, 409: "The bank refuses one of them."}),
+        openapi_extra={"requestBody": FIXES_BODY},
     )
-    responses[200] = {"description": f"At most {LONGEST_SIDE} pixels on a side.", "content": jpeg}
+    async def add_corrections(request: Request, editor: Annotated[Editor, Depends(authorised)]) -> Corrected:
+        """Correct several images' captions in one version: all of them, or none."""
+        return await in_turn(editor.correct_many, *await read_edit(request, uploads, Fixes, MAX_IMAGES))
 
-    @router.get("/{id:path}/thumbnail", response_class=Response, responses=responses)
-    async def show_thumbnail(id: Id, which: Annotated[WhichSource, Query()]) -> Response:
-        """A small copy of an image in the bank."""
-        async with few_thumbnails:
-            data = await asyncio.to_thread(picture, id, which.source)
-        if data is None:
-            raise HTTPException(404, "there is no thumbnail for this id")
-        return Response(data, media_type="image/jpeg", headers={"Cache-Control": "no-store"})  # it may be removed
+    @router.post(
+        "/rollback",
+        responses=problems(
+            {
+                **_EDIT_PROBLEMS,
+                409: "The version is not kept or is another model's, or `newest` is no longer the newest.",
+                422: "An option is missing or unknown.",
+            }
+        ),
+    )
+    async def roll_back(to: Annotated[Rollback, Query()], editor: Annotated[Editor, Depends(authorised)]) -> Edit:
+        """Publish an earlier version again. Removed images stay removed."""
+        return await in_turn(editor.roll_back, to)
 
     return router

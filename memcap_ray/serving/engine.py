@@ -93,7 +93,7 @@ class Engine:
         return [outcomes[row] for row in range(len(jobs))]
 
     def _encode(self, jobs: dict[int, Job], refused: dict[int, Outcome]) -> dict[int, Features]:
-        found = encode_images(self.model, jobs.values(), lambda job: self.model.load_image(job.data, job.name))
+        found = encode_images(self.model, [job.data for job in jobs.values()], [job.name for job in jobs.values()])
         encoded = dict(zip(jobs, found, strict=True))
         for row, error in encoded.items():
             if isinstance(error, Exception):

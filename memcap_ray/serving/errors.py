@@ -10,9 +10,12 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from memcap_ray.core.errors import InputError, MemcapError
-from memcap_ray.serving.schemas import CaptionOptions, Problem
+from memcap_ray.serving.schemas import CaptionOptions, Problem, Rollback, Schema, WhichRecords, WhichSource
 
 RETRY_AFTER_SECONDS = 2
+NO_BANK = "this server has no memory: start it with --memory BANK"
+BAD_BANK = "bank is missing, damaged or made for another model."
+_OPTIONS: dict[str, type[Schema]] = {"caption": CaptionOptions, "list_examples": WhichRecords, "roll_back": Rollback}
 
 
 class Unavailable(MemcapError):
@@ -59,6 +62,8 @@ async def _explain(request: Request, error: Exception) -> JSONResponse:
 def _bad_option(request: Request, problem: dict[str, Any]) -> str:
     name, reason = problem["loc"][-1], problem["msg"]
     if problem["type"] == "extra_forbidden":
-        known = ", ".join(CaptionOptions.model_fields) if request.method == "POST" else "source"
+        known = ", ".join(_OPTIONS.get(request.scope["route"].name, WhichSource).model_fields)
         return f"unknown option {name!r}; the options are {known}"
+    if problem["type"] == "missing":
+        return f"option {name!r} is missing"
     return f"option {name!r} cannot be {problem['input']!r:.100}: {reason[0].lower()}{reason[1:]}"

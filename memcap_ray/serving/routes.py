@@ -10,20 +10,29 @@ from fastapi import FastAPI, Query, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
 from starlette.exceptions import HTTPException
 
-from memcap_ray.data.images import SUFFIXES, check_image
+from memcap_ray.data.images import SUFFIXES, check_image, data_uri, preview
 from memcap_ray.data.readers.annotations import MAX_CAPTION
 from memcap_ray.evaluation.viewer import render
+from memcap_ray.serving.browsing import browsing_routes
 from memcap_ray.serving.config import TOKEN_VARIABLE
-from memcap_ray.serving.editing import NO_BANK, Editor, example_routes
+from memcap_ray.serving.editing import Editor, editing_routes
 from memcap_ray.serving.engine import Engine, Job, Outcome
-from memcap_ray.serving.errors import handle_errors, problems, unavailable_on_error
+from memcap_ray.serving.errors import BAD_BANK, NO_BANK, handle_errors, problems, unavailable_on_error
 from memcap_ray.serving.metrics import TimeRequests
-from memcap_ray.serving.schemas import MAX_BODY_BYTES, Answer, CaptionOptions, Health, Index, MemorySummary, Problem
+from memcap_ray.serving.schemas import (
+    MAX_BODY_BYTES,
+    MAX_IMAGES,
+    Answer,
+    CaptionOptions,
+    Health,
+    Index,
+    MemorySummary,
+    Problem,
+)
 from memcap_ray.serving.uploads import IMAGE_BODY, UPLOAD_PROBLEMS, Admission, Uploads, read_image
 
 HEALTH_SECONDS = 3
-
-_BAD_BANK = "bank is missing, damaged or made for another model."
+_PAGE_FILES = ("page.css", "server.js", "edits.js", "queue.js", "review.js", "bank.js", "single.js", "page.js")
 
 
 def create_api(engine: Engine, submit: Callable[[Job], Awaitable[Outcome]], token: str | None = None) -> FastAPI:
@@ -42,7 +51,7 @@ def create_api(engine: Engine, submit: Callable[[Job], Awaitable[Outcome]], toke
             {
                 **UPLOAD_PROBLEMS,
                 422: "An option is unknown or out of range.",
-                503: f"The server is overloaded, a shard is not answering, or the {_BAD_BANK}",
+                503: f"The server is overloaded, a shard is not answering, or the {BAD_BANK}",
             }
         ),
         openapi_extra={"requestBody": IMAGE_BODY},
@@ -53,11 +62,13 @@ def create_api(engine: Engine, submit: Callable[[Job], Awaitable[Outcome]], toke
         with admission.place():
             await asyncio.to_thread(check_image, data, name or "the image")  # so that a refusal waits for no batch
             outcome = await submit(Job(data, name, options))
-        if isinstance(outcome, Exception):
-            raise outcome
+            if isinstance(outcome, Exception):
+                raise outcome
+            if options.thumbnail:
+                outcome["thumbnail"] = data_uri(await asyncio.to_thread(preview, data, options.thumbnail))
         return JSONResponse(outcome)
 
-    @api.get("/v1/memory", responses=problems({404: "The server has no bank.", 503: f"The {_BAD_BANK}"}))
+    @api.get("/v1/memory", responses=problems({404: "The server has no bank.", 503: f"The {BAD_BANK}"}))
     def memory() -> MemorySummary:
         """What the bank's newest version holds, and what this server lets a client do with it."""
         if not (engine.memory and editor):
@@ -66,9 +77,10 @@ def create_api(engine: Engine, submit: Callable[[Job], Awaitable[Outcome]], toke
         facts = manifest.model_dump(include=set(MemorySummary.model_fields)) | manifest.counts.model_dump()
         return MemorySummary(**facts, editable=bool(token) and editor.can_write(), redacted=engine.config.redact)
 
-    api.include_router(example_routes(engine, editor, token, uploads))
+    api.include_router(browsing_routes(engine))
+    api.include_router(editing_routes(editor, token, uploads))
 
-    @api.get("/healthz", responses=problems({503: f"A shard is not answering, or the {_BAD_BANK}"}))
+    @api.get("/healthz", responses=problems({503: f"A shard is not answering, or the {BAD_BANK}"}))
     def health() -> Health:
         """Whether the model is loaded, and every shard answers for the bank's newest version."""
         return engine.ready(HEALTH_SECONDS)
@@ -103,11 +115,10 @@ def create_api(engine: Engine, submit: Callable[[Job], Awaitable[Outcome]], toke
 def page() -> tuple[str, dict[str, str]]:
     """Render the web page, and return it with its response headers."""
     html, policy = render(
-        "serving/page",
-        "img-src 'self' blob: data:; connect-src 'self'",
-        suffixes=SUFFIXES,
-        max_bytes=MAX_BODY_BYTES,
-        max_caption=MAX_CAPTION,
+        "serving/page/page.html",
+        [f"serving/page/{name}" for name in _PAGE_FILES],
+        "img-src 'self' data:; connect-src 'self'",
+        limits={"suffixes": SUFFIXES, "bytes": MAX_BODY_BYTES, "images": MAX_IMAGES, "caption": MAX_CAPTION},
         token_variable=TOKEN_VARIABLE,
     )
     return html, {

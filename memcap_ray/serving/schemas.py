@@ -1,18 +1,24 @@
 """The HTTP request and response bodies, and their limits. The OpenAPI description is made from these."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
+from fastapi import Path
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_NAME
 from memcap_ray.decoding.config import CONSTRAINTS, DecodeConfig
+from memcap_ray.memory.bank.listing import PAGE
 from memcap_ray.memory.consensus import Vote
 from memcap_ray.memory.evidence import Word
 from memcap_ray.memory.settings import KeyRecipe, Mixing
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_IMAGES = 64
+"""The most corrections in one request."""
+
+Id = Annotated[str, Path(max_length=MAX_NAME, description="An image's id, which may hold slashes.")]
 
 
 class Schema(BaseModel):
@@ -26,6 +32,8 @@ class CaptionOptions(Schema):
     """Add `words` and `ends`: why each word was chosen."""
     memory: bool = True
     """With false the model answers alone: no neighbours, and no corrections."""
+    thumbnail: int | None = Field(None, ge=16, le=1024)
+    """Add `thumbnail`, with at most this many pixels on a side."""
     beam: int | None = Field(None, ge=1, le=8)
     """1 is greedy."""
     length_penalty: float | None = Field(None, ge=0, le=4)
@@ -56,7 +64,7 @@ class CaptionOptions(Schema):
         return self
 
     def decoding(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"evidence", "memory"}, exclude_none=True)
+        return self.model_dump(exclude={"evidence", "memory", "thumbnail"}, exclude_none=True)
 
 
 class Pin(Schema):
@@ -82,6 +90,8 @@ class Answer(Schema):
     """Only when a correction gave the caption."""
     consensus: Vote | None = None
     """Only with `evidence=true`, when the nearest images chose the caption and the server does not redact."""
+    thumbnail: str | None = None
+    """Only on request: the image as the model saw it, as a JPEG's data URI."""
     model: str
     """The model's fingerprint."""
     bank_version: int | None
@@ -100,6 +110,69 @@ class Example(Schema):
     """Make it a correction: this image and its copies get exactly this caption."""
     replace: bool = False
     """Without `pin`: take the place of another image with this id, or put back one that was removed."""
+    teach: bool = False
+    """With `pin`: let similar images learn from it too."""
+    exact: bool = False
+    """With `pin`: for exactly these pixels, and for no copy."""
+
+
+class Fixes(Schema):
+    """The fields beside the images."""
+
+    caption: list[Annotated[str, Field(max_length=MAX_CAPTION)]]
+    """One for each image, in their order."""
+    teach: bool = False
+    """Let similar images learn from them too."""
+    exact: bool = False
+    """For exactly these pixels, and for no copies."""
+
+
+class WhichRecords(Schema):
+    search: str | None = Field(None, max_length=MAX_CAPTION)
+    """What a caption or the id must hold, in any case."""
+    corrections: bool = False
+    """List only the corrections."""
+    offset: int = Field(0, ge=0)
+    limit: int = Field(PAGE, ge=1, le=1000)
+
+
+class Listed(Schema):
+    id: str
+    source: str
+    captions: list[str]
+    kind: Literal["example", "correction", "text"]
+    added: str | None
+    """When it was added or last changed, in UTC. Null for what an older format stored."""
+    teaches: bool
+    """Whether other images' captions can draw on it."""
+    exact: bool
+    """Whether it is a correction for exactly its own pixels."""
+
+
+class Listing(Schema):
+    bank_version: int
+    total: int
+    """How many match, on all pages."""
+    records: list[Listed]
+
+
+class Version(Schema):
+    version: int
+    time: str
+    action: str
+    images: int
+    corrections: int
+
+
+class History(Schema):
+    versions: list[Version]
+
+
+class Rollback(Schema):
+    version: int = Field(ge=1)
+    """The version to publish again."""
+    newest: int | None = Field(None, ge=1)
+    """Refuse unless this is the newest version, so that nobody else's edit is undone unseen."""
 
 
 class WhichSource(Schema):
@@ -108,7 +181,6 @@ class WhichSource(Schema):
 
 
 class Edit(Schema):
-    id: str
     model: str
     """The model's fingerprint."""
     bank_version: int
@@ -116,6 +188,7 @@ class Edit(Schema):
 
 
 class Stored(Edit):
+    id: str
     source: str
     before: str | None = None
     """Only with `pin`: the image's caption just before."""
@@ -123,6 +196,16 @@ class Stored(Edit):
     """Only with `pin`: its caption now."""
     lookalikes: list[str] = Field(default_factory=list)
     """Only with `pin`: other images in the bank that would get this caption too. Empty when the server redacts."""
+    overlaps: str | None = None
+    """Only with `pin`: the earlier correction that it passed for, which stays. Null when the server redacts."""
+
+
+class Corrected(Edit):
+    """Each list has an item for each image, as `Stored` has it. They are empty when the server redacts."""
+
+    ids: list[str]
+    lookalikes: list[list[str]]
+    overlaps: list[str | None]
 
 
 class Removed(Schema):
@@ -135,6 +218,7 @@ class Removed(Schema):
 
 
 class Removal(Edit):
+    id: str
     removed: list[Removed]
 
 
@@ -147,6 +231,7 @@ class MemorySummary(Schema):
     entries: int
     corrections: int
     texts: int
+    untaught: int
     shards: int
     model_fingerprint: str
     key: KeyRecipe

@@ -6,7 +6,7 @@ The image's bytes are in the request itself: nothing is fetched or opened by nam
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from fastapi import Request
 from pydantic import ValidationError
@@ -20,7 +20,9 @@ from starlette.requests import ClientDisconnect
 from memcap_ray.core.errors import InputError
 from memcap_ray.data.images import MAX_PIXELS
 from memcap_ray.serving.errors import Unavailable
-from memcap_ray.serving.schemas import MAX_BODY_BYTES, Example
+from memcap_ray.serving.schemas import MAX_BODY_BYTES, MAX_IMAGES, Example, Fixes, Schema
+
+Form = TypeVar("Form", bound=Schema)
 
 UPLOAD_SECONDS = 60
 MAX_UPLOADS, MAX_UPLOAD_BYTES = 512, 512 * 2**20
@@ -55,20 +57,24 @@ class Admission:
             self.held -= 1
 
 
-def _body_with(fields: dict[str, Any], **other_forms: Any) -> dict[str, Any]:
+def _body_with(fields: dict[str, Any], images: int = 1, **other_forms: Any) -> dict[str, Any]:
     """Describe a request body for OpenAPI. FastAPI would derive one only by reading the body first, with no limit."""
     form = {
         "type": "object",
-        "properties": {"image": _BINARY, **fields.get("properties", {})},
+        "properties": {
+            "image": _BINARY if images == 1 else {"type": "array", "items": _BINARY, "maxItems": images},
+            **fields.get("properties", {}),
+        },
         "required": ["image", *fields.get("required", ())],
         "additionalProperties": False,
     }
     content = {"multipart/form-data": {"schema": form}, **other_forms}
-    return {"required": True, "description": f"One image, in at most {_SIZE}.", "content": content}
+    return {"required": True, "description": f"At most {_SIZE}.", "content": content}
 
 
-IMAGE_BODY = _body_with({}, **{kind: {"schema": _BINARY} for kind in ("application/octet-stream", "image/*")})
+IMAGE_BODY = _body_with({}, 1, **{kind: {"schema": _BINARY} for kind in ("application/octet-stream", "image/*")})
 EXAMPLE_BODY = _body_with(Example.model_json_schema())
+FIXES_BODY = _body_with(Fixes.model_json_schema(), MAX_IMAGES)
 
 
 class Uploads:
@@ -114,32 +120,38 @@ class Uploads:
                 silent.reschedule(0)
 
 
-async def read_image(request: Request, uploads: Uploads) -> tuple[bytes, str | None]:
-    """Return the uploaded image's bytes, and its file name if it has one."""
+class Upload(NamedTuple):
+    data: bytes
+    name: str | None
+    """The file's name, if it has one."""
+
+
+async def read_image(request: Request, uploads: Uploads) -> Upload:
     body = await uploads.receive(request)
     if not _is_form(request):
         if not body:
             raise InputError(f"the request is empty: {_HOW}")
-        return body, None
-    data, name, fields = await _read_form(request, body, _HOW)
+        return Upload(body, None)
+    [image], fields = await _read_form(request, body, _HOW, 1)
     if fields:
         raise InputError(f"unknown form field {min(fields)!r}: options go in the URL, as in ?evidence=true")
-    return data, name
+    return image
 
 
-async def read_example(request: Request, uploads: Uploads) -> tuple[bytes, str | None, Example]:
+async def read_edit(request: Request, uploads: Uploads, kind: type[Form], images: int = 1) -> tuple[list[Upload], Form]:
+    """Read a form of at most this many images, and the fields beside them."""
     if request.query_params:  # or ?pin=true would add an example in place of a correction
         raise InputError(f"{min(request.query_params)!r} is in the URL, and this route takes form fields only")
     if not _is_form(request):
         raise InputError(f"the request is not a multipart form: {_HOW_EXAMPLE}")
-    data, name, fields = await _read_form(request, await uploads.receive(request), _HOW_EXAMPLE)
+    files, fields = await _read_form(request, await uploads.receive(request), _HOW_EXAMPLE, images)
     try:
-        return data, name, Example(**fields)
+        return files, kind(**fields)
     except ValidationError as error:
         problem = error.errors()[0]
     field, reason = problem["loc"][0], problem["msg"]
     if problem["type"] == "extra_forbidden":
-        raise InputError(f"unknown form field {field!r}; the fields are image, {', '.join(Example.model_fields)}")
+        raise InputError(f"unknown form field {field!r}; the fields are image, {', '.join(kind.model_fields)}")
     raise InputError(f"form field {field!r}: {reason[0].lower()}{reason[1:]}")
 
 
@@ -147,18 +159,27 @@ def _is_form(request: Request) -> bool:
     return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
 
 
-async def _read_form(request: Request, body: bytes, how: str) -> tuple[bytes, str | None, dict[str, Any]]:
+async def _read_form(request: Request, body: bytes, how: str, images: int) -> tuple[list[Upload], dict[str, Any]]:
+    """Return the files and the fields. In a form for several images, `caption` is a list."""
     try:
-        form = await MultiPartParser(request.headers, _in_one_piece(body), max_files=1, max_fields=16).parse()
+        form = await MultiPartParser(
+            request.headers, _in_one_piece(body), max_files=images, max_fields=images + 15
+        ).parse()
     except (MultiPartException, FormParserError) as error:
         raise InputError(f"cannot read the form ({str(error).rstrip('.')}): {how}") from None
     try:
-        file = form.get("image")
-        if not isinstance(file, UploadFile):
+        files = [file for file in form.getlist("image") if isinstance(file, UploadFile)]
+        if not files or len(files) < len(form.getlist("image")):
             raise InputError(f"the form has no file named `image`: {how}")
-        if repeated := [name for name in form if len(form.getlist(name)) > 1]:
-            raise InputError(f"the form has the field {repeated[0]!r} more than once")
-        return await file.read(), file.filename or None, {name: form[name] for name in form if name != "image"}
+        fields: dict[str, Any] = {}
+        for name in form.keys() - {"image"}:
+            # A browser sends every line break as CR LF.
+            values = [one.replace("\r\n", "\n") if isinstance(one, str) else one for one in form.getlist(name)]
+            listed = images > 1 and name == "caption"
+            if len(values) > 1 and not listed:
+                raise InputError(f"the form has the field {name!r} more than once")
+            fields[name] = values if listed else values[0]
+        return [Upload(await file.read(), file.filename or None) for file in files], fields
     finally:
         await form.close()
 

@@ -15,6 +15,7 @@ from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.manifest import DEFAULT_HISTORY, BankManifest, Damaged
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.models.store import ModelManifest
+from tests.support import copy_of
 
 STORED = Path(__file__).parent / "stored"
 
@@ -60,6 +61,17 @@ def test_a_bank_keeps_its_captions_corrections_removals_and_history_through_edit
     edits.compact(bank)
     assert captioner.caption(old.files) == old.expected["memory"]
     assert captioner.explain(old.files[-1]).pinned.id == "corrected"
+
+
+def test_a_stored_correction_still_teaches_and_pins_its_copies(old):
+    captioner = Captioner.load(old.model, old.folder / "memory")
+    captioner.correct(old.files[3], "New.")
+    edits.compact(old.folder / "memory")
+    new, stored = captioner.list_memory(corrections=True).records
+    assert (new.teaches, stored.id, stored.teaches, stored.added) == (False, "corrected", True, None)
+    assert captioner.caption(copy_of(old.files[-1], 0.8, 90)) == "Part AB-1234."
+    cited = captioner.explain(old.files[-1], ban=["part"]).words[0].tokens[0].neighbours
+    assert "corrected" in {one.image_id for one in cited}
 
 
 def test_a_banks_next_edit_moves_it_whole_to_the_newest_format_and_drops_no_version(old):

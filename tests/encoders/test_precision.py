@@ -85,10 +85,7 @@ def test_a_pretrained_language_model_keeps_its_keys(pretrained_model, scenes, pr
 
 
 @quick
-def test_a_correction_is_found_and_replaced_at_another_precision(
-    pretrained_model, scenes, tmp_path, monkeypatch, precision
-):
-    monkeypatch.setattr("memcap_ray.memory.corrections.pin_threshold", lambda *_: 0.999999)  # as for a plain image
+def test_a_correction_is_found_and_replaced_at_another_precision(pretrained_model, scenes, tmp_path, precision):
     bank = support.make_bank(pretrained_model, tmp_path / "bank", dataset=scenes, limit=4)
     file = scenes.sample("train", 1)[0].image
     exact, other = (Captioner.load(pretrained_model.source, bank, precision=one) for one in ("fp32", precision))

@@ -54,7 +54,10 @@ def test_it_shows_scores_curves_and_each_samples_evidence_with_markup_as_text(op
     expect(tab.locator(".tiles b")).to_have_text(["71.4", "25.7", "+2.4"])
     rows = [*score_rows(report), *accepted_rows(report["review"])]
     expect(tab.locator(".scrolls :is(th, td)")).to_have_text([cell for row in rows for cell in row])
-    expect(tab.get_by_alt_text("XE curves")).not_to_have_js_property("naturalWidth", 0)
+    curve = tab.get_by_alt_text("XE: validation CIDEr")
+    expect(curve).not_to_have_js_property("naturalWidth", 0)
+    tab.set_viewport_size({"width": 340, "height": 700})
+    assert 0 < curve.bounding_box()["x"] < 340 - curve.bounding_box()["width"] < 100
 
     alone = Captioner.load(model.source).caption(images[0])
     expect(tab.locator(".caption")).to_have_text([captioner.caption(images[0]), alone])

@@ -291,6 +291,55 @@ def test_redaction_keeps_the_numbers_and_nothing_of_other_records(http, client_o
     assert not [one.id for one in Bank(folder).images() if any(one.id in response.text for response in responses)]
 
 
+def correct_all(http, photos, captions, **fields):
+    files = [("image", (photo.name, photo.read_bytes())) for photo in photos]
+    return http.post("/v1/memory/corrections", files=files, data={"caption": captions, **fields}, headers=KEY)
+
+
+def test_several_corrections_are_one_version_or_none(http, folder, photos):
+    version = Bank(folder).version
+    for images, captions, message in [
+        (photos[:2], ["One"], "2 images and 1 captions"),
+        (photos[:2], ["One", "..."], f"{photos[1].name}: a caption needs at least one word"),
+        ([photos[0], photos[0]], ["One", "Two"], "the same file as"),
+        ([photos[0], folder / "manifest.json"], ["One", "Two"], "cannot read manifest.json"),
+        (photos[:1] * 65, ["One"] * 65, "Too many files"),
+    ]:
+        refused = correct_all(http, images, captions)
+        assert refused.status_code == 400 and message in refused.json()["error"]
+    done = correct_all(http, [*photos[:2], photos[0]], ["One\r\nline", "Two", "One\nline"], teach=True).json()
+    assert (done["bank_version"], done["ids"][0]) == (version + 1, done["ids"][2])
+    assert [caption(http, photo)["caption"] for photo in photos[:2]] == ["One\nline", "Two"]
+    listed = http.get(EXAMPLES, params={"corrections": True}).json()
+    assert {(one["id"], one["teaches"]) for one in listed["records"]} == {(one, True) for one in done["ids"]}
+    assert store(http, photos[2], caption="No pin", teach=True).status_code == 400
+
+
+def test_the_listing_is_pythons_without_paths_and_is_off_when_redacted(http, client_of, model, folder):
+    local = Captioner.load(model.source, folder).list_memory("RED", offset=2, limit=3)
+    listed = http.get(EXAMPLES, params={"search": "RED", "offset": 2, "limit": 3}).json()
+    records = [{key: value for key, value in vars(one).items() if key != "image"} for one in local.records]
+    assert (
+        listed == {"bank_version": local.bank_version, "total": local.total, "records": records} and len(records) == 3
+    )
+    assert "the options are search, corrections" in http.get(f"{EXAMPLES}?q=a").json()["error"]
+    assert client_of(model=model.source, memory=str(folder), redact=True).get(EXAMPLES).status_code == 403
+    assert client_of(model=model.source).get(EXAMPLES).status_code == 404
+
+
+def test_a_rollback_needs_the_token_and_undoes_no_edit_unseen(http, folder, photos):
+    def roll_back(headers=KEY, **options):
+        return http.post("/v1/memory/rollback", params=options, headers=headers)
+
+    first = store(http, photos[0], caption="First", pin=True).json()
+    version = store(http, photos[0], caption="Second", pin=True).json()["bank_version"]
+    assert [one["version"] for one in http.get("/v1/memory/versions").json()["versions"]] == [*range(1, version + 1)]
+    refused = roll_back({}, version=1), roll_back(), roll_back(version=99), roll_back(version=1, newest=version - 1)
+    assert [one.status_code for one in refused] == [401, 422, 409, 409]
+    assert roll_back(version=first["bank_version"], newest=version).json()["bank_version"] == version + 1
+    assert caption(http, photos[0])["caption"] == "First"
+
+
 def test_a_pretrained_model_is_served_and_corrected(client_of, photos, tmp_path):
     source = support.tiny_pretrained(tmp_path)
     model = Model.load(source)

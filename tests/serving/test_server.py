@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -16,12 +17,14 @@ from urllib.parse import quote
 import httpx
 import psutil
 import pytest
+from playwright.sync_api import expect
 
 from memcap_ray import Captioner
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.settings import Mixing
 from memcap_ray.serving.schemas import MAX_BODY_BYTES, Answer
+from tests.browser import chromium, notice, watched_tab
 
 TOKEN = "a token for this test"
 
@@ -145,6 +148,38 @@ def test_a_lost_shard_is_reported_and_comes_back(server, photos):
     assert health.status_code == 503 and health.headers["retry-after"] and "no answer" in health.json()["error"]
     response = eventually(lambda: post(server, photos[0], evidence=True))
     assert response.json()["words"] == rounded(server.local.explain(photos[0]).to_dict()["words"])
+
+
+def test_the_page_explains_a_lost_shard_and_a_full_proxy_and_its_queue_outlasts_them(server, photos):
+    home, children = str(server.http.base_url), psutil.Process(server.process.pid).children(recursive=True)
+    [replica] = [one for one in children if is_alive(one) and "ray::ServeReplica" in "".join(one.cmdline())]
+    with chromium() as browser, watched_tab(browser, home) as tab, ExitStack() as stack:
+        tab.goto(home)
+        shard = shard_processes(server)[0]
+        shard.suspend()
+        try:
+            tab.set_input_files("#file", photos[0])
+            expect(tab.get_by_role("alert")).to_contain_text(re.compile("No caption with memory: .*shard"))
+        finally:
+            shard.kill()
+        expect(tab.locator(".said .label")).to_have_text(["Without memory"])
+        assert eventually(lambda: post(server, photos[0])).status_code == 200
+        tab.get_by_role("button", name="Try again").click()
+        expect(tab.locator(".first .caption")).to_have_text(server.local.caption(photos[0]))
+
+        replica.suspend()
+        try:
+            for _ in range(200):
+                waiting = stack.enter_context(socket.create_connection(("127.0.0.1", server.http.base_url.port)))
+                waiting.sendall(b"GET /openapi.json HTTP/1.1\r\nHost: a\r\n\r\n")
+            assert waiting.recv(12) == b"HTTP/1.1 503"
+            tab.set_input_files("#files", photos[:2])
+            expect(notice(tab, "will go on by itself: the server has too many requests waiting")).to_be_visible()
+        finally:
+            replica.resume()
+        expect(tab.locator(".tile")).to_have_count(2)
+        assert sorted(tab.locator(".tile .quote").all_inner_texts()) == sorted(server.local.caption(photos[:2]))
+        expect(tab.get_by_role("alert")).to_have_count(0)
 
 
 def test_the_next_request_sees_each_edit(server, model, photos, cli):

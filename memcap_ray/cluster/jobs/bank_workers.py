@@ -25,7 +25,7 @@ SPREAD_FROM_KEYS = 1 << 19
 """This process merges fewer keys than this sooner than actors could start."""
 NO_VECTOR = np.zeros(0, np.float16)
 
-_IMAGE_FIELDS = ("source", "id", "hash", "captions", "location")
+_IMAGE_FIELDS = ("source", "id", "hash", "captions", "location", "added")
 # An image is given by its own fields or, in a rebuild, by its row in a segment. The last three locate its features.
 _BATCH_SCHEMA = pa.schema(
     {
@@ -112,6 +112,7 @@ class BatchReader:
         if image.text_only:
             return self.model.text_features(image.captions)[0]
         data = kept = read_upload(bank, image.upload) if bank and image.upload else image.pixels
+        assert not isinstance(data, Location)
         if data is None and image.location and Location(image.location).exists():
             data = Location(image.location).read_bytes()
         if data is None or (kept is None and digest(data) != image.hash):

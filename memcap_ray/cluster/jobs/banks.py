@@ -24,7 +24,7 @@ from memcap_ray.cluster.jobs.extraction import extract
 from memcap_ray.cluster.pool import cluster_for
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.manifest import MANIFEST
+from memcap_ray.core.manifest import MANIFEST, now
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.data.dataset import Dataset, Example
@@ -38,9 +38,9 @@ from memcap_ray.memory.bank.repair import Repaired, repair, restore_manifest
 from memcap_ray.memory.bank.segments import BankImage, BufferedSegment, Entries, Segment, read_upload, write_upload
 from memcap_ray.memory.bank.store import Bank, check_shards
 from memcap_ray.memory.bank.transaction import Transaction, editing
-from memcap_ray.memory.corrections import TEXT_SOURCE, bank_text, text_identity
 from memcap_ray.memory.keys import KeyTransform, encode_entries, read_captions
 from memcap_ray.memory.reader import model_of
+from memcap_ray.memory.records import TEXT_SOURCE, bank_text, text_identity
 from memcap_ray.memory.settings import KeyRecipe, Mixing, mixing_for
 from memcap_ray.models.store import Model
 
@@ -203,10 +203,13 @@ def _batch_size(images: int) -> int:
 
 def _batches(dataset: Dataset, examples: Sequence[Example], stored: dict[str, Stored]) -> list[Batch]:
     """Cut the examples into batches in the order of their features' files, so that each row group is read once."""
-    ordered = sorted(examples, key=lambda example: stored[example.hash].address)
+    ordered, added = sorted(examples, key=lambda example: stored[example.hash].address), now()
     return [
         Batch(
-            [BankImage(dataset.name, one.id, one.hash, one.captions, one.image, "", NO_VECTOR) for one in group],
+            [
+                BankImage(dataset.name, one.id, one.hash, one.captions, one.image, "", NO_VECTOR, added=added)
+                for one in group
+            ],
             [stored[one.hash] for one in group],
         )
         for group in batched(ordered, _batch_size(len(ordered)))

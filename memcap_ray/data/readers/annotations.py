@@ -56,6 +56,8 @@ class Row(NamedTuple):
     hash: str = ""
     fault: str = ""
     """Why the image cannot be used."""
+    extras: dict[str, str] | None = None
+    """A table's cells in the file's `extra_columns`."""
 
     def error(self, problem: str) -> InputError:
         return self.file.error(self.place, problem)
@@ -81,12 +83,22 @@ class AnnotationFile:
         self.encoding = options.encoding or "utf-8"
         self.exact_paths = True
         """Whether to try its paths exactly before any fuzzy match. True for the research formats and memcap's own."""
+        self.extra_columns: tuple[str, ...] = ()
+        """Other columns to keep of a table that has them."""
+        self.bad_rows: list[tuple[str, str]] | None = None
+        """Given a list, each bad row's place and problem go there, and reading goes on."""
 
     def __str__(self) -> str:
         return str(self.location)
 
     def error(self, place: str, problem: str) -> InputError:
         return InputError(f"{self}, {place}: {problem}" if place else f"{self}: {problem}")
+
+    def refuse_row(self, place: str, error: InputError) -> None:
+        """Raise a row's error, unless the bad rows are being listed."""
+        if self.bad_rows is None:
+            raise error
+        self.bad_rows.append((place, str(error).removeprefix(f"{self}, {place}: ")))
 
     @cached_property
     def start(self) -> str:

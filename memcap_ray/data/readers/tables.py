@@ -11,6 +11,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 from zipfile import BadZipFile, ZipFile
 
+from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
 from memcap_ray.data.dataset import SPELLINGS
 from memcap_ray.data.images import has_image_suffix
@@ -103,11 +104,11 @@ def _records(columns: Columns, header: _Header, lines: Iterator[str]) -> Iterato
         width = width or max(len(header.names), len(cells))
         # Empty cells at the end are harmless, unless a cut caption has pushed them there.
         if "".join(cells[named:]).strip() or (len(cells) > width and columns.captions != [named - 1]):
-            raise file.error(
-                place,
-                f"it has {len(cells)} cells, but the table has {named} columns; put quotes around a caption that "
-                f"holds {separator!r}",
+            problem = f"it has {len(cells)} cells, but the table has {named} columns"
+            file.refuse_row(
+                place, file.error(place, f"{problem}; put quotes around a caption that holds {separator!r}")
             )
+            continue
         yield place, cells
 
 
@@ -124,6 +125,7 @@ def table_rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> It
     log.info("Columns, from %s: %s", columns.place, columns)
     used, names = columns.used, [name.strip() for name in columns.names]
     keys = [index for index in (columns.id, columns.group) if index is not None]
+    extras = {name: columns.keys.index(name) for name in columns.file.extra_columns if name in columns.keys}
     for place, record in records:
         cells: list[Any] = [cell.strip() for cell in record] + [""] * (len(names) - len(record))
         # Joining files end to end repeats the header.
@@ -137,7 +139,12 @@ def table_rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> It
             cells[columns.image] = cells[columns.image].strip('"')  # as Windows' "Copy as path" gives it
         for index in columns.captions:
             cells[index] = _captions(cells[index])
-        yield columns.row(place, cells)
+        try:
+            row = columns.row(place, cells)
+        except InputError as error:
+            columns.file.refuse_row(place, error)
+            continue
+        yield row._replace(extras={name: cells[index] for name, index in extras.items()}) if extras else row
 
 
 def _captions(cell: str) -> list[str]:

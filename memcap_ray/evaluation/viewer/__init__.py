@@ -2,16 +2,17 @@
 
 import base64
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import jinja2
 
 _FOLDER = "evaluation/viewer"
-_SCRIPTS = ("dom.js", "attention.js", "evidence.js", "viewer.js")
+_SHARED = ("style.css", "dom.js", "attention.js", "evidence.js", "viewer.js")
 
 
-def render(name: str, allowed: str, **context: Any) -> tuple[str, str]:
-    """`name`.html with `name`.js, from the package's root, and its Content-Security-Policy.
+def render(template: str, own: Sequence[str], allowed: str, **context: Any) -> tuple[str, str]:
+    """Return a page with its `own` scripts and styles, named from the package's root, and its Content-Security-Policy.
 
     The policy lets our own script and style sheet run, by their hashes, and nothing else but the `allowed` directives.
     """
@@ -22,13 +23,14 @@ def render(name: str, allowed: str, **context: Any) -> tuple[str, str]:
     def source(file: str) -> str:
         return loader.get_source(environment, file)[0].replace("\r\n", "\n")  # as a browser does before it hashes
 
-    scripts = [*(f"{_FOLDER}/{file}" for file in _SCRIPTS), f"{name}.js"]
-    script, style = '"use strict";\n' + "\n".join(map(source, scripts)), source(f"{_FOLDER}/style.css")
+    files = [*(f"{_FOLDER}/{file}" for file in _SHARED), *own]
+    script, style = ("\n".join(source(file) for file in files if file.endswith(kind)) for kind in (".js", ".css"))
+    script = f'"use strict";\n{script}'
     policy = (
         f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; base-uri 'none'; "
         f"form-action 'none'; require-trusted-types-for 'script'; {allowed}"
     )
-    html = environment.get_template(f"{name}.html").render(script=script, style=style, policy=policy, **context)
+    html = environment.get_template(template).render(script=script, style=style, policy=policy, **context)
     return html, policy
 
 

@@ -28,7 +28,7 @@ function shareTable(token) {
     token.temperature != null && row("memory", "Memory", token.p_memory, token.weight));
 }
 
-function neighbourSection(token, thumbnail) {
+function neighbourSection(token, records) {
   const total = (some) => sum(some, (one) => one.share);
   const agrees = (some) => some[0].token === token.token;
   const votes = grouped(token.neighbours, (one) => one.token).sort((one, other) => total(other) - total(one));
@@ -40,7 +40,7 @@ function neighbourSection(token, thumbnail) {
   const card = (some) => {
     const more = some.length > 1 ? ` in ${some.length} entries` : "";
     const facts = [el("b", {}, percent(total(some))), `${more} · distance ${some[0].distance.toFixed(2)}`];
-    return imageCard(some[0], markedCaption(some[0]), facts, thumbnail, agrees(some));
+    return imageCard(some[0], markedCaption(some[0]), facts, records, agrees(some));
   };
   return el("section.neighbours", {},
     el("header", {},
@@ -49,10 +49,10 @@ function neighbourSection(token, thumbnail) {
     cardList(images, card));
 }
 
-function consensusSection({ caption, consensus }, thumbnail) {
+function consensusSection({ caption, consensus }, records) {
   const card = (voter) => {
     const facts = [el("b", {}, `weight ${voter.weight.toFixed(2)}`), ` · similarity ${voter.similarity.toFixed(3)}`];
-    return imageCard(voter, voter.caption, facts, thumbnail, false);
+    return imageCard(voter, voter.caption, facts, records, false);
   };
   const outcome = consensus.quoted ? "They chose one of their own captions" : "They chose among the decoder’s captions";
   const first = consensus.first_choice === caption
@@ -76,14 +76,18 @@ function cardList(items, card) {
   return [list, items.length > SHOWN_CARDS && el("button.link", attributes, `Show all ${items.length}`)];
 }
 
-function imageCard({ source, image_id: id, text_only: textOnly }, text, facts, thumbnail, agrees) {
+const removalLabel = (kind) => (kind === "correction" ? "Withdraw this correction" : "Remove this example");
+
+function imageCard({ source, image_id: id, caption, text_only: textOnly }, text, facts, { thumbnail, remove }, agrees) {
+  const kind = source === "corrections" ? "correction" : "example";
   const src = !textOnly && thumbnail(source, id);
   return el(agrees ? "li.card.agrees" : "li.card", {},
     el("div.thumb", {}, src && el("img", { src, alt: "", onerror: (event) => event.target.remove() })),
     el("div", {},
       el("p.quote", { dir: "auto" }, text),
       el("p.faint", {}, facts),
-      el("p.faint.id", { title: `${source}: ${id}` }, `${textOnly ? "text with no image" : id} · ${source}`)));
+      el("p.faint.id", { title: `${source}: ${id}` }, `${textOnly ? "text with no image" : id} · ${source}`),
+      remove && el("button.link", { type: "button", onclick: () => remove({ source, id, kind, caption }) }, removalLabel(kind))));
 }
 
 /** `position` counts the model's tokens, which are not known here, so it picks the nearest place that has the token. */

@@ -2,9 +2,10 @@
 
 /**
  * `answer` and `alone` are captions with evidence, with and without memory; either may be missing.
- * `thumbnail(source, id)` gives the URL of an image in the bank, if it has one. `footer` goes under the word's shares.
+ * `records.thumbnail(source, id)` gives the URL of an image in the bank, if it has one, and `records.remove` may remove it.
+ * `footer` goes under the word's shares.
  */
-function viewer({ picture, answer, alone, thumbnail, remembers = Boolean(answer), redacted = false, footer = null }) {
+function viewer({ picture, answer, alone, records, remembers = Boolean(answer), redacted = false, footer = null }) {
   const [figure, why, strip, neighbours] = ["figure.figure", "div.why", "div", "div"].map((name) => el(name));
   why.ariaLive = "polite";
   const fit = ({ target }) => figure.style.setProperty("--ratio", target.naturalWidth / target.naturalHeight);
@@ -35,7 +36,7 @@ function viewer({ picture, answer, alone, thumbnail, remembers = Boolean(answer)
       fill(title, "Why ", quoted(token.token), " ", el("span.faint", {}, `probability ${decimal(token.p)}`));
       fill(shares, shareTable(token));
       const withheld = redacted && said === answer && el("p.note", {}, "This server does not show its memory’s records.");
-      fill(neighbours, token.neighbours.length ? neighbourSection(token, thumbnail) : withheld);
+      fill(neighbours, token.neighbours.length ? neighbourSection(token, records) : withheld);
     }
     show(word.tokens[0]);
   }
@@ -50,7 +51,7 @@ function viewer({ picture, answer, alone, thumbnail, remembers = Boolean(answer)
   });
   const root = el("div.viewer", {},
     el("div.panel.top", {}, figure, el("div.side", {}, captions, why, !answer && strip, footer)),
-    answer && strip, neighbours, answer?.consensus && consensusSection(answer, thumbnail));
+    answer && strip, neighbours, answer?.consensus && consensusSection(answer, records));
 
   // Begin with the word that the memory did most for.
   const help = ([word]) => sum(word.tokens, (token) => token.p - token.p_model) / word.tokens.length;
@@ -72,7 +73,11 @@ function captionLine(said, pick) {
     return buttons.get(word);
   };
   // A line may break on either side of a button, so what is written without a space is held together.
-  const add = (node) => (nodes.at(-1)?.childElementCount < 3 ? nodes.at(-1).append(node) : nodes.push(el("span", {}, node)));
+  const add = (node) => {
+    const last = nodes.at(-1);
+    if (last?.childElementCount < 3) last.append(node);
+    else nodes.push(el(last?.lastChild?.tagName ? "span.joined" : "span", {}, node));
+  };
   const addText = (text) => text.split(/(\s+)/).forEach((part, odd) => part && (odd % 2 ? nodes.push(part) : add(part)));
   let at = 0;
   said.words.forEach((word, place) => {

@@ -42,6 +42,8 @@ class Candidate(NamedTuple):
     hash: str
     captions: list[str]
     pin: float | None = None
+    untaught: bool | None = None
+    exact: str | None = None
 
 
 def triage(bank: Bank, candidates: Sequence[Candidate], replace: bool = False) -> list[Verdict]:

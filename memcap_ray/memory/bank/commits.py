@@ -9,13 +9,12 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from datetime import UTC, datetime
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from memcap_ray.core.errors import InputError, MemcapError
-from memcap_ray.core.manifest import MANIFEST
+from memcap_ray.core.manifest import MANIFEST, now
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.memory.bank.manifest import (
@@ -115,8 +114,7 @@ def writing(location: Location, new: bool = False, repairing: bool = False) -> I
 
 def publish(location: Location, manifest: BankManifest, action: str) -> None:
     """Make `manifest`, which bears the next number, the newest version. Call this inside `writing`."""
-    now = datetime.now(UTC).isoformat(timespec="seconds")
-    manifest, copy = manifest.model_copy(update={"action": action, "time": now}), version_file(manifest.version)
+    manifest, copy = manifest.model_copy(update={"action": action, "time": now()}), version_file(manifest.version)
     # The copy takes its room on the disk before the commit, and its name after.
     manifest.write(location, unnamed := f"versions/.{manifest.version}.draft")
     (location / MANIFEST).write_bytes((location / unnamed).read_bytes())

@@ -1,5 +1,6 @@
 """Every edit of a bank. Each publishes at most one version, whole or not at all."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,10 +83,17 @@ def set_history(where: Where | Bank, versions: int) -> Bank:
         return txn.publish("set history")
 
 
-def rollback(where: Where | Bank, version: int | None = None) -> Bank:
-    """Publish an earlier version again, by default the one before the newest. Removed images stay removed."""
+def rollback(
+    where: Where | Bank, version: int | None = None, check: Callable[[Bank, Bank], None] | None = None
+) -> Bank:
+    """Publish an earlier version again, by default the one before the newest. Removed images stay removed.
+
+    `check` is called with the newest version and the target while the writer's lock is held, and may raise.
+    """
     with editing(where) as (bank, txn):
         target = Bank(bank.location, max(bank.version - 1, 1) if version is None else version)
+        if check:
+            check(bank, target)
         if target.version == bank.version:
             return bank
         check_files(target, [one for one in target.manifest.segments if one.name not in bank.segments])

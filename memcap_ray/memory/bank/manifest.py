@@ -51,6 +51,13 @@ class Counts(BaseModel):
     corrections: int = 0
     texts: int = 0
     """Captions with no image. Like the corrections, they are counted among the images too."""
+    untaught: int = 0
+    """The corrections that no search finds."""
+
+    @property
+    def searched(self) -> int:
+        """How many records a caption can draw on."""
+        return self.images - self.untaught
 
     def is_large(self) -> bool:
         return self.entries >= INDEX_FROM

@@ -38,7 +38,8 @@ from memcap_ray.memory.bank.transaction import Transaction
 Encode = Callable[[Bank, list[BankImage]], Iterable[Entries]]
 """Makes the entries of those of the images whose features or pixels it can find."""
 
-_DESCRIPTION = ["source", "id", "hash", "captions", "location", "dataset", "pin", "pixels", "upload"]
+_CONTENT = ["source", "id", "hash", "captions", "pin", "untaught", "exact"]
+_DESCRIPTION = [*_CONTENT, "location", "dataset", "pixels", "upload", "added", "detail"]
 """The columns from which an image's entries can be made again."""
 
 
@@ -266,13 +267,13 @@ def _earlier_copies(
                 ours_I = live.serials_I % bank.manifest.shards == record.shard
                 found.append(live.where(ours_I & ~np.isin(live.serials_I, list(elsewhere))))
             else:
-                theirs = live.images(["source", "id", "hash", "captions", "pin"]).to_pylist()
+                theirs = live.images(_CONTENT).to_pylist()
                 found.append(live.where(np.array([_content(row) in wanted for row in theirs], bool)))
     return found
 
 
 def _content(row: dict[str, Any]) -> tuple[Any, ...]:
-    return row["source"], row["id"], row["hash"], tuple(row["captions"]), row["pin"]
+    return tuple(tuple(row[name]) if name == "captions" else row[name] for name in _CONTENT)
 
 
 def _without_repeats(slices: Sequence[Slice]) -> tuple[list[Slice], set[int]]:

@@ -8,10 +8,11 @@ Shapes: N entries, I images, D key width, G whole-image width.
 
 import json
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from types import MappingProxyType
 from typing import Self
 
 import numpy as np
@@ -42,6 +43,10 @@ IMAGE_SCHEMA = pa.schema(
         ("sketch", pa.binary()),
         ("upload", pa.string()),
         ("text_only", pa.bool_()),
+        ("added", pa.string()),
+        ("untaught", pa.bool_()),
+        ("detail", pa.binary()),
+        ("exact", pa.string()),
     ]
 )
 # Entries lie image by image, so the images' `entries` column says whose each one is.
@@ -66,13 +71,21 @@ class BankImage:
     """The fp16 whole-image vector."""
     pin: float | None = None
     """For a correction: the similarity from which an image counts as a copy of this one."""
-    pixels: bytes | None = None
-    """The image's file, for the bank to keep so that it can be encoded again for another model."""
+    pixels: bytes | Location | None = None
+    """The image's file, for the bank to keep for another model to encode. A location is read only as it is stored."""
     sketch: bytes | None = None
     upload: str | None = None
     """The content hash under which the bank keeps that file in `pixels/`."""
     text_only: bool | None = None
     """True for a caption with no image, whose `vector` is the text's and whose `hash` is of the text."""
+    added: str | None = None
+    """When it was added or last changed. Formats 1 and 2 did not record it."""
+    untaught: bool | None = None
+    """True for a correction that only answers for its own image. No search finds it or its words."""
+    detail: bytes | None = None
+    """For a correction: the miniature that its copies must match."""
+    exact: str | None = None
+    """For a correction that no copy gets: the hash of its pixels."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +101,19 @@ class Entries:
     caption_N: np.ndarray
     """A row of that image's captions."""
     position_N: np.ndarray
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        firsts = np.cumsum([0, *(len(part.images) for part in parts)])
+        return cls(
+            [image for part in parts for image in part.images],
+            np.concatenate([part.keys_ND for part in parts]),
+            np.concatenate([part.tokens_N for part in parts]),
+            [spelling for part in parts for spelling in part.spellings],
+            np.concatenate([part.image_N + first for part, first in zip(parts, firsts, strict=False)]),
+            np.concatenate([part.caption_N for part in parts]),
+            np.concatenate([part.position_N for part in parts]),
+        )
 
 
 def serial(source: str, image_id: str) -> int:
@@ -118,6 +144,9 @@ def write_upload(bank: Location, data: bytes) -> None:
 
 
 class Segment:
+    files: Mapping[str, Location] = MappingProxyType({})
+    """The uploads, by content hash, that its images name and that have yet to be copied into the bank."""
+
     def __init__(self, folder: Location, name: str, checksums: dict[str, str] | None = None) -> None:
         """Name a segment's files. Without `checksums`, its tables are checked only by Parquet's page checksums."""
         self.folder, self.name, self.checksums = folder, name, checksums or {}
@@ -153,19 +182,22 @@ class Segment:
                 self._verified.add(kind)
         return data
 
-    def _table(self, kind: str, columns: Sequence[str]) -> pa.Table:
+    def _table(self, kind: str, columns: Sequence[str], by_page: bool = False) -> pa.Table:
         """Read those of the columns that the file has."""
-        data = self.verified(kind)
+        data = self.data(kind) if by_page else self.verified(kind)
         try:
             parquet = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
             return parquet.read(columns, use_threads=False)
         except (pa.ArrowException, OSError, UnicodeDecodeError):
             raise Damaged(f"{self.file(kind)} cannot be read") from None
 
-    def images(self, columns: Sequence[str] | None = None) -> pa.Table:
-        """Read columns of the image table. A column that an older format lacks is null."""
+    def images(self, columns: Sequence[str] | None = None, by_page: bool = False) -> pa.Table:
+        """Read columns of the image table. A column that an older format lacks is null.
+
+        With `by_page`, only what is read is verified, by Parquet's page checksums.
+        """
         wanted = list(columns or IMAGE_SCHEMA.names)
-        table = self._table(IMAGES, wanted)
+        table = self._table(IMAGES, wanted, by_page)
         for name in set(wanted) - set(table.column_names):
             table = table.append_column(name, pa.nulls(len(table), IMAGE_SCHEMA.field(name).type))
         return table.select(wanted)
@@ -218,6 +250,12 @@ class Segment:
         for one in pixels:  # after the table, which tells the clean-up whose they are should this writer die
             assert bank
             write_upload(bank, one.as_py())
+        files = {upload: file for part in slices for upload, file in part.segment.files.items()}
+        for upload in files.keys() & set(images["upload"].drop_null().to_pylist()):
+            if digest(data := files[upload].read_bytes()) != upload:
+                raise InputError(f"{files[upload]} changed while it was being stored; the bank is as it was")
+            assert bank
+            write_upload(bank, data)
         entries = pa.concat_tables(part.entries() for part in slices)
         self.file(ENTRIES).write_table(entries, use_dictionary=ENTRY_SCHEMA.names[:-1], **options)
         count, width = sum(part.size for part in slices), slices[0].segment.keys().shape[1]
@@ -243,9 +281,11 @@ class BufferedSegment(Segment):
                 "vector": image.vector.astype("<f2").tobytes(),
                 "serial": serial(image.source, image.id),
                 "entries": size,
+                **({"pixels": None, "upload": image.hash} if isinstance(image.pixels, Location) else {}),
             }
             for image, size in zip(entries.images, sizes_I.tolist(), strict=True)
         ]
+        self.files = {image.hash: image.pixels for image in entries.images if isinstance(image.pixels, Location)}
         self._images = pa.Table.from_pylist(rows, IMAGE_SCHEMA)
         keys_ND = np.ascontiguousarray(entries.keys_ND, "<f2")
         columns = [entries.tokens_N, entries.spellings, entries.caption_N, entries.position_N, key_crcs(keys_ND)]
@@ -262,7 +302,7 @@ class BufferedSegment(Segment):
         copy._entries, copy._keys_ND = part.entries(), np.concatenate(list(part.key_chunks()))
         return copy
 
-    def images(self, columns: Sequence[str] | None = None) -> pa.Table:
+    def images(self, columns: Sequence[str] | None = None, by_page: bool = False) -> pa.Table:
         return self._images.select(columns or IMAGE_SCHEMA.names)
 
     def entries(self) -> pa.Table:

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.storage import Location, Where, digest
+from memcap_ray.data.images import thumbnail
 from memcap_ray.memory.bank import commits
 from memcap_ray.memory.bank.manifest import (
     DEFAULT_HISTORY,
@@ -155,8 +156,19 @@ class Bank:
             return replace(found, pixels=self.pixels(found))
         return None
 
+    def pictures(self, images: Sequence[tuple[str, str]], side: int) -> dict[tuple[str, str], bytes]:
+        """Return JPEG thumbnails by source and id, from the bank's own copies or else the files that it recorded."""
+        found, columns = {}, ["source", "id", "hash", "location", "upload", "pixels"]
+        for *_, table in self.locate([serial(*one) for one in images], columns):
+            for row in table.to_pylist():
+                kept = read_upload(self.location, row["upload"]) if row["upload"] else row["pixels"]
+                if jpeg := thumbnail(kept or row["location"], row["hash"], side):
+                    found[row["source"], row["id"]] = jpeg
+        return found
+
     def pixels(self, image: BankImage) -> bytes | None:
         """The image's file, if the bank keeps it."""
+        assert not isinstance(image.pixels, Location)
         return read_upload(self.location, image.upload) if image.upload else image.pixels
 
     def sources_of(self, image_id: str) -> list[str]:

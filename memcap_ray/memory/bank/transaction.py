@@ -54,9 +54,10 @@ def run_here(merges: Sequence[Merge]) -> list[SegmentRecord]:
 
 def count(slices: Sequence[Slice]) -> Counts:
     images = sum(len(part.rows_I) for part in slices)
-    tables = [part.images(["pin", "text_only"]) for part in slices]
-    corrections, texts = (images - sum(table[name].null_count for table in tables) for name in ("pin", "text_only"))
-    return Counts(images=images, entries=sum(part.size for part in slices), corrections=corrections, texts=texts)
+    marks = {"corrections": "pin", "texts": "text_only", "untaught": "untaught"}
+    tables = [part.images(list(marks.values())) for part in slices]
+    marked = {name: images - sum(table[column].null_count for table in tables) for name, column in marks.items()}
+    return Counts(images=images, entries=sum(part.size for part in slices), **marked)
 
 
 def is_full(size: int) -> bool:

@@ -16,7 +16,8 @@ from memcap_ray.memory.bank.manifest import IMAGE_INDEX, KEY_INDEX, SearchBudget
 from memcap_ray.memory.bank.segments import Slice, unit_vectors
 from memcap_ray.memory.retrieval.neighbours import Among, Hits, ImageEntries, SimilarImage, Source
 
-_COLUMNS = ["source", "id", "hash", "captions", "pin", "text_only"]
+_COLUMNS = ["source", "id", "hash", "captions", "pin", "text_only", "untaught"]
+_PIN_COLUMNS = ["hash", "sketch", "detail", "exact"]
 _PLACE_BITS = 20
 
 
@@ -44,10 +45,12 @@ class Block:
         self.text_only_I = images["text_only"].is_valid().to_numpy()
         self.subsets: dict[Among, np.ndarray] = {"corrections": self.pinned, "texts": np.flatnonzero(self.text_only_I)}
         self.subset_index = cache(partial(_subset_index, slices, self.subsets))
-        self.sketches: dict[int, bytes | None] = {}
+        self.taught_I = images["untaught"].is_null().to_numpy()
+        self.pins: dict[int, dict[str, Any]] = {}
+        """By a correction's row, what its copies are recognised by."""
         if len(self.pinned):
-            sketches = pa.concat_tables(part.images(["sketch"]) for part in slices)["sketch"]
-            self.sketches = dict(zip(self.pinned.tolist(), sketches.take(self.pinned).to_pylist(), strict=True))
+            pins = pa.concat_tables(part.images(_PIN_COLUMNS) for part in slices).take(self.pinned)
+            self.pins = dict(zip(self.pinned.tolist(), pins.to_pylist(), strict=True))
 
         # These are held for every key, so each takes the narrowest type that fits.
         entries = pa.concat_tables(part.entries() for part in slices)
@@ -81,13 +84,18 @@ class Block:
             view.__dict__.pop(name, None)
         return view
 
+    @property
+    def searched_I(self) -> np.ndarray:
+        """Which images' words a caption may draw on."""
+        return self.live_I & self.taught_I
+
     @cached_property
     def live_keys(self) -> Any:
-        return self.key_index().selector(self.live_I[self.image_N]) if self.tombstones else None
+        return None if self.searched_I.all() else self.key_index().selector(self.searched_I[self.image_N])
 
     @cached_property
     def live_images(self) -> Any:
-        shown_I = self.live_I & ~self.text_only_I
+        shown_I = self.searched_I & ~self.text_only_I
         return None if shown_I.all() else self.image_index().selector(shown_I)
 
     @cached_property
@@ -158,9 +166,9 @@ class Block:
                 one["captions"],
                 0.0,
                 one["pin"],
-                self.sketches.get(row),
-                vector_G,
-                among == "texts",
+                vector=vector_G,
+                text_only=among == "texts",
+                **(self.pins[row] if among == "corrections" else {}),
             )
             for row, one, vector_G in zip(images_C.tolist(), facts, vectors_CG, strict=True)
         ]

@@ -15,7 +15,7 @@ import numpy as np
 from memcap_ray.text.lexicon import UNKNOWN, Piece
 
 Among = Literal["images", "corrections", "texts"]
-"""Which records a search by whole-image vector sees: all that have an image, the pinned ones, or those with none."""
+"""Which records a search by whole-image vector sees: the images that teach, the pinned ones, or the texts."""
 
 
 def unit(vectors_ND: np.ndarray) -> np.ndarray:
@@ -92,6 +92,10 @@ class SimilarImage:
     """A caption with no image. Its vector and similarity are the text's."""
     handle: int = field(default=-1, compare=False, repr=False)
     """For `Datastore.image_entries`."""
+    hash: str = field(default="", compare=False, repr=False)
+    detail: bytes | None = field(default=None, compare=False, repr=False)
+    exact: str | None = field(default=None, compare=False, repr=False)
+    """These three are a correction's, as `BankImage` has them."""
 
 
 def merge_hits(parts: Sequence[Hits], queries: int, k: int) -> Hits:

@@ -217,7 +217,7 @@ class DeviceRetriever:
         for first_entry, block in blocks:
             if device not in block.on_device:
                 block.on_device[device] = DeviceIndex(block.read_keys(), device)
-            stored_N, live_N = block.tokens(np.arange(len(block.image_N))), block.live_I[block.image_N]
+            stored_N, live_N = block.tokens(np.arange(len(block.image_N))), block.searched_I[block.image_N]
             parts.append(DevicePart(block.on_device[device], stored_N, live_N, first_entry))
         return cls(parts, device)
 

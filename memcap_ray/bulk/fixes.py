@@ -1,0 +1,88 @@
+"""A table of fixed captions, which may be a bulk job's own output after someone has edited it in a spreadsheet."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from memcap_ray.bulk.formats import caption_checksum, unescape_formula
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import Location, digest
+from memcap_ray.data.config import ImportOptions
+from memcap_ray.data.images import verify_image
+from memcap_ray.data.listings import locate_images, read_whole_table
+from memcap_ray.data.readers.annotations import Row
+from memcap_ray.memory.corrections import MAX_CORRECTIONS
+from memcap_ray.memory.records import checked_caption
+
+
+@dataclass(frozen=True)
+class Fixes:
+    images: list[str]
+    captions: list[str]
+    unedited: int
+    """How many rows of a bulk output are as memcap wrote them, and so are left out."""
+
+
+def read_fixes(path: str, images: str | None, options: ImportOptions) -> Fixes:
+    """Read the table and check each row and its image. One error names all the bad rows."""
+    rows, problems = read_whole_table(path, images, options, ("checksum", "error"))
+    rows = [_as_written(row) for row in rows]
+    edited = [row for row in rows if not _is_unedited(row)]
+    if len(edited) > MAX_CORRECTIONS:
+        raise InputError(f"{path} has {len(edited):,} corrections, and the limit is {MAX_CORRECTIONS:,}: split it")
+    fixes: dict[str, tuple[Row, Location, str]] = {}
+    for row, location, content in _hashed(edited, images):
+        try:
+            if isinstance(content, InputError):
+                raise content
+            assert location
+            earlier, _, caption = fixes.setdefault(content, (row, location, _caption(row)))
+            if caption != _caption(row):
+                raise InputError(f"{row.image} is the same file as on {earlier.place}, with another caption")
+        except InputError as error:
+            problems.append((row.place, str(error)))
+    if problems:
+        problems.sort(key=lambda one: (len(one[0]), one[0]))  # line 9 comes before line 10
+        listed = "".join(f"\n  {place}: {problem}" for place, problem in problems)
+        count = f"{len(problems):,} bad row" + "s" * (len(problems) > 1)
+        raise InputError(f"{path} has {count}, so nothing was corrected:{listed}")
+    if not rows:
+        raise InputError(f"{path} lists no image")
+    return Fixes([str(one[1]) for one in fixes.values()], [one[2] for one in fixes.values()], len(rows) - len(edited))
+
+
+def _as_written(row: Row) -> Row:
+    return row._replace(
+        image=unescape_formula(row.image), captions=[unescape_formula(text) for text in row.captions if text]
+    )
+
+
+def _is_unedited(row: Row) -> bool:
+    extras = row.extras or {}
+    failed = extras.get("error") and not row.captions
+    return bool(failed) or extras.get("checksum") == caption_checksum(" ".join(row.captions))
+
+
+def _caption(row: Row) -> str:
+    if not row.captions:
+        raise InputError(f"{row.image} has no caption")
+    if len(row.captions) > 1:
+        raise InputError(f"{row.image} has {len(row.captions)} captions, and a correction is one")
+    return checked_caption(row.captions[0])
+
+
+def _hashed(rows: list[Row], images: str | None) -> Iterator[tuple[Row, Location | None, str | InputError]]:
+    """Yield each row with its file, and that file's content hash or why it cannot be used."""
+
+    def content(row: Row, location: Location | None) -> str | InputError:
+        try:
+            if location is None:
+                raise InputError(f"cannot read {row.image}: memcap fetches no URL")
+            verify_image(data := location.read_bytes(), str(location))
+        except InputError as error:
+            return InputError(str(error))  # whose traceback holds no file
+        return digest(data)
+
+    locations = locate_images(rows, images)
+    with ThreadPoolExecutor(4) as pool:
+        yield from zip(rows, locations, pool.map(content, rows, locations), strict=True)

@@ -1,0 +1,84 @@
+"""The routes that show what a bank holds: its records, their thumbnails, and its history. They need no token."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from starlette.exceptions import HTTPException
+
+from memcap_ray.memory.bank import inspection, listing
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.serving.engine import Engine
+from memcap_ray.serving.errors import BAD_BANK, NO_BANK, problems, unavailable_on_error
+from memcap_ray.serving.schemas import History, Id, Listed, Listing, Version, WhichRecords, WhichSource
+
+LONGEST_SIDE = 256
+
+
+def browsing_routes(engine: Engine) -> APIRouter:
+    router = APIRouter(prefix="/v1/memory")
+    # A thumbnail holds a whole decoded image, and a search may read every caption. Captions need threads too.
+    few_thumbnails, few_listings = asyncio.Semaphore(2), asyncio.Semaphore(2)
+
+    def newest() -> Bank:
+        if engine.memory is None:
+            raise HTTPException(404, NO_BANK)
+        return engine.memory.newest().bank
+
+    def page(which: WhichRecords) -> Listing:
+        bank = newest()
+        if engine.config.redact:
+            raise HTTPException(403, "this server redacts, so it does not list its bank's records")
+        with unavailable_on_error():
+            found = listing.list_records(bank, **which.model_dump())
+        records = [Listed(**{key: getattr(one, key) for key in Listed.model_fields}) for one in found.records]
+        return Listing(bank_version=found.bank_version, total=found.total, records=records)
+
+    bank_problems = {404: "The server has no bank.", 503: f"The {BAD_BANK}"}
+    list_problems = {**bank_problems, 403: "The server redacts.", 422: "An option is unknown or out of range."}
+
+    @router.get("/examples", responses=problems(list_problems))
+    async def list_examples(which: Annotated[WhichRecords, Query()]) -> Listing:
+        """A page of the examples and corrections, the newest first."""
+        async with few_listings:
+            return await asyncio.to_thread(page, which)
+
+    @router.get("/versions", responses=problems(bank_problems))
+    def list_versions() -> History:
+        """The versions that can be rolled back to, the oldest first."""
+        with unavailable_on_error():
+            versions = inspection.log(newest())
+        return History(versions=[Version(**{key: one[key] for key in Version.model_fields}) for one in versions])
+
+    def picture(image_id: str, source: str | None) -> bytes | None:
+        if engine.memory is None or engine.config.redact:
+            return None
+        bank = newest()
+        with unavailable_on_error():
+            sources = bank.sources_of(image_id) if source is None else [source]
+            if len(sources) > 1:
+                raise HTTPException(409, f"this id is used by {' and '.join(sources)}: choose one with ?source=")
+            # The only files opened are those that the bank itself recorded.
+            return next(iter(bank.pictures([(one, image_id) for one in sources], LONGEST_SIDE).values()), None)
+
+    jpeg = {"image/jpeg": {"schema": {"type": "string", "format": "binary"}}}
+    responses = problems(
+        {
+            **bank_problems,
+            404: "The image is absent or removed, its file has gone or changed, or the server redacts.",
+            409: "Several sources have this id.",
+            422: "An option is unknown, or the id is too long.",
+        }
+    )
+    responses[200] = {"description": f"At most {LONGEST_SIDE} pixels on a side.", "content": jpeg}
+
+    @router.get("/examples/{id:path}/thumbnail", response_class=Response, responses=responses)
+    async def show_thumbnail(id: Id, which: Annotated[WhichSource, Query()]) -> Response:
+        """A small copy of an image in the bank."""
+        async with few_thumbnails:
+            data = await asyncio.to_thread(picture, id, which.source)
+        if data is None:
+            raise HTTPException(404, "there is no thumbnail for this id")
+        return Response(data, media_type="image/jpeg", headers={"Cache-Control": "no-store"})  # it may be removed
+
+    return router

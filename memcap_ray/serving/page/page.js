@@ -1,0 +1,62 @@
+// The page: switching between its three views, and taking images by a chooser, a drop or a paste.
+
+const views = {
+  review: new ReviewView(explain),
+  bank: new BankView((version) => views.review.forgetAfter(version)),
+  evidence: new EvidenceView(),
+};
+let current = null;
+
+/** Put a view on show. The caller says what it is to show. */
+function reveal(name) {
+  current = name;
+  if (location.hash !== `#${name}`) history[location.hash ? "pushState" : "replaceState"](null, "", `#${name}`);
+  for (const other in views) ui[`${other}View`].hidden = other !== name;
+  for (const link of document.querySelectorAll(".views a")) link.ariaCurrent = link.hash === `#${name}` ? "page" : null;
+  return views[name];
+}
+
+function explain(file, name) {
+  reveal("evidence").open(file, name);
+}
+
+/** One image is explained, unless Review is on show. Anything more joins the queue. */
+async function take(named) {
+  if (named.length === 1 && !named[0][0].includes("/") && current !== "review") return explain(named[0][1]);
+  await restored;
+  reveal("review").add(named);
+}
+
+function followAddress(fallback) {
+  const name = location.hash.slice(1);
+  reveal(Object.hasOwn(views, name) ? name : fallback).show();
+}
+
+for (const chooser of document.querySelectorAll("[data-chooses]")) {
+  chooser.addEventListener("click", () => ui[chooser.dataset.chooses].click());
+}
+for (const input of [ui.file, ui.files, ui.folder]) {
+  input.addEventListener("change", () => {
+    if (input.files.length) take([...input.files].map((file) => [file.webkitRelativePath || file.name, file]));
+    input.value = ""; // so that the same file can be chosen again
+  });
+}
+document.addEventListener("paste", (event) => {
+  const { files, types } = event.clipboardData;
+  // Text that is copied from a spreadsheet comes with a picture of itself.
+  if (!files.length || (types.includes("text/plain") && event.target.closest?.("textarea, input"))) return;
+  event.preventDefault();
+  take([...files].map((file) => [file.name, file]));
+});
+for (const kind of ["dragover", "dragleave", "drop"]) {
+  document.addEventListener(kind, (event) => {
+    if (!event.dataTransfer.types.includes("Files")) return;
+    event.preventDefault();
+    document.body.classList.toggle("dragging", kind === "dragover");
+    const unread = (error) => notify("added", `That could not be read: ${error.message}`, { failed: true });
+    if (kind === "drop") droppedFiles(event.dataTransfer).then(take, unread);
+  });
+}
+window.addEventListener("hashchange", () => followAddress("evidence"));
+
+const restored = views.review.restore().then(() => current ?? followAddress(views.review.queue.items.size ? "review" : "evidence"));
