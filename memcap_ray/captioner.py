@@ -142,7 +142,7 @@ class Captioner:
         self._editable()
         caption, features = checked_caption(caption), self._encode(_listed([image]))
         before = self._from_features(features)[0].caption
-        done = corrections.store(self._editable, [self._draft(features, [caption], teach, exact)], id, self._add)
+        done = self._store([self._draft(features, [caption], teach, exact)], id, teach)
         after = self._from_features(features)[0].caption
         return Correction(
             done.ids[0], before, after, done.bank_version, LEAST_SIMILARITY, done.lookalikes[0], done.overlaps[0]
@@ -166,7 +166,7 @@ class Captioner:
             features = self._encode([image for image, _ in some])
             drafts.append(self._draft(features, [text for _, text in some], teach, exact))
             progress.advance(len(some))
-        return corrections.store(self._editable, drafts, None, self._add)
+        return self._store(drafts, None, teach)
 
     def list_memory(
         self, search: str | None = None, corrections: bool = False, offset: int = 0, limit: int | None = listing.PAGE
@@ -191,6 +191,11 @@ class Captioner:
     ) -> corrections.Drafts:
         with self._model_lock:
             return corrections.draft(self._model, features, captions, teach, exact)
+
+    def _store(self, drafts: Sequence[corrections.Drafts], id: str | None, teach: bool) -> corrections.Corrections:
+        if teach:
+            warn_if_weight_is_zero(self._editable().bank)
+        return corrections.store(self._editable, drafts, id, self._add)
 
     def _entries(self, memory: Memory, records: Sequence[BankImage], features: Sequence[Features]) -> Entries:
         with self._model_lock:

@@ -81,6 +81,10 @@ class Dataset:
 
     def __init__(self, where: Where) -> None:
         self.location = Location(where)
+        if self.location.exists() and not self.location.is_folder():
+            raise InputError(
+                f"{self.location} is a file, and a dataset is the folder that `memcap data import` makes of it"
+            )
         self.manifest = DatasetManifest.read(self.location)
 
     @property

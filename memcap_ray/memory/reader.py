@@ -93,7 +93,7 @@ class MemoryReader:
 def warn_if_weight_is_zero(bank: Bank) -> None:
     if not bank.manifest.mixing.weight:
         log.warning(
-            "Warning: the memory's weight is 0, so of all that it holds only corrections change a caption. "
+            "Warning: the memory's weight is 0, so it teaches nothing, and only corrections take effect. "
             "`memcap memory tune` chooses it again, and `memcap memory set --weight` sets it"
         )
 

@@ -212,7 +212,9 @@ def data_stage(config: RunConfig, out: Location) -> Dataset:
     folder = out / "dataset"
     old = Dataset(folder) if (folder / MANIFEST).exists() else None
     name = config.data.name or (old and old.name) or None  # the bank knows the images by this name
-    earlier = ModelManifest.read(out / MODEL) if old and (out / MODEL / MANIFEST).exists() else None
+    earlier = None
+    with suppress(InputError) if config.overwrite else nullcontext():  # a damaged model can be overwritten
+        earlier = ModelManifest.read(out / MODEL) if old and (out / MODEL / MANIFEST).exists() else None
     untrained = earlier and not earlier.architecture.model.is_trained
     remembered = {one.id for one in old.examples() if one.split == "train"} if old and untrained else set()
     if old and earlier and not config.overwrite:

@@ -60,6 +60,7 @@ def by_hand(bank, model, examples, source="scenes", **fields):
 def assert_holds_exactly(bank, model, examples):
     expected, search = by_hand(bank, model, examples), LocalDatastore(bank)
     assert bank.manifest.counts.entries == len(expected.tokens_N)
+    assert all(one.added and one.added <= bank.manifest.time for one in bank.images() if not one.pin)
     found = search.search(expected.keys_ND, 8)
     for row, handles in enumerate(found.entries_QK):
         example = examples[expected.image_N[row]]

@@ -165,6 +165,6 @@ def test_a_model_with_no_text_tower_refuses_captions_with_no_image(model, own_ba
 def test_a_caption_ends_only_on_a_word_that_ends_an_example(ngram_model, own, files):
     edits.change_mixing(own, {"ngram": {"synonyms": 10}, "consensus": None})
     endings = {said[-1].lower() for one in Bank(own).images() for text in one.captions for said in sentences(text)}
-    found = Captioner.load(ngram_model.location, own).caption(files, sample=True, temperature=2, seed=0, max_tokens=400)
+    found = Captioner.load(ngram_model.location, own).caption(files, sample=True, temperature=3, seed=0, max_tokens=400)
     ended = [plain_words(caption) for caption in found if len(words(caption)) < 400]
     assert len(ended) > len(found) / 2 and {said[-1] for said in ended} <= endings

@@ -44,6 +44,11 @@ def test_a_small_table_becomes_a_tuned_captioner_with_no_flags_and_no_cluster(
     assert {one.hash for one in examples} < training == {one.hash for one in bank.images()}
     assert bank.manifest.tuning["bank_images"] == len(training) < dataset.count() == 50
 
+    assert "memcap data import" in cli("memory", "add", out / "memory", "--data", file.name).err
+    (out / "model" / "manifest.json").write_text("damaged")
+    assert "damaged" in cli(*command, "model.fallback=false").err
+    assert (done := cli(*command, "model.fallback=false", "overwrite=true")).code == 0, done.err
+
 
 @pytest.mark.parametrize(
     ("limits", "kind", "why"),
