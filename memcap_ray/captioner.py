@@ -171,7 +171,7 @@ class Captioner:
     def list_memory(
         self, search: str | None = None, corrections: bool = False, offset: int = 0, limit: int | None = listing.PAGE
     ) -> listing.Listing:
-        """A page of the bank's records, the newest first. `search` is looked for in their captions and ids."""
+        """A page of the bank's records, the newest first. `search` is looked for in their captions, ids and names."""
         return listing.list_records(self._editable().bank, search, corrections, offset, limit)
 
     def remove(

@@ -192,7 +192,9 @@ def info(bank: BankFolder, as_json: AsJson = False) -> None:
 def list_(
     bank: BankFolder,
     corrections: Annotated[bool, typer.Option("--corrections", help="List only the corrections.")] = False,
-    search: Annotated[str | None, typer.Option(metavar="TEXT", help="What a caption or the id must hold.")] = None,
+    search: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What a caption, id or file name must hold.")
+    ] = None,
     offset: Annotated[int, typer.Option(min=0, help="Skip this many.")] = 0,
     limit: Annotated[int | None, typer.Option(min=1, help="List this many. Default: 50, or all with --json.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
@@ -207,10 +209,10 @@ def list_(
             print(json.dumps(vars(one), ensure_ascii=False))
         else:
             marks = ", exact" * one.exact + ", teaches" * (one.kind == "correction" and one.teaches)
-            cells = one.id, one.source + marks, one.added or "-", " | ".join(one.captions)
+            cells = one.id, one.source + marks, one.name or "-", one.added or "-", " | ".join(one.captions)
             print("\t".join(" ".join(cell.split()) for cell in cells))
     if rows is None:
-        log.info("Nothing is listed: %s match", f"{total:,}")
+        log.info(f"The list ends after {total:,} records" if total else "No record matches")
     elif (end := offset + len(rows)) < total:
         log.info("Listed %s to %s of %s; --offset %d goes on", f"{offset + 1:,}", f"{end:,}", f"{total:,}", end)
 

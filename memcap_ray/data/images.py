@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from typing import Self
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
@@ -27,6 +28,17 @@ _AVERAGED_MODES = ("L", "LA", "RGB", "RGBA", "CMYK")
 """Those in which the mean of some pixels is their mean colour."""
 
 ImageInput = Where | bytes | Image.Image
+
+
+class NamedBytes(bytes):
+    """An uploaded file that has a name, by which its record in a bank can be found."""
+
+    name: str | None
+
+    def __new__(cls, data: bytes, name: str | None = None) -> Self:
+        named = super().__new__(cls, data)
+        named.name = name
+        return named
 
 
 def load_image(

@@ -7,7 +7,7 @@ from PIL import Image
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import now
 from memcap_ray.core.storage import Location, digest
-from memcap_ray.data.images import ImageInput, load_image
+from memcap_ray.data.images import ImageInput, NamedBytes, load_image
 from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_NAME, NOT_TEXT
 from memcap_ray.encoders.base import Features
 from memcap_ray.memory.bank.segments import BankImage
@@ -43,10 +43,21 @@ def bank_image(image: ImageInput, source: str, id: str | None, captions: list[st
     data = file_bytes(image)
     location = "" if isinstance(image, bytes | Image.Image) else str(Location(image))
     pixels = None if location else data  # the bank keeps those that a rebuild could find nowhere else
-    content = digest(data)
+    content, name = digest(data), image.name if isinstance(image, NamedBytes) else location.rpartition("/")[2]
+    name = NOT_TEXT.sub("", name or "")[:MAX_NAME] or None
     identity = checked_text("a source", source), checked_text("an id", id or content[:16])
     return BankImage(
-        *identity, content, captions, location, "", features.image_G, None, pixels, features.sketch, added=now()
+        *identity,
+        content,
+        captions,
+        location,
+        "",
+        features.image_G,
+        None,
+        pixels,
+        features.sketch,
+        added=now(),
+        name=name,
     )
 
 

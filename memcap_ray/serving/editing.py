@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from memcap_ray.captioner import Captioner
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.storage import Location, digest
-from memcap_ray.data.images import verify_image
+from memcap_ray.data.images import NamedBytes, verify_image
 from memcap_ray.memory import corrections
 from memcap_ray.memory.bank import commits, edits
 from memcap_ray.memory.bank.manifest import Damaged
@@ -82,6 +82,7 @@ class Editor:
             raise InputError("`teach` and `exact` are for a correction: add pin=true")
         with self._writing:
             verify_image(data, name or "the image")
+            data = NamedBytes(data, name)
             known_id = image_id or digest(data)[:16]
             if not example.pin:
                 return self._add(data, caption, known_id, example.replace)
@@ -97,7 +98,7 @@ class Editor:
             for image, name, caption in zip(images, names, fixes.caption, strict=True):
                 verify_image(image.data, name)
                 try:
-                    first, text = files.setdefault(image.data, (name, checked_caption(caption)))
+                    first, text = files.setdefault(NamedBytes(*image), (name, checked_caption(caption)))
                     if text != checked_caption(caption):
                         raise InputError(f"it is the same file as {first}, with another caption")
                 except InputError as error:

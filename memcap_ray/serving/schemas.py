@@ -129,7 +129,7 @@ class Fixes(Schema):
 
 class WhichRecords(Schema):
     search: str | None = Field(None, max_length=MAX_CAPTION)
-    """What a caption or the id must hold, in any case."""
+    """What a caption, the id or the name must hold, in any case."""
     corrections: bool = False
     """List only the corrections."""
     offset: int = Field(0, ge=0)
@@ -147,6 +147,8 @@ class Listed(Schema):
     """Whether other images' captions can draw on it."""
     exact: bool
     """Whether it is a correction for exactly its own pixels."""
+    name: str | None
+    """Its file's name, if it was added singly or as a correction."""
 
 
 class Listing(Schema):

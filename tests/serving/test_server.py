@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import selectors
 import shutil
 import signal
 import socket
@@ -169,10 +170,12 @@ def test_the_page_explains_a_lost_shard_and_a_full_proxy_and_its_queue_outlasts_
 
         replica.suspend()
         try:
-            for _ in range(200):
+            answered = stack.enter_context(selectors.DefaultSelector())
+            for _ in range(800):  # more than a replica and the proxy's queue hold together
                 waiting = stack.enter_context(socket.create_connection(("127.0.0.1", server.http.base_url.port)))
-                waiting.sendall(b"GET /openapi.json HTTP/1.1\r\nHost: a\r\n\r\n")
-            assert waiting.recv(12) == b"HTTP/1.1 503"
+                waiting.sendall(b"GET /nothing HTTP/1.1\r\nHost: a\r\n\r\n")
+                answered.register(waiting, selectors.EVENT_READ)
+            assert {key.fileobj.recv(12) for key, _ in answered.select(20)} == {b"HTTP/1.1 503"}
             tab.set_input_files("#files", photos[:2])
             expect(notice(tab, "will go on by itself: the server has too many requests waiting")).to_be_visible()
         finally:

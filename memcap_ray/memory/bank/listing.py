@@ -16,7 +16,7 @@ from memcap_ray.memory.bank.store import Bank
 
 PAGE = 50
 _ORDER = [("added", "descending"), ("source", "ascending"), ("id", "ascending")]
-_SHOWN = ["id", "source", "captions", "added", "location", "pin", "text_only", "untaught", "exact"]
+_SHOWN = ["id", "source", "captions", "added", "location", "pin", "text_only", "untaught", "exact", "name"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Record:
     """Whether other images' captions can draw on it."""
     exact: bool
     """Whether it is a correction for exactly its own pixels, and not for their copies."""
+    name: str | None
+    """Its file's name, if it was added singly or as a correction."""
     image: str | None
     """The file that it came from, if any."""
 
@@ -46,7 +48,7 @@ class Listing:
 def list_records(
     bank: Bank, search: str | None = None, corrections: bool = False, offset: int = 0, limit: int | None = PAGE
 ) -> Listing:
-    """Return a page of the records that have `search` in a caption or in their id, in any case."""
+    """Return a page of the records that have `search` in a caption, their id or their name, in any case."""
     total, rows = matching_rows(bank, search, corrections, offset, limit)
     return Listing(bank.version, total, list(records_of(rows)))
 
@@ -82,6 +84,7 @@ def records_of(rows: pa.Table | None) -> Iterator[Record]:
                 row["added"],
                 not row["untaught"],
                 bool(row["exact"]),
+                row["name"],
                 row["location"] or None,
             )
 
@@ -93,12 +96,13 @@ def _read(bank: Bank, record: SegmentRecord, columns: list[str]) -> pa.Table:
 
 def _matches(bank: Bank, record: SegmentRecord, text: str, corrections: bool) -> pa.Table:
     """Return the sort keys and row numbers of a segment's live records that match."""
-    table = _read(bank, record, ["added", "source", "id", "pin", *(["captions"] if text else [])])
+    table = _read(bank, record, ["added", "source", "id", "pin", *(["captions", "name"] if text else [])])
     wanted_I = table["pin"].is_valid().to_numpy().copy() if corrections else np.ones(len(table), bool)
     wanted_I[bank.tombstones(record)] = False
     if text:
         captions = table["captions"]
-        found_I = pc.match_substring(table["id"], text, ignore_case=True).to_numpy().copy()
+        by_id, by_name = (pc.match_substring(table[key], text, ignore_case=True) for key in ("id", "name"))
+        found_I = by_id.to_numpy() | by_name.fill_null(False).to_numpy()
         has_text = pc.match_substring(pc.list_flatten(captions), text, ignore_case=True)
         found_I[pc.list_parent_indices(captions).filter(has_text).to_numpy()] = True
         wanted_I &= found_I

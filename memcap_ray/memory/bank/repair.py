@@ -39,7 +39,7 @@ Encode = Callable[[Bank, list[BankImage]], Iterable[Entries]]
 """Makes the entries of those of the images whose features or pixels it can find."""
 
 _CONTENT = ["source", "id", "hash", "captions", "pin", "untaught", "exact"]
-_DESCRIPTION = [*_CONTENT, "location", "dataset", "pixels", "upload", "added", "detail"]
+_DESCRIPTION = [*_CONTENT, "location", "dataset", "pixels", "upload", "added", "detail", "name"]
 """The columns from which an image's entries can be made again."""
 
 

@@ -47,6 +47,7 @@ IMAGE_SCHEMA = pa.schema(
         ("untaught", pa.bool_()),
         ("detail", pa.binary()),
         ("exact", pa.string()),
+        ("name", pa.string()),
     ]
 )
 # Entries lie image by image, so the images' `entries` column says whose each one is.
@@ -86,6 +87,8 @@ class BankImage:
     """For a correction: the miniature that its copies must match."""
     exact: str | None = None
     """For a correction that no copy gets: the hash of its pixels."""
+    name: str | None = None
+    """The name of the file that it came from, for an image whose id need not say that."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ class BankView {
   #asked = 0;
   #timer = null;
 
-  /** `wentBack(version)` is called after a rollback. */
+  /** `wentBack` is called after a rollback. */
   constructor(wentBack) {
     this.wentBack = wentBack;
     ui.search.addEventListener("input", () => {
@@ -52,9 +52,9 @@ class BankView {
     return listing.total ? `${counted(listing.total, "record")}, the newest first.` : "Nothing matches.";
   }
 
-  #card({ source, id, kind, captions, added, teaches, exact }) {
+  #card({ source, id, kind, captions, added, teaches, exact, name }) {
     const how = kind === "correction" && [exact ? " for exact pixels" : "", teaches ? " that teaches" : ""];
-    const facts = [el("b", {}, kind, how), added && ` · ${localTime(added)}`];
+    const facts = [el("b", {}, kind, how), name && ` · ${name}`, added && ` · ${localTime(added)}`];
     const remove = memory.editable && ((record) => removeRecord({ ...record, kind }, () => this.show()));
     const record = { source, image_id: id, caption: captions[0], text_only: kind === "text" };
     return imageCard(record, captions.join("\n"), facts, { thumbnail: thumbnailUrl, remove }, false);
@@ -82,24 +82,23 @@ class BankView {
     try {
       const done = await sendEdit(withQuery("v1/memory/rollback", { version, newest }), { method: "POST" }, question);
       if (!done) return;
-      this.wentBack(version);
       notify("rollback", `Version ${done.bank_version} holds what version ${version} did.`);
     } catch (error) {
-      if (error.passing) this.wentBack(version);
       notify("rollback", editFailure(`The return to version ${version}`, error), { failed: true });
     }
+    this.wentBack();
     await this.show();
   }
 }
 
 const localTime = (time) => new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
 
-/** The newest edit that is still in effect and can be undone. No rollback undoes a removal. */
+/** The newest edit that is still in effect, if it added or corrected something. No rollback undoes a removal. */
 function lastUndoable(versions) {
   const byNumber = new Map(versions.map((one) => [one.version, one]));
   for (let one = versions.at(-1); one; ) {
     const [, target] = /^rollback to (\d+)/.exec(one.action) ?? [];
-    if (!target && !one.action.startsWith("remove")) return byNumber.has(one.version - 1) ? one : null;
+    if (!target && !one.action.startsWith("remove")) return /^(add|correct):/.test(one.action) && byNumber.has(one.version - 1) ? one : null;
     one = byNumber.get(target ? Number(target) : one.version - 1);
   }
   return null;

@@ -80,8 +80,8 @@ async function removeRecord({ source, id, kind, caption }, refresh) {
 }
 
 async function isAbsent(source, id) {
-  const found = await askRecords({ search: id, limit: 1000 }).catch(() => null);
-  return found?.total < 1000 && !found.records.some((one) => one.source === source && one.id === id);
+  const found = await askRecords({ search: id, limit: LONGEST_LIST }).catch(() => null);
+  return found?.total < LONGEST_LIST && !found.records.some((one) => one.source === source && one.id === id);
 }
 
 /** A field for a caption. Enter calls `submit`, and Shift with Enter breaks the line. */

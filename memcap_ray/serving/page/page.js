@@ -2,7 +2,7 @@
 
 const views = {
   review: new ReviewView(explain),
-  bank: new BankView((version) => views.review.forgetAfter(version)),
+  bank: new BankView(() => views.review.wentBack()),
   evidence: new EvidenceView(),
 };
 let current = null;
@@ -16,20 +16,24 @@ function reveal(name) {
   return views[name];
 }
 
-function explain(file, name) {
-  reveal("evidence").open(file, name);
+function explain(file, name, corrected) {
+  reveal("evidence").open(file, name, corrected);
 }
 
-/** One image is explained, unless Review is on show. Anything more joins the queue. */
-async function take(named) {
-  if (named.length === 1 && !named[0][0].includes("/") && current !== "review") return explain(named[0][1]);
+async function enqueue(named) {
   await restored;
   reveal("review").add(named);
 }
 
-function followAddress(fallback) {
+/** One image that is dropped or pasted is explained, unless a review is under way. Anything more joins the queue. */
+function take(named) {
+  const reviewing = current === "review" && views.review.queue.items.size > 0;
+  return named.length === 1 && !named[0][0].includes("/") && !reviewing ? explain(named[0][1]) : enqueue(named);
+}
+
+function followAddress() {
   const name = location.hash.slice(1);
-  reveal(Object.hasOwn(views, name) ? name : fallback).show();
+  reveal(Object.hasOwn(views, name) ? name : "review").show();
 }
 
 for (const chooser of document.querySelectorAll("[data-chooses]")) {
@@ -37,7 +41,8 @@ for (const chooser of document.querySelectorAll("[data-chooses]")) {
 }
 for (const input of [ui.file, ui.files, ui.folder]) {
   input.addEventListener("change", () => {
-    if (input.files.length) take([...input.files].map((file) => [file.webkitRelativePath || file.name, file]));
+    const named = [...input.files].map((file) => [file.webkitRelativePath || file.name, file]);
+    if (named.length) input === ui.file ? explain(named[0][1]) : enqueue(named);
     input.value = ""; // so that the same file can be chosen again
   });
 }
@@ -57,6 +62,6 @@ for (const kind of ["dragover", "dragleave", "drop"]) {
     if (kind === "drop") droppedFiles(event.dataTransfer).then(take, unread);
   });
 }
-window.addEventListener("hashchange", () => followAddress("evidence"));
+window.addEventListener("hashchange", followAddress);
 
-const restored = views.review.restore().then(() => current ?? followAddress(views.review.queue.items.size ? "review" : "evidence"));
+const restored = views.review.restore().then(() => current ?? followAddress());

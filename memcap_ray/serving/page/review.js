@@ -21,8 +21,10 @@ class ReviewView {
   #cards = new Map();
   #timer = null;
   #sending = null;
+  /** The bank's version when its corrections were last read, and those that the queue has sent, by id. */
+  #held = null;
 
-  /** `explain(file, name)` shows an image's evidence. */
+  /** `explain(file, name, corrected)` shows an image's evidence. */
   constructor(explain) {
     this.explain = explain;
     ui.order.addEventListener("change", () => this.#startOver());
@@ -42,8 +44,28 @@ class ReviewView {
 
   async show() {
     this.#draw(true);
-    await readMemory().catch(() => null);
+    await this.#readHeld().catch(() => null);
     this.#draw();
+  }
+
+  /** What was sent may since have been withdrawn, replaced or undone. */
+  async #readHeld() {
+    if (!(await readMemory()) || memory.redacted || memory.version === this.#held?.version) return;
+    const [{ version }, wanted, records] = [memory, new Set(this.#all.map((item) => item.sent?.id).filter(Boolean)), new Map()];
+    for (let offset = 0, total = 1; records.size < wanted.size && offset < total; offset += LONGEST_LIST) {
+      const listing = await askRecords({ corrections: true, offset, limit: LONGEST_LIST });
+      for (const record of listing.records) if (wanted.has(record.id)) records.set(record.id, record);
+      total = listing.total;
+    }
+    this.#held = { version, records };
+  }
+
+  /** How the bank holds the item's approved text, as `{teach, exact}`, or null if it does not. */
+  #inBank({ sent, text }) {
+    if (!sent) return null;
+    if (!(sent.id && sent.version <= this.#held?.version)) return sent.text === text ? sent : null;
+    const record = this.#held.records.get(sent.id);
+    return record && record.captions[0] === text ? { teach: record.teaches, exact: record.exact } : null;
   }
 
   add(named) {
@@ -55,10 +77,9 @@ class ReviewView {
     this.#draw();
   }
 
-  /** The bank has gone back to this version, so what was sent after it is to be sent again. */
-  forgetAfter(version) {
-    const undone = this.#all.filter((item) => item.sent?.version > version);
-    this.queue.save(...undone.map((item) => Object.assign(item, { sent: null })));
+  /** A server that redacts does not say what a rollback has left, so all of it is to be sent again. */
+  wentBack() {
+    if (memory.redacted) this.queue.save(...this.#all.filter((item) => item.sent).map((item) => Object.assign(item, { sent: null })));
   }
 
   get #all() {
@@ -125,7 +146,9 @@ class ReviewView {
 
   /** An item's card, which is drawn again only if the item has changed. */
   #cardOf(item) {
-    const state = JSON.stringify([item.answer, item.error, item.review, item.text, item.sent, item.draft != null]);
+    const held = isApproved(item) && this.#inBank(item);
+    const sent = held && (held.teach ? "taught" : "corrected");
+    const state = JSON.stringify([item.answer, item.error, item.review, item.text, sent, item.draft != null]);
     const known = this.#cards.get(item);
     if (known?.state === state) return known;
     const choose = () => this.#choose(this.#listed.indexOf(item));
@@ -134,16 +157,19 @@ class ReviewView {
       choose();
       action();
     } }, label);
-    const sent = isApproved(item) && item.sent?.text === item.text && (item.sent.teach ? "taught" : "corrected");
+    const actions = item.draft != null
+      ? [act("Save", () => this.#finishEdit()), act("Cancel", () => this.#change({ draft: null }))]
+      : [
+        textOf(item) && act("Accept", () => this.#accept()), act("Edit", () => this.#edit()),
+        act("Skip", () => this.#decide("skipped")), item.answer && act("Why", () => this.#why()),
+      ].filter(Boolean);
     const node = el(`li.tile.${item.review ?? "unreviewed"}`, { onclick: ({ target }) => target.matches("textarea") || choose() },
       el("div.thumb", {}, item.picture && el("img", { src: item.picture, alt: "" })),
       item.draft == null ? el("p.quote", { dir: "auto" }, textOf(item)) : this.#editor(item),
       item.error && el("p.faint.warning", {}, item.error),
-      el("p.marks", {}, item.answer && badges(item.answer), item.review && el("b.verdict", {}, item.review, sent && `, ${sent}`)),
+      el("p.marks", {}, item.answer && badges(item.answer), item.review && el("b.verdict", {}, item.review, sent ? `, ${sent}` : null)),
       el("p.faint.id", { title: item.name }, item.name),
-      el("div.tools", {}, item.draft == null
-        ? [act("Accept", () => this.#accept()), act("Edit", () => this.#edit()), act("Skip", () => this.#decide("skipped")), act("Why", () => this.#why())]
-        : [act("Save", () => this.#finishEdit()), act("Cancel", () => this.#change({ draft: null }))]));
+      el("div.tools", {}, actions));
     return { node, state };
   }
 
@@ -214,24 +240,34 @@ class ReviewView {
   /** Take back the chosen image's review or, since deciding moves on, that of the one before it. */
   #undo() {
     if (!this.#chosen.review && this.#listed[this.#cursor - 1]?.review) this.#cursor--;
-    if (this.#chosen.sent) notify("undone", `The bank keeps what it was sent for ${this.#chosen.name}. Withdraw that under Bank.`);
+    if (this.#inBank(this.#chosen)) notify("undone", `The bank keeps what it was sent for ${this.#chosen.name}. Withdraw that under Bank.`);
     this.#change({ review: null, text: null });
   }
 
   async #why() {
-    const { key, name } = this.#chosen;
-    const problem = await problemWith(this.queue.files.get(key));
-    if (problem) notify("why", `${name}: ${problem}`, { failed: true });
-    else this.explain(this.queue.files.get(key), name);
+    const [item, file] = [this.#chosen, this.queue.files.get(this.#chosen.key)];
+    const corrected = (sent) => this.queue.save(Object.assign(item, { review: "edited", text: sent.text, draft: null, sent }));
+    const problem = await problemWith(file);
+    if (problem) notify("why", `${item.name}: ${problem}`, { failed: true });
+    else this.explain(file, item.name, corrected);
   }
 
   #unsent(teach) {
-    const isSent = ({ sent, text }) => sent?.text === text && sent.teach >= teach && sent.exact === ui.exactAll.checked;
-    return this.#all.filter((item) => isApproved(item) && !isSent(item));
+    const isSent = (held) => held && held.teach >= teach && held.exact >= ui.exactAll.checked;
+    return this.#all.filter((item) => isApproved(item) && !isSent(this.#inBank(item)));
+  }
+
+  /** Whether an edit is still open. If so, the user is taken to it. */
+  #interrupted() {
+    const place = this.#listed.findIndex((item) => item.draft != null);
+    notify("draft", place >= 0 && `First save or cancel your edit of ${this.#listed[place].name}.`);
+    if (place >= 0) this.#choose(place);
+    return place >= 0;
   }
 
   /** Send the approved captions, in as few versions as the limits on a request allow. */
   async #send(teach) {
+    if (this.#interrupted()) return;
     const [exact, unsent] = [ui.exactAll.checked, this.#unsent(teach)];
     const question = { title: `${teach ? "Teach" : "Correct"} ${counted(unsent.length, "caption")}`, verb: teach ? "Teach" : "Correct" };
     const problems = await Promise.all(unsent.map((item) => problemWith(this.queue.files.get(item.key))));
@@ -241,7 +277,7 @@ class ReviewView {
     let done = 0;
     try {
       for (const items of this.#requests(unsent.filter((_, at) => !problems[at]))) {
-        this.#sending = `saving ${done + items.length} of ${unsent.length}…`;
+        this.#sending = `${done} of ${unsent.length} saved…`;
         this.#draw();
         const caption = items.map(textOf);
         const body = formOf({ image: items.map((item) => this.queue.files.get(item.key)), caption, teach, exact });
@@ -249,7 +285,7 @@ class ReviewView {
         const stored = await sendEdit("v1/memory/corrections", { method: "POST", body, seconds }, question);
         if (!stored) break;
         const version = stored.bank_version;
-        this.queue.save(...items.map((item, at) => Object.assign(item, { sent: { text: caption[at], teach, exact, version } })));
+        this.queue.save(...items.map((item, at) => Object.assign(item, { sent: { id: stored.ids[at], text: caption[at], teach, exact, version } })));
         done += items.length;
         notify("sent", `${teach ? "Taught" : "Corrected"} ${counted(done, "caption")}. The bank is at version ${version}.`);
       }
@@ -280,13 +316,14 @@ class ReviewView {
   }
 
   #export() {
+    if (this.#interrupted()) return;
     const href = URL.createObjectURL(new Blob([csvOf(this.#all.sort(ORDERS.name))], { type: "text/csv" }));
     el("a", { href, download: "captions.csv" }).click();
     URL.revokeObjectURL(href);
   }
 
   async #clear() {
-    const unsent = this.#all.filter((item) => isApproved(item) && item.sent?.text !== item.text).length;
+    const unsent = this.#all.filter((item) => isApproved(item) && !this.#inBank(item)).length;
     const text = unsent ? `${counted(unsent, "reviewed caption")} will be lost, unless you export or teach first.` : "The bank is not changed.";
     if (!(await confirmed({ title: "Clear the queue?", text, verb: "Clear" }))) return;
     this.queue.clear();

@@ -6,6 +6,7 @@ const { limits, tokenVariable } = JSON.parse(ui.settings.textContent);
 const base = location.origin + location.pathname.replace(/\/?$/, "/");
 
 const ANSWER_SECONDS = 180;
+const LONGEST_LIST = 1000;
 const NOTICE_SECONDS = 12;
 const TOO_LARGE = `it is larger than ${limits.bytes / 2 ** 20} MiB`;
 /** What a proxy means by these, since its own answers have no message of ours. */

@@ -1,14 +1,17 @@
 // The Evidence view: one image with its two captions, and a form that belongs to that image alone.
 
 const PICTURE_SIDE = 960;
+/** How long the caption with memory is held back for the one without, which may be a much slower model's. */
+const PAIRING_MILLISECONDS = 1500;
 
 class EvidenceView {
   #shown = null;
 
-  open(file, name = file.name) {
+  /** `corrected` is told of each correction that is made to it here. */
+  open(file, name = file.name, corrected = () => {}) {
     if (file.size > limits.bytes) return notify("caption", `No caption for ${name}: ${TOO_LARGE}.`, { failed: true });
     const typing = this.#shown?.form.contains(document.activeElement);
-    const image = (this.#shown = new ShownImage(file, name, () => this.#shown === image));
+    const image = (this.#shown = new ShownImage(file, name, () => this.#shown === image, corrected));
     ui.imageTools.hidden = false;
     fill(ui.imageName, name);
     image.refresh();
@@ -22,7 +25,7 @@ class EvidenceView {
 
 class ShownImage {
   field = captionField("Correct it", () => this.form.requestSubmit());
-  #pin = el("input", { type: "checkbox", checked: "", onchange: () => (this.#options.hidden = !this.#pin.checked) });
+  #pin = el("input", { type: "checkbox", checked: "", onchange: () => this.#label() });
   #teach = el("input", { type: "checkbox" });
   #exact = el("input", { type: "checkbox" });
   #options = el("span.tools", {},
@@ -34,37 +37,54 @@ class ShownImage {
     el("span.label", { "aria-hidden": "true" }, "Correct it"),
     this.field,
     el("div.tools", {},
-      el("label.faint", { title: "Unticked, it is one more example, which sways the captions of similar images" },
-        this.#pin, "Exactly this, for this image"),
+      el("label.faint", {}, this.#pin, "Pin this text (untick to add an example)"),
       this.#options, el("span.grow"), this.#submit),
     this.#held);
-  /** The answer with memory, and a promise of the request for it. */
+  /** The answer with memory, and a promise of it. The answer without memory and the picture never change. */
   #answer = null;
   #loading = null;
+  #alone = null;
+  #picture = null;
   #saving = false;
 
-  constructor(file, name, isShown) {
-    Object.assign(this, { file, name, isShown });
+  constructor(file, name, isShown, corrected) {
+    Object.assign(this, { file, name, isShown, corrected });
     /** How the ids of this image's examples begin. Each goes on with its caption's checksum, so that none replaces another. */
     this.prefix = file.arrayBuffer().then((bytes) => `${file.size.toString(36)}-${crc32(bytes)}-`, () => "unread-");
     this.#place(this.#placeholder(`Reading ${name}…`));
   }
 
   /** Caption the image afresh. What is shown is always the server's answer, never the typed text. */
-  refresh() {
+  async refresh() {
     if (!this.isShown()) return readMemory().catch(() => null);
-    const ask = (query) => askCaption(this.file, { evidence: true, ...query });
-    const remembered = async () => {
-      if (!(await readMemory())) return [];
-      return Promise.all([ask({ memory: true }), !memory.redacted && askRecords({ search: await this.prefix })]);
-    };
     ui.result.ariaBusy = "true";
-    const loading = Promise.allSettled([ask({ memory: false, thumbnail: PICTURE_SIDE }), remembered()]).then((outcomes) => {
-      if (loading !== this.#loading) return;
-      this.#answer = outcomes[1].value?.[0];
-      if (this.isShown()) this.#draw(...outcomes);
-    });
-    return (this.#loading = loading);
+    const loading = (this.#loading = Promise.allSettled([this.#remembered()]));
+    const isCurrent = () => loading === this.#loading && this.isShown();
+    const [remembered] = await loading;
+    if (loading === this.#loading) this.#answer = remembered.value?.[0];
+    if (!isCurrent()) return;
+    const early = this.#answer && setTimeout(() => isCurrent() && this.#draw({}, remembered), PAIRING_MILLISECONDS);
+    const [unaided] = await Promise.allSettled([this.#alone ?? this.#ask(false)]);
+    clearTimeout(early);
+    this.#alone = unaided.value;
+    if (isCurrent()) this.#draw(unaided, remembered);
+  }
+
+  async #ask(withMemory) {
+    const answer = await askCaption(this.file, { evidence: true, memory: withMemory, ...(!this.#picture && { thumbnail: PICTURE_SIDE }) });
+    this.#picture ??= answer.thumbnail;
+    return answer;
+  }
+
+  /** The answer with memory, and the examples that this page has added for the image. */
+  async #remembered() {
+    if (!(await readMemory())) return [];
+    return Promise.all([this.#ask(true), !memory.redacted && askRecords({ search: await this.prefix })]);
+  }
+
+  #label() {
+    this.#options.hidden = !this.#pin.checked;
+    fill(this.#submit, this.#saving ? "Saving…" : this.#pin.checked ? "Save" : "Add as an example");
   }
 
   #draw(unaided, remembered) {
@@ -77,7 +97,7 @@ class ShownImage {
     if (!answer && !alone) return this.#place(this.#placeholder(`${this.name} has no caption.`, error.passing));
     const remove = memory?.editable && ((record) => removeRecord(record, () => this.refresh()));
     this.#place(() => viewer({
-      picture: alone?.thumbnail,
+      picture: this.#picture,
       answer,
       alone,
       records: { thumbnail: thumbnailUrl, remove },
@@ -124,14 +144,14 @@ class ShownImage {
     if (this.#saving) return notify(this, `The last edit of ${this.name} is still under way. It has ${EDIT_SECONDS} s in all.`);
     const pin = this.#pin.checked;
     this.#saving = true;
-    fill(this.#submit, "Saving…");
+    this.#label();
     try {
       notify(this, await (pin ? this.#correct(this.field.value) : this.#addExample(this.field.value)));
     } catch (error) {
       notify(this, editFailure(`The ${pin ? "correction of" : "example for"} ${this.name}`, error), { failed: true });
     }
     this.#saving = false;
-    fill(this.#submit, "Save");
+    this.#label();
     await this.refresh();
   }
 
@@ -145,6 +165,7 @@ class ShownImage {
     // A copy's correction replaces the original's, unless the user says that this is no copy.
     const id = exact ? null : this.#answer?.pinned?.id;
     const stored = await this.#post({ caption, pin: true, id, teach, exact }, { title: `Correct ${this.name}`, verb: "Save" });
+    if (stored) this.corrected({ id: stored.id, text: stored.after, teach, exact, version: stored.bank_version });
     const alike = stored?.lookalikes.length;
     return stored && [
       `Corrected ${this.name} in version ${stored.bank_version}. It was `, inQuotes(stored.before),

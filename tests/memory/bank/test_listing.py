@@ -40,4 +40,6 @@ def test_the_command_prints_a_line_for_each_and_says_how_to_go_on(folder, cli):
     lines = list(map(json.loads, cli("memory", "list", folder, "--json").out.splitlines()))
     assert lines == [vars(one) for one in list_records(Bank(folder), limit=None).records] and len(lines) == 40
     page = cli("memory", "list", folder, "--corrections", "--limit", 1)
-    assert page.out == "2026-01-02/0\tset, teaches\t2026-01-02\tplain | Größe 0\n" and "--offset 1 goes on" in page.err
+    assert (
+        page.out == "2026-01-02/0\tset, teaches\t-\t2026-01-02\tplain | Größe 0\n" and "--offset 1 goes on" in page.err
+    )

@@ -45,7 +45,7 @@ def visit(site, tmp_path):
 
         site.app.mount(f"/{tmp_path.name}", create_api(engine, submit, token))
         tab.engine = engine
-        tab.goto(home)
+        tab.goto(f"{home}#evidence")
         return tab
 
     with watched_tab(site.browser, home) as tab:

@@ -131,7 +131,7 @@ def test_examples_are_all_kept_and_each_removal_names_what_it_removes(visit, mod
     Captioner.load(model.source, own_bank).correct(photos[0], "Pinned")
     tab = visit(model, own_bank)
     tab.set_input_files("#file", photos[0])
-    tab.get_by_label("Exactly this").uncheck()
+    tab.get_by_label("Pin this text").uncheck()
     save(tab, "First")
     give_token(tab)
     expect(tab.locator(".held li")).to_have_count(2)
@@ -149,7 +149,7 @@ def test_examples_are_all_kept_and_each_removal_names_what_it_removes(visit, mod
     expect(notice(tab, "Removed the example “First”")).to_be_in_viewport()
     assert held(model, own_bank) == [("correction", "Pinned"), ("example", "Second")]
 
-    tab.get_by_label("Exactly this").uncheck()
+    tab.get_by_label("Pin this text").uncheck()
     save(tab, "First")
     tab.get_by_role("button", name="Put it back").click()
     expect(tab.locator(".held li")).to_have_count(3)

@@ -50,6 +50,8 @@ def test_a_folder_is_reviewed_by_keyboard_outlasts_a_reload_and_is_taught(visit,
     expect(tab.locator(".verdict")).to_have_text(["accepted", "edited", "skipped"])
     expect(tab.get_by_role("textbox", name="Caption")).to_be_focused()
     expect(tab.get_by_role("textbox", name="Caption")).to_have_value("Half")
+    tab.get_by_role("button", name="Teach 2").click()
+    expect(notice(tab, "First save or cancel your edit")).to_be_visible()
     tab.keyboard.press("Escape")
     tab.get_by_role("button", name="Teach 2").click()
     give_token(tab)
@@ -67,6 +69,15 @@ def test_a_folder_is_reviewed_by_keyboard_outlasts_a_reload_and_is_taught(visit,
     tab.keyboard.press("w")
     expect(tab.locator("#imageName")).to_have_text(str(files[4].relative_to(folder.parent)))
     expect(tab.locator(".first .caption")).to_have_text(truth[4].caption)
+    tab.get_by_label("Correct it").fill("From the evidence")
+    tab.keyboard.press("Enter")
+    expect(tab.locator(".first .caption")).to_have_text("From the evidence")
+    tab.go_back()
+    expect(tab.locator(".tile", has_text="From the evidence").locator(".verdict")).to_have_text("edited, corrected")
+    [record] = captioner.list_memory(files[4].name, corrections=True).records
+    captioner.remove(record.id)
+    tab.reload()
+    expect(tab.get_by_role("button", name="Only correct 3")).to_be_enabled()
 
 
 def test_the_export_is_safe_in_a_spreadsheet_and_corrects_what_was_approved(visit, model, own_bank, folder, cli):
