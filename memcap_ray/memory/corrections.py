@@ -8,7 +8,7 @@ from typing import Any
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
-from memcap_ray.encoders.base import Features, same_pixels, sketches_match
+from memcap_ray.encoders.base import Features, same_pixels, sketch, sketches_match
 from memcap_ray.memory.bank import adding
 from memcap_ray.memory.bank.segments import BankImage, Entries, read_upload, serial
 from memcap_ray.memory.bank.store import Bank
@@ -144,9 +144,11 @@ def _lookalikes(memory: Memory, records: Sequence[BankImage], features: Sequence
             return False
         try:
             source = read_upload(memory.bank.location, row["upload"]) if row["upload"] else row["location"]
-            return Detail.from_bytes(record.detail).passes(Pixels(source).small)
+            pixels = Pixels(source).small
         except InputError:
             return row["sketch"] is not None
+        itself = row["sketch"] is None and same_pixels(similarity, sketch(pixels), record.sketch)
+        return not itself and Detail.from_bytes(record.detail).passes(pixels)
 
     return [
         [rows[number]["id"] for number in some if number in rows and passes(record, rows[number], some[number])]

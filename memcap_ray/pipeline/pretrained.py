@@ -34,17 +34,17 @@ _TUNING_PASSES, _SCORING_PASSES = 8, 4
 def pretrained_stage(config: RunConfig, dataset: Dataset, out: Location, tracker: Tracker) -> Model:
     """In place of training, write a folder that names the model. A slow one's bank is made usable early."""
     folder, wanted, encoder = out / MODEL, config.model.pretrained, config.encoder
-    stored = ModelManifest.read(folder) if (folder / MANIFEST).exists() else None
-    if stored and not config.overwrite and stored.architecture.model.pretrained.name.startswith(f"{wanted.name}@"):
+    stored = ModelManifest.read(folder) if (folder / MANIFEST).exists() and not config.overwrite else None
+    if stored and stored.architecture.model.pretrained.name.startswith(f"{wanted.name}@"):
         # A rerun keeps its revision, and so its bank, whatever has been published since.
         wanted = wanted.model_copy(update={"name": stored.architecture.model.pretrained.name})
-    if stored and not config.overwrite and not stored.encoder.pooled:  # as an earlier release made it
+    if stored and not stored.encoder.pooled:  # as an earlier release made it
         encoder = encoder.model_copy(update={"pooled": False})
     if config.model.kind == "ngram":
         model = Model.ngram(config.model, encoder, config.decode.model_dump(), default_device())
     else:
         model = Model.pretrained(wanted, encoder, config.decode.model_dump(), default_device())
-    if stored and stored.fingerprint != model.fingerprint and not config.overwrite:
+    if stored and stored.fingerprint != model.fingerprint:
         raise InputError(
             f"{folder} is another model, or has another prompt or backbone: give another folder as out=, or replace it "
             "with overwrite=true"

@@ -113,6 +113,7 @@ def test_the_description_lists_what_is_served(http):
     described = http.get("/openapi.json").json()
     paths, examples = described["paths"], "/v1/memory/examples"
     plain = {"/", "/healthz", "/metrics", "/v1/caption", "/v1/memory"}
+    plain |= {f"/v1/memory/{name}" for name in ("corrections", "versions", "rollback")}
     assert set(paths) == plain | {examples, f"{examples}/{{id}}", f"{examples}/{{id}}/thumbnail"}
     assert set(re.findall(r'#/components/schemas/([^"]+)', json.dumps(described))) == set(
         described["components"]["schemas"]
