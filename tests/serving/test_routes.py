@@ -121,6 +121,7 @@ def test_the_description_lists_what_is_served(http):
     assert "HTTPValidationError" not in described["components"]["schemas"]
     assert {"evidence", "memory", "beam"} < {one["name"] for one in paths["/v1/caption"]["post"]["parameters"]}
     guarded = {(method, path) for path in paths for method, one in paths[path].items() if "security" in one}
-    assert guarded == {("post", examples), ("delete", f"{examples}/{{id}}")}
+    posts = {("post", path) for path in (examples, "/v1/memory/corrections", "/v1/memory/rollback")}
+    assert guarded == {*posts, ("delete", f"{examples}/{{id}}")}
     form = paths[examples]["post"]["requestBody"]["content"]["multipart/form-data"]["schema"]
     assert form["required"] == ["image", "caption"] and {"id", "pin"} < set(form["properties"])
