@@ -36,8 +36,9 @@ def read_fixes(path: str, images: str | None, options: ImportOptions) -> Fixes:
             if isinstance(content, InputError):
                 raise content
             assert location
-            earlier, _, caption = fixes.setdefault(content, (row, location, _caption(row)))
-            if caption != _caption(row):
+            caption = _caption(row)
+            earlier, _, text = fixes.setdefault(content, (row, location, caption))
+            if text != caption:
                 raise InputError(f"{row.image} is the same file as on {earlier.place}, with another caption")
         except InputError as error:
             problems.append((row.place, str(error)))

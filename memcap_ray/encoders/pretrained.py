@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import numpy as np
 import torch
 import transformers
 from PIL import Image
@@ -160,9 +159,6 @@ class VisionTowerEncoder:
             self.options = self.options | {"do_resize": False}
         self.fingerprint = digest("tower 1", self.pretrained.checksum, self.backbone.fingerprint)
 
-    def _image_vectors(self, images: Sequence[Image.Image]) -> np.ndarray:
-        return self.backbone(images)[1].half().cpu().numpy()
-
     @torch.inference_mode()
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
         model, found = self.pretrained.model, []
@@ -178,4 +174,5 @@ class VisionTowerEncoder:
         # A processor that crops shows the model only part of the image, and the grid would then be misplaced.
         whole = not getattr(self.pretrained.processor.image_processor, "do_center_crop", False)
         boxes_M4 = grid_boxes(side) if whole and side * side == len(found[0]) else None
-        return [Features.of(*pair, boxes_M4) for pair in zip(found, self._image_vectors(images), strict=True)]
+        images_BG = self.backbone(images)[1].half().cpu().numpy()
+        return [Features.of(*pair, boxes_M4) for pair in zip(found, images_BG, strict=True)]

@@ -98,8 +98,9 @@ class Editor:
             for image, name, caption in zip(images, names, fixes.caption, strict=True):
                 verify_image(image.data, name)
                 try:
-                    first, text = files.setdefault(NamedBytes(*image), (name, checked_caption(caption)))
-                    if text != checked_caption(caption):
+                    caption = checked_caption(caption)
+                    first, text = files.setdefault(NamedBytes(*image), (name, caption))
+                    if text != caption:
                         raise InputError(f"it is the same file as {first}, with another caption")
                 except InputError as error:
                     raise InputError(f"{name}: {error}") from None
