@@ -113,9 +113,9 @@ class Captioner:
         if not images:
             return adding.Added(memory.bank.version)
         texts = [[checked_caption(text) for text in ([one] if isinstance(one, str) else one)] for one in captions]
-        features = self._encode(images)
+        features, rule = self._encode(images), self._model.manifest.encoder.pixels
         records = [
-            bank_image(image, source, str(ids[row]) if ids else None, texts[row], features[row])
+            bank_image(image, source, str(ids[row]) if ids else None, texts[row], features[row], rule)
             for row, image in enumerate(images)
         ]
         warn_if_weight_is_zero(memory.bank)
@@ -178,7 +178,7 @@ class Captioner:
         self, ids: str | int | Sequence[str | int] = (), image: ImageInput | None = None, source: str | None = None
     ) -> removing.Receipt:
         """Hide images by id, or by a file's exact bytes, at once and in every version. `memory compact` erases them."""
-        hashes = [] if image is None else [digest(file_bytes(image))]
+        hashes = [] if image is None else [digest(file_bytes(image, self._model.manifest.encoder.pixels))]
         named = [str(ids)] if isinstance(ids, str | int) else list(map(str, ids))
         return removing.remove(self._editable().bank, named, hashes, source, self._model.trained_on)
 

@@ -361,7 +361,7 @@ class Batch:
         pieces = self.model.vocabulary.pieces(text)
         if self.memory and mixing.weight:
             vocabulary = self.search(mixing).vocabulary
-            pieces = [Piece(vocabulary.number(stored_token(one)), one.spelling) for one in pieces]
+            pieces = [one._replace(token=vocabulary.number(stored_token(one))) for one in pieces]
         path = force_decode(self.with_memory(mixing, True), self.regions, [piece.token for piece in pieces])
         return Candidate(text, pieces, path)
 

@@ -10,8 +10,7 @@ from benchmarks.own_images.lora import RATES, fine_tune
 from memcap_ray.cluster.jobs.extraction import extract
 from memcap_ray.core.config import load_config
 from memcap_ray.data.dataset import Dataset, Example
-from memcap_ray.data.images import load_image
-from memcap_ray.encoders.base import min_side
+from memcap_ray.encoders.base import load_for
 from memcap_ray.encoders.config import EncoderConfig, load_encoder, vision_tower_config
 from memcap_ray.evaluation.controls import consensus_captions, nearest_images
 from memcap_ray.evaluation.scoring import caption_split
@@ -124,7 +123,7 @@ def _pace(config: EncoderConfig, dataset) -> float:
 def _seconds_for_an_image(config: str, dataset: str) -> float:
     encoder = load_encoder(EncoderConfig.model_validate_json(config), default_device())
     first, *files = (one.image for one in Dataset(dataset).sample("train", 1 + _TIMED_IMAGES))
-    encoder.encode([load_image(first)])
+    encoder.encode([load_for(encoder, first)])
     started = time.monotonic()
-    encoder.encode([load_image(file, min_side=min_side(encoder)) for file in files])
+    encoder.encode([load_for(encoder, file) for file in files])
     return (time.monotonic() - started) / len(files)

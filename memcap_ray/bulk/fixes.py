@@ -10,6 +10,7 @@ from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.images import verify_image
 from memcap_ray.data.listings import locate_images, read_whole_table
+from memcap_ray.data.pixels import PixelRule
 from memcap_ray.data.readers.annotations import Row
 from memcap_ray.memory.corrections import MAX_CORRECTIONS
 from memcap_ray.memory.records import checked_caption
@@ -31,7 +32,7 @@ def read_fixes(path: str, images: str | None, options: ImportOptions) -> Fixes:
     if len(edited) > MAX_CORRECTIONS:
         raise InputError(f"{path} has {len(edited):,} corrections, and the limit is {MAX_CORRECTIONS:,}: split it")
     fixes: dict[str, tuple[Row, Location, str]] = {}
-    for row, location, content in _hashed(edited, images):
+    for row, location, content in _hashed(edited, images, options.pixel_rule):
         try:
             if isinstance(content, InputError):
                 raise content
@@ -72,14 +73,16 @@ def _caption(row: Row) -> str:
     return checked_caption(row.captions[0])
 
 
-def _hashed(rows: list[Row], images: str | None) -> Iterator[tuple[Row, Location | None, str | InputError]]:
+def _hashed(
+    rows: list[Row], images: str | None, rule: PixelRule
+) -> Iterator[tuple[Row, Location | None, str | InputError]]:
     """Yield each row with its file, and that file's content hash or why it cannot be used."""
 
     def content(row: Row, location: Location | None) -> str | InputError:
         try:
             if location is None:
                 raise InputError(f"cannot read {row.image}: memcap fetches no URL")
-            verify_image(data := location.read_bytes(), str(location))
+            verify_image(data := location.read_bytes(), str(location), rule)
         except InputError as error:
             return InputError(str(error))  # whose traceback holds no file
         return digest(data)

@@ -18,8 +18,8 @@ def import_(
     format: Annotated[
         str | None,
         typer.Option(
-            help="csv, tsv, xlsx, parquet, jsonl, imagefolder, sidecar, webdataset, flickr8k, karpathy, coco or "
-            "stanford. Default: recognised."
+            help="csv, tsv, xlsx, parquet, json, jsonl, imagefolder, sidecar, webdataset, flickr8k, karpathy, "
+            "coco or stanford. Default: recognised."
         ),
     ] = None,
     name: Annotated[
@@ -36,12 +36,37 @@ def import_(
     ] = None,
     encoding: Annotated[str | None, typer.Option(help="The text's encoding, such as cp1252. Default: UTF-8.")] = None,
     sheet: Annotated[str | None, typer.Option(help="A workbook's sheet. Default: the one with captions.")] = None,
-    image_column: Annotated[str | None, typer.Option(help="The column of paths or embedded images.")] = None,
+    records: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A JMESPath to the records in a JSON document. Default: found.")
+    ] = None,
+    image_column: Annotated[
+        str | None,
+        typer.Option(help="The column of paths or embedded images. For nested records, any column may be a JMESPath."),
+    ] = None,
     caption_column: Annotated[list[str] | None, typer.Option(help="A column of captions. May be repeated.")] = None,
     id_column: Annotated[str | None, typer.Option(help="The column of image ids.")] = None,
     split_column: Annotated[str | None, typer.Option(help="The column that says train, val or test.")] = None,
     group_column: Annotated[
         str | None, typer.Option(help="Keep images with one value here, such as a patient, in one hashed split.")
+    ] = None,
+    join: Annotated[
+        bool | None,
+        typer.Option(
+            help="Read a caption file's lines, or a list's items, as one caption. Default: only a list of words."
+        ),
+    ] = None,
+    keep_html: Annotated[bool, typer.Option("--keep-html", help="Leave tags and entities in the captions.")] = False,
+    bands: Annotated[
+        str | None,
+        typer.Option(
+            metavar="R,G,B", help="The three bands of a TIFF to show, or one, from 1. Default: those it marks."
+        ),
+    ] = None,
+    range_: Annotated[
+        str | None,
+        typer.Option(
+            "--range", metavar="BLACK,WHITE", help="For images of more than 8 bits. Default: each image's own."
+        ),
     ] = None,
 ) -> None:
     """Make a dataset from captions and images."""
@@ -60,6 +85,11 @@ def import_(
         id_column=id_column,
         split_column=split_column,
         group_column=group_column,
+        records=records,
+        join=join,
+        keep_html=keep_html,
+        bands=bands,
+        range=range_,
     )
     counts = ", ".join(f"{dataset.manifest.splits.get(part, 0):,} {part}" for part in SPLITS)
     totals = f"{dataset.count():,} images ({counts}) and {dataset.manifest.captions:,} captions"

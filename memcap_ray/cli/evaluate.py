@@ -98,8 +98,6 @@ def score(
     if pairs.unpredicted:
         total = len(pairs.ids) + pairs.unpredicted
         log.warning("No prediction for %d of the %d referenced images, which are left out", pairs.unpredicted, total)
-    if len(pairs.ids) == 1:
-        log.warning("CIDEr weighs words by how rare they are among the scored images, so one image alone scores 0")
     scores = score_captions(pairs.captions, pairs.references, meteor)
     if as_json:
         facts = {"tokenizer": scores.tokenizer, "images": len(pairs.ids), "unpredicted": pairs.unpredicted}

@@ -57,7 +57,7 @@ def extract(
 ) -> None:
     """Extract the features that a dataset lacks, and print their folder."""
     from memcap_ray.data.dataset import Dataset
-    from memcap_ray.encoders.config import vision_tower_config
+    from memcap_ray.encoders.config import vision_tower_config, with_pixel_rule
 
     loaded, opened = _load(config, overrides), Dataset(dataset)
     from memcap_ray.cluster.jobs import extraction
@@ -68,6 +68,7 @@ def extract(
         encoder = vision_tower_config(loaded.encoder, loaded.model.pretrained.name)
     else:
         encoder = with_phrases(loaded.encoder, opened)
+    encoder = with_pixel_rule(encoder, opened)
     settings = {"encoder": encoder.model_dump(mode="json")}
     with default_precision(loaded.precision), Tracker.start("extract", settings, opened.location) as tracker:
         store = extraction.extract(opened, encoder)

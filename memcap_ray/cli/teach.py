@@ -148,8 +148,10 @@ def _correct_table(
     from memcap_ray.bulk.fixes import read_fixes
     from memcap_ray.captioner import Captioner
     from memcap_ray.data.config import ImportOptions
+    from memcap_ray.memory.bank.store import Bank
 
-    source, fixes = chosen_model(model, bank), read_fixes(table, images, ImportOptions(**layout))
+    source, rule = chosen_model(model, bank), Bank(bank).manifest.pixel_rule
+    fixes = read_fixes(table, images, ImportOptions(**layout, **rule.model_dump()))
     done = Captioner.load(source, bank).correct_many(fixes.images, fixes.captions, teach=teach, exact=exact)
     for file, lookalikes, overlaps in zip(fixes.images, done.lookalikes, done.overlaps, strict=True):
         _warn_of_copies(file, lookalikes, overlaps)

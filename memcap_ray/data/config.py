@@ -4,11 +4,11 @@ from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from memcap_ray.core.config import Section
+from memcap_ray.data.pixels import PixelRule
 from memcap_ray.data.scenes import ScenesConfig
 
 
-class ImportOptions(Section):
+class ImportOptions(PixelRule):
     """Each is a flag of `memcap data import`, a keyword of `import_dataset` and a key under `data.`."""
 
     NEEDS_CAPTIONS: ClassVar[bool] = True
@@ -22,7 +22,10 @@ class ImportOptions(Section):
     """Of the source's text; by default UTF-8."""
     sheet: str | None = None
     """Of a workbook; by default the one that holds captions."""
+    records: str | None = None
+    """A JMESPath to the records within a JSON document; by default they are found."""
     image_column: str | None = None
+    """This and the other columns are a name or, for nested records, a JMESPath."""
     caption_column: Annotated[
         tuple[str, ...] | None, BeforeValidator(lambda names: [names] if isinstance(names, str) else names)
     ] = None
@@ -31,6 +34,14 @@ class ImportOptions(Section):
     split_column: str | None = None
     group_column: str | None = None
     """Images that share its value get the same hashed split."""
+    join: bool | None = None
+    """Whether a caption file's lines, or a list's items, are one caption. By default only a list of words is."""
+    keep_html: bool = False
+    """Leave tags and entities in the captions."""
+
+    @property
+    def pixel_rule(self) -> PixelRule:
+        return PixelRule(bands=self.bands, range=self.range)
 
     @property
     def named_columns(self) -> list[str]:

@@ -17,6 +17,7 @@ from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.storage import Location, Where, digest
+from memcap_ray.data.pixels import USUAL_RULE, PixelRule
 
 SPLITS = ("train", "val", "test")
 SPELLINGS = {
@@ -74,6 +75,7 @@ class DatasetManifest(Manifest):
     splits: dict[str, int]
     captions: int
     table: str
+    pixels: PixelRule = USUAL_RULE
 
 
 class Dataset:
@@ -92,13 +94,13 @@ class Dataset:
         return self.manifest.name
 
     @classmethod
-    def write(cls, where: Where, name: str, examples: Iterable[Example]) -> Self:
+    def write(cls, where: Where, name: str, examples: Iterable[Example], pixels: PixelRule = USUAL_RULE) -> Self:
         """Store the examples, replacing the dataset that is there. Its features stay, being keyed by content."""
         location = Location(where)
         previous = DatasetManifest.read(location).table if (location / MANIFEST).exists() else None
         batches: list[pa.RecordBatch] = []
         splits: Counter[str] = Counter()
-        fingerprint, captions = digest(name), 0
+        fingerprint, captions = digest(name, "" if pixels == USUAL_RULE else pixels.model_dump_json()), 0
         for batch in batched(examples, 8192):
             batches.append(pa.RecordBatch.from_pylist([_row(example, location) for example in batch], SCHEMA))
             splits.update(example.split for example in batch)
@@ -108,7 +110,9 @@ class Dataset:
             raise InputError("the dataset would have no images")
         table = f"examples-{fingerprint[:12]}.parquet"
         (location / table).write_table(pa.Table.from_batches(batches), row_group_size=8192)
-        manifest = DatasetManifest(name=name, fingerprint=fingerprint, splits=splits, captions=captions, table=table)
+        manifest = DatasetManifest(
+            name=name, fingerprint=fingerprint, splits=splits, captions=captions, table=table, pixels=pixels
+        )
         manifest.write(location)
         if previous and previous != table:
             (location / previous).delete()

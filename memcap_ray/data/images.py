@@ -7,22 +7,30 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from typing import Self
+from functools import cache
+from typing import NamedTuple, Self
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, Where, digest
+from memcap_ray.data.pixels import SCALING, USUAL_RULE, Bands, PixelRule
+from memcap_ray.data.rasters import Raster, open_raster
 
 MAX_PIXELS = 80_000_000
 HALVED_ABOVE = 25_000_000
 """Stored features were made from an image's exact pixels, so lowering this would change them for more images."""
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+"""Those that Pillow itself reads."""
 MAX_BYTES = 1_000_000_000
 TOO_MANY_BYTES = f"it has more than {MAX_BYTES:,} bytes"
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm"),
+    *(".heic", ".heif", ".hif", ".dcm", ".dicom"),
+)
 
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _LARGE_PIXELS, _ONE_LARGE = 16_000_000, threading.Lock()
 _AVERAGED_MODES = ("L", "LA", "RGB", "RGBA", "CMYK")
 """Those in which the mean of some pixels is their mean colour."""
@@ -41,8 +49,20 @@ class NamedBytes(bytes):
         return named
 
 
+class Verified(NamedTuple):
+    format: str
+    scaling: str
+    """How its values became 8 bits. Empty for an ordinary picture."""
+    doubtful_alpha: bool
+    """Whether it is a TIFF whose alpha band looks like one more measurement, such as infrared."""
+
+
 def load_image(
-    source: ImageInput, name: str | None = None, full_size: bool = False, min_side: int | None = None
+    source: ImageInput,
+    name: str | None = None,
+    full_size: bool = False,
+    min_side: int | None = None,
+    rule: PixelRule = USUAL_RULE,
 ) -> Image.Image:
     """An image of more than `HALVED_ABOVE` pixels comes at half its width and height, unless `full_size` is set.
 
@@ -51,47 +71,70 @@ def load_image(
     """
     if isinstance(source, Image.Image):
         try:
-            return _as_seen(source, halve=not full_size and _is_huge(source))
+            return _as_seen(_eight_bits(source, rule), halve=not full_size and _is_huge(source))
         except OSError as error:  # Pillow reads a file's pixels only now
             raise InputError(f"cannot read {name or 'the image'}: {error}") from None
     data = source if isinstance(source, bytes) else Location(source).read_bytes()
     name = name or ("the image" if isinstance(source, bytes) else str(source))
-    with _opened(data, name) as image, _turn_at(image):
-        if min_side and min(image.size) >= 2 * min_side:
+    with _opened(data, name, rule) as image, _turn_at(image):
+        if isinstance(image, Image.Image) and min_side and min(image.size) >= 2 * min_side:
             image.draft(None, (min_side, min_side))
-        elif not full_size and _is_huge(image):  # a JPEG is then never decoded at full size
-            image.draft(None, (max(1, image.width // 2), max(1, image.height // 2)))
-        return _as_seen(image, halve=not full_size and _is_huge(image))
+        elif isinstance(image, Image.Image) and not full_size and _is_huge(image):
+            image.draft(None, (max(1, image.width // 2), max(1, image.height // 2)))  # a JPEG is never decoded whole
+        return _as_seen(_eight_bits(image, rule), halve=not full_size and _is_huge(image))
 
 
-def check_image(data: bytes, name: str) -> None:
+def check_image(data: bytes, name: str, rule: PixelRule = USUAL_RULE) -> None:
     """Refuse what the header alone shows `load_image` would refuse. Damage further into the file passes."""
-    with _opened(data, name):
+    with _opened(data, name, rule):
         pass
 
 
-def verify_image(data: bytes, name: str) -> str:
-    """Refuse all that `load_image` would, and return the format's name. Threads take turns at large images."""
-    with _opened(data, name) as image:
-        image.draft(None, (1, 1))  # a JPEG is still read to its end, but makes a 64th of the pixels
+def verify_image(data: bytes, name: str, rule: PixelRule = USUAL_RULE) -> Verified:
+    """Refuse all that `load_image` would, and say how the image is read. Threads take turns at large images."""
+    with _opened(data, name, rule) as image:
+        if isinstance(image, Image.Image):
+            image.draft(None, (1, 1))  # a JPEG is still read to its end, but makes a 64th of the pixels
         with _turn_at(image):
-            _as_seen(image, halve=_is_huge(image))
-        return "JPEG" if image.format == "MPO" else str(image.format)
+            _as_seen(picture := _eight_bits(image, rule), halve=_is_huge(image))
+        format = "JPEG" if image.format == "MPO" else str(image.format)
+        return Verified(format, picture.info.get(SCALING, ""), format == "TIFF" and _has_doubtful_alpha(picture))
+
+
+def _has_doubtful_alpha(image: Image.Image) -> bool:
+    """True transparency is even, or is mostly opaque or clear."""
+    counts = image.getchannel("A").histogram() if image.mode == "RGBA" else [0]
+    return max(counts) < sum(counts) and (not counts[-1] or 20 * (counts[0] + counts[-1]) < sum(counts))
 
 
 def has_image_suffix(name: str) -> bool:
-    # HEIC too, so that a phone's photo is reported as unreadable, and is not overlooked.
-    return name.lower().endswith((*SUFFIXES, ".heic"))
+    return name.lower().endswith(SUFFIXES)
+
+
+@cache
+def _heic_format() -> str:
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    return "HEIF"
 
 
 @contextmanager
-def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
+def _opened(data: bytes, name: str, rule: PixelRule) -> Iterator[Image.Image | Raster]:
     if not data:
         raise InputError(f"cannot read {name}: the file is empty")
     too_large = InputError(f"cannot read {name}: it has more than {MAX_PIXELS:,} pixels")
+    heic = data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS
     try:
+        if raster := open_raster(data, rule):
+            if raster.width * raster.height > MAX_PIXELS:
+                raise too_large
+            if raster.size > MAX_BYTES:
+                raise InputError(f"cannot read {name}: once decoded, {TOO_MANY_BYTES}")
+            yield raster
+            return
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(data), formats=FORMATS)
+            image = Image.open(io.BytesIO(data), formats=(_heic_format(), *FORMATS) if heic else FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise too_large
         with closing(image):  # or an error's traceback would keep its pixels
@@ -99,16 +142,19 @@ def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise too_large from None
     except Image.UnidentifiedImageError:
-        raise InputError(f"cannot read {name}: it is not an image ({', '.join(FORMATS)})") from None
+        problem = f"it is not an image ({', '.join(FORMATS)}, HEIC, DICOM)"
+        if heic:
+            problem = "it is a HEIC file that is damaged or cut short: copy it again, or convert it to JPEG or PNG"
+        raise InputError(f"cannot read {name}: {problem}") from None
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, struct.error) as error:
-        raise InputError(f"cannot read {name}: {error}") from None
+        raise InputError(f"cannot read {name}: {' '.join(str(error).split())}") from None
 
 
-def _is_huge(image: Image.Image) -> bool:
+def _is_huge(image: Image.Image | Raster) -> bool:
     return image.width * image.height > HALVED_ABOVE
 
 
-def _turn_at(image: Image.Image) -> AbstractContextManager:
+def _turn_at(image: Image.Image | Raster) -> AbstractContextManager:
     return _ONE_LARGE if image.width * image.height > _LARGE_PIXELS else nullcontext()
 
 
@@ -120,8 +166,6 @@ def _as_seen(image: Image.Image, halve: bool = False) -> Image.Image:
     # A viewer shows a photo whose EXIF is damaged as it is stored.
     with suppress(SyntaxError, ValueError, TypeError, struct.error):
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        image = _eight_bits(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         # Inks mean little without their profile: the plain formula gives colours that no press prints.
         with suppress(ImageCms.PyCMSError):
@@ -132,33 +176,32 @@ def _as_seen(image: Image.Image, halve: bool = False) -> Image.Image:
     return image.convert("RGB")
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip deep greys to white. 32-bit files state no range, so the usual one that fits is taken."""
-    values = np.nan_to_num(np.asarray(image), posinf=0, neginf=0)
-    low, high = float(values.min()), float(values.max())
-    if image.mode.startswith("I;16") or (image.mode == "I" and low >= 0 and 255 < high < 65_536):
-        grey = values >> 8
-    else:
-        top = 1 if image.mode == "F" and high <= 1 else 255
-        low, high = (0, top) if low >= 0 and high <= top else (low, high)
-        grey = np.rint((values - low) * (255 / (high - low or 1)))
-    if isinstance(clear := image.info.get("transparency"), int):
-        grey[values == clear] = 255
-    return Image.fromarray(grey.astype(np.uint8))
+def _eight_bits(image: Image.Image | Raster, rule: PixelRule) -> Image.Image:
+    """Apply the pixel rule. An ordinary picture passes as it is."""
+    if isinstance(image, Raster):
+        return image.read().picture(rule)
+    if not image.mode.startswith(("I", "F")):
+        return image
+    with suppress(SyntaxError, ValueError, TypeError, struct.error):
+        image = ImageOps.exif_transpose(image)
+    values_HW, clear = np.asarray(image), image.info.get("transparency")
+    if not isinstance(clear, int):
+        return Bands(values_HW[..., None]).picture(rule)
+    return Bands(values_HW[..., None], (values_HW != clear) * np.uint8(255), no_data=clear).picture(rule)
 
 
-def thumbnail(source: str | bytes, content_hash: str, side: int) -> bytes | None:
+def thumbnail(source: str | bytes, content_hash: str, side: int, rule: PixelRule) -> bytes | None:
     """None for a record with no file, or a file that has moved or is now another picture."""
     with suppress(InputError):
         data = source if isinstance(source, bytes) else source and Location(source).read_bytes()
         if data and digest(data) == content_hash:
-            return preview(data, side)
+            return preview(data, side, rule)
     return None
 
 
-def preview(data: bytes, side: int) -> bytes:
+def preview(data: bytes, side: int, rule: PixelRule = USUAL_RULE) -> bytes:
     """Return a JPEG of the image as a model sees it, at most `side` pixels on a side."""
-    image, file = load_image(data, min_side=side), io.BytesIO()
+    image, file = load_image(data, min_side=side, rule=rule), io.BytesIO()
     image.thumbnail((side, side))
     image.info.clear()  # or Pillow would copy the original's comment
     image.save(file, "JPEG", quality=85)

@@ -1,10 +1,13 @@
 """Importing annotation files and images as a dataset, and reporting everything that is left out."""
 
-import json
+import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from itertools import chain, groupby
+from typing import Any
 
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
@@ -12,19 +15,33 @@ from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where, digest
 from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.dataset import SKIPPED, SPELLINGS, SPLITS, Dataset, Example, hashed_split, split_in_name
-from memcap_ray.data.image_files import PathResolver, Unpacker, hash_images
+from memcap_ray.data.image_files import Unpacker, hash_images
+from memcap_ray.data.image_paths import PathResolver, locate, root_key
+from memcap_ray.data.images import Verified
+from memcap_ray.data.import_report import (
+    Skip,
+    report_groups,
+    report_identical,
+    report_reading,
+    report_skipped,
+    split_origin,
+)
+from memcap_ray.data.pixels import PixelRule
 from memcap_ray.data.readers.annotations import AnnotationFile, Row
 from memcap_ray.data.readers.formats import annotation_files, read_rows
 from memcap_ray.data.readers.research import UNLISTED
-from memcap_ray.data.summary import crosses_splits, group_text, identical_images
 
 _GENERIC = re.compile(r"\b(annotations?|captions?|data|datasets?|labels|metadata|paragraphs|text|token|v1)\b")
 
 
-class Skip(NamedTuple):
-    id: str
-    image: str
-    reason: str
+_NAMED_FAULTS = 3
+
+
+@dataclass
+class _Findings:
+    skipped: list[Skip]
+    roots: list[Location]
+    kinds: Counter[Verified]
 
 
 class TooManyBadImages(InputError):
@@ -49,24 +66,30 @@ def import_dataset(
     if target.exists() and not target.is_folder():
         raise InputError(f"{target} is a file, but a dataset is a folder")
     sources = [source] if isinstance(source, str) or not isinstance(source, Sequence) else source
-    found = (file for each in sources for file in annotation_files(Location(each), format, settings))
-    files = list({str(file): file for file in found}.values())
+    named = (annotation_files(Location(each), format, settings, len(sources) > 1) for each in sources)
+    files = list({str(file): file for some in named for file in some}.values())
     name = name or _default_name(files)
 
-    skipped: list[Skip] = []
-    with Unpacker(target, store=not settings.no_images) as unpack:
-        rows = _usable(_merge(unpack(_read(files, format, settings.split))), skipped, settings)
+    with Unpacker(target, not settings.no_images, settings.pixel_rule) as unpack:
+        found = _Findings([], [], unpack.kinds)
+        by_folder = groupby(unpack(_read(files, format, settings.split)), lambda row: row.file.home.uri)
+        rows = _usable(
+            _merge_folders([_merge(some) for _, some in by_folder], folder, settings), found.skipped, settings
+        )
         if not rows:
-            example = f" ({skipped[0].id}: {skipped[0].reason})" if skipped else ""
+            example = "".join(f" ({skip.id}: {skip.reason})" for skip in found.skipped[:1])
             raise InputError(f"{', '.join(map(str, files))}: found no image with a caption{example}")
         if settings.no_images:
-            dataset = Dataset.write(target, name, (_example(row, "", digest(name, "\0", row.id)) for row in rows))
+            examples = (_example(row, "", digest(name, "\0", row.id)) for row in rows)
+            dataset = Dataset.write(target, name, examples, settings.pixel_rule)
         else:
-            dataset = _write_with_images(target, name, rows, folder, settings, skipped)
+            dataset = _write_with_images(target, name, rows, folder, settings, found)
+    splits = split_origin(rows, settings.split)
     del rows
-    _report_skipped(skipped, target / SKIPPED)
+    report_skipped(found.skipped, target / SKIPPED)
     if not settings.no_images:
-        _report_identical(dataset)
+        report_identical(dataset)
+    report_reading(dataset, files, found.roots, splits, found.kinds)
     return dataset
 
 
@@ -118,6 +141,30 @@ def _merge(rows: Iterable[Row]) -> list[Row]:
     return list(merged.values())
 
 
+def _merge_folders(by_folder: list[list[Row]], images: Location | None, options: ImportOptions) -> list[Row]:
+    """Merge the rows of annotation files in different folders.
+
+    Each folder may have its own 0.png, or number its images from 0. Then every id starts with its folder's name.
+    """
+    if len(by_folder) == 1:
+        return by_folder[0]
+    rows, firsts = list(chain(*by_folder)), dict[str, Row]()
+    if repeats := [
+        (first, row) for row in rows if (first := firsts.setdefault(row.id, row)) is not row and not row.hash
+    ]:
+        roots = PathResolver(images, True).roots(rows)
+
+        def file_of(row: Row) -> object:
+            return row.image if options.no_images else locate(roots[root_key(row)], row.image)
+
+        if any(file_of(first) != file_of(row) for first, row in repeats if first.image and row.image):
+            homes = {row.file: str(row.file.home) for row in rows}
+            shared = posixpath.commonpath(list(homes.values()))
+            starts = {file: f"{posixpath.relpath(home, shared)}/".removeprefix("./") for file, home in homes.items()}
+            rows = [row._replace(id=starts[row.file] + row.id.removeprefix(starts[row.file])) for row in rows]
+    return _merge(rows)
+
+
 def _usable(rows: list[Row], skipped: list[Skip], options: ImportOptions) -> list[Row]:
     """Drop the rows that have no caption or are on no split list. Bad images stay, to be counted later."""
     kept, blanks = [], 0
@@ -125,96 +172,70 @@ def _usable(rows: list[Row], skipped: list[Skip], options: ImportOptions) -> lis
         blanks += row.captions.count("")
         row.captions[:] = filter(None, row.captions)
         if not row.captions and (options.no_images or not row.fault):
-            skipped.append(Skip(row.id, row.image, f"it has no caption ({row.file}, {row.place})"))
+            skipped.append(Skip(row.id, row.image, f"{row.lacking or 'it has no caption'} ({row.file}, {row.place})"))
         elif row.split == UNLISTED:
             skipped.append(Skip(row.id, row.image, "it is on no split list"))
         else:
             kept.append(row)
     if blanks:
         log.warning("Blank captions left out: %d", blanks)
-    if unsplit := next((row for row in kept if not row.split and not row.fault), None):
-        if any(row.split for row in kept):
-            raise unsplit.error("this image has no split, but others have; give it one, or use --split for them all")
-        if options.split != "hash":
-            key = options.group_column or "id"
-            log.info("The source gives no splits, so a hash of each %s chooses: about 80/10/10%%", key)
+    unsplit = next((row for row in kept if not row.split and not row.fault), None)
+    if unsplit and any(row.split for row in kept):
+        raise unsplit.error("this image has no split, but others have; give it one, or use --split for them all")
     if options.group_column:
-        _report_groups(kept, options.group_column)
+        report_groups(kept, options.group_column)
     return kept
 
 
-def _report_groups(rows: list[Row], column: str) -> None:
-    if alone := sum(not row.group for row in rows):
-        log.warning("Images with no %s, each taken as a group of its own: %d", column, alone)
-    splits: dict[str, str | None] = {}
-    if divided := {row.group for row in rows if row.group and splits.setdefault(row.group, row.split) != row.split}:
-        log.warning(
-            "Warning: the source's splits part %d values of %s, such as %r; --split hash keeps each together",
-            *(len(divided), column, min(divided)),
-        )
-
-
 def _write_with_images(
-    target: Location, name: str, rows: list[Row], images: Location | None, options: ImportOptions, skipped: list[Skip]
+    target: Location, name: str, rows: list[Row], images: Location | None, options: ImportOptions, found: _Findings
 ) -> Dataset:
     if not any(row.image or row.fault for row in rows):
         raise rows[0].error("it names no image file: add the key 'image', or use --no-images")
     budget = options.max_bad_images
     budget = min(max(10, len(rows) // 50), len(rows) // 2) if budget is None else budget
+
+    def write(rows: list[Row], resolver: PathResolver) -> Dataset:
+        rule = options.pixel_rule
+        return Dataset.write(target, name, _with_images(rows, resolver, rule, budget, found), rule)
+
     # Models hold a dataset's fingerprint, so a source that imports by its exact paths is never read otherwise.
     if all(row.file.exact_paths for row in rows):
         with suppress(TooManyBadImages):
-            return Dataset.write(target, name, _with_images(rows, PathResolver(images, False), budget, skipped))
+            return write(rows, PathResolver(images, False))
     resolver = PathResolver(images, True)
-    return Dataset.write(
-        target, name, _with_images(_merge(resolver.strip_foreign_prefix(rows)), resolver, budget, skipped)
-    )
+    return write(_merge(resolver.localise(rows)), resolver)
 
 
-def _with_images(rows: list[Row], resolver: PathResolver, budget: int, skipped: list[Skip]) -> Iterator[Example]:
+def _with_images(
+    rows: list[Row], resolver: PathResolver, rule: PixelRule, budget: int, found: _Findings
+) -> Iterator[Example]:
     bad: list[Skip] = []
-    for row in hash_images(rows, resolver):
+    kinds: Counter[Verified] = Counter()
+    for row in hash_images(rows, resolver, rule, kinds):
         if not row.fault:
             yield _example(row, row.image, row.hash)
             continue
         bad.append(Skip(row.id, row.image, row.fault))
-        if len(bad) > budget:
-            raise TooManyBadImages(
-                f"too many bad images ({budget:,} allowed, of {len(rows):,}): "
-                f"{'; '.join(skip.reason for skip in bad[:3])}{'; and more' * (len(bad) > 3)}. "
-                "Give the images' folder with --images (in a run, data.images), or skip more with --max-bad-images "
-                "(data.max_bad_images)"
-            )
-    skipped[:0] = bad
+        # A few more are looked at, so that a small set's faults are all named at once.
+        if len(bad) > max(budget, _NAMED_FAULTS):
+            break
+    if len(bad) > budget:
+        lost = any(" does not exist" in skip.reason for skip in bad)
+        cure = (
+            "Give the images' folder with --images (in a run, data.images), or skip" if lost else "Mend them, or skip"
+        )
+        raise TooManyBadImages(
+            f"too many bad images ({budget:,} allowed, of {len(rows):,}): "
+            f"{'; '.join(skip.reason for skip in bad[:_NAMED_FAULTS])}{'; and more' * (len(bad) > _NAMED_FAULTS)}. "
+            f"{cure} more with --max-bad-images (data.max_bad_images)"
+        )
+    found.skipped[:0], found.roots = bad, resolver.chosen
+    found.kinds += kinds
 
 
 def _example(row: Row, path: str, hash: str) -> Example:
     return Example(row.id, path, hash, row.captions, row.split or hashed_split(row.group or row.id), row.truth)
-
-
-def _report_skipped(skipped: list[Skip], file: Location) -> None:
-    if not skipped:
-        file.delete()
-        return
-    file.write_text("".join(json.dumps(skip._asdict(), ensure_ascii=False) + "\n" for skip in skipped))
-    for skip in skipped[:10]:
-        log.warning("Skipped %s: %s", skip.id, skip.reason)
-    log.warning("Images skipped: %d, all listed in %s", len(skipped), file)
-
-
-def _report_identical(dataset: Dataset) -> None:
-    groups = identical_images(dataset)
-    if leaks := list(filter(crosses_splits, groups)):
-        log.warning(
-            "Warning: identical images lie in different splits, which flatters scores. Sets: %d, such as %s. "
-            "`memcap data show` lists them",
-            *(len(leaks), "; ".join(map(group_text, leaks[:3]))),
-        )
-    if shared := sum(len({one["image"] for one in group}) < len(group) for group in groups):
-        log.warning(
-            "Files with more than one id: %d. If the ids number captions, give the images' column as --id-column",
-            shared,
-        )
 
 
 def _default_name(files: list[AnnotationFile]) -> str:
@@ -224,7 +245,7 @@ def _default_name(files: list[AnnotationFile]) -> str:
         return _GENERIC.sub("", re.sub(r"[\W_]", " ", text.lower())).split()
 
     first = files[0]
-    home = first.location.parent.parent if first.subfolder else first.location
+    home = first.home.parent if first.subfolder else first.location
     *folders, file = (f"{home}/" if first.subfolder or first.is_folder else str(home)).split("/")
     folder = next((name for name in reversed(folders) if distinctive_words(name)), "")
     stem = distinctive_words(file.rpartition(".")[0] or file) if len(files) == 1 else []

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.config import ImportOptions
-from memcap_ray.data.image_files import WEB, PathResolver, locate
+from memcap_ray.data.image_paths import WEB, PathResolver, locate, root_key
 from memcap_ray.data.importer import check_options
 from memcap_ray.data.readers.annotations import AnnotationFile, Row
 from memcap_ray.data.readers.formats import read_rows
@@ -32,7 +33,16 @@ def _file(path: str, options: ImportOptions, images: Location | None = None) -> 
     check_options(options, images)
     if not (location := Location(path)).exists() or location.is_folder():
         raise InputError(f"{location} does not exist, or is not a file")
-    return AnnotationFile(location, options)
+    return AnnotationFile(
+        location, options.model_copy(update={"join": False, "keep_html": True})
+    )  # text stays as typed
+
+
+def _rows(file: AnnotationFile) -> list[Row]:
+    rows = list(read_rows(file))
+    if file.columns:
+        log.info("Columns: %s", file.columns)
+    return rows
 
 
 def read_image_table(
@@ -43,7 +53,7 @@ def read_image_table(
 
     def read(column: str | None) -> list[Row]:
         options = _Uncaptioned(split="train", encoding=encoding, image_column=image_column, caption_column=column)
-        return list(read_rows(_file(path, options, folder)))
+        return _rows(_file(path, options, folder))
 
     by_column = {key: read(name) for key, name in columns.items()}
     rows = next(iter(by_column.values()), None) or read(None)
@@ -63,7 +73,7 @@ def read_whole_table(
     file = _file(path, options.model_copy(update={"split": "train"}), None if images is None else Location(images))
     bad_rows: list[tuple[str, str]] = []
     file.extra_columns, file.bad_rows = extra_columns, bad_rows
-    return list(read_rows(file)), bad_rows
+    return _rows(file), bad_rows
 
 
 def locate_images(rows: Sequence[Row], images: str | None) -> list[Location | None]:
@@ -78,10 +88,10 @@ def locate_images(rows: Sequence[Row], images: str | None) -> list[Location | No
     else:
         also = [Location(".")]
     resolver = PathResolver(folder, fuzzy=True, also=also)
-    here = list(resolver.strip_foreign_prefix(rows))
+    here = list(resolver.localise(rows))
     roots, locations = resolver.roots(here), []
     for row in here:
-        root = roots[row.file, row.folder]
+        root = roots[root_key(row)]
         location = None if row.image.startswith(WEB) else locate(root, row.image)
         if location and not location.exists():
             location = resolver.fuzzy_match(root, row.image) or location

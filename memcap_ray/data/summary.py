@@ -12,7 +12,8 @@ from PIL import Image
 from memcap_ray.core.errors import InputError
 from memcap_ray.data.dataset import SKIPPED, SPLITS, Dataset, Example
 from memcap_ray.data.images import load_image
-from memcap_ray.text.words import exceeds, is_punctuation, sentences
+from memcap_ray.data.pixels import PixelRule
+from memcap_ray.text.words import exceeds, fold, is_punctuation, sentences
 
 
 def identical_images(dataset: Dataset) -> list[list[dict[str, str]]]:
@@ -51,7 +52,7 @@ def summarise(dataset: Dataset, max_words: int, max_sentences: int) -> dict[str,
         lengths["captions"][len(example.captions)] += 1
         texts[example.split].update(example.captions)
         for parts in map(sentences, example.captions):
-            words = [word.lower() for part in parts for word in part if not is_punctuation(word)]
+            words = [fold(word) for part in parts for word in part if not is_punctuation(word)]
             vocabulary.update(words)
             lengths["words"][len(words)] += 1
             lengths["sentences"][len(parts)] += 1
@@ -66,6 +67,7 @@ def summarise(dataset: Dataset, max_words: int, max_sentences: int) -> dict[str,
         "captions_per_image": _spread(lengths["captions"]),
         "words_per_caption": _spread(lengths["words"]),
         "sentences_per_caption": _spread(lengths["sentences"]),
+        "pixel_rule": dataset.manifest.pixels.describe(),
         "distinct_words": len(vocabulary),
         "cut_captions": cut,
         "repeated_captions": dataset.manifest.captions - len(set().union(*texts.values())),
@@ -84,6 +86,7 @@ def summary_text(summary: dict[str, Any]) -> str:
     groups = sorted(summary["identical_images"], key=crosses_splits, reverse=True)
     lines += [
         "",
+        f"Pixel rule: {summary['pixel_rule']}",
         f"Distinct words: {summary['distinct_words']:,}",
         f"Captions that training cuts (model.max_words, model.max_sentences): {summary['cut_captions']:,}",
         f"Images skipped at import ({SKIPPED}): {summary['skipped']:,}",
@@ -133,17 +136,17 @@ _PAGE = """<!doctype html>
 
 def contact_sheet(dataset: Dataset, size: int, limit: int) -> str:
     """Return the HTML for `limit` images, resized to the encoder's `size` x `size` input."""
-    tiles = [(example, *_tile(example, size)) for example in dataset.sample(None, limit)]
+    tiles = [(example, *_tile(example, size, dataset.manifest.pixels)) for example in dataset.sample(None, limit)]
     page = jinja2.Template(_PAGE, autoescape=True, trim_blocks=True)
     return str(page.render(name=dataset.name, count=f"{dataset.count():,}", size=size, tiles=tiles))
 
 
-def _tile(example: Example, size: int) -> tuple[str, str]:
+def _tile(example: Example, size: int, rule: PixelRule) -> tuple[str, str]:
     """The PNG in base 64, or why there is none."""
     if not example.image:
         return "", "It was imported without its file."
     try:
-        square = load_image(example.image).resize((size, size), Image.Resampling.BICUBIC)
+        square = load_image(example.image, rule=rule).resize((size, size), Image.Resampling.BICUBIC)
     except InputError as error:
         return "", str(error)
     file = io.BytesIO()

@@ -11,7 +11,8 @@ from typing import Protocol
 import numpy as np
 from PIL import Image
 
-from memcap_ray.data.images import ImageInput
+from memcap_ray.data.images import ImageInput, load_image
+from memcap_ray.data.pixels import USUAL_RULE
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,11 @@ def encode_images(encoder: Encoder, images: Sequence[Image.Image]) -> list[Featu
     return [replace(one, sketch=sketch(image)) for one, image in zip(found, images, strict=True)]
 
 
-def min_side(encoder: Encoder) -> int | None:
-    """Return the `min_side` to load this encoder's images with. One that states none gets every pixel."""
-    return getattr(encoder, "min_side", None)
+def load_for(encoder: object, source: ImageInput, name: str | None = None, full_size: bool = False) -> Image.Image:
+    """Load an image by the encoder's pixel rule. A large JPEG is decoded no larger than its `min_side` needs."""
+    return load_image(
+        source, name, full_size, getattr(encoder, "min_side", None), getattr(encoder, "pixel_rule", USUAL_RULE)
+    )
 
 
 def grid_boxes(side: int) -> np.ndarray:

@@ -9,6 +9,8 @@ from pydantic import Field, field_validator, model_validator
 from memcap_ray.core.config import Plugin, Section
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, digest
+from memcap_ray.data.dataset import Dataset
+from memcap_ray.data.pixels import USUAL_RULE, PixelRule
 from memcap_ray.encoders.base import Encoder
 
 DEFAULT_REGIONS = {"detector": 16, "densecap": 50, "visual_genome": 50, "bottom_up": 100}
@@ -22,6 +24,8 @@ class EncoderConfig(Section):
     """A Hugging Face vision model, by name or folder."""
     image_size: int = Field(224, ge=16, le=2048)
     """Images are resized to this square, whole: nothing is cropped away."""
+    pixels: PixelRule = USUAL_RULE
+    """How deep and many-banded images are read. A run takes it from its dataset, and its model then keeps it."""
     grid: int = Field(4, ge=1, le=64)
     """The backbone's feature map is pooled to `grid` x `grid` regions."""
     pooled: bool = True
@@ -77,14 +81,28 @@ class EncoderConfig(Section):
         return self.regions or DEFAULT_REGIONS[self.kind]
 
 
+def with_pixel_rule(config: EncoderConfig, dataset: Dataset) -> EncoderConfig:
+    """Give an encoder that has no pixel rule of its own the one that the dataset was imported with."""
+    rule = dataset.manifest.pixels
+    return config.model_copy(update={"pixels": rule}) if config.pixels == USUAL_RULE != rule else config
+
+
 def vision_tower_config(config: EncoderConfig, captioner: str) -> EncoderConfig:
     """Return the config of a pretrained captioner's vision tower, keeping this config's backbone."""
-    kept = config.model_dump(include={"backbone", "image_size", "pooled"})
+    kept = config.model_dump(include={"backbone", "image_size", "pooled", "pixels"})
     return EncoderConfig(kind="pretrained", captioner=captioner, **kept)
 
 
 def load_encoder(config: EncoderConfig, device: str = "cpu", precision: str | None = None) -> Encoder:
     """Build the encoder that the config describes. Built-in and custom ones have no precision to choose."""
+    encoder = _build_encoder(config, device, precision)
+    if config.pixels != USUAL_RULE:
+        encoder.pixel_rule = config.pixels  # type: ignore[attr-defined]
+        encoder.fingerprint = digest(encoder.fingerprint, config.pixels.model_dump_json())
+    return encoder
+
+
+def _build_encoder(config: EncoderConfig, device: str, precision: str | None) -> Encoder:
     # Imported on demand: transformers takes seconds to load, and the built-in encoder does without it.
     if config.kind == "builtin":
         from memcap_ray.encoders.builtin import BuiltinEncoder

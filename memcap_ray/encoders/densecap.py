@@ -13,9 +13,8 @@ from PIL import Image
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.dataset import Example
-from memcap_ray.data.images import load_image
 from memcap_ray.encoders.backbone import Backbone, pool_boxes, region_features
-from memcap_ray.encoders.base import Features
+from memcap_ray.encoders.base import Features, load_for
 from memcap_ray.encoders.imported import ImportedEncoder, source_files
 
 DENSECAP_SIDE = 720
@@ -70,7 +69,7 @@ class DenseCaptionEncoder(ImportedEncoder):
             raise InputError(f"{self.source} has {len(others) + 1} entries for {regions.key}, and can have only one")
         if not example.image:
             raise InputError(f"image {example.id} has no file, and {self.kind} regions need its pixels")
-        image = load_image(example.image, full_size=True)  # its boxes are in pixels
+        image = load_for(self, example.image, full_size=True)  # its boxes are in pixels
         scale = regions.longest_side / max(image.size) if regions.longest_side else 1
         corner_M2, size_M2 = np.hsplit(regions.boxes_M4 / np.tile(image.size, 2) / scale, 2)
         # A few boxes stray outside in both sources. Many do only when they were drawn on another image.

@@ -7,7 +7,7 @@ dataset with that type, and a store whose source has changed is emptied.
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -22,13 +22,17 @@ from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.dataset import Dataset, Example, open_parquet
-from memcap_ray.data.images import load_image
-from memcap_ray.encoders.base import Encoder, Features, encode_images, min_side
+from memcap_ray.encoders.base import Encoder, Features, encode_images, load_for
 from memcap_ray.encoders.config import EncoderConfig
 from memcap_ray.encoders.imported import ImportedEncoder, source_files
+from memcap_ray.encoders.misread import misread_among
 
 GROUP_ROWS = 32
 """Rows in a Parquet row group: the smallest unit that is read, and that training shuffles."""
+
+_BY_PIXEL_RULE = b"pixel rule"
+"""Marks a file whose images were read by the pixel rule. Earlier releases misread some."""
+MISREAD = "misread.json"
 
 # Arrays are little-endian bytes, which Parquet reads many times faster than lists of numbers.
 SCHEMA = pa.schema(
@@ -40,7 +44,8 @@ SCHEMA = pa.schema(
         ("boxes", pa.binary()),
         ("phrases", pa.list_(pa.string())),
         ("sketch", pa.binary()),  # older files lack it
-    ]
+    ],
+    {_BY_PIXEL_RULE: b"yes"},
 )
 
 
@@ -48,6 +53,14 @@ class FeaturesManifest(Manifest):
     KIND = "feature store"
 
     encoder_fingerprint: str
+
+
+class MisreadRecord(Manifest):
+    KIND = "list of misread images"
+
+    checked: str
+    """A hash of the dataset and of the files that were checked."""
+    hashes: list[str]
 
 
 class Address(NamedTuple):
@@ -62,7 +75,7 @@ class FeatureStore:
 
     def __init__(self, dataset: Dataset, fingerprint: str) -> None:
         self.location = dataset.location / "features" / fingerprint
-        self.fingerprint = fingerprint
+        self.dataset, self.fingerprint = dataset, fingerprint
         if (self.location / MANIFEST).exists():
             FeaturesManifest.read(self.location)
 
@@ -72,13 +85,42 @@ class FeatureStore:
     @cached_property
     def addresses(self) -> dict[str, Address]:
         """Each image's address by content hash. It is cached until this object writes."""
-        found = {}
+        found: dict[str, Address] = {}
+        older: dict[str, Address] = {}
         for part in self._parts():
             name = part.name
             with _open_part(part) as parquet:
+                table = found if _BY_PIXEL_RULE in (parquet.schema_arrow.metadata or ()) else older
                 for row, key in enumerate(parquet.read(["hash"])["hash"].to_pylist()):
-                    found[key] = Address(name, row)
-        return found
+                    table[key] = Address(name, row)
+        for key in self._misread(older) if older else ():
+            older.pop(key, None)
+        return older | found if older else found
+
+    def _misread(self, older: dict[str, Address]) -> list[str]:
+        """Return the hashes of the images whose features an earlier release made from the wrong pixels."""
+        names = sorted({address.file for address in older.values()})
+        checked = digest(self.dataset.manifest.fingerprint, *names)
+        with suppress(InputError):
+            if (record := MisreadRecord.read(self.location, MISREAD)).checked == checked:
+                return record.hashes
+        log.info("Checking the %d images whose features an earlier release stored in %s", len(older), self.location)
+        files, hashes = {one.hash: one.image for one in self.dataset.examples() if one.image}, []
+        for name in names:
+            with _open_part(self.location / name) as parquet:
+                rows = parquet.read(["hash", "sketch"]).to_pylist()
+            hashes += misread_among(
+                {r["hash"]: (files[r["hash"]], r.get("sketch")) for r in rows if r["hash"] in files}
+            )
+        if hashes:
+            log.warning(
+                "Warning: an earlier release misread %d images, such as %s, so their stored features are not used. "
+                "Train a model that learnt from them again, and run `memcap memory rebuild` on a bank that holds them",
+                *(len(hashes), files[hashes[0]]),
+            )
+        with suppress(OSError):  # a store that cannot be written is checked each time
+            MisreadRecord(checked=checked, hashes=hashes).write(self.location, MISREAD)
+        return hashes
 
     def write(self, features: Mapping[str, Features]) -> None:
         """Publish one more file, of features by content hash. Any number of processes may write at once."""
@@ -165,7 +207,7 @@ def encode_examples(encoder: Encoder, examples: Sequence[Example]) -> list[Featu
         try:
             if not example.image:
                 raise InputError(f"image {example.id} has no file, so only encoder.kind=bottom_up can serve it")
-            images[index] = load_image(example.image, min_side=min_side(encoder))
+            images[index] = load_for(encoder, example.image)
         except InputError as error:
             results[index] = error
     if images:

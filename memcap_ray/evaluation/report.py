@@ -11,7 +11,9 @@ from matplotlib.ticker import MaxNLocator
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
+from memcap_ray.data.dataset import Example
 from memcap_ray.data.images import data_uri, thumbnail
+from memcap_ray.data.pixels import PixelRule
 from memcap_ray.evaluation.split import Split
 from memcap_ray.evaluation.summary import accepted_rows, review_notes, score_notes, score_rows
 from memcap_ray.evaluation.viewer import render
@@ -70,7 +72,7 @@ def _evidence(ids: list[str], model: Model, split: Split, memory: Memory | None)
     examples, config = split.dataset.find(ids), decode_config(model)
     features = split.store.of_examples(examples)
     samples: list[dict[str, Any]] = [
-        {"id": example.id, "picture": _picture(example.image, example.hash, PICTURE_SIDE)} for example in examples
+        {"id": example.id, "picture": _picture(example, model.manifest.encoder.pixels)} for example in examples
     ]
     if not (memory and model.is_ngram):
         for sample, alone in zip(samples, caption_features(model, features, config, evidence=True), strict=True):
@@ -106,8 +108,8 @@ def _thumbnails(bank: Bank, images: list[Identity]) -> Iterator[tuple[str, str, 
         yield *identity, data_uri(jpeg)
 
 
-def _picture(source: str, content_hash: str, side: int) -> str | None:
-    jpeg = thumbnail(source, content_hash, side)
+def _picture(example: Example, rule: PixelRule) -> str | None:
+    jpeg = thumbnail(example.image, example.hash, PICTURE_SIDE, rule)
     return data_uri(jpeg) if jpeg else None
 
 

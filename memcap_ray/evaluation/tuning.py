@@ -190,9 +190,14 @@ class Tuner:
             log.info("  %s: CIDEr %s", describe(mixing), " and ".join(f"{one.mean():.1f}" for one in by_image))
         return self.trials[name]
 
+    def _may_replace(self, tried: Trial, held: Trial) -> bool:
+        """On a bank's own few examples the best score is often luck, so there only a clear gain moves a setting."""
+        return not self.memory.leaves_one_out or tried.clearly_beats(held)
+
     def _best(self, start: Mixing, setting: str, values: Iterable[Any]) -> Mixing:
-        tried = [start, *(start.model_copy(update={setting: value}) for value in values)]
-        return max(map(self.trial, tried), key=lambda trial: trial.score).mixing
+        first, *others = map(self.trial, [start, *(start.model_copy(update={setting: value}) for value in values)])
+        rivals = [one for one in others if self._may_replace(one, first)]
+        return max([first, *rivals], key=lambda trial: trial.score).mixing
 
     def tune(self) -> Trial:
         """One setting at a time. Of equal scores the first tried wins, and no memory is tried first."""
@@ -217,14 +222,17 @@ class Tuner:
             }
             for setting, values in rest.items():
                 best = self._best(best, setting, values)
+        mixed = [self.trial(best)] if weights else []
         if config.gate:
             gate = self._fit_gate(best)
-            for shift in GATE_SHIFTS:
-                self.trial(best.model_copy(update={"weight": 1.0, "gate": gate | {"bias": gate["bias"] + shift}}))
-        if mixed := [trial for trial in self.trials.values() if trial.mixing.weight]:
+            gates = [gate | {"bias": gate["bias"] + shift} for shift in GATE_SHIFTS]
+            gated = [self.trial(best.model_copy(update={"weight": 1.0, "gate": one})) for one in gates]
+            mixed += [one for one in gated if not mixed or self._may_replace(one, mixed[0])]
+        if mixed:
+            unvoted = max(mixed, key=lambda trial: trial.score).mixing
             votes = USUAL_VOTES * config.gate if config.consensus is None else config.consensus
-            self._best(max(mixed, key=lambda trial: trial.score).mixing, "consensus", votes)
-        return max(self.trials.values(), key=lambda trial: trial.score)
+            mixed += [self.trial(unvoted.model_copy(update={"consensus": vote})) for vote in votes]
+        return max([self.trials["none"], *mixed], key=lambda trial: trial.score)
 
     def _tune_ngram(self) -> Trial:
         """It is tuned on few images, so it always starts from the same place, and takes only a clear gain."""

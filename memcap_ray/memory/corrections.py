@@ -52,7 +52,8 @@ def draft(model: Model, features: Sequence[Features], captions: Sequence[str], t
     records = []
     for one, caption in zip(features, captions, strict=True):
         assert one.source is not None
-        record, pixels = bank_image(one.source, SOURCE, None, [caption], one), Pixels(one.source)
+        record = bank_image(one.source, SOURCE, None, [caption], one, rule := model.manifest.encoder.pixels)
+        pixels = Pixels(one.source, rule)
         match: dict[str, Any] = {"exact": pixels.exact} if exact else {"detail": Detail.of(pixels.small).to_bytes()}
         kept = record.pixels or Location(record.location)
         records.append(replace(record, pin=LEAST_SIMILARITY, pixels=kept, untaught=None if teach else True, **match))
@@ -144,7 +145,7 @@ def _lookalikes(memory: Memory, records: Sequence[BankImage], features: Sequence
             return False
         try:
             source = read_upload(memory.bank.location, row["upload"]) if row["upload"] else row["location"]
-            pixels = Pixels(source).small
+            pixels = Pixels(source, memory.bank.manifest.pixel_rule).small
         except InputError:
             return row["sketch"] is not None
         itself = row["sketch"] is None and same_pixels(similarity, sketch(pixels), record.sketch)

@@ -193,16 +193,21 @@ def with_evidence(caption: Caption, words: list[Word]) -> Caption:
 def spell(
     found: Sequence[Hypothesis], vocabulary: Lexicon, memory: Memory | None, given: Mapping[int, str]
 ) -> list[list[Piece]]:
-    """Spell each hypothesis's tokens: as the user gave them or, if mostly from the memory, as the bank has them."""
+    """Spell each hypothesis's tokens: as the user gave them or, if mostly from the memory, as the bank has them.
+
+    A word from the memory is also spaced as it was typed there.
+    """
     supporters = [[_supporters(one, place, len(vocabulary)) for place in range(len(one.tokens))] for one in found]
     sources = memory.sources(entry for some in supporters for entries in some for entry in entries) if memory else {}
-    return [
-        [
-            Piece(token, given.get(token) or _spelling(token, place, [sources[entry] for entry in entries], vocabulary))
-            for place, (token, entries) in enumerate(zip(one.tokens, caption, strict=True))
+    spelt = []
+    for one, caption in zip(found, supporters, strict=True):
+        cited = [[sources[entry] for entry in entries] for entries in caption]
+        pieces = [
+            Piece(token, given.get(token) or _spelling(token, place, some, vocabulary))
+            for place, (token, some) in enumerate(zip(one.tokens, cited, strict=True))
         ]
-        for one, caption in zip(found, supporters, strict=True)
-    ]
+        spelt.append(vocabulary.spaced_as(pieces, [[source.caption for source in some] for some in cited]))
+    return spelt
 
 
 def _supporters(one: Hypothesis, place: int, known: int) -> list[int]:

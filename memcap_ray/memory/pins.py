@@ -19,6 +19,7 @@ from PIL import Image
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.images import ImageInput, load_image
+from memcap_ray.data.pixels import USUAL_RULE, PixelRule
 from memcap_ray.encoders.base import Features, same_pixels, sketches_match
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
 
@@ -87,8 +88,8 @@ def _degraded(image: Image.Image, scale: float, quality: int) -> Image.Image:
 class Pixels:
     """What is compared of an image. Each part is read when it is first needed, and may raise `InputError`."""
 
-    def __init__(self, source: ImageInput) -> None:
-        self._source = source
+    def __init__(self, source: ImageInput, rule: PixelRule) -> None:
+        self._source, self._rule = source, rule
 
     @cached_property
     def _loaded(self) -> bytes | Image.Image:
@@ -100,23 +101,23 @@ class Pixels:
 
     @cached_property
     def small(self) -> Image.Image:
-        return load_image(self._loaded, min_side=_LONGEST_SIDE)
+        return load_image(self._loaded, min_side=_LONGEST_SIDE, rule=self._rule)
 
     @cached_property
     def exact(self) -> str:
         """A hash of every pixel, which stays the same in another lossless format or with other metadata."""
-        whole = load_image(self._loaded, full_size=True)
+        whole = load_image(self._loaded, full_size=True, rule=self._rule)
         return digest(str(whole.size), whole.tobytes())
 
 
-def find_pin(image: Features, corrections: Sequence[SimilarImage]) -> SimilarImage | None:
+def find_pin(image: Features, corrections: Sequence[SimilarImage], rule: PixelRule = USUAL_RULE) -> SimilarImage | None:
     """Return the image's own correction, or else the most similar one that it is a copy of."""
     candidates = [one for one in corrections if sketches_match(one.sketch, image.sketch)]
     identical = [one for one in candidates if same_pixels(one.similarity, one.sketch, image.sketch)]
     candidates = identical + [one for one in candidates if one.similarity >= (one.pin or 0) and one not in identical]
     if candidates and image.source is not None:
         try:
-            return _by_pixels(Pixels(image.source), candidates)
+            return _by_pixels(Pixels(image.source, rule), candidates)
         except InputError:  # stored features can outlive their file
             pass
     return next((one for one in candidates if one in identical or not (one.detail or one.exact)), None)

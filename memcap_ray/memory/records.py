@@ -8,6 +8,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import now
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.images import ImageInput, NamedBytes, load_image
+from memcap_ray.data.pixels import USUAL_RULE, PixelRule
 from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_NAME, NOT_TEXT
 from memcap_ray.encoders.base import Features
 from memcap_ray.memory.bank.segments import BankImage
@@ -31,16 +32,23 @@ def checked_caption(caption: str) -> str:
     return text
 
 
-def file_bytes(image: ImageInput) -> bytes:
+def file_bytes(image: ImageInput, rule: PixelRule) -> bytes:
     if isinstance(image, Image.Image):
         file = io.BytesIO()
-        load_image(image, full_size=True).save(file, "PNG")
+        load_image(image, full_size=True, rule=rule).save(file, "PNG")
         return file.getvalue()
     return image if isinstance(image, bytes) else Location(image).read_bytes()
 
 
-def bank_image(image: ImageInput, source: str, id: str | None, captions: list[str], features: Features) -> BankImage:
-    data = file_bytes(image)
+def bank_image(
+    image: ImageInput,
+    source: str,
+    id: str | None,
+    captions: list[str],
+    features: Features,
+    rule: PixelRule = USUAL_RULE,
+) -> BankImage:
+    data = file_bytes(image, rule)
     location = "" if isinstance(image, bytes | Image.Image) else str(Location(image))
     pixels = None if location else data  # the bank keeps those that a rebuild could find nowhere else
     content, name = digest(data), image.name if isinstance(image, NamedBytes) else location.rpartition("/")[2]

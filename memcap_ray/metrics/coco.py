@@ -28,7 +28,7 @@ from pycocoevalcap.tokenizer import ptbtokenizer
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log
 from memcap_ray.metrics.cider import CiderD
-from memcap_ray.text.words import plain_words
+from memcap_ray.text.words import is_turkish, is_unspaced, plain_words, settle_i
 
 # METEOR cannot read back its own numbers where the decimal mark is a comma, and Turkish lower-cases I to a dotless one.
 _JAVA = ("java", "-Dfile.encoding=UTF-8", "-Duser.language=en", "-Duser.country=US")
@@ -101,6 +101,8 @@ def _first_line(output: bytes) -> str:
 
 PTB, PLAIN = "PTB", "plain"
 _OTHER_SCRIPT = regex.compile(r"(?![\p{Latin}\p{Common}])\p{L}")
+_OTHER_WORD = regex.compile(rf"{_OTHER_SCRIPT.pattern}[\p{{L}}\p{{M}}]")
+"""A lone letter, such as a Greek one in an English caption, is not a word."""
 
 
 @dataclass(frozen=True)
@@ -124,11 +126,13 @@ class Scorer:
         if not references or not all(references):
             raise InputError("scoring needs at least one image, and a reference caption for every image")
         texts = [text for group in references for text in group]
-        self.tokenizer, tokenized = _tokenize_references(texts)
+        self._turkish = is_turkish(texts)
+        self.tokenizer, tokenized = _tokenize_references([settle_i(text, self._turkish) for text in texts])
         if not any(tokenized):
             raise InputError("the reference captions hold no words")
         remaining = iter(tokenized)
         self._references = [list(islice(remaining, len(group))) for group in references]
+        _warn_of_shared_words(self._references)
         self._meteor: Meteor | None = None
         self._has_meteor = self.tokenizer == PTB
 
@@ -160,7 +164,8 @@ class Scorer:
     def _tokenize(self, captions: Sequence[str]) -> list[str]:
         if len(captions) != len(self._references):
             raise ValueError(f"got {len(captions)} captions for {len(self._references)} images")
-        return ptb_tokenize(captions) if self.tokenizer == PTB else _plain_tokenize(captions)
+        captions = [settle_i(text, self._turkish) for text in captions]
+        return _mixed_tokenize(captions) if self.tokenizer == PTB else _plain_tokenize(captions)
 
     def _score_meteor(self, tokenized: list[str]) -> float | None:
         if self._meteor is None:
@@ -198,11 +203,38 @@ def _tokenize_references(texts: list[str]) -> tuple[str, list[str]]:
         reason = "most references are not in Latin script"
     else:
         try:
-            return PTB, ptb_tokenize(texts)
+            tokenized = _mixed_tokenize(texts)
+            if others := sum(map(_defeats_ptb, texts)):
+                log.warning("References in other scripts than Latin, which the plain tokenizer splits: %d", others)
+            return PTB, tokenized
         except JavaError as error:
             reason = f"{error}; papers' scores need Java"
     log.warning("Scoring with the plain tokenizer instead of PTB, and without METEOR: %s", reason)
     return PLAIN, _plain_tokenize(texts)
+
+
+def _defeats_ptb(text: str) -> bool:
+    return not text.isascii() and (is_unspaced(text) or bool(_OTHER_WORD.search(text)))
+
+
+def _mixed_tokenize(texts: Sequence[str]) -> list[str]:
+    """Tokenise with PTB, but for the texts in a script that it cannot split."""
+    pairs = zip(texts, ptb_tokenize(texts), strict=True)
+    return [" ".join(plain_words(text)) if _defeats_ptb(text) else tokens for text, tokens in pairs]
+
+
+def _warn_of_shared_words(references: Sequence[Sequence[str]]) -> None:
+    """CIDEr weighs a word by how few images have it, so an image with only universal words scores 0 for any caption."""
+    said = [{word for text in group for word in text.split()} for group in references]
+    shared = set.intersection(*said)
+    if len(said) == 1:
+        log.warning("CIDEr weighs words by how rare they are among the scored images, so one image alone scores 0")
+    elif count := sum(words <= shared for words in said if shared):
+        log.warning(
+            "Warning: CIDEr gives nothing for words that every image's references share, and %d of the %d images have "
+            "no others. Read BLEU or ROUGE-L here",
+            *(count, len(said)),
+        )
 
 
 def _plain_tokenize(texts: Sequence[str]) -> list[str]:

@@ -5,7 +5,7 @@ Case and punctuation are ignored. Shares and rates run from 0 to 1, and are 0 wh
 
 from collections.abc import Hashable, Iterable, Sequence
 
-from memcap_ray.text.words import is_punctuation, plain_words, sentences
+from memcap_ray.text.words import fold, is_punctuation, plain_words, sentences
 
 # English words that need another after them. Those that often end a whole sentence ("looking up", "playing outside",
 # "walking by", "next to her") are left out.
@@ -61,7 +61,7 @@ def diagnose(captions: Sequence[str]) -> dict[str, float]:
 
 
 def _sentences(caption: str) -> list[tuple[str, ...]]:
-    return [tuple(word.lower() for word in words if not is_punctuation(word)) for words in sentences(caption)]
+    return [tuple(fold(word) for word in words if not is_punctuation(word)) for words in sentences(caption)]
 
 
 def _repeats(groups: Iterable[Sequence[Hashable]]) -> float:

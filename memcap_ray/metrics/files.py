@@ -4,11 +4,16 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.data.dataset import Dataset
+from memcap_ray.data.readers.annotations import whole_numbers
+from memcap_ray.data.readers.research import UNUSABLE, unusable_flag
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -25,11 +30,18 @@ class Pairs:
 def read_pairs(predictions: Where, references: Where) -> Pairs:
     said, source = read_predictions(predictions), Location(references)
     truth = _dataset_references(source, said) if source.is_folder() else read_references(source)
+    if not said.keys() <= truth.keys():  # one side may have 101.0 where the other has 101
+        said, truth = _by_whole_ids(said), _by_whole_ids(truth)
     if unknown := [id for id in said if id not in truth]:
         like = f"; its ids look like {next(iter(truth))!r}" if truth and len(unknown) == len(said) else ""
+        like += ", and `memcap data import --id-column` takes others" if like and source.is_folder() else ""
         raise InputError(f"{source} has no reference caption for {_some(unknown)} of {Location(predictions)}{like}")
     ids = [id for id in truth if id in said]
     return Pairs(ids, [said[id] for id in ids], [truth[id] for id in ids], len(truth) - len(ids))
+
+
+def _by_whole_ids(by_id: dict[str, Value]) -> dict[str, Value]:
+    return dict(zip(whole_numbers(list(by_id)), by_id.values(), strict=True))
 
 
 def read_predictions(where: Where) -> dict[str, str]:
@@ -60,14 +72,21 @@ def read_references(where: Where) -> dict[str, list[str]]:
             "for other formats, give the folder that `memcap data import` makes"
         )
     found: dict[str, list[str]] = {}
-    for id, caption in _captions(rows, file):
-        found.setdefault(id, []).append(caption)
+    left_out: Counter[str] = Counter()
+    for row, (id, caption) in zip(rows, _captions(rows, file), strict=True):
+        if flag := unusable_flag(row):
+            left_out[flag] += 1
+        else:
+            found.setdefault(id, []).append(caption)
+    for flag, count in left_out.items():
+        log.warning("%s: %d", UNUSABLE[flag], count)
     return found
 
 
 def _dataset_references(folder: Location, said: dict[str, str]) -> dict[str, list[str]]:
     examples = [example for example in Dataset(folder).examples() if example.captions]
-    splits = {example.split for example in examples if example.id in said}
+    ids = {*said, *whole_numbers(list(said))}
+    splits = {example.split for example in examples if example.id in ids}
     return {example.id: example.captions for example in examples if example.split in splits or not splits}
 
 

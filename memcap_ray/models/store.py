@@ -23,8 +23,8 @@ from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.precision import Precision, chosen_precision
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where, digest
-from memcap_ray.data.images import ImageInput, load_image
-from memcap_ray.encoders.base import Encoder, Features, encode_images, min_side
+from memcap_ray.data.images import ImageInput
+from memcap_ray.encoders.base import Encoder, Features, encode_images, load_for
 from memcap_ray.encoders.config import EncoderConfig, load_encoder, load_matching_encoder, vision_tower_config
 from memcap_ray.models.config import DECODE, SCHEME, SIGLIP, ModelConfig, PretrainedConfig, is_pretrained
 from memcap_ray.models.decoder import Regions, TrainableDecoder
@@ -256,8 +256,7 @@ class Model:
         return load_matching_encoder(config, self.manifest.encoder_fingerprint, str(self.device), self.precision)
 
     def load_image(self, source: ImageInput, name: str | None = None) -> Image.Image:
-        """Load an image to encode. A large JPEG is decoded no larger than the encoder needs."""
-        return load_image(source, name, min_side=min_side(self.encoder))
+        return load_for(self.encoder, source, name)
 
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
         """Encode images from `load_image`."""

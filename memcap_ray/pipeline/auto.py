@@ -45,7 +45,7 @@ def keep_few_together(dataset: Dataset, remembered: Container[str]) -> Dataset:
     elif not any(one.split != "train" and one.id in remembered for one in dataset.examples()):
         return dataset
     examples = [replace(one, split="train") if few or one.id in remembered else one for one in dataset.examples()]
-    return Dataset.write(dataset.location, dataset.name, examples)
+    return Dataset.write(dataset.location, dataset.name, examples, dataset.manifest.pixels)
 
 
 def choose_method(config: RunConfig, dataset: Dataset, out: Location) -> tuple[RunConfig, str]:

@@ -19,6 +19,7 @@ from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.importer import import_dataset
 from memcap_ray.data.scenes import generate_scenes
+from memcap_ray.encoders.config import with_pixel_rule
 from memcap_ray.evaluation.report import HTML, JSON, read_report, write_report
 from memcap_ray.evaluation.scoring import evaluate, flat_scores
 from memcap_ray.evaluation.split import Split, scored_examples
@@ -139,7 +140,7 @@ def start(
         )
     with _lock(out), default_precision(config.precision):
         dataset = data_stage(config, out)
-        method = None
+        config, method = config.model_copy(update={"encoder": with_pixel_rule(config.encoder, dataset)}), None
         if config.model.kind == "auto" and "train" in dataset.manifest.splits:
             config, method = choose_method(config, dataset, out)
             log.info("Chose %s", method)

@@ -65,7 +65,7 @@ class Editor:
         assert engine.memory and engine.config.memory
         self._engine, self._location = engine, Location(engine.config.memory)
         self._captioner = Captioner(engine.model, engine.memory.newest, engine.model_lock, engine.memory.add)
-        self._redact = engine.config.redact
+        self._redact, self._pixel_rule = engine.config.redact, engine.model.manifest.encoder.pixels
         self._writing = threading.Lock()
 
     def can_write(self) -> bool:
@@ -81,7 +81,7 @@ class Editor:
         if (example.teach or example.exact) and not example.pin:
             raise InputError("`teach` and `exact` are for a correction: add pin=true")
         with self._writing:
-            verify_image(data, name or "the image")
+            verify_image(data, name or "the image", self._pixel_rule)
             data = NamedBytes(data, name)
             known_id = image_id or digest(data)[:16]
             if not example.pin:
@@ -96,7 +96,7 @@ class Editor:
         files: dict[bytes, tuple[str, str]] = {}
         with self._writing:
             for image, name, caption in zip(images, names, fixes.caption, strict=True):
-                verify_image(image.data, name)
+                verify_image(image.data, name, self._pixel_rule)
                 try:
                     caption = checked_caption(caption)
                     first, text = files.setdefault(NamedBytes(*image), (name, caption))

@@ -60,12 +60,13 @@ def create_api(engine: Engine, submit: Callable[[Job], Awaitable[Outcome]], toke
         """Caption one image."""
         data, name = await read_image(request, uploads)
         with admission.place():
-            await asyncio.to_thread(check_image, data, name or "the image")  # so that a refusal waits for no batch
+            rule = engine.model.manifest.encoder.pixels
+            await asyncio.to_thread(check_image, data, name or "the image", rule)  # a refusal waits for no batch
             outcome = await submit(Job(data, name, options))
             if isinstance(outcome, Exception):
                 raise outcome
             if options.thumbnail:
-                outcome["thumbnail"] = data_uri(await asyncio.to_thread(preview, data, options.thumbnail))
+                outcome["thumbnail"] = data_uri(await asyncio.to_thread(preview, data, options.thumbnail, rule))
         return JSONResponse(outcome)
 
     @api.get("/v1/memory", responses=problems({404: "The server has no bank.", 503: f"The {BAD_BANK}"}))

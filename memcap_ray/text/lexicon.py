@@ -3,13 +3,24 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol, Self
 
 import regex
 from pydantic import BaseModel
 
-from memcap_ray.text.words import EXCLAMATIONS, FULL_STOPS, is_punctuation, join, sentences, words
+from memcap_ray.text.words import (
+    EXCLAMATIONS,
+    FULL_STOPS,
+    fold,
+    is_punctuation,
+    is_turkish,
+    join,
+    sentences,
+    stops_in,
+    typed_spaces,
+    words,
+)
 
 START, END, BREAK, UNKNOWN = range(4)
 """START is also the padding. BREAK ends a sentence that another follows; END ends the last one."""
@@ -21,6 +32,8 @@ class Piece(NamedTuple):
 
     token: int
     spelling: str
+    spaced: bool | None = None
+    """Whether it was typed after a space, where that is known and the usual rule might say otherwise."""
 
 
 class Span(NamedTuple):
@@ -46,6 +59,10 @@ class Lexicon(Protocol):
         """Tokenise a caption into the decoder's targets, END included."""
         ...
 
+    def spaced_as(self, pieces: Sequence[Piece], captions: Sequence[Sequence[str]]) -> list[Piece]:
+        """Space each piece as the first of its captions does in which it follows the same word."""
+        ...
+
     def render(self, pieces: Iterable[Piece]) -> str: ...
 
     def spans(self, pieces: Sequence[Piece]) -> list[Span]:
@@ -59,6 +76,14 @@ def first_sentences(lexicon: Lexicon, pieces: list[Piece], count: int | None) ->
     return pieces[: next(later, None)]
 
 
+def _spaced_as(pieces: Sequence[Piece], captions: Sequence[Sequence[str]], as_typed: bool) -> list[Piece]:
+    folded, spaced = [fold(piece.spelling) for piece in pieces], []
+    for piece, pair, texts in zip(pieces, pairwise(["", *folded]), captions, strict=True):
+        tables = (typed_spaces(text, as_typed) for text in texts)
+        spaced.append(Piece(piece.token, piece.spelling, next((one[pair] for one in tables if pair in one), None)))
+    return spaced
+
+
 class Vocabulary(BaseModel):
     words: list[str]
     """The usual spelling of each token, the special tokens first. Looking a word up ignores its case."""
@@ -68,6 +93,8 @@ class Vocabulary(BaseModel):
     """What ends a sentence."""
     final_stop: bool = True
     """Whether the last sentence has one too."""
+    turkish: bool = False
+    """Whether the capital of i is İ, and that of ı is I."""
 
     @classmethod
     def build(cls, captions: Iterable[str], min_count: int = 1, phrases: Iterable[str] = ()) -> Self:
@@ -76,9 +103,10 @@ class Vocabulary(BaseModel):
         first: Counter[str] = Counter()
         endings: Counter[str] = Counter()
         stops: Counter[str] = Counter()
+        turkish = is_turkish(captions := list(captions))
         for caption in captions:
             endings[caption.rstrip()[-1:]] += 1
-            stops.update(stop for stop in FULL_STOPS if stop in caption)
+            stops.update(stops_in(caption))
             for sentence in sentences(caption):
                 first[sentence[0]] += 1
                 inner.update(sentence[1:])
@@ -87,15 +115,17 @@ class Vocabulary(BaseModel):
         counts: Counter[str] = Counter()
         spellings: dict[str, str] = {}
         # A capital at the start of a sentence says nothing about the word, so inner spellings come first.
-        for word, count in inner.most_common() + [(uncapitalised(word), count) for word, count in first.most_common()]:
-            counts[word.lower()] += count
-            spellings.setdefault(word.lower(), word)
+        starts = [(uncapitalised(word, turkish), count) for word, count in first.most_common()]
+        for word, count in inner.most_common() + starts:
+            counts[fold(word, turkish)] += count
+            spellings.setdefault(fold(word, turkish), word)
         kept = sorted((word for word in counts if counts[word] >= min_count), key=lambda word: (-counts[word], word))
         return cls(
             words=SPECIAL_TOKENS + [spellings[word] for word in kept],
             capitals=2 * sum(count for word, count in first.items() if word[0].islower()) <= first.total(),
             full_stop=max(FULL_STOPS, key=lambda stop: stops[stop]),
             final_stop=2 * sum(endings[stop] for stop in FULL_STOPS + EXCLAMATIONS) >= endings.total(),
+            turkish=turkish,
         )
 
     def __len__(self) -> int:
@@ -105,40 +135,50 @@ class Vocabulary(BaseModel):
         return self.words[token]
 
     def label(self, spelling: str) -> str:
-        return spelling.lower()
+        return fold(spelling)
 
     @cached_property
     def _tokens(self) -> dict[str, int]:
-        return {word.lower(): token for token, word in enumerate(self.words)}
+        return {fold(word, self.turkish): token for token, word in reversed(list(enumerate(self.words)))}
+
+    def _token(self, word: str) -> int:
+        return self._tokens.get(fold(word, self.turkish), UNKNOWN)
 
     def extended(self, other: "Vocabulary") -> "Vocabulary":
         """Append the other vocabulary's new words, keeping these tokens' ids, and take its style."""
-        new = [word for word in other.words if word.lower() not in self._tokens]
+        new = [word for word in other.words if self._token(word) == UNKNOWN and word not in SPECIAL_TOKENS]
         return Vocabulary(**{**other.model_dump(), "words": self.words + new})
 
     def pieces(self, caption: str, max_sentences: int | None = None, max_words: int | None = None) -> list[Piece]:
         """Tokenise a caption into the decoder's targets, END included. `max_words` applies to each sentence."""
         found: list[Piece] = []
         for sentence in sentences(caption)[:max_sentences]:
-            found += [Piece(self._tokens.get(word.lower(), UNKNOWN), word) for word in sentence[:max_words]]
+            found += [Piece(self._token(word), word) for word in sentence[:max_words]]
             found.append(Piece(BREAK, SPECIAL_TOKENS[BREAK]))
-        return [*found[:-1], Piece(END, SPECIAL_TOKENS[END])]
+        found = [*found[:-1], Piece(END, SPECIAL_TOKENS[END])]
+        return self.spaced_as(found, [[caption]] * len(found)) if typed_spaces(caption) else found
+
+    def spaced_as(self, pieces: Sequence[Piece], captions: Sequence[Sequence[str]]) -> list[Piece]:
+        return _spaced_as(pieces, captions, False)
 
     def encode(self, caption: str, max_sentences: int | None = None, max_words: int | None = None) -> list[int]:
         return [piece.token for piece in self.pieces(caption, max_sentences, max_words)]
 
     def render(self, pieces: Iterable[Piece]) -> str:
         """Tokens back to text, with capitals and full stops as the training captions have them."""
-        parts: list[str] = []
+        parts: list[Piece] = []
         fresh = True
-        for token, spelling in pieces:
+        for piece in pieces:
+            token, spelling, _ = piece
             if token not in (BREAK, END):
-                capital = fresh and self.capitals and spelling.islower()
-                parts.append(spelling[0].upper() + spelling[1:] if capital else spelling)
-            elif not fresh and parts[-1] not in EXCLAMATIONS and (token == BREAK or self.final_stop):
-                parts.append(self.full_stop)
+                if fresh and self.capitals and spelling.islower() and spelling[0].isalpha() and "://" not in spelling:
+                    initial = "İ" if self.turkish and spelling[0] == "i" else spelling[0].upper()
+                    piece = piece._replace(spelling=initial + spelling[1:])
+                parts.append(piece)
+            elif not fresh and parts[-1].spelling not in EXCLAMATIONS and (token == BREAK or self.final_stop):
+                parts.append(Piece(token, self.full_stop))
             fresh = token in (BREAK, END)
-        return join(parts)
+        return _joined(parts)
 
     def spans(self, pieces: Sequence[Piece]) -> list[Span]:
         before = accumulate((piece.token == BREAK for piece in pieces), initial=0)
@@ -148,9 +188,15 @@ class Vocabulary(BaseModel):
         return self.render(Piece(token, self.words[token]) for token in tokens)
 
 
-def uncapitalised(word: str) -> str:
+def _joined(pieces: Sequence[Piece]) -> str:
+    return join([piece.spelling for piece in pieces], [piece.spaced for piece in pieces])
+
+
+def uncapitalised(word: str, turkish: bool) -> str:
     """Undo the capital of a sentence's first word, but leave AB-1234, NASA and McCoy alone."""
-    return word.lower() if word == word.capitalize() and not any(map(str.isdigit, word)) else word
+    if word[1:] != word[1:].lower() or any(map(str.isdigit, word)):
+        return word
+    return (word.replace("I", "ı") if turkish else word).replace("İ", "i").lower()
 
 
 class OpenVocabulary:
@@ -163,17 +209,21 @@ class OpenVocabulary:
         return SPECIAL_TOKENS[token]
 
     def label(self, spelling: str) -> str:
-        return spelling.lower()
+        return fold(spelling)
 
     def pieces(self, caption: str) -> list[Piece]:
-        return [*(Piece(UNKNOWN, word) for word in words(caption, as_typed=True)), Piece(END, SPECIAL_TOKENS[END])]
+        found = [*(Piece(UNKNOWN, word) for word in words(caption, as_typed=True)), Piece(END, SPECIAL_TOKENS[END])]
+        return self.spaced_as(found, [[caption]] * len(found))
+
+    def spaced_as(self, pieces: Sequence[Piece], captions: Sequence[Sequence[str]]) -> list[Piece]:
+        return _spaced_as(pieces, captions, True)
 
     def render(self, pieces: Iterable[Piece]) -> str:
-        return join(piece.spelling for piece in pieces if piece.token != END)
+        return _joined([piece for piece in pieces if piece.token != END])
 
     def spans(self, pieces: Sequence[Piece]) -> list[Span]:
         spans: list[Span] = []
-        for place, (token, word) in enumerate(pieces):
+        for place, (token, word, _) in enumerate(pieces):
             begins = spans and spans[-1].word in FULL_STOPS + EXCLAMATIONS and token != END and not is_punctuation(word)
             spans.append(Span(word, spans[-1].sentence + bool(begins) if spans else 0, range(place, place + 1)))
         return spans
@@ -216,6 +266,9 @@ class Subwords:
         # A caption that holds "<image>" means those seven characters.
         numbers = self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
         return [Piece(token, self.spelling(token)) for token in [*(SUBWORD_OFFSET + number for number in numbers), END]]
+
+    def spaced_as(self, pieces: Sequence[Piece], captions: Sequence[Sequence[str]]) -> list[Piece]:
+        return list(pieces)  # a subword holds its own space
 
     def _text(self, pieces: Iterable[Piece]) -> str:
         numbers = [piece.token - SUBWORD_OFFSET for piece in pieces if piece.token >= SUBWORD_OFFSET]

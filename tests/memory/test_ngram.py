@@ -168,3 +168,16 @@ def test_a_caption_ends_only_on_a_word_that_ends_an_example(ngram_model, own, fi
     found = Captioner.load(ngram_model.location, own).caption(files, sample=True, temperature=3, seed=0, max_tokens=400)
     ended = [plain_words(caption) for caption in found if len(words(caption)) < 400]
     assert len(ended) > len(found) / 2 and {said[-1] for said in ended} <= endings
+
+
+@pytest.mark.parametrize("kind", ["ngram", "trained"])
+def test_a_taught_caption_is_spelt_and_spaced_as_it_was_typed(
+    kind, ngram_model, ngram_bank, model, bank, files, tmp_path
+):
+    source, held = (ngram_model.source, ngram_bank) if kind == "ngram" else (model.source, bank)
+    folder, typed = shutil.copytree(held.path, tmp_path / "memory"), "C++ at -5°C, 5×3 'open' 桌上 iPhone 手机."
+    captioner = Captioner.load(source, folder)
+    captioner.remove([one.id for one in Bank(folder).images()])
+    captioner.add(files[:1], [typed])
+    edits.change_mixing(folder, {"weight": 1, "k": 1, "consensus": None})
+    assert captioner.caption(files[:1], max_tokens=40) == [typed]

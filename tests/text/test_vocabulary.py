@@ -1,6 +1,8 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from memcap_ray.text.lexicon import BREAK, END, SPECIAL_TOKENS, UNKNOWN, Vocabulary
+from memcap_ray.text.lexicon import BREAK, END, SPECIAL_TOKENS, UNKNOWN, OpenVocabulary, Vocabulary
 
 
 @pytest.mark.parametrize(
@@ -36,3 +38,35 @@ def test_extending_keeps_every_old_token():
     new = old.extended(Vocabulary.build(["a DOG on a runway"]))
     assert new.words == [*old.words, "on", "runway"]
     assert new.decode(new.encode("A runway.")) == "a runway"
+
+
+@pytest.mark.parametrize(
+    "caption",
+    [
+        "A 12 oz. bottle at 5×3 cm, ~2 kg (±0.5).",
+        "It reads: @memcap, a@b.org and www.example.org/x?y=1!",
+        "C# and A+ cost 50€, or € 5 each.",
+        "Un panneau « ouvert » à gauche !",
+        "T恤和 USB 线，在 3 号桌上。",
+    ],
+)
+def test_spacing_and_symbols_come_back_as_typed(caption):
+    for vocabulary in Vocabulary.build([caption]), OpenVocabulary():
+        assert vocabulary.render(vocabulary.pieces(caption)) == caption
+
+
+@given(st.text("Aé3猫 '\"-(+/%€", min_size=1, max_size=20))
+def test_any_text_is_spaced_as_typed(text):
+    assert OpenVocabulary().render(OpenVocabulary().pieces(text)) == " ".join(text.split())
+
+
+def test_a_tokenised_corpus_is_still_tidied():
+    vocabulary = Vocabulary.build([text := 'A sign , which says " stop " .'])
+    assert vocabulary.render(vocabulary.pieces(text)) == 'A sign, which says "stop".'
+
+
+def test_only_turkish_has_a_dotless_i():
+    english = Vocabulary.build(["It is in İzmir.", "I sit.", "It rains.", "In a park."])
+    assert english.decode(english.encode("it is i")) == "It is i."
+    turkish = Vocabulary.build(["KIRMIZI bir kır evi.", "Bir kırmızı kir.", "Işık var."])
+    assert turkish.decode(turkish.encode("ışık KIRMIZI kır kir")) == "Işık kırmızı kır kir."

@@ -269,6 +269,7 @@ def key_space_of(model: Model, transform: KeyTransform) -> KeySpace:
         model=model.source,
         model_fingerprint=model.fingerprint,
         encoder_fingerprint=model.manifest.encoder_fingerprint,
+        pixel_rule=model.manifest.encoder.pixels,
         key=transform.recipe,
         key_width=transform.width,
         scale=transform.scale,

@@ -11,6 +11,7 @@ from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.data.dataset import Dataset, Example
+from memcap_ray.data.pixels import USUAL_RULE
 from memcap_ray.encoders.config import EncoderConfig, load_encoder, load_matching_encoder
 from memcap_ray.encoders.store import FeatureStore, encode_examples, sync_with_source
 from memcap_ray.models.store import default_device
@@ -29,6 +30,12 @@ def extract(
 
     `fingerprint` is that of the encoder a model was trained with. Given it, the encoder is loaded only if needed.
     """
+    if (rule := dataset.manifest.pixels) not in (USUAL_RULE, config.pixels):
+        raise InputError(
+            f"the dataset at {dataset.location} was imported with one pixel rule ({rule.describe()}), and the model "
+            f"reads images by another ({config.pixels.describe()}): import it with the model's, or make a model for "
+            "it with `memcap run`"
+        )
     store = FeatureStore(dataset, fingerprint or load_encoder(config).fingerprint)
     config = sync_with_source(store, config, from_model=fingerprint is not None)
     wanted = dataset.examples() if examples is None else examples

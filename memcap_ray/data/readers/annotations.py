@@ -4,6 +4,7 @@ import io
 import json
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import IO, Annotated, Any, NamedTuple, TypeVar
@@ -14,6 +15,8 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
 from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.dataset import SPELLINGS
+from memcap_ray.data.images import has_image_suffix
+from memcap_ray.data.readers.texts import without_html
 
 MAX_CAPTION = 5_000
 MAX_NAME = 1_000
@@ -31,6 +34,16 @@ def id_text(value: object) -> object:
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return str(int(value))
     return str(value) if type(value) is int else value
+
+
+POINTED = re.compile(r"(\d+)[.,]0+")
+"""A whole number as pandas writes it once its column has had a gap."""
+
+
+def whole_numbers(names: list[str]) -> list[str]:
+    """Turn a column of 101.0 and 102.0 into 101 and 102. One that holds anything else, such as 1.1, stays as it is."""
+    whole = [found[1] if (found := POINTED.fullmatch(name)) else name for name in names]
+    return whole if all(name.isdecimal() for name in whole if name) and len(set(whole)) == len(set(names)) else names
 
 
 Id = Annotated[str, BeforeValidator(id_text)]
@@ -56,6 +69,8 @@ class Row(NamedTuple):
     hash: str = ""
     fault: str = ""
     """Why the image cannot be used."""
+    lacking: str = ""
+    """Why it has no caption, where the source says."""
     extras: dict[str, str] | None = None
     """A table's cells in the file's `extra_columns`."""
 
@@ -80,9 +95,17 @@ class AnnotationFile:
         self, location: Location, options: ImportOptions, subfolder: str = "", is_folder: bool = False
     ) -> None:
         self.location, self.options, self.subfolder, self.is_folder = location, options, subfolder, is_folder
+        self.home = location if is_folder else location.parent
         self.encoding = options.encoding or "utf-8"
         self.exact_paths = True
         """Whether to try its paths exactly before any fuzzy match. True for the research formats and memcap's own."""
+        self.is_table = False
+        """Whether its records are a table's, whose columns go by their usual names even if memcap's own are there."""
+        self.format = self.columns = ""
+        """How it was read, in words."""
+        self.notes: Counter[str] = Counter()
+        """What was changed or left out in reading it, and how often."""
+        self.advice: set[str] = set()
         self.extra_columns: tuple[str, ...] = ()
         """Other columns to keep of a table that has them."""
         self.bad_rows: list[tuple[str, str]] | None = None
@@ -112,13 +135,21 @@ class AnnotationFile:
             data = bytes(file.read())
         try:
             text = data.decode(self.encoding).lstrip("\ufeff") if self.options.encoding else data
-            # Karpathy's token lists take most of the memory, and nothing reads them.
-            return json.loads(text, object_pairs_hook=lambda pairs: {k: v for k, v in pairs if k != "tokens"})
+            return json.loads(text, object_pairs_hook=self._object)
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
             raise self._not_text(f"line {line}") from None
         except (ValueError, RecursionError) as error:
             raise self.error("", f"not valid JSON: {error}") from None
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(fields := dict(pairs)) < len(pairs):
+            for key, count in Counter(key for key, _ in pairs).items():
+                if count > 1 and has_image_suffix(key):
+                    raise self.error("", f"the key {key!r} is there {count} times: give it one list of captions")
+        if "raw" in fields:  # Karpathy's token lists take most of the memory, and nothing reads them
+            fields.pop("tokens", None)
+        return fields
 
     def release(self) -> None:
         """Free the parsed contents. Rows refer to their file only to name it in messages."""
@@ -191,20 +222,30 @@ class AnnotationFile:
         folder: str = "",
         group: str = "",
         pixels: bytes | None = None,
+        html: bool = False,
     ) -> Row:
         """Validate and normalise one image's values, the same way for every format. The id defaults to the path."""
         image = self._text(place, "path", image, MAX_NAME).replace("\\", "/").removeprefix("./")
         id = self._text(place, "id", id or "", MAX_NAME) or image
         if not id:
             raise self.error(place, "it names no image: every row needs its own path or id")
-        tidy = [self.caption(place, caption) for caption in captions]
+        tidy = [self.caption(place, caption, html) for caption in captions]
         spelling = "" if self.options.split else (split or "").strip().lower()
         if spelling and spelling not in SPELLINGS:
             raise self.error(place, f"the split is {split!r:.60}, but must be train, val or test; or use --split")
         group = group and unicodedata.normalize("NFC", self._text(place, "group", group, MAX_NAME))
         return Row(id, image, tidy, SPELLINGS.get(spelling), self, place, folder, None, group, pixels)
 
-    def caption(self, place: str, text: str) -> str:
+    def caption(self, place: str, text: str, html: bool = False) -> str:
+        """Validate and normalise a caption. With `html`, any markup is taken out."""
+        if (
+            html
+            and ("<" in text or "&" in text)
+            and not self.options.keep_html
+            and (shown := without_html(text)) != text
+        ):
+            text = shown
+            self.notes["Captions whose HTML was turned into text (--keep-html keeps it)"] += 1
         return " ".join(unicodedata.normalize("NFC", self._text(place, "caption", text, MAX_CAPTION)).split())
 
     def _text(self, place: str, what: str, text: str, limit: int) -> str:

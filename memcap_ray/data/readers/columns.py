@@ -1,29 +1,33 @@
-"""Records with named columns: finding the image, caption, id and split columns, and reading JSON Lines and Parquet."""
+"""Records with named columns: finding the image, caption, id and split columns, and making a row of their cells."""
 
-import json
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from itertools import count
+from collections.abc import Sequence
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from memcap_ray.core.progress import log
 from memcap_ray.data.config import ImportOptions
+from memcap_ray.data.images import has_image_suffix
 from memcap_ray.data.readers.annotations import UNNAMED, AnnotationFile, Row, id_text
+from memcap_ray.data.readers.texts import holds_word_lists, is_word_list, joined_words
 
 # As `normalise_name` spells them. The first that a table has is used.
+_SHOP_IMAGES = ("imagesrc", "productimageurl")
+URL_NAMES = ("imageurl", "url")
 IMAGE_NAMES = (
     *("image", "filename", "imagepath", "imagefile", "imagefilename", "imagename", "img", "imgpath", "imgname"),
-    *("filepath", "path", "file", "photo", "picture", "jpg", "png", "webp", "imageurl", "url"),
+    *("filepath", "path", "file", "photo", "picture", "jpg", "png", "webp", *_SHOP_IMAGES, *URL_NAMES),
 )
 ID_NAMES = ("imageid", "imgid", "id")
 SPLIT_NAMES = ("split", "subset", "partition")
+SAMPLE_ROWS = 50
+"""How many rows show what a column holds."""
 _CAPTION = re.compile(
     r"(?:image)?(caption|text|txt|comment|description|sentence|paragraph|alttext|alt|raw)(?:s|text)?\d*"
 )
+_IMAGE_KEY = re.compile(
+    r"(?:image|img|photo|pic|picture|file|foto|bild)(?:no|nr|num|number|id|name|ref|key|code|stem)?"
+)
+_JOINED = "Lists of single words that were joined into one caption (--no-join keeps each word as a caption)"
 
 
 def normalise_name(name: str) -> str:
@@ -31,16 +35,26 @@ def normalise_name(name: str) -> str:
     return re.sub(r"[\s_.\-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def is_header(names: Sequence[str], options: ImportOptions) -> bool:
-    """Return whether the names include a caption column, and an image or id column."""
-    have = set(map(normalise_name, names))
-    images = {
-        *IMAGE_NAMES,
-        *ID_NAMES,
-        *(normalise_name(name) for name in (options.image_column, options.id_column) if name),
-    }
-    captions = have & set(map(normalise_name, options.caption_column or ())) or any(map(_CAPTION.fullmatch, have))
-    return bool((captions or not options.NEEDS_CAPTIONS) and have & images)
+def names_an_image(value: object) -> bool:
+    """Return whether a value is an image file's name, path or address."""
+    if not isinstance(value, str):
+        return False
+    return has_image_suffix(value := value.strip().strip('"')) or has_image_suffix(value.partition("?")[0])
+
+
+def caption_names(names: Sequence[str], options: ImportOptions) -> list[str]:
+    """Return the names that a flag gives for captions, or that captions usually have."""
+    flagged = set(map(normalise_name, options.caption_column or ()))
+    return [name for name in names if (key := normalise_name(name)) in flagged or _CAPTION.fullmatch(key)]
+
+
+def is_header(names: Sequence[str], options: ImportOptions, below: Sequence[object] = ()) -> bool:
+    """Return whether there is a caption column, and an image or id column: by its name, or by the cells `below`."""
+    flagged = (normalise_name(name) for name in (options.image_column, options.id_column) if name)
+    named = set(map(normalise_name, names)) & {*IMAGE_NAMES, *ID_NAMES, *flagged}
+    captions = caption_names(names, options)
+    shown = len(names) > 1 and not any(map(names_an_image, names)) and any(map(names_an_image, below))
+    return bool((captions or not options.NEEDS_CAPTIONS) and (named or shown))
 
 
 def no_header_message(names: Sequence[str], options: ImportOptions) -> str:
@@ -53,26 +67,39 @@ def no_header_message(names: Sequence[str], options: ImportOptions) -> str:
 
 
 class Columns:
-    """The indices of the image, id, split, group and caption columns among `names`.
+    """The indices of the image, id, split, group and caption columns among `names`. `sample` is the first rows.
 
     With `native`, only memcap's JSON keys are recognised without a flag, and not their synonyms.
     """
 
-    def __init__(self, file: AnnotationFile, place: str, names: Sequence[str], native: bool = False) -> None:
+    def __init__(
+        self,
+        file: AnnotationFile,
+        place: str,
+        names: Sequence[str],
+        sample: Sequence[Sequence[Any]] = (),
+        native: bool = False,
+    ) -> None:
         self.file, self.place, self.names, self.native = file, place, names, native
         self.keys = [name.strip().lower() if native else normalise_name(name) for name in names]
+        self.verbatim = False
+        """Whether the captions are memcap's own export, which is read back exactly."""
         options = file.options
         self.image = self._find("image", options.image_column, IMAGE_NAMES)
         self.id = self._find("id", options.id_column, ID_NAMES)
         self.split = self._find("split", options.split_column, SPLIT_NAMES)
         self.group = None if options.group_column is None else self._find("group", options.group_column, ())
+        self.product = self._product()
         flagged = [index for name in options.caption_column or () for index in self._named_by_flag("caption", name)]
         self.captions = list(dict.fromkeys(flagged)) or (self._usual_captions() if options.NEEDS_CAPTIONS else [])
+        cells = [[row[index] for row in sample if index < len(row)] for index in range(len(names))]
+        if self.image is None and not native:
+            self.image = self._image_by_contents(cells)
         if (options.NEEDS_CAPTIONS and not self.captions) or (self.image is None and self.id is None):
             raise file.error(place, no_header_message(names, options))
-        if not native:
-            file.exact_paths = False
-            self.image = self.id if self.image is None else self.image
+        self.word_lists = {index for index in self.captions if options.join is None and holds_word_lists(cells[index])}
+        file.exact_paths &= native
+        file.columns = file.columns or str(self)
 
     def __str__(self) -> str:
         single = {"image": self.image, "id": self.id, "split": self.split, "group": self.group}
@@ -104,6 +131,37 @@ class Columns:
             raise self.file.error(self.place, f"{len(found)} columns are called {self.names[found[0]]!r}: rename one")
         return found[0] if found else None
 
+    def _product(self) -> int | None:
+        """Find the handle of a Shopify export, which has a row for each photo. It groups them, and is no image's id."""
+        handle = next((self.keys.index(key) for key in ("handle", "urlhandle") if key in self.keys), None)
+        if handle is None or self.image is None or self.keys[self.image] not in _SHOP_IMAGES:
+            return None
+        if self.file.options.NEEDS_CAPTIONS and not self.file.options.caption_column:
+            texts = [name for name in self.names if re.match("title|body|description|image ?alt", name.lower())]
+            raise self.file.error(self.place, _choice(texts, "captions", "caption"))
+        self.id, self.group = None if self.id == handle else self.id, handle if self.group is None else self.group
+        return handle
+
+    def _image_by_contents(self, cells: list[list[Any]]) -> int | None:
+        """With no column named as an image's, take the one that holds file names, or else the id."""
+        options = self.file.options
+        if options.no_images and self.id is not None:
+            return self.id
+        others = [index for index in range(len(self.names)) if index not in self.captions]
+        found = [
+            index
+            for index in others
+            if 2 * sum(map(names_an_image, cells[index])) > sum(cell not in ("", None) for cell in cells[index])
+        ]
+        is_row_number = self.id is not None and self.keys[self.id] == "id" and not options.id_column
+        if self.id in found and not is_row_number:
+            return self.id
+        if not found and self.id is not None and is_row_number:  # names with no extension could be in either
+            found = [self.id, *(index for index in others if _IMAGE_KEY.fullmatch(self.keys[index]))]
+        if len(found) > 1:
+            raise self.file.error(self.place, _choice([self.names[index] for index in found], "images", "image"))
+        return found[0] if found else self.id
+
     def _usual_captions(self) -> list[int]:
         """All the columns of one family, such as caption_1 to caption_5."""
         if self.native:
@@ -113,10 +171,8 @@ class Columns:
             if found := _CAPTION.fullmatch(key):
                 families.setdefault(found[1], []).append(index)
         if len(families) > 1 and "caption" not in families:
-            candidates = _listed([self.names[indices[0]] for indices in families.values()])
-            raise self.file.error(
-                self.place, f"any of {candidates} could hold the captions; choose with --caption-column"
-            )
+            firsts = [self.names[indices[0]] for indices in families.values()]
+            raise self.file.error(self.place, _choice(firsts, "captions", "caption"))
         return families.get("caption") or next(iter(families.values()), [])
 
     def row(self, place: str, cells: Sequence[Any]) -> Row:
@@ -127,8 +183,7 @@ class Columns:
         captions: list[str] = []
         for index in self.captions:
             value = cells[index]
-            texts = value if isinstance(value, list) else () if value is None else (value,)
-            captions += [self._text(place, index, text) for text in texts]
+            captions += (value,) if type(value) is str else self._captions(place, index, value)
         image: Any = None if self.image is None else cells[self.image]
         pixels: bytes | None = None
         if isinstance(image, bytes):
@@ -136,75 +191,47 @@ class Columns:
         elif isinstance(image, dict) and image.keys() & {"bytes", "path"}:
             pixels = image["bytes"] if isinstance(image.get("bytes"), bytes) else None
             image = image.get("path") or (None if pixels is None else UNNAMED)
-        path = "" if image is None else self._text(place, self.image, id_text(image))
-        id, split, group = (
-            "" if index is None or cells[index] is None else self._text(place, index, id_text(cells[index]))
-            for index in (self.id, self.split, self.group)
-        )
-        if self.id == self.image and not self.native:
-            id = ""  # tidied as the path is
-        row = self.file.row(place, id, path, captions, split, group=group, pixels=pixels)
+        path = self._name(place, self.image, image)
+        id = (
+            "" if self.id in (None, self.image) else self._name(place, self.id, cells[self.id])
+        )  # tidied as the path is
+        split = "" if self.split is None else self._name(place, self.split, cells[self.split])
+        group = "" if self.group is None else self._name(place, self.group, cells[self.group])
+        row = self.file.row(place, id, path, captions, split, "", group, pixels, html=not self.verbatim)
         return row if self.native or row.id.isascii() else row._replace(id=unicodedata.normalize("NFC", row.id))
+
+    def _captions(self, place: str, index: int, value: Any, nested: bool = False) -> list[str]:
+        if isinstance(value, dict) and "text" in value:  # as Label Studio writes several
+            return self._captions(place, index, value["text"])
+        if not isinstance(value, list):
+            return [] if value is None and not nested else [self._text(place, index, value)]
+        join = self.file.options.join
+        if (index in self.word_lists or (nested and join is None)) and not self.verbatim and is_word_list(value):
+            self.file.notes[_JOINED] += 1
+            return [joined_words(value)]
+        texts = [
+            text for one in value for text in ((one,) if type(one) is str else self._captions(place, index, one, True))
+        ]
+        return [joined_words(texts)] if join and all(isinstance(one, str) for one in value) else texts
+
+    def _name(self, place: str, index: int | None, value: object) -> str:
+        return value if type(value) is str else "" if value is None else self._text(place, index, id_text(value))
 
     def _text(self, place: str, index: int | None, value: object) -> str:
         if not isinstance(value, str):
-            raise self.file.error(place, f"{self.names[index or 0]!r} cannot be {value!r:.60}: it must be text")
+            name = self.names[index or 0]
+            inner = value[0] if isinstance(value, list) and value else value
+            hint = (
+                f", or a path to text, such as {name}.{next(iter(inner))}" if isinstance(inner, dict) and inner else ""
+            )
+            raise self.file.error(place, f"{name!r} cannot be {value!r:.60}: it must be text{hint}")
         return value
 
 
+def _choice(names: Sequence[str], what: str, role: str) -> str:
+    return f"any of {_listed(names)} could hold the {what}; choose with --{role}-column (in a run, data.{role}_column)"
+
+
 def _listed(names: Sequence[str]) -> str:
-    shown = [f"{name.strip()!r:.40}" for name in names if name.strip()]
+    shown = [f"{name.strip()!r:.80}" for name in names if name.strip()]
     return ", ".join(shown[:20]) + ", ..." * (len(shown) > 20) or "nothing"
-
-
-def read_json_lines(file: AnnotationFile) -> Iterator[Row]:
-    """Read one object from each line, or the same objects from one JSON list."""
-    layouts: dict[tuple[str, ...], Columns] = {}
-    for place, item in file.items() if file.start.startswith("[") else _json_lines(file):
-        fields = file.fields(place, item)
-        if (keys := tuple(fields)) not in layouts:
-            layouts[keys] = Columns(file, place, keys, _is_native(file, keys))
-            if len(layouts) == 1 and not layouts[keys].native:
-                log.info("Keys: %s", layouts[keys])
-        row, truth = layouts[keys].row(place, list(fields.values())), fields.get("truth")
-        yield row._replace(truth=truth) if isinstance(truth, dict) and "objects" in truth else row
-
-
-def _is_native(file: AnnotationFile, keys: tuple[str, ...]) -> bool:
-    """Return whether memcap's own keys describe the object fully, in which case its other keys are ignored."""
-    if "caption" not in keys and "captions" not in keys:
-        return False
-    pathless = file.options.no_images or not any(normalise_name(key) in IMAGE_NAMES for key in keys)
-    return "image" in keys or ("id" in keys and pathless)
-
-
-def _json_lines(file: AnnotationFile) -> Iterator[tuple[str, Any]]:
-    decoder = json.JSONDecoder(strict=False)  # a tab typed inside a caption has only one meaning
-    for place, text in file.lines():
-        try:
-            yield place, decoder.decode(text)
-        except (ValueError, RecursionError) as error:
-            problem = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise file.error(place, f"not valid JSON ({problem}); each line must be one whole object") from None
-
-
-def read_parquet(file: AnnotationFile) -> Iterator[Row]:
-    """Read a Parquet table that holds image paths or, as Hugging Face data sets do, the images themselves."""
-    try:
-        with file.location.open() as stream:
-            # Buffered, because one row group of images can be gigabytes.
-            parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            schema = parquet.schema_arrow
-            names = [schema.names[index] for index in Columns(file, "", schema.names).used]
-            columns, numbers = Columns(file, "", names), count(1)
-            log.info("Columns: %s", columns)
-            kind = schema.field(names[columns.image or 0]).type
-            embedded = pa.types.is_struct(kind) or "binary" in str(kind)
-            for batch in parquet.iter_batches(32 if embedded else 4096, columns=names, use_threads=False):
-                values = [batch[name].to_pylist() for name in names]
-                if embedded:  # a missing image is then listed as an empty one is
-                    values[columns.image or 0] = [image or b"" for image in values[columns.image or 0]]
-                for cells in zip(*values, strict=True):
-                    yield columns.row(f"row {next(numbers)}", cells)
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise file.error("", f"not a readable Parquet file: {error}") from None

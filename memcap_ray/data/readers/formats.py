@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from itertools import chain, islice
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
@@ -11,8 +12,8 @@ from memcap_ray.core.storage import Location
 from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.dataset import SPELLINGS, split_in_name
 from memcap_ray.data.images import has_image_suffix
-from memcap_ray.data.readers.annotations import AnnotationFile, Row
-from memcap_ray.data.readers.columns import read_json_lines, read_parquet
+from memcap_ray.data.readers.annotations import POINTED, AnnotationFile, Row, whole_numbers
+from memcap_ray.data.readers.records import is_json_lines, read_json, read_parquet
 from memcap_ray.data.readers.research import FLICKR_LINE, read_coco, read_flickr8k, read_karpathy, read_stanford
 from memcap_ray.data.readers.sidecars import read_sidecars, read_webdataset, samples
 from memcap_ray.data.readers.tables import is_table, read_separated, read_workbook
@@ -42,20 +43,34 @@ def _has_suffix(file: AnnotationFile, *suffixes: str) -> bool:
     return file.location.name.lower().endswith(suffixes)
 
 
-def _is_json_lines(file: AnnotationFile) -> bool:
-    return _has_suffix(file, ".jsonl", ".ndjson") or bool(re.match(r"\{.*\}\s*[\r\n]\s*\{", file.start))
-
-
 def _first_object(file: AnnotationFile) -> dict[str, object]:
     """The JSON document, or the first item of a JSON list. Empty for any other file."""
-    if _is_json_lines(file) or not re.match(r"[\ufffd\0]*(\{|\[[\s\0]*\{)", file.start):
+    if is_json_lines(file) or not re.match(r"[\ufffd\0]*(\{|\[[\s\0]*\{)", file.start):
         return {}
     top = file.document[0] if isinstance(file.document, list) else file.document
     return top if isinstance(top, dict) else {}
 
 
-def _has_key(name: str) -> Callable[[AnnotationFile], bool]:
-    return lambda file: any(key.strip().lower() == name for key in _first_object(file))
+def _research_key(file: AnnotationFile, name: str) -> object:
+    """Return what the first object has under this key. With --records, no file is taken for a research set's."""
+    fields = {} if file.options.records else _first_object(file)
+    return next((value for key, value in fields.items() if key.strip().lower() == name), None)
+
+
+def _is_coco(file: AnnotationFile) -> bool:
+    is_task = isinstance(_research_key(file, "data"), dict)  # Label Studio's
+    return _research_key(file, "annotations") is not None and isinstance(file.document, dict) and not is_task
+
+
+def _is_karpathy(file: AnnotationFile) -> bool:
+    images = _research_key(file, "images")
+    return isinstance(images, list) and any(
+        "sentences" in str(one).lower() for one in images[:1] if isinstance(one, dict)
+    )
+
+
+def _is_stanford(file: AnnotationFile) -> bool:
+    return _research_key(file, "paragraph") is not None and not file.options.named_columns
 
 
 def _is_flickr(file: AnnotationFile) -> bool:
@@ -75,12 +90,11 @@ FORMATS = {
     "webdataset": Format(
         read_webdataset, lambda file: _has_suffix(file, *_TARS), tuple(f"*{end}" for end in _TARS), True
     ),
-    "coco": Format(read_coco, _has_key("annotations"), ("captions_*.json", "para_captions_*.json"), True, False),
-    "karpathy": Format(read_karpathy, _has_key("images"), ("dataset.json", "dataset_*.json"), columns=False),
-    "stanford": Format(read_stanford, _has_key("paragraph"), ("paragraphs_v1.json",), columns=False),
-    "jsonl": Format(
-        read_json_lines, lambda file: _is_json_lines(file) or _first_object(file), ("*.jsonl", "*.ndjson"), True
-    ),
+    "coco": Format(read_coco, _is_coco, ("captions_*.json", "para_captions_*.json"), True, False),
+    "karpathy": Format(read_karpathy, _is_karpathy, ("dataset.json", "dataset_*.json"), columns=False),
+    "stanford": Format(read_stanford, _is_stanford, ("paragraphs_v1.json",), columns=False),
+    "jsonl": Format(read_json, lambda file: is_json_lines(file) or _first_object(file), ("*.jsonl", "*.ndjson"), True),
+    "json": Format(read_json, lambda _: False, ("*.json",)),
     "flickr8k": Format(read_flickr8k, _is_flickr, ("flickr8k.token.txt",), columns=False),
     "csv": Format(read_separated, _is_separated, ("*.csv", "*.psv", "captions.txt")),
     "tsv": Format(read_separated, _is_separated, ("*.tsv",)),
@@ -98,31 +112,44 @@ _PRIORITY = (
 )
 
 
-def annotation_files(source: Location, format: str | None, options: ImportOptions) -> list[AnnotationFile]:
-    """The source itself or, for a folder, the annotation files that it holds."""
+def annotation_files(
+    source: Location, format: str | None, options: ImportOptions, among_others: bool = False
+) -> list[AnnotationFile]:
+    """The source itself or, for a folder, the annotation files that it holds.
+
+    A source that is named `among_others` is taken for a split if it lies in a folder called train, val or test.
+    """
     if format is not None and format not in FORMATS:
         raise InputError(f"there is no format {format!r}; the formats are {', '.join(FORMATS)}")
     if not source.exists():
         raise InputError(f"{source} does not exist")
+    home = source if source.is_folder() else source.parent
+    subfolder = home.name if among_others and home.name.lower() in SPELLINGS else ""
     if not source.is_folder():
         if format == "sidecar":
             raise InputError(f"{source} is a file, but --format sidecar reads a folder of images and .txt files")
-        return [AnnotationFile(source, options)]
+        return [AnnotationFile(source, options, subfolder)]
     files = source.children()
     if source / MANIFEST in files and any(fnmatch(file.name, "examples-*.parquet") for file in files):
         raise InputError(f"{source} is already a memcap dataset, and needs no import")
     files += [child for file in files if file.name in ANNOTATION_FOLDERS for child in file.children()]
-    found = [AnnotationFile(file, options) for file in _matching(source, files, format)]
-    if not found:
-        for folder in source.children():
-            if (folder.name == "data" or folder.name.lower() in SPELLINGS) and folder.is_folder():
-                inner = _matching(folder, folder.children(), format)
-                found += [AnnotationFile(file, options, folder.name) for file in inner]
-    if found:
+    found = [AnnotationFile(file, options, subfolder) for file in _matching(source, files, format)]
+    if found := found or _in_subfolders(source, format, options):
         return found
     if format in (None, "sidecar") and any(one.images and one.texts for one in samples(source.walk())):
-        return [AnnotationFile(source, options, is_folder=True)]
+        return [AnnotationFile(source, options, subfolder, is_folder=True)]
     raise InputError(f"found no annotation file in {source}, and no images with .txt files; name the file itself")
+
+
+def _in_subfolders(source: Location, format: str | None, options: ImportOptions) -> list[AnnotationFile]:
+    found = []
+    for folder in source.children():
+        if (folder.name == "data" or folder.name.lower() in SPELLINGS) and folder.is_folder():
+            inner = [
+                AnnotationFile(file, options, folder.name) for file in _matching(folder, folder.children(), format)
+            ]
+            found += inner or (_in_subfolders(folder, format, options) if folder.name == "data" else [])
+    return found
 
 
 def _matching(folder: Location, files: Sequence[Location], format: str | None) -> list[Location]:
@@ -130,6 +157,9 @@ def _matching(folder: Location, files: Sequence[Location], format: str | None) -
     # A spreadsheet that is open keeps a lock file beside it.
     named = [(file.name.lower(), file) for file in files if not file.name.startswith("~$")]
     others = [(name, file) for name, file in named if not has_image_suffix(name)]
+    # img2dataset logs each shard's downloads in a Parquet file beside the shard's folder.
+    logs = {f"{name}.parquet" for name, _ in others if name.isdecimal()}
+    others = [(name, file) for name, file in others if name not in logs]
     for group in [[format]] if format else _PRIORITY:
         found = [
             (kind, file)
@@ -158,8 +188,21 @@ def read_rows(file: AnnotationFile, format: str | None = None) -> Iterator[Row]:
         raise file.error("", f"the {format} format has no columns, so none can be {file.options.named_columns[0]!r}")
     if format in ("sidecar", "webdataset"):
         file.exact_paths = False
-    yield from FORMATS[format].read(file)
+    if file.options.records and FORMATS[format].read is not read_json and format != "imagefolder":
+        raise file.error("", f"--records is for JSON, and this is {format}")
+    file.format = format
+    yield from _with_whole_numbers(FORMATS[format].read(file))
     file.release()
+
+
+def _with_whole_numbers(rows: Iterator[Row]) -> Iterator[Row]:
+    """Mend ids and names such as 101.0. It takes the whole column to tell, so it is held only if it starts so."""
+    head = list(islice(rows, 1))
+    if not any(POINTED.fullmatch(name) for row in head for name in (row.id, row.image)):
+        return chain(head, rows)
+    head += rows
+    ids, images = whole_numbers([row.id for row in head]), whole_numbers([row.image for row in head])
+    return (row._replace(id=id, image=image) for row, id, image in zip(head, ids, images, strict=True))
 
 
 def _recognise(file: AnnotationFile) -> str:

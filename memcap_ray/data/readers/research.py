@@ -2,13 +2,19 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from memcap_ray.data.dataset import SPLITS, split_in_name
 from memcap_ray.data.readers.annotations import AnnotationFile, Id, Record, Row, id_text
 
 UNLISTED = "unlisted"
 """The split of an image that the set's split lists leave out. The importer reports these and skips them."""
-FLICKR_LINE = re.compile(r'"?([^\t#]{1,1000})#\d+"?(?:\s++([^\t]*))?')
+FLICKR_LINE = re.compile(r'"?([^\t#]{1,1000})#(?:[A-Za-z]{1,8}#)?\d+"?(?:\s++([^\t]*))?')
+UNUSABLE = {
+    "is_rejected": "Captions left out as rejected",
+    "is_precanned": "Captions left out as canned, the stock sentence for an unusable photo",
+}
+"""VizWiz's flags."""
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 _FLICKR_LISTS = {"train": "train", "val": "dev", "test": "test"}
 
@@ -68,10 +74,21 @@ def read_coco(file: AnnotationFile) -> Iterator[Row]:
         row = file.row(place, image.id, image.file_name, split=split, folder=folder)
         images[row.id] = row
         yield row
-    for place, annotation in file.records(_CocoCaption, "annotations"):
+    for place, item in file.items("annotations"):
+        annotation = file.record(_CocoCaption, place, item)
         if not (known := images.get(annotation.image_id.strip())):
             raise file.error(place, f"the image_id {annotation.image_id!r:.60} is not among the file's images")
-        yield file.row(place, known.id, known.image, [annotation.caption])
+        if flag := unusable_flag(item):
+            file.notes[UNUSABLE[flag]] += 1
+        else:
+            yield file.row(place, known.id, known.image, [annotation.caption])
+
+
+def unusable_flag(annotation: dict[str, Any]) -> str | None:
+    for flag in UNUSABLE:
+        if annotation.get(flag) in (True, "true", "True"):
+            return flag
+    return None
 
 
 class _Paragraph(Record):

@@ -50,18 +50,39 @@ def samples(paths: Iterable[str]) -> list[Sample]:
 
 
 def read_sidecars(folder: AnnotationFile) -> Iterator[Row]:
-    """Read each line of a sidecar as a caption. A top folder called train, val or test gives the split."""
+    """Read the images that have a caption file. A top folder called train, val or test gives the split."""
     for sample in samples(folder.location.walk()):
         captions = []
         for text in sample.texts if sample.images else ():
             part = AnnotationFile(folder.location / text, folder.options)
-            captions += [part.caption(place, line) for place, line in part.lines()]
+            part.notes, lines = folder.notes, list(part.lines())
+            data = (folder.location / sample.fields).read_bytes() if sample.fields and len(lines) > 1 else b""
+            captions += _captions(part, lines, data)
         for image in sample.images:
             top, slash, _ = image.partition("/")
             split = SPELLINGS.get(top.lower()) if slash else None
             yield folder.row(image, unicodedata.normalize("NFC", image), image, captions, split)
         if not sample.images:
             yield _orphan(folder, sample)
+
+
+def _captions(file: AnnotationFile, lines: list[tuple[str, str]], fields: bytes) -> list[str]:
+    """Return a caption for each line, or one for them all: on request, or where the sample's JSON has it as one."""
+    if len(lines) > 1:
+        whole = " ".join(line for _, line in lines)
+        if file.options.join or (file.options.join is None and whole.split() in _texts(fields)):
+            lines = [(lines[0][0], whole)]
+        elif file.options.join is None:
+            file.notes["Caption files of several lines, each line taken as a caption (--join reads a file as one)"] += 1
+    return [file.caption(place, line, html=True) for place, line in lines]
+
+
+def _texts(fields: bytes) -> list[list[str]]:
+    """Return the words of each text in a JSON object."""
+    try:
+        return [value.split() for value in json.loads(fields).values() if isinstance(value, str)]
+    except (ValueError, AttributeError, RecursionError):
+        return []
 
 
 def read_webdataset(file: AnnotationFile) -> Iterator[Row]:
@@ -94,14 +115,20 @@ def _tar_rows(
     options = file.options.model_copy(
         update={"image_column": "__image__", "id_column": file.options.id_column or "__key__"}
     )
+    verbatim = False
     if sample.texts or not is_header([*fields, "__image__"], options):
-        lines = (line for text in sample.texts for line in file.decoded(io.BytesIO(contents[text]), f"{text}, "))
-        fields["txt"] = [line for line in lines if line.strip()]
+        fields["txt"], verbatim = [], not options.caption_column
+        for text in sample.texts:
+            lines = [(text, line) for line in file.decoded(io.BytesIO(contents[text]), f"{text}, ") if line.strip()]
+            fields["txt"] += _captions(file, lines, contents.get(sample.fields or "", b""))
         options = options.model_copy(update={"caption_column": options.caption_column or ("txt",)})
     reader = AnnotationFile(file.location, options)
+    reader.notes = file.notes
     for image in sample.images:
         cells = {**fields, "__key__": posixpath.splitext(image)[0], "__image__": contents.get(image, b"")}
-        row = Columns(reader, image, list(cells)).row(image, list(cells.values()))._replace(file=file, image=image)
+        columns = Columns(reader, image, list(cells), [list(cells.values())])
+        columns.verbatim = verbatim
+        row = columns.row(image, list(cells.values()))._replace(file=file, image=image)
         yield row if image in contents else row._replace(pixels=None, fault=f"{file}, {image}: {TOO_MANY_BYTES}")
 
 

@@ -1,8 +1,6 @@
 """Readers for tables that people type or export from a spreadsheet: CSV, TSV and xlsx."""
 
-import ast
 import csv
-import json
 import re
 import warnings
 import zlib
@@ -12,20 +10,16 @@ from typing import Any, NamedTuple
 from zipfile import BadZipFile, ZipFile
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.progress import log
 from memcap_ray.data.dataset import SPELLINGS
 from memcap_ray.data.images import has_image_suffix
 from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_LINE, AnnotationFile, Row, id_text
-from memcap_ray.data.readers.columns import Columns, is_header, no_header_message
+from memcap_ray.data.readers.columns import SAMPLE_ROWS, Columns, is_header, no_header_message
+from memcap_ray.data.readers.texts import cell_value
 
 SEPARATORS = ",\t;|"
 HEADER_ROWS = 50
 """The header is looked for in this many rows, since titles and export details may stand above it."""
 
-# What spreadsheets, databases, pandas and R write where there is no value.
-_NO_VALUE = {"nan", "na", "n/a", "<na>", "null", "none", "\\n", "#n/a", "#name?", "#ref!", "#value!", "#error!"}
-_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_LIST = re.compile(rf"\[(?:\s*+(?:{_STRING})\s*+,?)*+\s*\]")
 _ROUNDED = re.compile(r"\d(?:[.,]\d+)?E\+\d\d")
 _QUOTED = re.compile(r'\s*".*"\s*')
 
@@ -35,6 +29,7 @@ class _Header(NamedTuple):
     names: list[str]
     line: int
     """Its last line. 0 for a table that has none, and whose two columns are told apart by their contents."""
+    below: Sequence[Sequence[str]] = ()
 
 
 def is_table(file: AnnotationFile) -> bool:
@@ -49,7 +44,7 @@ def read_separated(file: AnnotationFile) -> Iterator[Row]:
     if header is None:
         first = (line.strip() for line in head if any(separator in line for separator in SEPARATORS))
         raise file.error("", no_header_message(re.split(f"[{SEPARATORS}]", next(first, file.start[:40])), file.options))
-    columns = Columns(file, f"line {header.line or 1}", header.names)
+    columns = Columns(file, f"line {header.line or 1}", header.names, _sample(header.below))
     return table_rows(columns, _records(columns, header, chain(head[header.line :], lines)))
 
 
@@ -62,10 +57,18 @@ def _find_header(file: AnnotationFile, lines: Sequence[str]) -> _Header | None:
             records = [(cells, reader.line_num) for cells in reader if any(map(str.strip, cells))]
         except csv.Error:  # a quote that never ends, which reading the rows will report
             records = [(line.split(separator), number) for number, line in enumerate(lines, 1)]
-        found += [_Header(separator, cells, line) for cells, line in records if is_header(cells, file.options)][:1]
+        for index, (names, line) in enumerate(records):
+            below = [cells for cells, _ in records[index + 1 :]]
+            if is_header(names, file.options, below[0] if below else ()):
+                found.append(_Header(separator, names, line, below))
+                break
         images = [has_image_suffix(cell.strip()) for cell in records[0][0]] if records else []
         if sorted(images) == [False, True] and not file.options.named_columns:
-            headless.append(_Header(separator, ["image" if image else "caption" for image in images], 0))
+            headless.append(
+                _Header(
+                    separator, ["image" if image else "caption" for image in images], 0, [cells for cells, _ in records]
+                )
+            )
     return min(found or headless, key=lambda header: header.line, default=None)
 
 
@@ -122,7 +125,8 @@ def _contains_row(lines: Sequence[str], header: _Header, columns: Columns) -> bo
 
 def table_rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> Iterator[Row]:
     """Make rows from the (place, cells) records under the header, in which every cell is text."""
-    log.info("Columns, from %s: %s", columns.place, columns)
+    if columns.product is not None:
+        records = _photos_of_products(columns, records)
     used, names = columns.used, [name.strip() for name in columns.names]
     keys = [index for index in (columns.id, columns.group) if index is not None]
     extras = {name: columns.keys.index(name) for name in columns.file.extra_columns if name in columns.keys}
@@ -138,7 +142,7 @@ def table_rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> It
         if columns.image is not None:
             cells[columns.image] = cells[columns.image].strip('"')  # as Windows' "Copy as path" gives it
         for index in columns.captions:
-            cells[index] = _captions(cells[index])
+            cells[index] = cell_value(cells[index])
         try:
             row = columns.row(place, cells)
         except InputError as error:
@@ -147,17 +151,28 @@ def table_rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> It
         yield row._replace(extras={name: cells[index] for name, index in extras.items()}) if extras else row
 
 
-def _captions(cell: str) -> list[str]:
-    """Return a cell's captions. pandas and numpy write a list into one cell, as Python would print it."""
-    if len(cell) < 8 and cell.lower() in _NO_VALUE:
-        return [""]
-    if cell.startswith("[") and _LIST.fullmatch(cell):
-        try:
-            strings = re.findall(_STRING, cell)
-            return [json.loads(one, strict=False) if one[0] == '"' else ast.literal_eval(one) for one in strings]
-        except (ValueError, SyntaxError):
-            pass
-    return [cell]
+def _sample(rows: Iterable[Sequence[str]]) -> list[list[Any]]:
+    return [[cell_value(cell.strip()) for cell in row] for row in rows]
+
+
+def _photos_of_products(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> Iterator[tuple[str, list[str]]]:
+    """Give each photo its product's texts, which only one row has. A row with no photo is a size or a colour."""
+    assert columns.product is not None and columns.image is not None
+    padded = [(place, cells + [""] * (len(columns.names) - len(cells))) for place, cells in records]
+    shared = [
+        index for index in (*columns.captions, columns.split) if index is not None and "alt" not in columns.keys[index]
+    ]
+    texts = {
+        (cells[columns.product], index): cells[index] for _, cells in padded for index in shared if cells[index].strip()
+    }
+    pictured = {cells[columns.product] for _, cells in padded if cells[columns.image].strip()}
+    if unpictured := {product for product, _ in texts} - pictured:
+        columns.file.notes["Products left out for having no photo"] += len(unpictured)
+    for place, cells in padded:
+        if cells[columns.image].strip():
+            for index in shared:
+                cells[index] = cells[index].strip() or texts.get((cells[columns.product], index), "")
+            yield place, cells
 
 
 # openpyxl lets through whatever its zip and XML readers, or its own constructors, raise.
@@ -211,14 +226,18 @@ def _sheet_tables(file: AnnotationFile, sheets: Sequence[Any]) -> dict[str, tupl
     ]
     if not chosen:
         raise file.error("", f"there is no sheet {wanted!r}; it has {', '.join(repr(one.title) for one in sheets)}")
-    tables, seen = {}, []
+    tables: dict[str, tuple[Columns, _Cells]] = {}
+    seen = []
     for sheet in chosen:
         records = _cells(sheet)
-        for place, cells in islice(records, HEADER_ROWS):
-            names = [_displayed_text(cell) for cell in cells]
+        head = list(islice(records, HEADER_ROWS + SAMPLE_ROWS))
+        texts = [[_displayed_text(cell) for cell in cells] for _, cells in head]
+        for index, names in enumerate(texts[:HEADER_ROWS]):
             seen.append(names)
-            if is_header(names, file.options):
-                tables[sheet.title] = Columns(file, place, names), records
+            below = list(filter(any, texts[index + 1 :]))
+            if is_header(names, file.options, below[0] if below else ()):
+                columns = Columns(file, head[index][0], names, _sample(below))
+                tables[sheet.title] = columns, chain(head[index + 1 :], records)
                 break
     if not tables:
         raise file.error(

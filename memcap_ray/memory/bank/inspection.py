@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, Where
+from memcap_ray.data.pixels import USUAL_RULE
+from memcap_ray.encoders.misread import misread_among
 from memcap_ray.memory.bank import index
 from memcap_ray.memory.bank.commits import NUMBERED_FOLDERS
 from memcap_ray.memory.bank.index import load_index
 from memcap_ray.memory.bank.manifest import KEY_INDEX, Damaged, SegmentRecord, read_kept
 from memcap_ray.memory.bank.removing import Ledger
-from memcap_ray.memory.bank.segments import CHUNK_KEYS, FILES, PIXELS, read_upload
+from memcap_ray.memory.bank.segments import CHUNK_KEYS, FILES, PIXELS, bank_images, read_upload
 from memcap_ray.memory.bank.store import Bank
 
 RECALL_K = 16
@@ -78,12 +81,25 @@ def verify(where: Where | Bank) -> Health:
     audit = Audit()
     problems = [problem for found in audit.versions(bank).values() for problem in found]
     problems += audit.problems("ledger", partial(Ledger.read, bank))
+    problems = problems or _misread(bank)
     manifest = bank.manifest
     indexed = [one for one in manifest.segments if manifest.searched_index in manifest.indexes(one.stored)]
     indexed = [] if problems else indexed
     recalls = [_recall(bank, record) for record in indexed]
     recall = float(np.average(recalls, weights=[record.stored.entries for record in indexed])) if indexed else None
     return Health(bank.version, len(audit.results), list(dict.fromkeys(problems)), recall)
+
+
+def _misread(bank: Bank) -> list[str]:
+    """Name the images that an earlier release stored from the wrong pixels. Its records have no time of adding."""
+    ids = []
+    for record in bank.manifest.segments if bank.manifest.pixel_rule == USUAL_RULE else ():
+        older = (one for one in bank_images(bank.live(record).images()) if not one.added and one.sketch)
+        for images in batched(older, 256):
+            ids += misread_among({one.id: (bank.pixels(one) or one.location, one.sketch) for one in images})
+    return [
+        f"an earlier release misread {len(ids):,} images, such as {id!r}: run `memcap memory rebuild`" for id in ids[:1]
+    ]
 
 
 def check_files(bank: Bank, records: Sequence[SegmentRecord]) -> None:

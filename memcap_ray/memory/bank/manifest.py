@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.storage import Location, digest
+from memcap_ray.data.pixels import USUAL_RULE, PixelRule
 from memcap_ray.memory.settings import Calibration, KeyRecipe, Mixing
 
 MAX_SHARDS = 4096
@@ -88,6 +89,8 @@ class KeySpace(BaseModel):
     """Where the model was at the time."""
     model_fingerprint: str
     encoder_fingerprint: str
+    pixel_rule: PixelRule = USUAL_RULE
+    """The encoder's, by which the bank's own images are compared and shown."""
     key: KeyRecipe = KeyRecipe()
     key_width: int = Field(ge=1)
     scale: float = Field(gt=0)

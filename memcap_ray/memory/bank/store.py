@@ -162,7 +162,7 @@ class Bank:
         for *_, table in self.locate([serial(*one) for one in images], columns):
             for row in table.to_pylist():
                 kept = read_upload(self.location, row["upload"]) if row["upload"] else row["pixels"]
-                if jpeg := thumbnail(kept or row["location"], row["hash"], side):
+                if jpeg := thumbnail(kept or row["location"], row["hash"], side, self.manifest.pixel_rule):
                     found[row["source"], row["id"]] = jpeg
         return found
 

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 
 from memcap_ray.text.lexicon import UNKNOWN, Piece
+from memcap_ray.text.words import fold
 
 Among = Literal["images", "corrections", "texts"]
 """Which records a search by whole-image vector sees: the images that teach, the pinned ones, or the texts."""
@@ -31,7 +32,7 @@ def stored_token(piece: Piece) -> int:
     """
     if piece.token != UNKNOWN:
         return piece.token
-    return -1 - int.from_bytes(hashlib.blake2b(piece.spelling.lower().encode(), digest_size=7).digest())
+    return -1 - int.from_bytes(hashlib.blake2b(fold(piece.spelling).encode(), digest_size=7).digest())
 
 
 @dataclass(frozen=True)

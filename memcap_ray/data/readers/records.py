@@ -1,0 +1,277 @@
+"""The reader of records, which may be nested: JSON, JSON Lines and Parquet.
+
+Most tools' exports are records with an image and its texts, under their own names and nesting. A field that is not at a
+record's top is reached by a JMESPath, which the user gives as a column, or which a known layout supplies.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import jmespath
+import pyarrow as pa
+import pyarrow.parquet as pq
+from jmespath.exceptions import JMESPathError
+
+from memcap_ray.data.dataset import SPELLINGS
+from memcap_ray.data.readers.annotations import UNNAMED, AnnotationFile, Row, id_text
+from memcap_ray.data.readers.columns import (
+    ID_NAMES,
+    IMAGE_NAMES,
+    SAMPLE_ROWS,
+    URL_NAMES,
+    Columns,
+    caption_names,
+    is_header,
+    names_an_image,
+    normalise_name,
+)
+
+Records = Iterable[tuple[str, Any]]
+"""Each record's place in its file, and the record."""
+
+
+class Layout(NamedTuple):
+    """A tool's records, recognised by their keys."""
+
+    name: str
+    keys: set[str]
+    reshaped: str
+    """A JMESPath that gives the record the usual names."""
+    unusable: tuple[tuple[str, str], ...] = ()
+    """JMESPaths that hold for a record with no usable caption, each with the reason."""
+
+
+_ANSWERS = "conversations[?from == 'gpt'].value"
+_TYPED = "annotations[?!was_cancelled].result[] | [?type == 'textarea'].value.text[]"
+LAYOUTS = (
+    Layout(
+        "Label Studio",
+        {"data", "annotations"},
+        f"merge(data, {{id: id, caption: {_TYPED}}})",
+        (("annotations && !(annotations[?!was_cancelled])", "its annotation was cancelled"),),
+    ),
+    Layout(
+        "LLaVA",
+        {"conversations"},
+        f"merge(@, {{image: image, caption: {_ANSWERS}}})",
+        (
+            ("!image", "it is a chat with no image"),
+            (
+                f"({_ANSWERS})[1]",
+                f'its chat has several answers; --caption-column "{_ANSWERS} | [0]" takes the first',
+            ),
+        ),
+    ),
+    Layout(
+        "TextCaps",
+        {"caption_str", "image_name"},
+        "merge(@, {image: image_name, caption: caption_str, split: set_name})",
+    ),
+    Layout("R2Gen", {"report", "image_path"}, "merge(@, {caption: report})"),
+    Layout("img2dataset", {"key", "status", "jpg"}, "@", (("status != 'success'", "its download failed"),)),
+)
+_EXPORTED = {"id", "image", "captions", "split"}
+
+
+def _search(file: AnnotationFile, place: str, path: str, value: Any) -> Any:
+    try:
+        return jmespath.search(path, value)
+    except (JMESPathError, TypeError, ValueError) as error:
+        raise file.error(place, f"cannot follow the path {path!r:.120}: {' '.join(str(error).split()):.200}") from None
+
+
+def _is_path(name: str) -> bool:
+    try:
+        return bool(re.search(r"[.\[(|]", name) and jmespath.compile(name))
+    except JMESPathError:
+        return False
+
+
+class _Shape:
+    """How to read the records that have these keys."""
+
+    def __init__(self, file: AnnotationFile, place: str, record: dict[str, Any], head: Sequence[Any]) -> None:
+        """`head` is the file's first records."""
+        self.file, options, keys = file, file.options, [key.strip().lower() for key in record]
+        # A record that has a caption of its own needs no layout, unless that is to leave some out.
+        self.layout = next((one for one in LAYOUTS if one.keys <= set(keys)), None)
+        if self.layout and self.layout.reshaped != "@" and caption_names(list(record), options):
+            self.layout = None
+        known = set(map(normalise_name, keys))
+        self.paths = [name for name in options.named_columns if normalise_name(name) not in known and _is_path(name)]
+        self.absent: list[str] = []
+        if not (self.layout or caption_names([*record, *self.paths], options)):  # one that nobody has captioned yet
+            found = (caption_names(list(one), options) for one in head if isinstance(one, dict))
+            self.absent = next(filter(None, found), [])
+        self.is_plain = not (self.layout or self.paths or self.absent)
+        self.shapes: dict[tuple[str, ...], Columns] = {}
+        self.alike = [one for one in head if isinstance(one, dict) and tuple(one) == tuple(record)] or [record]
+        self.columns = self._columns(place, self._fields(place, record))
+        if self.layout:
+            file.format = f"{self.layout.name}'s records"
+
+    def _fields(self, place: str, record: dict[str, Any]) -> dict[str, Any]:
+        fields = _search(self.file, place, self.layout.reshaped, record) if self.layout else record
+        return (
+            fields | dict.fromkeys(self.absent) | {path: _search(self.file, place, path, record) for path in self.paths}
+        )
+
+    def _columns(self, place: str, fields: dict[str, Any]) -> Columns:
+        if (keys := tuple(fields)) not in self.shapes:
+            alike = [one for one in (self._fields(place, record) for record in self.alike) if tuple(one) == keys]
+            native = not self.layout and not self.file.is_table and _is_native(self.file, fields)
+            columns = Columns(self.file, place, keys, [list(one.values()) for one in alike or [fields]], native)
+            columns.verbatim = _EXPORTED <= set(keys) <= {*_EXPORTED, "truth"}
+            ignored = next((key for key in keys if normalise_name(key) in ID_NAMES), None)
+            if columns.id is None and ignored:
+                advice = f"The key {ignored!r} is ignored, and each path is the id. --id-column {ignored} takes it"
+                self.file.advice.add(advice)
+            self.shapes[keys] = columns
+        return self.shapes[keys]
+
+    def rows(self, place: str, record: dict[str, Any]) -> Iterator[Row]:
+        """Yield a row for each of the record's images. Those of one record, such as a study's views, share a split."""
+        fields = record if self.is_plain else self._fields(place, record)
+        columns = self.columns if self.is_plain else self._columns(place, fields)
+        cells = list(fields.values())
+        if self.layout and (reason := self._unusable(place, record)):
+            names = (id_text(cells[index]) for index in (columns.id, columns.image) if index is not None)
+            yield self.file.row(
+                place, next((one for one in names if one and isinstance(one, str)), place), ""
+            )._replace(lacking=reason)
+        elif columns.image is not None and isinstance(images := cells[columns.image], list) and images:
+            for image in images:
+                cells[columns.image] = image
+                row = columns.row(place, cells)
+                group = row.group or (f"{self.file.location.name} {place}" if columns.id is None else row.id)
+                yield row._replace(id=row.image or UNNAMED, group=group)
+        elif isinstance(truth := fields.get("truth"), dict) and "objects" in truth:
+            yield columns.row(place, cells)._replace(truth=truth)
+        else:
+            yield columns.row(place, cells)
+
+    def _unusable(self, place: str, record: dict[str, Any]) -> str | None:
+        assert self.layout
+        # The first reason is about the record; any other is about the caption that the layout would have taken.
+        for path, reason in self.layout.unusable[: 1 if self.file.options.caption_column else None]:
+            if _search(self.file, place, path, record):
+                return reason
+        return None
+
+
+def _is_native(file: AnnotationFile, fields: dict[str, Any]) -> bool:
+    """Return whether memcap's own keys describe the object fully, in which case its other keys are ignored."""
+    keys = [key.strip().lower() for key in fields]
+    if "caption" not in keys and "captions" not in keys:
+        return False
+    others = (value for key, value in zip(keys, fields.values(), strict=True) if key != "id")
+    paths = any(normalise_name(key) in IMAGE_NAMES for key in keys) or any(map(names_an_image, others))
+    return "image" in keys or ("id" in keys and (file.options.no_images or not paths))
+
+
+def _rows(file: AnnotationFile, records: Records) -> Iterator[Row]:
+    records = iter(records)
+    head = list(islice(records, SAMPLE_ROWS))
+    shapes: dict[tuple[str, ...], _Shape] = {}
+    for place, record in chain(head, records):
+        if not isinstance(record, dict):
+            raise file.error(place, f"expected a JSON object, but found {record!r:.60}")
+        if (keys := tuple(record)) not in shapes:
+            shapes[keys] = _Shape(file, place, record, [one for _, one in head])
+        yield from shapes[keys].rows(place, record)
+
+
+def is_json_lines(file: AnnotationFile) -> bool:
+    named = file.location.name.lower().endswith((".jsonl", ".ndjson"))
+    return named or bool(re.match(r"\{.*\}\s*[\r\n]\s*\{", file.start))
+
+
+def read_json(file: AnnotationFile) -> Iterator[Row]:
+    """Read one object from each line, or the records that one JSON document holds."""
+    if file.start.startswith("[") or (re.match(r"[\ufffd\0]*[\[{]", file.start) and not is_json_lines(file)):
+        file.format = "json"
+        return _rows(file, _document_records(file))
+    if file.options.records:
+        lines = ((place, _search(file, place, file.options.records, one)) for place, one in _json_lines(file))
+        return _rows(file, (found for place, value in lines for found in _records_in(file, f"{place}, ", value)))
+    return _rows(file, _json_lines(file))
+
+
+def _json_lines(file: AnnotationFile) -> Records:
+    decoder = json.JSONDecoder(strict=False)  # a tab typed inside a caption has only one meaning
+    for place, text in file.lines():
+        try:
+            yield place, decoder.decode(text)
+        except (ValueError, RecursionError) as error:
+            problem = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            raise file.error(place, f"not valid JSON ({problem}); each line must be one whole object") from None
+
+
+def _document_records(file: AnnotationFile) -> Records:
+    path = file.options.records
+    return _records_in(file, path or "", _search(file, "", path, file.document) if path else file.document)
+
+
+def _records_in(file: AnnotationFile, place: str, value: Any) -> Records:
+    """Find the records: a list, the one list in an object, a list for each split, or an object keyed by image."""
+    if isinstance(value, list):
+        return ((f"{place}[{index}]", record) for index, record in enumerate(value))
+    if not isinstance(value, dict):
+        raise file.error("", f"--records {file.options.records} finds no list or object")
+    lists = [key for key, one in value.items() if isinstance(one, list) and one and isinstance(one[0], dict)]
+    keys = {key.strip().lower() for key in value}
+    if is_header(list(value), file.options) or any(one.keys <= keys for one in LAYOUTS):
+        return [(place or "line 1", value)]
+    splits = [key for key, one in value.items() if key.lower() in SPELLINGS and isinstance(one, list | dict)]
+    if splits and set(lists) <= set(splits):
+        found = ((key, *one) for key in splits for one in _records_in(file, key, value[key]))
+        return ((at, {"split": key} | one if isinstance(one, dict) else one) for key, at, one in found)
+    if len(lists) == 1 and not any(map(names_an_image, value)):
+        return _records_in(file, lists[0], value[lists[0]])
+    if lists and not any(map(names_an_image, value)):
+        listed = ", ".join(map(repr, lists[:10]))
+        raise file.error("", f"any of {listed} could hold the records; choose with --records (in a run, data.records)")
+    return ((f"{place}[{key!r:.80}]", _keyed(key, one)) for key, one in value.items())
+
+
+def _keyed(key: str, value: Any) -> dict[str, Any]:
+    """Make a record of an object's entry, whose key is the image unless the value names one."""
+    if not isinstance(value, dict):
+        return {"file_name": key, "caption": value}
+    return (
+        value
+        if any(normalise_name(name) in set(IMAGE_NAMES) - set(URL_NAMES) for name in value)
+        else {"file_name": key} | value
+    )
+
+
+def read_parquet(file: AnnotationFile) -> Iterator[Row]:
+    """Read a Parquet table that holds image paths or, as Hugging Face data sets do, the images themselves."""
+    file.is_table = True
+    try:
+        with file.location.open() as stream:
+            # Buffered, because one row group of images can be gigabytes.
+            yield from _rows(
+                file, _parquet_records(file, pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False))
+            )
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise file.error("", f"not a readable Parquet file: {error}") from None
+
+
+def _parquet_records(file: AnnotationFile, parquet: pq.ParquetFile) -> Records:
+    schema = parquet.schema_arrow
+    first = next(parquet.iter_batches(1, use_threads=False), None)
+    record = first.to_pylist()[0] if first else dict.fromkeys(schema.names)
+    shape = _Shape(file, "", record, [])
+    names = [schema.names[index] for index in shape.columns.used] if shape.is_plain else schema.names
+    image = shape.columns.names[shape.columns.image or 0]
+    kind = schema.field(image).type if image in schema.names else pa.null()
+    embedded, number = pa.types.is_struct(kind) or "binary" in str(kind), 0
+    for batch in parquet.iter_batches(32 if embedded else 4096, columns=names, use_threads=False):
+        for number, record in enumerate(batch.to_pylist(), number + 1):  # noqa: B020
+            if embedded:  # a missing image is then listed as an empty one is
+                record[image] = record[image] or b""
+            yield f"row {number}", record

@@ -1,0 +1,73 @@
+"""Getting captions out of a value that is not yet plain text: HTML, a list of words, or a list written into a cell."""
+
+import ast
+import html
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from memcap_ray.text.words import is_unspaced, join
+
+_BLOCKS = "p|br|div|li|ul|ol|h[1-6]|tr|td|th|table|hr|blockquote|section|dl|dt|dd"
+# An opening tag alone may be a caption's own words, as in "a key marked <a>".
+_MARKUP = re.compile(
+    rf"</(?:{_BLOCKS}|a|b|i|u|em|strong|span|font|su[bp]|small|style|script)>|<(?:p|br|li|meta|img)(?:[\s/][^<>]*)?>",
+    re.IGNORECASE,
+)
+_HIDDEN = re.compile(r"<!--.*?(?:-->|$)|<(script|style)\b.*?(?:</\1\s*>|$)", re.IGNORECASE | re.DOTALL)
+_TAG = re.compile(rf"</?(?:({_BLOCKS})\b|[a-z])[^<>]*+>", re.IGNORECASE)
+_ENTITY = re.compile(r"&(?:[a-zA-Z]{2,8}\d?\d?|#\d{2,6}|#x[\da-fA-F]{2,5});")
+_MARKERS = {"<s>", "</s>", "<start>", "<end>", "<bos>", "<eos>", "<sos>", "<pad>", "[cls]", "[sep]"}
+_LONGEST_UNSPACED_WORD = 4
+
+# What spreadsheets, databases, pandas and R write where there is no value.
+_NO_VALUE = {"nan", "na", "n/a", "<na>", "null", "none", "\\n", "#n/a", "#name?", "#ref!", "#value!", "#error!"}
+_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_LIST = re.compile(rf"\[(?:\s*+(?:{_STRING})\s*+,?)*+\s*\]")
+_NESTED = re.compile(r"""\[\s*\[\s*["']|[\[{].*"text"\s*:""", re.DOTALL)
+
+
+def without_html(text: str) -> str:
+    """Return the text that a browser would show. Plain text, such as "a gap < 5 mm", stays as it is."""
+    if "<" in text and _MARKUP.search(text):
+        text = _TAG.sub(lambda tag: " " if tag[1] else "", _HIDDEN.sub("", text))
+    return _ENTITY.sub(lambda entity: html.unescape(entity[0]), text) if "&" in text else text
+
+
+def is_word_list(value: object) -> bool:
+    return isinstance(value, list) and len(value) > 1 and all(map(_is_word, value))
+
+
+def _is_word(item: object) -> bool:
+    if not isinstance(item, str) or len(item.split()) != 1:
+        return False
+    return len(item) <= _LONGEST_UNSPACED_WORD or not is_unspaced(item)
+
+
+def holds_word_lists(values: Iterable[object]) -> bool:
+    """Return whether a column's lists are tokenised captions, and not lists of captions."""
+    lists = [value for value in values if isinstance(value, list) and len(value) > 1]
+    words = [one for one in lists if is_word_list(one)]
+    return 2 * len(words) > len(lists) and any(len(one) > 2 for one in words)
+
+
+def joined_words(words: list[str]) -> str:
+    return join(word for word in words if word.lower() not in _MARKERS)
+
+
+def cell_value(cell: str) -> Any:
+    """Read a table's cell of captions. pandas and numpy write a list as Python prints it, and Label Studio as JSON."""
+    if len(cell) < 8 and cell.lower() in _NO_VALUE:
+        return ""
+    if not cell.startswith(("[", "{")):
+        return cell
+    try:
+        if _LIST.fullmatch(cell):
+            strings = re.findall(_STRING, cell)
+            return [json.loads(one, strict=False) if one[0] == '"' else ast.literal_eval(one) for one in strings]
+        if _NESTED.match(cell):
+            return json.loads(cell, strict=False) if '"text"' in cell else ast.literal_eval(cell)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        pass
+    return cell

@@ -1,0 +1,44 @@
+"""Recognising what was stored of an image that an earlier release misread, such as a 12-bit scan that it saw as black.
+
+Features and banks hold a sketch of the pixels that were encoded, so a fresh sketch tells.
+"""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from memcap_ray.core.batches import batched
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import Location
+from memcap_ray.data.images import load_image
+from memcap_ray.data.pixels import USUAL_RULE
+from memcap_ray.data.rasters import TIFF_STARTS, is_deep_png, open_raster
+from memcap_ray.encoders.base import sketch, sketches_match
+
+
+def was_misread(source: str | bytes, stored_sketch: bytes | None) -> bool:
+    """Return whether the file now gives other pixels than were stored. One that has gone cannot be judged."""
+    if isinstance(source, str):
+        try:
+            with Location(source).open() as file:
+                source = start + file.read() if _is_suspect(start := file.read(32)) else b""
+        except InputError:
+            return False
+    if not _is_suspect(source):
+        return False
+    try:
+        if source.startswith(TIFF_STARTS) and not open_raster(source, USUAL_RULE):
+            return False
+        return stored_sketch is None or not sketches_match(stored_sketch, sketch(load_image(source)))
+    except (InputError, ValueError):
+        return True
+
+
+def _is_suspect(start: bytes) -> bool:
+    return start.startswith((*TIFF_STARTS, b"P5", b"P2")) or is_deep_png(start)
+
+
+def misread_among(stored: Mapping[str, tuple[str | bytes, bytes | None]]) -> list[str]:
+    """Return the keys of the misread images, given each one's file and stored sketch."""
+    with ThreadPoolExecutor(8) as pool:
+        verdicts = (pool.map(lambda key: was_misread(*stored[key]), keys) for keys in batched(stored, 1024))
+        return [key for key, misread in zip(stored, (one for some in verdicts for one in some), strict=True) if misread]
