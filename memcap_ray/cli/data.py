@@ -62,7 +62,7 @@ def import_(
             metavar="R,G,B", help="The three bands of a TIFF to show, or one, from 1. Default: those it marks."
         ),
     ] = None,
-    range_: Annotated[
+    range: Annotated[
         str | None,
         typer.Option(
             "--range", metavar="BLACK,WHITE", help="For images of more than 8 bits. Default: each image's own."
@@ -89,7 +89,7 @@ def import_(
         join=join,
         keep_html=keep_html,
         bands=bands,
-        range=range_,
+        range=range,
     )
     counts = ", ".join(f"{dataset.manifest.splits.get(part, 0):,} {part}" for part in SPLITS)
     totals = f"{dataset.count():,} images ({counts}) and {dataset.manifest.captions:,} captions"

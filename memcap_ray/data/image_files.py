@@ -29,7 +29,7 @@ def hash_images(
     @lru_cache(4096)  # rows with ids of their own may share a file
     def check(root: Location, image: str) -> tuple[str, str, str, Verified | None]:
         if image.startswith(WEB):
-            advice = "download the images under the names that their addresses end in, and give --images"
+            advice = "download the images, into folders like the addresses' if names repeat, and give --images"
             return image, "", f"{image} is a web address, and memcap fetches none: {advice}", None
         file = locate(root, image)
         hash, fault, kind = _check(file, rule)

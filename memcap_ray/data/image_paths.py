@@ -82,12 +82,16 @@ class PathResolver:
         prefix = "" if here else self._foreign_prefix(absolute)
         # A downloader drops an address's folders, so its last name is followed only if no other address has it too.
         names = Counter(map(_last_name, {_without_query(row.image) for row in absolute if not here}))
+        elsewhere = {_last_name(row.image) for row in absolute if not row.image.startswith(prefix)}
+        queries: dict[str, str] = {}
         for row in rows:
             image = row.image
-            if prefix and image.startswith(prefix):
+            if prefix and image.startswith(prefix) and unquote(_without_query(image[len(prefix) :])) not in elsewhere:
                 image = image.removeprefix(prefix)
             if _ESCAPED.search(image):
                 image = self._spelling(row.file, image) or image
+                if "?" in row.image and queries.setdefault(image, row.image) != row.image:
+                    row.file.notes["Addresses that differ from another only after the ?, and so got its file"] += 1
             is_address = names and (row.image.startswith(WEB) or _UPLOADED.search(row.image))
             if is_address and names[name := _last_name(row.image)] == 1 and not self._spelling(row.file, image):
                 image = self._spelling(row.file, name) or image

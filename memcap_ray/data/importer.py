@@ -78,6 +78,8 @@ def import_dataset(
         )
         if not rows:
             example = "".join(f" ({skip.id}: {skip.reason})" for skip in found.skipped[:1])
+            if any("[" in name or "." in name for name in settings.caption_column or ()):
+                example += ". A JMESPath needs [] after a list's name, and single quotes around a filter's text"
             raise InputError(f"{', '.join(map(str, files))}: found no image with a caption{example}")
         if settings.no_images:
             examples = (_example(row, "", digest(name, "\0", row.id)) for row in rows)

@@ -16,6 +16,8 @@ DEPTHS = (8, 10, 12, 14, 16)
 """The bits that sensors fill, of the 16 that they save."""
 NO_DATA, NO_DATA_BEYOND = -9999, 1e38
 """What marks a missing pixel even in a file that does not say so."""
+_DARKEST = 32
+"""Floats that stop short of this are not from 0 to 255: they are reflectances that overshoot 1, or measurements."""
 SCALING = "memcap scaling"
 """The key in a picture's `info` that says how its values were scaled."""
 
@@ -106,7 +108,7 @@ def _eight_bits(values: np.ndarray, valid: Any, limits: tuple[float, ...] | None
             bits = next(bits for bits in DEPTHS if high < 2**bits)
             return (values >> (bits - 8)).astype(np.uint8), f"taken as {bits}-bit"
         top = 1 if high <= 1 else 255
-        fits = low >= 0 and high <= top
+        fits = low >= 0 and high <= top and not 1 < high < _DARKEST
         scaling = f"scaled from 0 to {top}" if fits else "stretched from their least to their greatest value"
         low, high = (0, top) if fits else (low, high)
     scaled = np.where(valid, values, low).astype(np.result_type(values, np.float32), copy=False)

@@ -1,4 +1,4 @@
-"""The files whose values Pillow would misread: deep or many-banded TIFFs, 16-bit colour PNGs, and DICOM.
+"""The files whose values Pillow would misread: deep or many-banded TIFFs, 16-bit colour PNGs and PPMs, and DICOM.
 
 Shapes: H height, W width, S a file's bands, C the chosen ones.
 """
@@ -6,10 +6,13 @@ Shapes: H height, W width, S a file's bands, C the chosen ones.
 import io
 import logging
 import math
+import re
 import struct
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +21,7 @@ from PIL import ExifTags, Image
 from memcap_ray.data.pixels import Bands, PixelRule
 
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+DEEP_PPM = re.compile(rb"P6\s++(?:#.*+\s++)*+([1-9]\d{0,8})\s++([1-9]\d{0,8})\s++65535\s")
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _YCBCR = 0, 1, 2, 6
 _PREMULTIPLIED, _ALPHA = 1, 2
 _NO_DATA_TAG = 42113
@@ -51,6 +55,10 @@ def open_raster(data: bytes, rule: PixelRule) -> Raster | None:
     if is_deep_png(data) and data[25:26] != b"\0":
         width, height = struct.unpack_from(">II", data, 16)
         return Raster("PNG", width, height, 8 * width * height, lambda: _read_png(data))
+    if header := DEEP_PPM.match(data):
+        width, height = int(header[1]), int(header[2])
+        values = partial(np.frombuffer, data, ">u2", 3 * width * height, header.end())
+        return Raster("PPM", width, height, 6 * width * height, lambda: Bands(values().reshape(height, width, 3)))
     return None
 
 
@@ -80,9 +88,13 @@ def _open_tiff(data: bytes, rule: PixelRule) -> Raster | None:
     import tifffile
 
     with _decoding("TIFF"):
-        page = tifffile.TiffFile(io.BytesIO(data)).pages.first
+        pages = tifffile.TiffFile(io.BytesIO(data)).pages
+        page = pages.first
         count, extras, bits = page.samplesperpixel, list(page.extrasamples), page.bitspersample
-        size = max(page.nbytes, math.prod(page.chunks))
+        # Microscopes save each channel as a page. A smaller page is an overview.
+        stack = [one for one in islice(pages, max(rule.bands)) if one.shape == page.shape] if rule.bands else []
+        stack = stack if count == 1 and len(stack) > 1 else [page]
+        count, size = count * len(stack), sum(max(one.nbytes, math.prod(one.chunks)) for one in stack)
     colours = 1 if page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO) else 3
     alphas = [band for band, kind in enumerate(extras, count - len(extras)) if kind in (_PREMULTIPLIED, _ALPHA)]
     pillow_reads = page.dtype in (np.uint8, np.bool_) and (page.compression in _PILLOW_COMPRESSIONS or bits != 8)
@@ -95,7 +107,8 @@ def _open_tiff(data: bytes, rule: PixelRule) -> Raster | None:
 
     def read() -> Bands:
         with _decoding("TIFF"):
-            values = page.asarray(squeeze=False, maxworkers=1)[:, 0]
+            planes = [one.asarray(squeeze=False, maxworkers=1)[:, 0] for one in stack]
+        values = planes[0] if len(planes) == 1 else np.concatenate(planes)
         values_HWS = np.moveaxis(values, 0, -1).reshape(page.imagelength, page.imagewidth, count)
         clear = alphas[0] if alphas and not rule.bands else None
         return Bands(

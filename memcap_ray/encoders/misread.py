@@ -34,7 +34,7 @@ def was_misread(source: str | bytes, stored_sketch: bytes | None) -> bool:
 
 
 def _is_suspect(start: bytes) -> bool:
-    return start.startswith((*TIFF_STARTS, b"P5", b"P2")) or is_deep_png(start)
+    return start.startswith((*TIFF_STARTS, b"P2", b"P5", b"P6")) or is_deep_png(start)
 
 
 def misread_among(stored: Mapping[str, tuple[str | bytes, bytes | None]]) -> list[str]:

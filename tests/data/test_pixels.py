@@ -78,6 +78,8 @@ FILES = {
     "big-endian BigTIFF": (tiff(deep(GREY, 12), byteorder=">", bigtiff=True), GREY),
     "zstd": (tiff(COLOUR, photometric="rgb", compression="zstd"), COLOUR),
     "12-bit white is zero": (tiff(4095 - deep(GREY, 12), photometric="miniswhite"), GREY),
+    "floats that overshoot 1": (tiff(COLOUR / 250, photometric="rgb"), COLOUR),
+    "12-bit PPM": (b"P6 48 32 65535\n" + deep(COLOUR, 12).astype(">u2").tobytes(), COLOUR),
     "float colour": (tiff(COLOUR / 255, photometric="rgb"), COLOUR),
     "infrared": (tiff(deep(np.dstack([COLOUR, INFRARED]), 12), photometric="rgb", extrasamples=[0]), COLOUR),
     "premultiplied": (
@@ -140,6 +142,8 @@ def test_the_rule_chooses_bands_and_range_and_leaves_ordinary_pictures():
         np.asarray(load_image(tiff(scene, planarconfig="contig", photometric="minisblack"), rule=rule)) == COLOUR
     ).all()
     assert (np.asarray(load_image(bytes(imagecodecs.png_encode(COLOUR)), rule=rule)) == COLOUR).all()
+    channels = tiff(scene.transpose(2, 0, 1), ome=True, photometric="minisblack", metadata={"axes": "CYX"})
+    assert (np.asarray(load_image(channels, rule=rule)) == COLOUR).all()
     with pytest.raises(InputError, match="with 3 bands, and the pixel rule asks for band 4"):
         check_image(tiff(COLOUR), "a.tif", rule)
 

@@ -152,7 +152,7 @@ FAULTS = [
     ("a.json", {"old": ROWS}, {"records": "new"}, "--records new finds no list"),
     ("a.json", {"old": ROWS}, {"records": "old["}, "cannot follow the path 'old\\['"),
     ("a.json", '{"a.jpg": "A cat", "a.jpg": "A pet"}', {}, "the key 'a.jpg' is there 2 times"),
-    ("a.json", NESTED, {"image_column": "meta", "caption_column": "says"}, "a path to text, such as meta.file"),
+    ("a.json", NESTED, {"image_column": "meta", "caption_column": "says"}, "a JMESPath to text, such as meta.KEY"),
     (
         "a.csv",
         "url,caption\nhttps://x.org/1/a.jpg,A cat\nhttps://y.org/2/a.jpg,A cow\n",
@@ -251,3 +251,27 @@ def test_an_import_ends_by_showing_how_it_read(put, cli, folder, tmp_path):
     lines = {line[2:14].strip(): line[14:] for line in shown}
     assert lines["Columns"] == "image 'Aufnahme', captions 'Text'" and lines["Image root"] == str(folder / "photos")
     assert "hash of each id" in lines["Splits"] and "3000 is white" in lines["Pixel rule"]
+
+
+def test_of_several_text_boxes_only_the_caption_is_taken(pairs, skipped):
+    def boxes(number, image, **texts):
+        results = [{"type": "textarea", "from_name": name, "value": {"text": [one]}} for name, one in texts.items()]
+        return {"id": number, "data": {"image": image}, "annotations": [{"result": results}]}
+
+    tasks = [boxes(1, "a.jpg", notes="Blurred", caption="A cat."), boxes(2, "b.jpg", notes="Dark", title="A dog.")]
+    assert pairs("a.json", tasks) == {"a.jpg": ["A cat."]} and "several text boxes" in skipped()["2"]
+
+
+def test_one_file_is_not_given_to_the_first_of_two_paths(pairs, caplog):
+    rows = "image,caption\n/me/cats/a.jpg,A cat.\n/me/cows/a.jpg,A cow.\n/me/cats/b.jpg,A dog.\n"
+    assert pairs("a.csv", rows, max_bad_images=2) == {"b.jpg": ["A dog."]}
+    pairs("a.csv", "url,caption\nhttps://x.org/a.jpg?id=1,A cat.\nhttps://x.org/a.jpg?id=2,A cow.\n")
+    assert "only after the ?, and so got its file: 1" in caplog.text
+
+
+def test_odd_tokens_and_raised_digits_keep_their_meaning(pairs):
+    rows = [
+        {"image": "a.jpg", "text": ["New York", " ", "at", "night"]},
+        {"image": "b.jpg", "text": "10<sup>3</sup> m"},
+    ]
+    assert pairs("a.jsonl", rows) == {"a.jpg": ["New York at night"], "b.jpg": ["10³ m"]}

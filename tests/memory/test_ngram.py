@@ -179,5 +179,7 @@ def test_a_taught_caption_is_spelt_and_spaced_as_it_was_typed(
     captioner = Captioner.load(source, folder)
     captioner.remove([one.id for one in Bank(folder).images()])
     captioner.add(files[:1], [typed])
-    edits.change_mixing(folder, {"weight": 1, "k": 1, "consensus": None})
+    edits.change_mixing(
+        folder, {"weight": 1, "k": 1, "consensus": None, **({"ngram": {"synonyms": 0}} if kind == "ngram" else {})}
+    )
     assert captioner.caption(files[:1], max_tokens=40) == [typed]

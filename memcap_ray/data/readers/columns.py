@@ -15,7 +15,7 @@ _SHOP_IMAGES = ("imagesrc", "productimageurl")
 URL_NAMES = ("imageurl", "url")
 IMAGE_NAMES = (
     *("image", "filename", "imagepath", "imagefile", "imagefilename", "imagename", "img", "imgpath", "imgname"),
-    *("filepath", "path", "file", "photo", "picture", "jpg", "png", "webp", *_SHOP_IMAGES, *URL_NAMES),
+    *("filepath", "path", "file", "photo", "picture", "jpg", "png", "webp", *_SHOP_IMAGES, *URL_NAMES, "images"),
 )
 ID_NAMES = ("imageid", "imgid", "id")
 SPLIT_NAMES = ("split", "subset", "partition")
@@ -220,10 +220,7 @@ class Columns:
     def _text(self, place: str, index: int | None, value: object) -> str:
         if not isinstance(value, str):
             name = self.names[index or 0]
-            inner = value[0] if isinstance(value, list) and value else value
-            hint = (
-                f", or a path to text, such as {name}.{next(iter(inner))}" if isinstance(inner, dict) and inner else ""
-            )
+            hint = f", or a JMESPath to text, such as {name}.KEY or {name}[].KEY" * isinstance(value, dict)
             raise self.file.error(place, f"{name!r} cannot be {value!r:.60}: it must be text{hint}")
         return value
 

@@ -45,13 +45,21 @@ class Layout(NamedTuple):
 
 
 _ANSWERS = "conversations[?from == 'gpt'].value"
-_TYPED = "annotations[?!was_cancelled].result[] | [?type == 'textarea'].value.text[]"
+_BOXES = "(annotations[?!was_cancelled].result[] | [?type == 'textarea'])"
+_CAPTION_BOXES = f"{_BOXES}[?from_name == 'caption']"
 LAYOUTS = (
     Layout(
         "Label Studio",
         {"data", "annotations"},
-        f"merge(data, {{id: id, caption: {_TYPED}}})",
-        (("annotations && !(annotations[?!was_cancelled])", "its annotation was cancelled"),),
+        f"merge(data, {{id: id, caption: ({_CAPTION_BOXES} || {_BOXES})[].value.text[]}})",
+        (
+            ("annotations && !(annotations[?!was_cancelled])", "its annotation was cancelled"),
+            (
+                f"!({_CAPTION_BOXES}) && {_BOXES} && min({_BOXES}[].from_name) != max({_BOXES}[].from_name)",
+                "it has several text boxes, and none is called caption; choose one with --caption-column "
+                "\"annotations[?!was_cancelled].result[] | [?from_name == 'NAME'].value.text[]\"",
+            ),
+        ),
     ),
     Layout(
         "LLaVA",
@@ -84,10 +92,11 @@ def _search(file: AnnotationFile, place: str, path: str, value: Any) -> Any:
 
 
 def _is_path(name: str) -> bool:
+    """Return whether a flag is a JMESPath. One that is broken but has a filter counts, so that its fault is named."""
     try:
         return bool(re.search(r"[.\[(|]", name) and jmespath.compile(name))
     except JMESPathError:
-        return False
+        return "[" in name
 
 
 class _Shape:
@@ -146,6 +155,11 @@ class _Shape:
             for image in images:
                 cells[columns.image] = image
                 row = columns.row(place, cells)
+                if len(row.captions) == len(images) > 1:
+                    self.file.advice.add(
+                        "Warning: some records list as many captions as images. Each image gets them all, so if they "
+                        "are pairs, give each pair a record of its own"
+                    )
                 group = row.group or (f"{self.file.location.name} {place}" if columns.id is None else row.id)
                 yield row._replace(id=row.image or UNNAMED, group=group)
         elif isinstance(truth := fields.get("truth"), dict) and "objects" in truth:
@@ -223,7 +237,7 @@ def _records_in(file: AnnotationFile, place: str, value: Any) -> Records:
         raise file.error("", f"--records {file.options.records} finds no list or object")
     lists = [key for key, one in value.items() if isinstance(one, list) and one and isinstance(one[0], dict)]
     keys = {key.strip().lower() for key in value}
-    if is_header(list(value), file.options) or any(one.keys <= keys for one in LAYOUTS):
+    if (is_header(list(value), file.options) and not lists) or any(one.keys <= keys for one in LAYOUTS):
         return [(place or "line 1", value)]
     splits = [key for key, one in value.items() if key.lower() in SPELLINGS and isinstance(one, list | dict)]
     if splits and set(lists) <= set(splits):

@@ -168,6 +168,10 @@ def _photos_of_products(columns: Columns, records: Iterable[tuple[str, list[str]
     pictured = {cells[columns.product] for _, cells in padded if cells[columns.image].strip()}
     if unpictured := {product for product, _ in texts} - pictured:
         columns.file.notes["Products left out for having no photo"] += len(unpictured)
+    variants = [index for index, key in enumerate(columns.keys) if key.startswith("variantimage")]
+    shown = {cells[columns.image].strip() for _, cells in padded}
+    if others := {cells[index].strip() for _, cells in padded for index in variants} - shown - {""}:
+        columns.file.notes["Photos left out because only a variant names them"] += len(others)
     for place, cells in padded:
         if cells[columns.image].strip():
             for index in shared:

@@ -17,6 +17,8 @@ _MARKUP = re.compile(
 )
 _HIDDEN = re.compile(r"<!--.*?(?:-->|$)|<(script|style)\b.*?(?:</\1\s*>|$)", re.IGNORECASE | re.DOTALL)
 _TAG = re.compile(rf"</?(?:({_BLOCKS})\b|[a-z])[^<>]*+>", re.IGNORECASE)
+_RAISED = re.compile(r"<(su[bp])>(\d+)</\1>", re.IGNORECASE)
+_DIGITS = {"sup": str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹"), "sub": str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")}
 _ENTITY = re.compile(r"&(?:[a-zA-Z]{2,8}\d?\d?|#\d{2,6}|#x[\da-fA-F]{2,5});")
 _MARKERS = {"<s>", "</s>", "<start>", "<end>", "<bos>", "<eos>", "<sos>", "<pad>", "[cls]", "[sep]"}
 _LONGEST_UNSPACED_WORD = 4
@@ -31,18 +33,20 @@ _NESTED = re.compile(r"""\[\s*\[\s*["']|[\[{].*"text"\s*:""", re.DOTALL)
 def without_html(text: str) -> str:
     """Return the text that a browser would show. Plain text, such as "a gap < 5 mm", stays as it is."""
     if "<" in text and _MARKUP.search(text):
+        text = _RAISED.sub(lambda tag: tag[2].translate(_DIGITS[tag[1].lower()]), text)  # or 10³ would become 103
         text = _TAG.sub(lambda tag: " " if tag[1] else "", _HIDDEN.sub("", text))
     return _ENTITY.sub(lambda entity: html.unescape(entity[0]), text) if "&" in text else text
 
 
 def is_word_list(value: object) -> bool:
-    return isinstance(value, list) and len(value) > 1 and all(map(_is_word, value))
-
-
-def _is_word(item: object) -> bool:
-    if not isinstance(item, str) or len(item.split()) != 1:
+    """Return whether most items are single words. A tokenizer may keep a blank, or a name of two words, as one."""
+    if not isinstance(value, list) or not all(isinstance(one, str) and len(one.split()) <= 2 for one in value):
         return False
-    return len(item) <= _LONGEST_UNSPACED_WORD or not is_unspaced(item)
+    return len(items := [one for one in value if one.strip()]) > 1 and 2 * sum(map(_is_word, items)) > len(items)
+
+
+def _is_word(item: str) -> bool:
+    return len(item.split()) == 1 and (len(item) <= _LONGEST_UNSPACED_WORD or not is_unspaced(item))
 
 
 def holds_word_lists(values: Iterable[object]) -> bool:
@@ -53,7 +57,7 @@ def holds_word_lists(values: Iterable[object]) -> bool:
 
 
 def joined_words(words: list[str]) -> str:
-    return join(word for word in words if word.lower() not in _MARKERS)
+    return join(word for word in words if word.strip() and word.lower() not in _MARKERS)
 
 
 def cell_value(cell: str) -> Any:
