@@ -79,6 +79,11 @@ class Tracker:
             raise
         return tracker
 
+    @property
+    def is_local(self) -> bool:
+        """Whether the store is a file, which other machines do not see."""
+        return self.uri.startswith((_SQLITE, "file:")) or "://" not in self.uri
+
     def metrics(self, values: Mapping[str, float], step: int | None = None) -> None:
         numbers = {key: float(value) for key, value in values.items()}
         self._log_batch("metrics", "Metric", numbers, int(time.time() * 1000), int(step or 0))

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import shutil
+import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -40,6 +41,27 @@ def ray_cluster(_own_surroundings):
 
     with cluster():
         yield
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from benchmarks.cluster.s3_server import S3Server
+
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS is not installed: see .ci/run")
+    (server := S3Server(tmp_path_factory.mktemp("s3"))).start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch, tmp_path):
+    """A new folder in the S3 server's bucket."""
+    from benchmarks.cluster.s3_server import BUCKET
+
+    for name, value in (s3_server.environment | {"MEMCAP_CACHE_DIR": str(tmp_path / "cache")}).items():
+        monkeypatch.setenv(name, value)
+    return support.Location(f"s3://{BUCKET}/{uuid.uuid4().hex[:8]}")
 
 
 @pytest.fixture(scope="session")

@@ -113,6 +113,12 @@ def tiny_pretrained(folder):
     return str(Location(folder) / "model")
 
 
+def upload(folder, to):
+    for name in Location(folder).walk():
+        (Location(folder) / name).copy_to(to / name)
+    return to
+
+
 def copy_of(file, scale, quality):
     image, data = Image.open(file).convert("RGB"), io.BytesIO()
     image.resize((int(image.width * scale), int(image.height * scale))).save(data, "JPEG", quality=quality)

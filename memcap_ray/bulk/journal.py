@@ -162,7 +162,7 @@ class Journal:
                 part.delete()
                 continue
             try:
-                with part.open() as file:
+                with part.open() as file, part.naming_outages():
                     for batch in pq.ParquetFile(file).iter_batches(group_rows(self.settings.evidence)):
                         update = "UPDATE images SET result = :result WHERE location = :location AND stamp = :stamp"
                         self.index.executemany(update, batch.to_pylist())

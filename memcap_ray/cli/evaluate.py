@@ -55,7 +55,7 @@ def evaluate(
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.models.config import is_pretrained
     from memcap_ray.models.store import Model
-    from memcap_ray.pipeline.splits import open_memory, open_split
+    from memcap_ray.pipeline.splits import open_memory, open_split, where_best
     from memcap_ray.tracking import Tracker
 
     if not (model or memory):
@@ -72,7 +72,7 @@ def evaluate(
     folder = durable(out or home / "evaluations" / quote(f"{dataset.name}-{split}", safe=""))
     with Tracker.start("evaluate", {"split": split, "limit": limit, "decode": decode.model_dump()}, folder) as tracker:
         with open_memory(loaded, bank) if bank else nullcontext() as opened:
-            evaluation = scoring.evaluate(loaded, scored, opened, decode, meteor)
+            evaluation = scoring.evaluate(loaded, scored, opened, decode, meteor, place=where_best)
         evaluation.save_predictions(folder)
         places = given(model=loaded.source, dataset=dataset.location, memory=bank and bank.location)
         tracker.tags(places | {"predictions": evaluation.scores["predictions"]})

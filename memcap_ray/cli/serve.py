@@ -30,6 +30,9 @@ def serve(
     ] = 1,
     shard_gpus: Annotated[float, typer.Option(min=0, max=1, help="The share of a GPU for each shard actor.")] = 0,
     precision: PrecisionOption = None,
+    min_replicas: Annotated[
+        int, typer.Option(min=1, help="Always run this many copies of the model, on several nodes if there are any.")
+    ] = 1,
 ) -> None:
     """Serve captions over HTTP until Ctrl-C. Set MEMCAP_API_TOKEN to allow edits to the bank over HTTP."""
     from memcap_ray.cluster.runtime import cluster
@@ -43,7 +46,8 @@ def serve(
         "memory": memory,
         "redact": redact,
         "degraded": degraded,
-        "max_replicas": max_replicas,
+        "min_replicas": min_replicas,
+        "max_replicas": min_replicas if max_replicas == 1 else max_replicas,
         "shard_replicas": shard_replicas,
         "shard_gpus": shard_gpus,
     }

@@ -13,7 +13,7 @@ import ray
 import torch
 
 from memcap_ray.cluster.pool import ACTORS_PER_NODE
-from memcap_ray.cluster.resources import plan
+from memcap_ray.cluster.resources import live_nodes, plan_for
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Example
@@ -142,7 +142,7 @@ def _announce(where: Location, images: int, estimate: Callable[[], Estimate]) ->
 
 
 def _pool(batches: int) -> int:
-    return plan(per_node=ACTORS_PER_NODE, at_most=batches).workers if ray.is_initialized() else 1
+    return plan_for(live_nodes(), 0, None, ACTORS_PER_NODE, batches, None).workers if ray.is_initialized() else 1
 
 
 def _stored_bytes(features: Features) -> int:

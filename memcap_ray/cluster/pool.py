@@ -5,14 +5,15 @@ another. Ray Data's tasks import this file, so it must not import torch.
 """
 
 import logging
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import pyarrow as pa
 import ray.data
-from ray.exceptions import OutOfMemoryError, RayActorError, WorkerCrashedError
+from ray.exceptions import GetTimeoutError, ObjectLostError, OutOfMemoryError, RayActorError, WorkerCrashedError
 
-from memcap_ray.cluster.resources import Plan, plan, torch_worker
+from memcap_ray.cluster.resources import assigned_device, planned, torch_worker
 from memcap_ray.cluster.runtime import cluster, shared_address
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log, show_progress
@@ -25,6 +26,13 @@ ACTORS_PER_NODE = 8
 """On CPUs. More actors with fewer threads each is a little faster, but each holds a copy of the model."""
 SPREAD_FROM_IMAGES = 256
 """This process finishes fewer images than this sooner than actors could start."""
+MAX_FAILURES = 2
+"""How many new pools in a row may follow one that finished no batch."""
+START_SECONDS = 180
+
+
+class WorkerLost(MemcapError):
+    """A worker died, or its node did, or it never started."""
 
 
 @contextmanager
@@ -48,20 +56,55 @@ def run_on_pool(
     if not on_ray:
         yield from map(worker(None), batches)
         return
-    resources = plan(per_node=ACTORS_PER_NODE, at_most=len(batches), gpu=gpu)
-    log.info("Ray Data: %s; batches of work: %d", resources, len(batches))
-    yield from results(
-        as_dataset(batches).map_batches(
+    left, failures = dict(enumerate(batches)), 0
+    while left:
+        try:
+            for number, rows in _run_on_actors(worker, left, gpu):
+                del left[number]
+                failures = 0
+                yield rows
+        except WorkerLost:
+            if (failures := failures + 1) > MAX_FAILURES:
+                raise
+            log.warning("Warning: a worker was lost, so a new pool takes the last %d batches", len(left))
+
+
+def _run_on_actors(
+    worker: WorkerClass, batches: dict[int, pa.Table], gpu: bool | None
+) -> Iterator[tuple[int, pa.Table]]:
+    """Plan a pool for what the cluster has now, and yield each batch's number and rows.
+
+    Ray does not restart the actors. It would wait for ever for the room that a lost node had, and it reports an error
+    for every restartable actor whose arguments are in the object store, as Ray Data's all are.
+    """
+    with planned(per_node=ACTORS_PER_NODE, at_most=len(batches), gpu=gpu) as resources:
+        log.info("Ray Data: %s; batches of work: %d", resources, len(batches))
+        dataset = as_dataset([_pack(*pair) for pair in batches.items()])
+        if resources.gpus:  # which another job may have taken since the plan
+            dataset.context.wait_for_min_actors_s = START_SECONDS
+        mapped = dataset.map_batches(
             _Actor,
-            fn_constructor_args=(worker, resources),
+            fn_constructor_args=(worker, resources.threads),
             batch_size=None,
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(size=resources.workers, max_tasks_in_flight_per_actor=1),
             num_cpus=resources.cpus,
             num_gpus=resources.gpus,
             runtime_env=torch_worker(),
+            max_restarts=0,
         )
-    )
+        yield from map(_unpack, results(mapped))
+        del dataset, mapped
+
+
+def _pack(number: int, rows: pa.Table) -> pa.Table:
+    """Make a batch one row, which Ray Data cannot split, so that the driver knows which batches are done."""
+    return pa.table({"number": [number], "rows": pa.array([pickle.dumps(rows)], pa.large_binary())})
+
+
+def _unpack(packed: pa.Table) -> tuple[int, pa.Table]:
+    [row] = packed.to_pylist()
+    return row["number"], pickle.loads(row["rows"])
 
 
 def as_dataset(batches: Sequence[pa.Table], preserve_order: bool = False) -> ray.data.Dataset:
@@ -87,25 +130,26 @@ def results(dataset: ray.data.Dataset, prefetch: int = 0) -> Iterator[pa.Table]:
                 [row] = block.to_pylist()
                 raise (InputError if row["bad_input"] else MemcapError)(row["memcap_error"])
             yield block
-    except (RayActorError, OutOfMemoryError, WorkerCrashedError) as error:
+    except (RayActorError, OutOfMemoryError, WorkerCrashedError, ObjectLostError, GetTimeoutError) as error:
         cause = str(error).splitlines()[0]
-        raise MemcapError(f"a worker died, perhaps for lack of memory; run the command again. {cause}") from None
+        raise WorkerLost(f"a worker died, perhaps for lack of memory; run the command again. {cause}") from None
 
 
 class _Actor:
     """Constructs its worker at the first batch, so that a model which fails to load is reported like any error."""
 
-    def __init__(self, worker_class: WorkerClass, resources: Plan) -> None:
+    def __init__(self, worker_class: WorkerClass, threads: int) -> None:
         import torch
 
         show_progress()
-        torch.set_num_threads(resources.threads)
-        self.worker_class, self.device = worker_class, resources.device
+        torch.set_num_threads(threads)
+        self.worker_class, self.device = worker_class, assigned_device()
         self.worker: Worker | None = None
 
-    def __call__(self, batch: pa.Table) -> pa.Table:
+    def __call__(self, packed: pa.Table) -> pa.Table:
+        number, batch = _unpack(packed)
         try:
             self.worker = self.worker or self.worker_class(self.device)
-            return self.worker(batch)
+            return _pack(number, self.worker(batch))
         except MemcapError as error:
             return error_row(error)

@@ -1,15 +1,23 @@
 """Sizing a group of workers before launch, so that it never waits for resources that will not come."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import ray
+from ray.util import placement_group, placement_group_table, remove_placement_group
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.precision import PRECISION_VARIABLE, chosen_precision
+from memcap_ray.core.progress import log
 
 Node = dict[str, float]
+
+PLACING_SECONDS = 3.0
+"""Ray places what fits in far less. What it has not placed by then is taken not to fit."""
+_RELEASE_SECONDS = 10.0
 
 TORCH_WORKER = {
     "env_vars": {
@@ -43,26 +51,91 @@ class Plan:
     """How many each worker reserves: fewer than its threads when other work holds some, and maybe none."""
     gpus: int
 
-    @property
-    def device(self) -> str:
-        return "cuda" if self.gpus else "cpu"
-
     def __str__(self) -> str:
         return f"{self.workers} x " + ("1 GPU" if self.gpus else f"{self.threads} CPU thread{'s' * (self.threads > 1)}")
 
 
-def plan(workers: int | None = None, per_node: int = 1, at_most: int | None = None, gpu: bool | None = None) -> Plan:
-    """Plan one worker for each GPU or, with no GPU, up to `per_node` on each node. `workers` overrides the count."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return plan_for(nodes, ray.available_resources().get("CPU", 0), workers, per_node, at_most, gpu)
+def assigned_device() -> str:
+    """Return the device of this Ray worker. Ray leaves every GPU visible to one that reserved none."""
+    import torch
+
+    if not ray.get_gpu_ids():
+        return "cpu"
+    if not torch.cuda.is_available():
+        log.warning("Warning: this node declares a GPU that torch cannot use, so its CPU works. See `memcap doctor`")
+        return "cpu"
+    return "cuda"
+
+
+def live_nodes() -> list[Node]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def declared_gpus() -> int:
+    return int(sum(node.get("GPU", 0) for node in live_nodes()))
+
+
+def room(bundle: Node, wanted: int) -> int:
+    """Return how many such workers, up to `wanted`, Ray can place now, by reserving them and letting go.
+
+    Ray reports only the sum of what is free. Half of each of two GPUs is not one GPU, nor are two nodes' CPUs one's.
+    """
+    groups, deadline = [placement_group([bundle]) for _ in range(wanted)], time.monotonic() + PLACING_SECONDS
+    try:
+        while True:
+            placed = sum(placement_group_table(group)["state"] == "CREATED" for group in groups)
+            if placed == wanted or time.monotonic() > deadline:
+                return placed
+            time.sleep(0.05)
+    finally:
+        for group in reversed(groups):
+            remove_placement_group(group)
+
+
+def free_gpu_shares(share: float, wanted: int) -> int:
+    """Return how many workers that each reserve this share of one GPU can start now, up to `wanted`."""
+    total = declared_gpus()
+    most = min(wanted, total * int(1 / share + 1e-6))
+    return most if not most or ray.available_resources().get("GPU", 0) == total else room({"GPU": share}, most)
+
+
+@contextmanager
+def planned(
+    workers: int | None = None, per_node: int = 1, at_most: int | None = None, gpu: bool | None = None
+) -> Iterator[Plan]:
+    """Plan one worker for each free GPU or, with none, up to `per_node` on each node. `workers` overrides the count.
+
+    The block ends once its workers have given their GPUs back, so that the next stage finds them free.
+    """
+    nodes, free = live_nodes(), ray.available_resources()
+    gpus = 0 if gpu is False else free_gpu_shares(1, workers or at_most or declared_gpus())
+    plan = plan_for(nodes, free.get("CPU", 0), workers, per_node, at_most, gpu, gpus)
+    if gpu is None and not gpus and declared_gpus():
+        log.warning("Warning: every GPU of the cluster is taken, so this work runs on its CPUs")
+    shared = len(nodes) > 1 and free.get("CPU", 0) < sum(node.get("CPU", 0) for node in nodes)
+    if shared and plan.cpus and room({"CPU": plan.cpus, "GPU": plan.gpus}, plan.workers) < plan.workers:
+        plan = replace(plan, cpus=0)
+    yield plan
+    deadline = time.monotonic() + _RELEASE_SECONDS * plan.gpus
+    while time.monotonic() < deadline and ray.available_resources().get("GPU", 0) < free.get("GPU", 0):
+        time.sleep(0.1)
 
 
 def plan_for(
-    nodes: Sequence[Node], free_cpus: float, workers: int | None, per_node: int, at_most: int | None, gpu: bool | None
+    nodes: Sequence[Node],
+    free_cpus: float,
+    workers: int | None,
+    per_node: int,
+    at_most: int | None,
+    gpu: bool | None,
+    free_gpus: int | None = None,
 ) -> Plan:
-    gpus = int(sum(node.get("GPU", 0) for node in nodes)) if gpu is not False else 0
+    """`free_gpus` counts whole devices. By default all are free."""
+    total = int(sum(node.get("GPU", 0) for node in nodes))
+    gpus = 0 if gpu is False else total if free_gpus is None else free_gpus
     if (gpu and not gpus) or (gpus and workers and workers > gpus):
-        raise InputError(f"this needs {workers or 1} GPUs, and the cluster has {gpus}")
+        taken = f", of which {gpus} can be had now: wait for the others, or ask for fewer workers" * (gpus < total)
+        raise InputError(f"this needs {workers or 1} GPUs, and the cluster has {total}{taken}")
     usable = [node for node in nodes if node.get("GPU" if gpus else "CPU", 0)] or list(nodes)
     cores = min(node.get("CPU", 0) for node in usable)
     if workers is None:

@@ -7,3 +7,7 @@ class MemcapError(Exception):
 
 class InputError(MemcapError):
     """Something that the user gave is wrong; the message names the cause. The command exits with status 2."""
+
+
+class StorageError(MemcapError):
+    """Object storage is not answering. It is no InputError or OSError, so that nothing takes it for a damaged file."""

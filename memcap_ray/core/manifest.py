@@ -55,8 +55,11 @@ class Manifest(BaseModel):
     def to_dict(self) -> dict[str, Any]:
         return {"kind": self.KIND, "format_version": self.FORMAT, **self.model_dump(mode="json")}
 
+    def to_bytes(self) -> bytes:
+        return (json.dumps(self.to_dict(), indent=2, ensure_ascii=False) + "\n").encode()
+
     def write(self, folder: Location, name: str = MANIFEST) -> None:
-        (folder / name).write_text(json.dumps(self.to_dict(), indent=2, ensure_ascii=False) + "\n")
+        (folder / name).write_bytes(self.to_bytes())
 
 
 def now() -> str:

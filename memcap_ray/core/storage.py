@@ -3,9 +3,12 @@
 import hashlib
 import os
 import posixpath
+import re
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -13,7 +16,12 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 
+from memcap_ray.core import s3
 from memcap_ray.core.errors import InputError
+
+_ONE_REQUEST_BYTES = 1 << 23
+_OUTAGE = re.compile(r"AWS Error (NETWORK_CONNECTION|INTERNAL_FAILURE|SERVICE_UNAVAILABLE|SLOW_DOWN|.*HTTP status 5)")
+"""How pyarrow, which has one class for all errors of input and output, says that the fault is the server's."""
 
 
 class Location:
@@ -21,7 +29,7 @@ class Location:
 
     def __init__(self, where: "Where") -> None:
         text = str(where).removeprefix("file://")
-        self.is_local = "://" not in text
+        self.is_local, self.is_s3 = "://" not in text, text.startswith("s3://")
         self.uri = os.path.abspath(os.path.expanduser(text)) if self.is_local else text.rstrip("/")  # noqa: PTH100, PTH111
 
     def __str__(self) -> str:
@@ -61,11 +69,28 @@ class Location:
         if self.is_local:
             return pafs.LocalFileSystem(), self.uri
         scheme, _, path = self.uri.partition("://")
-        return _file_system(f"{scheme}://{path.partition('/')[0]}"), posixpath.normpath(path)
+        return _file_system(f"{scheme}://{path.partition('/')[0]}", s3.endpoint()), posixpath.normpath(path)
+
+    @property
+    def object_uri(self) -> str:
+        """The URI without `..` or `.`, which an object's key would take literally."""
+        scheme, _, path = self.uri.partition("://")
+        return f"{scheme}://{posixpath.normpath(path)}"
+
+    @contextmanager
+    def naming_outages(self) -> Iterator[None]:
+        """Raise `StorageError` where pyarrow reports that the server is not answering."""
+        try:
+            yield
+        except OSError as error:
+            if self.is_local or not (found := _OUTAGE.search(str(error))):
+                raise
+            raise s3.outage(self.uri, str(error)[found.start() :]) from None
 
     def _info(self) -> pafs.FileInfo:
         fs, path = self.resolve()
-        return fs.get_file_info(path)
+        with self.naming_outages():
+            return fs.get_file_info(path)
 
     def exists(self) -> bool:
         return bool(self._info().type != pafs.FileType.NotFound)
@@ -85,48 +110,98 @@ class Location:
 
     def walk(self) -> list[str]:
         """List the relative paths of the files at any depth, without hidden files and folders."""
-        return [path for path, is_file in self._list(recursive=True) if is_file]
+        return [path for path, info in self._list(recursive=True) if info.is_file]
 
-    def _list(self, recursive: bool) -> list[tuple[str, bool]]:
+    def bytes_inside(self) -> int:
+        """Return the size of the folder's own files, from one listing."""
+        return sum(info.size or 0 for _, info in self._list(recursive=False))
+
+    def _list(self, recursive: bool) -> list[tuple[str, pafs.FileInfo]]:
         fs, path = self.resolve()
         try:
-            found = fs.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=recursive))
-            entries = sorted((one.path[len(path) :].lstrip("/"), one.is_file) for one in found)
+            with self.naming_outages():
+                found = fs.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=recursive))
+            entries = {one.path[len(path) :].lstrip("/"): one for one in found}
         except UnicodeDecodeError as error:
             raise InputError(f"{self} holds a file whose name is not UTF-8, {error.object!r}: rename it") from None
-        return [(name, is_file) for name, is_file in entries if "/." not in f"/{name}"]
+        return [(name, entries[name]) for name in sorted(entries) if "/." not in f"/{name}"]
 
     def delete(self) -> None:
+        """Delete the file, or the folder with all that it holds, if it exists."""
+        if not self.is_folder():
+            self.unlink()
+            return
         fs, path = self.resolve()
-        if self.is_folder():
+        with self.naming_outages(), suppress(FileNotFoundError):
             fs.delete_dir(path)
+
+    def unlink(self) -> None:
+        """Delete the file, if it exists."""
+        if self.is_s3:
+            s3.delete(self.object_uri)
+        elif self.is_local:
+            if os.path.lexists(self.uri):
+                self.path.unlink(missing_ok=True)
         elif self.exists():
+            fs, path = self.resolve()
             fs.delete_file(path)
 
     def open(self) -> pa.NativeFile:
         """Open for random-access reading."""
         fs, path = self.resolve()
-        try:
+        with self._reading():
             return fs.open_input_file(path)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            with self.naming_outages():
+                yield
         except FileNotFoundError:
             raise InputError(f"{self} does not exist") from None
         except OSError as error:
             raise InputError(f"cannot read {self}: {error}") from None
 
     def read_bytes(self) -> bytes:
-        with self.open() as file:
-            return bytes(file.read())
+        with self._reading():
+            if not self.is_s3:
+                with self.open() as file:
+                    return bytes(file.read())
+            if found := s3.get(self.object_uri):
+                return found.data
+            raise FileNotFoundError
+
+    def copy_to(self, target: "Location") -> None:
+        """Publish a copy, which is streamed and so may be of any size."""
+        with target.publish() as copy, self.naming_outages():
+            if not self.is_s3:
+                with self.open() as source:
+                    shutil.copyfileobj(source, copy, 1 << 22)
+            elif not s3.download(self.object_uri, copy):
+                raise InputError(f"{self} does not exist")
 
     def read_table(self, columns: list[str] | None = None) -> pa.Table:
         with self.open() as file:
             try:
-                return pq.ParquetFile(file, page_checksum_verification=True).read(columns=columns)
+                with self.naming_outages():
+                    return pq.ParquetFile(file, page_checksum_verification=True).read(columns=columns)
             except (pa.ArrowException, OSError) as error:
                 raise InputError(f"{self} is damaged, or is not a Parquet file: {error}") from None
 
+    def publish(self) -> AbstractContextManager[pa.NativeFile]:
+        """Write a file atomically: readers see all of it or none, and it is stored once the block ends."""
+        return self._uploading() if self.is_s3 else self._renaming()
+
     @contextmanager
-    def publish(self) -> Iterator[pa.NativeFile]:
-        """Write a file atomically: readers see all of it or none, and it is on disk once the block ends."""
+    def _uploading(self) -> Iterator[pa.NativeFile]:
+        """Draft the file on this machine. S3 has no rename, and the copy that stands in for one stops at 5 GB."""
+        with tempfile.NamedTemporaryFile(prefix="memcap-") as draft:
+            with pa.OSFile(draft.name, "wb") as file:
+                yield file
+            s3.upload(self.object_uri, Path(draft.name))
+
+    @contextmanager
+    def _renaming(self) -> Iterator[pa.NativeFile]:
         draft = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.draft"
         fs, draft_path = draft.resolve()
         try:
@@ -152,6 +227,9 @@ class Location:
                 os.close(descriptor)
 
     def write_bytes(self, data: bytes) -> None:
+        if self.is_s3 and len(data) < _ONE_REQUEST_BYTES:
+            s3.put(self.object_uri, data)
+            return
         with self.publish() as file:
             file.write(data)
 
@@ -167,7 +245,7 @@ Where = str | os.PathLike | Location
 
 
 @lru_cache
-def _file_system(root: str) -> pafs.FileSystem:
+def _file_system(root: str, endpoint: str | None) -> pafs.FileSystem:
     try:
         return pafs.FileSystem.from_uri(root)[0]
     except (pa.ArrowInvalid, OSError) as error:

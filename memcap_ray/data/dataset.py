@@ -154,7 +154,7 @@ class Dataset:
 def open_parquet(file: Location, columns: Sequence[str], remedy: str) -> Iterator[pq.ParquetFile]:
     """Open a stored Parquet file. Damage, found now or while reading, is an InputError that ends with `remedy`."""
     try:
-        with file.open() as stream:
+        with file.open() as stream, file.naming_outages():
             parquet = pq.ParquetFile(stream)
             if missing := [name for name in columns if name not in parquet.schema_arrow.names]:
                 raise ValueError(f"it has no column {missing[0]!r}")

@@ -53,7 +53,7 @@ class Backbone:
         self.min_side = draft_side(self.precision, image_size)
         # Seeded, because a head that the checkpoint lacks (ViT's pooler) is drawn at random and is fingerprinted.
         with hub_errors(name), torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
             model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
             processor = transformers.AutoImageProcessor.from_pretrained(name)
         self.model = getattr(model, "vision_model", model).eval()  # CLIP and SigLIP hold a text tower too

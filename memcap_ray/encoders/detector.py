@@ -47,7 +47,8 @@ class Detector:
         self.device = torch.device(device)
         self.precision = resolve_precision(precision, self.device)
         with hub_errors(name), torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)  # weights that the checkpoint lacks are drawn at random, and are fingerprinted
+            # Weights that the checkpoint lacks are drawn at random, and are fingerprinted.
+            torch.default_generator.manual_seed(0)
             model = transformers.AutoModelForObjectDetection.from_pretrained(name, dtype=torch.float32)
             processor = transformers.AutoImageProcessor.from_pretrained(name)
         scaling = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)

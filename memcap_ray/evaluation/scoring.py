@@ -4,7 +4,7 @@ Shapes: I images.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,13 +84,23 @@ def evaluate(
     decode: DecodeConfig | None = None,
     meteor: bool = True,
     no_memory: list[str] | None = None,
+    place: Callable[..., Any] = lambda work, model, memory, split: work(model, memory),
 ) -> Evaluation:
-    """Caption and score a split. Pass an earlier evaluation's `no_memory` captions to save decoding them again."""
+    """Caption and score a split. Pass an earlier evaluation's `no_memory` captions to save decoding them again.
+
+    `place` runs the decoding, perhaps on another machine. The scoring stays here, so that one Java does all of it.
+    """
     log.info("Evaluating on the %d %s images of %s", len(split.examples), split.name, split.dataset.name)
-    decoded = decode_split(model, split, memory, decode)
+
+    def decode_both(model: Model, memory: Memory | None) -> tuple[list[Caption], list[str] | None]:
+        decoded = decode_split(model, split, memory, decode)
+        # An n-gram model alone is its fallback, which is another model and takes many times as long.
+        if not memory or model.is_ngram:
+            return decoded, None
+        return decoded, no_memory or caption_split(model, split, None, decode)
+
+    decoded, no_memory = place(decode_both, model, memory, split)
     captions = [one.caption for one in decoded]
-    # An n-gram model alone is its fallback, which is another model and takes many times as long.
-    no_memory = (no_memory or caption_split(model, split, None, decode)) if memory and not model.is_ngram else None
     leaves_one_out = bool(memory and memory.leaves_one_out)
     with Scorer(split.references) as scorer:
         scored = scorer.score(captions, meteor)

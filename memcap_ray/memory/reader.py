@@ -100,7 +100,8 @@ class MemoryReader:
     @classmethod
     def open(cls, model: Model, where: Where) -> "MemoryReader":
         """Make a reader that searches the shards in this process."""
-        return cls(model, Memory.of(model, Bank(where)).datastore)
+        Bank(where).check_model(model.fingerprint, model.source)
+        return cls(model, LocalDatastore.newest(where))
 
     def __call__(self) -> Memory:
         memory = self.memory  # read once: a slower thread may put an older version there

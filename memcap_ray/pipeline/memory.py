@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from memcap_ray.cluster.jobs.banks import add_dataset, build_bank, rebuild_bank, sample_bank
@@ -14,15 +15,15 @@ from memcap_ray.evaluation.config import TuneConfig
 from memcap_ray.evaluation.controls import best_copying, nearest_images
 from memcap_ray.evaluation.scoring import evaluate, flat_scores
 from memcap_ray.evaluation.split import Split
-from memcap_ray.evaluation.tuning import Tuner, describe
+from memcap_ray.evaluation.tuning import Trial, Tuner, describe
 from memcap_ray.memory.bank.edits import reshard, set_mixing
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.keys import read_captions
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.datastore import BufferedDatastore
-from memcap_ray.memory.settings import KeyRecipe, mixing_for
+from memcap_ray.memory.settings import Calibration, KeyRecipe, mixing_for
 from memcap_ray.models.store import Model
-from memcap_ray.pipeline.splits import open_memory, open_split, own_examples, split_of
+from memcap_ray.pipeline.splits import open_memory, open_split, own_examples, split_of, where_best
 from memcap_ray.recipe import MemoryConfig
 from memcap_ray.tracking import Tracker
 
@@ -112,29 +113,37 @@ def tune_bank(
         )
         if config.gate and images < FEW_IMAGES and not model.is_ngram:
             log.warning("Warning: on so few images, a gate or a vote can win by luck. Use more, or tune with no gate")
-        tuner = Tuner(model, memory, splits, config)
-        best = tuner.tune()
-        calibration = tuner.calibrate(best.mixing)
-        copying = {
-            one.dataset.name: best_copying(nearest_images(one, memory), scorer.score)[0]
-            for one, scorer in zip(splits, tuner.scorers, strict=True)
-        }
+        best, trials, calibration, copying = where_best(partial(_tune, splits, config), model, memory, *splits)
     record: dict[str, Any] = {
         "datasets": [dataset.name for dataset in datasets],
         "split": split,
         "images": [len(one.examples) for one in splits],
         "CIDEr": best.score,
-        "CIDEr_no_memory": tuner.trials["none"].score if "none" in tuner.trials else None,
+        "CIDEr_no_memory": trials["none"].score if "none" in trials else None,
         "bank_images": bank.manifest.counts.searched,
         "left_out": held * leave_out,
         "copying_images": copying,
-        "trials": [trial.to_dict() for trial in tuner.trials.values()],
+        "trials": [trial.to_dict() for trial in trials.values()],
         "keys": [{**recipe.model_dump(), "CIDEr": score} for recipe, score in keys.items()],
     }
     log.info("Chose %s", describe(best.mixing))
     tracker.table("tuning", record["trials"])
     tracker.metrics(flat_scores({name: record[name] for name in ("CIDEr", "CIDEr_no_memory")}, "tune/"))
     return set_mixing(bank, best.mixing, record, calibration)
+
+
+def _tune(
+    splits: Sequence[Split], config: TuneConfig, model: Model, memory: Memory | None
+) -> tuple[Trial, dict[Any, Trial], Calibration | None, dict[str, int]]:
+    """Return the best trial, all of them, its calibration, and how many images the copying control does best with."""
+    assert memory
+    tuner = Tuner(model, memory, splits, config)
+    best = tuner.tune()
+    copying = {
+        one.dataset.name: best_copying(nearest_images(one, memory), scorer.score)[0]
+        for one, scorer in zip(splits, tuner.scorers, strict=True)
+    }
+    return best, tuner.trials, tuner.calibrate(best.mixing), copying
 
 
 def _tuning_split(model: Model, dataset: Dataset, name: str, memory: Memory, limit: int) -> Split:
@@ -156,16 +165,20 @@ def _compare_keys(
 ) -> dict[KeyRecipe, float]:
     """Score each key recipe on a sample of the bank, searched exactly. The bank's own is first, and wins ties."""
     images, features = sample_bank(bank, model, config.key_sample, [one.dataset for one in splits])
-    reading = read_captions(model, [image.captions for image in images], features)
     fewer = [replace(one, examples=sorted(one.examples, key=lambda e: e.hash)[: config.key_images]) for one in splits]
     brief = config.model_copy(update={"ks": (), "gate": False, "nearest_images": (None,)})
-    scores = {}
-    for recipe in dict.fromkeys([bank.manifest.key, *config.keys]):
-        log.info("Trying the key %s on %d of the bank's images", recipe, len(images))
-        transform = reading.fit(recipe)
-        memory = Memory(bank, BufferedDatastore(reading.entries(transform, images)), transform, bank.manifest.mixing)
-        scores[recipe] = Tuner(model, memory.leaving_one_out() if leave_out else memory, fewer, brief).tune().score
-    return scores
+
+    def compare(model: Model, _: Memory | None) -> dict[KeyRecipe, float]:
+        reading, scores = read_captions(model, [image.captions for image in images], features), {}
+        for recipe in dict.fromkeys([bank.manifest.key, *config.keys]):
+            log.info("Trying the key %s on %d of the bank's images", recipe, len(images))
+            transform = reading.fit(recipe)
+            datastore = BufferedDatastore(reading.entries(transform, images))
+            memory = Memory(bank, datastore, transform, bank.manifest.mixing)
+            scores[recipe] = Tuner(model, memory.leaving_one_out() if leave_out else memory, fewer, brief).tune().score
+        return scores
+
+    return where_best(compare, model, None, *splits)
 
 
 def grow_bank(
@@ -175,7 +188,7 @@ def grow_bank(
 
     def measure(when: str) -> dict[str, Any]:
         with open_memory(model, Bank(where)) as memory:
-            scores = evaluate(model, scored, memory, meteor=False).scores
+            scores = evaluate(model, scored, memory, meteor=False, place=where_best).scores
         checksum = Model.load(model.source).fingerprint  # loading checks it against the files
         tracker.metrics({f"{when}/{key}": value for key, value in flat_scores(scores).items()})
         tracker.tags({f"weights_checksum_{when}": checksum, f"bank_version_{when}": memory.bank.version})

@@ -9,7 +9,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from memcap_ray.cluster.runtime import cluster
+from memcap_ray.cluster.runtime import cluster, shared_address
+from memcap_ray.cluster.sharing import require_shared
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.precision import default_precision
@@ -23,13 +24,14 @@ from memcap_ray.encoders.config import with_pixel_rule
 from memcap_ray.evaluation.report import HTML, JSON, read_report, write_report
 from memcap_ray.evaluation.scoring import evaluate, flat_scores
 from memcap_ray.evaluation.split import Split, scored_examples
+from memcap_ray.memory.bank.commits import check_editable
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model, ModelManifest
 from memcap_ray.pipeline.auto import choose_method, keep_few_together
 from memcap_ray.pipeline.memory import memory_stage
 from memcap_ray.pipeline.pretrained import pretrained_stage
-from memcap_ray.pipeline.splits import open_memory, open_split, own_examples, split_of
+from memcap_ray.pipeline.splits import open_memory, open_split, own_examples, split_of, where_best
 from memcap_ray.pipeline.training import check_config, train_stage, wanted_model
 from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
@@ -111,7 +113,7 @@ class Run:
         return report
 
     def _evaluate(self, model: Model, split: Split, memory: Memory | None) -> dict[str, Any]:
-        evaluation = evaluate(model, split, memory, meteor=self.config.evaluate.meteor)
+        evaluation = evaluate(model, split, memory, meteor=self.config.evaluate.meteor, place=where_best)
         evaluation.save_predictions(self.out)
         return evaluation.scores | {
             "method": self.method,
@@ -130,15 +132,19 @@ class Run:
 def start(
     job: str, config: RunConfig, evaluates: bool = True, builds_memory: bool = True, trains: bool = True
 ) -> Iterator[Run]:
-    """Lock `out`, import and check the data, then start the tracked run and the cluster. Bad data starts neither."""
+    """Lock `out`, import and check the data, then start the tracked run and the cluster. Bad data starts neither.
+
+    A running cluster is joined first, to check that its nodes share the job's storage.
+    """
     check_config(config)
     out, started = durable(config.out or "runs/memcap"), time.monotonic()
-    if builds_memory and config.memory.enabled and not out.is_local:
-        raise InputError(
-            f"a bank cannot be built in object storage ({out}): give a folder as out= and copy the bank there "
-            "afterwards, or set memory.enabled=false"
+    if builds_memory and config.memory.enabled:
+        check_editable(out / "memory")
+    with cluster() if shared_address() else nullcontext(), _lock(out), default_precision(config.precision):
+        require_shared(out, writes=True)
+        require_shared(
+            config.data.dataset, config.train.init, None if (out / "dataset").exists() else config.data.images
         )
-    with _lock(out), default_precision(config.precision):
         dataset = data_stage(config, out)
         config, method = config.model_copy(update={"encoder": with_pixel_rule(config.encoder, dataset)}), None
         if config.model.kind == "auto" and "train" in dataset.manifest.splits:

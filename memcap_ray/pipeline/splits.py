@@ -1,8 +1,10 @@
 """Opening what a job scores: a split, after extracting any features that it lacks, and a bank."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import compress
+from typing import TypeVar
 
 from memcap_ray.data.dataset import Dataset, Example
 from memcap_ray.encoders.store import FeatureStore, sync_with_source
@@ -10,6 +12,8 @@ from memcap_ray.evaluation.split import Split, scored_examples
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
+
+T = TypeVar("T")
 
 
 def open_split(model: Model, dataset: Dataset, name: str, limit: int | None = None) -> Split:
@@ -44,3 +48,12 @@ def open_memory(model: Model, bank: Bank) -> Iterator[Memory]:
     bank.check_model(model.fingerprint, model.source)
     with shards_for_job(bank) as shards:
         yield Memory.of(model, bank, job_datastore(bank, shards))
+
+
+def where_best(work: Callable[[Model, Memory | None], T], model: Model, memory: Memory | None, *splits: Split) -> T:
+    """Call `work`, which decodes these splits: in this process or, on a running cluster, in a worker that suits it."""
+    if not os.environ.get("RAY_ADDRESS"):
+        return work(model, memory)
+    from memcap_ray.cluster.jobs.decoding import decode_on_cluster
+
+    return decode_on_cluster(work, model, memory, *(split.dataset.location for split in splits))

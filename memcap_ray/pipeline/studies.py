@@ -21,7 +21,7 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.metrics.coco import Scorer
 from memcap_ray.models.store import Model, default_device
 from memcap_ray.pipeline.run import Run, start
-from memcap_ray.pipeline.splits import open_memory
+from memcap_ray.pipeline.splits import open_memory, where_best
 from memcap_ray.pipeline.training import delete_checkpoints, pending_job
 from memcap_ray.recipe import RunConfig
 from memcap_ray.tracking import Tracker
@@ -169,7 +169,7 @@ def _scale_rows(run: Run, model: Model, bank: Bank) -> list[dict[str, Any]]:
             elif size < whole:
                 add_dataset(scratch, model.source, run.dataset, "train", limit=size)
             with open_memory(model, bank if size == whole else Bank(scratch)) as memory:
-                evaluation = evaluate(model, split, memory, meteor=False, no_memory=no_memory)
+                evaluation = evaluate(model, split, memory, meteor=False, no_memory=no_memory, place=where_best)
             scores, no_memory = evaluation.scores, evaluation.no_memory
             numbers = {
                 "CIDEr": scores["CIDEr"],

@@ -14,7 +14,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.config import DeploymentActorConfig
 
-from memcap_ray.cluster.resources import TORCH_WORKER
+from memcap_ray.cluster.resources import TORCH_WORKER, assigned_device, live_nodes
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.precision import chosen_precision
@@ -43,7 +43,7 @@ class Replica:
         supervisor = RemoteSupervisor(lambda: serve.get_deployment_actor("supervisor"), config.shard_timeout)
         # One thread for all batches: each thread that calls torch gets its own OpenMP team and its own heap.
         self._worker, self._token = ThreadPoolExecutor(1), token
-        self.engine = await asyncio.wrap_future(self._worker.submit(Engine, config, supervisor))
+        self.engine = await asyncio.wrap_future(self._worker.submit(Engine, config, supervisor, assigned_device()))
         self._batcher = Batcher(self._caption, config.batch_size)
         if problem := await self.problem(LOAD_SECONDS):
             log.warning("The memory is not ready: %s", problem)
@@ -97,6 +97,7 @@ def application(config: ServeConfig, **actor_options: Any) -> Any:
         actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
     )
     scaling = {
+        "min_replicas": config.min_replicas,
         "max_replicas": config.max_replicas,
         "target_ongoing_requests": config.batch_size,
         "upscale_delay_s": 10,
@@ -111,10 +112,20 @@ def application(config: ServeConfig, **actor_options: Any) -> Any:
         max_queued_requests=config.max_requests + _SPARE_REQUESTS,
         backpressure_config={"retry_after_s": RETRY_AFTER_SECONDS},
         max_constructor_retry_count=2,
+        health_check_period_s=HEALTH_CHECK_SECONDS,
+        **_spread(config),
         graceful_shutdown_wait_loop_s=0.2,
     )
     config = config.model_copy(update={"precision": chosen_precision(config.precision)})
     return deployment.bind(config, os.environ.get(TOKEN_VARIABLE, "").strip() or None)
+
+
+def _spread(config: ServeConfig) -> dict[str, int]:
+    """Keep the replicas that are there for safety off one node, if the cluster has another that could take them."""
+    nodes = [node for node in live_nodes() if node.get("CPU")] if ray.is_initialized() else []
+    if config.min_replicas > 1 and len(nodes) > 1:
+        return {"max_replicas_per_node": max(config.min_replicas - 1, math.ceil(config.max_replicas / len(nodes)))}
+    return {}
 
 
 def build(args: dict[str, Any]) -> Any:

@@ -1,6 +1,6 @@
 """The server's settings, which are also the `args` of a Serve config file."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -27,8 +27,10 @@ class ServeConfig(Section):
     """The most requests that are captioned together."""
     max_requests: int = Field(64, ge=1)
     """The most images that one replica holds, waiting or under way. One more gets a 503 at once."""
+    min_replicas: int = Field(1, ge=1)
+    """Captioner replicas that always run. From 2, they lie on several nodes, so that a node's loss stops no service."""
     max_replicas: int = Field(1, ge=1)
-    """Above 1, Serve adds captioner replicas while each holds more than a batch of requests."""
+    """Up to this many, Serve adds captioner replicas while each holds more than a batch of requests."""
     threads: int | None = Field(None, ge=1)
     """For the model. By default the CPUs that its replica reserves, or else its share of the node's."""
     shard_timeout: float = Field(TIMEOUT_SECONDS, gt=0)
@@ -43,8 +45,16 @@ class ServeConfig(Section):
     def _absolute(cls, where: str | None) -> str | None:
         return where if not where or is_pretrained(where) else str(Location(where))  # replicas run in other folders
 
+    @model_validator(mode="before")
+    @classmethod
+    def _room_for_the_least(cls, fields: Any) -> Any:
+        least = fields.get("min_replicas") if isinstance(fields, dict) else None
+        return {"max_replicas": least} | fields if least else fields
+
     @model_validator(mode="after")
-    def _gpus_need_actors(self) -> Self:
+    def _check(self) -> Self:
         if self.shard_gpus and not (self.memory and self.shard_replicas):
             raise ValueError("shard_gpus is for shard actors: give a memory, and shard_replicas of 1 or more")
+        if self.min_replicas > self.max_replicas:
+            raise ValueError("min_replicas cannot be above max_replicas")
         return self

@@ -1,7 +1,6 @@
 """The routes that change a bank, and the edits behind them. An edit is on disk before it is answered."""
 
 import asyncio
-import os
 import secrets
 import threading
 from collections.abc import Callable, Iterator
@@ -69,7 +68,7 @@ class Editor:
         self._writing = threading.Lock()
 
     def can_write(self) -> bool:
-        return self._location.is_local and os.access(self._location.path, os.W_OK)
+        return commits.can_write(self._location)
 
     def store(self, data: bytes, name: str | None, example: Example) -> Stored:
         # Once the request itself is known to be sound, what the bank refuses is a conflict with what it holds.
@@ -194,7 +193,7 @@ def editing_routes(editor: Editor | None, token: str | None, uploads: Uploads) -
             message = "edits need the server's token, in the header `Authorization: Bearer TOKEN`"
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
         if not editor.can_write():
-            raise HTTPException(403, "edits are off: the bank is read-only, or in object storage")
+            raise HTTPException(403, "edits are off: the bank is read-only")
         return editor
 
     @router.post(

@@ -44,9 +44,11 @@ def check_servable(model: str, memory: str | None) -> None:
 class Engine:
     """Holds a replica's model, memory and metrics, and captions batches of jobs. Thread-safe."""
 
-    def __init__(self, config: ServeConfig, supervisor: RemoteSupervisor | None = None) -> None:
+    def __init__(
+        self, config: ServeConfig, supervisor: RemoteSupervisor | None = None, device: str | None = None
+    ) -> None:
         """Load the model. Without a supervisor, the engine has its own shard actors and metrics registry."""
-        self.config, self.model = config, Model.load(config.model, None, config.precision)
+        self.config, self.model = config, Model.load(config.model, device, config.precision)
         self.model.encoder  # noqa: B018
         self.model_lock = threading.Lock()
         """Batches and edits take turns with the model."""

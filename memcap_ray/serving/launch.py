@@ -11,8 +11,10 @@ from ray import serve
 from ray.exceptions import RayError
 
 from memcap_ray.cluster.ray_internals import running_serve
+from memcap_ray.cluster.resources import declared_gpus, free_gpu_shares
 from memcap_ray.cluster.runtime import cluster, shared_address
-from memcap_ray.cluster.shards.pool import gpus_needed
+from memcap_ray.cluster.shards.pool import actor_count
+from memcap_ray.cluster.sharing import require_shared
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log
 from memcap_ray.memory.bank.store import Bank
@@ -65,6 +67,7 @@ def serving(config: ServeConfig, host: str, port: int) -> Iterator[str]:
     """Run the application during the block, and yield its URL once it is ready to caption."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     with cluster(), _proxy(host, port):
+        require_shared(config.model, config.memory)
         log.info("Loading the model%s", " and the memory's shards" if config.memory else "")
         try:
             _deploy(config)
@@ -84,15 +87,43 @@ def _last_line(error: Exception) -> str:
     return str(error).strip().rpartition("\n")[2]
 
 
-def _deploy(config: ServeConfig) -> None:
-    gpus: float = math.floor(ray.available_resources().get("GPU", 0))
-    if config.shard_gpus:  # the model gets what the shards leave, which may be a share of one of theirs
+def fit_gpus(config: ServeConfig) -> tuple[ServeConfig, float]:
+    """Return the share of a GPU that each captioner reserves, and the config with no more replicas than will fit.
+
+    Beside shards with GPUs a captioner takes the same share as they do, so that no order of starting strands one.
+    """
+    most = config.max_replicas
+    if config.shard_gpus:
         assert config.memory
-        gpus -= gpus_needed(Bank(config.memory).manifest.shards, config.shard_replicas, config.shard_gpus)
+        shards, share = actor_count(Bank(config.memory).manifest.shards, config.shard_replicas), config.shard_gpus
+        if (free := free_gpu_shares(share, shards + most)) < shards:
+            raise InputError(
+                f"the {shards} shard actors need {share:g} of a GPU each, and the cluster has room for {free}: "
+                "lower --shard-gpus, or free a GPU"
+            )
+        free -= shards
+    else:
+        share, free = 0, 0
+        # The largest share that leaves room for them all. Smaller ones fit between what others hold.
+        fewest = math.ceil(most / max(1, declared_gpus()))
+        for parts in sorted({min(fewest << step, max(most, 4)) for step in range(4)}) if declared_gpus() else ():
+            if (fits := free_gpu_shares(part := math.floor(1000 / parts) / 1000, most)) > free:
+                share, free = part, fits
+            if free == most:
+                break
+    if free < config.min_replicas:
+        if declared_gpus():
+            log.warning("Warning: the cluster's GPUs have no room for the captioner, so it runs on the CPU")
+        return config, 0
+    if free < most:
+        log.warning("Warning: the GPUs have room for %d captioners, so no more will be started", free)
+    return config.model_copy(update={"max_replicas": free}), share
+
+
+def _deploy(config: ServeConfig) -> None:
     try:
-        handle = serve.run(
-            application(config, num_gpus=round(min(1, max(0, gpus)), 3)), name=APPLICATION, logging_config=_QUIET
-        )
+        config, share = fit_gpus(config)
+        handle = serve.run(application(config, num_gpus=share), name=APPLICATION, logging_config=_QUIET)
     except RuntimeError as error:
         raise MemcapError(f"the captioner did not start: {_last_line(error)}") from None
     if problem := handle.problem.remote(config.shard_timeout).result():

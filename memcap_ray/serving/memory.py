@@ -14,10 +14,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from memcap_ray.cluster.shards.actor import VersionGone
 from memcap_ray.cluster.shards.datastore import Observe, ShardActors, ShardUnavailable
 from memcap_ray.cluster.shards.pool import Pool, ShardPool
 from memcap_ray.memory.bank import adding
+from memcap_ray.memory.bank.manifest import VersionGone
 from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory, MemoryReader

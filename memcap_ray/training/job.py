@@ -62,7 +62,7 @@ class Job:
 
     def decoder(self) -> TrainableDecoder:
         """Build the decoder with its initial weights, which are the same in every worker."""
-        torch.manual_seed(self.settings.seed)
+        torch.default_generator.manual_seed(self.settings.seed)  # the CPU's alone, which is where it is built
         decoder = self.manifest.architecture.build(self.vocabulary)
         if self.init:
             weights = decoder.state_dict()

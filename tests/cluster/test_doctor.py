@@ -10,7 +10,8 @@ import typer
 from typer.testing import CliRunner
 
 from memcap_ray.cli.doctor import doctor
-from memcap_ray.cluster.doctor import check_faiss, check_gpus, check_java, check_storage
+from memcap_ray.cluster.doctor import check_faiss, check_gpus, check_java
+from memcap_ray.cluster.sharing import check_storage
 from memcap_ray.core.storage import Location
 from memcap_ray.data.scenes import ScenesConfig, generate_scenes
 

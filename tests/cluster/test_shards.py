@@ -13,8 +13,7 @@ import ray
 from memcap_ray.cluster.shards import pool
 from memcap_ray.cluster.shards.actor import VersionGone, VersionId
 from memcap_ray.cluster.shards.datastore import ShardActors, ShardUnavailable
-from memcap_ray.cluster.shards.pool import Place, ShardPool, best_node, gpus_needed
-from memcap_ray.core.errors import InputError
+from memcap_ray.cluster.shards.pool import Place, ShardPool, best_node
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.segments import serial
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
@@ -186,10 +185,3 @@ def test_actors_are_spread_evenly_with_a_shards_replicas_apart(nodes, slots, rep
     counts = [list(taken.values()).count(name) for name in names]
     assert max(counts) - min(counts) <= 1
     assert all(len({taken[slot, one] for one in range(replicas)}) == min(nodes, replicas) for slot in range(slots))
-
-
-def test_gpus_that_the_cluster_lacks_are_refused(ray_cluster, monkeypatch):
-    monkeypatch.setattr("ray.available_resources", lambda: {"GPU": 1})
-    assert gpus_needed(2, 2, 0.25) == 1
-    with pytest.raises(InputError, match="need 2 GPUs, and the cluster has 1 free"):
-        gpus_needed(2, 2, 0.5)

@@ -1,7 +1,7 @@
-"""Datasets, images, features, models and banks on S3, against a mock server on this machine's loopback."""
+"""Datasets, images, features, models and banks on S3, against SeaweedFS on this machine's loopback."""
 
-import http.client
-import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -9,50 +9,13 @@ import pytest
 from pyarrow.fs import FileSelector
 
 from memcap_ray import Captioner, InputError
+from memcap_ray.core import s3
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.importer import import_dataset
 from memcap_ray.encoders.store import FeatureStore
 from tests import support
-
-
-@pytest.fixture(scope="module")
-def bucket(tmp_path_factory):
-    nowhere = str(tmp_path_factory.mktemp("aws") / "none")
-    # With all of these set, the AWS SDK has nothing to look up: no metadata address, and no bucket's region.
-    settings = {
-        "AWS_ACCESS_KEY_ID": "testing",
-        "AWS_SECRET_ACCESS_KEY": "testing",
-        "AWS_REGION": "us-east-1",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": nowhere,
-        "AWS_SHARED_CREDENTIALS_FILE": nowhere,
-        "no_proxy": "127.0.0.1",
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in settings.items():
-            patch.setenv(name, value)
-        from moto.server import ThreadedMotoServer
-
-        logging.getLogger("werkzeug").setLevel(logging.ERROR)
-        server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-        server.start()
-        host, port = server.get_host_and_port()
-        for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
-            patch.setenv(name, f"http://{host}:{port}")
-        connection = http.client.HTTPConnection(host, port)
-        connection.request("PUT", "/memcap-test")
-        assert connection.getresponse().status == 200
-        connection.close()
-        yield Location("s3://memcap-test")
-        server.stop()
-
-
-def upload(folder, to):
-    for name in Location(folder).walk():
-        (to / name).write_bytes((Location(folder) / name).read_bytes())
-    return to
+from tests.support import upload
 
 
 def test_a_failed_write_leaves_the_old_object_and_nothing_else(bucket):
@@ -86,25 +49,51 @@ def test_import_features_and_training_give_what_they_do_on_a_disk(bucket, scenes
     )
 
 
-def test_a_bank_there_is_read_and_never_edited(bucket, model, bank, scenes, cli):
-    there, remote_model = upload(bank, bucket / "bank"), upload(model.source, bucket / "model")
-    image, before = next(scenes.examples("test")).image, there.walk()
-    (bucket / "a.png").write_bytes(Path(image).read_bytes())
-    remote = Captioner.load(str(remote_model), str(there))
-    local = Captioner.load(model.source, bank)
-    assert remote.explain(str(bucket / "a.png")) == local.explain(image)
+def test_a_large_file_goes_up_in_parts_and_is_never_copied_on_the_server(bucket):
+    data = os.urandom(20 << 20)
+    (file := bucket / "large").write_bytes(data)
+    stored = s3.get(file.uri)
+    assert stored.data == data and stored.etag.endswith('-3"')  # the ETag of a multipart upload counts its parts
 
-    model_and = ["--model", remote_model]
-    for edit in (
-        ["correct", there, *model_and, "--image", image, "--caption", "A cat."],
-        ["add", there, *model_and, "--data", scenes.location, "--split", "val"],
-        ["build", bucket / "new", *model_and, "--data", scenes.location],
-        ["remove", there, next(scenes.examples("train")).id],
-        ["compact", there],
-    ):
-        done = cli("memory", *edit)
-        assert done.code == 2 and "is in object storage" in done.err, edit
-    assert there.walk() == before and cli("memory", "verify", there).code == 0
+
+def test_the_server_honours_conditional_writes(bucket):
+    uri = (bucket / "file").uri
+    assert s3.put_if(uri, b"0", '"0123"') is None and s3.get(uri) is None
+    first = s3.put_if(uri, b"1", None)
+    assert s3.put_if(uri, b"2", None) is None
+    assert s3.put_if(uri, b"3", first) and s3.put_if(uri, b"4", first) is None
+    current = s3.get(uri).etag
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda number: s3.put_if(uri, b"rival %d" % number, current), range(8)))
+    assert [s3.get(uri).etag] == list(filter(None, won))
+
+
+def test_the_same_commands_give_the_same_bank_there_as_on_a_disk(bucket, model, scenes, cli, tmp_path):
+    image, remote_model = next(scenes.examples("test")).image, upload(model.source, bucket / "model")
+    (bucket / "a.png").write_bytes(Path(image).read_bytes())
+    said = []
+    for bank, source in ((bucket / "bank", remote_model), (tmp_path / "bank", model.source)):
+        model_and, other = ["--model", source], list(scenes.examples("test"))[1].image
+        for edit in (
+            ["build", bank, *model_and, "--data", scenes.location],
+            ["correct", bank, "--image", other, "--caption", "A cat."],
+            ["add", bank, "--data", scenes.location, "--split", "val"],
+            ["remove", bank, next(scenes.examples("train")).id],
+            ["rollback", bank, "2"],
+            ["rebuild", bank, *model_and],
+            ["compact", bank],
+            ["repair", bank],
+            ["verify", bank],
+        ):
+            assert (done := cli("memory", *edit)).code == 0, (edit, done.err)
+        captioner = Captioner.load(str(source), str(bank))
+        said.append((captioner.explain(str(bucket / "a.png")), captioner.caption(other), len(Location(bank).walk())))
+    assert said[0] == said[1] and said[0][1] == "A cat."
+
+
+def test_a_store_without_conditional_writes_is_refused_before_any_work(cli, model, scenes):
+    done = cli("memory", "build", "gs://bucket/bank", "--model", model.source, "--data", scenes.location)
+    assert done.code == 2 and "can be read but not written" in done.err
 
 
 def test_a_missing_bucket_is_named(bucket, tmp_path):

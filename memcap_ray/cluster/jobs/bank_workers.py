@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from memcap_ray.cluster.pool import SPREAD_FROM_IMAGES, cluster_for, run_on_pool
+from memcap_ray.cluster.sharing import require_shared
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location, digest
@@ -165,7 +166,7 @@ class _EntryWriter:
 
     def __call__(self, images: pa.Table) -> pa.Table:
         entries = encode_entries(self.model, self.transform, *self.read(Batch.from_table(images, self.segments)))
-        if not self.folder.exists():
+        if not self.folder.exists():  # on a node that joined after the job's check
             raise InputError(f"a worker cannot see {self.folder}: a bank must be on storage that every node shares")
         part = Segment(self.folder, uuid.uuid4().hex)
         try:
@@ -185,6 +186,8 @@ def run_merges(merges: Sequence[transaction.Merge]) -> list[SegmentRecord]:
     )
     by_name = {merge.target.name: merge for merge in merges}
     with cluster_for(keys if shareable else 0, SPREAD_FROM_KEYS) as on_ray:
+        if on_ray:
+            require_shared(merges[0].target.folder.parent, writes=True)
         done = run_on_pool(
             partial(_Merger, by_name), [pa.table({"segment": [name]}) for name in by_name], on_ray, False
         )

@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from dataclasses import replace as changed
 from functools import cache
@@ -22,6 +22,7 @@ from memcap_ray.cluster.jobs.bank_workers import (
 )
 from memcap_ray.cluster.jobs.extraction import extract
 from memcap_ray.cluster.pool import cluster_for
+from memcap_ray.cluster.sharing import require_shared
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, now
@@ -67,7 +68,7 @@ def build_bank(
     commits.check_vacant(location)
     loaded, examples = Model.load(model, None), _captioned(dataset, split, limit)
     mixing = mixing_for(mixing, loaded.is_ngram)
-    with commits.staging(location) as folder, cluster_for(len(examples), spread_from(loaded)):
+    with _workspace(location, loaded, len(examples), [dataset]) as folder:
         announce_bank(location, loaded, recipe, examples, _batch_size(len(examples)))
         stored = _features(loaded, dataset, examples)
         sample = heapq.nsmallest(SAMPLE_IMAGES, examples, key=lambda example: (example.hash, example.id))
@@ -92,7 +93,7 @@ def add_dataset(
     tally, result = Counter(verdicts), Added(bank.version)
     if wanted:
         transform = KeyTransform.from_bytes(bank.transform_bytes())
-        with commits.staging(bank.location) as folder, cluster_for(len(wanted), spread_from(loaded)):
+        with _workspace(bank.location, loaded, len(wanted), [dataset]) as folder:
             announce_bank(bank.location, loaded, bank.manifest.key, wanted, _batch_size(len(wanted)))
             batches = _batches(dataset, wanted, _features(loaded, dataset, wanted))
             result = add_segments(bank, encode_batches(loaded, transform, batches, folder), replace, run_merges)
@@ -144,7 +145,7 @@ def rebuild_bank(
     joining = _captioned(datasets[0], "train", adding) if adding else []
     stored = _features(loaded, datasets[0], joining) if adding else {}  # before other writers have to wait
     with ExitStack() as stack:
-        folder = stack.enter_context(commits.staging(location))
+        folder = stack.enter_context(_workspace(location, loaded, source.manifest.counts.images, datasets, source))
         if in_place:
             # Other writers wait throughout: keys that they made meanwhile would be the old model's.
             source, txn = stack.enter_context(editing(location))
@@ -154,7 +155,6 @@ def rebuild_bank(
             Ledger.read(source).write(txn)
         if not source.manifest.counts.images:
             raise InputError(f"the bank at {source.location} has no images to rebuild from")
-        stack.enter_context(cluster_for(source.manifest.counts.images, spread_from(loaded)))
         sample, batches = _live_batches(source, loaded, datasets)
         if adding:
             verdicts = triage(source, [Candidate(datasets[0].name, one.id, one.hash, one.captions) for one in joining])
@@ -175,6 +175,19 @@ def sample_bank(
 ) -> tuple[list[BankImage], list[Features]]:
     """The `count` live images with the lowest content hashes, and their features."""
     return _read(model, _live_batches(bank, model, datasets, count)[0])
+
+
+@contextmanager
+def _workspace(
+    bank: Location, model: Model, images: int, datasets: Sequence[Dataset], source: Bank | None = None
+) -> Iterator[Location]:
+    """Yield a job's staging folder. If it needs a cluster, join that, and check that it shares the job's storage."""
+    with cluster_for(images, spread_from(model)) as on_ray:
+        if on_ray:
+            require_shared(bank, writes=True)
+            require_shared(model.source, source and source.location, *(dataset.location for dataset in datasets))
+        with commits.staging(bank) as folder:
+            yield folder
 
 
 def _captioned(dataset: Dataset, split: str, limit: int | None) -> list[Example]:

@@ -16,6 +16,7 @@ from memcap_ray.bulk.tables import Table
 from memcap_ray.cluster.pool import SPREAD_FROM_IMAGES, cluster_for, run_on_pool
 from memcap_ray.cluster.shards.datastore import job_datastore, shards_for_job
 from memcap_ray.cluster.shards.pool import Pool
+from memcap_ray.cluster.sharing import require_shared
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
@@ -72,6 +73,8 @@ def caption_in_bulk(
             worker = partial(_Worker, source, bank.location if bank else None, shards, settings)
             for wave in journal.pending(size * WAVE_BATCHES):
                 batches = [pa.Table.from_pylist(batch, _FILES) for batch in batched(map(vars, wave), size)]
+                if on_ray:
+                    require_shared(source, memory, next((one.location for one in wave if not one.problem), None))
                 for done in run_on_pool(worker, batches, on_ray):
                     outcomes = list(zip(_files(done), map(json.loads, done["result"].to_pylist()), strict=True))
                     journal.record(outcomes)

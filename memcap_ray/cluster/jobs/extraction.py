@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from memcap_ray.cluster.estimates import announce_extraction
 from memcap_ray.cluster.pool import cluster_for, run_on_pool
+from memcap_ray.cluster.sharing import require_shared
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
@@ -51,6 +52,9 @@ def extract(
     batches = [pa.Table.from_pylist(batch) for batch in batched(rows, size)]
     progress, problems = Progress("Extracted", len(missing)), []
     with cluster_for(len(batches), 2, encodes_pixels=True) as on_ray:  # one actor would do no more than this process
+        if on_ray:
+            require_shared(store.location, writes=True)
+            require_shared(config.source, next(iter(missing.values())).image)
         announce_extraction(store.location, config, list(missing.values()), len(batches))
         for done in run_on_pool(partial(_Extractor, config, FeatureStore(dataset, store.fingerprint)), batches, on_ray):
             progress.advance(len(done))

@@ -17,15 +17,12 @@ import ray
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import show_progress
 from memcap_ray.core.storage import Location
+from memcap_ray.memory.bank.manifest import VersionGone
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.shard import Shard
 
 _KEPT_VERSIONS, _KEPT_SECONDS = 3, 30
 _PIECE_BYTES = 96 * 1024
-
-
-class VersionGone(MemcapError):
-    """A removal or a compaction invalidated this version before a shard had loaded it. Retry with the newest."""
 
 
 class VersionId(NamedTuple):

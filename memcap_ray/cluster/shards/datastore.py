@@ -50,7 +50,7 @@ class ShardActors:
     ) -> None:
         """Connect to a bank's actors. Processes given the same `pool` share them; by default it makes its own."""
         self.location, self.timeout = Location(where), timeout
-        self._pool, self._observe = pool or ShardPool(where), observe
+        self.pool, self._observe = pool or ShardPool(where), observe
         self._search: RemoteDatastore | None = None
 
     def latest(self) -> "RemoteDatastore":
@@ -71,8 +71,8 @@ class ShardActors:
 
     def _slots(self, shards: int) -> list[list[MonitoredActor]]:
         return [
-            [MonitoredActor(self._pool, Place(slot, replica), one, self.timeout) for replica, one in enumerate(handles)]
-            for slot, handles in enumerate(self._pool.hosts(shards))
+            [MonitoredActor(self.pool, Place(slot, replica), one, self.timeout) for replica, one in enumerate(handles)]
+            for slot, handles in enumerate(self.pool.hosts(shards))
         ]
 
 

@@ -15,7 +15,7 @@ from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayError, Ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from memcap_ray.cluster.shards.actor import ShardActor, VersionId
-from memcap_ray.core.errors import InputError, MemcapError
+from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
 
@@ -107,12 +107,8 @@ def best_node(nodes: Sequence[str], taken: Mapping[Place, str], slot: int) -> st
     return min(nodes, key=lambda node: (siblings[node], all_actors[node], node))
 
 
-def gpus_needed(shards: int, replicas: int, share: float) -> float:
-    """Return the GPUs that the actors reserve. Raise if too few are free, since they would wait for ever."""
-    needed = _slot_count(shards, replicas) * replicas * share
-    if needed > (free := ray.available_resources().get("GPU", 0)):
-        raise InputError(f"the shards need {needed:g} GPUs, and the cluster has {free:g} free: lower --shard-gpus")
-    return needed
+def actor_count(shards: int, replicas: int) -> int:
+    return _slot_count(shards, replicas) * replicas
 
 
 def _usable_nodes() -> list[dict[str, Any]]:

@@ -141,7 +141,7 @@ def _check_entries(txn: Transaction, new: Sequence[Slice]) -> None:
     manifest, seen = txn.manifest, set()
     for part in new:
         table = part.images(["source", "id", "vector"]).to_pylist()
-        if (width := part.segment.keys().shape[1]) != manifest.key_width:
+        if (width := part.segment.key_width()) != manifest.key_width:
             raise InputError(f"the bank's keys are {manifest.key_width} wide, and these are {width}")
         for row, number, size in zip(table, part.serials_I.tolist(), part.sizes_I, strict=True):
             image, width = f"image {row['id']!r} from {row['source']!r}", len(row["vector"]) // 2

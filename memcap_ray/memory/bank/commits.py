@@ -1,11 +1,15 @@
 """The bank's commit protocol: take the writer's lock, write the new files, then `manifest.json`, then its copy.
 
-Every file's name, but for an upload's, starts with the version that wrote it. Clean-up deletes a file only when the
-verified manifests prove that no kept version needs it, and does nothing to a bank that may be damaged.
+Every file's name, but for an upload's, starts with the version that wrote it, and is never used twice. Clean-up deletes
+a file only when the verified manifests prove that no kept version needs it, and does nothing to a bank that may be
+damaged.
+
+In S3 the lock is a lease, which a stalled writer may lose. So there the manifest is replaced only if it is still the
+one that the edit began with. Whoever deletes unpublished files first changes it, so that their writer cannot commit.
 """
 
-import shutil
-import tempfile
+import os
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -13,7 +17,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from memcap_ray.core.errors import InputError, MemcapError
+from memcap_ray.core import s3
+from memcap_ray.core.errors import InputError, MemcapError, StorageError
+from memcap_ray.core.locks import Lease, lock_at
 from memcap_ray.core.manifest import MANIFEST, now
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, digest
@@ -21,6 +27,7 @@ from memcap_ray.memory.bank.manifest import (
     BankManifest,
     Damaged,
     SegmentRecord,
+    VersionGone,
     copied_versions,
     file_version,
     read_head,
@@ -37,14 +44,29 @@ LOCK_TIMEOUT_SECONDS = 3600
 
 _QUIET_SECONDS = 2
 _lock_timeout: ContextVar[float] = ContextVar("lock_timeout", default=LOCK_TIMEOUT_SECONDS)
+_base_etag: ContextVar[str | None] = ContextVar("base_etag")
+"""In S3, that of the manifest with which this thread's edit began."""
 
 
 class BankBusy(MemcapError):
-    """Another writer held the lock for longer than the timeout."""
+    """Another writer held the lock for longer than the timeout, or took it over. The edit was not stored."""
 
 
-def writer_lock(location: Location) -> FileLock:
-    return FileLock(location.path / ".lock")
+def writer_lock(location: Location) -> FileLock | Lease:
+    return lock_at(location / ".lock")
+
+
+def can_write(location: Location) -> bool:
+    """Whether an edit is worth trying. Only a write would tell whether S3 allows it."""
+    return location.is_s3 or (location.is_local and os.access(location.path, os.W_OK))
+
+
+def check_editable(location: Location) -> None:
+    if not (location.is_local or location.is_s3):
+        raise InputError(
+            f"a bank at {location} can be read but not written: of object stores, only s3:// has the conditional "
+            "write that an edit needs. Use a folder or an S3 bucket, and copy the bank there afterwards"
+        )
 
 
 @contextmanager
@@ -59,7 +81,8 @@ def lock_timeout(seconds: float) -> Iterator[None]:
 
 def check_vacant(location: Location) -> None:
     """Refuse to build a bank in a folder that holds anything but an interrupted build's leftovers."""
-    if (location.path / MANIFEST).exists() or copied_versions(location):
+    check_editable(location)
+    if (location / MANIFEST).exists() or copied_versions(location):
         read_head(location)
         raise InputError(f"there is already a bank at {location}: use `memory add` or `memory rebuild`, or delete it")
     if not location.exists():
@@ -70,11 +93,13 @@ def check_vacant(location: Location) -> None:
 
 
 @contextmanager
-def locked(location: Location) -> Iterator[None]:
+def locked(location: Location) -> Iterator[FileLock | Lease]:
     """Hold the writer's lock."""
+    check_editable(location)
     lock, seconds = writer_lock(location), _lock_timeout.get()
     try:
-        location.path.mkdir(parents=True, exist_ok=True)
+        if location.is_local:
+            location.path.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(timeout=min(seconds, _QUIET_SECONDS), poll_interval=0.01)
         except Timeout:
@@ -83,7 +108,7 @@ def locked(location: Location) -> Iterator[None]:
             log.info("Waiting for another writer to finish with %s", location)
             lock.acquire(timeout=seconds - _QUIET_SECONDS)
         try:
-            yield
+            yield lock
         finally:
             lock.release()
     except Timeout:
@@ -97,32 +122,72 @@ def locked(location: Location) -> Iterator[None]:
 def writing(location: Location, new: bool = False, repairing: bool = False) -> Iterator[None]:
     """Hold the writer's lock for an edit. Leftover files are deleted before the edit, and after it however it ends."""
     check = check_vacant if new else read_head
-    location.path  # noqa: B018  # object storage is refused
+    check_editable(location)
     check(location)
-    with locked(location):
+    with locked(location) as lock:
         check(location)
         with suppress(Damaged) if repairing else nullcontext():
-            _clean_up(location)
+            _clean_up(location, lock)
+        before = _base_etag.set(None if new else _etag(location))
         try:
             yield
+        except (Damaged, VersionGone):
+            if _etag(location) != _base_etag.get():  # whoever took over has deleted files that this edit was using
+                raise _overtaken(location) from None
+            raise
         finally:
+            _base_etag.reset(before)
             try:
-                _clean_up(location)
+                _clean_up(location, lock)
             except (Damaged, OSError) as error:  # the edit stands or falls without it, and the next tries again
                 log.warning("Warning: the bank's old files were not cleared: %s", error)
+            except (BankBusy, StorageError):
+                pass
+
+
+def _etag(location: Location) -> str | None:
+    found = s3.get((location / MANIFEST).object_uri) if location.is_s3 else None
+    return found.etag if found else None
 
 
 def publish(location: Location, manifest: BankManifest, action: str) -> None:
     """Make `manifest`, which bears the next number, the newest version. Call this inside `writing`."""
-    manifest, copy = manifest.model_copy(update={"action": action, "time": now()}), version_file(manifest.version)
+    data = manifest.model_copy(update={"action": action, "time": now()}).to_bytes()
+    copy = location / version_file(manifest.version)
+    if location.is_s3:
+        _commit_conditionally(location, data, copy)
+        return
     # The copy takes its room on the disk before the commit, and its name after.
-    manifest.write(location, unnamed := f"versions/.{manifest.version}.draft")
-    (location / MANIFEST).write_bytes((location / unnamed).read_bytes())
-    (location.path / unnamed).replace(location.path / copy)
+    (unnamed := location / f"versions/.{manifest.version}.draft").write_bytes(data)
+    (location / MANIFEST).write_bytes(data)
+    unnamed.path.replace(copy.path)
+
+
+def _commit_conditionally(location: Location, data: bytes, copy: Location) -> None:
+    uri = (location / MANIFEST).object_uri
+    try:
+        if not s3.put_if(uri, data, _base_etag.get()):
+            # If the first try was stored and its answer lost, the manifest is ours, or the next writer has copied it.
+            found = (s3.get(one) for one in (uri, copy.object_uri))
+            if not any(one and one.data.strip() == data.strip() for one in found):
+                raise _overtaken(location)
+    except StorageError as error:
+        raise StorageError(f"{error}. The edit may have been stored: `memcap memory log` shows whether") from None
+    with suppress(StorageError):  # the next writer makes it
+        copy.write_bytes(data)
+
+
+def _overtaken(location: Location) -> BankBusy:
+    return BankBusy(f"this edit stalled, and another writer took over the bank at {location}: it was not stored")
+
+
+def file_name(version: int, data: bytes | str) -> str:
+    """Name a transform or a ledger by its version and its checksum, and as no other try at that version would."""
+    return f"{version:06d}-{uuid.uuid4().hex[:8]}-{digest(data)}"
 
 
 def write_transform(location: Location, version: int, data: bytes) -> str:
-    name = f"transforms/{version:06d}-{digest(data)}.safetensors"
+    name = f"transforms/{file_name(version, data)}.safetensors"
     (location / name).write_bytes(data)
     return name
 
@@ -130,17 +195,18 @@ def write_transform(location: Location, version: int, data: bytes) -> str:
 @contextmanager
 def staging(location: Location) -> Iterator[Location]:
     """Yield a scratch folder for a job's workers, without blocking other writers. Its own lock keeps clean-up away."""
+    folder = location / STAGING / uuid.uuid4().hex[:12]
     with writing(location, new=not (location / MANIFEST).exists()):
-        (location.path / STAGING).mkdir(exist_ok=True)
-        folder = Path(tempfile.mkdtemp(dir=location.path / STAGING))
-        shutil.copymode(location.path, folder)
-        lock = FileLock(folder / ".lock")
-        lock.acquire()
+        if location.is_local:
+            folder.path.mkdir(parents=True)
+            folder.path.chmod(location.path.stat().st_mode)
+        (lock := lock_at(folder / ".lock")).acquire(timeout=0)
     try:
-        yield Location(folder)
+        yield folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
         lock.release()
+        with suppress(OSError, StorageError):
+            folder.delete()
 
 
 def numbered_files(location: Location) -> dict[str, int]:
@@ -161,28 +227,48 @@ def unused_files(files: dict[str, int], versions: Sequence[BankManifest]) -> lis
     return [file for file in files if file not in named and file.partition(".")[0] not in segments]
 
 
-def _clean_up(location: Location) -> None:
+def _clean_up(location: Location, lock: FileLock | Lease) -> None:
     """Finish the last commit if its writer died, and delete the files that no kept version needs."""
-    root, files = location.path, numbered_files(location)
-    head = read_head(location) if (root / MANIFEST).exists() else None
+    files, manifest = numbered_files(location), location / MANIFEST
+    # Read before the head: if it is still there at the fence, then it is the head.
+    fenced = s3.get(manifest.object_uri) if location.is_s3 else None
+    head = read_head(location) if fenced or manifest.exists() else None
     newest = head.version if head else 0
     if later := [file for file, version in files.items() if version > newest + 1]:
-        raise Damaged(f"{root / MANIFEST} is at version {newest}, yet a later version wrote {root / later[0]}")
+        raise Damaged(f"{manifest} is at version {newest}, yet a later version wrote {location / later[0]}")
     unpublished = [file for file, version in files.items() if version > newest]
-    if head is None:
-        shutil.rmtree(root / PIXELS, ignore_errors=True)
-    elif version_file(newest) not in files:
-        (location / version_file(newest)).write_bytes((root / MANIFEST).read_bytes())
-    doomed = _unneeded(location, head, files) if head else unpublished
+    if head and version_file(newest) not in files:
+        data = manifest.read_bytes()
+        if BankManifest.parse(data, manifest) == head:
+            (location / version_file(newest)).write_bytes(data)
 
-    drafts = [draft for folder in (".", *NUMBERED_FOLDERS) for draft in (root / folder).glob(".*.draft")]
-    if unpublished:  # this folder can be long
-        drafts += (root / PIXELS).glob(".*.draft")
-    for file in [*drafts, *(root / file for file in doomed)]:
-        file.unlink(missing_ok=True)
-    for folder in (root / STAGING).glob("*"):
-        with suppress(Timeout, FileNotFoundError), FileLock(folder / ".lock", timeout=0, is_singleton=False):
-            shutil.rmtree(folder, ignore_errors=True)
+    if head:
+        doomed = _unneeded(location, head, files)
+    elif location.is_local:
+        (location / PIXELS).delete()
+        doomed = unpublished
+    else:
+        doomed = []  # with no manifest to fence, they wait until a version is dropped
+    if location.is_local:
+        folders = (".", *NUMBERED_FOLDERS, *[PIXELS] * bool(unpublished))  # the last can be long
+        doomed[:0] = (f"{folder}/{one.name}" for folder in folders for one in (location.path / folder).glob(".*.draft"))
+    elif doomed and (unpublished or doomed[0].startswith(PIXELS)):
+        _fence(location, fenced)
+    for file in doomed:
+        if not lock.is_locked:  # a later writer could be storing the same upload again
+            raise _overtaken(location)
+        (location / file).unlink()
+    for folder in (location / STAGING).children():
+        with suppress(Timeout, OSError):
+            (abandoned := lock_at(folder / ".lock")).acquire(timeout=0)
+            abandoned.release()
+            folder.delete()
+
+
+def _fence(location: Location, manifest: s3.Stored | None) -> None:
+    """Change the manifest's ETag, and not its meaning, so that no edit which is under way can commit."""
+    if not (manifest and s3.put_if((location / MANIFEST).object_uri, manifest.data + b"\n", manifest.etag)):
+        raise _overtaken(location)
 
 
 def _unneeded(location: Location, head: BankManifest, files: dict[str, int]) -> list[str]:

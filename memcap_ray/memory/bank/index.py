@@ -15,7 +15,7 @@ import faiss
 import numpy as np
 from filelock import Timeout
 
-from memcap_ray.core.errors import InputError
+from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import digest
 from memcap_ray.memory.bank.commits import writer_lock
@@ -117,11 +117,14 @@ class IvfIndex:
         """Return the filter that makes `search` see only the live keys."""
         return faiss.IDSelectorBitmap(np.packbits(live_N, bitorder="little"))
 
+    def effort(self, k: int, budget: SearchBudget) -> tuple[int, int]:
+        """Return how many lists to probe, and how many of their keys to rank."""
+        share = min(1, (2 / budget.large_segments) ** 0.75)
+        return max(4, round(share * self.PROBES)), math.ceil(max(share * self.SHORTLIST, 2 * k / budget.shards))
+
     def search(self, queries_QD: np.ndarray, k: int, selector: Any = None, budget: SearchBudget = _ALONE) -> Candidates:
         """It may give fewer than k candidates, if the other shards will make up the number."""
-        effort = min(1, (2 / budget.large_segments) ** 0.75)
-        probes = max(4, round(effort * self.PROBES))
-        shortlist = math.ceil(max(effort * self.SHORTLIST, 2 * k / budget.shards))
+        probes, shortlist = self.effort(k, budget)
         k = min(k, shortlist)
 
         def probe(queries_QD: np.ndarray) -> Candidates:
@@ -169,9 +172,8 @@ def load_index(segment: Segment, record: SegmentRecord, kind: str) -> IvfIndex:
     if kind == KEY_INDEX:
         segment.verified(KEYS)
     built = IvfIndex.build(vectors_ND)
-    if file.is_local:
-        # A read-only or busy bank is left alone, and so is a segment that a compaction has just deleted.
-        with suppress(OSError, Timeout), writer_lock(segment.folder.parent).acquire(timeout=0):
-            if segment.file(KEYS).exists():
-                write_index(segment, kind, built)
+    # A read-only or busy bank is left alone, and so is a segment that a compaction has just deleted.
+    with suppress(OSError, Timeout, MemcapError), writer_lock(segment.folder.parent).acquire(timeout=0):
+        if segment.file(KEYS).exists():
+            write_index(segment, kind, built)
     return built

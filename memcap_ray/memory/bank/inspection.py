@@ -1,7 +1,6 @@
 """Looking at a bank without changing it: its summary, its history, and its health."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -17,7 +16,7 @@ from memcap_ray.encoders.misread import misread_among
 from memcap_ray.memory.bank import index
 from memcap_ray.memory.bank.commits import NUMBERED_FOLDERS
 from memcap_ray.memory.bank.index import load_index
-from memcap_ray.memory.bank.manifest import KEY_INDEX, Damaged, SegmentRecord, read_kept
+from memcap_ray.memory.bank.manifest import KEY_INDEX, Damaged, SegmentRecord, VersionGone, read_kept
 from memcap_ray.memory.bank.removing import Ledger
 from memcap_ray.memory.bank.segments import CHUNK_KEYS, FILES, PIXELS, bank_images, read_upload
 from memcap_ray.memory.bank.store import Bank
@@ -40,10 +39,7 @@ def info(where: Where | Bank) -> dict[str, Any]:
     bank = _open(where)
     manifest = bank.manifest
     shown = {"version", "time", "model", "model_fingerprint", "encoder_fingerprint", "key", "key_width", "scale"}
-    size = 0
-    for file in (file for folder in (*NUMBERED_FOLDERS, PIXELS) for file in (bank.location / folder).children()):
-        with suppress(TypeError):  # a writer has just deleted it
-            size += file.size()
+    size = sum((bank.location / folder).bytes_inside() for folder in (*NUMBERED_FOLDERS, PIXELS))
     return {
         "location": str(bank.location),
         **manifest.counts.model_dump(),
@@ -58,7 +54,7 @@ def info(where: Where | Bank) -> dict[str, Any]:
                 **record.stored.model_dump(include={"images", "entries"}),
                 "hidden_images": len(bank.tombstones(record)),
                 "search": "ivf" if manifest.searched_index in manifest.indexes(record.stored) else "exact",
-                "on_a_gpu_shard": "stays on the CPU" if manifest.indexes(record.stored) else "moves to the GPU",
+                "on_a_gpu_shard": "its inverted lists move" if manifest.indexes(record.stored) else "moves to the GPU",
             }
             for record in sorted(manifest.segments, key=lambda record: record.shard)
         ],
@@ -124,7 +120,7 @@ class Audit:
         return self.results[name]
 
     def segment(self, bank: Bank, record: SegmentRecord) -> list[str]:
-        read = bank.segments[record.name].verified
+        read = bank.segments[record.name].audit
         return [problem for kind in FILES for problem in self.problems(f"{record.name}.{kind}", partial(read, kind))]
 
     def uploads(self, bank: Bank, record: SegmentRecord) -> dict[str, list[str]]:
@@ -146,7 +142,7 @@ class Audit:
                 found[version] = list(self.files(past, past.manifest.segments))
             except Damaged as error:
                 found[version] = [error.args[0]]
-            except InputError:  # a writer has dropped it meanwhile
+            except (InputError, VersionGone):  # a writer has dropped it meanwhile
                 continue
         return found
 

@@ -6,12 +6,13 @@ written second, so a copy with a higher number proves that `manifest.json` has b
 
 import json
 import re
-from functools import lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
-from memcap_ray.core.errors import InputError
+from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.pixels import USUAL_RULE, PixelRule
@@ -35,6 +36,10 @@ class Damaged(InputError):
 
     def __str__(self) -> str:
         return f"the bank is damaged: {self.args[0]}. Restore that file, or run `memcap memory repair` on the bank"
+
+
+class VersionGone(MemcapError):
+    """A removal or a compaction invalidated this version before it had been loaded. Retry with the newest."""
 
 
 class SearchBudget(NamedTuple):
@@ -107,7 +112,7 @@ class BankManifest(KeySpace, Manifest):
     action: str = ""
     """What made this version. It never names an image, since it outlives compaction."""
     transform: str = ""
-    """The key transform's file, named by the version that wrote it and by its checksum."""
+    """The key transform's file, named by the version that wrote it and, last, by its checksum."""
     image_width: int | None = None
     """None until the first image arrives."""
     shards: int = Field(2, ge=1, le=MAX_SHARDS)
@@ -188,7 +193,9 @@ def file_version(name: str) -> int | None:
 def copied_versions(location: Location) -> list[int]:
     """The versions that have a copy in `versions/`, oldest first."""
     folder = location / "versions"
-    return sorted(filter(None, map(file_version, folder.names()))) if folder.is_folder() else []
+    if location.is_local and not folder.is_folder():
+        return []
+    return sorted(filter(None, map(file_version, folder.names())))
 
 
 def read_head(location: Location) -> BankManifest:
@@ -227,7 +234,11 @@ def read_version(location: Location, version: int) -> BankManifest:
 
 def read_kept(location: Location, head: BankManifest) -> list[BankManifest]:
     """Every version that `head` keeps, oldest first."""
-    return [*(read_version(location, version) for version in head.kept[:-1]), head]
+    read = partial(read_version, location)
+    if location.is_local:
+        return [*map(read, head.kept[:-1]), head]
+    with ThreadPoolExecutor(8) as pool:  # each read waits for the network
+        return [*pool.map(read, head.kept[:-1]), head]
 
 
 def read_manifest(file: Location) -> BankManifest:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, Where, digest
-from memcap_ray.memory.bank.commits import segment_records
+from memcap_ray.memory.bank.commits import file_name, segment_records
 from memcap_ray.memory.bank.manifest import Damaged, named_checksum, read_file, read_kept
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.bank.transaction import Transaction, editing
@@ -37,7 +37,7 @@ class Ledger:
 
     def write(self, txn: Transaction) -> None:
         text = json.dumps(sorted(self.digests), indent=0)
-        txn.manifest.ledger = f"ledgers/{txn.manifest.version:06d}-{digest(text)}.json"
+        txn.manifest.ledger = f"ledgers/{file_name(txn.manifest.version, text)}.json"
         (txn.location / txn.manifest.ledger).write_text(text)
 
     def bar_identity(self, source: str, image_id: str) -> None:

@@ -4,7 +4,6 @@ Nothing is deleted. Whatever leaves the bank is first put in `lost+found/`.
 """
 
 import json
-import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -105,7 +104,7 @@ def _matches_files(location: Location, candidate: BankManifest) -> bool:
             manifest.read_file(location / name, manifest.named_checksum(name))
         for record in candidate.segments:
             for kind in record.checksums:
-                Segment(location / "segments", record.name, record.checksums).verified(kind)
+                Segment(location / "segments", record.name, record.checksums).audit(kind)
     except Damaged:
         return False
     return candidate.counts.images == sum(
@@ -312,5 +311,4 @@ def _set_aside(location: Location, files: Iterable[str]) -> None:
         while target.exists():
             target = Location(f"{target}~")
         if (location / name).exists():
-            with (location / name).open() as source, target.publish() as copy:
-                shutil.copyfileobj(source, copy, 1 << 20)
+            (location / name).copy_to(target)

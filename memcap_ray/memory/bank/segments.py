@@ -21,7 +21,8 @@ import pyarrow.parquet as pq
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, digest
-from memcap_ray.memory.bank.manifest import Damaged, read_file
+from memcap_ray.memory.bank import cache
+from memcap_ray.memory.bank.manifest import Damaged, VersionGone, read_file, read_head, read_kept
 
 IMAGES, ENTRIES, KEYS = FILES = ("images.parquet", "entries.parquet", "keys.safetensors")
 PIXELS = "pixels"
@@ -163,27 +164,45 @@ class Segment:
         return self.folder / f"{self.name}.{kind}"
 
     def data(self, kind: str) -> pa.Buffer:
-        """The file's bytes, unverified. A local file is mapped, which keeps it readable after it is deleted."""
-        file = self.file(kind)
-        if not file.is_local:
-            return pa.py_buffer(read_file(file))
+        """The file's bytes, unverified. They are mapped, which keeps them readable after the file is deleted."""
         if kind not in self._mapped:
+            file, published = self.file(kind), self.folder.name == "segments"
             try:
-                with pa.memory_map(file.uri) as mapping:
-                    self._mapped[kind] = mapping.read_buffer()
-            except FileNotFoundError:
-                raise Damaged(f"{file} is missing") from None
+                self._mapped[kind] = cache.mapped(file, keep=published)
+            except (FileNotFoundError, InputError):
+                if file.exists():  # its copy was pruned as it arrived, or it may not be read
+                    self._mapped[kind] = cache.mapped(file, keep=False)
+                elif published and not file.is_local and self._is_dropped():
+                    raise VersionGone(f"the bank at {self.folder.parent} changed while it was being read") from None
+                else:
+                    raise Damaged(f"{file} is missing") from None
         return self._mapped[kind]
+
+    def _is_dropped(self) -> bool:
+        bank = self.folder.parent
+        return all(one.name != self.name for kept in read_kept(bank, read_head(bank)) for one in kept.segments)
+
+    def _damaged(self, kind: str, fault: str) -> Damaged:
+        """The fault may be in this machine's copy alone, so the next reader fetches the file again."""
+        cache.evict(self.file(kind))
+        return Damaged(f"{self.file(kind)} {fault}")
 
     def verified(self, kind: str) -> pa.Buffer:
         """The file's bytes, once they have passed its checksum."""
         data = self.data(kind)
         if self.checksums and kind not in self._verified:
             if digest(memoryview(data)) != self.checksums.get(kind):
-                raise Damaged(f"{self.file(kind)} fails its checksum")
-            if kind in self._mapped:
-                self._verified.add(kind)
+                raise self._damaged(kind, "fails its checksum")
+            self._verified.add(kind)
         return data
+
+    def audit(self, kind: str) -> None:
+        """Verify the stored file itself, and never a copy of it."""
+        if not self.folder.is_local:
+            cache.evict(self.file(kind))
+            self._mapped.pop(kind, None)
+            self._verified.discard(kind)
+        self.verified(kind)
 
     def _table(self, kind: str, columns: Sequence[str], by_page: bool = False) -> pa.Table:
         """Read those of the columns that the file has."""
@@ -192,7 +211,7 @@ class Segment:
             parquet = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
             return parquet.read(columns, use_threads=False)
         except (pa.ArrowException, OSError, UnicodeDecodeError):
-            raise Damaged(f"{self.file(kind)} cannot be read") from None
+            raise self._damaged(kind, "cannot be read") from None
 
     def images(self, columns: Sequence[str] | None = None, by_page: bool = False) -> pa.Table:
         """Read columns of the image table. A column that an older format lacks is null.
@@ -222,8 +241,15 @@ class Segment:
         """All the keys, unverified: pass the rows that are used to `check_keys`."""
         keys_ND = self._keys_in(self.data(KEYS))
         if len(keys_ND) != len(self.crcs_N):
-            raise Damaged(f"{self.file(KEYS)} has {len(keys_ND)} keys, not {len(self.crcs_N)}")
+            raise self._damaged(KEYS, f"has {len(keys_ND)} keys, not {len(self.crcs_N)}")
         return keys_ND
+
+    def key_width(self) -> int:
+        """Read the keys' width. In object storage it comes from their header, since a job's driver needs no more."""
+        if self.folder.is_local:
+            return self.keys().shape[1]
+        with self.file(KEYS).open() as file, self.folder.naming_outages():
+            return int(json.loads(file.read(int.from_bytes(file.read(8), "little")))["keys"]["shape"][1])
 
     def _keys_in(self, buffer: pa.Buffer) -> np.ndarray:
         data = memoryview(buffer)  # the safetensors library would copy the tensor into memory
@@ -231,12 +257,12 @@ class Segment:
         try:
             return np.frombuffer(data[start:], "<f2").reshape(json.loads(bytes(data[8:start]))["keys"]["shape"])
         except (ValueError, KeyError, TypeError):
-            raise Damaged(f"{self.file(KEYS)} cannot be read") from None
+            raise self._damaged(KEYS, "cannot be read") from None
 
     def check_keys(self, keys_ND: np.ndarray, rows_N: np.ndarray) -> np.ndarray:
         """Return `keys_ND`, which were read from these rows, if they pass their checksums."""
         if (key_crcs(keys_ND) != self.crcs_N[rows_N]).any():
-            raise Damaged(f"{self.file(KEYS)} fails its checksum")
+            raise self._damaged(KEYS, "fails its checksum")
         return keys_ND
 
     def write(self, slices: Sequence["Slice"], bank: Location | None = None) -> None:
@@ -313,6 +339,9 @@ class BufferedSegment(Segment):
 
     def keys(self) -> np.ndarray:
         return self._keys_ND
+
+    def key_width(self) -> int:
+        return self._keys_ND.shape[1]
 
     def check_keys(self, keys_ND: np.ndarray, rows_N: np.ndarray) -> np.ndarray:
         return keys_ND

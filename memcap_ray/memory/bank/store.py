@@ -13,7 +13,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.storage import Location, Where, digest
 from memcap_ray.data.images import thumbnail
-from memcap_ray.memory.bank import commits
+from memcap_ray.memory.bank import cache, commits
 from memcap_ray.memory.bank.manifest import (
     DEFAULT_HISTORY,
     MAX_SHARDS,
@@ -32,7 +32,11 @@ from memcap_ray.memory.settings import Mixing
 
 
 class Bank:
-    """A read-only snapshot of one version, by default the newest. Later commits neither change nor invalidate it."""
+    """A read-only snapshot of one version, by default the newest. Later commits never change it.
+
+    On a disk they do not invalidate it either. In object storage a segment is fetched when it is first read, which
+    raises `VersionGone` if it has been deleted by then.
+    """
 
     def __init__(self, where: Where, version: int | None = None) -> None:
         self.location = Location(where)
@@ -71,7 +75,10 @@ class Bank:
         # Whoever needs a damaged file reports it, and `verify` lists them all.
         with suppress(Damaged):
             self._transform = self.transform_bytes()
-        for segment in self.segments.values() if self.location.is_local else ():
+        if not self.location.is_local:
+            cache.prune(folder, {one.name for one in head.segments} | self.segments.keys(), head.version)
+            return
+        for segment in self.segments.values():
             for kind in FILES:
                 with suppress(Damaged):
                     segment.data(kind)

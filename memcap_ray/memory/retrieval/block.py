@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from memcap_ray.memory.bank import index
+from memcap_ray.memory.bank import gpu_index, index
 from memcap_ray.memory.bank.manifest import IMAGE_INDEX, KEY_INDEX, SearchBudget, SegmentRecord
 from memcap_ray.memory.bank.segments import Slice, unit_vectors
 from memcap_ray.memory.retrieval.neighbours import Among, Hits, ImageEntries, SimilarImage, Source
@@ -36,7 +36,7 @@ class Block:
         self.key_index = cache(
             partial(_key_index, slices, self.stored_keys, record if KEY_INDEX in indexes else None, gpu)
         )
-        self.image_index = cache(partial(_image_index, slices, record if IMAGE_INDEX in indexes else None))
+        self.image_index = cache(partial(_image_index, slices, record if IMAGE_INDEX in indexes else None, gpu))
         self.key_bytes = 2 * sum(part.size for part in slices) * slices[0].segment.keys().shape[1]
         self.on_device: dict[Hashable, Any] = {}
         """The copies of its keys that a `DeviceRetriever` has made."""
@@ -195,11 +195,16 @@ class _StoredKeys:
             self.checked_N[new] = True
 
 
+def _inverted_lists(whole: Slice, record: SegmentRecord, kind: str, gpu: bool) -> index.IvfIndex:
+    stored = index.load_index(whole.segment, record, kind)
+    return gpu_index.GpuIvfIndex(stored) if gpu and gpu_index.faiss_has_gpu() else stored
+
+
 def _key_index(
     slices: Sequence[Slice], stored: Callable[[], _StoredKeys], indexed: SegmentRecord | None, gpu: bool
 ) -> Any:
     if indexed:
-        found = index.load_index(slices[0].segment, indexed, KEY_INDEX)
+        found = _inverted_lists(slices[0], indexed, KEY_INDEX, gpu)
         found.check_rows = stored().check
         return found
     if not gpu:
@@ -209,11 +214,13 @@ def _key_index(
     return DeviceIndex(_read_keys(slices))
 
 
-def _image_index(slices: Sequence[Slice], indexed: SegmentRecord | None, rows: np.ndarray | None = None) -> Any:
+def _image_index(
+    slices: Sequence[Slice], indexed: SegmentRecord | None, gpu: bool, rows: np.ndarray | None = None
+) -> Any:
     """Index the whole-image vectors of these rows, or of all."""
     found: index.IvfIndex | index.ExactIndex
     if indexed:
-        found = index.load_index(slices[0].segment, indexed, IMAGE_INDEX)
+        found = _inverted_lists(slices[0], indexed, IMAGE_INDEX, gpu)
     else:
         vectors = pa.concat_tables(part.images(["vector"]) for part in slices)["vector"]
         found = index.ExactIndex(unit_vectors(vectors if rows is None else vectors.take(rows)))
@@ -222,7 +229,7 @@ def _image_index(slices: Sequence[Slice], indexed: SegmentRecord | None, rows: n
 
 
 def _subset_index(slices: Sequence[Slice], subsets: dict[Among, np.ndarray], among: Among) -> Any:
-    return _image_index(slices, None, subsets[among])
+    return _image_index(slices, None, False, subsets[among])
 
 
 def _narrow(values: np.ndarray) -> np.ndarray:

@@ -4,12 +4,15 @@ Shapes: Q queries, D key width, G whole-image width.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
+from memcap_ray.core.storage import Where
 from memcap_ray.encoders.base import IDENTICAL
+from memcap_ray.memory.bank.manifest import VersionGone
 from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.block import Block
@@ -120,7 +123,14 @@ class LocalDatastore(Datastore):
         return [pair for shard in self.shards for pair in shard.blocks()]
 
     def latest(self) -> "LocalDatastore":
-        return self if (bank := self.bank.latest()) is self.bank else LocalDatastore(bank, self)
+        return self if self.bank.is_latest() else self.newest(self.bank.location, self)
+
+    @classmethod
+    def newest(cls, where: Where, previous: "LocalDatastore | None" = None) -> "LocalDatastore":
+        """Load the bank's newest version, and begin again if a writer deletes its files meanwhile."""
+        while True:
+            with suppress(VersionGone):
+                return cls(Bank(where), previous)
 
 
 class BufferedDatastore(Datastore):
@@ -140,6 +150,7 @@ class LeaveOneOut(Datastore):
 
     def __init__(self, inner: Datastore) -> None:
         super().__init__(len(inner._numbers), inner._call)
+        self.inner = inner
 
     def nearest_images(self, images_QG: np.ndarray, k: int, among: Among = "images") -> Hits:
         hits = super().nearest_images(images_QG, k + self.COPIES, among)

@@ -4,6 +4,7 @@ Shapes: Q queries, D key width, G whole-image width.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate
 from typing import Self, TypeVar
 
 import numpy as np
@@ -25,7 +26,7 @@ class Shard:
     """One shard of one version. It loads nothing of the others, never changes, and may be shared between threads."""
 
     def __init__(self, bank: Bank, number: int, previous: "Shard | None" = None, gpu: bool = False) -> None:
-        """Segments that `previous` has already loaded are shared with it. With `gpu`, exact search runs there."""
+        """Segments that `previous` has already loaded are shared with it. With `gpu`, it searches there."""
         self.number, self.version = number, bank.version
         loaded = previous._loaded if previous else {}
         self._loaded: dict[Hashable, Block] = {}
@@ -41,8 +42,11 @@ class Shard:
             block = loaded.get(record.name) or Block([Slice.of(segment)], record, indexes, gpu)
             self._loaded[record.name] = block.in_version(tombstones, bank.manifest.budget(record))
         if small:
-            pool = tuple((record.name, *bank.tombstones(record)) for record in small)
-            self._loaded[pool] = loaded.get(pool) or Block([bank.live(record) for record in small], gpu=gpu)
+            # Removed images stay in it, hidden, so that a removal loads and uploads nothing.
+            pool, firsts = tuple(one.name for one in small), accumulate((one.stored.images for one in small), initial=0)
+            hidden = [first + row for one, first in zip(small, firsts, strict=False) for row in bank.tombstones(one)]
+            block = loaded.get(pool) or Block([Slice.of(bank.segments[name]) for name in pool], gpu=gpu)
+            self._loaded[pool] = block.in_version(hidden, block.budget)
         self._blocks = list(self._loaded.values())
         self._load(bank.manifest)
         pa.default_memory_pool().release_unused()  # the tables that were read are several times what is kept

@@ -1,0 +1,173 @@
+"""Every stage on the testbed, with all its files in S3, against the same commands on one machine and its disk."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import yaml
+
+from benchmarks.cluster.s3_server import BUCKET
+from benchmarks.cluster.testbed import Node, Testbed
+from memcap_ray.core.storage import Location
+from memcap_ray.data.scenes import ScenesConfig, generate_scenes
+
+S3 = Location(f"s3://{BUCKET}")
+CONFIG = {
+    "encoder": {"kind": "builtin"},
+    "model": {
+        "min_count": 1,
+        "lstm": {"embedding": 16, "hidden": 48, "attention": 16},
+        "imap": {f"{part}_width": 16 for part in ("embedding", "hidden", "topic", "slot", "attention")},
+    },
+    "train": {"epochs": 2, "batch_images": 16, "learning_rate": 0.02, "workers": 2, "threads": 1},
+    "scst": {"epochs": 1, "batch_images": 64, "samples": 2},
+    "memory": {"tune": {"ks": [8], "gate": False}},
+    "decode": {"max_tokens": 24},
+    "evaluate": {"meteor": False},
+}
+SCORES = "CIDEr", "BLEU-4", "ROUGE-L", "no_memory", "controls", "mixing"
+
+
+def write_sources(folder: Path, images: int) -> Location:
+    """Write a config, and two tables of scenes with their images, in `folder` and in S3."""
+    local = Location(folder / "single")
+    (local / "config.yaml").write_text(yaml.safe_dump(CONFIG))
+    for name, train, seed in (("first", images, 0), ("more", 24, 1)):
+        scenes = generate_scenes(ScenesConfig(train=train, val=16, test=16, seed=seed), folder / name, name)
+        for one in scenes.examples():
+            Location(one.image).copy_to(local / f"{name}/{one.split}/{Path(one.image).name}")
+        rows = (
+            {"image": f"{one.split}/{Path(one.image).name}", "captions": one.captions, "split": one.split}
+            for one in scenes.examples()
+        )
+        (local / f"{name}/{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    copy(local, S3)
+    return local
+
+
+def copy(folder: Location, to: Location) -> None:
+    for name in folder.walk():
+        (folder / name).copy_to(to / name)
+
+
+def stages(root: Location, config: Location, imap: bool) -> dict[str, list[object]]:
+    data, memory = root / "run/dataset", root / "run/memory"
+    run = ["run", config, f"data.source={root}/first/first.jsonl", f"out={root}/run"]
+    return {
+        "import, extract, XE, SCST, build, tune and evaluate": run,
+        **({"IMAP": ["train", config, f"data.dataset={data}", "model.kind=imap", f"out={root}/imap"]} if imap else {}),
+        "import more": ["data", "import", root / "more/more.jsonl", "--out", root / "more-dataset"],
+        "grow": ["memory", "grow" if imap else "add", memory, "--data", root / "more-dataset"],
+        "caption in bulk": ["caption", root / "first/test", "--memory", memory, "--out", root / "captions.jsonl"],
+    }
+
+
+def results(root: Location) -> dict[str, object]:
+    def read(name: str) -> dict:
+        return json.loads((root / name).read_bytes())
+
+    rows = [json.loads(line) for line in (root / "captions.jsonl").read_bytes().splitlines()]
+    models = [name for name in ("run/model-xe", "run/model", "imap/model") if (root / name).exists()]
+    return {
+        "weights": {name: read(f"{name}/manifest.json")["fingerprint"] for name in models},
+        "scores": {name: read("run/report.json")[name] for name in SCORES},
+        "predictions": read("run/predictions.json"),
+        "bank": read("run/memory/manifest.json")["counts"],
+        "captions": {Path(row["image"]).name: row["caption"] for row in rows},
+    }
+
+
+def on_one_machine(*command: object) -> None:
+    done = subprocess.run(
+        [Path(sys.executable).with_name("memcap"), *map(str, command)], capture_output=True, text=True
+    )
+    assert not done.returncode, done.stderr
+
+
+def on_the_cluster(bed: Testbed, *command: object, watch: Callable[[str], None] = lambda line: None) -> tuple[int, str]:
+    """Return the job's exit status and its log, each line of which `watch` sees as it comes."""
+    job, lines = bed.submit("memcap", *command), []
+    for line in job.stdout or ():
+        lines.append(line)
+        print(f"    {line}", end="", file=sys.stderr)
+        watch(line)
+    return job.wait(), "".join(lines)
+
+
+def refusals(bed: Testbed, local: Location, long: bool) -> None:
+    """A folder of the head's own is refused before any work, and the cure is named."""
+    own, config = bed.head.disk / "own", local / "config.yaml"
+    commands: list[list[object]] = [["run", config, f"data.source={S3}/first/first.jsonl", f"out={own}/run"]]
+    if long:
+        bed.head.run("memcap", "data", "import", S3 / "first/first.jsonl", "--out", own / "dataset")
+        commands += [["extract", own / "dataset", "--config", config]]
+    for command in commands:
+        code, log = on_the_cluster(bed, *command)
+        assert code and "is not shared by the cluster" in log and "use object storage" in log, log
+        assert "Ray Data" not in log and "Imported" not in log, log
+    print("Storage that the nodes do not share is refused before any work")
+
+
+def compare(bed: Testbed, local: Location, long: bool) -> None:
+    """The short form leaves out IMAP and the scoring of `grow`, and trains only on the cluster."""
+    for name, command in stages(S3, local / "config.yaml", long).items():
+        started = time.monotonic()
+        code, log = on_the_cluster(bed, *command)
+        assert not code and not any(noise in log for noise in ("constructor arguments", "Cannot log to MLflow")), log
+        print(f"{name}: {time.monotonic() - started:.0f} s on the cluster")
+    for model in () if long else ("run/model-xe", "run/model"):
+        copy(S3 / model, local / model)
+    if not long:
+        on_one_machine("data", "import", local / "first/first.jsonl", "--out", local / "run/dataset")
+    for command in stages(local, local / "config.yaml", long).values():
+        on_one_machine(*command)
+    ours, theirs = results(S3), results(local)
+    assert ours == theirs, {key: (ours[key], theirs[key]) for key in ours if ours[key] != theirs[key]}
+    print(f"The {'weights, ' * long}scores and captions equal the single machine's")
+
+
+def lose_nodes(bed: Testbed, local: Location) -> None:
+    """Kill a worker node as it extracts, as it trains and as it builds. Call it after `compare`."""
+    config, out = local / "config.yaml", S3 / "interrupted"
+    data = [f"data.source={S3}/first/first.jsonl", f"out={out}"]
+    on_the_cluster(bed, "data", "import", S3 / "first/first.jsonl", "--out", out / "dataset")
+    for stage, command, title, mark in (
+        ("extraction", ["extract", out / "dataset", "--config", config], "MapWorker(MapBatches(_Actor)).submit", ""),
+        ("training", ["train", config, *data], "RayTrainWorker", "XE epoch 1 of"),
+        ("building", ["run", config, *data], "MapWorker(MapBatches(_Actor)).submit", "already trained"),
+    ):
+        started, killer = time.monotonic(), Killer(bed.workers, title, mark)
+        code, log = on_the_cluster(bed, *command, watch=killer.see)
+        killer.join()
+        assert not code and killer.victim and ("worker was lost" in log or "resumes after" in log), log
+        print(f"With {killer.victim.name} killed during {stage}, it finished in {time.monotonic() - started:.0f} s")
+        bed.replace(killer.victim)
+    for name, key in (("model/manifest.json", "fingerprint"), ("report.json", "CIDEr"), ("report.json", "no_memory")):
+        assert json.loads((out / name).read_bytes())[key] == json.loads((S3 / "run" / name).read_bytes())[key], key
+    assert (out / "predictions.json").read_bytes() == (S3 / "run/predictions.json").read_bytes()
+    print("The weights, scores and captions equal those of the run that lost no node")
+
+
+class Killer(threading.Thread):
+    """Once the job's log has shown `mark`, kills the first node that runs a process with `title` in its name."""
+
+    def __init__(self, nodes: Sequence[Node], title: str, mark: str) -> None:
+        super().__init__(daemon=True)
+        self.nodes, self.title, self.mark = nodes, title, mark
+        self.victim: Node | None = None
+
+    def see(self, line: str) -> None:
+        if self.mark in line and not self.ident:
+            self.start()
+
+    def run(self) -> None:
+        deadline = time.monotonic() + 120
+        while not self.victim and time.monotonic() < deadline:
+            time.sleep(0.1)
+            self.victim = next((node for node in self.nodes if node.runs(self.title)), None)
+        if self.victim:
+            self.victim.kill()
