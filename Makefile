@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install lock docs demo test lint
+.PHONY: install lock docs demo test lint gpu-check
 
 install: $(VENV)/.installed
 
@@ -30,6 +30,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# PYTHON_FOR_GPU may be any Python that has torch: a check whose library it lacks is skipped.
+gpu-check: $(if $(PYTHON_FOR_GPU),,install)
+	$(or $(PYTHON_FOR_GPU),$(BIN)/python) -m benchmarks.gpu_check
 
 lint: install
 	$(BIN)/ruff check .

@@ -3,11 +3,11 @@
 #   docker build -f serve/Dockerfile -t memcap .
 #   docker run --shm-size 1g -p 127.0.0.1:8000:8000 -e MEMCAP_API_TOKEN --user "$(id -u)" -v "$PWD/runs/demo:/data" memcap
 #
-# It is also the image for every pod of serve/rayservice.yaml.
+# It is also the image for every pod of serve/rayservice.yaml and jobs/rayjob.yaml.
 FROM python:3.11-slim
 
-# KubeRay's probes call wget.
-RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+# KubeRay's probes call wget, and scoring runs on Java.
+RUN apt-get update && apt-get install -y --no-install-recommends wget default-jre-headless && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY configs /source/configs

@@ -17,6 +17,7 @@ applications:
     args:
       model: runs/demo/model
       memory: runs/demo/star-memory
+      min_replicas: 2 # on different nodes, like the shards
       max_replicas: 4
       shard_replicas: 2 # on different nodes, so that losing one loses no shard
       shard_gpus: 0 # 0.25 puts four shard actors on one GPU
@@ -26,7 +27,7 @@ applications:
       - name: captioner
         ray_actor_options:
           num_cpus: 1 # and as many threads
-          num_gpus: 0
+          num_gpus: 0 # with 0 it stays on the CPU; 0.25 leaves room on one GPU for all four
           runtime_env:
             env_vars: # memcap's own, which these options would otherwise drop
               GOMP_SPINCOUNT: "5000"

@@ -21,7 +21,7 @@ applications:
         num_replicas: 1
         ray_actor_options:
           num_cpus: 0
-          num_gpus: 0
+          num_gpus: 0 # 1 for a GPU
           runtime_env:
             env_vars: # memcap's own, which these options would otherwise drop
               GOMP_SPINCOUNT: "5000"

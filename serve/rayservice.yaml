@@ -1,14 +1,13 @@
-# NOT RUN: this has never been applied to a Kubernetes cluster. Only its Serve config is checked, by the tests.
+# This has not been applied to a Kubernetes cluster. Its fields are those of KubeRay 1.6's API reference.
 #
-# It needs the KubeRay operator, the image from serve/Dockerfile in a registry that the cluster can pull from, and a
-# ReadWriteMany claim `memcap-data` that holds model/ and memory/, on a file system whose locks work across machines.
+# It needs that operator, the image from serve/Dockerfile in a registry that the cluster can pull from, and a model and a
+# bank in S3. Add AWS_ENDPOINT_URL to the secret for a server other than Amazon's.
 #
-#   kubectl create secret generic memcap --from-literal=api-token="$(openssl rand -hex 32)" \
-#       --from-literal=ray-token="$(openssl rand -hex 32)"
+#   kubectl create secret generic memcap-ray --from-literal=auth_token="$(openssl rand -hex 32)"
+#   kubectl create secret generic memcap --from-literal=MEMCAP_API_TOKEN="$(openssl rand -hex 32)" \
+#       --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=... --from-literal=AWS_REGION=...
 #   kubectl apply -f serve/rayservice.yaml
 #   kubectl port-forward service/memcap-serve-svc 8000
-#
-# The operator needs Ray's token too, to deploy the application, and this file does not give it to the operator.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -24,14 +23,16 @@ spec:
         route_prefix: /
         import_path: memcap_ray.serving.app:build
         args:
-          model: /data/model
-          memory: /data/memory
+          model: s3://bucket/run/model
+          memory: s3://bucket/run/memory
+          min_replicas: 2
           max_replicas: 4
           shard_replicas: 2
         deployments:
           - name: captioner
             ray_actor_options:
               num_cpus: 4
+              num_gpus: 0
               runtime_env:
                 env_vars: # memcap's own, which these options would otherwise drop
                   GOMP_SPINCOUNT: "5000"
@@ -40,13 +41,11 @@ spec:
                   MALLOC_TOP_PAD_: "134217728"
                   PILLOW_BLOCK_SIZE: "512m"
   rayClusterConfig:
+    rayVersion: "2.61.0" # the operator reads this to know that Ray has tokens
+    authOptions: # it gives the token to every pod, and uses it to deploy the application
+      mode: token
+      secretName: memcap-ray
     enableInTreeAutoscaling: true
-    autoscalerOptions:
-      env:
-        - &ray-token
-          name: RAY_AUTH_TOKEN
-          valueFrom:
-            secretKeyRef: { name: memcap, key: ray-token }
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # which keeps the captioners and the shards off it
@@ -55,22 +54,14 @@ spec:
           containers:
             - name: ray-head
               image: &image memcap:latest
-              env: &env
-                - *ray-token
-                - name: MEMCAP_API_TOKEN
-                  valueFrom:
-                    secretKeyRef: { name: memcap, key: api-token }
+              envFrom: &secrets
+                - secretRef: { name: memcap }
               ports:
                 - { name: gcs-server, containerPort: 6379 }
                 - { name: dashboard, containerPort: 8265 }
                 - { name: serve, containerPort: 8000 }
               resources:
                 limits: { cpu: 2, memory: 6Gi }
-              volumeMounts: &mounts
-                - { name: data, mountPath: /data }
-          volumes: &volumes
-            - name: data
-              persistentVolumeClaim: { claimName: memcap-data }
     workerGroupSpecs:
       - groupName: workers
         replicas: 2
@@ -82,8 +73,6 @@ spec:
             containers:
               - name: ray-worker
                 image: *image
-                env: *env
+                envFrom: *secrets
                 resources:
-                  limits: { cpu: 4, memory: 8Gi }
-                volumeMounts: *mounts
-            volumes: *volumes
+                  limits: { cpu: 4, memory: 8Gi } # the shards also keep their segments on the pod's disk

@@ -33,6 +33,16 @@ def test_the_parts_for_a_gpu_import_neither_ray_nor_faiss():
     assert subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=False).returncode == 0
 
 
+def test_the_gpu_check_runs_on_a_cpu_and_skips_by_name_what_is_not_installed():
+    script = "import sys; sys.modules.update(ray=None, mlflow=None); from benchmarks.gpu_check import main; main()"
+    command = [sys.executable, "-c", script, "--device", "cpu"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
+    results = [line.split(" | ")[1] for line in done.stdout.splitlines()[2:] if line.startswith("|")]
+    assert done.returncode == 0 and results == ["ok"] * 15 + ["skipped: ray is not installed"], (
+        done.stdout + done.stderr
+    )
+
+
 def test_loras_packed_loss_is_the_mean_over_each_caption_read_alone(pretrained_model, files):
     model, captions = pretrained_model, [["a red circle", "There is a ring."], ["blue"]]
     features = model.encode([model.load_image(file) for file in files[:2]])

@@ -47,7 +47,12 @@ def why_not() -> str | None:
     """Return why this machine cannot run the testbed, or None if it can."""
     try:
         shell("weed", "version")
-        shell(*ISOLATE, "sh", "-c", "ip link add b type bridge && ip link add c type veth peer name d && nsenter -V")
+        shell(
+            *ISOLATE,
+            "sh",
+            "-c",
+            "ip link add one type bridge && ip link add two type veth peer name three && nsenter -V",
+        )
     except (OSError, subprocess.CalledProcessError) as error:
         return f"it needs SeaweedFS, iproute2, and leave to make namespaces: {getattr(error, 'stderr', None) or error}"
     return None

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from memcap_ray.memory.bank.faiss_internals import fp16_view, pair_distances
+from memcap_ray.memory.bank.gpu_index import GpuIvfIndex
 from memcap_ray.memory.bank.index import ExactIndex, IvfIndex
 
 UPGRADE = "this FAISS has changed: update memcap_ray/memory/bank/faiss_internals.py"
@@ -49,3 +50,18 @@ def test_an_index_has_good_recall_and_true_distances_at_any_width(width):
     np.testing.assert_allclose(found, np.take_along_axis(true, rows, 1), rtol=1e-4)
     assert (found <= np.sort(true)[:, 15:16] * 1.0001).mean() > 0.85
     assert IvfIndex.from_bytes(built.to_bytes(), keys[1:]) is None
+
+
+@pytest.mark.parametrize("live_share", [1, 0.7, 0.01])
+@pytest.mark.parametrize("width", [37, 258])
+def test_the_gpus_lists_find_as_much_as_the_stored_ones_and_never_a_removed_key(width, live_share):
+    keys, queries = clustered(3000, width, 1), clustered(30, width, 2).astype(np.float32)
+    live = np.random.default_rng(0).random(len(keys)) < live_share
+    true, stored = np.where(live, distances(queries, keys), np.inf), IvfIndex.build(keys)
+    recalls = []
+    for index in (stored, GpuIvfIndex(stored)):
+        found, rows = index.search(queries, 16, None if live.all() else index.selector(live))
+        assert live[rows].all() and (rows >= 0).all()
+        np.testing.assert_allclose(found, np.take_along_axis(true, rows, 1), rtol=1e-4)
+        recalls.append((found <= np.sort(true)[:, 15:16] * 1.0001).mean())
+    assert recalls[1] >= recalls[0] > 0.85

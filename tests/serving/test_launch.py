@@ -12,9 +12,11 @@ from ray.serve.schema import ServeDeploySchema
 
 from memcap_ray import Captioner
 from memcap_ray.cluster.resources import TORCH_WORKER
+from memcap_ray.core.config import load_config
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
 from memcap_ray.encoders.config import EncoderConfig
+from memcap_ray.recipe import RunConfig
 from memcap_ray.serving import launch
 from memcap_ray.serving.app import build
 from memcap_ray.serving.config import ServeConfig
@@ -61,6 +63,20 @@ def test_a_shipped_config_names_what_the_builder_makes(model, bank, name):
     assert declared.deployments[0].ray_actor_options.runtime_env == TORCH_WORKER
     scaling = built._deployment_config.autoscaling_config
     assert (scaling and scaling.max_replicas) == declared.args.get("max_replicas")
+
+
+@pytest.mark.parametrize("name", ["serve/rayservice.yaml", "jobs/rayjob.yaml"])
+def test_a_kubernetes_file_gives_the_operator_what_rays_token_needs(name):
+    root = Path(__file__).parents[2]
+    spec = yaml.safe_load((root / name).read_text())["spec"]
+    declared = spec.get("rayClusterConfig") or spec["rayClusterSpec"]
+    assert declared["rayVersion"].split(".")[:2] == ray.__version__.split(".")[:2]
+    assert declared["authOptions"]["mode"] == "token"
+    secret = f"create secret generic {declared['authOptions']['secretName']} --from-literal=auth_token="
+    assert secret in (root / "serve/rayservice.yaml").read_text()
+    if "entrypoint" in spec:
+        _, _, config, *overrides = spec["entrypoint"].split()
+        assert load_config(RunConfig, config, overrides).train.gpu
 
 
 def test_a_pretrained_models_name_is_not_made_a_path():

@@ -11,7 +11,8 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from memcap_ray.memory.bank import gpu_index, index
+from memcap_ray.memory.bank import index
+from memcap_ray.memory.bank.gpu_index import GpuIvfIndex, faiss_has_gpu
 from memcap_ray.memory.bank.manifest import IMAGE_INDEX, KEY_INDEX, SearchBudget, SegmentRecord
 from memcap_ray.memory.bank.segments import Slice, unit_vectors
 from memcap_ray.memory.retrieval.neighbours import Among, Hits, ImageEntries, SimilarImage, Source
@@ -197,7 +198,7 @@ class _StoredKeys:
 
 def _inverted_lists(whole: Slice, record: SegmentRecord, kind: str, gpu: bool) -> index.IvfIndex:
     stored = index.load_index(whole.segment, record, kind)
-    return gpu_index.GpuIvfIndex(stored) if gpu and gpu_index.faiss_has_gpu() else stored
+    return GpuIvfIndex(stored) if gpu and faiss_has_gpu() else stored
 
 
 def _key_index(

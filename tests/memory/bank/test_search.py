@@ -9,8 +9,10 @@ import pytest
 from memcap_ray.core import storage
 from memcap_ray.core.errors import InputError
 from memcap_ray.memory.bank import edits, index
+from memcap_ray.memory.bank.gpu_index import GpuIvfIndex
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import BufferedDatastore, Datastore, LocalDatastore, Shard
+from memcap_ray.memory.retrieval.device import DeviceIndex
 from tests.memory.bank.helpers import (
     QUERIES,
     answers,
@@ -154,3 +156,19 @@ def test_entries_may_come_in_any_order(tmp_path):
     tidy = entries(*images)
     columns = {name: value[::-1] for name, value in vars(tidy).items() if name != "images"}
     assert answers(BufferedDatastore(replace(tidy, **columns)), 9) == answers(BufferedDatastore(tidy), 9)
+
+
+@pytest.mark.parametrize("index_from", [64, 10_000])
+def test_a_gpu_shard_uploads_as_it_loads_and_not_again_after_a_removal(tmp_path, monkeypatch, index_from):
+    monkeypatch.setattr("memcap_ray.memory.bank.manifest.INDEX_FROM", index_from)
+    monkeypatch.setattr("memcap_ray.memory.retrieval.block.faiss_has_gpu", lambda: True)
+    new_bank(tmp_path / "bank", shards=1)
+    edits.add(tmp_path / "bank", entries(*scenery(30)))
+    before = Shard(Bank(tmp_path / "bank"), 0, gpu=True)
+    [(_, block)] = before.blocks()
+    assert block.key_index.cache_info().currsize == 1
+    assert isinstance(block.key_index(), GpuIvfIndex if index_from == 64 else DeviceIndex)
+    edits.remove(tmp_path / "bank", ["0.jpg"])
+    after = Shard(Bank(tmp_path / "bank"), 0, before, gpu=True)
+    assert after.blocks()[0][1].key_index() is block.key_index()
+    assert_brute_force(Datastore(1, lambda method, calls: {0: getattr(after, method)(*calls[0])}), scenery(29, 1), 10)
