@@ -13,6 +13,7 @@ import pyarrow as pa
 import ray.data
 from ray.exceptions import GetTimeoutError, ObjectLostError, OutOfMemoryError, RayActorError, WorkerCrashedError
 
+from memcap_ray.cluster.ray_internals import map_without_restarts
 from memcap_ray.cluster.resources import assigned_device, planned, torch_worker
 from memcap_ray.cluster.runtime import cluster, shared_address
 from memcap_ray.core.errors import InputError, MemcapError
@@ -82,7 +83,8 @@ def _run_on_actors(
         dataset = as_dataset([_pack(*pair) for pair in batches.items()])
         if resources.gpus:  # which another job may have taken since the plan
             dataset.context.wait_for_min_actors_s = START_SECONDS
-        mapped = dataset.map_batches(
+        mapped = map_without_restarts(
+            dataset,
             _Actor,
             fn_constructor_args=(worker, resources.threads),
             batch_size=None,
@@ -91,7 +93,6 @@ def _run_on_actors(
             num_cpus=resources.cpus,
             num_gpus=resources.gpus,
             runtime_env=torch_worker(),
-            max_restarts=0,
         )
         yield from map(_unpack, results(mapped))
         del dataset, mapped

@@ -5,9 +5,10 @@
 
 import logging
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ray._private import ray_constants
 
@@ -30,6 +31,13 @@ def private_cluster_constants() -> Iterator[None]:
         yield
     finally:
         vars(ray_constants).update(before)
+
+
+def map_without_restarts(dataset: Any, actor: type, **options: Any) -> Any:
+    """Call `map_batches` with `max_restarts=0`, which Ray Data honours, but has deprecated and not yet replaced."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+        return dataset.map_batches(actor, max_restarts=0, **options)
 
 
 def quiet_worker() -> None:

@@ -26,7 +26,6 @@ _PRIVATE = {
 # These suit a cluster of one machine that lasts for one job. The user's own values win.
 _DEFAULTS = {
     "RAY_worker_niceness": "0",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
@@ -93,11 +92,11 @@ def _start(stack: ExitStack) -> None:
         "env_vars": {"HOME": str(Path.home())},
         "worker_process_setup_hook": "memcap_ray.cluster.ray_internals.quiet_worker",
     }
-    stack.enter_context(_environment({**_DEFAULTS, **os.environ, "RAY_AUTH_TOKEN": _token(), **_PRIVATE}))
+    stack.enter_context(environment({**_DEFAULTS, **os.environ, "RAY_AUTH_TOKEN": _token(), **_PRIVATE}))
     stack.enter_context(private_cluster_constants())
     stack.callback(ray.shutdown)
     children = set(psutil.Process().children(recursive=True))
-    with _environment({"HOME": folder, "RAY_TMPDIR": folder}):
+    with environment({"HOME": folder, "RAY_TMPDIR": folder}):
         try:
             ray.init("local", include_dashboard=False, logging_level=logging.ERROR, runtime_env=workers)
         except BaseException as error:
@@ -111,7 +110,7 @@ def _start(stack: ExitStack) -> None:
 
 
 @contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
+def environment(variables: dict[str, str]) -> Iterator[None]:
     """Set variables inside the block. Afterwards the whole environment is as it was, since Ray sets some too."""
     before = dict(os.environ)
     os.environ.update(variables)

@@ -1,5 +1,6 @@
 """Whole objects in S3: atomic reads, uploads of any size, and conditional writes, none of which pyarrow offers."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -110,6 +111,7 @@ def _client(process: int, endpoint_url: str | None) -> Any:
     from botocore import UNSIGNED
     from botocore.config import Config
 
+    logging.getLogger("botocore").setLevel(logging.WARNING)  # Ray Train shows its workers' every INFO line
     session = boto3.Session(region_name=os.environ.get("AWS_REGION"))
     config = Config(
         signature_version=None if session.get_credentials() else UNSIGNED,  # as pyarrow reads a public bucket

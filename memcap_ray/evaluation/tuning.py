@@ -62,11 +62,11 @@ class Trial:
     def ciders(self) -> list[float]:
         return [float(one.mean()) for one in self.by_image]
 
-    def clearly_beats(self, other: "Trial") -> bool:
-        """Return whether it is ahead by more than the standard error of the paired differences."""
+    def clearly_beats(self, other: "Trial", errors: float = 1) -> bool:
+        """Return whether it is ahead by more than this many standard errors of the paired differences."""
         pairs = zip(self.by_image, other.by_image, strict=True)
         gains = np.concatenate([(ours - theirs) / (1 + theirs.mean()) for ours, theirs in pairs])
-        return bool(gains.mean() > gains.std() / math.sqrt(len(gains)))
+        return bool(gains.mean() > errors * gains.std() / math.sqrt(len(gains)))
 
     @property
     def score(self) -> float:
@@ -191,8 +191,8 @@ class Tuner:
         return self.trials[name]
 
     def _may_replace(self, tried: Trial, held: Trial) -> bool:
-        """On a bank's own few examples the best score is often luck, so there only a clear gain moves a setting."""
-        return not self.memory.leaves_one_out or tried.clearly_beats(held)
+        """On a bank's own few examples the best score is often luck, so there only a significant gain moves a setting."""
+        return not self.memory.leaves_one_out or tried.clearly_beats(held, errors=2)
 
     def _best(self, start: Mixing, setting: str, values: Iterable[Any]) -> Mixing:
         first, *others = map(self.trial, [start, *(start.model_copy(update={setting: value}) for value in values)])

@@ -1,6 +1,7 @@
 """Training on Ray Train: DDP over NCCL on GPUs and gloo on CPUs, fed by Ray Data."""
 
 import itertools
+import os
 import uuid
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +18,7 @@ from memcap_ray.cluster.estimates import announce_training
 from memcap_ray.cluster.jobs.feeding import load_on_cluster
 from memcap_ray.cluster.pool import START_SECONDS
 from memcap_ray.cluster.resources import Plan, assigned_device, planned, torch_worker
-from memcap_ray.cluster.runtime import cluster, own_signal_handlers
+from memcap_ray.cluster.runtime import cluster, environment, own_signal_handlers
 from memcap_ray.cluster.sharing import other_nodes, require_shared
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log, show_progress
@@ -25,6 +26,9 @@ from memcap_ray.tracking import TIMEOUT_SECONDS, Tracker
 from memcap_ray.training.job import Job
 from memcap_ray.training.loop import TrainingStopped, train
 from memcap_ray.training.state import Workers
+
+# Ray Train's watcher asks for checkpoints that we do not write through it, and logs an error as it starts.
+_DEFAULTS = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
 
 
 def train_on_cluster(job: Job, tracker: Tracker) -> None:
@@ -78,7 +82,7 @@ def _launch(job: Job, plan: Plan, tracker: "Tracker | _Relay") -> None:
             logging_config=ray.train.LoggingConfig(log_level="WARNING"),
         ),
     )
-    with own_signal_handlers():
+    with own_signal_handlers(), environment(_DEFAULTS | os.environ):
         stopped = trainer.fit().return_value
     if stopped:
         raise stopped
