@@ -8,9 +8,10 @@ node        a two-node cluster on this machine loses its second node, and gets a
 edits       images are added, corrected and removed; then every process of the server is killed, and it is restarted
 merge       one client's slowest caption while an HTTP edit, `memory correct` and `memory compact` merge large segments
 stalled     captions and an edit while 200 uploads have stopped halfway
+banks       memory (PSS) and throughput with 20 copies of the bank, whose requests are mixed, against one
 huge        a replica's memory (RSS) after the largest allowed JPEG and PNG are captioned, stored and shown
 
-The last three do not heed --seconds or --clients, and say whether they met their target.
+merge, stalled and huge do not heed --seconds or --clients, and say whether they met their target.
 
 Leave OMP_NUM_THREADS unset, or the in-process baseline does not get all the cores.
 """
@@ -63,6 +64,7 @@ CHECKED_FILES = 48
 EXAMPLES = "/v1/memory/examples"
 KEY = {"Authorization": f"Bearer {TOKEN}"}
 STALLED_UPLOADS = 200
+BANKS = 20
 
 
 def throughput(options: Options, bank: Path, files: list[Path]) -> Result:
@@ -106,6 +108,21 @@ def throughput(options: Options, bank: Path, files: list[Path]) -> Result:
         "cpu_seconds_per_image": {"served": round(cpu.total() / len(replies), 4), "in_process": round(baseline_cpu, 4)},
         "cpu_seconds": {role: round(seconds, 1) for role, seconds in cpu.most_common(8)},
     }
+
+
+def banks(options: Options, bank: Path, files: list[Path]) -> Result:
+    copies = {f"copy-{n}": shutil.copytree(bank, bank.with_name(f"copy-{n}")) for n in range(1, BANKS)}
+    found = {}
+    for label, others in (("one", {}), ("many", copies)):
+        names, flags = ["default", *others], [f"--bank={name}={folder}" for name, folder in others.items()]
+        with server(options.model, bank, *options.flags, *flags) as running:
+            for seconds in (options.seconds / 4, options.seconds / 2):  # the first warms it up
+                with load(running.url, files[: options.files], options.clients, lambda *_: True, names) as replies:
+                    time.sleep(seconds)
+            megabytes = running.total(lambda one: one.memory_full_info().pss).total() / 2**20
+        found[label] = summary(replies) | {"megabytes": round(megabytes)}
+    ratios = {key: round(found["many"][key] / found["one"][key], 2) for key in ("megabytes", "images_per_second")}
+    return found | {"banks": BANKS, "many_over_one": ratios}
 
 
 def whole_bank_check(model: str, bank: Path, files: list[Path]) -> Callable[[int, dict], bool]:
@@ -385,7 +402,7 @@ def huge(options: Options, bank: Path, files: list[Path]) -> Result:
     return {"clients": 3, "megabytes_before": before, "peak_megabytes": peak and int(peak[1]) * 1024 // 10**6, **result}
 
 
-PARTS = {part.__name__: part for part in (throughput, shard, node, edits, merge, stalled, huge)}
+PARTS = {part.__name__: part for part in (throughput, banks, shard, node, edits, merge, stalled, huge)}
 
 
 def main() -> None:

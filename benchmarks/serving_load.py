@@ -87,17 +87,26 @@ class Reply:
 
 @contextmanager
 def load(
-    url: str, files: Sequence[Path], clients: int, is_expected: Callable[[int, dict], bool], **options: Any
+    url: str,
+    files: Sequence[Path],
+    clients: int,
+    is_expected: Callable[[int, dict], bool],
+    banks: Sequence[str] = (),
+    **options: Any,
 ) -> Iterator[list[Reply]]:
-    """Each client sends the next file as soon as it has its answer, and heeds Retry-After. The last ones finish."""
+    """Each client sends the next file as soon as it has its answer, and heeds Retry-After. The last ones finish.
+
+    With `banks`, the requests go to each in turn.
+    """
     images, turns, stop = [file.read_bytes() for file in files], itertools.count(), threading.Event()
     replies: list[Reply] = []
 
     def ask(http: httpx.Client) -> None:
         while not stop.is_set():
-            row, sent = next(turns) % len(images), time.monotonic()
+            row, sent = (turn := next(turns)) % len(images), time.monotonic()
+            query = options | ({"bank": banks[turn % len(banks)]} if banks else {})
             try:
-                response = http.post("/v1/caption", params=options, files={"image": images[row]})
+                response = http.post("/v1/caption", params=query, files={"image": images[row]})
             except httpx.HTTPError as error:
                 replies.append(Reply(sent, time.monotonic(), type(error).__name__, False))
                 stop.wait(1)

@@ -1,6 +1,7 @@
 """The Python API: load a model, caption and explain images, and edit the memory. It starts no cluster."""
 
 import io
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from memcap_ray.inference import (
     caption_features,
     decode_config,
     encode_images,
+    settings_without_effect,
     stored_features,
 )
 from memcap_ray.memory import corrections
@@ -91,6 +93,7 @@ class Captioner:
 
     def explain_ids(self, dataset: Where, ids: Sequence[str], **decode: Any) -> list[Caption]:
         """As `explain`, from a dataset's stored features: the only way for a model trained on imported ones."""
+        self._warn_of(decode, depth=3)
         batches = stored_features(self._model, dataset, [ids] if isinstance(ids, str) else ids)
         return [one for features in batches for one in self._from_features(features, True, decode)]
 
@@ -202,8 +205,14 @@ class Captioner:
             return encode_entries(self._model, memory.transform, records, features)
 
     def _describe(self, images: Sequence[ImageInput], evidence: bool, decode: dict[str, Any]) -> list[Caption]:
+        self._warn_of(decode, depth=4)
         batches = batched(images, 8 * ENCODED_TOGETHER)
         return [one for batch in batches for one in self._from_features(self._encode(batch), evidence, decode)]
+
+    def _warn_of(self, decode: dict[str, Any], depth: int) -> None:
+        mixing = self._memory().mixing if self._memory and "beam" in decode else None
+        for message in settings_without_effect(self._model, decode, mixing):
+            warnings.warn(message, stacklevel=depth)
 
     def _from_features(
         self, features: Sequence[Features], evidence: bool = False, decode: dict[str, Any] | None = None

@@ -15,6 +15,7 @@ from PIL import Image
 from memcap_ray.core.batches import batched
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Where
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import MAX_PIXELS, ImageInput
@@ -47,6 +48,23 @@ NO_MEMORY = Mixing(weight=0)
 def decode_config(model: Model, changes: Mapping[str, Any] | None = None) -> DecodeConfig:
     """The model's own decoding settings, with a caller's changes."""
     return validate(DecodeConfig, {**model.manifest.decode, **(changes or {})})
+
+
+def settings_without_effect(model: Model, changes: Mapping[str, Any], mixing: Mixing | None) -> list[str]:
+    """Return a warning for each of a caller's decoding settings that the search will not use as given."""
+    config, given = decode_config(model, changes), {key for key, value in changes.items() if value is not None}
+    if config.sample:
+        return [f"{key} has no effect with sample" for key in ("beam", "length_penalty") if key in given]
+    warnings = [f"{key} has no effect without sample" for key in ("temperature", "seed") if key in given]
+    if "beam" in given and (beam := _widened(config, mixing or NO_MEMORY).beam) > config.beam:
+        need = "the required words need" if beam == beam_for(config) else "the bank's vote among captions needs"
+        warnings.append(f"beam {config.beam} is raised to {beam}, which {need}")
+    return warnings
+
+
+def warn_of_settings(model: Model, changes: Mapping[str, Any], mixing: Mixing | None) -> None:
+    for warning in settings_without_effect(model, changes, mixing):
+        log.warning("Warning: %s", warning)
 
 
 def caption_images(

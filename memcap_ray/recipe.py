@@ -1,5 +1,6 @@
 """A run's whole config: the sections of each part, put together."""
 
+from collections.abc import Container
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -8,7 +9,7 @@ from memcap_ray.core.config import Section
 from memcap_ray.core.precision import Precision
 from memcap_ray.data.config import DataConfig
 from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.encoders.config import EncoderConfig
+from memcap_ray.encoders.config import DEFAULT_REGIONS, EncoderConfig
 from memcap_ray.evaluation.config import EvaluateConfig, TuneConfig
 from memcap_ray.memory.bank.manifest import MAX_SHARDS
 from memcap_ray.memory.settings import KeyRecipe, Mixing
@@ -60,3 +61,32 @@ class RunConfig(Section):
     memory: MemoryConfig = MemoryConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     study: StudyConfig = StudyConfig()
+
+    def why_unused(self, key: str) -> str | None:
+        """Return any setting that leaves a dotted key with nothing to do, as in "with model.kind=ngram"."""
+        model, encoder = self.model.kind, "pretrained" if self.model.kind == "pretrained" else self.encoder.kind
+        by_model = {
+            "model.lstm": ("lstm",),
+            "model.imap": ("imap",),
+            "model.transformer": ("transformer",),
+            "model.pretrained": ("pretrained", "ngram"),
+            "model.fallback": ("ngram",),
+            "method": (),
+        } | dict.fromkeys(("train", "scst", "model.min_count"), ("lstm", "imap", "transformer", "custom"))
+        with_backbone = ("grid", "detector", "densecap", "visual_genome", "pretrained")
+        by_encoder: dict[str, Container[str]] = {"encoder.grid": ("grid",), "encoder.regions": DEFAULT_REGIONS}
+        by_encoder |= {f"encoder.{name}": with_backbone for name in ("backbone", "image_size", "pooled")}
+        by_encoder |= {
+            f"encoder.{name}": ("detector",) for name in ("detector", "detector_size", "min_score", "vectors")
+        }
+        rules = [
+            *((part, model not in (*kinds, "auto"), f"model.kind={model}") for part, kinds in by_model.items()),
+            *((part, encoder not in kinds, f"encoder.kind={encoder}") for part, kinds in by_encoder.items()),
+            ("model", bool(self.train.init), "train.init"),
+            ("encoder", bool(self.train.init), "train.init"),
+            ("scst", not self.scst.epochs, "scst.epochs=0"),
+            ("memory", not self.memory.enabled, "memory.enabled=false"),
+            ("memory.tune", not self.memory.tune.enabled, "memory.tune.enabled=false"),
+        ]
+        causes = (cause for part, is_idle, cause in rules if is_idle and f"{key}.".startswith(f"{part}."))
+        return next((f"with {cause}" for cause in causes if not cause.startswith(f"{key}=")), None)

@@ -4,21 +4,26 @@ Parameters, metrics and tags go through MLflow's asynchronous logging. It has no
 those is sent by a thread of its own, and its failure affects nothing else.
 """
 
+import json
 import logging
 import os
 import posixpath
 import re
 import shlex
+import subprocess
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
 
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
+from memcap_ray.data.dataset import Dataset
 
 TIMEOUT_SECONDS = 60.0
 """The longest wait to connect, and to flush. Creating a new SQLite store on a busy machine can take half of it."""
@@ -70,9 +75,11 @@ class Tracker:
         if tracker.uri.startswith(_SQLITE):
             log.info("To see this run: mlflow ui --backend-store-uri %s", shlex.quote(tracker.uri))
         else:
-            log.info("Tracking this run at %s", _without_password(tracker.uri))
+            log.info("Tracking this run at %s", without_password(tracker.uri))
         try:
-            tracker._connect(run_name=f"{job_name} {location.name}", tags={"job": job_name, "folder": str(location)})
+            tracker._connect(
+                run_name=f"{job_name} {location.name}", tags={"job": job_name, "folder": str(location), **_code_tags()}
+            )
             tracker._log_batch("params", "Param", dict(_flatten(config)))
         except BaseException as error:  # a signal, before the caller's `with` can see it
             tracker.__exit__(type(error), error, None)
@@ -91,6 +98,21 @@ class Tracker:
     def tags(self, values: Mapping[str, object]) -> None:
         """Record facts about the run, such as where its model and bank are."""
         self._log_batch("tags", "RunTag", {key: str(value) for key, value in values.items()})
+
+    def dataset(self, dataset: Dataset, context: str) -> None:
+        """Record a dataset as an input of the run. `context` says what it is for, such as training."""
+        if not self._connected():
+            return
+        entities, manifest, where = import_mlflow().entities, dataset.manifest, dataset.location
+        described = entities.Dataset(
+            name=dataset.name,
+            digest=manifest.fingerprint,
+            source_type="local" if where.is_local else where.uri.partition("://")[0],
+            source=json.dumps({"uri": where.uri}),
+            profile=json.dumps({"num_rows": dataset.count(), "splits": manifest.splits, "captions": manifest.captions}),
+        )
+        inputs = [entities.DatasetInput(described, [entities.InputTag("mlflow.data.context", context)])]
+        self._in_background(lambda: self._client.log_inputs(self.run_id, inputs))
 
     def table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Add rows to the run's table `name`.json."""
@@ -144,7 +166,7 @@ class Tracker:
 
     def _connect(self, **new_run: Any) -> None:
         """Open the store and, given its name and tags, create the run."""
-        mlflow = _import_mlflow()  # not in the thread: two threads that import the same libraries can deadlock
+        mlflow = import_mlflow()  # not in the thread: two threads that import the same libraries can deadlock
 
         def connect() -> None:
             self._client = mlflow.MlflowClient(self.uri)
@@ -176,7 +198,7 @@ class Tracker:
     def _log_batch(self, argument: str, entity: str, values: Mapping[str, object], *fields: int) -> None:
         if not values or not self._connected():
             return
-        kind = getattr(_import_mlflow().entities, entity)
+        kind = getattr(import_mlflow().entities, entity)
         batch = {argument: [kind(_valid_key(key), value, *fields) for key, value in values.items()]}
         try:
             self._in_background(self._client.log_batch(self.run_id, **batch, synchronous=False).wait)
@@ -203,11 +225,29 @@ class Tracker:
     def _warn(self, cause: object) -> None:
         if not self._warned:
             self._warned = True
-            where, reason = _without_password(self.uri), _without_password(" ".join(str(cause).split()))[:300]
+            where, reason = without_password(self.uri), without_password(" ".join(str(cause).split()))[:300]
             log.warning("Cannot log to MLflow at %s; the job goes on, but records will be missing (%s)", where, reason)
 
 
-def _import_mlflow() -> Any:
+def _code_tags() -> dict[str, str]:
+    """Return memcap's version and commit, and the commit of the working folder, whose configs a run may use."""
+    package, checkout = metadata.distribution("memcap"), Path(__file__).parents[1]
+    installed = json.loads(package.read_text("direct_url.json") or "{}").get("vcs_info", {}).get("commit_id")
+    own = _git_commit(checkout) if (checkout / ".git").exists() else installed
+    tags = {"memcap.version": package.version, "memcap.commit": own}
+    tags["mlflow.source.git.commit"] = _git_commit(Path()) or own
+    return {key: value for key, value in tags.items() if value}
+
+
+def _git_commit(folder: Path) -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):  # no git, or no repository
+        return subprocess.check_output(
+            ["git", "-C", folder, "rev-parse", "HEAD"], text=True, stderr=subprocess.DEVNULL, timeout=5
+        ).strip()
+    return None
+
+
+def import_mlflow() -> Any:
     for name, value in _MLFLOW_DEFAULTS.items():
         os.environ.setdefault(name, value)
     import mlflow
@@ -229,5 +269,5 @@ def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", str(value)
 
 
-def _without_password(text: str) -> str:
+def without_password(text: str) -> str:
     return re.sub(r"(?<=://)[^/@\s]+@", "", text)

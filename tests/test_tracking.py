@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,7 @@ def store(tmp_path_factory):
 @pytest.fixture
 def client(store, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{store}")
-    return tracking._import_mlflow().MlflowClient(f"sqlite:///{store}")
+    return tracking.import_mlflow().MlflowClient(f"sqlite:///{store}")
 
 
 @pytest.fixture
@@ -150,3 +151,19 @@ def test_the_store_is_the_users_own_and_always_absolute(tmp_path, monkeypatch):
     assert tracking_uri() == f"sqlite:///{tmp_path}/memcap/mlflow.db"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///runs.db")
     assert tracking_uri() == f"sqlite:///{Path.cwd()}/runs.db"
+
+
+def test_a_run_names_its_code_and_its_datasets(client, scenes, tmp_path, monkeypatch, warnings):
+    monkeypatch.chdir(tmp_path)
+    git = ["git", "-c", "user.name=memcap", "-c", "user.email=memcap@example.org"]
+    for arguments in (["init"], ["commit", "--allow-empty", "-m", "Start"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    with Tracker.start("train", {}, tmp_path) as tracker:
+        tracker.dataset(scenes, "training")
+    run = client.get_run(tracker.run_id)
+    assert run.data.tags["mlflow.source.git.commit"] == subprocess.getoutput("git rev-parse HEAD")
+    assert run.data.tags["memcap.version"] == version("memcap")
+    [used] = run.inputs.dataset_inputs
+    assert (used.dataset.name, used.dataset.digest) == (scenes.name, scenes.manifest.fingerprint)
+    assert tracking.import_mlflow().data.get_source(used).uri == str(scenes.location)
+    assert ([tag.value for tag in used.tags], warnings) == (["training"], [])

@@ -36,6 +36,7 @@ _QUIET = {
     "RAY_worker_niceness": "0",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "HF_HUB_OFFLINE": "1",
+    "PYTHONUNBUFFERED": "1",  # or `ray job submit` holds back the log of a job that goes on
 }
 
 

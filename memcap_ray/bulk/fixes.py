@@ -12,6 +12,7 @@ from memcap_ray.data.images import verify_image
 from memcap_ray.data.listings import locate_images, read_whole_table
 from memcap_ray.data.pixels import PixelRule
 from memcap_ray.data.readers.annotations import Row
+from memcap_ray.data.readers.records import CANCELLED
 from memcap_ray.memory.corrections import MAX_CORRECTIONS
 from memcap_ray.memory.records import checked_caption
 
@@ -26,7 +27,7 @@ class Fixes:
 
 def read_fixes(path: str, images: str | None, options: ImportOptions) -> Fixes:
     """Read the table and check each row and its image. One error names all the bad rows."""
-    rows, problems = read_whole_table(path, images, options, ("checksum", "error"))
+    rows, problems = read_whole_table(path, images, options, ("checksum", "error", "annotationid"))
     rows = [_as_written(row) for row in rows]
     edited = [row for row in rows if not _is_unedited(row)]
     if len(edited) > MAX_CORRECTIONS:
@@ -61,13 +62,15 @@ def _as_written(row: Row) -> Row:
 
 def _is_unedited(row: Row) -> bool:
     extras = row.extras or {}
-    failed = extras.get("error") and not row.captions
-    return bool(failed) or extras.get("checksum") == caption_checksum(" ".join(row.captions))
+    is_task = "annotationid" in extras or row.file.format.startswith("Label Studio")
+    if not row.captions and (extras.get("error") or (is_task and row.lacking in ("", CANCELLED))):
+        return True  # its image failed, or nobody has reviewed it
+    return extras.get("checksum") == caption_checksum(" ".join(row.captions))
 
 
 def _caption(row: Row) -> str:
     if not row.captions:
-        raise InputError(f"{row.image} has no caption")
+        raise InputError(f"{row.image or row.id} has no caption" + f": {row.lacking}" * bool(row.lacking))
     if len(row.captions) > 1:
         raise InputError(f"{row.image} has {len(row.captions)} captions, and a correction is one")
     return checked_caption(row.captions[0])

@@ -13,7 +13,7 @@ import shutil
 import sqlite3
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 
 from memcap_ray.bulk.folders import ImageFile, image_files
-from memcap_ray.bulk.formats import Row, group_rows, writer_for
+from memcap_ray.bulk.formats import Result, Row, Writer, group_rows
 from memcap_ray.bulk.tables import Table
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError, MemcapError
@@ -110,7 +110,6 @@ class Journal:
     ) -> None:
         self.index, self.paths, self.out, self.settings = index, paths, out, settings
         paths = [paths.path] if isinstance(paths, Table) else paths
-        self.write = writer_for(out.name, settings.evidence)
         self.folder = Location(f"{out}.progress")
         self.manifest = JournalManifest(settings=settings, paths=[Location(path).uri for path in paths])
         # In each part's name, so that no kill or rival job can pass off a result as made with other settings.
@@ -191,13 +190,39 @@ class Journal:
         update = "UPDATE images SET result = ?, failed = ? WHERE location = ?"
         self.index.executemany(update, [(result, failed, file.location) for result, failed, file in rows])
 
-    def finish(self) -> None:
-        """Publish the output, and merge the journal's parts into one, without the images that no longer exist."""
+    def leave_out(self, is_done: Callable[[str], bool]) -> None:
+        """Count as done, for this run, each pending image for whose location `is_done` holds."""
+        for files in self.pending(4096):
+            done = [(file.location,) for file in files if not file.problem and is_done(file.location)]
+            self.index.executemany("UPDATE images SET result = '{}' WHERE location = ?", done)
+
+    def refuse_sharing(self, target: Callable[[str], str]) -> None:
+        """Fail the images whose captions would go to the same `target` as another's."""
+        self.index.create_function("target", 1, target, deterministic=True)
+        self.index.execute(
+            "UPDATE images SET problem = 'cannot caption ' || location || ': another image has the same name, and "
+            "both would write ' || target(location) || '; rename one' WHERE problem IS NULL AND target(location) IN "
+            "(SELECT target(location) FROM images GROUP BY 1 HAVING count(*) > 1)"
+        )
+
+    def results(self) -> Iterator[Result]:
         origin = self.settings.model_dump(include={"model", "bank_version"})
-        done = self.index.execute("SELECT name, result FROM images ORDER BY argument, name")
-        rows = ({"image": name, **json.loads(result), **origin} for name, result in done)
+        if not isinstance(self.paths, Table):
+            done = self.index.execute("SELECT name, location, result FROM images ORDER BY argument, name")
+            for name, location, result in done:
+                yield Result({"image": name, **json.loads(result), **origin}, location, "", {})
+            return
+        for cells, file, id in self.paths.rows:
+            if file is None:
+                yield Result({}, "", "", cells)
+                continue
+            [result] = self.index.execute("SELECT result FROM images WHERE location = ?", (file.location,)).fetchone()
+            yield Result({"image": file.name, **json.loads(result), **origin}, file.location, id, cells)
+
+    def finish(self, write: Writer) -> None:
+        """Publish the output, and merge the journal's parts into one, without the images that no longer exist."""
         with tempfile.TemporaryFile() as draft:
-            self.write(rows, draft, self.settings.evidence)
+            write(self.results(), draft)
             if (found := _checksum(self.out)) and found not in self.manifest.replaceable:
                 raise InputError(
                     f"{self.out} was changed while the job ran. The captions are kept: move that file away, or add "

@@ -20,6 +20,7 @@ from memcap_ray.cli.options import (
     ModelOrDefault,
     PrecisionOption,
     Prompt,
+    Sheet,
     TableImages,
     TrigramPenalty,
     chosen_model,
@@ -32,7 +33,9 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
 
 if TYPE_CHECKING:
+    from memcap_ray.bulk.sidecars import Sidecars
     from memcap_ray.bulk.tables import Table
+    from memcap_ray.cluster.jobs.captioning import Summary
     from memcap_ray.memory.consensus import Vote, Voter
     from memcap_ray.memory.evidence import Caption, Neighbour
 
@@ -50,7 +53,13 @@ def caption(
     as_json: AsJson = False,
     out: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Write a .parquet, .jsonl or .csv file. A rerun does only what is missing."),
+        typer.Option(metavar="FILE", help="Write a .parquet, .jsonl, .csv or .xlsx table. A rerun resumes."),
+    ] = None,
+    format: Annotated[
+        str | None, typer.Option(help="txt or xmp, beside each image; or coco or label-studio, into --out.")
+    ] = None,
+    existing: Annotated[
+        str | None, typer.Option(help="For a txt or xmp that has a caption: skip (the default), overwrite or append.")
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an --out that is not memcap's, or has other settings.")
@@ -78,6 +87,7 @@ def caption(
     prefix_column: Annotated[str | None, column("The table's column with each image's prefix.")] = None,
     require_column: Annotated[str | None, column("Its column of required words, parted by commas.")] = None,
     ban_column: Annotated[str | None, column("Its column of banned words, parted by commas.")] = None,
+    sheet: Sheet = None,
     encoding: Encoding = None,
 ) -> None:
     """Caption images. One that cannot be read is reported, the others are captioned, and the exit status is 2."""
@@ -86,15 +96,14 @@ def caption(
 
     if not sample and (temperature is not None or seed is not None):
         raise InputError("--temperature and --seed are for sampling: add --sample")
-    if overwrite and out is None:
-        raise InputError("--overwrite is for the file that --out names: add --out")
-    if data and out is not None:
-        raise InputError("--out is for image files: with --data, add --json and redirect the output")
+    sidecars = _sidecars(format, existing, out, overwrite, evidence)
+    if data and (out is not None or format):
+        raise InputError("--out and --format are for image files: with --data, add --json and redirect the output")
     columns = given(prefix=prefix_column, require=require_column, ban=ban_column)
     if bool(paths) == (table is not None) or (data and not paths):
         raise InputError("say what to caption: either images and folders (with --data, ids), or --table FILE")
-    if table is None and (columns or images or image_column or encoding):
-        raise InputError("--images, --encoding and the column options are for a table: add --table")
+    if table is None and (columns or images or image_column or encoding or sheet):
+        raise InputError("--images, --encoding, --sheet and the column options are for a table: add --table")
     decode = given(
         beam=beam, sample=sample or None, temperature=temperature, seed=seed, trigram_penalty=trigram_penalty
     )
@@ -105,24 +114,64 @@ def caption(
     if table is not None:
         from memcap_ray.bulk.tables import read_table
 
-        wanted = read_table(table, images, columns, decode, image_column, encoding)
-    source = chosen_model(model, memory, prompt)
+        wanted = read_table(table, images, columns, decode, image_column, encoding, sheet)
     if out is not None:
-        from memcap_ray.bulk.formats import writer_for
+        from memcap_ray.bulk.exports import EXPORTS
+        from memcap_ray.bulk.formats import table_writer
 
-        writer_for(out, evidence)  # before a model is downloaded for nothing
-        from memcap_ray.cluster.jobs.captioning import caption_in_bulk
+        # First, so that no model is downloaded for nothing.
+        write = EXPORTS[format](wanted, out) if format else table_writer(wanted, out, evidence)
+        from memcap_ray.cluster.jobs.captioning import caption_to_file
 
-        done = caption_in_bulk(wanted, out, source, memory, decode, evidence, overwrite)
-        if as_json:
-            print_json(asdict(done))
-        else:
-            print(f"{done.out}: {done.captioned} captioned, {done.kept} kept from earlier runs, {done.errors} failed")
-        failed = done.errors > 0
+        source = chosen_model(model, memory, prompt)
+        done = caption_to_file(wanted, out, write, source, memory, decode, evidence, overwrite)
+        failed = _print_summary(done, "kept from earlier runs", as_json)
+    elif sidecars:
+        from memcap_ray.cluster.jobs.captioning import caption_to_sidecars
+
+        done = caption_to_sidecars(wanted, sidecars, chosen_model(model, memory, prompt), memory, decode)
+        failed = _print_summary(done, "had one already", as_json)
     else:
+        source = chosen_model(model, memory, prompt)
         failed = _print(_caption_here(wanted, data, source, memory, decode, evidence), evidence, as_json)
     if failed:
         raise typer.Exit(2)
+
+
+def _sidecars(
+    format: str | None, existing: str | None, out: str | None, overwrite: bool, evidence: bool
+) -> "Sidecars | None":
+    """Check that the output's flags go together, and return the sidecar files that they ask for, if any."""
+    from memcap_ray.bulk.exports import EXPORTS
+    from memcap_ray.bulk.sidecars import SIDECARS, Sidecars
+
+    if format is not None and format not in SIDECARS | EXPORTS:
+        formats = ", ".join(SIDECARS | EXPORTS)
+        raise InputError(f"--format is one of {formats}, not {format!r}; a table's format is the suffix of --out")
+    if format and evidence:
+        raise InputError(f"--format {format} has no place for --evidence: write --out FILE.jsonl or FILE.parquet")
+    if format in SIDECARS:
+        if out is not None or overwrite:
+            raise InputError(
+                f"--format {format} writes beside each image: it takes --existing, not --out or --overwrite"
+            )
+        return Sidecars(format, existing or "skip")
+    if existing:
+        raise InputError("--existing is for --format txt or xmp; to replace the file that --out names, use --overwrite")
+    if out is None and (overwrite or format):
+        raise InputError(
+            f"--{'overwrite' if overwrite else f'format {format}'} is for the file that --out names: add --out"
+        )
+    return None
+
+
+def _print_summary(done: "Summary", kept: str, as_json: bool) -> bool:
+    """Print what a bulk job did, and return whether any image failed."""
+    if as_json:
+        print_json(asdict(done))
+    else:
+        print(f"{done.out}: {done.captioned} captioned, {done.kept} {kept}, {done.errors} failed")
+    return done.errors > 0
 
 
 def _caption_here(
@@ -137,7 +186,13 @@ def _caption_here(
     from memcap_ray.bulk.files import caption_files
     from memcap_ray.bulk.folders import image_files
     from memcap_ray.bulk.tables import Table
-    from memcap_ray.inference import ENCODED_TOGETHER, caption_features, decode_config, stored_features
+    from memcap_ray.inference import (
+        ENCODED_TOGETHER,
+        caption_features,
+        decode_config,
+        stored_features,
+        warn_of_settings,
+    )
     from memcap_ray.memory.reader import MemoryReader, warn_if_weight_is_zero
     from memcap_ray.models.store import Model
 
@@ -147,6 +202,7 @@ def _caption_here(
     model = Model.load(source, device=None)
     config = decode_config(model, decode)
     newest = MemoryReader.open(model, memory) if memory else None
+    warn_of_settings(model, decode, newest().mixing if newest else None)
     if newest and evidence:
         warn_if_weight_is_zero(newest().bank)
     names = list(paths) if data else [file.name for file in files]

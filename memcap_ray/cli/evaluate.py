@@ -51,7 +51,7 @@ def evaluate(
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.evaluation import scoring
     from memcap_ray.evaluation.summary import score_text
-    from memcap_ray.inference import decode_config
+    from memcap_ray.inference import decode_config, warn_of_settings
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.models.config import is_pretrained
     from memcap_ray.models.store import Model
@@ -67,10 +67,12 @@ def evaluate(
     decode = decode_config(loaded, changes)
     if bank := Bank(memory) if memory else None:
         bank.check_model(loaded.fingerprint, loaded.source)
+    warn_of_settings(loaded, changes, bank.manifest.mixing if bank else None)
     scored = open_split(loaded, dataset, split, limit)
     home = Location("runs") if is_pretrained(model) else loaded.location.parent
     folder = durable(out or home / "evaluations" / quote(f"{dataset.name}-{split}", safe=""))
     with Tracker.start("evaluate", {"split": split, "limit": limit, "decode": decode.model_dump()}, folder) as tracker:
+        tracker.dataset(dataset, "evaluation")
         with open_memory(loaded, bank) if bank else nullcontext() as opened:
             evaluation = scoring.evaluate(loaded, scored, opened, decode, meteor, place=where_best)
         evaluation.save_predictions(folder)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from memcap_ray.cli import caption, data, doctor, evaluate, memory, run, serve, teach
+from memcap_ray.cli import caption, data, doctor, evaluate, memory, register, run, serve, teach
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import show_progress
 
@@ -27,6 +27,7 @@ for command in (
     evaluate.evaluate,
     evaluate.score,
     serve.serve,
+    register.register,
     doctor.doctor,
 ):
     app.command()(command)

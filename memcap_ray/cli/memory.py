@@ -59,6 +59,7 @@ def build(
     dataset, recipe = Dataset(data), USUAL_KEYS[key.value]
     settings = {"model": model, "data": data, "split": split, "shards": shards, "exact": exact, "limit": limit}
     with Tracker.start("memory build", {**settings, "key": recipe.model_dump()}, bank) as tracker:
+        tracker.dataset(dataset, "memory")
         built = build_bank(
             bank, model, dataset, split, shards, recipe, Mixing(nearest_images=nearest_images or None), limit, exact
         )
@@ -103,6 +104,7 @@ def add(
     settings = {"model": model, "data": data or text, "split": split, "replace": replace, "limit": limit}
     with Tracker.start("memory add", settings, bank if starts_bank else Bank(bank).location) as tracker:
         if isinstance(given, Dataset):
+            tracker.dataset(given, "memory")
             result = add_dataset(bank, model, given, split, replace, limit)
         else:
             result = add_texts(bank, model, given, replace)
@@ -302,6 +304,8 @@ def rebuild(
     recipe = USUAL_KEYS[key.value] if key and key != old.kind else old
     settings = {"bank": bank, "model": model, "key": recipe.model_dump()}
     with Tracker.start("memory rebuild", settings, out or bank) as tracker:
+        for dataset in datasets:
+            tracker.dataset(dataset, "memory")
         rebuilt = rebuild_bank(bank, model, recipe, out, datasets)
         _track(tracker, rebuilt)
     log.info("The mixing settings are those of the old keys: run `memcap memory tune` to choose them again")

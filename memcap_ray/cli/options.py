@@ -54,6 +54,7 @@ NearestImages = Annotated[
 Encoding = Annotated[str | None, typer.Option(help="Of the file's text, such as cp1252. Default: UTF-8.")]
 TableImages = Annotated[str | None, typer.Option(metavar="DIR", help="The folder of the table's images.")]
 ImageColumn = Annotated[str | None, column("The table's column of images, if it has an unusual name.")]
+Sheet = Annotated[str | None, column("The workbook's sheet.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Beam = Annotated[int | None, typer.Option(help="Beam width; 1 is greedy. By default the model's own.")]
 LengthPenalty = Annotated[float | None, typer.Option(help="Above 1 favours longer captions, and below 1 shorter.")]

@@ -8,6 +8,7 @@ import typer
 
 from memcap_ray.cli.options import Config, Overrides
 from memcap_ray.core.precision import default_precision
+from memcap_ray.core.progress import log
 
 if TYPE_CHECKING:
     from memcap_ray.core.storage import Location
@@ -16,12 +17,20 @@ if TYPE_CHECKING:
 study = typer.Typer(help="Reproduce the papers' experiments.", no_args_is_help=True)
 
 
-def _load(config: str | None, overrides: list[str] | None) -> "RunConfig":
+def _load(config: str | None, overrides: list[str] | None, unread: tuple[str, ...] = ()) -> "RunConfig":
+    """Load a config, and warn of overrides that do nothing. The command has no use for the `unread` sections."""
     from memcap_ray.core.config import load_config
     from memcap_ray.recipe import RunConfig
 
     loaded = load_config(RunConfig, config, overrides or ())
+    _warn_of_overrides(loaded, overrides, unread)
     return loaded if loaded.out or not config else loaded.model_copy(update={"out": f"runs/{Path(config).stem}"})
+
+
+def _warn_of_overrides(config: "RunConfig", overrides: list[str] | None, unread: tuple[str, ...] = ()) -> None:
+    for key in (override.partition("=")[0] for override in overrides or ()):
+        if why := "in this command" if key.partition(".")[0] in unread else config.why_unused(key):
+            log.warning("Warning: %s has no effect %s", key, why)
 
 
 def _serve_command(out: "Location", bank: "Location | None") -> str:
@@ -31,18 +40,22 @@ def _serve_command(out: "Location", bank: "Location | None") -> str:
 
 def run(config: Config, overrides: Overrides = None) -> None:
     """Import, extract, train, build and tune the memory, and evaluate. Stages that are done are skipped."""
-    loaded = _load(config, overrides)
+    loaded = _load(config, overrides, ("study",))
     from memcap_ray.evaluation.summary import score_text
     from memcap_ray.pipeline import run as pipeline
 
     out, report = pipeline.run(loaded)
+    if loaded.model.kind == "auto":
+        chosen = loaded.model.model_copy(update={"kind": report["config"]["model"]["kind"]})
+        later = [one for one in overrides or () if not loaded.why_unused(one.partition("=")[0]) and "method" not in one]
+        _warn_of_overrides(loaded.model_copy(update={"model": chosen}), later)
     serve = _serve_command(out, out / "memory" if loaded.memory.enabled else None)
     print(f"{score_text(report)}\n\nReport: {out / 'report.html'}\nServe:  {serve}")
 
 
 def train(config: Config, overrides: Overrides = None) -> None:
     """Train a model with XE, SCST or both, and print its folder. Run it again to resume."""
-    loaded = _load(config, overrides)
+    loaded = _load(config, overrides, ("memory", "evaluate", "study"))
     from memcap_ray.pipeline import run as pipeline
 
     print(pipeline.train(loaded).source)
@@ -59,7 +72,8 @@ def extract(
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.encoders.config import vision_tower_config, with_pixel_rule
 
-    loaded, opened = _load(config, overrides), Dataset(dataset)
+    unread = ("out", "data", "train", "scst", "decode", "memory", "evaluate", "study")
+    loaded, opened = _load(config, overrides, unread), Dataset(dataset)
     from memcap_ray.cluster.jobs import extraction
     from memcap_ray.pipeline.training import with_phrases
     from memcap_ray.tracking import Tracker
@@ -71,6 +85,7 @@ def extract(
     encoder = with_pixel_rule(encoder, opened)
     settings = {"encoder": encoder.model_dump(mode="json")}
     with default_precision(loaded.precision), Tracker.start("extract", settings, opened.location) as tracker:
+        tracker.dataset(opened, "extraction")
         store = extraction.extract(opened, encoder)
         tracker.tags({"dataset": opened.location, "features": store.location})
         tracker.metrics({"images": len(store.addresses)})

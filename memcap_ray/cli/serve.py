@@ -1,5 +1,6 @@
 """`memcap serve`: the captioner over HTTP."""
 
+import shlex
 import signal
 import sys
 import time
@@ -10,6 +11,7 @@ from typing import Annotated
 import typer
 
 from memcap_ray.cli.options import MemoryFolder, ModelOrDefault, PrecisionOption, Prompt, chosen_model
+from memcap_ray.core.errors import InputError
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 
@@ -33,8 +35,13 @@ def serve(
     min_replicas: Annotated[
         int, typer.Option(min=1, help="Always run this many copies of the model, on several nodes if there are any.")
     ] = 1,
+    bank: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=BANK", help="A bank that requests choose by name. It may be repeated."),
+    ] = None,
 ) -> None:
-    """Serve captions over HTTP until Ctrl-C. Set MEMCAP_API_TOKEN to allow edits to the bank over HTTP."""
+    """Serve captions over HTTP until Ctrl-C. Edits need MEMCAP_API_TOKEN set, or a bank's MEMCAP_API_TOKEN_NAME."""
+    banks = _named(bank or [])
     from memcap_ray.cluster.runtime import cluster
     from memcap_ray.core.config import validate
     from memcap_ray.core.progress import log
@@ -42,8 +49,9 @@ def serve(
     from memcap_ray.serving.config import ServeConfig
 
     settings = {
-        "model": chosen_model(model, memory, prompt),
+        "model": chosen_model(model, memory or next(iter(banks.values()), None), prompt),
         "memory": memory,
+        "banks": banks,
         "redact": redact,
         "degraded": degraded,
         "min_replicas": min_replicas,
@@ -61,12 +69,25 @@ def serve(
         _one_interrupt(),
         launch.serving(config, host, port) as url,
     ):
-        typer.echo(f"Serving at {url}\n  curl -F image=@photo.jpg {url}/v1/caption", results)
+        route = f"{url}/v1/caption" + ("" if memory or not banks else f"?bank={next(iter(banks))}")
+        typer.echo(f"Serving at {url}\n  curl -F image=@photo.jpg {shlex.quote(route)}", results)
         try:
             while True:
                 time.sleep(1)
         finally:
             log.info("Stopping")
+
+
+def _named(pairs: list[str]) -> dict[str, str]:
+    banks: dict[str, str] = {}
+    for pair in pairs:
+        name, _, folder = pair.partition("=")
+        if not folder:
+            raise InputError(f"--bank takes NAME=BANK, as in --bank shop=runs/shop/memory, not {pair}")
+        if name in banks:
+            raise InputError(f"two banks are called {name}: give each its own name")
+        banks[name] = folder
+    return banks
 
 
 @contextmanager

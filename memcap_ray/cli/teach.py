@@ -13,6 +13,7 @@ from memcap_ray.cli.options import (
     Encoding,
     ImageColumn,
     NearestImages,
+    Sheet,
     SplitName,
     TableImages,
     chosen_model,
@@ -46,6 +47,8 @@ def tune(
     config = TuneConfig(gate=gate, keys=tuple(USUAL_KEYS.values()) if keys else (), **given(images=limit))
     datasets, loaded = [Dataset(one) for one in data], Model.load(chosen_model(model, bank), None)
     with Tracker.start("memory tune", config.model_dump(mode="json"), bank) as tracker:
+        for dataset in datasets:
+            tracker.dataset(dataset, "tuning")
         manifest = tune_bank(bank, loaded, datasets, split, config, tracker).manifest
         tracker.tags({"memory": bank, "model": loaded.source, "bank_version": manifest.version})
     record = manifest.tuning or {}
@@ -87,6 +90,8 @@ def set_(
         raise InputError("say what to set: --weight, --temperature, --k, --nearest-images or --history")
     if changes:
         manifest = change_mixing(bank, changes | ({} if weight is None else {"gate": None})).manifest
+        if manifest.mixing.ngram and weight not in (None, 0, 1):
+            log.warning("Warning: an n-gram model has no words of its own to mix in, so any weight above 0 counts as 1")
     if history is not None:
         before, manifest = Bank(bank).head.kept, set_history(bank, history).manifest
         if dropped := set(before) - set(manifest.kept):
@@ -111,7 +116,7 @@ def correct(
     images: TableImages = None,
     image_column: ImageColumn = None,
     caption_column: Annotated[str | None, column("Its column of captions, if it has an unusual name.")] = None,
-    sheet: Annotated[str | None, column("The workbook's sheet.")] = None,
+    sheet: Sheet = None,
     encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
@@ -198,6 +203,9 @@ def grow(
     scored = open_split(loaded, Dataset(score_data or data), score_split)
     settings = {"data": str(dataset.location), "split": split, "score_split": score_split, "tune": tune}
     with Tracker.start("memory grow", settings, bank) as tracker:
+        tracker.dataset(dataset, "memory")
+        if score_data:
+            tracker.dataset(Dataset(score_data), "evaluation")
         result = grow_bank(bank, loaded, dataset, split, scored, tune, tracker)
     if as_json:
         print_json(result)

@@ -22,7 +22,7 @@ _FOLDER_END = re.compile(r"/+|\?d=")
 _ESCAPED = re.compile(r"[%?#+]")
 _UPLOADED = re.compile(r"/upload/(?:\d+/)?(?:[\da-f]{8}-)?")
 """Label Studio puts eight characters before an upload's name."""
-_COCO_NAME = re.compile(r"(?:coco_[a-z]+\d{4}_)?(\d{12})")
+COCO_NAME = re.compile(r"(?:coco_[a-z]+\d{4}_)?(\d{12})")
 _SPOT_CHECKS = 20
 
 RootKey = tuple[AnnotationFile, str, str | None]
@@ -186,6 +186,6 @@ def _listing(folder: Location) -> dict[str, list[str]]:
         found.setdefault(_folded(name), []).append(name)
         if has_image_suffix(name):
             found.setdefault(stem := _folded(name.rpartition(".")[0]), []).append(name)
-            if number := _COCO_NAME.fullmatch(stem):
+            if number := COCO_NAME.fullmatch(stem):
                 found.setdefault(f"/{int(number[1])}", []).append(name)
     return found

@@ -9,7 +9,7 @@ from memcap_ray.core.storage import Location
 from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.image_paths import WEB, PathResolver, locate, root_key
 from memcap_ray.data.importer import check_options
-from memcap_ray.data.readers.annotations import AnnotationFile, Row
+from memcap_ray.data.readers.annotations import AnnotationFile, Row, Verbatim
 from memcap_ray.data.readers.formats import read_rows
 from memcap_ray.text.words import plain_words
 
@@ -46,24 +46,34 @@ def _rows(file: AnnotationFile) -> list[Row]:
 
 
 def read_image_table(
-    path: str, images: str | None, columns: Mapping[str, str], image_column: str | None, encoding: str | None
-) -> list[ListedImage]:
-    """Read a table's images, and the cells of `columns`, whose keys name them in the result."""
-    folder = None if images is None else Location(images)
+    path: str,
+    images: str | None,
+    columns: Mapping[str, str],
+    image_column: str | None,
+    encoding: str | None,
+    sheet: str | None,
+) -> tuple[list[ListedImage], Verbatim]:
+    """Read a table's images, with the cells of `columns` under its keys, and all the table's records."""
+    folder, verbatim = None if images is None else Location(images), Verbatim()
 
     def read(column: str | None) -> list[Row]:
-        options = _Uncaptioned(split="train", encoding=encoding, image_column=image_column, caption_column=column)
-        return _rows(_file(path, options, folder))
+        options = _Uncaptioned(
+            split="train", encoding=encoding, sheet=sheet, image_column=image_column, caption_column=column
+        )
+        file = _file(path, options, folder)
+        file.verbatim = None if verbatim.records else verbatim
+        return [row for row in _rows(file) if row.image]
 
     by_column = {key: read(name) for key, name in columns.items()}
     rows = next(iter(by_column.values()), None) or read(None)
     if not rows:
         raise InputError(f"{path} lists no image")
     texts = {key: {row.place: list(filter(None, row.captions)) for row in found} for key, found in by_column.items()}
-    return [
+    listed = [
         ListedImage(row, location, {key: cell for key in texts if (cell := texts[key].get(row.place))})
         for row, location in zip(rows, locate_images(rows, images), strict=True)
     ]
+    return listed, verbatim
 
 
 def read_whole_table(

@@ -16,6 +16,11 @@ _listed = BeforeValidator(lambda given: ([given] if isinstance(given, str) else 
 Phrase = Annotated[str, Field(max_length=MAX_PHRASE)]
 
 
+def phrases_in(cell: str) -> list[str]:
+    """Split a table's cell of required or banned words at its commas and semicolons."""
+    return [phrase.strip() for phrase in cell.replace(";", ",").split(",") if phrase.strip()]
+
+
 class DecodeConfig(Section):
     beam: int = Field(3, ge=1, le=64)
     """1 is greedy."""

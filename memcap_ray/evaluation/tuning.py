@@ -191,7 +191,7 @@ class Tuner:
         return self.trials[name]
 
     def _may_replace(self, tried: Trial, held: Trial) -> bool:
-        """On a bank's own few examples the best score is often luck, so there only a significant gain moves a setting."""
+        """On a bank's own few examples the best score is often luck, so only a significant gain moves a setting."""
         return not self.memory.leaves_one_out or tried.clearly_beats(held, errors=2)
 
     def _best(self, start: Mixing, setting: str, values: Iterable[Any]) -> Mixing:

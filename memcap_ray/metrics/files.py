@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, TypeVar
 
 from memcap_ray.core.errors import InputError
@@ -32,12 +33,36 @@ def read_pairs(predictions: Where, references: Where) -> Pairs:
     truth = _dataset_references(source, said) if source.is_folder() else read_references(source)
     if not said.keys() <= truth.keys():  # one side may have 101.0 where the other has 101
         said, truth = _by_whole_ids(said), _by_whole_ids(truth)
+    if not said.keys() <= truth.keys():
+        said = _by_file_name(said, Location(predictions), source, truth) or said
     if unknown := [id for id in said if id not in truth]:
         like = f"; its ids look like {next(iter(truth))!r}" if truth and len(unknown) == len(said) else ""
         like += ", and `memcap data import --id-column` takes others" if like and source.is_folder() else ""
         raise InputError(f"{source} has no reference caption for {_some(unknown)} of {Location(predictions)}{like}")
     ids = [id for id in truth if id in said]
     return Pairs(ids, [said[id] for id in ids], [truth[id] for id in ids], len(truth) - len(ids))
+
+
+def _by_file_name(
+    said: dict[str, str], predictions: Location, source: Location, known: Container[str]
+) -> dict[str, str]:
+    """Give results that name their files the references' ids for those files. Empty unless that pairs them all."""
+    if source.is_folder():
+        paths = [(example.image or "", example.id) for example in Dataset(source).examples()]
+    else:
+        images = (one for one in _read_json(source).get("images") or () if isinstance(one, dict))
+        paths = [(str(one.get("file_name")), str(one.get("id"))) for one in images]
+    by_name: dict[str, list[tuple[str, str]]] = {}
+    for path, id in paths:
+        by_name.setdefault(PurePath(path).name, []).append((path, id))
+    rows, found = _read_json(predictions), {}
+    for row in rows if isinstance(rows, list) else ():
+        name = str(row.get("file_name"))
+        alike = by_name.get(PurePath(name).name, [])
+        ids = {id for path, id in alike if f"/{path}".endswith(f"/{name}") or name.endswith(f"/{path}")}
+        if len(ids) == 1 and (id := ids.pop()) in known:
+            found[id] = row["caption"]
+    return found if len(found) == len(said) else {}
 
 
 def _by_whole_ids(by_id: dict[str, Value]) -> dict[str, Value]:

@@ -156,6 +156,7 @@ def start(
         seconds = {"data": round(time.monotonic() - started, 1)}
         workers = nullcontext() if config.model.kind == "ngram" else cluster()  # its stages start one if they need it
         with Tracker.start(job, config.model_dump(mode="json"), out) as tracker, workers:
+            tracker.dataset(dataset, "training")
             yield Run(config, out, dataset, tracker, seconds, method)
 
 

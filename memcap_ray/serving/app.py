@@ -3,7 +3,6 @@
 import asyncio
 import ctypes
 import math
-import os
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -20,7 +19,7 @@ from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.precision import chosen_precision
 from memcap_ray.core.progress import log, show_progress
 from memcap_ray.serving.batching import Batcher
-from memcap_ray.serving.config import TOKEN_VARIABLE, ServeConfig
+from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.engine import Engine, Job, Outcome, check_servable
 from memcap_ray.serving.errors import RETRY_AFTER_SECONDS, Unavailable
 from memcap_ray.serving.routes import create_api
@@ -37,12 +36,12 @@ _SPARE_REQUESTS = 64
 class Replica:
     _health_checks: asyncio.Task[None] | None = None
 
-    async def __init__(self, config: ServeConfig, token: str | None) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ServeConfig, tokens: dict[str, str]) -> None:  # type: ignore[misc]
         show_progress()
         torch.set_num_threads(config.threads or _share_of_cores(config.max_replicas))
         supervisor = RemoteSupervisor(lambda: serve.get_deployment_actor("supervisor"), config.shard_timeout)
         # One thread for all batches: each thread that calls torch gets its own OpenMP team and its own heap.
-        self._worker, self._token = ThreadPoolExecutor(1), token
+        self._worker, self._tokens = ThreadPoolExecutor(1), tokens
         self.engine = await asyncio.wrap_future(self._worker.submit(Engine, config, supervisor, assigned_device()))
         self._batcher = Batcher(self._caption, config.batch_size)
         if problem := await self.problem(LOAD_SECONDS):
@@ -55,15 +54,12 @@ class Replica:
             self._health_checks.cancel()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_api(self.engine, self._batcher.submit, self._token)
+        return create_api(self.engine, self._batcher.submit, self._tokens)
 
     async def problem(self, timeout: float) -> str | None:
-        """Return why the replica cannot caption, or None if it is ready."""
-        try:
-            await asyncio.to_thread(self.engine.ready, timeout)
-        except Unavailable as error:
-            return str(error)
-        return None
+        """Return why the replica cannot caption with some bank, or None if all are ready."""
+        found = await asyncio.to_thread(self.engine.probe, timeout, self.engine.memories.values())
+        return next((str(one) for one in found.values() if isinstance(one, Unavailable)), None)
 
     async def _caption(self, jobs: list[Job]) -> list[Outcome]:
         return await asyncio.wrap_future(self._worker.submit(self.engine.caption, jobs))
@@ -75,7 +71,7 @@ class Replica:
 
     async def _check_health(self) -> None:
         checks = [self._trim_heap, self.engine.metrics.send]
-        checks += [self.engine.memory.check_health] if self.engine.memory else []
+        checks += [memory.check_health for memory in self.engine.memories.values()]
         while True:
             await asyncio.sleep(HEALTH_CHECK_SECONDS)
             for check in checks:
@@ -92,7 +88,7 @@ def application(config: ServeConfig, **actor_options: Any) -> Any:
     supervisor = DeploymentActorConfig(
         name="supervisor",
         actor_class=Supervisor,
-        init_args=(config.memory, config.shard_replicas, config.shard_gpus),
+        init_args=(config.shard_replicas, config.shard_gpus),
         # The shards end with it, so it stays on the node whose loss ends the cluster anyway.
         actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
     )
@@ -117,7 +113,7 @@ def application(config: ServeConfig, **actor_options: Any) -> Any:
         graceful_shutdown_wait_loop_s=0.2,
     )
     config = config.model_copy(update={"precision": chosen_precision(config.precision)})
-    return deployment.bind(config, os.environ.get(TOKEN_VARIABLE, "").strip() or None)
+    return deployment.bind(config, config.tokens())
 
 
 def _spread(config: ServeConfig) -> dict[str, int]:
@@ -133,7 +129,7 @@ def build(args: dict[str, Any]) -> Any:
     if "model" not in args:
         raise InputError("say what to serve: model=MODEL, and perhaps memory=BANK")
     config = validate(ServeConfig, args)
-    check_servable(config.model, config.memory)
+    check_servable(config)
     return application(config)
 
 

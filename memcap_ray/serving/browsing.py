@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException
 from memcap_ray.memory.bank import inspection, listing
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.serving.engine import Engine
-from memcap_ray.serving.errors import BAD_BANK, NO_BANK, problems, unavailable_on_error
-from memcap_ray.serving.schemas import History, Id, Listed, Listing, Version, WhichRecords, WhichSource
+from memcap_ray.serving.errors import BAD_BANK, BANK_PROBLEMS, problems, unavailable_on_error
+from memcap_ray.serving.schemas import BankName, History, Id, Listed, Listing, Version, WhichRecords, WhichSource
 
 LONGEST_SIDE = 256
 
@@ -20,21 +20,19 @@ def browsing_routes(engine: Engine) -> APIRouter:
     # A thumbnail holds a whole decoded image, and a search may read every caption. Captions need threads too.
     few_thumbnails, few_listings = asyncio.Semaphore(2), asyncio.Semaphore(2)
 
-    def newest() -> Bank:
-        if engine.memory is None:
-            raise HTTPException(404, NO_BANK)
-        return engine.memory.newest().bank
+    def newest(name: str | None) -> Bank:
+        return engine.memory(name).newest().bank
 
     def page(which: WhichRecords) -> Listing:
-        bank = newest()
+        bank = newest(which.bank)
         if engine.config.redact:
             raise HTTPException(403, "this server redacts, so it does not list its bank's records")
         with unavailable_on_error():
-            found = listing.list_records(bank, **which.model_dump())
+            found = listing.list_records(bank, **which.model_dump(exclude={"bank"}))
         records = [Listed(**{key: getattr(one, key) for key in Listed.model_fields}) for one in found.records]
         return Listing(bank_version=found.bank_version, total=found.total, records=records)
 
-    bank_problems = {404: "The server has no bank.", 503: f"The {BAD_BANK}"}
+    bank_problems = {**BANK_PROBLEMS, 503: f"The {BAD_BANK}"}
     list_problems = {**bank_problems, 403: "The server redacts.", 422: "An option is unknown or out of range."}
 
     @router.get("/examples", responses=problems(list_problems))
@@ -44,16 +42,17 @@ def browsing_routes(engine: Engine) -> APIRouter:
             return await asyncio.to_thread(page, which)
 
     @router.get("/versions", responses=problems(bank_problems))
-    def list_versions() -> History:
+    def list_versions(bank: BankName = None) -> History:
         """The versions that can be rolled back to, the oldest first."""
+        opened = newest(bank)
         with unavailable_on_error():
-            versions = inspection.log(newest())
+            versions = inspection.log(opened)
         return History(versions=[Version(**{key: one[key] for key in Version.model_fields}) for one in versions])
 
-    def picture(image_id: str, source: str | None) -> bytes | None:
-        if engine.memory is None or engine.config.redact:
+    def picture(image_id: str, which: WhichSource) -> bytes | None:
+        if not engine.memories or engine.config.redact:
             return None
-        bank = newest()
+        bank, source = newest(which.bank), which.source
         with unavailable_on_error():
             sources = bank.sources_of(image_id) if source is None else [source]
             if len(sources) > 1:
@@ -65,7 +64,7 @@ def browsing_routes(engine: Engine) -> APIRouter:
     responses = problems(
         {
             **bank_problems,
-            404: "The image is absent or removed, its file has gone or changed, or the server redacts.",
+            404: "The bank or the image is absent, the image's file has gone or changed, or the server redacts.",
             409: "Several sources have this id.",
             422: "An option is unknown, or the id is too long.",
         }
@@ -76,7 +75,7 @@ def browsing_routes(engine: Engine) -> APIRouter:
     async def show_thumbnail(id: Id, which: Annotated[WhichSource, Query()]) -> Response:
         """A small copy of an image in the bank."""
         async with few_thumbnails:
-            data = await asyncio.to_thread(picture, id, which.source)
+            data = await asyncio.to_thread(picture, id, which)
         if data is None:
             raise HTTPException(404, "there is no thumbnail for this id")
         return Response(data, media_type="image/jpeg", headers={"Cache-Control": "no-store"})  # it may be removed

@@ -1,5 +1,7 @@
 """The server's settings, which are also the `args` of a Serve config file."""
 
+import os
+import re
 from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -12,11 +14,21 @@ from memcap_ray.models.config import is_pretrained
 
 TOKEN_VARIABLE = "MEMCAP_API_TOKEN"
 """Holds the token for edits, which is not in `args` because Serve shows those in its status and its logs."""
+DEFAULT_BANK = "default"
+MAX_BANK_NAME = 64
+
+
+def token_variable(bank: str) -> str:
+    """Return the name of the environment variable that holds a bank's token. No other token edits that bank."""
+    return TOKEN_VARIABLE if bank == DEFAULT_BANK else f"{TOKEN_VARIABLE}_{re.sub('[.-]', '_', bank).upper()}"
 
 
 class ServeConfig(Section):
     model: str
     memory: str | None = None
+    """The bank called default, which answers a request that names none."""
+    banks: dict[str, str] = {}  # noqa: RUF012
+    """More banks of the same model, by the names that requests give as `bank`."""
     precision: Precision | None = None
     """For the encoder and a pretrained model. By default MEMCAP_PRECISION where the application is built, or auto."""
     redact: bool = False
@@ -45,6 +57,37 @@ class ServeConfig(Section):
     def _absolute(cls, where: str | None) -> str | None:
         return where if not where or is_pretrained(where) else str(Location(where))  # replicas run in other folders
 
+    @field_validator("banks")
+    @classmethod
+    def _named(cls, banks: dict[str, str]) -> dict[str, str]:
+        for name, where in banks.items():
+            if not (re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII) and len(name) <= MAX_BANK_NAME and where):
+                raise ValueError(
+                    f"a bank needs a folder, and a name of up to {MAX_BANK_NAME} ASCII letters, digits, dots, hyphens "
+                    f"and underscores, not {name}={where}"
+                )
+        return {name: str(Location(where)) for name, where in banks.items()}
+
+    @property
+    def all_banks(self) -> dict[str, str]:
+        return ({DEFAULT_BANK: self.memory} if self.memory else {}) | self.banks
+
+    def tokens(self) -> dict[str, str]:
+        """Read each bank's token from the environment. A bank with none cannot be edited."""
+        found = {name: os.environ.get(token_variable(name), "").strip() for name in self.all_banks}
+        return {name: token for name, token in found.items() if token}
+
+    def without_effect(self) -> list[str]:
+        """Return a warning for each setting, and each token in the environment, that this server has no use for."""
+        idle = [] if self.all_banks else ["redact", "degraded", "shard_replicas", "shard_timeout"]
+        changed = [key for key in idle if getattr(self, key) != ServeConfig.model_fields[key].default]
+        warnings = [f"{key} has no effect without a bank" for key in changed]
+        if self.all_banks and self.degraded and not self.shard_replicas:
+            warnings.append("degraded has no effect with shard_replicas 0, since no shard can be lost")
+        used = set(map(token_variable, self.all_banks))
+        unused = sorted(name for name in os.environ.keys() - used if name.startswith(TOKEN_VARIABLE))
+        return warnings + [f"{name} is the token of no bank here" for name in unused if os.environ[name]]
+
     @model_validator(mode="before")
     @classmethod
     def _room_for_the_least(cls, fields: Any) -> Any:
@@ -53,7 +96,15 @@ class ServeConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.shard_gpus and not (self.memory and self.shard_replicas):
+        if self.memory and DEFAULT_BANK in self.banks:
+            raise ValueError(f"memory is the bank called {DEFAULT_BANK}, so no other can have that name")
+        taken: dict[str, str] = {}
+        for name, where in self.all_banks.items():
+            folder = os.path.realpath(where) if Location(where).is_local else Location(where).object_uri
+            for what, shared in (("token variable", token_variable(name)), ("folder", folder)):
+                if (other := taken.setdefault(shared, name)) != name:
+                    raise ValueError(f"the banks {other} and {name} would share the {what} {shared}")
+        if self.shard_gpus and not (self.all_banks and self.shard_replicas):
             raise ValueError("shard_gpus is for shard actors: give a memory, and shard_replicas of 1 or more")
         if self.min_replicas > self.max_replicas:
             raise ValueError("min_replicas cannot be above max_replicas")

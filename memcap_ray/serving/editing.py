@@ -3,8 +3,9 @@
 import asyncio
 import secrets
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request
@@ -13,7 +14,7 @@ from starlette.exceptions import HTTPException
 
 from memcap_ray.captioner import Captioner
 from memcap_ray.core.errors import InputError, MemcapError
-from memcap_ray.core.storage import Location, digest
+from memcap_ray.core.storage import digest
 from memcap_ray.data.images import NamedBytes, verify_image
 from memcap_ray.memory import corrections
 from memcap_ray.memory.bank import commits, edits
@@ -21,12 +22,13 @@ from memcap_ray.memory.bank.manifest import Damaged
 from memcap_ray.memory.bank.removing import NotInBank
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.records import checked_caption, checked_text
-from memcap_ray.serving.config import TOKEN_VARIABLE
+from memcap_ray.serving.config import TOKEN_VARIABLE, token_variable
 from memcap_ray.serving.engine import Engine
-from memcap_ray.serving.errors import NO_BANK, Unavailable, problems
+from memcap_ray.serving.errors import BANK_PROBLEMS, Unavailable, problems
 from memcap_ray.serving.memory import retry_on_version_change
 from memcap_ray.serving.schemas import (
     MAX_IMAGES,
+    BankName,
     Corrected,
     Edit,
     Example,
@@ -47,28 +49,32 @@ WRITER_SECONDS = 2
 """How long an edit waits for a writer in another process."""
 WAITING_EDITS = 16
 
-_BEARER = HTTPBearer(auto_error=False, description=f"The server's {TOKEN_VARIABLE}.")
+_BEARER = HTTPBearer(auto_error=False, description=f"{TOKEN_VARIABLE} or, for a named bank, {TOKEN_VARIABLE}_NAME.")
 _EDIT_PROBLEMS = {
     401: "The token is missing or wrong.",
-    403: "Edits are off: the server has no token, or cannot write to the bank.",
-    404: "The server has no bank.",
+    403: "Edits are off: the bank has no token, or the server cannot write to it.",
+    **BANK_PROBLEMS,
     503: "Another writer has the bank, too many edits wait, or a shard is not answering. It is safe to send it again.",
 }
 _FORM_PROBLEMS = {**UPLOAD_PROBLEMS, 400: f"{UPLOAD_PROBLEMS[400]} Or a field is missing, unknown or too long."}
 
 
 class Editor:
-    """Applies the edits that arrive over HTTP, one at a time, and maps their errors to statuses. Thread-safe."""
+    """Applies one bank's edits that arrive over HTTP, one at a time, and maps their errors to statuses. Thread-safe."""
 
-    def __init__(self, engine: Engine) -> None:
-        assert engine.memory and engine.config.memory
-        self._engine, self._location = engine, Location(engine.config.memory)
-        self._captioner = Captioner(engine.model, engine.memory.newest, engine.model_lock, engine.memory.add)
+    def __init__(self, engine: Engine, bank: str | None = None) -> None:
+        self._engine, self._memory = engine, engine.memory(bank)
+        self._location = self._memory.location
+        self._captioner = Captioner(engine.model, self._memory.newest, engine.model_lock, self._memory.add)
         self._redact, self._pixel_rule = engine.config.redact, engine.model.manifest.encoder.pixels
         self._writing = threading.Lock()
+        self._admission, self._turn = Admission(WAITING_EDITS, "edits"), asyncio.Lock()
 
-    def can_write(self) -> bool:
-        return commits.can_write(self._location)
+    async def in_turn(self, edit: Callable[..., Result], *arguments: object) -> Result:
+        """Wait here and not in a thread, since captions need the threads."""
+        with self._admission.place():
+            async with self._turn:
+                return await asyncio.to_thread(edit, *arguments)
 
     def store(self, data: bytes, name: str | None, example: Example) -> Stored:
         # Once the request itself is known to be sound, what the bank refuses is a conflict with what it holds.
@@ -156,8 +162,7 @@ class Editor:
 
     @contextmanager
     def _as_http_errors(self) -> Iterator[None]:
-        assert self._engine.memory
-        self._engine.memory.newest()  # a missing or damaged bank is no conflict
+        self._memory.newest()  # a missing or damaged bank is no conflict
         try:
             yield
         except NotInBank:
@@ -173,28 +178,23 @@ class Editor:
             raise Unavailable(str(error)) from None
 
 
-def editing_routes(editor: Editor | None, token: str | None, uploads: Uploads) -> APIRouter:
-    router = APIRouter(prefix="/v1/memory")
-    admission, one_edit = Admission(WAITING_EDITS, "edits"), asyncio.Lock()
+def editing_routes(engine: Engine, tokens: Mapping[str, str], uploads: Uploads) -> APIRouter:
+    router, editor_of = APIRouter(prefix="/v1/memory"), cache(lambda name: Editor(engine, name))
 
-    async def in_turn(edit: Callable[..., Result], *arguments: object) -> Result:
-        """Wait here and not in a thread, since captions need the threads."""
-        with admission.place():
-            async with one_edit:
-                return await asyncio.to_thread(edit, *arguments)
-
-    async def authorised(given: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]) -> Editor:
-        if editor is None:
-            raise HTTPException(404, NO_BANK)
-        if not token:
-            raise HTTPException(403, f"edits are off: start the server with {TOKEN_VARIABLE} set")
+    async def authorised(
+        request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
+    ) -> Editor:
+        """The one place that chooses an edit's bank, so that it is the bank whose token was checked."""
+        memory = engine.memory(request.query_params.get("bank"))
+        if not (token := tokens.get(memory.name)):
+            raise HTTPException(403, f"edits are off: start the server with {token_variable(memory.name)} set")
         # Starlette reads a header as Latin-1.
         if not (given and secrets.compare_digest(given.credentials.encode("latin-1"), token.encode())):
-            message = "edits need the server's token, in the header `Authorization: Bearer TOKEN`"
+            message = "edits need the bank's token, in the header `Authorization: Bearer TOKEN`"
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-        if not editor.can_write():
+        if not commits.can_write(memory.location):
             raise HTTPException(403, "edits are off: the bank is read-only")
-        return editor
+        return editor_of(memory.name)
 
     @router.post(
         "/examples",
@@ -204,17 +204,19 @@ def editing_routes(editor: Editor | None, token: str | None, uploads: Uploads) -
         ),
         openapi_extra={"requestBody": EXAMPLE_BODY},
     )
-    async def add_example(request: Request, editor: Annotated[Editor, Depends(authorised)]) -> Stored:
+    async def add_example(
+        request: Request, editor: Annotated[Editor, Depends(authorised)], bank: BankName = None
+    ) -> Stored:
         """Add an image with its caption or, with `pin`, correct its caption. The edit is on disk when this answers."""
         [image], example = await read_edit(request, uploads, Example)
-        return await in_turn(editor.store, *image, example)
+        return await editor.in_turn(editor.store, *image, example)
 
     @router.delete(
         "/examples/{id:path}",
         responses=problems(
             {
                 **_EDIT_PROBLEMS,
-                404: "The server has no bank, or the bank has no such image.",
+                404: "The server has no such bank, or the bank has no such image.",
                 409: "Several sources have this id.",
                 422: "An option is unknown, or the id is too long.",
             }
@@ -224,16 +226,18 @@ def editing_routes(editor: Editor | None, token: str | None, uploads: Uploads) -
         id: Id, which: Annotated[WhichSource, Query()], editor: Annotated[Editor, Depends(authorised)]
     ) -> Removal:
         """Hide an image in every version of the bank. `memcap memory compact` then erases it from the files."""
-        return await in_turn(editor.remove, id, which.source)
+        return await editor.in_turn(editor.remove, id, which.source)
 
     @router.post(
         "/corrections",
         responses=problems({**_EDIT_PROBLEMS, **_FORM_PROBLEMS, 409: "The bank refuses one of them."}),
         openapi_extra={"requestBody": FIXES_BODY},
     )
-    async def add_corrections(request: Request, editor: Annotated[Editor, Depends(authorised)]) -> Corrected:
+    async def add_corrections(
+        request: Request, editor: Annotated[Editor, Depends(authorised)], bank: BankName = None
+    ) -> Corrected:
         """Correct several images' captions in one version: all of them, or none."""
-        return await in_turn(editor.correct_many, *await read_edit(request, uploads, Fixes, MAX_IMAGES))
+        return await editor.in_turn(editor.correct_many, *await read_edit(request, uploads, Fixes, MAX_IMAGES))
 
     @router.post(
         "/rollback",
@@ -247,6 +251,6 @@ def editing_routes(editor: Editor | None, token: str | None, uploads: Uploads) -
     )
     async def roll_back(to: Annotated[Rollback, Query()], editor: Annotated[Editor, Depends(authorised)]) -> Edit:
         """Publish an earlier version again. Removed images stay removed."""
-        return await in_turn(editor.roll_back, to)
+        return await editor.in_turn(editor.roll_back, to)
 
     return router

@@ -1,29 +1,32 @@
-"""Captioning a batch of requests with one version of the bank. A request that fails does not fail the others."""
+"""Captioning a batch of requests with one version of each bank. A request that fails does not fail the others."""
 
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+from memcap_ray.cluster.shards.pool import ShardPool
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.base import Features
-from memcap_ray.inference import caption_features, decode_config, encode_images
+from memcap_ray.inference import caption_features, decode_config, encode_images, settings_without_effect
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
-from memcap_ray.serving.config import ServeConfig
-from memcap_ray.serving.errors import Unavailable
+from memcap_ray.serving.config import DEFAULT_BANK, ServeConfig
+from memcap_ray.serving.errors import NO_BANK, NoSuchBank, Unavailable
 from memcap_ray.serving.memory import ServedMemory
 from memcap_ray.serving.metrics import Metrics, Registry
 from memcap_ray.serving.schemas import CaptionOptions, Health
 from memcap_ray.serving.supervisor import RemoteSupervisor
 
 Outcome = dict[str, Any] | Exception
+
+_LEAST_PROBE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -33,16 +36,18 @@ class Job:
     options: CaptionOptions
 
 
-def check_servable(model: str, memory: str | None) -> None:
-    """Check the model, its encoder and the bank, which needs no cluster."""
-    loaded = Model.load(model)
-    if memory is not None:
-        Bank(memory).check_model(loaded.fingerprint, loaded.source)
+def check_servable(config: ServeConfig) -> None:
+    """Check the model, its encoder and the banks, which needs no cluster."""
+    for warning in config.without_effect():
+        log.warning("Warning: %s", warning)
+    loaded = Model.load(config.model)
+    for bank in config.all_banks.values():
+        Bank(bank).check_model(loaded.fingerprint, loaded.source)
     loaded.encoder  # noqa: B018
 
 
 class Engine:
-    """Holds a replica's model, memory and metrics, and captions batches of jobs. Thread-safe."""
+    """Holds a replica's model, banks and metrics, and captions batches of jobs. Thread-safe."""
 
     def __init__(
         self, config: ServeConfig, supervisor: RemoteSupervisor | None = None, device: str | None = None
@@ -53,7 +58,28 @@ class Engine:
         self.model_lock = threading.Lock()
         """Batches and edits take turns with the model."""
         self.metrics = Metrics(supervisor or Registry())
-        self.memory = ServedMemory(self.model, config, supervisor, self.metrics.observe) if config.memory else None
+        pool = supervisor or ShardPool(config.shard_replicas, config.shard_gpus)
+        self.memories = {
+            name: ServedMemory(self.model, config, name, pool, self.metrics.observe) for name in config.all_banks
+        }
+
+    def memory(self, bank: str | None = None) -> ServedMemory:
+        """Return the bank of this name, or the default. No request ever falls back to another bank."""
+        if found := self.memories.get(DEFAULT_BANK if bank is None else bank):
+            return found
+        if not self.memories:
+            raise NoSuchBank(NO_BANK)
+        asked = "no default bank, so name one with ?bank=NAME" if bank is None else f"no bank {bank!r:.80}"
+        raise NoSuchBank(f"this server has {asked}; /v1/models lists its banks")
+
+    def memory_for(self, options: CaptionOptions) -> ServedMemory | None:
+        """Return the bank that a caption is to use, or None if the model is to answer alone."""
+        if options.bank is None and not (self.memories and options.memory):
+            return None
+        if options.bank == DEFAULT_BANK and not self.memories:
+            return None
+        memory = self.memory(options.bank)
+        return memory if options.memory else None
 
     def caption(self, jobs: Sequence[Job]) -> list[Outcome]:
         """Return each job's answer, or the error to send to its client."""
@@ -65,10 +91,28 @@ class Engine:
         self.metrics.observe("degraded_answers", sum(isinstance(one, dict) and one["degraded"] for one in outcomes))
         return outcomes
 
-    def ready(self, timeout: float) -> Health:
-        """Return the replica's health, or raise `Unavailable` if a request would."""
-        version, degraded = self.memory.ready(timeout) if self.memory else (None, False)
+    def ready(self, timeout: float, bank: str | None = None) -> Health:
+        """Return the health of one bank, or of them all. Raise `Unavailable` if none of those can answer."""
+        memories = list(self.memories.values()) if bank is None else [self.memory(bank)]
+        found = self.probe(timeout, memories)
+        answers = {name: one for name, one in found.items() if not isinstance(one, Unavailable)}
+        if found and not answers:
+            raise Unavailable(str(next(iter(found.values()))))
+        degraded = len(answers) < len(found) or any(degraded for _, degraded in answers.values())
+        version, _ = answers.get(bank or DEFAULT_BANK, (None, False))
         return Health(status="degraded" if degraded else "ok", model=self.model.fingerprint, bank_version=version)
+
+    @staticmethod
+    def probe(timeout: float, memories: Iterable[ServedMemory]) -> dict[str, tuple[int, bool] | Unavailable]:
+        """Ask each bank whether it is ready, all within about one timeout."""
+        found: dict[str, tuple[int, bool] | Unavailable] = {}
+        deadline = time.monotonic() + timeout
+        for memory in memories:
+            try:
+                found[memory.name] = memory.ready(max(deadline - time.monotonic(), min(timeout, _LEAST_PROBE_SECONDS)))
+            except Unavailable as error:
+                found[memory.name] = error
+        return found
 
     def _caption_or_isolate(self, jobs: Sequence[Job]) -> list[Outcome]:
         try:
@@ -81,17 +125,19 @@ class Engine:
             return [error]
 
     def _caption_together(self, jobs: Sequence[Job]) -> list[Outcome]:
-        remembered = {row: job for row, job in enumerate(jobs) if self.memory and job.options.memory}
-        alone = {row: job for row, job in enumerate(jobs) if row not in remembered}
+        """Encode all the images together, and decode each bank's apart."""
+        by_bank: dict[ServedMemory | None, dict[int, Job]] = defaultdict(dict)
+        for row, job in enumerate(jobs):
+            by_bank[self.memory_for(job.options)][row] = job
         outcomes: dict[int, Outcome] = {}
-        outcomes |= self._answers(alone, self._encode(alone, outcomes), None, False)
-        if self.memory and remembered:
-            # Not before the memory is known to answer, so that a refusal is quick; and once, if the work is repeated.
-            features = cache(lambda: self._encode(remembered, outcomes))
+        # Not before a memory is known to answer, so that a refusal is quick; and once, if the work is repeated.
+        features = cache(lambda: self._encode({n: job for n, job in enumerate(jobs) if n not in outcomes}, outcomes))
+        for memory, some in by_bank.items():
             try:
-                outcomes |= self.memory.use(lambda *memory: self._answers(remembered, features(), *memory))
+                work = partial(self._answers, some, features)
+                outcomes |= memory.use(work) if memory else work(None, False)
             except Unavailable as error:
-                outcomes = {row: Unavailable(str(error)) for row in remembered} | outcomes
+                outcomes |= {row: Unavailable(str(error)) for row in some if row not in outcomes}
         return [outcomes[row] for row in range(len(jobs))]
 
     def _encode(self, jobs: dict[int, Job], refused: dict[int, Outcome]) -> dict[int, Features]:
@@ -105,21 +151,29 @@ class Engine:
         return {row: one for row, one in encoded.items() if isinstance(one, Features)}
 
     def _answers(
-        self, jobs: dict[int, Job], features: dict[int, Features], memory: Memory | None, degraded: bool
+        self, jobs: dict[int, Job], encoded: Callable[[], dict[int, Features]], memory: Memory | None, degraded: bool
     ) -> dict[int, Outcome]:
         groups: dict[tuple[DecodeConfig, int | None], list[int]] = defaultdict(list)
-        for row in features:
+        features = encoded()
+        for row in (row for row in jobs if row in features):
             config = decode_config(self.model, jobs[row].options.decoding())
             groups[config, row if config.depends_on_batch else None].append(row)
 
         origin = {"model": self.model.fingerprint, "bank_version": memory and memory.bank.version, "degraded": degraded}
         answers: dict[int, Outcome] = {}
+        mixing = memory.mixing if memory else None
         for (config, _), rows in groups.items():
             evidence = any(jobs[row].options.evidence for row in rows)
             captions = caption_features(self.model, [features[row] for row in rows], config, memory, evidence)
             for row, caption in zip(rows, captions, strict=True):
                 said = caption.to_dict(jobs[row].options.evidence)
-                answers[row] = {"image": jobs[row].name, **(redacted(said) if self.config.redact else said), **origin}
+                answers[row] = answer = {
+                    "image": jobs[row].name,
+                    **(redacted(said) if self.config.redact else said),
+                    **origin,
+                }
+                if warnings := settings_without_effect(self.model, jobs[row].options.decoding(), mixing):
+                    answer["warnings"] = warnings
         return answers
 
 

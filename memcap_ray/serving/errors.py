@@ -1,6 +1,6 @@
 """How each error becomes a status with one message, and how the OpenAPI description lists them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,8 +14,17 @@ from memcap_ray.serving.schemas import CaptionOptions, Problem, Rollback, Schema
 
 RETRY_AFTER_SECONDS = 2
 NO_BANK = "this server has no memory: start it with --memory BANK"
+BANK_PROBLEMS = {
+    404: "The server has no such bank, or has no default and the request names none.",
+    422: "The bank's name is too long.",
+}
+CHAT_ROUTE = "complete_chat"
 BAD_BANK = "bank is missing, damaged or made for another model."
 _OPTIONS: dict[str, type[Schema]] = {"caption": CaptionOptions, "list_examples": WhichRecords, "roll_back": Rollback}
+
+
+class NoSuchBank(InputError):
+    """It becomes a 404."""
 
 
 class Unavailable(MemcapError):
@@ -36,9 +45,9 @@ def handle_errors(api: FastAPI) -> None:
         api.add_exception_handler(kind, _explain)
 
 
-def problems(causes: dict[int, str]) -> dict[int | str, dict[str, Any]]:
+def problems(causes: dict[int, str], body: type[Schema] = Problem) -> dict[int | str, dict[str, Any]]:
     """Build a route's error `responses`. Given a model, FastAPI would list them under the route's own media type."""
-    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{Problem.__name__}"}}}
+    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{body.__name__}"}}}
     wait = {"headers": {"Retry-After": {"description": "Seconds.", "schema": {"type": "integer"}}}}
     return {
         status: {"content": content, "description": cause, **(wait if status == 503 else {})}
@@ -47,16 +56,27 @@ def problems(causes: dict[int, str]) -> dict[int | str, dict[str, Any]]:
 
 
 async def _explain(request: Request, error: Exception) -> JSONResponse:
+    status, message, headers = _status(request, error)
+    if getattr(request.scope.get("route"), "name", None) != CHAT_ROUTE:
+        return JSONResponse({"error": message}, status, headers)
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    code = "model_not_found" if isinstance(error, NoSuchBank) else None
+    return JSONResponse({"error": {"message": message, "type": kind, "param": None, "code": code}}, status, headers)
+
+
+def _status(request: Request, error: Exception) -> tuple[int, str, Mapping[str, str] | None]:
     match error:
+        case NoSuchBank():
+            return 404, str(error), None
         case InputError():
-            return JSONResponse({"error": str(error)}, 400)
+            return 400, str(error), None
         case Unavailable():
-            return JSONResponse({"error": str(error)}, 503, {"Retry-After": str(RETRY_AFTER_SECONDS)})
+            return 503, str(error), {"Retry-After": str(RETRY_AFTER_SECONDS)}
         case RequestValidationError():
-            return JSONResponse({"error": _bad_option(request, error.errors()[0])}, 422)
+            return 422, _bad_option(request, error.errors()[0]), None
         case HTTPException():
-            return JSONResponse({"error": error.detail}, error.status_code, error.headers)
-    return JSONResponse({"error": "the server failed on this request; its log says why"}, 500)
+            return error.status_code, error.detail, error.headers
+    return 500, "the server failed on this request; its log says why", None
 
 
 def _bad_option(request: Request, problem: dict[str, Any]) -> str:

@@ -37,10 +37,10 @@ _CONTROLLER = {
 
 
 def check(config: ServeConfig, host: str, port: int) -> None:
-    """Check the port, the model and the bank before Ray is started."""
+    """Check the port, the model and the banks before Ray is started."""
     if not shared_address() and not ray.is_initialized():
         check_port(host, port)  # on a shared cluster, the port may be held by the very proxy that we will use
-    check_servable(config.model, config.memory)
+    check_servable(config)
 
 
 def check_port(host: str, port: int) -> None:
@@ -67,8 +67,8 @@ def serving(config: ServeConfig, host: str, port: int) -> Iterator[str]:
     """Run the application during the block, and yield its URL once it is ready to caption."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     with cluster(), _proxy(host, port):
-        require_shared(config.model, config.memory)
-        log.info("Loading the model%s", " and the memory's shards" if config.memory else "")
+        require_shared(config.model, *config.all_banks.values())
+        log.info("Loading the model%s", " and the memory's shards" if config.all_banks else "")
         try:
             _deploy(config)
             yield url(host, port)
@@ -94,8 +94,8 @@ def fit_gpus(config: ServeConfig) -> tuple[ServeConfig, float]:
     """
     most = config.max_replicas
     if config.shard_gpus:
-        assert config.memory
-        shards, share = actor_count(Bank(config.memory).manifest.shards, config.shard_replicas), config.shard_gpus
+        widest = max(Bank(bank).manifest.shards for bank in config.all_banks.values())
+        shards, share = actor_count(widest, config.shard_replicas), config.shard_gpus
         if (free := free_gpu_shares(share, shards + most)) < shards:
             raise InputError(
                 f"the {shards} shard actors need {share:g} of a GPU each, and the cluster has room for {free}: "

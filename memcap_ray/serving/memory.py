@@ -1,4 +1,4 @@
-"""A replica's access to the bank: which version captions use, and what happens when a shard is lost.
+"""A replica's access to a bank: which version captions use, and what happens when a shard is lost.
 
 Loading a merged segment takes longer than a caption does. So captions go on from the version before it for as long as
 no client could tell: until this replica has acknowledged its own edit, or while the two hold the same entries.
@@ -15,7 +15,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from memcap_ray.cluster.shards.datastore import Observe, ShardActors, ShardUnavailable
-from memcap_ray.cluster.shards.pool import Pool, ShardPool
+from memcap_ray.cluster.shards.pool import Pool
+from memcap_ray.core.storage import Location
 from memcap_ray.memory.bank import adding
 from memcap_ray.memory.bank.manifest import VersionGone
 from memcap_ray.memory.bank.segments import Entries
@@ -37,8 +38,8 @@ _WRITER_NICENESS = 5
 class ServedMemory:
     """Gives requests a version with every acknowledged edit, and reports a bank's faults as 503s. Thread-safe."""
 
-    def __init__(self, model: Model, config: ServeConfig, pool: Pool | None, observe: Observe) -> None:
-        assert config.memory
+    def __init__(self, model: Model, config: ServeConfig, name: str, pool: Pool, observe: Observe) -> None:
+        self.name, self.location = name, Location(config.all_banks[name])
         self._model, self._may_degrade, self._refreshing = model, config.degraded, threading.Lock()
         self._loaded: Memory | None = None
         """The version that captions were last given, or that was last loaded for them."""
@@ -47,10 +48,9 @@ class ServedMemory:
         self._writer = ThreadPoolExecutor(1, initializer=_lower_priority)
         self._reader: MemoryReader | None = None
         if config.shard_replicas:
-            pool = pool or ShardPool(config.memory, config.shard_replicas, config.shard_gpus)
-            self._actors = ShardActors(config.memory, config.shard_timeout, pool, observe)
+            self._actors = ShardActors(self.location, config.shard_timeout, pool, observe)
         else:
-            self._reader = MemoryReader.open(model, config.memory)
+            self._reader = MemoryReader.open(model, self.location)
 
     def newest(self) -> Memory:
         """Return the newest version, with every shard. It costs one small read, unless the bank has changed."""

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from fastapi import Path
+from fastapi import Path, Query
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from memcap_ray.core.config import validate
@@ -19,13 +19,19 @@ MAX_IMAGES = 64
 """The most corrections in one request."""
 
 Id = Annotated[str, Path(max_length=MAX_NAME, description="An image's id, which may hold slashes.")]
+_WHICH_BANK = "The bank's name; by default, the bank called default."
+BankName = Annotated[str | None, Query(max_length=MAX_NAME, description=_WHICH_BANK)]
 
 
 class Schema(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
 
-class CaptionOptions(Schema):
+class WhichBank(Schema):
+    bank: str | None = Field(None, max_length=MAX_NAME, description=_WHICH_BANK)
+
+
+class CaptionOptions(WhichBank):
     """A decoding option that is left out has the model's own value."""
 
     evidence: bool = False
@@ -64,7 +70,7 @@ class CaptionOptions(Schema):
         return self
 
     def decoding(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"evidence", "memory", "thumbnail"}, exclude_none=True)
+        return self.model_dump(exclude={"bank", "evidence", "memory", "thumbnail"}, exclude_none=True)
 
 
 class Pin(Schema):
@@ -98,6 +104,8 @@ class Answer(Schema):
     """The one version of the bank behind the whole answer; null without a bank, or with `memory=false`."""
     degraded: bool
     """Whether a lost shard was left out. Only a server that is set to allow it answers so; others give a 503."""
+    warnings: list[str] = Field(default_factory=list)
+    """Only if an option had no effect, or not the one asked for."""
 
 
 class Example(Schema):
@@ -127,7 +135,7 @@ class Fixes(Schema):
     """For exactly these pixels, and for no copies."""
 
 
-class WhichRecords(Schema):
+class WhichRecords(WhichBank):
     search: str | None = Field(None, max_length=MAX_CAPTION)
     """What a caption, the id or the name must hold, in any case."""
     corrections: bool = False
@@ -170,14 +178,14 @@ class History(Schema):
     versions: list[Version]
 
 
-class Rollback(Schema):
+class Rollback(WhichBank):
     version: int = Field(ge=1)
     """The version to publish again."""
     newest: int | None = Field(None, ge=1)
     """Refuse unless this is the newest version, so that nobody else's edit is undone unseen."""
 
 
-class WhichSource(Schema):
+class WhichSource(WhichBank):
     source: str | None = Field(None, max_length=MAX_NAME)
     """Whose id it is. Needed only when several sources have it."""
 
@@ -246,7 +254,7 @@ class MemorySummary(Schema):
 
 class Health(Schema):
     status: Literal["ok", "degraded"]
-    """`degraded`: a shard is lost, and the server is set to answer without it."""
+    """`degraded`: a shard is lost and the server is set to answer without it, or only some banks can answer."""
     model: str
     bank_version: int | None
 

@@ -16,10 +16,9 @@ from memcap_ray.serving.metrics import Observation, Registry
 
 @ray.remote
 class Supervisor(ShardPool, Registry):
-    def __init__(self, memory: str | None, replicas: int, gpus: float) -> None:
+    def __init__(self, replicas: int, gpus: float) -> None:
         Registry.__init__(self)
-        if memory:
-            ShardPool.__init__(self, memory, replicas, gpus)
+        ShardPool.__init__(self, replicas, gpus)
 
 
 class RemoteSupervisor:
@@ -29,8 +28,8 @@ class RemoteSupervisor:
         self._find, self._timeout = find, timeout
         self._handle: Handle = None
 
-    def hosts(self, shards: int) -> list[list[Handle]]:
-        return self._call("hosts", shards)
+    def hosts(self, bank: str, shards: int) -> list[list[Handle]]:
+        return self._call("hosts", bank, shards)
 
     def replace(self, place: Place, lost: Handle) -> Handle:
         return self._call("replace", place, lost)

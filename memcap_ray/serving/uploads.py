@@ -140,8 +140,8 @@ async def read_image(request: Request, uploads: Uploads) -> Upload:
 
 async def read_edit(request: Request, uploads: Uploads, kind: type[Form], images: int = 1) -> tuple[list[Upload], Form]:
     """Read a form of at most this many images, and the fields beside them."""
-    if request.query_params:  # or ?pin=true would add an example in place of a correction
-        raise InputError(f"{min(request.query_params)!r} is in the URL, and this route takes form fields only")
+    if misplaced := request.query_params.keys() - {"bank"}:  # or ?pin=true would add an example, not a correction
+        raise InputError(f"{min(misplaced)!r} is in the URL, and this route takes form fields only")
     if not _is_form(request):
         raise InputError(f"the request is not a multipart form: {_HOW_EXAMPLE}")
     files, fields = await _read_form(request, await uploads.receive(request), _HOW_EXAMPLE, images)
@@ -150,6 +150,8 @@ async def read_edit(request: Request, uploads: Uploads, kind: type[Form], images
     except ValidationError as error:
         problem = error.errors()[0]
     field, reason = problem["loc"][0], problem["msg"]
+    if field == "bank":
+        raise InputError("the bank goes in the URL, as in ?bank=NAME")
     if problem["type"] == "extra_forbidden":
         raise InputError(f"unknown form field {field!r}; the fields are image, {', '.join(kind.model_fields)}")
     raise InputError(f"form field {field!r}: {reason[0].lower()}{reason[1:]}")

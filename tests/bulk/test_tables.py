@@ -1,7 +1,11 @@
 import csv
+import io
 import json
 import shutil
 
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from memcap_ray import Captioner
@@ -59,3 +63,95 @@ def test_a_bad_table_is_refused_before_any_caption(caption, lines, flags, messag
     result = caption(lines, *flags)
     assert (result.code, result.out) == (2, "")
     assert message in result.err
+
+
+def written(file, separator=","):
+    with file.open(encoding="utf-8-sig", newline="") as opened:
+        return list(csv.reader(opened, delimiter=separator))
+
+
+@pytest.mark.parametrize("separator", [",", ";"])
+def test_every_column_and_row_comes_back_unchanged(caption, model, bank, files, tmp_path, separator):
+    theirs = [
+        ["SKU", "photo", "note", "", "note"],
+        ["007", "b.png", ' 5" heel, "red"\n and; more ', "=1+1", "x"],
+        ["008", "", "no photo yet", "", ""],
+        ["", "", "", "", ""],
+        ["1.10", "b.png", "NaN", "-3", ""],
+        ["009", "gone.png", "<b>鞋</b>", "", ""],
+    ]
+    csv.writer(lines := io.StringIO(), delimiter=separator).writerows(theirs)
+    result = caption([lines.getvalue()], "--out", tmp_path / "out.csv")
+    header, *rows = found = written(tmp_path / "out.csv", separator)
+    assert [row[:5] for row in found] == theirs and "1 captioned" in result.out and "1 failed" in result.out
+    said = Captioner.load(model.location, bank).caption(files[1])
+    assert header[5:7] == ["caption", "error"] and [row[5] for row in rows] == [said, "", "", said, ""]
+    assert [bool(row[6]) for row in rows] == [False] * 4 + [True]
+
+
+@pytest.mark.parametrize("source", ["xlsx", "parquet", "jsonl"])
+@pytest.mark.parametrize("out", ["xlsx", "parquet", "jsonl", "csv"])
+def test_values_keep_their_types_between_formats(caption, cli, bank, tmp_path, source, out):
+    theirs = [
+        {"sku": "007", "image": "a.png", "price": 9.5, "stock": 3, "note": "=HYPERLINK(1)"},
+        {"sku": "x", "image": None, "price": None, "stock": 0, "note": "a"},
+    ]
+    table, target = tmp_path / f"in.{source}", tmp_path / f"out.{out}"
+    if source == "xlsx":
+        book = openpyxl.Workbook()
+        for row in (theirs[0], *(one.values() for one in theirs)):
+            book.active.append(list(row))
+        book.active["A2"], book.active["A2"].number_format, book.active["E2"].data_type = 7, "000", "s"
+        book.save(table)
+    elif source == "parquet":
+        pq.write_table(pa.Table.from_pylist(theirs), table)
+    else:
+        table.write_text("".join(json.dumps(one) + "\n" for one in theirs))
+    assert not cli("caption", "--table", table, "--images", tmp_path / "photos", "--memory", bank, "--out", target).code
+    if out == "xlsx":
+        header, *rows = (sheet := openpyxl.load_workbook(target).active).values
+        found = [dict(zip(header, row, strict=True)) for row in rows]
+        assert sheet["E2"].data_type == "s"
+    elif out == "csv":
+        header, *rows = written(target)
+        found = [dict(zip(header, row, strict=True)) for row in rows]
+        theirs = [{key: "" if value is None else str(value) for key, value in one.items()} for one in theirs]
+        theirs[0]["note"] = "'=HYPERLINK(1)"
+    else:
+        found = pq.read_table(target).to_pylist() if out == "parquet" else list(map(json.loads, target.open()))
+    assert [{key: row[key] for key in theirs[0]} for row in found] == theirs
+    assert [bool(row.get("caption")) for row in found] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("names", "ours"),
+    [
+        ("image,Caption", "memcap_caption"),
+        ("image,caption_2", "memcap_caption"),
+        ("image,Model", "memcap_caption"),
+        ("image,memcap_caption", "memcap2_caption"),
+        ("image,description", "caption"),
+        ("Image Src,Handle", "caption"),
+    ],
+)
+def test_no_column_is_overwritten_and_the_edited_table_goes_back_in(
+    caption, cli, own_bank, model, tmp_path, names, ours
+):
+    caption([names, "a.png,theirs", "b.png,theirs", ",theirs"], "--out", out := tmp_path / "out.csv")
+    header, *rows = written(out)
+    assert header[:3] == [*names.split(","), ours] and [row[1] for row in rows] == ["theirs"] * 3
+    rows[1][2] = "Fixed"
+    with out.open("w", newline="") as file:
+        csv.writer(file).writerows([header, *rows])
+    result = cli("memory", "correct", own_bank, "--table", out, "--images", tmp_path / "photos")
+    assert "1 corrected" in result.out, result.err
+    assert Captioner.load(model.location, own_bank).caption(tmp_path / "photos/b.png") == "Fixed"
+
+
+def test_a_record_with_several_images_gets_a_row_for_each(caption, cli, bank, tmp_path):
+    (table := tmp_path / "in.jsonl").write_text('{"sku": 1, "image": ["a.png", "b.png"], "tags": {"a": [1]}}\n')
+    cli("caption", "--table", table, "--images", tmp_path / "photos", "--memory", bank, "--out", tmp_path / "out.jsonl")
+    rows = [
+        (one["image"], one["tags"], one["memcap_image"]) for one in map(json.loads, (tmp_path / "out.jsonl").open())
+    ]
+    assert rows == [(["a.png", "b.png"], {"a": [1]}, name) for name in ("a.png", "b.png")]

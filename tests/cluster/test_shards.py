@@ -130,13 +130,13 @@ def test_more_shards_than_room_share_actors(actors, monkeypatch):
 
 def test_a_stuck_shard_gives_an_error_and_no_partial_answer(actors):
     fresh(actors).wait_until_loaded(120)
-    hasty = ShardActors(actors.location, 1, actors._pool).latest()
+    hasty = ShardActors(actors.location, 1, actors.pool).latest()
     with stopped(pid_of(hasty, 1)):
         with pytest.raises(ShardUnavailable, match="no answer in 1 s") as raised:
             hasty.search(QUERIES, 5)
         assert 1 in raised.value.shards and 1 in hasty.lost()
         # Asked to leave it out, a search is that of the other shards' images.
-        rest = ShardActors(actors.location, 120, actors._pool).latest().without(frozenset([1]))
+        rest = ShardActors(actors.location, 120, actors.pool).latest().without(frozenset([1]))
         assert_brute_force(rest, [one for one in IMAGES if serial(one.source, one.id) % 3 != 1], 9)
     hasty.wait_until_loaded(120)
     assert not hasty.lost()
@@ -145,7 +145,7 @@ def test_a_stuck_shard_gives_an_error_and_no_partial_answer(actors):
 
 def test_a_killed_shard_comes_back_with_the_same_entries_as_one_actor_for_all_callers(actors):
     search = fresh(actors)
-    other = ShardActors(actors.location, 120, actors._pool).latest()
+    other = ShardActors(actors.location, 120, actors.pool).latest()
     found = search.search(QUERIES, 20).entries_QK.ravel().tolist()
     sources, pid = search.describe(found), pid_of(search, 0)
 
@@ -158,7 +158,7 @@ def test_a_killed_shard_comes_back_with_the_same_entries_as_one_actor_for_all_ca
 def test_a_replica_takes_over_and_a_hung_actor_is_replaced_unasked(actors, monkeypatch):
     fresh(actors, 1)
     failures = []
-    replicated = ShardPool(actors.location, replicas=2)
+    replicated = ShardPool(replicas=2)
     search = ShardActors(actors.location, 2, replicated, lambda name, *_: failures.append(name)).latest()
     [[first, second]] = search.slots
     while min(first.report[0], second.report[0]) < 0:

@@ -27,7 +27,7 @@ def folder(bank, tmp_path_factory):
 @pytest.fixture(scope="module")
 def replica(ray_cluster, model, folder):
     """Makes engines that share a supervisor, as a deployment's replicas do."""
-    supervisor = Supervisor.options(num_cpus=0).remote(str(folder), 1, 0)
+    supervisor = Supervisor.options(num_cpus=0).remote(1, 0)
 
     def make(**settings):
         config = ServeConfig(**{"model": model.source, "memory": str(folder), "shard_timeout": 120, **settings})
@@ -42,7 +42,7 @@ def engine(replica):
 
 
 def shard_pid(engine, slot):
-    [actor] = engine.memory.newest().datastore.slots[slot]
+    [actor] = engine.memory().newest().datastore.slots[slot]
     return ray.get(actor.handle.__ray_call__.remote(lambda host: os.getpid()), timeout=120)
 
 
@@ -65,7 +65,7 @@ def test_a_batch_fans_out_once_a_step(engine, model, folder, photos, monkeypatch
 def test_an_edit_just_after_the_version_was_chosen_starts_the_batch_again(engine, model, folder, photos, monkeypatch):
     local = Captioner.load(model.location, folder)
     local.correct(photos[0], "Secret words", id="secret")
-    latest, receipts = engine.memory._actors.latest, []
+    latest, receipts = engine.memory()._actors.latest, []
 
     def overtaken():
         search = latest()
@@ -73,7 +73,7 @@ def test_an_edit_just_after_the_version_was_chosen_starts_the_batch_again(engine
             receipts.append(edits.remove(folder, ["secret"]))
         return search
 
-    monkeypatch.setattr(engine.memory._actors, "latest", overtaken)
+    monkeypatch.setattr(engine.memory()._actors, "latest", overtaken)
     [answer] = engine.caption(jobs(photos[:1]))
     assert (answer["caption"], answer["bank_version"]) == (local.caption(photos[0]), receipts[0].version)
 

@@ -114,7 +114,13 @@ def test_the_description_lists_what_is_served(http):
     paths, examples = described["paths"], "/v1/memory/examples"
     plain = {"/", "/healthz", "/metrics", "/v1/caption", "/v1/memory"}
     plain |= {f"/v1/memory/{name}" for name in ("corrections", "versions", "rollback")}
-    assert set(paths) == plain | {examples, f"{examples}/{{id}}", f"{examples}/{{id}}/thumbnail"}
+    assert set(paths) == plain | {
+        "/v1/models",
+        "/v1/chat/completions",
+        examples,
+        f"{examples}/{{id}}",
+        f"{examples}/{{id}}/thumbnail",
+    }
     assert set(re.findall(r'#/components/schemas/([^"]+)', json.dumps(described))) == set(
         described["components"]["schemas"]
     )
@@ -125,3 +131,11 @@ def test_the_description_lists_what_is_served(http):
     assert guarded == {*posts, ("delete", f"{examples}/{{id}}")}
     form = paths[examples]["post"]["requestBody"]["content"]["multipart/form-data"]["schema"]
     assert form["required"] == ["image", "caption"] and {"id", "pin"} < set(form["properties"])
+
+
+def test_an_option_with_no_effect_is_named_in_the_answer(client_of, model, photos):
+    client = client_of(model=model.source)
+    plain, idle = (
+        client.post(f"/v1/caption{query}", content=photos[0].read_bytes()) for query in ("", "?temperature=2")
+    )
+    assert idle.json() == plain.json() | {"warnings": ["temperature has no effect without sample"]}

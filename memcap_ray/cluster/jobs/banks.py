@@ -185,7 +185,9 @@ def _workspace(
     with cluster_for(images, spread_from(model)) as on_ray:
         if on_ray:
             require_shared(bank, writes=True)
-            require_shared(model.source, source and source.location, *(dataset.location for dataset in datasets))
+            require_shared(
+                model.source, source.location if source else None, *(dataset.location for dataset in datasets)
+            )
         with commits.staging(bank) as folder:
             yield folder
 

@@ -1,7 +1,7 @@
 """Bulk captioning on Ray Data. Workers only read: the driver keeps the journal and writes the output."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from memcap_ray.bulk.files import caption_files
 from memcap_ray.bulk.folders import ImageFile
-from memcap_ray.bulk.formats import Row
-from memcap_ray.bulk.journal import Settings, open_journal
+from memcap_ray.bulk.formats import Row, Writer
+from memcap_ray.bulk.journal import Journal, Settings, open_journal
+from memcap_ray.bulk.sidecars import Sidecars
 from memcap_ray.bulk.tables import Table
 from memcap_ray.cluster.pool import SPREAD_FROM_IMAGES, cluster_for, run_on_pool
 from memcap_ray.cluster.shards.datastore import job_datastore, shards_for_job
@@ -22,7 +23,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location, Where, durable
 from memcap_ray.decoding.config import CONSTRAINTS, DecodeConfig
-from memcap_ray.inference import decode_config
+from memcap_ray.inference import decode_config, warn_of_settings
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
@@ -42,49 +43,79 @@ class Summary:
     captioned: int
     """By this run."""
     kept: int
-    """From an earlier run."""
+    """From an earlier run or, for sidecar files, there already."""
     errors: int
 
 
-def caption_in_bulk(
+def caption_to_file(
     paths: Sequence[str] | Table,
     out: Where,
+    write: Writer,
     source: str,
     memory: Where | None,
     decode: dict[str, Any],
     evidence: bool = False,
     overwrite: bool = False,
 ) -> Summary:
-    """Leave one row in `out` for each image under `paths`, doing only what earlier runs have not."""
-    target, bank = durable(out), Bank(memory) if memory else None
-    model = Model.load(source)  # on the CPU: the GPUs are for the workers
-    source, settings = model.source, _settings(model, bank, decode, evidence)
-    del model
-    with open_journal(paths, target, settings, overwrite) as journal:
+    """Write the caption of each image under `paths` to `out`, doing only what earlier runs have not."""
+    job = _Job(source, memory, decode, evidence)
+    with open_journal(paths, durable(out), job.settings, overwrite) as journal:
+        summary = job.run(journal, str(journal.out), lambda _, row: row)
+        journal.finish(write)
+    return summary
+
+
+def caption_to_sidecars(
+    paths: Sequence[str] | Table, sidecars: Sidecars, source: str, memory: Where | None, decode: dict[str, Any]
+) -> Summary:
+    """Write each image's caption beside it. The journal lasts until the job ends, so that a killed one resumes."""
+    job = _Job(source, memory, decode, evidence=False)
+    first = Location(paths.path if isinstance(paths, Table) else paths[0])
+    name = f".memcap-{sidecars.format}-{sidecars.existing}"
+    home = first if first.is_folder() else first.parent
+    if not home.is_folder():
+        raise InputError(f"{first} does not exist")
+    with open_journal(paths, home / name, job.settings, overwrite=True) as journal:
+        journal.leave_out(sidecars.is_skipped)
+        journal.refuse_sharing(sidecars.target)
+        summary = job.run(journal, f".{sidecars.format} files", sidecars.store)
+        journal.folder.delete()
+    return summary
+
+
+class _Job:
+    def __init__(self, source: str, memory: Where | None, decode: dict[str, Any], evidence: bool) -> None:
+        self.bank = Bank(memory) if memory else None
+        model = Model.load(source)  # on the CPU: the GPUs are for the workers
+        self.source, self.settings = model.source, _settings(model, self.bank, decode, evidence)
+        warn_of_settings(model, decode, self.bank.manifest.mixing if self.bank else None)
+
+    def run(self, journal: Journal, out: str, store: Callable[[ImageFile, Row], Row]) -> Summary:
+        """Caption the journal's pending images. `store` gets each outcome first, and may turn it into an error."""
         images, kept, _ = journal.count()
-        left, shown = images - kept, 0
+        left, shown, memory = images - kept, 0, self.bank.location if self.bank else None
         log.info("Captioning %d image%s%s", left, "s" * (left != 1), f"; {kept} more are already done" if kept else "")
         size = min(max(left // WAVE_BATCHES, BATCH_IMAGES[0]), BATCH_IMAGES[1])
         progress = Progress("Captioned", left)
         with (
             cluster_for(left, SPREAD_FROM_IMAGES, encodes_pixels=True) as on_ray,
-            shards_for_job(bank if left else None) as shards,
+            shards_for_job(self.bank if left else None) as shards,
         ):
-            worker = partial(_Worker, source, bank.location if bank else None, shards, settings)
+            worker = partial(_Worker, self.source, memory, shards, self.settings)
             for wave in journal.pending(size * WAVE_BATCHES):
                 batches = [pa.Table.from_pylist(batch, _FILES) for batch in batched(map(vars, wave), size)]
                 if on_ray:
-                    require_shared(source, memory, next((one.location for one in wave if not one.problem), None))
+                    require_shared(self.source, memory, next((one.location for one in wave if not one.problem), None))
                 for done in run_on_pool(worker, batches, on_ray):
-                    outcomes = list(zip(_files(done), map(json.loads, done["result"].to_pylist()), strict=True))
+                    results = zip(_files(done), done["result"].to_pylist(), strict=True)
+                    outcomes = [(file, store(file, json.loads(result))) for file, result in results]
                     journal.record(outcomes)
                     progress.advance(len(outcomes))
                     for error in [one["error"] for _, one in outcomes if "error" in one][: SHOWN_ERRORS - shown]:
                         log.warning("%s", error)
                         shown += 1
-        journal.finish()
         errors = journal.count()[2]
-    return Summary(str(target), images, left - errors, kept, errors)
+        return Summary(out, images, left - errors, kept, errors)
 
 
 def _settings(model: Model, bank: Bank | None, decode: dict[str, Any], evidence: bool) -> Settings:

@@ -35,8 +35,8 @@ def decode_on_cluster(
         here = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
         if here["Resources"].get("CPU") and not declared_gpus():
             return work(model, memory)
-        require_shared(model.source, memory and memory.bank.location, *reads)
-        worker = partial(_Decoder, work, model.source, model.fingerprint, memory and _recipe_of(memory))
+        require_shared(model.source, memory.bank.location if memory else None, *reads)
+        worker = partial(_Decoder, work, model.source, model.fingerprint, _recipe_of(memory) if memory else None)
         [done] = run_on_pool(worker, [pa.table({"task": [0]})], on_ray=True)
         result: T = cloudpickle.loads(done["result"][0].as_py())
         return result

@@ -16,7 +16,6 @@ import ray
 
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import show_progress
-from memcap_ray.core.storage import Location
 from memcap_ray.memory.bank.manifest import VersionGone
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.shard import Shard
@@ -26,13 +25,14 @@ _PIECE_BYTES = 96 * 1024
 
 
 class VersionId(NamedTuple):
+    bank: str
     version: int
     digest: str
     """A later removal applies to old versions too, and renumbers their entries. Then this differs."""
 
     @classmethod
     def of(cls, bank: Bank) -> Self:
-        return cls(bank.version, bank.digest)
+        return cls(bank.location.uri, bank.version, bank.digest)
 
 
 def serialize_call(version_id: VersionId, method: str, arguments: tuple) -> list[bytes]:
@@ -53,16 +53,16 @@ class _Version:
 
 
 class ShardActor:
-    """Answers calls to one or more shards. It keeps the last few versions, so that requests under way can finish.
+    """Answers calls to shards of any bank. It keeps each bank's last few versions, so that requests can finish.
 
     Our errors travel as values: raised here, Ray would bury the message under its tracebacks.
     """
 
-    def __init__(self, location: Location, gpu: bool) -> None:
+    def __init__(self, gpu: bool) -> None:
         show_progress()
-        self.location, self.gpu = location, gpu
+        self.gpu = gpu
         self.versions: dict[VersionId, _Version] = {}
-        self._loading = threading.Lock()
+        self._loading: dict[str, threading.Lock] = {}
 
     @ray.method(concurrency_group="ping")
     def ping(self) -> None:
@@ -79,9 +79,7 @@ class ShardActor:
     @ray.method(concurrency_group="preload")
     def preload(self, version_id: VersionId, numbers: Sequence[int]) -> None:
         """Load a version in a thread of its own, while calls about the earlier ones are answered."""
-        with suppress(MemcapError):  # whoever asks about this version is told
-            for number in numbers:
-                self._ensure_loaded(version_id, number)
+        self.load(version_id, numbers)  # whoever asks about this version is told of a failure
 
     def ask(self, number: int, *pieces: bytes) -> bytes:
         """Run a call made by `serialize_call` on one shard. Return its answer and the seconds that it took, pickled."""
@@ -97,27 +95,29 @@ class ShardActor:
         """Return this version with this shard loaded, and evict the versions that have not been used lately."""
         held = self.versions.get(version_id)
         if held is None or number not in held.shards:
-            with self._loading:  # a call about a version that is loaded never takes this
+            with self._loading.setdefault(version_id.bank, threading.Lock()):  # a loaded version never waits here
                 held = self.versions.get(version_id) or _Version(self._open(version_id))
                 if number not in held.shards:
-                    previous = next((one.shards[number] for _, one in self._recent() if number in one.shards), None)
+                    recent = (one.shards for _, one in self._recent(version_id.bank))
+                    previous = next((shards[number] for shards in recent if number in shards), None)
                     held.shards[number] = Shard(held.bank, number, previous, gpu=self.gpu)
                 held.used, self.versions[version_id] = time.monotonic(), held
         held.used = time.monotonic()
-        for age, (key, one) in enumerate(self._recent()):
+        for age, (key, one) in enumerate(self._recent(version_id.bank)):
             if age >= _KEPT_VERSIONS or held.used - one.used > _KEPT_SECONDS:
                 self.versions.pop(key, None)
         return held
 
-    def _recent(self) -> list[tuple[VersionId, _Version]]:
-        """List the loaded versions, the most recently used first."""
-        return sorted(self.versions.copy().items(), key=lambda pair: -pair[1].used)
+    def _recent(self, bank: str) -> list[tuple[VersionId, _Version]]:
+        """List a bank's loaded versions, the most recently used first."""
+        loaded = (pair for pair in self.versions.copy().items() if pair[0].bank == bank)
+        return sorted(loaded, key=lambda pair: -pair[1].used)
 
     def _open(self, version_id: VersionId) -> Bank:
-        bank = Bank(self.location)
+        bank = Bank(version_id.bank)
         if bank.version != version_id.version:
             with suppress(InputError):
-                bank = Bank(self.location, version_id.version)
+                bank = Bank(version_id.bank, version_id.version)
         if VersionId.of(bank) != version_id:
             raise VersionGone(f"the bank changed while version {version_id.version} was being loaded")
         return bank

@@ -50,7 +50,7 @@ class ShardActors:
     ) -> None:
         """Connect to a bank's actors. Processes given the same `pool` share them; by default it makes its own."""
         self.location, self.timeout = Location(where), timeout
-        self.pool, self._observe = pool or ShardPool(where), observe
+        self.pool, self._observe = pool or ShardPool(), observe
         self._search: RemoteDatastore | None = None
 
     def latest(self) -> "RemoteDatastore":
@@ -72,7 +72,7 @@ class ShardActors:
     def _slots(self, shards: int) -> list[list[MonitoredActor]]:
         return [
             [MonitoredActor(self.pool, Place(slot, replica), one, self.timeout) for replica, one in enumerate(handles)]
-            for slot, handles in enumerate(self.pool.hosts(shards))
+            for slot, handles in enumerate(self.pool.hosts(self.location.uri, shards))
         ]
 
 
@@ -82,7 +82,7 @@ def shards_for_job(bank: Bank | None) -> Iterator[Pool | None]:
     if not (bank and bank.manifest.is_huge):
         yield None
         return
-    with cluster(), closing(SharedPool(bank.location)) as pool:
+    with cluster(), closing(SharedPool()) as pool:
         log.info("Loading the bank's %d shards in actors", bank.manifest.shards)
         job_datastore(bank, pool).wait_until_loaded(JOB_TIMEOUT_SECONDS)
         yield pool

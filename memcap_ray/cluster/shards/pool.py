@@ -1,6 +1,7 @@
-"""Starting a bank's shard actors, choosing their nodes, checking their health, and replacing those that fail.
+"""Starting shard actors, choosing their nodes, checking their health, and replacing those that fail.
 
 A slot holds one shard, or several when there are more shards than room. Each slot has one actor for each replica.
+The banks of one server share the slots, so a further bank costs no process.
 """
 
 import threading
@@ -17,7 +18,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from memcap_ray.cluster.shards.actor import ShardActor, VersionId
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.progress import log
-from memcap_ray.core.storage import Location, Where
 
 ACTORS_PER_NODE = 4
 """The most actors on a node, or one a core if that is more. Further shards share actors, to save memory."""
@@ -39,7 +39,7 @@ class Place(NamedTuple):
 
 
 class Pool(Protocol):
-    def hosts(self, shards: int) -> list[list[Handle]]:
+    def hosts(self, bank: str, shards: int) -> list[list[Handle]]:
         """Return each slot's actors for a bank with this many shards, starting any that are missing."""
         ...
 
@@ -51,19 +51,20 @@ class Pool(Protocol):
 class ShardPool:
     """Starts and owns the shard actors, which end with the process that holds the pool."""
 
-    def __init__(self, where: Where, replicas: int = 1, gpus: float = 0) -> None:
-        self.location, self.replicas, self.gpus = Location(where), replicas, gpus
-        self._shards = self._slots = 0
+    def __init__(self, replicas: int = 1, gpus: float = 0) -> None:
+        self.replicas, self.gpus = replicas, gpus
+        self._shards: dict[str, int] = {}
+        self._slots: dict[str, int] = {}
         self._handles: dict[Place, Handle] = {}
         self._nodes: dict[Place, str] = {}
 
-    def hosts(self, shards: int) -> list[list[Handle]]:
-        if shards != self._shards:
-            self._shards, self._slots = shards, _slot_count(shards, self.replicas)
+    def hosts(self, bank: str, shards: int) -> list[list[Handle]]:
+        if shards != self._shards.get(bank):
+            self._shards[bank], self._slots[bank] = shards, _slot_count(shards, self.replicas)
             # Actors that a reshard has made spare end when the last search that uses them is dropped.
-            for place in [place for place in self._handles if place.slot >= self._slots]:
+            for place in [place for place in self._handles if place.slot >= max(self._slots.values())]:
                 del self._handles[place], self._nodes[place]
-        return [[self._host(Place(slot, one)) for one in range(self.replicas)] for slot in range(self._slots)]
+        return [[self._host(Place(slot, one)) for one in range(self.replicas)] for slot in range(self._slots[bank])]
 
     def replace(self, place: Place, lost: Handle) -> Handle:
         ray.kill(lost)
@@ -77,18 +78,18 @@ class ShardPool:
             # Only Ray knows which GPUs have room.
             strategy = "SPREAD" if self.gpus else NodeAffinitySchedulingStrategy(node, soft=False)
             host = _RemoteShardActor.options(num_gpus=self.gpus, scheduling_strategy=strategy)
-            self._handles[place], self._nodes[place] = host.remote(self.location, self.gpus > 0), node
+            self._handles[place], self._nodes[place] = host.remote(self.gpus > 0), node
         return self._handles[place]
 
 
 class SharedPool:
     """A `ShardPool` in an actor of its own. Every worker that is handed this object uses the same shard actors."""
 
-    def __init__(self, where: Where) -> None:
-        self._owner = ray.remote(num_cpus=0)(ShardPool).remote(Location(where))
+    def __init__(self) -> None:
+        self._owner = ray.remote(num_cpus=0)(ShardPool).remote()
 
-    def hosts(self, shards: int) -> list[list[Handle]]:
-        return list(ray.get(self._owner.hosts.remote(shards)))
+    def hosts(self, bank: str, shards: int) -> list[list[Handle]]:
+        return list(ray.get(self._owner.hosts.remote(bank, shards)))
 
     def replace(self, place: Place, lost: Handle) -> Handle:
         return ray.get(self._owner.replace.remote(place, lost))

@@ -5,10 +5,12 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO, Annotated, Any, NamedTuple, TypeVar
 
+import pyarrow as pa
 from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from memcap_ray.core.errors import InputError
@@ -78,6 +80,30 @@ class Row(NamedTuple):
         return self.file.error(self.place, problem)
 
 
+Cells = dict[tuple[str, int], Any]
+"""A record's values, by their column's name and how many earlier columns have that name."""
+
+
+@dataclass
+class Verbatim:
+    """A table's records as it has them, for writing them back."""
+
+    records: dict[str, Cells] = field(default_factory=dict)
+    """By their place in the file."""
+    separator: str | None = None
+    """Set if the table is separated text."""
+    schema: pa.Schema | None = None
+    """Set if it is Parquet."""
+
+    def add(self, place: str, names: Sequence[str], values: Sequence[Any], missing: Any = None) -> None:
+        cells: Cells = {}
+        seen: Counter[str] = Counter()
+        for index, name in enumerate([*names, *[""] * (len(values) - len(names))]):
+            cells[name, seen[name]] = values[index] if index < len(values) else missing
+            seen[name] += 1
+        self.records[place] = cells
+
+
 class Record(BaseModel):
     """The keys that a reader needs from a JSON object. Other keys are ignored."""
 
@@ -110,6 +136,8 @@ class AnnotationFile:
         """Other columns to keep of a table that has them."""
         self.bad_rows: list[tuple[str, str]] | None = None
         """Given a list, each bad row's place and problem go there, and reading goes on."""
+        self.verbatim: Verbatim | None = None
+        """If given, it gets every record, with or without an image."""
 
     def __str__(self) -> str:
         return str(self.location)
@@ -227,7 +255,7 @@ class AnnotationFile:
         """Validate and normalise one image's values, the same way for every format. The id defaults to the path."""
         image = self._text(place, "path", image, MAX_NAME).replace("\\", "/").removeprefix("./")
         id = self._text(place, "id", id or "", MAX_NAME) or image
-        if not id:
+        if not id and self.options.NEEDS_CAPTIONS:
             raise self.error(place, "it names no image: every row needs its own path or id")
         tidy = [self.caption(place, caption, html) for caption in captions]
         spelling = "" if self.options.split else (split or "").strip().lower()

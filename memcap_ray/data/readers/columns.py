@@ -27,6 +27,8 @@ _CAPTION = re.compile(
 _IMAGE_KEY = re.compile(
     r"(?:image|img|photo|pic|picture|file|foto|bild)(?:no|nr|num|number|id|name|ref|key|code|stem)?"
 )
+_WRITTEN_BACK = re.compile(r"(memcap\d*)caption")
+"""What `caption --table` calls its column in a table that has captions of its own."""
 _JOINED = "Lists of single words that were joined into one caption (--no-join keeps each word as a caption)"
 
 
@@ -42,10 +44,20 @@ def names_an_image(value: object) -> bool:
     return has_image_suffix(value := value.strip().strip('"')) or has_image_suffix(value.partition("?")[0])
 
 
+def _is_caption(key: str) -> bool:
+    return bool(_CAPTION.fullmatch(key) or _WRITTEN_BACK.fullmatch(key))
+
+
+def could_be_taken_for(name: str, columns: Sequence[str]) -> bool:
+    """Return whether a reader would take a column for one of `columns`, or for a sibling of one called caption."""
+    found = _CAPTION.fullmatch(key := normalise_name(name))
+    return ("caption" if found and found[1] == "caption" else key) in map(normalise_name, columns)
+
+
 def caption_names(names: Sequence[str], options: ImportOptions) -> list[str]:
     """Return the names that a flag gives for captions, or that captions usually have."""
     flagged = set(map(normalise_name, options.caption_column or ()))
-    return [name for name in names if (key := normalise_name(name)) in flagged or _CAPTION.fullmatch(key)]
+    return [name for name in names if (key := normalise_name(name)) in flagged or _is_caption(key)]
 
 
 def is_header(names: Sequence[str], options: ImportOptions, below: Sequence[object] = ()) -> bool:
@@ -85,7 +97,11 @@ class Columns:
         self.verbatim = False
         """Whether the captions are memcap's own export, which is read back exactly."""
         options = file.options
-        self.image = self._find("image", options.image_column, IMAGE_NAMES)
+        self.ours = next((found[1] for key in self.keys[::-1] if (found := _WRITTEN_BACK.fullmatch(key))), "")
+        """How the columns that memcap last added to the table begin."""
+        self.image = self._find("image", options.image_column, (f"{self.ours}image", *IMAGE_NAMES))
+        own = [normalise_name(name) for name in names]
+        self.extras = {name: own.index(key) for name in file.extra_columns if (key := self.ours + name) in own}
         self.id = self._find("id", options.id_column, ID_NAMES)
         self.split = self._find("split", options.split_column, SPLIT_NAMES)
         self.group = None if options.group_column is None else self._find("group", options.group_column, ())
@@ -136,6 +152,9 @@ class Columns:
         handle = next((self.keys.index(key) for key in ("handle", "urlhandle") if key in self.keys), None)
         if handle is None or self.image is None or self.keys[self.image] not in _SHOP_IMAGES:
             return None
+        if self.ours or "checksum" in self.keys:  # memcap has captioned it, so each photo has a text of its own
+            self.id = None if self.id == handle else self.id
+            return None
         if self.file.options.NEEDS_CAPTIONS and not self.file.options.caption_column:
             texts = [name for name in self.names if re.match("title|body|description|image ?alt", name.lower())]
             raise self.file.error(self.place, _choice(texts, "captions", "caption"))
@@ -164,6 +183,8 @@ class Columns:
 
     def _usual_captions(self) -> list[int]:
         """All the columns of one family, such as caption_1 to caption_5."""
+        if self.ours:
+            return [self.keys.index(f"{self.ours}caption")]
         if self.native:
             return [self.keys.index(key) for key in ("caption", "captions") if key in self.keys]
         families: dict[str, list[int]] = {}
@@ -198,6 +219,8 @@ class Columns:
         split = "" if self.split is None else self._name(place, self.split, cells[self.split])
         group = "" if self.group is None else self._name(place, self.group, cells[self.group])
         row = self.file.row(place, id, path, captions, split, "", group, pixels, html=not self.verbatim)
+        if self.extras:
+            row = row._replace(extras={name: str(cells[index] or "") for name, index in self.extras.items()})
         return row if self.native or row.id.isascii() else row._replace(id=unicodedata.normalize("NFC", row.id))
 
     def _captions(self, place: str, index: int, value: Any, nested: bool = False) -> list[str]:

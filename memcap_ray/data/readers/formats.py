@@ -8,6 +8,7 @@ from itertools import chain, islice
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
+from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.dataset import SPELLINGS, split_in_name
@@ -190,6 +191,8 @@ def read_rows(file: AnnotationFile, format: str | None = None) -> Iterator[Row]:
         file.exact_paths = False
     if file.options.records and FORMATS[format].read is not read_json and format != "imagefolder":
         raise file.error("", f"--records is for JSON, and this is {format}")
+    if file.options.sheet and format != "xlsx":
+        log.warning("Warning: --sheet is for a workbook, and has no effect on %s", file)
     file.format = format
     yield from _with_whole_numbers(FORMATS[format].read(file))
     file.release()

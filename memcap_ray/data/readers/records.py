@@ -44,6 +44,7 @@ class Layout(NamedTuple):
     """JMESPaths that hold for a record with no usable caption, each with the reason."""
 
 
+CANCELLED = "its annotation was cancelled"
 _ANSWERS = "conversations[?from == 'gpt'].value"
 _BOXES = "(annotations[?!was_cancelled].result[] | [?type == 'textarea'])"
 _CAPTION_BOXES = f"{_BOXES}[?from_name == 'caption']"
@@ -53,7 +54,7 @@ LAYOUTS = (
         {"data", "annotations"},
         f"merge(data, {{id: id, caption: ({_CAPTION_BOXES} || {_BOXES})[].value.text[]}})",
         (
-            ("annotations && !(annotations[?!was_cancelled])", "its annotation was cancelled"),
+            ("annotations && !(annotations[?!was_cancelled])", CANCELLED),
             (
                 f"!({_CAPTION_BOXES}) && {_BOXES} && min({_BOXES}[].from_name) != max({_BOXES}[].from_name)",
                 "it has several text boxes, and none is called caption; choose one with --caption-column "
@@ -179,7 +180,7 @@ class _Shape:
 def _is_native(file: AnnotationFile, fields: dict[str, Any]) -> bool:
     """Return whether memcap's own keys describe the object fully, in which case its other keys are ignored."""
     keys = [key.strip().lower() for key in fields]
-    if "caption" not in keys and "captions" not in keys:
+    if ("caption" not in keys and "captions" not in keys) or any(key.startswith("memcap") for key in keys):
         return False
     others = (value for key, value in zip(keys, fields.values(), strict=True) if key != "id")
     paths = any(normalise_name(key) in IMAGE_NAMES for key in keys) or any(map(names_an_image, others))
@@ -193,6 +194,8 @@ def _rows(file: AnnotationFile, records: Records) -> Iterator[Row]:
     for place, record in chain(head, records):
         if not isinstance(record, dict):
             raise file.error(place, f"expected a JSON object, but found {record!r:.60}")
+        if file.verbatim:
+            file.verbatim.add(place, list(record), list(record.values()))
         if (keys := tuple(record)) not in shapes:
             shapes[keys] = _Shape(file, place, record, [one for _, one in head])
         yield from shapes[keys].rows(place, record)
@@ -280,7 +283,10 @@ def _parquet_records(file: AnnotationFile, parquet: pq.ParquetFile) -> Records:
     first = next(parquet.iter_batches(1, use_threads=False), None)
     record = first.to_pylist()[0] if first else dict.fromkeys(schema.names)
     shape = _Shape(file, "", record, [])
-    names = [schema.names[index] for index in shape.columns.used] if shape.is_plain else schema.names
+    needed = sorted({*shape.columns.used, *shape.columns.extras.values()})
+    names = [schema.names[index] for index in needed] if shape.is_plain and not file.verbatim else schema.names
+    if file.verbatim:
+        file.verbatim.schema = schema
     image = shape.columns.names[shape.columns.image or 0]
     kind = schema.field(image).type if image in schema.names else pa.null()
     embedded, number = pa.types.is_struct(kind) or "binary" in str(kind), 0

@@ -84,6 +84,8 @@ def _records(columns: Columns, header: _Header, lines: Iterator[str]) -> Iterato
     reader = csv.reader(recorded_lines(), delimiter=separator, skipinitialspace=True, strict=True)
     named = 1 + max(index for index, name in enumerate(header.names) if name.strip())
     width = 0
+    if file.verbatim:
+        file.verbatim.separator = separator
     while True:
         place = f"line {header.line + reader.line_num + 1}"
         taken.clear()
@@ -102,6 +104,8 @@ def _records(columns: Columns, header: _Header, lines: Iterator[str]) -> Iterato
                 raise file.error(place, problem) from None
         if len(taken) > 1 and _contains_row(taken[1:], header, columns):
             raise file.error(place, "a quote opens here and takes in the rows below; close it, or remove it")
+        if file.verbatim and len(cells) > 1 - (named == 1):
+            file.verbatim.add(place, header.names, _untrimmed(taken, separator, cells), "")
         if not "".join(cells).strip():
             continue
         width = width or max(len(header.names), len(cells))
@@ -113,6 +117,12 @@ def _records(columns: Columns, header: _Header, lines: Iterator[str]) -> Iterato
             )
             continue
         yield place, cells
+
+
+def _untrimmed(lines: Sequence[str], separator: str, cells: list[str]) -> list[str]:
+    """Return a record's cells with the spaces around them, unless it takes trimming to tell the cells apart."""
+    exact = next(csv.reader(lines, delimiter=separator))
+    return exact if [one.split() for one in exact] == [one.split() for one in cells] else cells
 
 
 def _contains_row(lines: Sequence[str], header: _Header, columns: Columns) -> bool:
@@ -129,7 +139,6 @@ def table_rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> It
         records = _photos_of_products(columns, records)
     used, names = columns.used, [name.strip() for name in columns.names]
     keys = [index for index in (columns.id, columns.group) if index is not None]
-    extras = {name: columns.keys.index(name) for name in columns.file.extra_columns if name in columns.keys}
     for place, record in records:
         cells: list[Any] = [cell.strip() for cell in record] + [""] * (len(names) - len(record))
         # Joining files end to end repeats the header.
@@ -144,11 +153,9 @@ def table_rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> It
         for index in columns.captions:
             cells[index] = cell_value(cells[index])
         try:
-            row = columns.row(place, cells)
+            yield columns.row(place, cells)
         except InputError as error:
             columns.file.refuse_row(place, error)
-            continue
-        yield row._replace(extras={name: cells[index] for name, index in extras.items()}) if extras else row
 
 
 def _sample(rows: Iterable[Sequence[str]]) -> list[list[Any]]:
@@ -264,7 +271,15 @@ def _as_text(columns: Columns, records: _Cells) -> Iterator[tuple[str, list[str]
             if index in names and cell.value is not None and cell.is_date:
                 problem = f"the {columns.names[index]} has become the date {cell.value}; format the column as text"
                 raise columns.file.error(place, problem)
-        yield place, [_displayed_text(cell) for cell in cells]
+        texts = [_displayed_text(cell) for cell in cells]
+        if columns.file.verbatim and any(texts):
+            columns.file.verbatim.add(place, columns.names, list(map(_value, cells, texts)))
+        yield place, texts
+
+
+def _value(cell: Any, text: str) -> Any:
+    """Return a cell's number or date, but its text where a format has padded the number with zeros."""
+    return text if isinstance(cell.value, str) or (text.isdecimal() and text != str(int(text))) else cell.value
 
 
 def _displayed_text(cell: Any) -> str:

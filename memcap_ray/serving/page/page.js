@@ -63,5 +63,6 @@ for (const kind of ["dragover", "dragleave", "drop"]) {
   });
 }
 window.addEventListener("hashchange", followAddress);
+offerBanks().catch(() => {}); // the summary reports a server that is out of reach
 
 const restored = views.review.restore().then(() => current ?? followAddress());

@@ -1,7 +1,11 @@
 // Asking the server, and telling the user what came of it.
 
 const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
-const { limits, tokenVariable } = JSON.parse(ui.settings.textContent);
+const { limits, tokenVariable: defaultVariable } = JSON.parse(ui.settings.textContent);
+/** The page is about one bank, which its address names. */
+const bankName = new URLSearchParams(location.search).get("bank") ?? "default";
+const isDefault = bankName === "default";
+const tokenVariable = isDefault ? defaultVariable : `${defaultVariable}_${bankName.replace(/[.-]/g, "_").toUpperCase()}`;
 // The application may be under a route prefix, and the address may lack the slash after it.
 const base = location.origin + location.pathname.replace(/\/?$/, "/");
 
@@ -28,10 +32,16 @@ class Failure extends Error {
   }
 }
 
+function urlOf(path) {
+  const url = new URL(base + path);
+  if (!isDefault) url.searchParams.set("bank", bankName);
+  return url.href;
+}
+
 async function api(path, { seconds = ANSWER_SECONDS, ...options } = {}) {
   const stop = new AbortController();
   const timer = setTimeout(() => stop.abort(), 1000 * seconds);
-  const response = await fetch(base + path, { ...options, signal: stop.signal }).catch(() => null);
+  const response = await fetch(urlOf(path), { ...options, signal: stop.signal }).catch(() => null);
   const body = await response?.json().catch(() => null);
   clearTimeout(timer);
   if (response?.ok && body) return body;
@@ -53,7 +63,7 @@ function formOf(fields) {
 
 const withQuery = (path, query) => `${path}?${new URLSearchParams(query)}`;
 const recordPath = (source, id, rest = "") => withQuery(`v1/memory/examples/${encodeURIComponent(id)}${rest}`, { source });
-const thumbnailUrl = (source, id) => base + recordPath(source, id, "/thumbnail");
+const thumbnailUrl = (source, id) => urlOf(recordPath(source, id, "/thumbnail"));
 const askCaption = (image, query) => api(withQuery("v1/caption", query), { method: "POST", body: formOf({ image }) });
 const askRecords = (query) => api(withQuery("v1/memory/examples", query));
 
@@ -69,8 +79,18 @@ async function readMemory() {
     memory = null;
   }
   const facts = memory && [`version ${memory.version}`, counted(memory.images, "image"), counted(memory.corrections, "correction")];
-  fill(ui.summary, memory ? `Memory: ${facts.join(" · ")}` : "No memory: the model answers alone");
+  fill(ui.summary, memory ? `Memory: ${facts.join(" · ")}` : isDefault ? "No memory: the model answers alone" : "There is no such bank");
   return memory;
+}
+
+/** Offer the server's banks, if it has a choice. A server with no default bank leads to its first. */
+async function offerBanks() {
+  const names = (await api("v1/models")).data.map((one) => one.id);
+  const open = (name, how) => location[how](`?${new URLSearchParams({ bank: name })}${location.hash}`);
+  if (isDefault && !names.includes(bankName)) return open(names[0], "replace");
+  fill(ui.banks, [...new Set([...names, bankName])].map((name) => el("option", { selected: name === bankName }, name)));
+  ui.banks.hidden = ui.banks.length < 2;
+  ui.banks.addEventListener("change", () => open(ui.banks.value, "assign"));
 }
 
 const notices = new Map();

@@ -1,0 +1,75 @@
+"""Writing a bulk job's output for other tools: COCO results, and Label Studio tasks. Failed images are left out."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import PurePath
+from typing import IO, Any
+from urllib.parse import quote
+
+from memcap_ray.bulk.formats import Result, Writer, caption_checksum, to_json
+from memcap_ray.bulk.tables import Table
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import Location
+from memcap_ray.data.image_paths import COCO_NAME
+from memcap_ray.data.readers.columns import IMAGE_NAMES, could_be_taken_for
+
+_NUMBER = re.compile(r"0|[1-9]\d{0,14}")
+_TASK_FIELDS = (*IMAGE_NAMES, "caption", "checksum", "confidence", "unfamiliar", "error", "id", "annotation_id")
+
+
+def _coco(images: Sequence[str] | Table, results: Iterable[Result]) -> Iterator[dict[str, Any]]:
+    """An image's id is its table's, or the number in one of COCO's own file names, or its path within the folder."""
+    if isinstance(images, Table):
+        root, files = "", {(row.id, row.file.location) for row in images.rows if row.file}
+        has_ids = len(files) == len({id for id, _ in files})  # a product's id, which its photos share, will not do
+    else:
+        root, has_ids = images[0].rstrip("/") + "/" if len(images) == 1 else "", False
+    seen: set[str] = set()
+    for row, _, table_id, _ in results:
+        name = row["image"].removeprefix(root)
+        id = table_id if has_ids else name
+        if id == name and (found := COCO_NAME.fullmatch(PurePath(name).stem.lower())):
+            id = name if (number := str(int(found[1]))) in seen and not isinstance(images, Table) else number
+        if id not in seen:
+            seen.add(id)
+            yield {"image_id": int(id) if _NUMBER.fullmatch(id) else id, "caption": row["caption"], "file_name": name}
+
+
+def _label_studio(_: Sequence[str] | Table, results: Iterable[Result]) -> Iterator[dict[str, Any]]:
+    """A task's data has the table's cells, under other names where they would be taken for the task's own fields."""
+    for row, location, _id, cells in results:
+        theirs = {
+            f"table_{name}" if could_be_taken_for(name, _TASK_FIELDS) else name: value
+            for (name, _nth), value in cells.items()
+            if name and value == value  # JSON has no NaN
+        }
+        address = f"/data/local-files/?d={quote(location)}" if Location(location).is_local else location
+        ours = {key: row[key] for key in ("confidence", "unfamiliar")} | {"checksum": caption_checksum(row["caption"])}
+        box = {"from_name": "caption", "to_name": "image", "type": "textarea", "value": {"text": [row["caption"]]}}
+        bank = "" if row["bank_version"] is None else f", bank version {row['bank_version']}"
+        prediction = {"model_version": f"memcap {row['model'][:12]}{bank}", "score": row["confidence"], "result": [box]}
+        yield {"data": {"image": address, **ours, **theirs}, "predictions": [prediction]}
+
+
+_Items = Callable[[Sequence[str] | Table, Iterable[Result]], Iterator[dict[str, Any]]]
+
+
+def _json_list(items: _Items, images: Sequence[str] | Table, out: str) -> Writer:
+    if PurePath(out).suffix.lower() != ".json":
+        raise InputError(f"this format is JSON, so --out must name a .json file, not {out}")
+
+    def write(results: Iterable[Result], file: IO[bytes]) -> None:
+        file.write(b"[")
+        for number, item in enumerate(items(images, (one for one in results if "caption" in one.row))):
+            # In ASCII, because pycocotools opens the file in the machine's own encoding.
+            file.write(f"{',' if number else ''}\n{to_json(item, ascii=True)}".encode())
+        file.write(b"\n]\n")
+
+    return write
+
+
+EXPORTS: dict[str, Callable[[Sequence[str] | Table, str], Writer]] = {
+    "coco": partial(_json_list, _coco),
+    "label-studio": partial(_json_list, _label_studio),
+}

@@ -1,0 +1,229 @@
+"""The OpenAI-compatible routes, through which that API's clients get captions. A request's `model` names the bank."""
+
+import base64
+import binascii
+import json
+import re
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, Literal
+from urllib.parse import unquote
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.inference import decode_config
+from memcap_ray.serving.config import DEFAULT_BANK
+from memcap_ray.serving.engine import Engine, Job
+from memcap_ray.serving.errors import BAD_BANK, CHAT_ROUTE, problems
+from memcap_ray.serving.schemas import Answer, CaptionOptions, Schema
+from memcap_ray.serving.uploads import UPLOAD_PROBLEMS, Uploads
+
+UNREAD_TEXT = "the text of the messages is not read: the answer is the image's caption, whatever is asked"
+_MOST_TOKENS = 256
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_SAMPLING = ("temperature", "seed")
+
+
+class _Part(BaseModel):
+    type: str
+    text: str = ""
+    image_url: str | dict[str, Any] | None = None
+
+
+class _Message(BaseModel):
+    role: str
+    content: str | list[_Part] | None = None
+
+    @property
+    def parts(self) -> list[_Part]:
+        return [_Part(type="text", text=self.content)] if isinstance(self.content, str) else self.content or []
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts).strip()
+
+
+class ChatRequest(BaseModel):
+    """The API's other keys are accepted, and named in the answer's warnings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str
+    messages: list[_Message] = Field(min_length=1)
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    n: Literal[1] | None = None
+    response_format: dict[str, Any] | None = None
+    memcap: CaptionOptions = CaptionOptions()
+
+    def image(self) -> bytes:
+        last = next((one for one in reversed(self.messages) if one.role == "user"), _Message(role="user"))
+        urls = [part.image_url for part in last.parts if part.type == "image_url"]
+        if len(urls) != 1:
+            raise InputError(f"the last user message has {len(urls)} images, and must have one, as an image_url part")
+        url = urls[0].get("url") if isinstance(urls[0], dict) else urls[0]
+        if not (isinstance(url, str) and (start := _DATA_URL.match(url))):
+            raise InputError("memcap fetches no URL: send the image as a data URL, such as data:image/jpeg;base64,...")
+        try:
+            return base64.b64decode("".join(unquote(url[start.end() :]).split()), validate=True)
+        except (binascii.Error, ValueError):
+            raise InputError("the image's data URL is not valid base64") from None
+
+    def options(self, own_limit: int) -> CaptionOptions:
+        """`own_limit` is the model's `max_tokens`, which the API's far larger defaults must not raise."""
+        if (self.response_format or {}).get("type", "text") != "text":
+            raise InputError("a caption is plain text, so response_format can only be text")
+        if self.memcap.bank not in (None, self.model):
+            raise InputError("`model` names the bank, so leave memcap.bank out")
+        changes: dict[str, Any] = {"bank": self.model}
+        if (limit := self.max_completion_tokens or self.max_tokens or own_limit) < own_limit:
+            changes["max_tokens"] = min(limit, _MOST_TOKENS)
+        if self.messages[-1].role == "assistant":
+            changes["prefix"] = self.messages[-1].text
+        if self.memcap.sample:
+            changes |= {key: value for key, value in (self.model_extra or {}).items() if key in _SAMPLING}
+        return CaptionOptions(**changes | self.memcap.model_dump(exclude_none=True))
+
+    def warnings(self) -> list[str]:
+        read = self.messages[:-1] if self.messages[-1].role == "assistant" else self.messages
+        used = _SAMPLING if self.memcap.sample else ()
+        unused = [key for key, value in (self.model_extra or {}).items() if value is not None and key not in used]
+        hint = dict.fromkeys(_SAMPLING, ' without "memcap": {"sample": true}')
+        text = [UNREAD_TEXT] if any(message.text for message in read) else []
+        return text + [f"{key:.60} has no effect{hint.get(key, '')}" for key in unused[:32]]
+
+
+class Said(Schema):
+    role: Literal["assistant"]
+    content: str
+
+
+class Choice(Schema):
+    index: int
+    message: Said
+    finish_reason: Literal["stop", "length"]
+
+
+class Usage(Schema):
+    prompt_tokens: int
+    """Always 0, since no text is read."""
+    completion_tokens: int
+    total_tokens: int
+
+
+class Completion(Schema):
+    id: str
+    object: Literal["chat.completion"]
+    created: int
+    model: str
+    choices: list[Choice]
+    usage: Usage
+    memcap: Answer
+    """What /v1/caption would answer, with the confidence. In a stream, the chunk with `finish_reason` has it."""
+
+
+class ServedModel(Schema):
+    id: str
+    """A bank's name."""
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "memcap"
+
+
+class ServedModels(Schema):
+    object: Literal["list"] = "list"
+    data: list[ServedModel]
+
+
+class ChatError(Schema):
+    message: str
+    type: str
+    param: None
+    code: str | None
+
+
+class ChatProblem(Schema):
+    error: ChatError
+
+
+_BODY = {
+    "type": "object",
+    "required": ["model", "messages"],
+    "properties": {
+        "model": {"type": "string", "description": "The bank's name."},
+        "messages": {"type": "array", "description": "The last user message holds one image, as a data URL."},
+        "stream": {"type": "boolean"},
+        "max_tokens": {"type": "integer"},
+        "max_completion_tokens": {"type": "integer"},
+        "memcap": {"type": "object", "description": "The options of /v1/caption."},
+    },
+}
+
+
+def chat_routes(engine: Engine, answer: Callable[[Job], Awaitable[dict[str, Any]]], uploads: Uploads) -> APIRouter:
+    router, started = APIRouter(prefix="/v1"), int(time.time())
+
+    @router.get("/models")
+    def list_models() -> ServedModels:
+        """The banks' names. A server with no bank lists `default`, which is its model alone."""
+        return ServedModels(data=[ServedModel(id=name, created=started) for name in engine.memories or [DEFAULT_BANK]])
+
+    causes = UPLOAD_PROBLEMS | {
+        400: "The request is not valid, or has no readable image in a data URL.",
+        404: "The server has no such bank.",
+        503: f"The server is overloaded, a shard is not answering, or the {BAD_BANK}",
+    }
+    responses: dict[int | str, dict[str, Any]] = problems(causes, ChatProblem) | {
+        200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}},
+        500: {"model": ChatProblem, "description": "The server failed. Its log says why."},
+    }
+    body = {"required": True, "content": {"application/json": {"schema": _BODY}}}
+
+    @router.post(
+        "/chat/completions",
+        name=CHAT_ROUTE,
+        response_model=Completion,
+        responses=responses,
+        openapi_extra={"requestBody": body},
+    )
+    async def complete_chat(request: Request) -> Response:
+        """Caption the last user message's image, as OpenAI's API answers. The messages' text is not read."""
+        try:
+            chat = ChatRequest.model_validate_json(await uploads.receive(request))
+            options = chat.options(own_limit := decode_config(engine.model).max_tokens)
+        except ValidationError as error:
+            problem = max(error.errors(include_input=False), key=lambda one: len(one["loc"]))
+            raise InputError(f"{'.'.join(map(str, problem['loc'])):.200} {problem['msg']}".strip()) from None
+        said = await answer(Job(chat.image(), None, options))
+        if warnings := chat.warnings() + said.get("warnings", []):
+            said["warnings"] = warnings
+        tokens, limit = len(engine.model.vocabulary.pieces(said["caption"])), options.max_tokens or own_limit
+        if is_cut := tokens >= limit and "pinned" not in said:
+            tokens = limit  # the end of its sentence was never decoded
+        head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": chat.model}
+        usage = {"prompt_tokens": 0, "completion_tokens": tokens, "total_tokens": tokens}
+        end = {"index": 0, "finish_reason": "length" if is_cut else "stop"}
+        if chat.stream:
+            chunks = _chunks(said, end, usage if (chat.stream_options or {}).get("include_usage") else None)
+            events = [json.dumps({**head, "object": "chat.completion.chunk", **chunk}) for chunk in chunks]
+            return Response("".join(f"data: {one}\n\n" for one in [*events, "[DONE]"]), media_type="text/event-stream")
+        choice = {**end, "message": {"role": "assistant", "content": said["caption"]}}
+        return JSONResponse({**head, "object": "chat.completion", "choices": [choice], "usage": usage, "memcap": said})
+
+    return router
+
+
+def _chunks(said: dict[str, Any], end: dict[str, Any], usage: dict[str, int] | None) -> Iterator[dict[str, Any]]:
+    """Yield a finished caption word by word. No word can be sent earlier, since the search may still replace it."""
+    words = ({"content": word} for word in re.findall(r"\s*\S+\s*", said["caption"]))
+    for delta in ({"role": "assistant", "content": ""}, *words):
+        yield {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
+    yield {"choices": [{**end, "delta": {}}], "memcap": said}
+    if usage:
+        yield {"choices": [], "usage": usage}

@@ -1,0 +1,126 @@
+"""Several banks on one server."""
+
+import os
+import shutil
+
+import pytest
+
+from memcap_ray import Captioner
+from memcap_ray.core.config import validate
+from memcap_ray.core.errors import InputError
+from memcap_ray.memory.bank import edits
+from memcap_ray.serving.config import ServeConfig
+from memcap_ray.serving.engine import Engine, Job
+from memcap_ray.serving.errors import Unavailable
+from memcap_ray.serving.schemas import CaptionOptions
+
+
+@pytest.fixture
+def banks(model, bank, make_bank, tmp_path):
+    other = make_bank(model, tmp_path / "b", limit=6)
+    return {"a": str(shutil.copytree(bank.path, tmp_path / "a")), "b": str(other)}
+
+
+@pytest.fixture
+def client(client_of, model, banks):
+    return client_of({"a": "token-a", "b": "token-b"}, model=model.source, banks=banks)
+
+
+def teach(client, photo, bank, token):
+    fields = {"caption": "Secret words", "id": "secret", "pin": "true", "teach": "true"}
+    how = {"params": {"bank": bank}, "headers": {"Authorization": f"Bearer {token}"}}
+    return client.post("/v1/memory/examples", data=fields, files={"image": photo.read_bytes()}, **how)
+
+
+def test_nothing_of_one_bank_is_seen_through_another(client, photos):
+    def views(bank):
+        query = {"bank": bank}
+        said = [
+            client.post("/v1/caption", params=query | {"evidence": True}, content=one.read_bytes()) for one in photos
+        ]
+        paths = "", "/examples", "/versions", "/examples/secret/thumbnail"
+        return [one.content for one in [*said, *(client.get(f"/v1/memory{path}", params=query) for path in paths)]]
+
+    before = views("b")
+    assert teach(client, photos[0], "a", "token-a").status_code == 200
+    assert views("b") == before and b"Secret words" in views("a")[0] and views("a")[-1].startswith(b"\xff\xd8")
+
+
+def test_a_token_edits_its_own_bank_alone(client, client_of, model, banks, photos):
+    teach(client, photos[0], "a", "token-a")
+    wrong = {"Authorization": "Bearer token-b"}
+    assert teach(client, photos[0], "a", "token-b").status_code == 401
+    assert client.delete("/v1/memory/examples/secret?bank=a", headers=wrong).status_code == 401
+    assert client.delete("/v1/memory/examples/secret?bank=a&bank=b", headers=wrong).status_code == 404
+    assert client.post("/v1/memory/rollback?bank=a&version=1", headers=wrong).status_code == 401
+    assert client.post("/v1/memory/corrections?bank=a", headers=wrong).status_code == 401
+    default_only = client_of("token", model=model.source, memory=banks["a"], banks={"my-shop": banks["b"]})
+    assert "MEMCAP_API_TOKEN_MY_SHOP" in teach(default_only, photos[0], "my-shop", "token").json()["error"]
+    assert [default_only.get(f"/v1/memory{query}").json()["editable"] for query in ("", "?bank=my-shop")] == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("query", ["", "?bank=", "?bank=A", "?bank=default", "?bank=../a"])
+def test_an_unknown_or_missing_name_gets_no_other_bank(client, photos, query):
+    answers = [client.get(f"/v1/memory{path}{query}") for path in ("", "/examples", "/versions")]
+    answers.append(client.post(f"/v1/caption{query}", content=photos[0].read_bytes()))
+    assert {(one.status_code, "/v1/models" in one.json()["error"]) for one in answers} == {(404, True)}
+    assert client.post("/v1/caption?memory=false", content=photos[0].read_bytes()).json()["bank_version"] is None
+
+
+def test_a_mixed_batch_is_encoded_once_over_shared_actors_and_a_broken_bank_fails_alone(
+    ray_cluster, model, banks, photos, monkeypatch
+):
+    edits.reshard(banks["b"], 1)
+    engine = Engine(ServeConfig(model=model.source, banks=banks, shard_timeout=120))
+    names, sizes, encode = ["a", "b"] * 3, [], engine.model.encode
+    monkeypatch.setattr(engine.model, "encode", lambda images: sizes.append(len(images)) or encode(images))
+    jobs = [
+        Job(photo.read_bytes(), None, CaptionOptions(bank=name, evidence=True))
+        for photo, name in zip(photos, names, strict=False)
+    ]
+    alone = [Captioner.load(model.source, banks[name]).explain(job.data) for job, name in zip(jobs, names, strict=True)]
+
+    def cited(words):
+        return [one["image_id"] for word in words for token in word["tokens"] for one in token["neighbours"][:1]]
+
+    assert [(one["caption"], cited(one["words"])) for one in engine.caption(jobs)] == [
+        (one.caption, cited(one.to_dict(True)["words"])) for one in alone
+    ]
+    first, second = ([slot[0].handle for slot in engine.memory(name).newest().datastore.slots] for name in "ab")
+    assert sizes == [6] and len(first) == 2 and second == first[:1]
+
+    shutil.rmtree(banks["b"])
+    assert [isinstance(one, Unavailable) for one in engine.caption(jobs)] == [False, True] * 3
+    assert (engine.ready(30).status, engine.ready(30, "a").status) == ("degraded", "ok")
+    with pytest.raises(Unavailable):
+        engine.ready(30, "b")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"banks": {"a": "x", "b": "./x"}}, "share the folder"),
+        ({"banks": {"a-b": "x", "A_b": "y"}}, "share the token variable MEMCAP_API_TOKEN_A_B"),
+        ({"memory": "x", "banks": {"default": "y"}}, "no other can have that name"),
+        ({"banks": {"a b": "x"}}, "ASCII letters"),
+    ],
+)
+def test_banks_that_could_be_confused_are_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        validate(ServeConfig, {"model": "model", **settings})
+
+
+def test_each_bank_has_its_own_variable_and_a_stray_one_is_named(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("MEMCAP_API_TOKEN")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("MEMCAP_API_TOKEN", "all")
+    monkeypatch.setenv("MEMCAP_API_TOKEN_MY_SHOP", "mine")
+    config = ServeConfig(model="model", banks={"my-shop": "x", "other": "y"})
+    assert (config.tokens(), config.without_effect()) == (
+        {"my-shop": "mine"},
+        ["MEMCAP_API_TOKEN is the token of no bank here"],
+    )
+    assert "redact has no effect without a bank" in ServeConfig(model="model", redact=True).without_effect()

@@ -1,0 +1,117 @@
+"""The OpenAI-compatible routes, through the `openai` client."""
+
+import base64
+import shutil
+import threading
+import time
+
+import openai
+import pytest
+import uvicorn
+
+from memcap_ray import Captioner
+
+
+@pytest.fixture(scope="module")
+def banks(model, bank, photos, tmp_path_factory):
+    folders = {name: str(shutil.copytree(bank.path, tmp_path_factory.mktemp(name) / "memory")) for name in "ab"}
+    Captioner.load(model.source, folders["b"]).correct(photos[0], 'Only  "b" says\nthis: 红色')
+    return folders
+
+
+@pytest.fixture(scope="module")
+def http(client_of, model, banks):
+    return client_of(model=model.source, banks=banks)
+
+
+@pytest.fixture(scope="module")
+def client(http, free_port):
+    server = uvicorn.Server(uvicorn.Config(http.app, port=(port := free_port()), log_level="error"))
+    (thread := threading.Thread(target=server.run)).start()
+    while thread.is_alive() and not server.started:
+        time.sleep(0.02)
+    with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+    server.should_exit = True
+    thread.join()
+
+
+def image(url):
+    return {"type": "image_url", "image_url": {"url": url, "detail": "low"}}
+
+
+def asking(photo, *others):
+    url = f"data:image/png;base64,{base64.b64encode(photo.read_bytes()).decode()}"
+    return [{"role": "user", "content": [*others, image(url)]}]
+
+
+def test_each_bank_answers_as_python_does_streamed_and_not(client, model, banks, photos):
+    assert [one.id for one in client.models.list()] == ["a", "b"]
+    expected = {name: Captioner.load(model.source, folder).explain(photos[0]) for name, folder in banks.items()}
+    assert expected["a"].caption != expected["b"].caption
+    for name, said in expected.items():
+        request = {"model": name, "messages": asking(photos[0]), "max_tokens": 4096}
+        whole = client.chat.completions.create(**request)
+        assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (said.caption, "stop")
+        assert whole.memcap["confidence"] == said.confidence and "warnings" not in whole.memcap
+        *words, end, last = client.chat.completions.create(
+            **request, stream=True, stream_options={"include_usage": True}
+        )
+        assert "".join(one.choices[0].delta.content for one in words) == said.caption and len(words) > 3
+        assert (end.choices[0].finish_reason, end.memcap, last.usage) == ("stop", whole.memcap, whole.usage)
+
+
+def test_what_is_not_used_is_said_and_what_is_used_works(client, photos):
+    def ask(messages, **options):
+        return client.chat.completions.create(model="a", messages=messages, **options)
+
+    plain = ask(asking(photos[1])).choices[0].message.content
+    history = [{"role": "system", "content": "Be rude."}, *asking(photos[2]), {"role": "assistant", "content": "Hm."}]
+    answer = ask([*history, *asking(photos[1], {"type": "text", "text": "How many?"})], temperature=2, top_p=0.5)
+    assert answer.choices[0].message.content == plain
+    assert [one.split()[:2] for one in answer.memcap["warnings"]] == [
+        ["the", "text"],
+        ["temperature", "has"],
+        ["top_p", "has"],
+    ]
+    begun = ask(
+        [*asking(photos[1]), {"role": "assistant", "content": "Acme"}], extra_body={"memcap": {"require": ["new"]}}
+    )
+    assert (text := begun.choices[0].message.content).startswith("Acme") and "new" in text
+    cut = ask(asking(photos[1]), max_completion_tokens=2)
+    assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 2)
+    drawn = [
+        ask(asking(photos[1]), temperature=2, seed=seed, extra_body={"memcap": {"sample": True}}) for seed in (1, 1, 2)
+    ]
+    assert drawn[0].memcap == drawn[1].memcap != drawn[2].memcap
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ([image("http://127.0.0.1:1/a.png")], {}, "fetches no URL"),
+        ([image("file:///a.png")], {"stream": True}, "fetches no URL"),
+        ([image("data:image/png;base64,@@")], {}, "not valid base64"),
+        ([image("data:image/png;base64,AAAA")], {"stream": True}, "not an image"),
+        ([image("data:,")] * 2, {}, "has 2 images"),
+        ("Hello", {}, "has 0 images"),
+        ("Hello", {"n": 2}, "n Input should be 1"),
+        ("Hello", {"response_format": {"type": "json_object"}}, "plain text"),
+        ("Hello", {"extra_body": {"memcap": {"bean": 2}}}, "memcap.bean"),
+    ],
+)
+def test_a_bad_request_is_the_clients_own_error(client, content, options, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        client.chat.completions.create(model="a", messages=[{"role": "user", "content": content}], **options)
+
+
+def test_answers_and_errors_are_as_described(http, client_of, model, photos):
+    def ask(http, **fields):
+        return http.post("/v1/chat/completions", json={"messages": asking(photos[0]), **fields})
+
+    assert ask(http, model="a", memcap={"evidence": True}).json()["memcap"]["words"]
+    assert ask(http, model="a", stream=True).text.endswith("data: [DONE]\n\n")
+    assert ask(http, model="gpt-4o").json()["error"]["code"] == "model_not_found"
+    assert http.post("/v1/chat/completions", content=b"{\xff").status_code == 400
+    alone = client_of(model=model.source)
+    assert ask(alone, model=alone.get("/v1/models").json()["data"][0]["id"]).json()["memcap"]["bank_version"] is None

@@ -1,0 +1,60 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from memcap_ray import Captioner
+from memcap_ray.tracking import import_mlflow
+
+LOAD = """
+import json, sys, pathlib, mlflow, pandas
+model = mlflow.pyfunc.load_model(sys.argv[1])
+images = [pathlib.Path(name).read_bytes() for name in sys.argv[2:]]
+print(model.predict(pandas.DataFrame({"image": images})).to_json(orient="records"))
+print(sys.modules["memcap_ray"].__file__)
+"""
+
+
+def test_a_registered_model_captions_alike_in_a_new_process_with_its_folders_gone(cli, model, bank, files, tmp_path):
+    run = tmp_path / "run"
+    for name, folder in (("model", model.location), ("memory", bank)):
+        shutil.copytree(folder.path, run / name)
+    captioner = Captioner.load(run / "model", run / "memory")
+    captioner.correct(files[0], "Pinned <words>")
+    captioner.correct(files[1], "Withdrawn", id="withdrawn-id")
+    captioner.remove("withdrawn-id")
+    expected = captioner.explain(files[:4], evidence=False)
+    constrained = captioner.caption(files[2], prefix="Acme", ban=["small", "large"])
+    result = cli("register", "shop", "--model", run / "model", "--memory", run / "memory")
+    assert result.out == "models:/shop/1\n", result.err
+    shutil.rmtree(run)
+
+    command = [sys.executable, "-c", LOAD, "models:/shop/1", *files[:4]]
+    *_, rows, code = subprocess.run(
+        command, cwd=tmp_path, check=True, capture_output=True, text=True
+    ).stdout.splitlines()
+    assert [(one["caption"], one["confidence"]) for one in json.loads(rows)] == [
+        (one.caption, one.confidence) for one in expected
+    ]
+    assert "/code/memcap_ray/" in code
+
+    mlflow = import_mlflow()
+    folder = Path(mlflow.artifacts.download_artifacts("models:/shop/1", dst_path=str(tmp_path / "copy")))
+    assert "memcap" not in (folder / "requirements.txt").read_text()
+    assert not any(b"withdrawn-id" in file.read_bytes() for file in (folder / "data").rglob("*") if file.is_file())
+    shutil.rmtree(folder / "code/memcap_ray")  # which this process has imported already
+    image = Path(files[2]).read_bytes()
+    rows = [{"image": image, "prefix": "Acme", "ban": "small, large"}, {"image": b"no"}, {"image": image}]
+    said = mlflow.pyfunc.load_model(str(folder)).predict(pd.DataFrame(rows))
+    assert list(said["caption"]) == [constrained, "", expected[2].caption]
+    assert [bool(error) for error in said["error"]] == [False, True, False]
+
+
+@pytest.mark.parametrize(("arguments", "message"), [(["shop"], "say what to register"), (["a/b", "--memory"], "a/b")])
+def test_bad_input_is_named(cli, bank, arguments, message):
+    result = cli("register", *arguments, *[bank][: len(arguments) - 1])
+    assert result.code == 2 and message in result.err
