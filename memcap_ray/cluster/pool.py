@@ -87,7 +87,7 @@ def _run_on_actors(
             dataset,
             _Actor,
             fn_constructor_args=(worker, resources.threads),
-            batch_size=None,
+            batch_size=1,  # one packed batch. Ray Data refuses None for a GPU
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(size=resources.workers, max_tasks_in_flight_per_actor=1),
             num_cpus=resources.cpus,

@@ -80,11 +80,20 @@ def room(bundle: Node, wanted: int) -> int:
 
     Ray reports only the sum of what is free. Half of each of two GPUs is not one GPU, nor are two nodes' CPUs one's.
     """
-    groups, deadline = [placement_group([bundle]) for _ in range(wanted)], time.monotonic() + PLACING_SECONDS
+    placed = _reserve_briefly([bundle] * wanted)
+    if placed < wanted:
+        # When a node refuses a group, Ray goes on counting it as placed there until that node next reports a change.
+        _reserve_briefly([{name: 0.001} for node in live_nodes() for name in node if name.startswith("node:")])
+    return placed
+
+
+def _reserve_briefly(bundles: Sequence[Node]) -> int:
+    """Reserve each bundle, and release them all. Return how many were placed."""
+    groups, deadline = [placement_group([bundle]) for bundle in bundles], time.monotonic() + PLACING_SECONDS
     try:
         while True:
             placed = sum(placement_group_table(group)["state"] == "CREATED" for group in groups)
-            if placed == wanted or time.monotonic() > deadline:
+            if placed == len(groups) or time.monotonic() > deadline:
                 return placed
             time.sleep(0.05)
     finally:
