@@ -29,7 +29,7 @@ demo: install
 	$(BIN)/memcap demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # PYTHON_FOR_GPU may be any Python that has torch: a check whose library it lacks is skipped.
 gpu-check: $(if $(PYTHON_FOR_GPU),,install)

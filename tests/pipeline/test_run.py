@@ -41,6 +41,7 @@ def run(ray_cluster, scenes, cli, tmp_path_factory):
         *SETTINGS,
         TUNING,
         "train.workers=2",
+        "data.keep_html=true",
         f"data.source={out}/captions.jsonl",
         f"out={out}",
     ]

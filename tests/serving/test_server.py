@@ -1,5 +1,6 @@
 """One real `memcap serve` process, with its private cluster. The last test stops it."""
 
+import base64
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from types import SimpleNamespace
 from urllib.parse import quote
 
 import httpx
+import openai
 import psutil
 import pytest
 from playwright.sync_api import expect
@@ -33,10 +35,11 @@ TOKEN = "a token for this test"
 @pytest.fixture(scope="module")
 def server(model, bank, free_port, tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("server"), free_port()
-    shutil.copytree(bank.path, folder / "memory")
+    for name in ("memory", "other"):
+        shutil.copytree(bank.path, folder / name)
     command = [sys.executable, "-c", "from memcap_ray.cli.main import main; main()", "serve"]
-    command += ["--model", str(model.location), "--memory", "memory", "--port", str(port)]
-    environment = {**os.environ, "MEMCAP_API_TOKEN": f"{TOKEN}\n"}
+    command += ["--model", str(model.location), "--memory", "memory", "--bank", "other=other", "--port", str(port)]
+    environment = {**os.environ, "MEMCAP_API_TOKEN": f"{TOKEN}\n", "MEMCAP_API_TOKEN_OTHER": "another"}
     with (
         (folder / "log").open("w") as log,
         subprocess.Popen(
@@ -151,6 +154,21 @@ def test_a_lost_shard_is_reported_and_comes_back(server, photos):
     assert response.json()["words"] == rounded(server.local.explain(photos[0]).to_dict()["words"])
 
 
+def refusals(stack, server, count):
+    """Send requests, and count those that are refused within a second. The others stay open."""
+    with selectors.DefaultSelector() as answered:
+        for _ in range(count):
+            waiting = stack.enter_context(socket.create_connection(("127.0.0.1", server.http.base_url.port)))
+            waiting.sendall(b"GET /nothing HTTP/1.1\r\nHost: a\r\n\r\n")
+            answered.register(waiting, selectors.EVENT_READ)
+        time.sleep(1)
+        refused = [key.fileobj for key, _ in answered.select(0)]
+    for connection in refused:
+        with connection:
+            assert connection.recv(12) == b"HTTP/1.1 503"
+    return len(refused)
+
+
 def test_the_page_explains_a_lost_shard_and_a_full_proxy_and_its_queue_outlasts_them(server, photos):
     home, children = str(server.http.base_url), psutil.Process(server.process.pid).children(recursive=True)
     [replica] = [one for one in children if is_alive(one) and "ray::ServeReplica" in "".join(one.cmdline())]
@@ -170,12 +188,8 @@ def test_the_page_explains_a_lost_shard_and_a_full_proxy_and_its_queue_outlasts_
 
         replica.suspend()
         try:
-            answered = stack.enter_context(selectors.DefaultSelector())
-            for _ in range(800):  # more than a replica and the proxy's queue hold together
-                waiting = stack.enter_context(socket.create_connection(("127.0.0.1", server.http.base_url.port)))
-                waiting.sendall(b"GET /nothing HTTP/1.1\r\nHost: a\r\n\r\n")
-                answered.register(waiting, selectors.EVENT_READ)
-            assert {key.fileobj.recv(12) for key, _ in answered.select(20)} == {b"HTTP/1.1 503"}
+            # A refusal may come while the proxy is still passing its queue on, so fill it until all are refused.
+            assert any(refusals(stack, server, 100) == 100 for _ in range(30))
             tab.set_input_files("#files", photos[:2])
             expect(notice(tab, "will go on by itself: the server has too many requests waiting")).to_be_visible()
         finally:
@@ -183,6 +197,26 @@ def test_the_page_explains_a_lost_shard_and_a_full_proxy_and_its_queue_outlasts_
         expect(tab.locator(".tile")).to_have_count(2)
         assert sorted(tab.locator(".tile .quote").all_inner_texts()) == sorted(server.local.caption(photos[:2]))
         expect(tab.get_by_role("alert")).to_have_count(0)
+
+
+def test_the_page_and_the_openai_client_reach_a_named_bank(server, photos):
+    fields, key = {"caption": "Only in the other", "pin": "true"}, {"Authorization": "Bearer another"}
+    image = photos[5].read_bytes()
+    stored = server.http.post("/v1/memory/examples?bank=other", data=fields, files={"image": image}, headers=key)
+    assert stored.status_code == 200 and len(shard_processes(server)) == 2
+    part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(image).decode()}"}}
+    with openai.OpenAI(base_url=f"{server.http.base_url}/v1", api_key="unused") as client:
+        for name, expected in (("other", fields["caption"]), ("default", server.local.caption(photos[5]))):
+            chunks = client.chat.completions.create(
+                model=name, messages=[{"role": "user", "content": [part]}], stream=True
+            )
+            assert "".join(one.choices[0].delta.content or "" for one in chunks) == expected
+    with chromium() as browser, watched_tab(browser, home := str(server.http.base_url)) as tab:
+        tab.goto(f"{home}/#bank")
+        expect(tab.locator("#summary")).to_contain_text("0 corrections")
+        tab.get_by_label("Bank", exact=True).select_option("other")
+        expect(tab.locator("#summary")).to_contain_text("1 correction")
+        expect(tab.get_by_text(fields["caption"])).to_be_visible()
 
 
 def test_the_next_request_sees_each_edit(server, model, photos, cli):

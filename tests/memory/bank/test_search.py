@@ -142,11 +142,11 @@ def test_a_bank_opens_from_object_storage_and_is_left_untouched(early_index, fol
     min(folder.glob("segments/*.faiss")).unlink()
     before = files(folder)
     bucket = pafs.SubTreeFileSystem(str(folder.parent), pafs.LocalFileSystem())
-    monkeypatch.setattr(storage, "_file_system", lambda root: bucket)
+    monkeypatch.setattr(storage, "_file_system", lambda *_: bucket)
 
     assert contents("bucket://bank") == expected
     assert edits.verify("bucket://bank").problems == []
-    with pytest.raises(InputError, match="object storage"):
+    with pytest.raises(InputError, match="can be read but not written"):
         edits.add("bucket://bank", entries(image("new")))
     assert files(folder) == before
 

@@ -96,7 +96,8 @@ def test_a_typed_correction_takes_stays_text_and_can_be_withdrawn(visit, model, 
     letters = """word => { const range = new Range(); range.selectNodeContents(word.firstChild);
         return range.getBoundingClientRect().toJSON() }"""
     words = caption.locator(".word:not(.stop)").all()
-    ring, (size, _, *address) = words[-8].evaluate(letters), [word.evaluate(letters) for word in words[-7:]]
+    at = [word.text_content() for word in words].index("Größe")
+    ring, (size, _, *address) = words[at - 1].evaluate(letters), [word.evaluate(letters) for word in words[at:]]
     assert size["top"] > ring["top"] + 10 and size["left"] == pytest.approx(words[0].evaluate(letters)["left"], abs=1)
     assert [one["left"] for one in address[1:]] == pytest.approx([one["right"] for one in address[:-1]], abs=1)
 
