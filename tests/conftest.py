@@ -1,6 +1,7 @@
 """What the tests share: one Ray cluster, small scenes, and a small model of each kind, made without Ray."""
 
 import contextlib
+import gc
 import io
 import os
 import shutil
@@ -16,6 +17,10 @@ from tests import support
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and Ray needs the other cores
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the modules of torch, Ray and transformers
 
 
 @pytest.fixture(scope="session", autouse=True)

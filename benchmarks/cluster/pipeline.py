@@ -13,6 +13,7 @@ import yaml
 from benchmarks.cluster.s3_server import BUCKET
 from benchmarks.cluster.testbed import Node, Testbed
 from memcap_ray.core.storage import Location
+from memcap_ray.data.importer import import_dataset
 from memcap_ray.data.scenes import ScenesConfig, generate_scenes
 
 S3 = Location(f"s3://{BUCKET}")
@@ -54,14 +55,17 @@ def copy(folder: Location, to: Location) -> None:
         (folder / name).copy_to(to / name)
 
 
-def stages(root: Location, config: Location, imap: bool) -> dict[str, list[object]]:
+def stages(root: Location, config: Location, long: bool) -> dict[str, list[object]]:
     data, memory = root / "run/dataset", root / "run/memory"
     run = ["run", config, f"data.source={root}/first/first.jsonl", f"out={root}/run"]
+    more: dict[str, list[object]] = {
+        "IMAP": ["train", config, f"data.dataset={data}", "model.kind=imap", f"out={root}/imap"],
+        "import more": ["data", "import", root / "more/more.jsonl", "--out", root / "more-dataset"],
+        "grow": ["memory", "grow", memory, "--data", root / "more-dataset"],
+    }
     return {
         "import, extract, XE, SCST, build, tune and evaluate": run,
-        **({"IMAP": ["train", config, f"data.dataset={data}", "model.kind=imap", f"out={root}/imap"]} if imap else {}),
-        "import more": ["data", "import", root / "more/more.jsonl", "--out", root / "more-dataset"],
-        "grow": ["memory", "grow" if imap else "add", memory, "--data", root / "more-dataset"],
+        **(more if long else {}),
         "caption in bulk": ["caption", root / "first/test", "--memory", memory, "--out", root / "captions.jsonl"],
     }
 
@@ -113,7 +117,7 @@ def refusals(bed: Testbed, local: Location, long: bool) -> None:
 
 
 def compare(bed: Testbed, local: Location, long: bool) -> None:
-    """The short form leaves out IMAP and the scoring of `grow`, and trains only on the cluster."""
+    """The short form leaves out IMAP and `grow`, and trains only on the cluster."""
     for name, command in stages(S3, local / "config.yaml", long).items():
         started = time.monotonic()
         code, log = on_the_cluster(bed, *command)
@@ -122,7 +126,7 @@ def compare(bed: Testbed, local: Location, long: bool) -> None:
     for model in () if long else ("run/model-xe", "run/model"):
         copy(S3 / model, local / model)
     if not long:
-        on_one_machine("data", "import", local / "first/first.jsonl", "--out", local / "run/dataset")
+        import_dataset(local / "first/first.jsonl", local / "run/dataset")
     for command in stages(local, local / "config.yaml", long).values():
         on_one_machine(*command)
     ours, theirs = results(S3), results(local)

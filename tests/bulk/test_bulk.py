@@ -238,12 +238,12 @@ def test_a_worker_that_starts_after_a_removal_refuses(job, model, scenes):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("{image} --out {tmp}/out.xlsx", "a .parquet, .jsonl or .csv file"),
+        ("{image} --out {tmp}/out.ods", "a .parquet, .jsonl, .csv or .xlsx file"),
         ("{image} --out {tmp}/out.csv --evidence", "write .jsonl or .parquet"),
         ("{image} --out {tmp}/folder.csv", "is a folder"),
         ("{image} --overwrite", "add --out"),
         ("{image} --prompt Describe", "--prompt is for an hf:NAME model"),
-        ("id --data {tmp} --out {tmp}/out.csv", "--out is for image files"),
+        ("id --data {tmp} --out {tmp}/out.csv", "--out and --format are for image files"),
         ("{tmp}/fotos --out {tmp}/out.csv", "fotos does not exist"),
         ("{tmp}/folder.csv --out {tmp}/out.csv", "has no images"),
     ],

@@ -105,15 +105,15 @@ def test_a_search_is_answered_while_the_next_version_is_preloaded(actors):
     first = fresh(actors)
     before = answers(first, 9)
     edits.add(actors.location, entries(image("new.jpg")))
-    second = actors.latest()
-    inside(first, 0, lambda host: host._loading.acquire())  # as a load that takes long holds it
+    second, bank = actors.latest(), actors.location.uri
+    inside(first, 0, lambda host: host._loading[bank].acquire())  # as a load that takes long holds it
     with ThreadPoolExecutor(1) as pool:
         try:
             preloading = pool.submit(second.preload)
             wait([preloading], 0.2)
             assert answers(first, 9) == before and not preloading.done()
         finally:
-            inside(first, 0, lambda host: host._loading.release())
+            inside(first, 0, lambda host: host._loading[bank].release())
     stamp = VersionId.of(second.bank)
     assert all(inside(second, slot, lambda host: stamp in host.versions) for slot in range(3))
     assert_brute_force(second, [*IMAGES, image("new.jpg")], 500)

@@ -322,7 +322,7 @@ def test_the_listing_is_pythons_without_paths_and_is_off_when_redacted(http, cli
     assert (
         listed == {"bank_version": local.bank_version, "total": local.total, "records": records} and len(records) == 3
     )
-    assert "the options are search, corrections" in http.get(f"{EXAMPLES}?q=a").json()["error"]
+    assert "the options are bank, search, corrections" in http.get(f"{EXAMPLES}?q=a").json()["error"]
     assert client_of(model=model.source, memory=str(folder), redact=True).get(EXAMPLES).status_code == 403
     assert client_of(model=model.source).get(EXAMPLES).status_code == 404
 

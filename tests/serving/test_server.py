@@ -264,8 +264,12 @@ def test_a_bank_for_another_model_is_a_clear_503(server, photos, imap_model, mak
     kept = server.bank.rename(server.bank.with_name("kept"))
     assert "does not exist" in post(server, photos[0]).json()["error"]
     make_bank(imap_model, server.bank, shards=3)
-    for response in post(server, photos[0]), server.http.get("/healthz"):
+    for response in post(server, photos[0]), server.http.get("/healthz?bank=default"):
         assert response.status_code == 503 and "was built with another model" in response.json()["error"]
+    assert (post(server, photos[0], bank="other").status_code, server.http.get("/healthz").json()["status"]) == (
+        200,
+        "degraded",
+    )
     shutil.rmtree(server.bank)
     kept.rename(server.bank)
     assert eventually(lambda: post(server, photos[0])).json()["caption"] == server.local.caption(photos[0])
