@@ -32,8 +32,11 @@ def main() -> None:
     with testbed(on_ray) as bed:
         if on_ray:
             local = pipeline.write_sources(bed.folder, 1024 if long else 256)
+        if "pipeline" in options.parts:
             pipeline.refusals(bed, local, long)
             pipeline.compare(bed, local, long)
+        elif "serving" in options.parts:
+            pipeline.upload_a_run(local)
         if "faults" in options.parts:
             pipeline.lose_nodes(bed, local)
         if "writers" in options.parts:

@@ -70,19 +70,26 @@ def stages(root: Location, config: Location, long: bool) -> dict[str, list[objec
     }
 
 
-def results(root: Location) -> dict[str, object]:
+def run_results(run: Location) -> dict[str, object]:
     def read(name: str) -> dict:
-        return json.loads((root / name).read_bytes())
+        return json.loads((run / name).read_bytes())
 
-    rows = [json.loads(line) for line in (root / "captions.jsonl").read_bytes().splitlines()]
-    models = [name for name in ("run/model-xe", "run/model", "imap/model") if (root / name).exists()]
+    models = [name for name in ("model-xe", "model", "../imap/model") if (run / name).exists()]
     return {
         "weights": {name: read(f"{name}/manifest.json")["fingerprint"] for name in models},
-        "scores": {name: read("run/report.json")[name] for name in SCORES},
-        "predictions": read("run/predictions.json"),
-        "bank": read("run/memory/manifest.json")["counts"],
-        "captions": {Path(row["image"]).name: row["caption"] for row in rows},
+        "scores": {name: read("report.json")[name] for name in SCORES},
+        "predictions": read("predictions.json"),
+        "bank": read("memory/manifest.json")["counts"],
     }
+
+
+def results(root: Location) -> dict[str, object]:
+    rows = [json.loads(line) for line in (root / "captions.jsonl").read_bytes().splitlines()]
+    return run_results(root / "run") | {"captions": {Path(row["image"]).name: row["caption"] for row in rows}}
+
+
+def assert_equal(ours: dict[str, object], theirs: dict[str, object]) -> None:
+    assert ours == theirs, {key: (ours[key], theirs[key]) for key in ours if ours[key] != theirs[key]}
 
 
 def on_one_machine(*command: object) -> None:
@@ -129,31 +136,44 @@ def compare(bed: Testbed, local: Location, long: bool) -> None:
         import_dataset(local / "first/first.jsonl", local / "run/dataset")
     for command in stages(local, local / "config.yaml", long).values():
         on_one_machine(*command)
-    ours, theirs = results(S3), results(local)
-    assert ours == theirs, {key: (ours[key], theirs[key]) for key in ours if ours[key] != theirs[key]}
+    assert_equal(results(S3), results(local))
     print(f"The {'weights, ' * long}scores and captions equal the single machine's")
 
 
+def upload_a_run(local: Location) -> None:
+    """Leave in S3 the model and bank that `compare` would, but made on one machine."""
+    for command in stages(local, local / "config.yaml", long=False).values():
+        on_one_machine(*command)
+    for name in ("run/model", "run/memory"):
+        copy(local / name, S3 / name)
+    (local / "run/model").delete()  # which the nodes could read
+
+
 def lose_nodes(bed: Testbed, local: Location) -> None:
-    """Kill a worker node as it extracts, as it trains and as it builds. Call it after `compare`."""
-    config, out = local / "config.yaml", S3 / "interrupted"
-    data = [f"data.source={S3}/first/first.jsonl", f"out={out}"]
-    on_the_cluster(bed, "data", "import", S3 / "first/first.jsonl", "--out", out / "dataset")
-    for stage, command, title, mark in (
-        ("extraction", ["extract", out / "dataset", "--config", config], "MapWorker(MapBatches(_Actor)).submit", ""),
-        ("training", ["train", config, *data], "RayTrainWorker", "XE epoch 1 of"),
-        ("building", ["run", config, *data], "MapWorker(MapBatches(_Actor)).submit", "already trained"),
-    ):
-        started, killer = time.monotonic(), Killer(bed.workers, title, mark)
+    """Kill a worker node as it extracts, as it trains and as it builds, and compare the outcome with one machine's."""
+
+    def commands(root: Location) -> list[list[object]]:
+        config, out = local / "config.yaml", root / "interrupted"
+        data = [f"data.dataset={out}/dataset", f"out={out}"]
+        import_dataset(root / "first/first.jsonl", out / "dataset")
+        return [["extract", out / "dataset", "--config", config], ["train", config, *data], ["run", config, *data]]
+
+    moments = {
+        "extraction": ("MapWorker(MapBatches(_Actor)).submit", ""),
+        "training": ("RayTrainWorker", "XE epoch 1 of"),
+        "building": ("MapWorker(MapBatches(_Actor)).submit", "already trained"),
+    }
+    for (stage, moment), command in zip(moments.items(), commands(S3), strict=True):
+        started, killer = time.monotonic(), Killer(bed.workers, *moment)
         code, log = on_the_cluster(bed, *command, watch=killer.see)
         killer.join()
         assert not code and killer.victim and ("worker was lost" in log or "resumes after" in log), log
         print(f"With {killer.victim.name} killed during {stage}, it finished in {time.monotonic() - started:.0f} s")
         bed.replace(killer.victim)
-    for name, key in (("model/manifest.json", "fingerprint"), ("report.json", "CIDEr"), ("report.json", "no_memory")):
-        assert json.loads((out / name).read_bytes())[key] == json.loads((S3 / "run" / name).read_bytes())[key], key
-    assert (out / "predictions.json").read_bytes() == (S3 / "run/predictions.json").read_bytes()
-    print("The weights, scores and captions equal those of the run that lost no node")
+    for command in commands(local):
+        on_one_machine(*command)
+    assert_equal(*(run_results(root / "interrupted") for root in (S3, local)))
+    print("The weights, scores and captions equal those of one machine that lost nothing")
 
 
 class Killer(threading.Thread):

@@ -18,7 +18,7 @@ REPLICA = "ServeReplica:memcap:captioner"
 
 
 def serve(bed: Testbed, local: Location, long: bool) -> None:
-    """Call it after `compare`, whose bulk captions it must repeat."""
+    """Call it after `compare` or `upload_a_run`, whose bulk captions it must repeat."""
     rows = map(json.loads, (local / "captions.jsonl").read_bytes().splitlines())
     expected = {Path(row["image"]).read_bytes(): row["caption"] for row in rows}
     options = ["--min-replicas", 2, "--shard-replicas", 2] if long else []

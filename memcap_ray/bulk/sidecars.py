@@ -1,5 +1,6 @@
 """Writing each caption beside its image: a.txt for image-model trainers, or a.jpg.xmp for photo libraries."""
 
+import errno
 import posixpath
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -112,7 +113,9 @@ class Sidecars:
             if target.uri == image.location:
                 raise InputError("it is the image itself")
             self._write(target, outcome["caption"])
-        except (InputError, PermissionError, IsADirectoryError) as error:
+        except (InputError, OSError) as error:
+            if getattr(error, "errno", None) == errno.ENOSPC:  # which every other image would meet too
+                raise
             return {"error": f"cannot write {target}: {error}"}
         return outcome
 

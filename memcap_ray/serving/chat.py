@@ -1,14 +1,12 @@
 """The OpenAI-compatible routes, through which that API's clients get captions. A request's `model` names the bank."""
 
 import base64
-import binascii
 import json
 import re
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Literal
-from urllib.parse import unquote
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -71,8 +69,8 @@ class ChatRequest(BaseModel):
         if not (isinstance(url, str) and (start := _DATA_URL.match(url))):
             raise InputError("memcap fetches no URL: send the image as a data URL, such as data:image/jpeg;base64,...")
         try:
-            return base64.b64decode("".join(unquote(url[start.end() :]).split()), validate=True)
-        except (binascii.Error, ValueError):
+            return base64.b64decode("".join(url[start.end() :].split()), validate=True)
+        except ValueError:
             raise InputError("the image's data URL is not valid base64") from None
 
     def options(self, own_limit: int) -> CaptionOptions:

@@ -21,7 +21,7 @@ from memcap_ray.cluster.sharing import require_shared
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
-from memcap_ray.core.storage import Location, Where, durable
+from memcap_ray.core.storage import Location, Where, digest, durable
 from memcap_ray.decoding.config import CONSTRAINTS, DecodeConfig
 from memcap_ray.inference import decode_config, warn_of_settings
 from memcap_ray.memory.bank.store import Bank
@@ -70,8 +70,8 @@ def caption_to_sidecars(
 ) -> Summary:
     """Write each image's caption beside it. The journal lasts until the job ends, so that a killed one resumes."""
     job = _Job(source, memory, decode, evidence=False)
-    first = Location(paths.path if isinstance(paths, Table) else paths[0])
-    name = f".memcap-{sidecars.format}-{sidecars.existing}"
+    given = [Location(one) for one in ([paths.path] if isinstance(paths, Table) else paths)]
+    first, name = given[0], f".memcap-{digest(json.dumps([sidecars.format, sidecars.existing, *map(str, given)]))[:12]}"
     home = first if first.is_folder() else first.parent
     if not home.is_folder():
         raise InputError(f"{first} does not exist")
