@@ -31,7 +31,7 @@ def main() -> None:
     long, on_ray = not options.short, set(options.parts) != {"writers"}
     with testbed(on_ray) as bed:
         if on_ray:
-            local = pipeline.write_sources(bed.folder, 1024 if long else 256)
+            local = pipeline.write_sources(bed.folder, 1024 if long and options.parts != ["serving"] else 256)
         if "pipeline" in options.parts:
             pipeline.refusals(bed, local, long)
             pipeline.compare(bed, local, long)

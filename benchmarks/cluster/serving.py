@@ -29,6 +29,7 @@ def serve(bed: Testbed, local: Location, long: bool) -> None:
         log.append(job.stdout.readline())
         assert log[-1], "".join(log)
     threading.Thread(target=lambda: sys.stderr.writelines(job.stdout), daemon=True).start()
+    assert not bed.head.runs(REPLICA), "a replica is on the head, which declares no CPU"
     with httpx.Client(base_url=f"http://{bed.head.address}:8000", timeout=60, trust_env=False) as http:
         assert {image: http.post("/v1/caption", content=image).json()["caption"] for image in expected} == expected
         image, token = next(iter(expected)), {"Authorization": "Bearer secret"}

@@ -62,7 +62,7 @@ def image_files(path: str, deep: bool = True) -> Iterator[ImageFile]:
         raise InputError(f"the folder {path} has no images ({', '.join(SUFFIXES)}){hint}")
     if skipped:
         kinds = ", ".join(f"{count} {suffix}" for suffix, count in skipped.most_common(5))
-        log.info("Passed over %d files in %s that are not named as images: %s", skipped.total(), path, kinds)
+        log.info("Passed over the files in %s that are not named as images: %s", path, kinds)
 
 
 def _walk(root: str, below: str, parents: tuple[str, ...], deep: bool) -> Iterator[_Entry]:

@@ -130,7 +130,7 @@ def caption(
         from memcap_ray.cluster.jobs.captioning import caption_to_sidecars
 
         done = caption_to_sidecars(wanted, sidecars, chosen_model(model, memory, prompt), memory, decode)
-        failed = _print_summary(done, "had one already", as_json)
+        failed = _print_summary(done, "skipped", as_json)
     else:
         source = chosen_model(model, memory, prompt)
         failed = _print(_caption_here(wanted, data, source, memory, decode, evidence), evidence, as_json)

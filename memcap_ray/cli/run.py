@@ -50,7 +50,9 @@ def run(config: Config, overrides: Overrides = None) -> None:
         later = [one for one in overrides or () if not loaded.why_unused(one.partition("=")[0]) and "method" not in one]
         _warn_of_overrides(loaded.model_copy(update={"model": chosen}), later)
     serve = _serve_command(out, out / "memory" if loaded.memory.enabled else None)
-    print(f"{score_text(report)}\n\nReport: {out / 'report.html'}\nServe:  {serve}")
+    using = ["--memory", str(out / "memory")] if loaded.memory.enabled else ["--model", str(out / "model")]
+    caption = shlex.join(["memcap", "caption", "FOLDER", *using, "--out", "captions.csv"])
+    print(f"{score_text(report)}\n\nReport: {out / 'report.html'}\nUse:    {caption}\nServe:  {serve}")
 
 
 def train(config: Config, overrides: Overrides = None) -> None:

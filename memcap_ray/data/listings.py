@@ -69,9 +69,13 @@ def read_image_table(
     if not rows:
         raise InputError(f"{path} lists no image")
     texts = {key: {row.place: list(filter(None, row.captions)) for row in found} for key, found in by_column.items()}
+    locations = locate_images(rows, images)
+    if not any(one and one.exists() for one in locations):
+        first = f"{locations[0]} does not exist" if locations[0] else "memcap fetches no URL"
+        raise InputError(f"none of the images in {path} was found ({first}): give their folder as --images")
     listed = [
         ListedImage(row, location, {key: cell for key in texts if (cell := texts[key].get(row.place))})
-        for row, location in zip(rows, locate_images(rows, images), strict=True)
+        for row, location in zip(rows, locations, strict=True)
     ]
     return listed, verbatim
 

@@ -101,7 +101,7 @@ def application(config: ServeConfig, **actor_options: Any) -> Any:
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="captioner",
-        ray_actor_options={"num_cpus": 0, "runtime_env": TORCH_WORKER, **actor_options},
+        ray_actor_options={"num_cpus": 0, "runtime_env": TORCH_WORKER, **_off_idle_nodes(), **actor_options},
         deployment_actors=[supervisor],
         autoscaling_config=scaling if config.max_replicas > 1 else None,
         max_ongoing_requests=config.max_requests + MAX_UPLOADS + _SPARE_REQUESTS,  # Serve counts unfinished uploads
@@ -114,6 +114,13 @@ def application(config: ServeConfig, **actor_options: Any) -> Any:
     )
     config = config.model_copy(update={"precision": chosen_precision(config.precision)})
     return deployment.bind(config, config.tokens())
+
+
+def _off_idle_nodes() -> dict[str, dict[str, str]]:
+    """Keep replicas off a node that declares no CPU or GPU, as a head often does. Reserving none, they would fit."""
+    nodes = [node for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else []
+    idle = [node["NodeID"] for node in nodes if not (node["Resources"].get("CPU") or node["Resources"].get("GPU"))]
+    return {"label_selector": {"ray.io/node-id": f"!in({','.join(idle)})"}} if 0 < len(idle) < len(nodes) else {}
 
 
 def _spread(config: ServeConfig) -> dict[str, int]:

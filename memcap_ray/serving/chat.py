@@ -56,7 +56,7 @@ class ChatRequest(BaseModel):
     stream_options: dict[str, Any] | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    n: Literal[1] | None = None
+    n: int | None = None
     response_format: dict[str, Any] | None = None
     memcap: CaptionOptions = CaptionOptions()
 
@@ -77,6 +77,8 @@ class ChatRequest(BaseModel):
         """`own_limit` is the model's `max_tokens`, which the API's far larger defaults must not raise."""
         if (self.response_format or {}).get("type", "text") != "text":
             raise InputError("a caption is plain text, so response_format can only be text")
+        if self.n not in (None, 1):
+            raise InputError("an answer has one caption, so n can only be 1")
         if self.memcap.bank not in (None, self.model):
             raise InputError("`model` names the bank, so leave memcap.bank out")
         changes: dict[str, Any] = {"bank": self.model}

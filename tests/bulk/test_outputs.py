@@ -58,7 +58,7 @@ def test_text_files_are_skipped_overwritten_or_appended_to_once(job, flags, seco
         result = job.run("txt", *(["--existing", *flags] if flags else []))
         texts = [image.with_suffix(".txt").read_bytes().decode() for image in job.images]
         assert texts == [f"{AWKWARD}\n", second.format(job.said[1]), f"{job.said[2]}\n"]
-    assert ("3 captioned" if flags else "0 captioned, 3 had one already") in result.out
+    assert ("3 captioned" if flags else "0 captioned, 3 skipped") in result.out
     assert not list(Path("photos").glob(".*"))
 
 
@@ -71,7 +71,7 @@ def test_a_killed_job_goes_on_from_where_it_was(job, monkeypatch):
         patch.setattr(captioning, "run_on_pool", killed)
         assert job.run("txt", "--existing", "overwrite").code
     assert len(list(Path("photos").rglob("*.txt"))) == 2
-    assert "1 captioned, 2 had" in job.run("txt", "--existing", "overwrite").out
+    assert "1 captioned, 2 skipped" in job.run("txt", "--existing", "overwrite").out
     assert [image.with_suffix(".txt").read_text().strip() for image in job.images] == job.said
 
 
@@ -79,7 +79,7 @@ def test_what_cannot_be_written_fails_alone_and_loses_nothing(job):
     shutil.copy(job.images[1], "photos/a.jpg")
     Path("photos/b & é.txt").write_bytes(b"caf\xe9")
     result = job.run("txt", "--existing", "append")
-    assert result.code == 2 and "1 captioned, 0 had one already, 3 failed" in result.out
+    assert result.code == 2 and "1 captioned, 0 skipped, 3 failed" in result.out
     assert "another image has the same name" in result.err and "not UTF-8" in result.err
     assert not Path("photos/a.txt").exists() and Path("photos/b & é.txt").read_bytes() == b"caf\xe9"
     shutil.copy(job.images[0], "misnamed.txt")
@@ -99,7 +99,7 @@ def test_exiftool_reads_the_description_and_alt_text_and_the_rest_is_kept(job):
     for existing, description in (("skip", "Mine."), ("append", f"Mine. {said}"), ("overwrite", said)):
         job.run("xmp", "--existing", existing)
         assert tags(second).items() >= (kept | {"Description": description, "AltTextAccessibility": said}).items()
-    assert "0 captioned, 2 had" in job.run("xmp").out
+    assert "0 captioned, 2 skipped" in job.run("xmp").out
 
 
 @pytest.mark.parametrize("field", ['dc:description="Mine"/>', "><dc:description>Mine</dc:description></r:Description>"])

@@ -55,6 +55,7 @@ def test_a_rerun_captions_only_the_rows_whose_words_changed(caption, tmp_path):
     ("lines", "flags", "message"),
     [
         (["image,brand", "a.png,Acme"], ["--prefix-column", "make"], "make"),
+        (["image", "x.png", "y.png"], [], "give their folder as --images"),
         (["image,brand", "a.png,Acme", "a.png,Zed"], ["--prefix-column", "brand"], "a.png is on line 2 too"),
         (["image,brand", "a.png,Acme"], ["--prefix-column", "brand", "--ban", "acme"], "line 2"),
     ],

@@ -95,7 +95,7 @@ def test_what_is_not_used_is_said_and_what_is_used_works(client, photos):
         ([image("data:image/png;base64,AAAA")], {"stream": True}, "not an image"),
         ([image("data:,")] * 2, {}, "has 2 images"),
         ("Hello", {}, "has 0 images"),
-        ("Hello", {"n": 2}, "n Input should be 1"),
+        ("Hello", {"n": 2}, "n can only be 1"),
         ("Hello", {"response_format": {"type": "json_object"}}, "plain text"),
         ("Hello", {"extra_body": {"memcap": {"bean": 2}}}, "memcap.bean"),
     ],

@@ -121,7 +121,8 @@ class Columns:
         single = {"image": self.image, "id": self.id, "split": self.split, "group": self.group}
         parts = [f"{role} {self.names[index]!r}" for role, index in single.items() if index is not None]
         role = "captions" if self.file.options.NEEDS_CAPTIONS else "words"
-        return ", ".join([*parts, f"{role} {_listed([self.names[index] for index in self.captions])}"])
+        texts = [f"{role} {_listed([self.names[index] for index in self.captions])}"] if self.captions else []
+        return ", ".join(parts + texts)
 
     @property
     def used(self) -> list[int]:
