@@ -56,6 +56,10 @@ spec:
               image: &image memcap:latest
               envFrom: &secrets
                 - secretRef: { name: memcap }
+              env: # so that a silent node is given up after about 12 s, and not a minute
+                - { name: RAY_health_check_period_ms, value: "1000" }
+                - { name: RAY_health_check_timeout_ms, value: "2000" }
+                - { name: RAY_health_check_failure_threshold, value: "4" }
               ports:
                 - { name: gcs-server, containerPort: 6379 }
                 - { name: dashboard, containerPort: 8265 }

@@ -29,7 +29,7 @@ def main() -> None:
     from benchmarks.cluster import pipeline, serving, writers
 
     long, on_ray = not options.short, set(options.parts) != {"writers"}
-    with testbed(on_ray) as bed:
+    with testbed(on_ray, serving.QUICK_DETECTION if long and "serving" in options.parts else {}) as bed:
         if on_ray:
             local = pipeline.write_sources(bed.folder, 1024 if long and options.parts != ["serving"] else 256)
         if "pipeline" in options.parts:

@@ -13,7 +13,13 @@ from benchmarks.cluster.pipeline import S3
 from benchmarks.cluster.testbed import Node, Testbed
 from memcap_ray.core.storage import Location
 
-CLIENTS, WATCHED_SECONDS, SLOW_SECONDS = 4, 50, 3
+CLIENTS, WATCHED_SECONDS, SLOW_SECONDS = 4, 40, 3
+QUICK_DETECTION = {
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_timeout_ms": "2000",
+    "RAY_health_check_failure_threshold": "4",
+}
+"""For the head, as the serving guide advises. By default Ray takes a minute to give up a node that has gone silent."""
 REPLICA = "ServeReplica:memcap:captioner"
 
 
@@ -54,7 +60,12 @@ def lose(bed: Testbed, node: Node, http: httpx.Client, expected: dict[bytes, str
     def ask() -> None:
         while time.monotonic() < killed + WATCHED_SECONDS:
             for image, caption in expected.items():
-                sent, answer = time.monotonic(), http.post("/v1/caption", content=image)
+                sent = time.monotonic()
+                try:
+                    answer = http.post("/v1/caption", content=image)
+                except httpx.HTTPError as error:
+                    answers.append((sent, time.monotonic(), type(error).__name__))
+                    continue
                 right = answer.is_success and (answer.json()["caption"], answer.json()["degraded"]) == (caption, False)
                 outcome = "right" if right else "wrong" if answer.is_success else str(answer.status_code)
                 answers.append((sent, time.monotonic(), outcome))
@@ -70,5 +81,5 @@ def lose(bed: Testbed, node: Node, http: httpx.Client, expected: dict[bytes, str
     outcomes = Counter(outcome for *_, outcome in answers)
     troubled = [end for sent, end, outcome in answers if outcome != "right" or end - sent > SLOW_SECONDS]
     print(f"With {node.name} lost: {dict(outcomes)}; full service after {max(troubled, default=killed) - killed:.1f} s")
-    assert "wrong" not in outcomes
+    assert "wrong" not in outcomes and answers[-1][2] == "right"
     bed.replace(node)

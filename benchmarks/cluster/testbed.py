@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -146,7 +146,7 @@ class Testbed:
 
 
 @contextmanager
-def testbed(ray: bool = True) -> Iterator[Testbed]:
+def testbed(ray: bool, head_settings: Mapping[str, str]) -> Iterator[Testbed]:
     """Start the S3 server and the nodes. The calling program must have been started under `ISOLATE`."""
     if os.getpid() != 1:
         raise RuntimeError("the testbed changes the network, so it runs only in a namespace of its own")
@@ -158,6 +158,7 @@ def testbed(ray: bool = True) -> Iterator[Testbed]:
         os.environ.update(bed.s3.environment | _QUIET | {"MEMCAP_CACHE_DIR": f"{folder}/cache"})
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
         os.environ.pop("RAY_ADDRESS", None)
+        bed.head.environment |= head_settings
         bed.s3.start()
         for node in bed.nodes:
             node.boot()

@@ -46,7 +46,7 @@ class Replica:
         self._batcher = Batcher(self._caption, config.batch_size)
         if problem := await self.problem(LOAD_SECONDS):
             log.warning("The memory is not ready: %s", problem)
-        self._health_checks = asyncio.create_task(self._check_health())
+        self._health_checks = asyncio.create_task(self._check_health(supervisor))
 
     def __del__(self) -> None:
         """Stop the health checks. Serve calls this as it stops the replica, whose threads then take no more work."""
@@ -69,9 +69,10 @@ class Replica:
         if platform.libc_ver()[0] == "glibc" and not self.engine.model_lock.locked():
             ctypes.CDLL(None).malloc_trim(0)
 
-    async def _check_health(self) -> None:
+    async def _check_health(self, supervisor: RemoteSupervisor) -> None:
         checks = [self._trim_heap, self.engine.metrics.send]
         checks += [memory.check_health for memory in self.engine.memories.values()]
+        checks += [supervisor.rebalance] if self.engine.config.shard_replicas > 1 else []
         while True:
             await asyncio.sleep(HEALTH_CHECK_SECONDS)
             for check in checks:

@@ -34,6 +34,9 @@ class RemoteSupervisor:
     def replace(self, place: Place, lost: Handle) -> Handle:
         return self._call("replace", place, lost)
 
+    def rebalance(self) -> None:
+        self._call("rebalance")
+
     def record(self, observations: Sequence[Observation]) -> None:
         self._call("record", observations)
 

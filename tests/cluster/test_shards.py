@@ -13,7 +13,7 @@ import ray
 from memcap_ray.cluster.shards import pool
 from memcap_ray.cluster.shards.actor import VersionGone, VersionId
 from memcap_ray.cluster.shards.datastore import ShardActors, ShardUnavailable
-from memcap_ray.cluster.shards.pool import Place, ShardPool, best_node
+from memcap_ray.cluster.shards.pool import Place, ShardPool, best_node, misplaced
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.segments import serial
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
@@ -185,3 +185,11 @@ def test_actors_are_spread_evenly_with_a_shards_replicas_apart(nodes, slots, rep
     counts = [list(taken.values()).count(name) for name in names]
     assert max(counts) - min(counts) <= 1
     assert all(len({taken[slot, one] for one in range(replicas)}) == min(nodes, replicas) for slot in range(slots))
+
+
+def test_twins_on_one_node_are_parted_once_another_can_take_one():
+    together = {Place(0, 0): "a", Place(1, 1): "a", Place(1, 0): "b", Place(0, 1): "a"}
+    assert misplaced(["a", "b"], together) == Place(0, 1)
+    assert misplaced(["a", "b"], together | {Place(0, 1): "b"}) is None
+    assert misplaced(["a", "c"], together) is None  # an actor is lost, so none is taken away
+    assert misplaced(["a"], dict.fromkeys(together, "a")) is None

@@ -72,6 +72,15 @@ class ShardPool:
             del self._handles[place], self._nodes[place]
         return self._host(place)
 
+    def rebalance(self) -> None:
+        """End one actor that shares a node with its twin, as after a node's loss, if another node could take it.
+
+        The twin answers meanwhile, and whoever next checks the actor has it replaced on the better node.
+        """
+        nodes = [node["NodeID"] for node in _usable_nodes()]
+        if not self.gpus and (place := misplaced(nodes, self._nodes)):
+            ray.kill(self._handles[place])
+
     def _host(self, place: Place) -> Handle:
         if place not in self._handles:
             node = best_node([node["NodeID"] for node in _usable_nodes()], self._nodes, place.slot)
@@ -106,6 +115,17 @@ def best_node(nodes: Sequence[str], taken: Mapping[Place, str], slot: int) -> st
     """
     siblings, all_actors = Counter(node for place, node in taken.items() if place.slot == slot), Counter(taken.values())
     return min(nodes, key=lambda node: (siblings[node], all_actors[node], node))
+
+
+def misplaced(nodes: Sequence[str], taken: Mapping[Place, str]) -> Place | None:
+    """Return the newest actor whose node has two more replicas of its slot than another has, unless a node is lost."""
+    if not set(taken.values()) <= set(nodes):
+        return None
+    held = Counter((place.slot, node) for place, node in taken.items())
+    crowded = (
+        one for one in reversed(list(taken)) if held[one.slot, taken[one]] > 1 + min(held[one.slot, n] for n in nodes)
+    )
+    return next(crowded, None)
 
 
 def actor_count(shards: int, replicas: int) -> int:
