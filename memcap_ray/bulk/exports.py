@@ -25,14 +25,14 @@ def _coco(images: Sequence[str] | Table, results: Iterable[Result]) -> Iterator[
         has_ids = len(files) == len({id for id, _ in files})  # a product's id, which its photos share, will not do
     else:
         root, has_ids = images[0].rstrip("/") + "/" if len(images) == 1 else "", False
-    seen: set[str] = set()
-    for row, _, table_id, _ in results:
+    seen: dict[str, str] = {}
+    for row, location, table_id, _ in results:
         name = row["image"].removeprefix(root)
         id = table_id if has_ids else name
         if id == name and (found := COCO_NAME.fullmatch(PurePath(name).stem.lower())):
-            id = name if (number := str(int(found[1]))) in seen and not isinstance(images, Table) else number
+            id = number if seen.get(number := str(int(found[1])), location) == location else name
         if id not in seen:
-            seen.add(id)
+            seen[id] = location
             yield {"image_id": int(id) if _NUMBER.fullmatch(id) else id, "caption": row["caption"], "file_name": name}
 
 

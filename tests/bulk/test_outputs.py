@@ -149,6 +149,16 @@ def test_pycocoevalcap_and_memcap_score_the_coco_file_alike(job, cli):
     assert [one["image_id"] for one in json.loads(Path("by-table.json").read_text())] == list(names)
 
 
+def test_two_images_with_one_coco_number_both_get_a_result(job, cli):
+    names = ["photos/000000000009.png", "photos/deep/000000000009.png"]
+    for image, name in zip(job.images, names, strict=False):
+        shutil.copy(image, name)
+    Path("table.csv").write_text("\n".join(["image", *names, names[0]]))
+    cli("caption", "--table", "table.csv", "--memory", "memory", "--format", "coco", "--out", "out.json")
+    found = [(one["image_id"], one["caption"]) for one in json.loads(Path("out.json").read_text())]
+    assert found == [(9, job.said[0]), (names[1], job.said[1])]
+
+
 @pytest.mark.parametrize("export", ["json", "csv"])
 def test_label_studio_accepts_the_tasks_and_its_export_goes_back_in(job, cli, own_bank, export):
     from label_studio_sdk.converter import Converter
