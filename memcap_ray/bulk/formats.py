@@ -73,14 +73,16 @@ class Header:
         return [result.cells.get(key) for key in self.theirs]
 
     def our_cells(self, result: Result) -> list[Any]:
-        row = result.row
+        return [_our_cell(result.row, name) for name in self.ours]
+
+
+def _our_cell(row: Row, name: str) -> Any:
+    if name == "checksum":
+        return caption_checksum(row.get("caption") or "")
+    if name == "evidence":
         rest = {key: value for key, value in row.items() if key not in COLUMNS.names}
-        flat = row | {
-            "pinned": row["pinned"]["id"] if "pinned" in row else None,
-            "evidence": json.dumps(rest, ensure_ascii=False) if rest else None,
-            "checksum": caption_checksum(row.get("caption") or ""),
-        }
-        return [flat.get(name) for name in self.ours]
+        return to_json(rest) if rest else None
+    return row["pinned"]["id"] if name == "pinned" and name in row else row.get(name)
 
 
 def table_writer(images: Sequence[str] | Table, out: str, evidence: bool) -> Writer:

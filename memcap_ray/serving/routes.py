@@ -55,9 +55,8 @@ def create_api(
         engine.memory_for(job.options)
         with admission.place():
             rule = engine.model.manifest.encoder.pixels
-            await asyncio.to_thread(
-                check_image, job.data, job.name or "the image", rule
-            )  # a refusal waits for no batch
+            # Here, so that a refusal waits for no batch.
+            await asyncio.to_thread(check_image, job.data, job.name or "the image", rule)
             outcome = await submit(job)
             if isinstance(outcome, Exception):
                 raise outcome

@@ -104,7 +104,7 @@ def _records(columns: Columns, header: _Header, lines: Iterator[str]) -> Iterato
                 raise file.error(place, problem) from None
         if len(taken) > 1 and _contains_row(taken[1:], header, columns):
             raise file.error(place, "a quote opens here and takes in the rows below; close it, or remove it")
-        if file.verbatim and len(cells) > 1 - (named == 1):
+        if file.verbatim and len(cells) >= min(named, 2):  # a blank line is no row
             file.verbatim.add(place, header.names, _untrimmed(taken, separator, cells), "")
         if not "".join(cells).strip():
             continue
