@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from memcap_ray.cli import caption, data, doctor, evaluate, memory, register, run, serve, teach
+from memcap_ray.cli import caption, data, doctor, evaluate, memory, register, run, score, serve, teach
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import show_progress
 
@@ -25,7 +25,7 @@ for command in (
     run.train,
     caption.caption,
     evaluate.evaluate,
-    evaluate.score,
+    score.score,
     serve.serve,
     register.register,
     doctor.doctor,

@@ -5,7 +5,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from memcap_ray.cli.evaluate import score
+from memcap_ray.cli.score import score
 
 
 def run(*arguments):
