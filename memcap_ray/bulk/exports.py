@@ -7,15 +7,17 @@ from pathlib import PurePath
 from typing import IO, Any
 from urllib.parse import quote
 
-from memcap_ray.bulk.formats import Result, Writer, caption_checksum, to_json
+from memcap_ray.bulk.formats import Result, Writer, to_json
 from memcap_ray.bulk.tables import Table
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
 from memcap_ray.data.image_paths import COCO_NAME
+from memcap_ray.data.own_tables import caption_checksum
 from memcap_ray.data.readers.columns import IMAGE_NAMES, could_be_taken_for
 
 _NUMBER = re.compile(r"0|[1-9]\d{0,14}")
-_TASK_FIELDS = (*IMAGE_NAMES, "caption", "checksum", "confidence", "unfamiliar", "error", "id", "annotation_id")
+_TASK_DATA = ("confidence", "unfamiliar", "truncated", "image_checksum")
+_TASK_FIELDS = (*IMAGE_NAMES, *_TASK_DATA, "caption", "checksum", "error", "id", "annotation_id")
 
 
 def _coco(images: Sequence[str] | Table, results: Iterable[Result]) -> Iterator[dict[str, Any]]:
@@ -45,7 +47,7 @@ def _label_studio(_: Sequence[str] | Table, results: Iterable[Result]) -> Iterat
             if name and value == value  # JSON has no NaN
         }
         address = f"/data/local-files/?d={quote(location)}" if Location(location).is_local else location
-        ours = {key: row[key] for key in ("confidence", "unfamiliar")} | {"checksum": caption_checksum(row["caption"])}
+        ours = {key: row.get(key) for key in _TASK_DATA} | {"checksum": caption_checksum(row["caption"])}
         box = {"from_name": "caption", "to_name": "image", "type": "textarea", "value": {"text": [row["caption"]]}}
         bank = "" if row["bank_version"] is None else f", bank version {row['bank_version']}"
         prediction = {"model_version": f"memcap {row['model'][:12]}{bank}", "score": row["confidence"], "result": [box]}

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from memcap_ray.bulk.folders import ImageFile
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
+from memcap_ray.data.images import read_image_file
+from memcap_ray.data.own_tables import image_checksum
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.constraints import TooLong
 from memcap_ray.inference import caption_images
@@ -33,6 +35,14 @@ def caption_files(
             for file, one in zip(alike, found, strict=True)
         }
     return [results[file] for file in files]
+
+
+def checksum_of(file: ImageFile) -> str | None:
+    """Return None for a file that cannot be read, which captioning reports."""
+    try:
+        return None if file.problem else image_checksum(read_image_file(file.location))
+    except InputError:
+        return None
 
 
 def _reason(file: ImageFile, error: object) -> str:

@@ -4,17 +4,19 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from memcap_ray.bulk.formats import caption_checksum, unescape_formula
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.config import ImportOptions
-from memcap_ray.data.images import verify_image
+from memcap_ray.data.images import read_image_file, verify_image
 from memcap_ray.data.listings import locate_images, read_whole_table
+from memcap_ray.data.own_tables import CHECKSUM, caption_checksum, image_checksum
 from memcap_ray.data.pixels import PixelRule
 from memcap_ray.data.readers.annotations import Row
 from memcap_ray.data.readers.records import CANCELLED
 from memcap_ray.memory.corrections import MAX_CORRECTIONS
 from memcap_ray.memory.records import checked_caption
+
+_OWN_COLUMNS = ("checksum", "imagechecksum", "error", "unfamiliar", "annotationid")
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,8 @@ class Fixes:
 
 def read_fixes(path: str, images: str | None, options: ImportOptions) -> Fixes:
     """Read the table and check each row and its image. One error names all the bad rows."""
-    rows, problems = read_whole_table(path, images, options, ("checksum", "error", "annotationid"))
-    rows = [_as_written(row) for row in rows]
+    rows, problems = read_whole_table(path, images, options, _OWN_COLUMNS)
+    rows = [row._replace(captions=[text for text in row.captions if text]) for row in rows]
     edited = [row for row in rows if not _is_unedited(row)]
     if len(edited) > MAX_CORRECTIONS:
         raise InputError(f"{path} has {len(edited):,} corrections, and the limit is {MAX_CORRECTIONS:,}: split it")
@@ -54,18 +56,23 @@ def read_fixes(path: str, images: str | None, options: ImportOptions) -> Fixes:
     return Fixes([str(one[1]) for one in fixes.values()], [one[2] for one in fixes.values()], len(rows) - len(edited))
 
 
-def _as_written(row: Row) -> Row:
-    return row._replace(
-        image=unescape_formula(row.image), captions=[unescape_formula(text) for text in row.captions if text]
-    )
-
-
 def _is_unedited(row: Row) -> bool:
     extras = row.extras or {}
     is_task = "annotationid" in extras or row.file.format.startswith("Label Studio")
-    if not row.captions and (extras.get("error") or (is_task and row.lacking in ("", CANCELLED))):
-        return True  # its image failed, or nobody has reviewed it
+    is_unreviewed_task = is_task and row.lacking in ("", CANCELLED)
+    had_no_caption = extras.get("error") or extras.get("unfamiliar", "").lower() == "true"
+    if not row.captions and (had_no_caption or is_unreviewed_task):
+        return True
     return extras.get("checksum") == caption_checksum(" ".join(row.captions))
+
+
+def _check_same_image(row: Row, data: bytes) -> None:
+    recorded = (row.extras or {}).get("imagechecksum", "")
+    if CHECKSUM.fullmatch(recorded) and recorded != image_checksum(data):
+        raise InputError(
+            f"{row.image} is no longer the file that was captioned. If this text fits the photo as it is now, "
+            "clear the row's image_checksum"
+        )
 
 
 def _caption(row: Row) -> str:
@@ -85,7 +92,8 @@ def _hashed(
         try:
             if location is None:
                 raise InputError(f"cannot read {row.image}: memcap fetches no URL")
-            verify_image(data := location.read_bytes(), str(location), rule)
+            verify_image(data := read_image_file(location), str(location), rule)
+            _check_same_image(row, data)
         except InputError as error:
             return InputError(str(error))  # whose traceback holds no file
         return digest(data)

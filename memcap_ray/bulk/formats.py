@@ -5,8 +5,6 @@ import datetime
 import io
 import json
 import re
-import unicodedata
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import count
@@ -19,15 +17,17 @@ import pyarrow.parquet as pq
 from memcap_ray.bulk.tables import Table
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
+from memcap_ray.data.own_tables import caption_checksum, with_guard
 from memcap_ray.data.readers.annotations import Cells, Verbatim
 from memcap_ray.data.readers.columns import could_be_taken_for
 
 Row = dict[str, Any]
-"""What `caption --json` prints for an image, with `model` and `bank_version`."""
+"""What `caption --json` prints for an image, with `model`, `bank_version` and `image_checksum`."""
 
 COLUMNS = pa.schema(
     dict.fromkeys(("image", "caption", "error", "pinned", "model"), pa.string())
-    | {"bank_version": pa.int64(), "confidence": pa.float64(), "unfamiliar": pa.bool_()}
+    | {"bank_version": pa.int64(), "confidence": pa.float64(), "unfamiliar": pa.bool_(), "truncated": pa.bool_()}
+    | dict.fromkeys(("image_checksum", "checksum"), pa.string())
 )
 SHEET_ROWS = 1_048_575
 """The most that a worksheet holds below its header."""
@@ -50,11 +50,11 @@ Writer = Callable[[Iterable[Result], IO[bytes]], None]
 class Header:
     """The output's columns. memcap's get a prefix if one of the user's could be taken for them."""
 
-    def __init__(self, images: Sequence[str] | Table, last: str | None) -> None:
+    def __init__(self, images: Sequence[str] | Table, evidence: bool) -> None:
         table = images if isinstance(images, Table) else None
         self.verbatim = table.verbatim if table else Verbatim()
         self.theirs = list(dict.fromkeys(key for cells in self.verbatim.records.values() for key in cells))
-        self.ours = [*COLUMNS.names[bool(table and table.names_images) :], *filter(None, [last])]
+        self.ours = [*COLUMNS.names[bool(table and table.names_images) :], *(["evidence"] if evidence else [])]
         prefixes = ("" if not n else "memcap_" if n == 1 else f"memcap{n}_" for n in count())
         earlier = any(name.lower().startswith("memcap") for name, _ in self.theirs)
         self.prefix = next(one for one in prefixes if (one or not earlier) and self._is_free(one))
@@ -66,7 +66,7 @@ class Header:
         """The user's columns by names that differ, as JSON and Parquet need them."""
 
     def _is_free(self, prefix: str) -> bool:
-        taken = [prefix + name for name in (*self.ours, "checksum")]
+        taken = [prefix + name for name in self.ours]
         return not any(could_be_taken_for(name, taken) for name, _ in self.theirs)
 
     def their_cells(self, result: Result) -> list[Any]:
@@ -89,8 +89,7 @@ def table_writer(images: Sequence[str] | Table, out: str, evidence: bool) -> Wri
     """Return the writer for the suffix of `out`, or refuse an output that it could not write."""
     suffix = PurePath(out).suffix.lower()
     if suffix in (".parquet", ".jsonl"):
-        header = Header(images, "evidence" if evidence else None)
-        return partial(_parquet if suffix == ".parquet" else _json_lines, header)
+        return partial(_parquet if suffix == ".parquet" else _json_lines, Header(images, evidence))
     if suffix not in (".csv", ".xlsx"):
         hint = "; for JSON, add --format coco or --format label-studio" * (suffix == ".json")
         raise InputError(f"--out names a .parquet, .jsonl, .csv or .xlsx file, and {out} is none of these{hint}")
@@ -98,7 +97,7 @@ def table_writer(images: Sequence[str] | Table, out: str, evidence: bool) -> Wri
         raise InputError("evidence does not fit in a spreadsheet's cell: write .jsonl or .parquet")
     if suffix == ".xlsx" and isinstance(images, Table):
         _check_sheet_rows(len(images.rows))
-    return partial(_csv if suffix == ".csv" else _workbook, Header(images, "checksum"))
+    return partial(_csv if suffix == ".csv" else _workbook, Header(images, evidence))
 
 
 def group_rows(evidence: bool) -> int:
@@ -113,7 +112,8 @@ def to_json(value: object, ascii: bool = False) -> str:
 
 def _json_lines(header: Header, results: Iterable[Result], file: IO[bytes]) -> None:
     for row, _, _, cells in results:
-        ours = {header.prefix + key: value for key, value in row.items() if key != "image" or key in header.ours}
+        fields = row | {"checksum": _our_cell(row, "checksum")} if row else {}
+        ours = {header.prefix + key: value for key, value in fields.items() if key != "image" or key in header.ours}
         file.write(f"{to_json({header.keys[key]: value for key, value in cells.items()} | ours)}\n".encode())
 
 
@@ -155,11 +155,11 @@ def _csv(header: Header, results: Iterable[Result], file: IO[bytes]) -> None:
 
     def theirs(cells: Iterable[Any]) -> Iterable[Any]:
         """Text from a CSV goes back as it came. From any other table, it must not turn into a formula here."""
-        return cells if separator else (_as_text(_escape_formula(cell)) for cell in cells)
+        return cells if separator else (_as_text(with_guard(cell)) for cell in cells)
 
     writer.writerow(theirs(header.names))
     for result in results:
-        writer.writerow([*theirs(header.their_cells(result)), *map(_escape_formula, header.our_cells(result))])
+        writer.writerow([*theirs(header.their_cells(result)), *map(with_guard, header.our_cells(result))])
     text.detach()
 
 
@@ -188,21 +188,3 @@ def _workbook(header: Header, results: Iterable[Result], file: IO[bytes]) -> Non
 def _check_sheet_rows(rows: int) -> None:
     if rows > SHEET_ROWS:
         raise InputError(f"a worksheet holds at most {SHEET_ROWS:,} rows: write .csv, .jsonl or .parquet")
-
-
-def caption_checksum(caption: str) -> str:
-    """Return what shows whether a caption was edited. The letter keeps a spreadsheet from reading it as a number."""
-    return f"k{zlib.crc32(' '.join(unicodedata.normalize('NFC', caption).split()).encode()):08x}"
-
-
-def _is_formula(cell: str) -> bool:
-    """Return whether a spreadsheet would run the cell. Some trim it first, and some read full-width signs."""
-    return unicodedata.normalize("NFKC", cell).lstrip().startswith(("=", "+", "-", "@"))
-
-
-def _escape_formula(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and _is_formula(cell) else cell
-
-
-def unescape_formula(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _is_formula(cell[1:]) else cell

@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 
 from memcap_ray.bulk.folders import ImageFile, image_files
-from memcap_ray.bulk.formats import Result, Row, Writer, group_rows
+from memcap_ray.bulk.formats import COLUMNS, Result, Row, Writer, group_rows
 from memcap_ray.bulk.tables import Table
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError, MemcapError
@@ -113,7 +113,8 @@ class Journal:
         self.folder = Location(f"{out}.progress")
         self.manifest = JournalManifest(settings=settings, paths=[Location(path).uri for path in paths])
         # In each part's name, so that no kill or rival job can pass off a result as made with other settings.
-        self.prefix = digest(json.dumps(settings.model_dump(), sort_keys=True))[:16]
+        # Nor is one kept that lacks some of the output's columns.
+        self.prefix = digest(json.dumps(settings.model_dump(), sort_keys=True), *COLUMNS.names)[:16]
 
     def check(self, overwrite: bool) -> None:
         if self.out.is_folder():

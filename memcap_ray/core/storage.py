@@ -162,10 +162,13 @@ class Location:
         except OSError as error:
             raise InputError(f"cannot read {self}: {error}") from None
 
-    def read_bytes(self) -> bytes:
+    def read_bytes(self, limit: int | None = None) -> bytes:
+        """Read the whole file. One of more than `limit` bytes is refused before any of it is read."""
         with self._reading():
-            if not self.is_s3:
+            if limit is not None or not self.is_s3:
                 with self.open() as file:
+                    if limit is not None and file.size() > limit:
+                        raise InputError(f"cannot read {self}: it has more than {limit:,} bytes")
                     return bytes(file.read())
             if found := s3.get(self.object_uri):
                 return found.data

@@ -11,7 +11,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.image_paths import WEB, PathResolver, locate, root_key
-from memcap_ray.data.images import MAX_BYTES, TOO_MANY_BYTES, Verified, verify_image
+from memcap_ray.data.images import Verified, read_image_file, verify_image
 from memcap_ray.data.pixels import PixelRule
 from memcap_ray.data.readers.annotations import UNNAMED, Row
 
@@ -63,10 +63,7 @@ def hash_images(
 def _check(file: Location, rule: PixelRule) -> tuple[str, str, Verified | None]:
     """Return a readable image's hash and kind, or the fault of any other file."""
     try:
-        with file.open() as stream:
-            if stream.size() > MAX_BYTES:
-                return "", f"cannot read {file}: {TOO_MANY_BYTES}", None
-            data = stream.read()
+        data = read_image_file(file)
         return digest(data), "", verify_image(data, str(file), rule)
     except InputError as error:
         return "", str(error), None

@@ -57,6 +57,11 @@ class Verified(NamedTuple):
     """Whether it is a TIFF whose alpha band looks like one more measurement, such as infrared."""
 
 
+def read_image_file(file: Where) -> bytes:
+    """Return an image file's bytes. One that is past the limit is refused unread."""
+    return Location(file).read_bytes(MAX_BYTES)
+
+
 def load_image(
     source: ImageInput,
     name: str | None = None,
@@ -74,7 +79,7 @@ def load_image(
             return _as_seen(_eight_bits(source, rule), halve=not full_size and _is_huge(source))
         except OSError as error:  # Pillow reads a file's pixels only now
             raise InputError(f"cannot read {name or 'the image'}: {error}") from None
-    data = source if isinstance(source, bytes) else Location(source).read_bytes()
+    data = source if isinstance(source, bytes) else read_image_file(source)
     name = name or ("the image" if isinstance(source, bytes) else str(source))
     with _opened(data, name, rule) as image, _turn_at(image):
         if isinstance(image, Image.Image) and min_side and min(image.size) >= 2 * min_side:
@@ -123,6 +128,8 @@ def _heic_format() -> str:
 def _opened(data: bytes, name: str, rule: PixelRule) -> Iterator[Image.Image | Raster]:
     if not data:
         raise InputError(f"cannot read {name}: the file is empty")
+    if len(data) > MAX_BYTES:
+        raise InputError(f"cannot read {name}: {TOO_MANY_BYTES}")
     too_large = InputError(f"cannot read {name}: it has more than {MAX_PIXELS:,} pixels")
     heic = data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS
     try:
@@ -193,7 +200,7 @@ def _eight_bits(image: Image.Image | Raster, rule: PixelRule) -> Image.Image:
 def thumbnail(source: str | bytes, content_hash: str, side: int, rule: PixelRule) -> bytes | None:
     """None for a record with no file, or a file that has moved or is now another picture."""
     with suppress(InputError):
-        data = source if isinstance(source, bytes) else source and Location(source).read_bytes()
+        data = source if isinstance(source, bytes) else source and read_image_file(source)
         if data and digest(data) == content_hash:
             return preview(data, side, rule)
     return None

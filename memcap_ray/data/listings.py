@@ -86,7 +86,7 @@ def read_whole_table(
     """Read a table of images and captions to its end. Return the rows, and the place and problem of each bad one."""
     file = _file(path, options.model_copy(update={"split": "train"}), None if images is None else Location(images))
     bad_rows: list[tuple[str, str]] = []
-    file.extra_columns, file.bad_rows = extra_columns, bad_rows
+    file.extra_columns, file.bad_rows, file.keeps_lines = extra_columns, bad_rows, True
     return _rows(file), bad_rows
 
 

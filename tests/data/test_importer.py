@@ -140,7 +140,7 @@ def test_ids_that_number_captions_are_pointed_out(put, read, caplog):
 
 
 def test_truncated_and_oversized_images_are_skipped_at_import(put, read, skipped, monkeypatch):
-    monkeypatch.setattr("memcap_ray.data.image_files.MAX_BYTES", 10_000)
+    monkeypatch.setattr("memcap_ray.data.images.MAX_BYTES", 10_000)
     put("0.png"), put("1.png", put("1.png").read_bytes()[:-25]), put("2.png", b"P5 90000 90000 255 ")
     put("3.png", bytes(10_001))
     assert [row[0] for row in read(put("a.jsonl", rows(4)), max_bad_images=3)] == ["0.png"]

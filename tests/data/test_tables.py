@@ -134,6 +134,11 @@ def test_quotes_that_quote_nothing_are_kept(put, read):
     assert row[2] == ['"Stop" on a sign', 'A 12" record']
 
 
+def test_the_quote_that_guards_a_formula_is_dropped_and_a_real_one_is_kept(put, read):
+    (row,) = read(put("a.csv", "image,caption\nim/a.jpg,'-5% off Bob's\nim/a.jpg,'+' on a key\nim/a.jpg,'Tis a cat\n"))
+    assert row[2] == ["-5% off Bob's", "'+' on a key", "'Tis a cat"]
+
+
 def test_flags_name_the_columns(put, read):
     rows = [["Nr", "Bild", "图片描述", "Teil", "caption", "en"], *([*row, "Wrong", ""] for row in ROWS)]
     names = {"id_column": "nr", "image_column": "Bild", "caption_column": ["图片描述", "en"], "split_column": "Teil"}

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from memcap_ray.bulk.files import caption_files
+from memcap_ray.bulk.files import caption_files, checksum_of
 from memcap_ray.bulk.folders import ImageFile
 from memcap_ray.bulk.formats import Row, Writer
 from memcap_ray.bulk.journal import Journal, Settings, open_journal
@@ -150,13 +150,17 @@ class _Worker:
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         """Add each file's result, as the JSON that the journal stores."""
-        return batch.append_column("result", pa.array(json.dumps(row) for _, row in self.caption(_files(batch))))
+        files = _files(batch)
+        groups = batched(files, 1 if self.config.depends_on_batch else len(files))
+        return batch.append_column("result", pa.array(json.dumps(row) for group in groups for row in self._rows(group)))
 
-    def caption(self, files: list[ImageFile]) -> list[tuple[ImageFile, Row]]:
+    def _rows(self, files: list[ImageFile]) -> list[Row]:
+        # The checksums come first, so that a photo which is replaced meanwhile fails the check and does not pass it.
+        checksums = [checksum_of(file) for file in files]
+        results = caption_files(self.model, files, self.config, self.memory, self.evidence)
         return [
-            (file, {"error": one} if isinstance(one, str) else one.to_dict(self.evidence))
-            for batch in batched(files, 1 if self.config.depends_on_batch else len(files))
-            for file, one in zip(
-                batch, caption_files(self.model, batch, self.config, self.memory, self.evidence), strict=True
-            )
+            {"error": result}
+            if isinstance(result, str)
+            else result.to_dict(self.evidence) | {"image_checksum": checksum}
+            for result, checksum in zip(results, checksums, strict=True)
         ]

@@ -136,6 +136,8 @@ class AnnotationFile:
         """Other columns to keep of a table that has them."""
         self.bad_rows: list[tuple[str, str]] | None = None
         """Given a list, each bad row's place and problem go there, and reading goes on."""
+        self.keeps_lines = False
+        """Whether a caption keeps its line breaks, as a correction does."""
         self.verbatim: Verbatim | None = None
         """If given, it gets every record, with or without an image."""
 
@@ -274,7 +276,10 @@ class AnnotationFile:
         ):
             text = shown
             self.notes["Captions whose HTML was turned into text (--keep-html keeps it)"] += 1
-        return " ".join(unicodedata.normalize("NFC", self._text(place, "caption", text, MAX_CAPTION)).split())
+        text = unicodedata.normalize("NFC", self._text(place, "caption", text, MAX_CAPTION))
+        if self.keeps_lines:
+            return "\n".join(" ".join(line.split()) for line in text.splitlines())
+        return " ".join(text.split())
 
     def _text(self, place: str, what: str, text: str, limit: int) -> str:
         if len(text) > limit:

@@ -29,6 +29,7 @@ _IMAGE_KEY = re.compile(
 )
 _WRITTEN_BACK = re.compile(r"(memcap\d*)caption")
 """What `caption --table` calls its column in a table that has captions of its own."""
+_ONLY_OURS = {"bankversion", "unfamiliar"}
 _JOINED = "Lists of single words that were joined into one caption (--no-join keeps each word as a caption)"
 
 
@@ -94,13 +95,16 @@ class Columns:
     ) -> None:
         self.file, self.place, self.names, self.native = file, place, names, native
         self.keys = [name.strip().lower() if native else normalise_name(name) for name in names]
-        self.verbatim = False
-        """Whether the captions are memcap's own export, which is read back exactly."""
         options = file.options
         self.ours = next((found[1] for key in self.keys[::-1] if (found := _WRITTEN_BACK.fullmatch(key))), "")
         """How the columns that memcap last added to the table begin."""
         self.image = self._find("image", options.image_column, (f"{self.ours}image", *IMAGE_NAMES))
         own = [normalise_name(name) for name in names]
+        self.is_own = bool(self.ours) or not _ONLY_OURS.isdisjoint(own)
+        """Whether memcap wrote the table, or added its columns to it."""
+        self.checksum = own.index(key) if (key := f"{self.ours}checksum") in own else None
+        self.verbatim = self.is_own
+        """Whether the captions are read back exactly, as those that memcap wrote are."""
         self.extras = {name: own.index(key) for name in file.extra_columns if (key := self.ours + name) in own}
         self.id = self._find("id", options.id_column, ID_NAMES)
         self.split = self._find("split", options.split_column, SPLIT_NAMES)

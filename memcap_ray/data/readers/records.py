@@ -134,7 +134,7 @@ class _Shape:
             alike = [one for one in (self._fields(place, record) for record in self.alike) if tuple(one) == keys]
             native = not self.layout and not self.file.is_table and _is_native(self.file, fields)
             columns = Columns(self.file, place, keys, [list(one.values()) for one in alike or [fields]], native)
-            columns.verbatim = _EXPORTED <= set(keys) <= {*_EXPORTED, "truth"}
+            columns.verbatim |= _EXPORTED <= set(keys) <= {*_EXPORTED, "truth"}
             ignored = next((key for key in keys if normalise_name(key) in ID_NAMES), None)
             if columns.id is None and ignored:
                 advice = f"The key {ignored!r} is ignored, and each path is the id. --id-column {ignored} takes it"

@@ -12,9 +12,10 @@ from zipfile import BadZipFile, ZipFile
 from memcap_ray.core.errors import InputError
 from memcap_ray.data.dataset import SPELLINGS
 from memcap_ray.data.images import has_image_suffix
+from memcap_ray.data.own_tables import without_guard
 from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_LINE, AnnotationFile, Row, id_text
 from memcap_ray.data.readers.columns import SAMPLE_ROWS, Columns, is_header, no_header_message
-from memcap_ray.data.readers.texts import cell_value
+from memcap_ray.data.readers.texts import cell_value, own_cell_value
 
 SEPARATORS = ",\t;|"
 HEADER_ROWS = 50
@@ -149,9 +150,13 @@ def table_rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> It
                 problem = f"a spreadsheet has rounded the {names[index]} to {cells[index]}; format the column as text"
                 raise columns.file.error(place, problem)
         if columns.image is not None:
-            cells[columns.image] = cells[columns.image].strip('"')  # as Windows' "Copy as path" gives it
+            image = cells[columns.image].strip('"')  # as Windows' "Copy as path" gives it
+            cells[columns.image] = without_guard(image, columns.is_own)
         for index in columns.captions:
-            cells[index] = cell_value(cells[index])
+            if columns.is_own:
+                cells[index] = own_cell_value(cells[index], "" if columns.checksum is None else cells[columns.checksum])
+            else:
+                cells[index] = cell_value(without_guard(cells[index], in_own_table=False))
         try:
             yield columns.row(place, cells)
         except InputError as error:

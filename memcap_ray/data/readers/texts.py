@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from memcap_ray.data.own_tables import caption_checksum, without_guard
 from memcap_ray.text.words import is_unspaced, join
 
 _BLOCKS = "p|br|div|li|ul|ol|h[1-6]|tr|td|th|table|hr|blockquote|section|dl|dt|dd"
@@ -25,6 +26,7 @@ _LONGEST_UNSPACED_WORD = 4
 
 # What spreadsheets, databases, pandas and R write where there is no value.
 _NO_VALUE = {"nan", "na", "n/a", "<na>", "null", "none", "\\n", "#n/a", "#name?", "#ref!", "#value!", "#error!"}
+_ALSO_WORDS = {"none", "null", "n/a"}
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _LIST = re.compile(rf"\[(?:\s*+(?:{_STRING})\s*+,?)*+\s*\]")
 _NESTED = re.compile(r"""\[\s*\[\s*["']|[\[{].*"text"\s*:""", re.DOTALL)
@@ -58,6 +60,15 @@ def holds_word_lists(values: Iterable[object]) -> bool:
 
 def joined_words(words: list[str]) -> str:
     return join(word for word in words if word.strip() and word.lower() not in _MARKERS)
+
+
+def own_cell_value(cell: str, checksum: str) -> Any:
+    """Read a cell of captions in a table that memcap wrote, where "None" or "[]" may be just what the caption says."""
+    unguarded = without_guard(cell, in_own_table=True)
+    for text in (cell, unguarded):
+        if caption_checksum(text) == checksum:
+            return text
+    return unguarded if unguarded.lower() in _ALSO_WORDS else cell_value(unguarded)
 
 
 def cell_value(cell: str) -> Any:
