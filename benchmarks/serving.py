@@ -62,7 +62,6 @@ Result = dict[str, Any]
 CHECKED_FILES = 48
 """The fault parts compare whole evidence, so they use fewer files."""
 EXAMPLES = "/v1/memory/examples"
-KEY = {"Authorization": f"Bearer {TOKEN}"}
 STALLED_UPLOADS = 200
 BANKS = 20
 
@@ -231,7 +230,6 @@ class Teacher(threading.Thread):
 
     def run(self) -> None:
         with client(self.url) as http, suppress(httpx.TransportError):
-            http.headers.update(KEY)
             for number, file in enumerate(self.files):
                 kind, image_id = ("add", "correct", "remove")[number % 3], f"{self.name}/{number}"
                 form = {"caption": f"Edit {image_id}", "id": image_id, "pin": kind != "add"}
@@ -328,7 +326,7 @@ def merge(options: Options, bank: Path, files: list[Path]) -> Result:
         form = {"caption": "A merge over HTTP", "id": next(ids_in(0, "examples", "merge"))}
         correction = ["--model", options.model, "--image", taught, "--caption", "A merge by another process"]
         writers = {
-            "http": lambda: http.post(EXAMPLES, files={"image": taught.read_bytes()}, data=form, headers=KEY),
+            "http": lambda: http.post(EXAMPLES, files={"image": taught.read_bytes()}, data=form),
             "memory correct": lambda: memory("correct", *correction, "--id", next(ids_in(1, "corrections", "merge"))),
             "memory compact": lambda: (bank_edits.remove(bank, [form["id"]]), memory("compact")),
         }
@@ -364,7 +362,7 @@ def stalled(options: Options, bank: Path, files: list[Path]) -> Result:
                 http.get("/openapi.json")  # so that they have reached the replica before the captions are timed
         with load(running.url, files[:CHECKED_FILES], 1, lambda *_: True) as replies:
             time.sleep(8)
-        edit = http.post(EXAMPLES, files={"image": files[-1].read_bytes()}, data={"caption": "An edit"}, headers=KEY)
+        edit = http.post(EXAMPLES, files={"image": files[-1].read_bytes()}, data={"caption": "An edit"})
         waiting = len(sockets) - len(select.select(sockets, [], [], 0)[0])
     during = summary(replies)
     met = set(during["replies"]) == {"full"} and edit.is_success and waiting == STALLED_UPLOADS
@@ -383,8 +381,8 @@ def huge(options: Options, bank: Path, files: list[Path]) -> Result:
             with ThreadPoolExecutor(3) as pool:
                 answers = list(pool.map(lambda _: http.post("/v1/caption", content=data), range(3)))
             form = {"caption": f"A {name} file", "id": name, "pin": True}
-            answers += [http.post(EXAMPLES, files={"image": data}, data=form, headers=KEY)]
-            answers += [http.get(f"{EXAMPLES}/{name}/thumbnail"), http.delete(f"{EXAMPLES}/{name}", headers=KEY)]
+            answers += [http.post(EXAMPLES, files={"image": data}, data=form)]
+            answers += [http.get(f"{EXAMPLES}/{name}/thumbnail"), http.delete(f"{EXAMPLES}/{name}")]
             assert all(one.is_success for one in answers), [one.text for one in answers if not one.is_success]
             time.sleep(3)
             return round(replica.memory_info().rss / 1e6)

@@ -18,7 +18,10 @@ import httpx
 import numpy as np
 import psutil
 
+from memcap_ray.serving.tokens import token_variable
+
 TOKEN = "benchmark"
+KEY = {"Authorization": f"Bearer {TOKEN}"}
 MEMCAP = [sys.executable, "-c", "from memcap_ray.cli.main import main; main()"]
 HANG_SECONDS = 120
 
@@ -30,7 +33,7 @@ def free_port() -> int:
 
 
 def client(url: str) -> httpx.Client:
-    return httpx.Client(base_url=url, timeout=HANG_SECONDS, trust_env=False)
+    return httpx.Client(base_url=url, timeout=HANG_SECONDS, trust_env=False, headers=KEY)
 
 
 @dataclass
@@ -68,6 +71,8 @@ def server(model: str, bank: Path, *options: str) -> Iterator[Server]:
     command = [*MEMCAP, "serve", "--model", model, "--memory", str(bank), "--port", str(port), *options]
     # A killed server leaves Ray's folder behind, so it goes beside the bank's copy.
     environment = {**os.environ, "MEMCAP_API_TOKEN": TOKEN, "TMPDIR": str(bank.parent)}
+    names = [option.split("=")[1] for option in options if option.startswith("--bank=")]
+    environment |= {token_variable(name): TOKEN for name in names}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout and process.stdout.readline().startswith("Serving at"), "the server did not start"

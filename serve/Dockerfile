@@ -3,6 +3,7 @@
 #   docker build -f serve/Dockerfile -t memcap .
 #   docker run --shm-size 1g -p 127.0.0.1:8000:8000 -e MEMCAP_API_TOKEN --user "$(id -u)" -v "$PWD/runs/demo:/data" memcap
 #
+# It listens on every interface of its container, so it does not start without a token.
 # It is also the image for every pod of serve/rayservice.yaml and jobs/rayjob.yaml.
 FROM python:3.11-slim
 

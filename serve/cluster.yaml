@@ -1,9 +1,9 @@
 # A running cluster: serve deploy serve/cluster.yaml
 # Give paths or URIs that every node can read. Relative ones start from the folder where `ray start` ran.
-# To allow edits, set MEMCAP_API_TOKEN on the nodes before `ray start`.
+# Set MEMCAP_API_TOKEN on the nodes before `ray start`. Without a token it cannot be edited, or leave 127.0.0.1.
 proxy_location: HeadOnly
 http_options:
-  host: 127.0.0.1 # 0.0.0.0 lets other machines in
+  host: 127.0.0.1 # 0.0.0.0 lets other machines in, given a token
   port: 8000
 controller_options:
   runtime_env:

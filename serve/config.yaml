@@ -1,8 +1,8 @@
 # One machine: serve run serve/config.yaml
-# As it stands, this serves what `memcap demo` wrote. Set MEMCAP_API_TOKEN to allow edits.
+# As it stands, this serves what `memcap demo` wrote. With MEMCAP_API_TOKEN set, requests need it, and can edit.
 proxy_location: HeadOnly
 http_options:
-  host: 127.0.0.1 # without this line, a config file listens on every interface
+  host: 127.0.0.1 # without this line Serve listens on every interface, which needs a token
   port: 8000
 controller_options:
   runtime_env:

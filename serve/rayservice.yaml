@@ -1,10 +1,12 @@
 # This has not been applied to a Kubernetes cluster. Its fields are those of KubeRay 1.6's API reference.
 #
 # It needs that operator, the image from serve/Dockerfile in a registry that the cluster can pull from, and a model and a
-# bank in S3. Add AWS_ENDPOINT_URL to the secret for a server other than Amazon's.
+# bank in S3. Add AWS_ENDPOINT_URL to the secret for a server other than Amazon's. Every request needs one of the
+# two memcap tokens, of which the second can only caption. With neither, the application does not start.
 #
 #   kubectl create secret generic memcap-ray --from-literal=auth_token="$(openssl rand -hex 32)"
 #   kubectl create secret generic memcap --from-literal=MEMCAP_API_TOKEN="$(openssl rand -hex 32)" \
+#       --from-literal=MEMCAP_CAPTION_TOKEN="$(openssl rand -hex 32)" \
 #       --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=... --from-literal=AWS_REGION=...
 #   kubectl apply -f serve/rayservice.yaml
 #   kubectl port-forward service/memcap-serve-svc 8000

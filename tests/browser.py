@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 MARKUP = '</script><img src=x onerror="document.title=1"><b id=injected>'
-TOKEN = "open-sesame"
+TOKEN, CAPTION_TOKEN = "open-sésame", "captions-only"
 _QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 
 
@@ -38,7 +38,7 @@ def watched_tab(browser, home):
 
 
 def give_token(tab, token=TOKEN):
-    tab.get_by_role("dialog").get_by_label("token").fill(token)
+    tab.get_by_label("token").fill(token)
     tab.keyboard.press("Enter")
 
 

@@ -36,11 +36,12 @@ def serve(bed: Testbed, local: Location, long: bool) -> None:
         assert log[-1], "".join(log)
     threading.Thread(target=lambda: sys.stderr.writelines(job.stdout), daemon=True).start()
     assert not bed.head.runs(REPLICA), "a replica is on the head, which declares no CPU"
-    with httpx.Client(base_url=f"http://{bed.head.address}:8000", timeout=60, trust_env=False) as http:
+    token = {"Authorization": "Bearer secret"}
+    with httpx.Client(base_url=f"http://{bed.head.address}:8000", timeout=60, trust_env=False, headers=token) as http:
         assert {image: http.post("/v1/caption", content=image).json()["caption"] for image in expected} == expected
-        image, token = next(iter(expected)), {"Authorization": "Bearer secret"}
+        image = next(iter(expected))
         fields = {"caption": "Corrected over HTTP.", "pin": "true", "exact": "true"}
-        http.post("/v1/memory/examples", data=fields, files={"image": image}, headers=token).raise_for_status()
+        http.post("/v1/memory/examples", data=fields, files={"image": image}).raise_for_status()
         expected[image] = fields["caption"]
         assert {image: http.post("/v1/caption", content=image).json()["caption"] for image in expected} == expected
         print("The server gives the single machine's captions, and stores a correction in S3")

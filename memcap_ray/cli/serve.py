@@ -6,12 +6,15 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from memcap_ray.cli.options import MemoryFolder, ModelOrDefault, PrecisionOption, Prompt, chosen_model
 from memcap_ray.core.errors import InputError
+
+if TYPE_CHECKING:
+    from memcap_ray.serving.config import ServeConfig
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 
@@ -20,7 +23,9 @@ def serve(
     model: ModelOrDefault = None,
     memory: MemoryFolder = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
-    host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="The address to listen on; 0.0.0.0 lets other machines in, given a token.")
+    ] = "127.0.0.1",
     prompt: Prompt = None,
     redact: Annotated[bool, typer.Option("--redact", help="Show no ids, captions or images of the bank.")] = False,
     degraded: Annotated[
@@ -40,7 +45,7 @@ def serve(
         typer.Option(metavar="NAME=BANK", help="A bank that requests choose by name. It may be repeated."),
     ] = None,
 ) -> None:
-    """Serve captions over HTTP until Ctrl-C. Edits need MEMCAP_API_TOKEN set, or a bank's MEMCAP_API_TOKEN_NAME."""
+    """Serve captions over HTTP until Ctrl-C. With MEMCAP_API_TOKEN set, requests need that token, and can edit."""
     banks = _named(bank or [])
     from memcap_ray.cluster.runtime import cluster
     from memcap_ray.core.config import validate
@@ -69,13 +74,23 @@ def serve(
         _one_interrupt(),
         launch.serving(config, host, port) as url,
     ):
-        route = f"{url}/v1/caption" + ("" if memory or not banks else f"?bank={next(iter(banks))}")
-        typer.echo(f"Serving at {url}\n  curl -F image=@photo.jpg {shlex.quote(route)}", results)
+        typer.echo(f"Serving at {url}\n  {_example_request(config, url)}", results)
         try:
             while True:
                 time.sleep(1)
         finally:
             log.info("Stopping")
+
+
+def _example_request(config: "ServeConfig", url: str) -> str:
+    """Return a command that captions with the first bank. It names the token's variable, and never shows the token."""
+    from memcap_ray.serving.tokens import CAPTION_TOKEN_VARIABLE, DEFAULT_BANK, TOKEN_VARIABLE, token_variable
+
+    bank, tokens = next(iter(config.tokens().items()))
+    route = f"{url}/v1/caption" + ("" if bank == DEFAULT_BANK else f"?bank={bank}")
+    variable = token_variable(bank, TOKEN_VARIABLE if tokens.full else CAPTION_TOKEN_VARIABLE)
+    header = "" if tokens.is_open else f' -H "Authorization: Bearer ${variable}"'
+    return f"curl -F image=@photo.jpg {shlex.quote(route)}{header}"
 
 
 def _named(pairs: list[str]) -> dict[str, str]:

@@ -13,6 +13,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.config import DeploymentActorConfig
 
+from memcap_ray.cluster.ray_internals import running_serve
 from memcap_ray.cluster.resources import TORCH_WORKER, assigned_device, live_nodes
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError, MemcapError
@@ -24,6 +25,7 @@ from memcap_ray.serving.engine import Engine, Job, Outcome, check_servable
 from memcap_ray.serving.errors import RETRY_AFTER_SECONDS, Unavailable
 from memcap_ray.serving.routes import create_api
 from memcap_ray.serving.supervisor import RemoteSupervisor, Supervisor
+from memcap_ray.serving.tokens import BankTokens, check_address
 from memcap_ray.serving.uploads import MAX_UPLOADS
 
 LOAD_SECONDS = 600
@@ -36,8 +38,11 @@ _SPARE_REQUESTS = 64
 class Replica:
     _health_checks: asyncio.Task[None] | None = None
 
-    async def __init__(self, config: ServeConfig, tokens: dict[str, str]) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ServeConfig, tokens: dict[str, BankTokens]) -> None:  # type: ignore[misc]
         show_progress()
+        # Only here is Serve's address known, however the application was deployed.
+        if running := await asyncio.to_thread(running_serve):
+            check_address(running.host, tokens)
         torch.set_num_threads(config.threads or _share_of_cores(config.max_replicas))
         supervisor = RemoteSupervisor(lambda: serve.get_deployment_actor("supervisor"), config.shard_timeout)
         # One thread for all batches: each thread that calls torch gets its own OpenMP team and its own heap.

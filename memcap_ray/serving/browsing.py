@@ -1,4 +1,4 @@
-"""The routes that show what a bank holds: its records, their thumbnails, and its history. They need no token."""
+"""The routes that show what a bank holds: its summary, its records, their thumbnails, and its history."""
 
 import asyncio
 from typing import Annotated
@@ -7,10 +7,22 @@ from fastapi import APIRouter, Query, Response
 from starlette.exceptions import HTTPException
 
 from memcap_ray.memory.bank import inspection, listing
+from memcap_ray.memory.bank.commits import can_write
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.serving.access import Admitted, BankToRead, Right
 from memcap_ray.serving.engine import Engine
 from memcap_ray.serving.errors import BAD_BANK, BANK_PROBLEMS, problems, unavailable_on_error
-from memcap_ray.serving.schemas import BankName, History, Id, Listed, Listing, Version, WhichRecords, WhichSource
+from memcap_ray.serving.schemas import (
+    BankName,
+    History,
+    Id,
+    Listed,
+    Listing,
+    MemorySummary,
+    Version,
+    WhichRecords,
+    WhichSource,
+)
 
 LONGEST_SIDE = 256
 
@@ -20,11 +32,11 @@ def browsing_routes(engine: Engine) -> APIRouter:
     # A thumbnail holds a whole decoded image, and a search may read every caption. Captions need threads too.
     few_thumbnails, few_listings = asyncio.Semaphore(2), asyncio.Semaphore(2)
 
-    def newest(name: str | None) -> Bank:
+    def newest(name: str) -> Bank:
         return engine.memory(name).newest().bank
 
-    def page(which: WhichRecords) -> Listing:
-        bank = newest(which.bank)
+    def page(name: str, which: WhichRecords) -> Listing:
+        bank = newest(name)
         if engine.config.redact:
             raise HTTPException(403, "this server redacts, so it does not list its bank's records")
         with unavailable_on_error():
@@ -33,26 +45,39 @@ def browsing_routes(engine: Engine) -> APIRouter:
         return Listing(bank_version=found.bank_version, total=found.total, records=records)
 
     bank_problems = {**BANK_PROBLEMS, 503: f"The {BAD_BANK}"}
-    list_problems = {**bank_problems, 403: "The server redacts.", 422: "An option is unknown or out of range."}
+    list_problems = {
+        **bank_problems,
+        403: f"{BANK_PROBLEMS[403]} Or the server redacts.",
+        422: "An option is unknown or out of range.",
+    }
+
+    @router.get("", responses=problems(bank_problems))
+    def memory(name: BankToRead, caller: Admitted, bank: BankName = None) -> MemorySummary:
+        """What the bank's newest version holds, and what this server lets the caller do with it."""
+        opened = newest(name)
+        facts = opened.manifest.model_dump(include=set(MemorySummary.model_fields))
+        editable = caller.may(Right.EDIT, name) and can_write(opened.location)
+        counts = opened.manifest.counts.model_dump()
+        return MemorySummary(**facts, **counts, editable=editable, redacted=engine.config.redact)
 
     @router.get("/examples", responses=problems(list_problems))
-    async def list_examples(which: Annotated[WhichRecords, Query()]) -> Listing:
+    async def list_examples(name: BankToRead, which: Annotated[WhichRecords, Query()]) -> Listing:
         """A page of the examples and corrections, the newest first."""
         async with few_listings:
-            return await asyncio.to_thread(page, which)
+            return await asyncio.to_thread(page, name, which)
 
     @router.get("/versions", responses=problems(bank_problems))
-    def list_versions(bank: BankName = None) -> History:
+    def list_versions(name: BankToRead, bank: BankName = None) -> History:
         """The versions that can be rolled back to, the oldest first."""
-        opened = newest(bank)
+        opened = newest(name)
         with unavailable_on_error():
             versions = inspection.log(opened)
         return History(versions=[Version(**{key: one[key] for key in Version.model_fields}) for one in versions])
 
-    def picture(image_id: str, which: WhichSource) -> bytes | None:
-        if not engine.memories or engine.config.redact:
+    def picture(name: str, image_id: str, source: str | None) -> bytes | None:
+        if engine.config.redact:
             return None
-        bank, source = newest(which.bank), which.source
+        bank = newest(name)
         with unavailable_on_error():
             sources = bank.sources_of(image_id) if source is None else [source]
             if len(sources) > 1:
@@ -72,10 +97,10 @@ def browsing_routes(engine: Engine) -> APIRouter:
     responses[200] = {"description": f"At most {LONGEST_SIDE} pixels on a side.", "content": jpeg}
 
     @router.get("/examples/{id:path}/thumbnail", response_class=Response, responses=responses)
-    async def show_thumbnail(id: Id, which: Annotated[WhichSource, Query()]) -> Response:
+    async def show_thumbnail(name: BankToRead, id: Id, which: Annotated[WhichSource, Query()]) -> Response:
         """A small copy of an image in the bank."""
         async with few_thumbnails:
-            data = await asyncio.to_thread(picture, id, which)
+            data = await asyncio.to_thread(picture, name, id, which.source)
         if data is None:
             raise HTTPException(404, "there is no thumbnail for this id")
         return Response(data, media_type="image/jpeg", headers={"Cache-Control": "no-store"})  # it may be removed

@@ -5,7 +5,7 @@ import json
 import re
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -14,11 +14,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.inference import decode_config
-from memcap_ray.serving.config import DEFAULT_BANK
-from memcap_ray.serving.engine import Engine, Job
-from memcap_ray.serving.errors import BAD_BANK, CHAT_ROUTE, problems
+from memcap_ray.serving.access import Admitted
+from memcap_ray.serving.captioning import CAPTION_PROBLEMS, Captions
+from memcap_ray.serving.engine import Engine
+from memcap_ray.serving.errors import ACCESS_PROBLEMS, CHAT_ROUTE, problems
 from memcap_ray.serving.schemas import Answer, CaptionOptions, Schema
-from memcap_ray.serving.uploads import UPLOAD_PROBLEMS, Uploads
+from memcap_ray.serving.uploads import Upload, Uploads
 
 UNREAD_TEXT = "the text of the messages is not read: the answer is the image's caption, whatever is asked"
 _MOST_TOKENS = 256
@@ -166,19 +167,16 @@ _BODY = {
 }
 
 
-def chat_routes(engine: Engine, answer: Callable[[Job], Awaitable[dict[str, Any]]], uploads: Uploads) -> APIRouter:
+def chat_routes(engine: Engine, captions: Captions, uploads: Uploads) -> APIRouter:
     router, started = APIRouter(prefix="/v1"), int(time.time())
 
-    @router.get("/models")
-    def list_models() -> ServedModels:
-        """The banks' names. A server with no bank lists `default`, which is its model alone."""
-        return ServedModels(data=[ServedModel(id=name, created=started) for name in engine.memories or [DEFAULT_BANK]])
+    @router.get("/models", responses=problems(ACCESS_PROBLEMS))
+    def list_models(caller: Admitted) -> ServedModels:
+        """The banks that the caller can use. A server with no bank lists `default`, which is its model alone."""
+        return ServedModels(data=[ServedModel(id=name, created=started) for name in caller.rights])
 
-    causes = UPLOAD_PROBLEMS | {
-        400: "The request is not valid, or has no readable image in a data URL.",
-        404: "The server has no such bank.",
-        503: f"The server is overloaded, a shard is not answering, or the {BAD_BANK}",
-    }
+    causes = {status: cause for status, cause in CAPTION_PROBLEMS.items() if status != 422}
+    causes[400] = "The request is not valid, or has no readable image in a data URL."
     responses: dict[int | str, dict[str, Any]] = problems(causes, ChatProblem) | {
         200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}},
         500: {"model": ChatProblem, "description": "The server failed. Its log says why."},
@@ -192,7 +190,7 @@ def chat_routes(engine: Engine, answer: Callable[[Job], Awaitable[dict[str, Any]
         responses=responses,
         openapi_extra={"requestBody": body},
     )
-    async def complete_chat(request: Request) -> Response:
+    async def complete_chat(request: Request, caller: Admitted) -> Response:
         """Caption the last user message's image, as OpenAI's API answers. The messages' text is not read."""
         try:
             chat = ChatRequest.model_validate_json(await uploads.receive(request))
@@ -200,7 +198,7 @@ def chat_routes(engine: Engine, answer: Callable[[Job], Awaitable[dict[str, Any]
         except ValidationError as error:
             problem = max(error.errors(include_input=False), key=lambda one: len(one["loc"]))
             raise InputError(f"{'.'.join(map(str, problem['loc'])):.200} {problem['msg']}".strip()) from None
-        said = await answer(Job(chat.image(), None, options))
+        said = await captions.answer(caller, Upload(chat.image(), None), options)
         if warnings := chat.warnings() + said.get("warnings", []):
             said["warnings"] = warnings
         tokens, limit = len(engine.model.vocabulary.pieces(said["caption"])), options.max_tokens or own_limit

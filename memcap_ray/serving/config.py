@@ -11,16 +11,9 @@ from memcap_ray.core.config import Section
 from memcap_ray.core.precision import Precision
 from memcap_ray.core.storage import Location
 from memcap_ray.models.config import is_pretrained
+from memcap_ray.serving.tokens import DEFAULT_BANK, BankTokens, read_tokens, stray_variables, token_variable
 
-TOKEN_VARIABLE = "MEMCAP_API_TOKEN"
-"""Holds the token for edits, which is not in `args` because Serve shows those in its status and its logs."""
-DEFAULT_BANK = "default"
 MAX_BANK_NAME = 64
-
-
-def token_variable(bank: str) -> str:
-    """Return the name of the environment variable that holds a bank's token. No other token edits that bank."""
-    return TOKEN_VARIABLE if bank == DEFAULT_BANK else f"{TOKEN_VARIABLE}_{re.sub('[.-]', '_', bank).upper()}"
 
 
 class ServeConfig(Section):
@@ -72,10 +65,14 @@ class ServeConfig(Section):
     def all_banks(self) -> dict[str, str]:
         return ({DEFAULT_BANK: self.memory} if self.memory else {}) | self.banks
 
-    def tokens(self) -> dict[str, str]:
-        """Read each bank's token from the environment. A bank with none cannot be edited."""
-        found = {name: os.environ.get(token_variable(name), "").strip() for name in self.all_banks}
-        return {name: token for name, token in found.items() if token}
+    @property
+    def names(self) -> list[str]:
+        """The names that requests can give. With no bank, `default` stands for the model alone."""
+        return list(self.all_banks) or [DEFAULT_BANK]
+
+    def tokens(self) -> dict[str, BankTokens]:
+        """Read the tokens for each of those names from the environment."""
+        return read_tokens(self.names)
 
     def without_effect(self) -> list[str]:
         """Return a warning for each setting, and each token in the environment, that this server has no use for."""
@@ -84,9 +81,7 @@ class ServeConfig(Section):
         warnings = [f"{key} has no effect without a bank" for key in changed]
         if self.all_banks and self.degraded and not self.shard_replicas:
             warnings.append("degraded has no effect with shard_replicas 0, since no shard can be lost")
-        used = set(map(token_variable, self.all_banks))
-        unused = sorted(name for name in os.environ.keys() - used if name.startswith(TOKEN_VARIABLE))
-        return warnings + [f"{name} is the token of no bank here" for name in unused if os.environ[name]]
+        return warnings + [f"{name} is the token of no bank here" for name in stray_variables(self.names)]
 
     @model_validator(mode="before")
     @classmethod

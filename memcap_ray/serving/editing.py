@@ -1,15 +1,13 @@
 """The routes that change a bank, and the edits behind them. An edit is on disk before it is answered."""
 
 import asyncio
-import secrets
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.exceptions import HTTPException
 
 from memcap_ray.captioner import Captioner
@@ -22,7 +20,7 @@ from memcap_ray.memory.bank.manifest import Damaged
 from memcap_ray.memory.bank.removing import NotInBank
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.records import checked_caption, checked_text
-from memcap_ray.serving.config import TOKEN_VARIABLE, token_variable
+from memcap_ray.serving.access import BankToEdit
 from memcap_ray.serving.engine import Engine
 from memcap_ray.serving.errors import BANK_PROBLEMS, Unavailable, problems
 from memcap_ray.serving.memory import retry_on_version_change
@@ -49,11 +47,9 @@ WRITER_SECONDS = 2
 """How long an edit waits for a writer in another process."""
 WAITING_EDITS = 16
 
-_BEARER = HTTPBearer(auto_error=False, description=f"{TOKEN_VARIABLE} or, for a named bank, {TOKEN_VARIABLE}_NAME.")
 _EDIT_PROBLEMS = {
-    401: "The token is missing or wrong.",
-    403: "Edits are off: the bank has no token, or the server cannot write to it.",
     **BANK_PROBLEMS,
+    403: "Edits are off: the bank has no token, this one can only caption, or the server cannot write to the bank.",
     503: "Another writer has the bank, too many edits wait, or a shard is not answering. It is safe to send it again.",
 }
 _FORM_PROBLEMS = {**UPLOAD_PROBLEMS, 400: f"{UPLOAD_PROBLEMS[400]} Or a field is missing, unknown or too long."}
@@ -62,7 +58,7 @@ _FORM_PROBLEMS = {**UPLOAD_PROBLEMS, 400: f"{UPLOAD_PROBLEMS[400]} Or a field is
 class Editor:
     """Applies one bank's edits that arrive over HTTP, one at a time, and maps their errors to statuses. Thread-safe."""
 
-    def __init__(self, engine: Engine, bank: str | None = None) -> None:
+    def __init__(self, engine: Engine, bank: str) -> None:
         self._engine, self._memory = engine, engine.memory(bank)
         self._location = self._memory.location
         self._captioner = Captioner(engine.model, self._memory.newest, engine.model_lock, self._memory.add)
@@ -178,23 +174,13 @@ class Editor:
             raise Unavailable(str(error)) from None
 
 
-def editing_routes(engine: Engine, tokens: Mapping[str, str], uploads: Uploads) -> APIRouter:
+def editing_routes(engine: Engine, uploads: Uploads) -> APIRouter:
     router, editor_of = APIRouter(prefix="/v1/memory"), cache(lambda name: Editor(engine, name))
 
-    async def authorised(
-        request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
-    ) -> Editor:
-        """The one place that chooses an edit's bank, so that it is the bank whose token was checked."""
-        memory = engine.memory(request.query_params.get("bank"))
-        if not (token := tokens.get(memory.name)):
-            raise HTTPException(403, f"edits are off: start the server with {token_variable(memory.name)} set")
-        # Starlette reads a header as Latin-1.
-        if not (given and secrets.compare_digest(given.credentials.encode("latin-1"), token.encode())):
-            message = "edits need the bank's token, in the header `Authorization: Bearer TOKEN`"
-            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-        if not commits.can_write(memory.location):
+    async def authorised(name: BankToEdit) -> Editor:
+        if not commits.can_write(engine.memory(name).location):
             raise HTTPException(403, "edits are off: the bank is read-only")
-        return editor_of(memory.name)
+        return editor_of(name)
 
     @router.post(
         "/examples",
@@ -216,7 +202,7 @@ def editing_routes(engine: Engine, tokens: Mapping[str, str], uploads: Uploads) 
         responses=problems(
             {
                 **_EDIT_PROBLEMS,
-                404: "The server has no such bank, or the bank has no such image.",
+                404: "The caller can use no such bank, or the bank has no such image.",
                 409: "Several sources have this id.",
                 422: "An option is unknown, or the id is too long.",
             }

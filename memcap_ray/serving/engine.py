@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -15,14 +15,16 @@ from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.base import Features
 from memcap_ray.inference import caption_features, decode_config, encode_images, settings_without_effect
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
-from memcap_ray.serving.config import DEFAULT_BANK, ServeConfig
+from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.errors import NO_BANK, NoSuchBank, Unavailable
-from memcap_ray.serving.memory import ServedMemory
+from memcap_ray.serving.memory import ServedMemory, is_bank_fault
 from memcap_ray.serving.metrics import Metrics, Registry
 from memcap_ray.serving.schemas import CaptionOptions, Health
 from memcap_ray.serving.supervisor import RemoteSupervisor
+from memcap_ray.serving.tokens import DEFAULT_BANK
 
 Outcome = dict[str, Any] | Exception
 
@@ -34,6 +36,9 @@ class Job:
     data: bytes
     name: str | None
     options: CaptionOptions
+    bank: str | None = None
+    """A bank that the caller may use. With None the model answers alone."""
+    redact: bool = False
 
 
 def check_servable(config: ServeConfig) -> None:
@@ -63,43 +68,34 @@ class Engine:
             name: ServedMemory(self.model, config, name, pool, self.metrics.observe) for name in config.all_banks
         }
 
-    def memory(self, bank: str | None = None) -> ServedMemory:
-        """Return the bank of this name, or the default. No request ever falls back to another bank."""
-        if found := self.memories.get(DEFAULT_BANK if bank is None else bank):
-            return found
+    def memory(self, bank: str = DEFAULT_BANK) -> ServedMemory:
         if not self.memories:
             raise NoSuchBank(NO_BANK)
-        asked = "no default bank, so name one with ?bank=NAME" if bank is None else f"no bank {bank!r:.80}"
-        raise NoSuchBank(f"this server has {asked}; /v1/models lists its banks")
-
-    def memory_for(self, options: CaptionOptions) -> ServedMemory | None:
-        """Return the bank that a caption is to use, or None if the model is to answer alone."""
-        if options.bank is None and not (self.memories and options.memory):
-            return None
-        if options.bank == DEFAULT_BANK and not self.memories:
-            return None
-        memory = self.memory(options.bank)
-        return memory if options.memory else None
+        return self.memories[bank]
 
     def caption(self, jobs: Sequence[Job]) -> list[Outcome]:
         """Return each job's answer, or the error to send to its client."""
         with self.model_lock:
             started = time.perf_counter()
-            outcomes = self._caption_or_isolate(jobs)
+            outcomes = self._caption_together(jobs)
         self.metrics.observe("batch_size", len(jobs))
         self.metrics.observe("batch_seconds", time.perf_counter() - started)
         self.metrics.observe("degraded_answers", sum(isinstance(one, dict) and one["degraded"] for one in outcomes))
         return outcomes
 
-    def ready(self, timeout: float, bank: str | None = None) -> Health:
-        """Return the health of one bank, or of them all. Raise `Unavailable` if none of those can answer."""
-        memories = list(self.memories.values()) if bank is None else [self.memory(bank)]
-        found = self.probe(timeout, memories)
-        answers = {name: one for name, one in found.items() if not isinstance(one, Unavailable)}
-        if found and not answers:
-            raise Unavailable(str(next(iter(found.values()))))
-        degraded = len(answers) < len(found) or any(degraded for _, degraded in answers.values())
-        version, _ = answers.get(bank or DEFAULT_BANK, (None, False))
+    def ready(self, timeout: float, bank: str | None = None, known: Container[str] | None = None) -> Health:
+        """Return the health of one bank, or of them all. Raise `Unavailable` if none of those can answer.
+
+        If `known` is given, nothing is told of any other bank: neither its version nor its fault.
+        """
+        states = self.probe(timeout, [memory for name, memory in self.memories.items() if bank in (None, name)])
+        working = {name: state for name, state in states.items() if not isinstance(state, Unavailable)}
+        told = [name for name in states if known is None or name in known]
+        if states and not working:
+            raise Unavailable(str(states[told[0]]) if told else "no bank can answer; send a bank's token to learn why")
+        degraded = len(working) < len(states) or any(degraded for _, degraded in working.values())
+        subject = bank or DEFAULT_BANK
+        version = working[subject][0] if subject in working and subject in told else None
         return Health(status="degraded" if degraded else "ok", model=self.model.fingerprint, bank_version=version)
 
     @staticmethod
@@ -114,30 +110,22 @@ class Engine:
                 found[memory.name] = error
         return found
 
-    def _caption_or_isolate(self, jobs: Sequence[Job]) -> list[Outcome]:
-        try:
-            return self._caption_together(jobs)
-        except Exception as error:
-            if len(jobs) > 1:  # find whose fault it was
-                return [self._caption_or_isolate([job])[0] for job in jobs]
-            if not isinstance(error, InputError):
-                log.exception("Could not caption an image")
-            return [error]
-
     def _caption_together(self, jobs: Sequence[Job]) -> list[Outcome]:
         """Encode all the images together, and decode each bank's apart."""
-        by_bank: dict[ServedMemory | None, dict[int, Job]] = defaultdict(dict)
+        by_bank: dict[str | None, dict[int, Job]] = defaultdict(dict)
         for row, job in enumerate(jobs):
-            by_bank[self.memory_for(job.options)][row] = job
+            by_bank[job.bank][row] = job
         outcomes: dict[int, Outcome] = {}
         # Not before a memory is known to answer, so that a refusal is quick; and once, if the work is repeated.
         features = cache(lambda: self._encode({n: job for n, job in enumerate(jobs) if n not in outcomes}, outcomes))
-        for memory, some in by_bank.items():
+        for bank, banks_jobs in by_bank.items():
+            work = partial(self._answers, banks_jobs, features)
             try:
-                work = partial(self._answers, some, features)
-                outcomes |= memory.use(work) if memory else work(None, False)
-            except Unavailable as error:
-                outcomes |= {row: Unavailable(str(error)) for row in some if row not in outcomes}
+                outcomes |= work(None, False) if bank is None else self.memories[bank].use(work)
+            except Exception as error:
+                if not isinstance(error, Unavailable):
+                    log.exception("Could not caption a batch")
+                outcomes |= {row: error for row in banks_jobs if row not in outcomes}
         return [outcomes[row] for row in range(len(jobs))]
 
     def _encode(self, jobs: dict[int, Job], refused: dict[int, Outcome]) -> dict[int, Features]:
@@ -153,28 +141,54 @@ class Engine:
     def _answers(
         self, jobs: dict[int, Job], encoded: Callable[[], dict[int, Features]], memory: Memory | None, degraded: bool
     ) -> dict[int, Outcome]:
-        groups: dict[tuple[DecodeConfig, int | None], list[int]] = defaultdict(list)
         features = encoded()
-        for row in (row for row in jobs if row in features):
-            config = decode_config(self.model, jobs[row].options.decoding())
-            groups[config, row if config.depends_on_batch else None].append(row)
-
-        origin = {"model": self.model.fingerprint, "bank_version": memory and memory.bank.version, "degraded": degraded}
         answers: dict[int, Outcome] = {}
-        mixing = memory.mixing if memory else None
+        groups: dict[tuple[DecodeConfig, int | None], list[int]] = defaultdict(list)
+        for row in (row for row in jobs if row in features):
+            try:
+                config = decode_config(self.model, jobs[row].options.decoding())
+            except InputError as error:  # the options clash with the model's own
+                answers[row] = error
+            else:
+                groups[config, row if config.depends_on_batch else None].append(row)
+
         for (config, _), rows in groups.items():
             evidence = any(jobs[row].options.evidence for row in rows)
-            captions = caption_features(self.model, [features[row] for row in rows], config, memory, evidence)
+            captions = self._decode([features[row] for row in rows], config, memory, evidence)
             for row, caption in zip(rows, captions, strict=True):
-                said = caption.to_dict(jobs[row].options.evidence)
-                answers[row] = answer = {
-                    "image": jobs[row].name,
-                    **(redacted(said) if self.config.redact else said),
-                    **origin,
-                }
-                if warnings := settings_without_effect(self.model, jobs[row].options.decoding(), mixing):
-                    answer["warnings"] = warnings
+                if isinstance(caption, Exception):
+                    answers[row] = caption
+                else:
+                    answers[row] = self._answer(jobs[row], caption, memory, degraded)
         return answers
+
+    def _decode(
+        self, features: Sequence[Features], config: DecodeConfig, memory: Memory | None, evidence: bool
+    ) -> Sequence[Caption | Exception]:
+        """Return each image's caption, or the error that it or its options caused. The bank's faults are raised."""
+        try:
+            return caption_features(self.model, features, config, memory, evidence)
+        except Exception as error:
+            if memory and is_bank_fault(error):
+                raise
+            if len(features) > 1:  # find whose fault it was
+                return [self._decode([image], config, memory, evidence)[0] for image in features]
+            if not isinstance(error, InputError):
+                log.exception("Could not caption an image")
+            return [error]
+
+    def _answer(self, job: Job, caption: Caption, memory: Memory | None, degraded: bool) -> dict[str, Any]:
+        fields = caption.to_dict(job.options.evidence)
+        answer = {
+            "image": job.name,
+            **(redacted(fields) if job.redact else fields),
+            "model": self.model.fingerprint,
+            "bank_version": memory and memory.bank.version,
+            "degraded": degraded,
+        }
+        if warnings := settings_without_effect(self.model, job.options.decoding(), memory.mixing if memory else None):
+            answer["warnings"] = warnings
+        return answer
 
 
 def redacted(caption: dict[str, Any]) -> dict[str, Any]:

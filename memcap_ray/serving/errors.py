@@ -14,8 +14,13 @@ from memcap_ray.serving.schemas import CaptionOptions, Problem, Rollback, Schema
 
 RETRY_AFTER_SECONDS = 2
 NO_BANK = "this server has no memory: start it with --memory BANK"
+ACCESS_PROBLEMS = {
+    401: "The token is missing or wrong.",
+    403: "The token does not allow this, or there is none and the request is from another machine or site.",
+}
 BANK_PROBLEMS = {
-    404: "The server has no such bank, or has no default and the request names none.",
+    **ACCESS_PROBLEMS,
+    404: "The caller can use no such bank, or the request names none and there is no default.",
     422: "The bank's name is too long.",
 }
 CHAT_ROUTE = "complete_chat"

@@ -21,6 +21,7 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.serving.app import application
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.engine import check_servable
+from memcap_ray.serving.tokens import check_address
 
 APPLICATION = "memcap"
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
@@ -37,7 +38,8 @@ _CONTROLLER = {
 
 
 def check(config: ServeConfig, host: str, port: int) -> None:
-    """Check the port, the model and the banks before Ray is started."""
+    """Check the address, the model and the banks before Ray is started."""
+    check_address(host, config.tokens())
     if not shared_address() and not ray.is_initialized():
         check_port(host, port)  # on a shared cluster, the port may be held by the very proxy that we will use
     check_servable(config)

@@ -16,9 +16,10 @@ from typing import TypeVar
 
 from memcap_ray.cluster.shards.datastore import Observe, ShardActors, ShardUnavailable
 from memcap_ray.cluster.shards.pool import Pool
+from memcap_ray.core.errors import StorageError
 from memcap_ray.core.storage import Location
 from memcap_ray.memory.bank import adding
-from memcap_ray.memory.bank.manifest import VersionGone
+from memcap_ray.memory.bank.manifest import Damaged, VersionGone
 from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory, MemoryReader
@@ -149,6 +150,11 @@ class ServedMemory:
                 return work(replace(memory, datastore=memory.datastore.without(lost)), bool(lost))
             except ShardUnavailable as error:
                 lost |= error.shards
+
+
+def is_bank_fault(error: Exception) -> bool:
+    """Return whether an error in decoding is the bank's, which any request would meet, and not one request's own."""
+    return isinstance(error, Damaged | VersionGone | StorageError | ShardUnavailable)
 
 
 def _lower_priority() -> None:

@@ -1,147 +1,135 @@
-"""The HTTP routes."""
+"""The HTTP application: its routers, and the routes about the server itself."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import FastAPI, Query, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
 
-from memcap_ray.data.images import SUFFIXES, check_image, data_uri, preview
+from memcap_ray.data.images import SUFFIXES
 from memcap_ray.data.readers.annotations import MAX_CAPTION
 from memcap_ray.evaluation.viewer import render
-from memcap_ray.memory.bank.commits import can_write
+from memcap_ray.serving.access import CHALLENGE, Anyone, Right, admit
 from memcap_ray.serving.browsing import browsing_routes
+from memcap_ray.serving.captioning import Captions, Submit, caption_routes
 from memcap_ray.serving.chat import chat_routes
-from memcap_ray.serving.config import DEFAULT_BANK, TOKEN_VARIABLE
 from memcap_ray.serving.editing import editing_routes
-from memcap_ray.serving.engine import Engine, Job, Outcome
-from memcap_ray.serving.errors import BAD_BANK, BANK_PROBLEMS, handle_errors, problems, unavailable_on_error
-from memcap_ray.serving.metrics import TimeRequests
-from memcap_ray.serving.schemas import (
-    MAX_BODY_BYTES,
-    MAX_IMAGES,
-    Answer,
-    BankName,
-    CaptionOptions,
-    Health,
-    Index,
-    MemorySummary,
-    Problem,
+from memcap_ray.serving.engine import Engine
+from memcap_ray.serving.errors import (
+    ACCESS_PROBLEMS,
+    BAD_BANK,
+    BANK_PROBLEMS,
+    handle_errors,
+    problems,
+    unavailable_on_error,
 )
-from memcap_ray.serving.uploads import IMAGE_BODY, UPLOAD_PROBLEMS, Admission, Uploads, read_image
+from memcap_ray.serving.metrics import TimeRequests
+from memcap_ray.serving.schemas import MAX_BODY_BYTES, MAX_IMAGES, BankName, Health, Problem
+from memcap_ray.serving.tokens import TOKEN_VARIABLE, BankTokens
+from memcap_ray.serving.uploads import Uploads
 
 HEALTH_SECONDS = 3
-_PAGE_FILES = ("page.css", "server.js", "edits.js", "queue.js", "review.js", "bank.js", "single.js", "page.js")
+_PAGE_FILES = (
+    "page.css",
+    "notices.js",
+    "session.js",
+    "server.js",
+    "edits.js",
+    "queue.js",
+    "review.js",
+    "bank.js",
+    "single.js",
+    "page.js",
+)
 
 
-def create_api(
-    engine: Engine, submit: Callable[[Job], Awaitable[Outcome]], token: str | Mapping[str, str] | None = None
-) -> FastAPI:
-    """Build the FastAPI app. `submit` puts a job in the engine's next batch.
-
-    `token` has each bank's token by its name, or is the default bank's. A bank that has none cannot be edited.
-    """
-    tokens = {DEFAULT_BANK: token} if isinstance(token, str) else token or {}
-    # FastAPI's own documentation pages would load scripts from other sites.
-    api = FastAPI(title="memcap", version=version("memcap"), docs_url=None, redoc_url=None)
+def create_api(engine: Engine, submit: Submit, tokens: Mapping[str, BankTokens]) -> FastAPI:
+    """Build the FastAPI app. `tokens` has an entry for every bank's name, even if that bank has no token."""
+    # FastAPI's own documentation routes would need no token, and their pages load scripts from other sites.
+    api = FastAPI(title="memcap", version=version("memcap"), openapi_url=None)
+    api.state.tokens = tokens
     handle_errors(api)
     api.add_middleware(TimeRequests, metrics=engine.metrics)
-    uploads, admission = Uploads(), Admission(engine.config.max_requests, "images")
+    uploads, captions = Uploads(), Captions(engine, submit)
+    for router in (
+        caption_routes(captions, uploads),
+        chat_routes(engine, captions, uploads),
+        browsing_routes(engine),
+        editing_routes(engine, uploads),
+        _server_routes(engine),
+    ):
+        api.include_router(router, dependencies=[Depends(admit)])
+    api.include_router(_open_routes(engine))
+    return api
 
-    async def answer(job: Job) -> dict[str, Any]:
-        engine.memory_for(job.options)
-        with admission.place():
-            rule = engine.model.manifest.encoder.pixels
-            # Here, so that a refusal waits for no batch.
-            await asyncio.to_thread(check_image, job.data, job.name or "the image", rule)
-            outcome = await submit(job)
-            if isinstance(outcome, Exception):
-                raise outcome
-            if side := job.options.thumbnail:
-                outcome["thumbnail"] = data_uri(await asyncio.to_thread(preview, job.data, side, rule))
-        return outcome
 
-    @api.post(
-        "/v1/caption",
-        response_model=Answer,
-        responses=problems(
-            {
-                **UPLOAD_PROBLEMS,
-                **BANK_PROBLEMS,
-                422: "An option is unknown or out of range.",
-                503: f"The server is overloaded, a shard is not answering, or the {BAD_BANK}",
-            }
-        ),
-        openapi_extra={"requestBody": IMAGE_BODY},
-    )
-    async def caption(request: Request, options: Annotated[CaptionOptions, Query()]) -> JSONResponse:
-        """Caption one image."""
-        return JSONResponse(await answer(Job(*await read_image(request, uploads), options)))
+def _server_routes(engine: Engine) -> APIRouter:
+    router = APIRouter()
+    no_metrics = {**ACCESS_PROBLEMS, 503: "The metrics are out of reach."}
 
-    @api.get("/v1/memory", responses=problems({**BANK_PROBLEMS, 503: f"The {BAD_BANK}"}))
-    def memory(bank: BankName = None) -> MemorySummary:
-        """What the bank's newest version holds, and what this server lets a client do with it."""
-        served = engine.memory(bank)
-        manifest, editable = served.newest().bank.manifest, bool(tokens.get(served.name)) and can_write(served.location)
-        facts = manifest.model_dump(include=set(MemorySummary.model_fields)) | manifest.counts.model_dump()
-        return MemorySummary(**facts, editable=editable, redacted=engine.config.redact)
-
-    api.include_router(browsing_routes(engine))
-    api.include_router(editing_routes(engine, tokens, uploads))
-    api.include_router(chat_routes(engine, answer, uploads))
-    unhealthy = {
-        **BANK_PROBLEMS,
-        404: "The server has no such bank.",
-        503: f"A shard is not answering, or the {BAD_BANK}",
-    }
-
-    @api.get("/healthz", responses=problems(unhealthy))
-    def health(bank: BankName = None) -> Health:
-        """Whether the model is loaded, and every shard answers for the newest version of `bank`, or of each."""
-        return engine.ready(HEALTH_SECONDS, bank)
-
-    @api.get("/metrics", response_class=PlainTextResponse, responses=problems({503: "The metrics are out of reach."}))
+    @router.get("/metrics", response_class=PlainTextResponse, responses=problems(no_metrics))
     def metrics() -> Response:
-        """For Prometheus: the totals of all the replicas."""
+        """For Prometheus: the totals of all the replicas and banks. Any of the server's tokens reads them."""
         with unavailable_on_error():
             return Response(engine.metrics.exposition(), media_type="text/plain; version=0.0.4")
 
-    page_or_index: dict[int | str, dict[str, Any]] = {
-        200: {"content": {"text/html": {"schema": {"type": "string"}}}},
-        # This also defines the schema that `problems` refers to.
-        500: {"model": Problem, "description": "The server failed, as it may on any route. Its log says why."},
-    }
+    @router.get("/openapi.json", include_in_schema=False)
+    def description(request: Request) -> Response:
+        prefix = request.scope.get("root_path", "").rstrip("/")
+        return JSONResponse(request.app.openapi() | ({"servers": [{"url": prefix}]} if prefix else {}))
 
-    @api.get("/", response_model=Index, responses=page_or_index)
-    def index(request: Request) -> Response:
-        """The page. A client that accepts application/json, and not text/html, is told where this description is."""
-        accept = request.headers.get("accept", "").lower()
-        if "application/json" in accept and "text/html" not in accept:
-            found = Index(name="memcap", openapi=f"{request.scope.get('root_path', '')}{api.openapi_url}")
-            return JSONResponse(found.model_dump(), headers={"Vary": "Accept"})
+    return router
 
-        html, headers = page()
-        return HTMLResponse(html, headers={**headers, "Vary": "Accept"})
 
-    return api
+def _open_routes(engine: Engine) -> APIRouter:
+    """The two routes that have something to say to a caller with no token."""
+    router = APIRouter()
+    unhealthy = {**BANK_PROBLEMS, 503: f"A shard is not answering, or the {BAD_BANK}"}
+
+    @router.get("/healthz", responses=problems(unhealthy), openapi_extra={"security": [{}]})
+    def health(caller: Anyone, bank: BankName = None) -> Health:
+        """Whether the server can caption. That needs no token, but asking about one `bank` needs that bank's."""
+        name = None if bank is None else caller.bank(bank, Right.CAPTION)
+        return engine.ready(HEALTH_SECONDS, name, known=caller.rights)
+
+    html = {"text/html": {"schema": {"type": "string"}}}
+    responses = problems({403: ACCESS_PROBLEMS[403]})
+    responses[401] = {"content": html, "description": "The same page, which then asks for a token."}
+    # This also defines the schema that `problems` refers to.
+    responses[500] = {"model": Problem, "description": "The server failed, as it may on any route. Its log says why."}
+    responses[200] = {"content": html}
+
+    @router.get("/", response_class=Response, responses=responses)
+    def index(caller: Anyone) -> Response:
+        """The page. It is the same for everyone, and holds nothing of any bank."""
+        text, headers = page()
+        # A browser cannot send a token when it opens an address, but it does show the body of a 401.
+        return HTMLResponse(text, headers=headers) if caller.rights else HTMLResponse(text, 401, headers | CHALLENGE)
+
+    return router
 
 
 @cache
 def page() -> tuple[str, dict[str, str]]:
     """Render the web page, and return it with its response headers."""
+    limits: dict[str, Any] = {
+        "suffixes": SUFFIXES,
+        "bytes": MAX_BODY_BYTES,
+        "images": MAX_IMAGES,
+        "caption": MAX_CAPTION,
+    }
     html, policy = render(
         "serving/page/page.html",
         [f"serving/page/{name}" for name in _PAGE_FILES],
-        "img-src 'self' data:; connect-src 'self'",
-        limits={"suffixes": SUFFIXES, "bytes": MAX_BODY_BYTES, "images": MAX_IMAGES, "caption": MAX_CAPTION},
+        "img-src 'self' data: blob:; connect-src 'self'",
+        limits=limits,
         token_variable=TOKEN_VARIABLE,
     )
     return html, {
         "Content-Security-Policy": f"{policy}; frame-ancestors 'none'",
         "X-Content-Type-Options": "nosniff",
-        "Referrer-Policy": "no-referrer",
+        "Referrer-Policy": "same-origin",  # under no-referrer, a browser may send our own edits with `Origin: null`
         "Cache-Control": "no-cache",
     }

@@ -19,7 +19,7 @@ MAX_IMAGES = 64
 """The most corrections in one request."""
 
 Id = Annotated[str, Path(max_length=MAX_NAME, description="An image's id, which may hold slashes.")]
-_WHICH_BANK = "The bank's name; by default, the bank called default."
+_WHICH_BANK = "The bank's name; by default the token's bank, or else the one called default."
 BankName = Annotated[str | None, Query(max_length=MAX_NAME, description=_WHICH_BANK)]
 
 
@@ -247,7 +247,7 @@ class MemorySummary(Schema):
     key: KeyRecipe
     mixing: Mixing
     editable: bool
-    """Whether edits are on. They still need the token."""
+    """Whether this caller can edit the bank."""
     redacted: bool
     """Whether the bank's ids, captions and thumbnails are withheld."""
 
@@ -257,12 +257,7 @@ class Health(Schema):
     """`degraded`: a shard is lost and the server is set to answer without it, or only some banks can answer."""
     model: str
     bank_version: int | None
-
-
-class Index(Schema):
-    name: str
-    openapi: str
-    """The path of the OpenAPI description."""
+    """Of the bank that was asked about, or else of the default one if the caller can use it."""
 
 
 class Problem(Schema):

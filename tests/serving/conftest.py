@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import socket
 from pathlib import Path
@@ -6,6 +7,12 @@ from pathlib import Path
 import jsonschema
 import pytest
 from fastapi.testclient import TestClient
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_token_of_the_users():
+    for name in [name for name in os.environ if name.startswith(("MEMCAP_API_TOKEN", "MEMCAP_CAPTION_TOKEN"))]:
+        del os.environ[name]
 
 
 @pytest.fixture(scope="session")
@@ -25,18 +32,25 @@ def photos(scenes):
 
 @pytest.fixture(scope="session")
 def client_of():
-    """The routes over a real engine that needs no cluster. Every answer is held against the OpenAPI description."""
+    """The routes over a real engine that needs no cluster. Every answer is held against the OpenAPI description.
+
+    `tokens` has them by bank. A string is the default bank's full token, which the client then sends.
+    """
     from memcap_ray.serving.config import ServeConfig
     from memcap_ray.serving.engine import Engine
     from memcap_ray.serving.routes import create_api
+    from memcap_ray.serving.tokens import BankTokens
+    from tests.serving.walk import bearer
 
-    def make(token=None, **settings):
+    def make(tokens=None, **settings):
+        headers = bearer(tokens) if isinstance(tokens, str) else {}
+        given = {"default": BankTokens(tokens)} if headers else tokens or {}
         engine = Engine(ServeConfig(shard_replicas=0, **settings))
 
         async def submit(job):
             return engine.caption([job])[0]
 
-        api = create_api(engine, submit, token)
+        api = create_api(engine, submit, engine.config.tokens() | given)
 
         def is_described(response):
             for path, methods in api.openapi()["paths"].items():
@@ -48,7 +62,7 @@ def client_of():
                         described = {**schema, "components": api.openapi()["components"]}
                         jsonschema.Draft202012Validator(described).validate(json.loads(response.read()))
 
-        client = TestClient(api)
+        client = TestClient(api, "http://127.0.0.1", headers=headers, client=("127.0.0.1", 5000))
         client.event_hooks["response"].append(is_described)
         return client
 

@@ -46,8 +46,8 @@ def shard_pid(engine, slot):
     return ray.get(actor.handle.__ray_call__.remote(lambda host: os.getpid()), timeout=120)
 
 
-def jobs(photos, **options):
-    return [Job(photo.read_bytes(), photo.name, CaptionOptions(**options)) for photo in photos]
+def jobs(photos, bank="default", **options):
+    return [Job(photo.read_bytes(), photo.name, CaptionOptions(**options), bank) for photo in photos]
 
 
 def test_a_batch_fans_out_once_a_step(engine, model, folder, photos, monkeypatch):
@@ -89,11 +89,11 @@ def test_replicas_share_their_shards_their_edits_and_their_metrics(engine, repli
     engine.caption(jobs(photos[:1]))
     engine.metrics.send()
     before = float(batches())
-    stored = Editor(engine).store(photos[1].read_bytes(), None, Example(caption="Taught once", pin=True))
+    stored = Editor(engine, "default").store(photos[1].read_bytes(), None, Example(caption="Taught once", pin=True))
     for one in engine, other:
         answer = one.caption(jobs(photos[1:3]))[0]
         assert (answer["caption"], answer["bank_version"]) == ("Taught once", stored.bank_version)
-    Editor(other).remove(stored.id, None)
+    Editor(other, "default").remove(stored.id, None)
     assert engine.caption(jobs(photos[1:2]))[0]["caption"] == stored.before
     engine.metrics.send()
     assert float(batches()) == before + 5
@@ -117,7 +117,7 @@ def test_a_lost_shard_is_a_refusal_or_a_marked_answer_and_is_waited_for_once(
     os.kill(pid := shard_pid(engine, 1), signal.SIGSTOP)
     try:
         for _ in range(2):
-            refused, alone = strict.caption(jobs(photos[:1]) + jobs(photos[:1], memory=False))
+            refused, alone = strict.caption(jobs(photos[:1]) + jobs(photos[:1], None))
             assert isinstance(refused, Unavailable) and "shard 1" in str(refused)
             assert alone["caption"] == Captioner.load(model.source).caption(photos[0]) and not alone["degraded"]
             answer = Answer(**lenient.caption(jobs(photos[:1], evidence=True))[0])
@@ -136,6 +136,17 @@ def test_a_lost_shard_is_a_refusal_or_a_marked_answer_and_is_waited_for_once(
         assert one.caption(jobs(photos[:2])) == engine.caption(jobs(photos[:2]))
 
 
+def test_options_that_cannot_be_met_fail_their_own_request_and_no_other(model, folder, photos, monkeypatch):
+    engine = Engine(ServeConfig(model=model.source, memory=str(folder), shard_replicas=0))
+    sizes, encode = [], engine.model.encode
+    monkeypatch.setattr(engine.model, "encode", lambda images: sizes.append(len(images)) or encode(images))
+    bad = jobs(photos[:2], prefix="a b c d e f", max_tokens=3)
+    first, *refusals, last = engine.caption([*jobs(photos[:1]), *bad, *jobs(photos[1:2])])
+    assert [isinstance(error, InputError) and "max_tokens" in str(error) for error in refusals] == [True, True]
+    assert sizes == [4]
+    assert [first["caption"], last["caption"]] == Captioner.load(model.source, folder).caption(photos[:2])
+
+
 def test_without_a_bank_one_bad_image_fails_no_other(model, photos, monkeypatch):
     engine = Engine(ServeConfig(model=str(model.location)))
     encode = engine.model.encode
@@ -147,7 +158,7 @@ def test_without_a_bank_one_bad_image_fails_no_other(model, photos, monkeypatch)
 
     monkeypatch.setattr(engine.model, "encode", fussy)
     bad = [Job(data, None, CaptionOptions()) for data in (b"text", b"P6 1 1 255 rgb")]
-    first, text, tiny, last = engine.caption([*jobs(photos[:1]), *bad, *jobs(photos[1:2])])
+    first, text, tiny, last = engine.caption([*jobs(photos[:1], None), *bad, *jobs(photos[1:2], None)])
     assert isinstance(text, InputError) and isinstance(tiny, RuntimeError)
     assert [first["caption"], last["caption"]] == Captioner.load(model.location).caption(photos[:2])
     assert first["bank_version"] is None and engine.ready(1).bank_version is None

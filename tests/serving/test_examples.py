@@ -28,6 +28,7 @@ from memcap_ray.serving import editing, uploads
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.engine import Engine
 from memcap_ray.serving.routes import create_api
+from memcap_ray.serving.tokens import BankTokens
 from tests import support
 
 EXAMPLES = "/v1/memory/examples"
@@ -89,7 +90,7 @@ def test_http_edits_are_pythons_edits(http, model, bank, folder, photos, tmp_pat
 def test_edits_need_the_token_and_are_off_without_one(http, client_of, model, folder, photos):
     version, held = Bank(folder).version, next(Bank(folder).images()).id
     closed = client_of(model=model.source, memory=str(folder))
-    wrong = [{}, *({"Authorization": one} for one in ("Bearer wrong", "Bearer ", "Basic right", "Bearer é".encode()))]
+    wrong = [{"Authorization": value} for value in ("", "Bearer wrong", "Bearer ", "Basic right", "Bearer é".encode())]
     for client, headers, status in [*((http, one, 401) for one in wrong), (closed, KEY, 403), (closed, {}, 403)]:
         assert store(client, photos[0], headers, caption="No").status_code == status
         assert client.delete(f"{EXAMPLES}/{held}", headers=headers).status_code == status
@@ -118,6 +119,20 @@ def test_a_bad_edit_gets_one_message_and_changes_nothing(http, folder, photos, t
         assert response.status_code == 400 and message in response.json()["error"]
     assert http.delete(f"{EXAMPLES}/1?sourc=a", headers=KEY).status_code == 422
     assert Bank(folder).version == version
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prefix": "a b c d e f", "max_tokens": 3},
+        {"require": ["one two", "three four"], "max_tokens": 2},
+        {"prefix": "red", "ban": "red"},
+        {"prefix": "\0"},
+        {"require": list("abcdefghi")},
+    ],
+)
+def test_options_that_cannot_be_met_are_the_clients_error(http, photos, options):
+    assert http.post("/v1/caption", content=photos[0].read_bytes(), params=options).status_code in (400, 422)
 
 
 def test_what_was_not_stored_is_never_acknowledged(http, folder, photos):
@@ -163,7 +178,10 @@ def test_stalled_uploads_hold_no_place_and_the_longest_silent_is_dropped(
         return engine.caption([job])[0]
 
     async def scenario():
-        transport, silent = httpx.ASGITransport(create_api(engine, submit, "right")), asyncio.Queue()
+        transport, silent = (
+            httpx.ASGITransport(create_api(engine, submit, {"default": BankTokens("right")})),
+            asyncio.Queue(),
+        )
 
         async def half():
             yield bytes(2**16)
@@ -334,7 +352,8 @@ def test_a_rollback_needs_the_token_and_undoes_no_edit_unseen(http, folder, phot
     first = store(http, photos[0], caption="First", pin=True).json()
     version = store(http, photos[0], caption="Second", pin=True).json()["bank_version"]
     assert [one["version"] for one in http.get("/v1/memory/versions").json()["versions"]] == [*range(1, version + 1)]
-    refused = roll_back({}, version=1), roll_back(), roll_back(version=99), roll_back(version=1, newest=version - 1)
+    unsigned = roll_back({"Authorization": ""}, version=1)
+    refused = unsigned, roll_back(), roll_back(version=99), roll_back(version=1, newest=version - 1)
     assert [one.status_code for one in refused] == [401, 422, 409, 409]
     assert roll_back(version=first["bank_version"], newest=version).json()["bank_version"] == version + 1
     assert caption(http, photos[0])["caption"] == "First"

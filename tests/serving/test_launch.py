@@ -85,6 +85,16 @@ def test_a_pretrained_models_name_is_not_made_a_path():
     assert (config.model, config.memory) == (name, str(Path.cwd() / "bank"))
 
 
+def test_rays_own_deployment_does_not_start_beyond_loopback_with_no_token(ray_cluster, model, free_port):
+    launch.start_serve("127.1", free_port())  # the system takes this for loopback, and memcap does not
+    try:
+        with pytest.raises(RuntimeError):
+            serve.run(build({"model": model.source}))
+        assert "set MEMCAP_API_TOKEN to" in serve.status().applications["default"].deployments["captioner"].message
+    finally:
+        serve.shutdown()
+
+
 def test_imap_with_a_bank_is_served_beside_another_application(
     ray_cluster, imap_model, paragraphs, make_bank, free_port, tmp_path
 ):

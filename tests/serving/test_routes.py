@@ -19,7 +19,7 @@ from memcap_ray.serving.schemas import MAX_BODY_BYTES, Answer, Problem
 
 @pytest.fixture(scope="module")
 def http(model, client_of):
-    return client_of(model=model.source, token="token")
+    return client_of("token", model=model.source)
 
 
 def test_a_model_is_served_without_a_bank(http, model, photos):
@@ -78,7 +78,8 @@ def test_overload_and_a_stalled_upload_are_refused_while_the_rest_is_served(mode
             await asyncio.Event().wait()
 
         async with httpx.AsyncClient(
-            transport=httpx.ASGITransport(create_api(engine, submit)), base_url="http://a"
+            transport=httpx.ASGITransport(create_api(engine, submit, engine.config.tokens())),
+            base_url="http://localhost",
         ) as http:
             held = [asyncio.create_task(http.post("/v1/caption", content=photo)) for _ in range(2)]
             await arrived.get(), await arrived.get()
@@ -99,13 +100,8 @@ def test_overload_and_a_stalled_upload_are_refused_while_the_rest_is_served(mode
         assert f'memcap_request_seconds_count{{route="caption",status="{status}"}} {count}.0' in metrics
 
 
-def test_the_root_is_the_page_unless_json_is_asked_for(http):
-    for accept in "*/*", "text/html,application/json":
-        assert http.get("/", headers={"accept": accept}).text == page()[0]
-    assert http.get("/", headers={"accept": "application/json"}).json() == {
-        "name": "memcap",
-        "openapi": "/openapi.json",
-    }
+def test_the_root_is_the_page(http):
+    assert http.get("/").text == page()[0]
     assert http.get("/elsewhere").json() == {"error": "Not Found"}
 
 
@@ -126,9 +122,9 @@ def test_the_description_lists_what_is_served(http):
     )
     assert "HTTPValidationError" not in described["components"]["schemas"]
     assert {"evidence", "memory", "beam"} < {one["name"] for one in paths["/v1/caption"]["post"]["parameters"]}
-    guarded = {(method, path) for path in paths for method, one in paths[path].items() if "security" in one}
-    posts = {("post", path) for path in (examples, "/v1/memory/corrections", "/v1/memory/rollback")}
-    assert guarded == {*posts, ("delete", f"{examples}/{{id}}")}
+    operations = [(path, operation) for path, methods in paths.items() for operation in methods.values()]
+    assert all(operation["security"] for _, operation in operations)
+    assert [path for path, operation in operations if {} in operation["security"]] == ["/healthz"]
     form = paths[examples]["post"]["requestBody"]["content"]["multipart/form-data"]["schema"]
     assert form["required"] == ["image", "caption"] and {"id", "pin"} < set(form["properties"])
 

@@ -27,7 +27,8 @@ from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.settings import Mixing
 from memcap_ray.serving.schemas import MAX_BODY_BYTES, Answer
-from tests.browser import chromium, notice, watched_tab
+from tests.browser import chromium, give_token, notice, watched_tab
+from tests.serving.walk import bearer, every_route, walk
 
 TOKEN = "a token for this test"
 
@@ -45,7 +46,7 @@ def server(model, bank, free_port, tmp_path_factory):
         subprocess.Popen(
             command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=log, text=True
         ) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as http,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False, headers=bearer(TOKEN)) as http,
     ):
         try:
             assert process.stdout.readline() == f"Serving at {http.base_url}\n", (folder / "log").read_text()
@@ -116,14 +117,26 @@ def test_concurrent_requests_each_get_their_own_answer(server, photos, tmp_path)
     cut.write_bytes(photos[0].read_bytes()[:300])  # its header is sound, so it reaches a batch
     settings = [{}, {"beam": 1}, {"sample": True, "seed": 7, "temperature": 2}, {"max_tokens": 2}]
     requests = [(photo, settings[row % 4]) for row, photo in enumerate(photos)]
-    requests.insert(5, (cut, {}))
+    impossible = {"prefix": "a b c d e f", "max_tokens": 3}
+    requests[5:5] = [(cut, {}), (photos[0], impossible)]
     with ThreadPoolExecutor(len(requests)) as pool:
         responses = list(pool.map(lambda one: post(server, one[0], **one[1]), requests))
     for (photo, options), response in zip(requests, responses, strict=True):
         if photo == cut:
             assert response.status_code == 400 and "cannot read cut.png" in response.json()["error"]
+        elif options == impossible:
+            assert response.status_code == 400 and "max_tokens" in response.json()["error"]
         else:
             assert response.json()["caption"] == server.local.caption(photo, **options)
+
+
+def test_every_route_keeps_a_stranger_out(server, photos, scenes):
+    version, record_id = Bank(server.bank).version, next(scenes.examples("train")).id
+    unsigned, rival = (walk(server.http, token, "default", photos[0], record_id) for token in (None, "another"))
+    assert {route: response.status_code for route, response in unsigned.items()} == dict.fromkeys(every_route(), 401)
+    answered = {path for (_, path), response in rival.items() if response.status_code != 404}
+    assert answered == {"/", "/metrics", "/openapi.json", "/v1/models"} and Bank(server.bank).version == version
+    assert [bank["id"] for bank in rival["GET", "/v1/models"].json()["data"]] == ["other"]
 
 
 def test_an_oversized_upload_is_refused_through_the_proxy(server):
@@ -137,7 +150,8 @@ def test_more_stalled_uploads_than_places_keep_no_caption_out(server, photos):
     with ExitStack() as stack:
         for number in range(140):
             upload = stack.enter_context(socket.create_connection(("127.0.0.1", server.http.base_url.port)))
-            upload.sendall(b"POST /v1/caption HTTP/1.1\r\nHost: a\r\nContent-Length: 8\r\n\r\nhalf")
+            head = f"POST /v1/caption HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: 8"
+            upload.sendall(f"{head}\r\n\r\nhalf".encode())
             if number % 35 == 34:
                 assert post(server, photos[0]).status_code == 200
 
@@ -174,6 +188,7 @@ def test_the_page_explains_a_lost_shard_and_a_full_proxy_and_its_queue_outlasts_
     [replica] = [one for one in children if is_alive(one) and "ray::ServeReplica" in "".join(one.cmdline())]
     with chromium() as browser, watched_tab(browser, home) as tab, ExitStack() as stack:
         tab.goto(home)
+        give_token(tab, TOKEN)
         shard = shard_processes(server)[0]
         shard.suspend()
         try:
@@ -205,16 +220,18 @@ def test_the_page_and_the_openai_client_reach_a_named_bank(server, photos):
     stored = server.http.post("/v1/memory/examples?bank=other", data=fields, files={"image": image}, headers=key)
     assert stored.status_code == 200 and len(shard_processes(server)) == 2
     part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(image).decode()}"}}
-    with openai.OpenAI(base_url=f"{server.http.base_url}/v1", api_key="unused") as client:
-        for name, expected in (("other", fields["caption"]), ("default", server.local.caption(photos[5]))):
+    for name, token, expected in (
+        ("other", "another", fields["caption"]),
+        ("default", TOKEN, server.local.caption(photos[5])),
+    ):
+        with openai.OpenAI(base_url=f"{server.http.base_url}/v1", api_key=token) as client:
             chunks = client.chat.completions.create(
                 model=name, messages=[{"role": "user", "content": [part]}], stream=True
             )
             assert "".join(one.choices[0].delta.content or "" for one in chunks) == expected
     with chromium() as browser, watched_tab(browser, home := str(server.http.base_url)) as tab:
         tab.goto(f"{home}/#bank")
-        expect(tab.locator("#summary")).to_contain_text("0 corrections")
-        tab.get_by_label("Bank", exact=True).select_option("other")
+        give_token(tab, "another")
         expect(tab.locator("#summary")).to_contain_text("1 correction")
         expect(tab.get_by_text(fields["caption"])).to_be_visible()
 
@@ -247,7 +264,7 @@ def test_the_next_request_sees_each_edit(server, model, photos, cli):
 def test_an_edit_through_the_proxy_is_on_disk_and_counted(server, photos):
     image_id, headers = "été/100% a?b#c", {"Authorization": f"Bearer {TOKEN}"}
     form = {"files": {"image": photos[1].read_bytes()}, "data": {"caption": "Over HTTP", "id": image_id, "pin": "true"}}
-    assert server.http.post("/v1/memory/examples", **form).status_code == 401
+    assert server.http.post("/v1/memory/examples", **form, headers=bearer("wrong")).status_code == 401
     stored = eventually(lambda: server.http.post("/v1/memory/examples", **form, headers=headers)).json()
     assert stored["bank_version"] == Bank(server.bank).version and server.local.caption(photos[1]) == "Over HTTP"
     address = f"/v1/memory/examples/{quote(image_id)}"
@@ -256,7 +273,7 @@ def test_an_edit_through_the_proxy_is_on_disk_and_counted(server, photos):
     assert "pinned" not in eventually(lambda: post(server, photos[1])).json()
 
     metrics = server.http.get("/metrics").text
-    assert 'memcap_request_seconds_count{route="add_example",status="401"} 1.0' in metrics
+    assert 'memcap_request_seconds_count{route="add_example",status="401"}' in metrics
     assert 'memcap_shard_seconds_count{shard="0"}' in metrics and "memcap_batch_size_bucket" in metrics
 
 
@@ -266,10 +283,8 @@ def test_a_bank_for_another_model_is_a_clear_503(server, photos, imap_model, mak
     make_bank(imap_model, server.bank, shards=3)
     for response in post(server, photos[0]), server.http.get("/healthz?bank=default"):
         assert response.status_code == 503 and "was built with another model" in response.json()["error"]
-    assert (post(server, photos[0], bank="other").status_code, server.http.get("/healthz").json()["status"]) == (
-        200,
-        "degraded",
-    )
+    assert server.http.post("/v1/caption", content=photos[0].read_bytes(), headers=bearer("another")).is_success
+    assert server.http.get("/healthz").json()["status"] == "degraded"
     shutil.rmtree(server.bank)
     kept.rename(server.bank)
     assert eventually(lambda: post(server, photos[0])).json()["caption"] == server.local.caption(photos[0])

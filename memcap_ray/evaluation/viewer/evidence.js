@@ -78,11 +78,22 @@ function cardList(items, card) {
 
 const removalLabel = (kind) => (kind === "correction" ? "Withdraw this correction" : "Remove this example");
 
+/** `picture` is a URL, or the promise of a file. The frame stays empty if there is none. */
+function thumbnailFrame(picture) {
+  const frame = el("div.thumb");
+  const showFile = (file) => {
+    const src = URL.createObjectURL(file);
+    fill(frame, el("img", { src, alt: "", onload: () => URL.revokeObjectURL(src) }));
+  };
+  if (picture instanceof Promise) picture.then(showFile, () => {});
+  else if (picture) fill(frame, el("img", { src: picture, alt: "" }));
+  return frame;
+}
+
 function imageCard({ source, image_id: id, caption, text_only: textOnly }, text, facts, { thumbnail, remove }, agrees) {
   const kind = source === "corrections" ? "correction" : "example";
-  const src = !textOnly && thumbnail(source, id);
   return el(agrees ? "li.card.agrees" : "li.card", {},
-    el("div.thumb", {}, src && el("img", { src, alt: "", onerror: (event) => event.target.remove() })),
+    thumbnailFrame(!textOnly && thumbnail(source, id)),
     el("div", {},
       el("p.quote", { dir: "auto" }, text),
       el("p.faint", {}, facts),

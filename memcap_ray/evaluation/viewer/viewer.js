@@ -2,7 +2,7 @@
 
 /**
  * `answer` and `alone` are captions with evidence, with and without memory; either may be missing.
- * `records.thumbnail(source, id)` gives the URL of an image in the bank, if it has one, and `records.remove` may remove it.
+ * `records.thumbnail(source, id)` gives an image in the bank as `thumbnailFrame` takes it, and `records.remove` may remove it.
  * `footer` goes under the word's shares.
  */
 function viewer({ picture, answer, alone, records, remembers = Boolean(answer), redacted = false, footer = null }) {
@@ -35,7 +35,7 @@ function viewer({ picture, answer, alone, records, remembers = Boolean(answer), 
       tabs.forEach((tab, at) => (tab.ariaPressed = String(word.tokens[at] === token)));
       fill(title, "Why ", quoted(token.token), " ", el("span.faint", {}, `probability ${decimal(token.p)}`));
       fill(shares, shareTable(token));
-      const withheld = redacted && said === answer && el("p.note", {}, "This server does not show its memory’s records.");
+      const withheld = redacted && said === answer && el("p.note", {}, "The memory’s records are not shown here.");
       fill(neighbours, token.neighbours.length ? neighbourSection(token, records) : withheld);
     }
     show(word.tokens[0]);

@@ -30,7 +30,7 @@ class BankView {
     let [listing, history, failure] = [null, null, null];
     try {
       await readMemory();
-      if (memory) [listing, history] = await Promise.all([!memory.redacted && askRecords(query), api("v1/memory/versions")]);
+      if (memory && !memory.captionOnly) [listing, history] = await Promise.all([!memory.redacted && askRecords(query), api("v1/memory/versions")]);
     } catch (error) {
       failure = error;
     }
@@ -39,7 +39,7 @@ class BankView {
     notify("bank", failure && `The bank cannot be shown: ${failure.message}`, { failed: true, retry: () => this.show() });
     ui.bankTools.hidden = memory === null;
     ui.search.disabled = ui.onlyCorrections.disabled = Boolean(memory?.redacted);
-    fill(ui.bankNote, !failure && this.#note(listing), " ", memory && !memory.editable && READ_ONLY);
+    fill(ui.bankNote, !failure && this.#note(listing), " ", memory && !memory.editable && whyReadOnly());
     const records = listing ? listing.records : [];
     fill(ui.records, records.map((record) => this.#card(record)));
     fill(ui.recordPager, listing && pager(this.#offset, records.length, RECORD_PAGE, listing.total, (to) => this.#turn(to)));
@@ -48,6 +48,7 @@ class BankView {
 
   #note(listing) {
     if (!memory) return "This server has no bank. Start it with --memory BANK.";
+    if (memory.captionOnly) return null;
     if (!listing) return "This server was started with --redact, so it does not show its memory’s records.";
     return listing.total ? `${counted(listing.total, "record")}, the newest first.` : "Nothing matches.";
   }
@@ -57,7 +58,7 @@ class BankView {
     const facts = [el("b", {}, kind, how), name && ` · ${name}`, added && ` · ${localTime(added)}`];
     const remove = memory.editable && ((record) => removeRecord({ ...record, kind }, () => this.show()));
     const record = { source, image_id: id, caption: captions[0], text_only: kind === "text" };
-    return imageCard(record, captions.join("\n"), facts, { thumbnail: thumbnailUrl, remove }, false);
+    return imageCard(record, captions.join("\n"), facts, { thumbnail: askThumbnail, remove }, false);
   }
 
   #drawHistory(versions) {

@@ -1,29 +1,20 @@
-// Changing the bank: asking first, the token, and saying truthfully how an edit ended.
+// Changing the bank: asking first, and saying truthfully how an edit ended.
 
 const EDIT_SECONDS = 60;
-const READ_ONLY = `Edits are off. They need a bank that can be written to, and a server started with ${tokenVariable} set.`;
 
-/** Kept only until the page is closed or reloaded. */
-let token = "";
+function whyReadOnly() {
+  if (memory.captionOnly) return `This token can only caption. To edit, sign in with the one in ${tokenVariable}.`;
+  return `Edits are off. They need a bank that can be written to, and a server started with ${tokenVariable} set.`;
+}
 
-/** Ask in a dialog, with a field for the token if `needsToken`. Enter confirms. Resolves to whether the user did. */
-function confirmed({ title, text, verb, needsToken = false, complaint = null }) {
-  const field = needsToken && el("input", { type: "password", autocomplete: "off", required: "", autofocus: "" });
-  const onsubmit = (event) => {
-    event.preventDefault();
-    if (field) token = field.value.trim();
-    dialog.close("yes");
-  };
+/** Ask in a dialog, in which Enter confirms. Resolves to whether the user did. */
+function confirmed({ title, text, verb }) {
   const dialog = el("dialog.panel", { "aria-label": title },
-    el("form", { onsubmit },
-      el("h2", {}, title),
-      text && el("p", {}, text),
-      complaint && el("p.notice.warning", { role: "alert" }, complaint),
-      field && el("label", {}, el("span.label", {}, "The server’s token"), field),
-      field && el("p.faint", {}, `It is the secret that ${tokenVariable} was set to when the server was started. Only edits need it.`),
-      el("div.tools", {},
-        button("Cancel", () => dialog.close()),
-        el("button.button.primary", { autofocus: !field && "" }, verb))));
+    el("h2", {}, title),
+    el("p", {}, text),
+    el("div.tools", {},
+      button("Cancel", () => dialog.close()),
+      el("button.button.primary", { autofocus: "", onclick: () => dialog.close("yes") }, verb)));
   document.body.append(dialog);
   dialog.showModal();
   return new Promise((resolve) => {
@@ -34,23 +25,10 @@ function confirmed({ title, text, verb, needsToken = false, complaint = null }) 
   });
 }
 
-/**
- * Send an edit and return the answer, or null if the user backs out.
- * `question` is put to the user if it has a `text` to confirm, or if the token is not known.
- */
-async function sendEdit(path, options, question) {
-  let complaint = null;
-  while (true) {
-    if ((question.text || !token) && !(await confirmed({ ...question, needsToken: !token, complaint }))) return null;
-    // A header holds bytes, and the server compares the token's UTF-8.
-    const headers = { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}` };
-    try {
-      return await api(path, { seconds: EDIT_SECONDS, ...options, headers });
-    } catch (error) {
-      if (error.status !== 401) throw error;
-      [token, complaint] = ["", "That is not the server’s token."];
-    }
-  }
+/** Send an edit and return the answer. A `question` is put to the user first, and null means that they backed out. */
+async function sendEdit(path, options, question = null) {
+  if (question && !(await confirmed(question))) return null;
+  return api(path, { seconds: EDIT_SECONDS, ...options });
 }
 
 /** What to say of an edit that failed. `what` names it, as in "The correction of a.png". */

@@ -16,7 +16,8 @@ function reveal(name) {
   return views[name];
 }
 
-function explain(file, name, corrected) {
+async function explain(file, name, corrected) {
+  await restored;
   reveal("evidence").open(file, name, corrected);
 }
 
@@ -62,7 +63,7 @@ for (const kind of ["dragover", "dragleave", "drop"]) {
     if (kind === "drop") droppedFiles(event.dataTransfer).then(take, unread);
   });
 }
-window.addEventListener("hashchange", followAddress);
-offerBanks().catch(() => {}); // the summary reports a server that is out of reach
+window.addEventListener("hashchange", () => restored.then(followAddress));
 
-const restored = views.review.restore().then(() => current ?? followAddress());
+// The summary reports a server that is out of reach.
+const restored = offerBanks().catch(() => {}).then(() => views.review.restore()).then(() => current ?? followAddress());

@@ -23,7 +23,7 @@ class Queue {
 
   async restore() {
     try {
-      const opening = indexedDB.open(`memcap ${urlOf("")}`);
+      const opening = indexedDB.open(`memcap ${isDefault ? base : urlOf("")}`);
       opening.onupgradeneeded = () => ["items", "files"].forEach((name) => opening.result.createObjectStore(name, { keyPath: "key" }));
       this.#database = await resultOf(opening);
       const all = (name) => resultOf(this.#database.transaction(name).objectStore(name).getAll());

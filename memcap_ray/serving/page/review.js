@@ -141,7 +141,7 @@ class ReviewView {
       Object.assign(node, { textContent: `${label} ${unsent}`, disabled: !unsent || this.#sending, hidden: !memory?.editable });
     }
     ui.exactAllLabel.hidden = !memory?.editable;
-    fill(ui.queueReadOnly, memory && !memory.editable && READ_ONLY);
+    fill(ui.queueReadOnly, memory && !memory.editable && whyReadOnly());
   }
 
   /** An item's card, which is drawn again only if the item has changed. */
@@ -184,7 +184,7 @@ class ReviewView {
 
   #onKey(event) {
     const elsewhere = event.target.closest("input:not([type=checkbox]), textarea, select, dialog");
-    if (ui.reviewView.hidden || elsewhere || event.altKey || event.ctrlKey || event.metaKey || !this.#listed.length) return;
+    if (ui.reviewView.hidden || session.isLocked || elsewhere || event.altKey || event.ctrlKey || event.metaKey || !this.#listed.length) return;
     const columns = () => getComputedStyle(ui.grid).gridTemplateColumns.split(" ").length;
     const action = {
       a: () => this.#accept(),
@@ -269,7 +269,6 @@ class ReviewView {
   async #send(teach) {
     if (this.#interrupted()) return;
     const [exact, unsent] = [ui.exactAll.checked, this.#unsent(teach)];
-    const question = { title: `${teach ? "Teach" : "Correct"} ${counted(unsent.length, "caption")}`, verb: teach ? "Teach" : "Correct" };
     const problems = await Promise.all(unsent.map((item) => problemWith(this.queue.files.get(item.key))));
     const lacking = unsent.filter((_, at) => problems[at]);
     const lack = lacking.length > 0 && `${counted(lacking.length, "image")} cannot be sent. ${lacking[0].name}: ${problems.find(Boolean)}`;
@@ -282,8 +281,7 @@ class ReviewView {
         const caption = items.map(textOf);
         const body = formOf({ image: items.map((item) => this.queue.files.get(item.key)), caption, teach, exact });
         const seconds = EDIT_SECONDS + SECONDS_FOR_AN_IMAGE * items.length;
-        const stored = await sendEdit("v1/memory/corrections", { method: "POST", body, seconds }, question);
-        if (!stored) break;
+        const stored = await sendEdit("v1/memory/corrections", { method: "POST", body, seconds });
         const version = stored.bank_version;
         this.queue.save(...items.map((item, at) => Object.assign(item, { sent: { id: stored.ids[at], text: caption[at], teach, exact, version } })));
         done += items.length;

@@ -1,17 +1,7 @@
-// Asking the server, and telling the user what came of it.
-
-const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
-const { limits, tokenVariable: defaultVariable } = JSON.parse(ui.settings.textContent);
-/** The page is about one bank, which its address names. */
-const bankName = new URLSearchParams(location.search).get("bank") ?? "default";
-const isDefault = bankName === "default";
-const tokenVariable = isDefault ? defaultVariable : `${defaultVariable}_${bankName.replace(/[.-]/g, "_").toUpperCase()}`;
-// The application may be under a route prefix, and the address may lack the slash after it.
-const base = location.origin + location.pathname.replace(/\/?$/, "/");
+// Asking the server.
 
 const ANSWER_SECONDS = 180;
 const LONGEST_LIST = 1000;
-const NOTICE_SECONDS = 12;
 const TOO_LARGE = `it is larger than ${limits.bytes / 2 ** 20} MiB`;
 /** What a proxy means by these, since its own answers have no message of ours. */
 const PLAIN_ERRORS = {
@@ -34,22 +24,25 @@ class Failure extends Error {
 
 function urlOf(path) {
   const url = new URL(base + path);
-  if (!isDefault) url.searchParams.set("bank", bankName);
+  url.searchParams.set("bank", bankName);
   return url.href;
 }
 
-async function api(path, { seconds = ANSWER_SECONDS, ...options } = {}) {
-  const stop = new AbortController();
+/** Ask the server, and return what `read` makes of its response. If the token is refused, the user is asked for one. */
+async function api(path, { seconds = ANSWER_SECONDS, read = (response) => response.json(), ...options } = {}) {
+  const [stop, { token, headers }] = [new AbortController(), session];
   const timer = setTimeout(() => stop.abort(), 1000 * seconds);
-  const response = await fetch(urlOf(path), { ...options, signal: stop.signal }).catch(() => null);
-  const body = await response?.json().catch(() => null);
+  const response = await fetch(urlOf(path), { ...options, headers, signal: stop.signal }).catch(() => null);
+  const body = await (response?.ok ? read(response) : response?.json())?.catch(() => null);
   clearTimeout(timer);
   if (response?.ok && body) return body;
   if (stop.signal.aborted) throw new Failure(`the server did not answer in ${seconds} s`);
   if (!response) throw new Failure("the server cannot be reached");
   if (response.ok) throw new Failure("the server’s answer was cut off");
   const { status } = response;
-  throw new Failure(body?.error ?? PLAIN_ERRORS[status] ?? `the server answered ${status}`, status);
+  if (status !== 401) throw new Failure(body?.error ?? PLAIN_ERRORS[status] ?? `the server answered ${status}`, status);
+  await session.replace(token);
+  return api(path, { seconds, read, ...options });
 }
 
 /** A field whose value is a list is repeated, and one that is null is left out. */
@@ -63,10 +56,13 @@ function formOf(fields) {
 
 const withQuery = (path, query) => `${path}?${new URLSearchParams(query)}`;
 const recordPath = (source, id, rest = "") => withQuery(`v1/memory/examples/${encodeURIComponent(id)}${rest}`, { source });
-const thumbnailUrl = (source, id) => urlOf(recordPath(source, id, "/thumbnail"));
+/** An <img> cannot send the token, so the page fetches the file itself. */
+const askThumbnail = (source, id) => api(recordPath(source, id, "/thumbnail"), { read: (response) => response.blob() });
 const askCaption = (image, query) => api(withQuery("v1/caption", query), { method: "POST", body: formOf({ image }) });
 const askRecords = (query) => api(withQuery("v1/memory/examples", query));
 
+/** What stands for the bank's summary when the token can only caption. */
+const CAPTION_ONLY = { editable: false, redacted: true, captionOnly: true };
 /** The bank's summary as it was last read: undefined before that, and null when the server has no bank. */
 let memory;
 
@@ -75,49 +71,29 @@ async function readMemory() {
     memory = await api("v1/memory");
   } catch (error) {
     fill(ui.summary, `Memory: ${error.message}`);
-    if (error.status !== 404) throw error;
-    memory = null;
+    if (error.status !== 403 && error.status !== 404) throw error;
+    memory = error.status === 403 ? CAPTION_ONLY : null;
   }
-  const facts = memory && [`version ${memory.version}`, counted(memory.images, "image"), counted(memory.corrections, "correction")];
-  fill(ui.summary, memory ? `Memory: ${facts.join(" · ")}` : isDefault ? "No memory: the model answers alone" : "There is no such bank");
+  fill(ui.summary, summaryText());
   return memory;
 }
 
-/** Offer the server's banks, if it has a choice. A server with no default bank leads to its first. */
+function summaryText() {
+  if (!memory) return isDefault ? "No memory: the model answers alone" : "There is no such bank";
+  if (memory.captionOnly) return "This token can only caption";
+  return `Memory: version ${memory.version} · ${counted(memory.images, "image")} · ${counted(memory.corrections, "correction")}`;
+}
+
+/** Offer the banks that the caller can use, if there is a choice. An address that names none leads to one of them. */
 async function offerBanks() {
-  const names = (await api("v1/models")).data.map((one) => one.id);
+  // For a bank that has a token, this asks for it even if the server has other banks that need none.
+  if (namedBank) await readMemory().catch(() => null);
+  const names = (await api("v1/models")).data.map((bank) => bank.id);
   const open = (name, how) => location[how](`?${new URLSearchParams({ bank: name })}${location.hash}`);
-  if (isDefault && !names.includes(bankName)) return open(names[0], "replace");
+  if (!namedBank && !names.includes(bankName)) return new Promise(() => open(names[0], "replace"));
   fill(ui.banks, [...new Set([...names, bankName])].map((name) => el("option", { selected: name === bankName }, name)));
   ui.banks.hidden = ui.banks.length < 2;
   ui.banks.addEventListener("change", () => open(ui.banks.value, "assign"));
-}
-
-const notices = new Map();
-
-/** Show a message at the foot of the window, in place of the last one on this topic. An error stays until dismissed. */
-function notify(topic, message, { failed = false, retry = null } = {}) {
-  notices.get(topic)?.remove();
-  notices.delete(topic);
-  if (!message) return;
-  const dismiss = () => notices.get(topic) === notice && notify(topic, null);
-  const notice = el(failed ? "div.notice.warning" : "div.notice", {},
-    el("p.grow", { role: failed ? "alert" : "status" }, message),
-    retry && button("Try again", retry),
-    el("button.link", { type: "button", onclick: dismiss }, "Dismiss"));
-  notices.set(topic, notice);
-  ui.notices.append(notice);
-  if (!failed) setTimeout(dismiss, 1000 * NOTICE_SECONDS);
-}
-
-const button = (label, onclick, attributes = {}) => el("button.button", { type: "button", onclick, ...attributes }, label);
-const inQuotes = (text) => ["“", el("bdi", {}, text), "”"];
-
-/** Previous and Next, for a list of which `count` items from `first` are on show. `turn` takes the new first. */
-function pager(first, count, size, total, turn) {
-  const step = (label, to, possible) => button(label, () => turn(to), { disabled: !possible });
-  const range = `${(first + 1).toLocaleString("en")} to ${(first + count).toLocaleString("en")} of ${total.toLocaleString("en")}`;
-  return total > size && [step("Previous", first - size, first > 0), el("span.faint", {}, range), step("Next", first + size, first + size < total)];
 }
 
 const CRC_TABLE = Uint32Array.from({ length: 256 }, (_, byte) => {

@@ -100,7 +100,7 @@ class ShownImage {
       picture: this.#picture,
       answer,
       alone,
-      records: { thumbnail: thumbnailUrl, remove },
+      records: { thumbnail: askThumbnail, remove },
       remembers: memory !== null,
       redacted: memory?.redacted,
       footer: this.#footer(),
@@ -108,7 +108,7 @@ class ShownImage {
   }
 
   #footer() {
-    return memory && (memory.editable ? this.form : el("p.footer.faint", {}, READ_ONLY));
+    return memory && (memory.editable ? this.form : el("p.footer.faint", {}, whyReadOnly()));
   }
 
   #placeholder(text, editable = true) {
@@ -135,7 +135,7 @@ class ShownImage {
         el("button.link", { type: "button", onclick: () => removeRecord(record, () => this.refresh()) }, removalLabel(record.kind)));
     const hidden = "This server was started with --redact, which hides the ids that Withdraw needs. Use memcap memory remove on the bank.";
     const hadFocus = this.#held.contains(document.activeElement);
-    fill(this.#held, records.map(row), pinned && !pinned.id && el("li.faint", {}, hidden));
+    fill(this.#held, records.map(row), pinned && !pinned.id && memory.editable && el("li.faint", {}, hidden));
     if (hadFocus) this.field.focus({ preventScroll: true });
   }
 
@@ -164,7 +164,7 @@ class ShownImage {
     await this.#loading;
     // A copy's correction replaces the original's, unless the user says that this is no copy.
     const id = exact ? null : this.#answer?.pinned?.id;
-    const stored = await this.#post({ caption, pin: true, id, teach, exact }, { title: `Correct ${this.name}`, verb: "Save" });
+    const stored = await this.#post({ caption, pin: true, id, teach, exact });
     if (stored) this.corrected({ id: stored.id, text: stored.after, teach, exact, version: stored.bank_version });
     const alike = stored?.lookalikes.length;
     return stored && [
@@ -177,7 +177,7 @@ class ShownImage {
   async #addExample(caption) {
     const fields = { caption, id: (await this.prefix) + crc32(caption.trim()) };
     const putBack = { title: "Put this image back?", text: `${this.name} was removed from the bank earlier.`, verb: "Put it back" };
-    const stored = await this.#post(fields, { title: `Add ${this.name} as an example`, verb: "Save" })
+    const stored = await this.#post(fields)
       .catch((error) => (error.status === 409 ? this.#post({ ...fields, replace: true }, putBack) : Promise.reject(error)));
     return stored && `Added ${this.name} as an example in version ${stored.bank_version}.`;
   }

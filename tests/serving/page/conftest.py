@@ -9,11 +9,13 @@ from types import SimpleNamespace
 import pytest
 import uvicorn
 from fastapi import FastAPI
+from playwright.sync_api import expect
 
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.engine import Engine
 from memcap_ray.serving.routes import create_api
-from tests.browser import TOKEN, chromium, watched_tab
+from memcap_ray.serving.tokens import BankTokens
+from tests.browser import CAPTION_TOKEN, TOKEN, chromium, give_token, watched_tab
 
 
 @pytest.fixture(scope="module")
@@ -37,15 +39,21 @@ def own_bank(bank, tmp_path):
 def visit(site, tmp_path):
     home = f"{site.url}/{tmp_path.name}/"
 
-    def serve_and_open(model, memory=None, token=TOKEN, **settings):
+    def serve_and_open(model, memory=None, token=TOKEN, signs_in=True, **settings):
         engine = Engine(ServeConfig(model=model.source, memory=memory, shard_replicas=0, **settings))
 
         async def submit(job):
             return (await asyncio.to_thread(engine.caption, [job]))[0]
 
-        site.app.mount(f"/{tmp_path.name}", create_api(engine, submit, token))
+        site.app.mount(
+            f"/{tmp_path.name}",
+            create_api(engine, submit, {"default": BankTokens(token or "", CAPTION_TOKEN if token else "")}),
+        )
         tab.engine = engine
         tab.goto(f"{home}#evidence")
+        if token and signs_in:
+            give_token(tab)
+            expect(tab.locator("#evidenceView")).to_be_visible()
         return tab
 
     with watched_tab(site.browser, home) as tab:

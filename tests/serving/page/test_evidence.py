@@ -12,10 +12,10 @@ from memcap_ray import Captioner
 from memcap_ray.memory.bank.edits import set_mixing
 from memcap_ray.memory.settings import Consensus, Mixing
 from memcap_ray.serving.routes import page
-from tests.browser import MARKUP, carrying, give_token, notice, upload
+from tests.browser import MARKUP, carrying, notice, upload
 from tests.support import copy_of
 
-EDITS = re.compile("v1/memory/examples($|/[^/]*$)")
+EDITS = re.compile(r"v1/memory/examples(\?bank=default$|/[^/]*$)")
 
 
 def save(tab, text):
@@ -81,10 +81,6 @@ def test_a_typed_correction_takes_stays_text_and_can_be_withdrawn(visit, model, 
     text, before = f"A {MARKUP} ring.\nGröße: https://a.b", captioner.caption(photos[0])
     tab.set_input_files("#file", photos[0])
     save(tab, text)
-    expect(tab.get_by_role("dialog")).to_contain_text("MEMCAP_API_TOKEN")
-    give_token(tab, "wrong")
-    expect(tab.get_by_role("alert")).to_contain_text("not the server’s token")
-    give_token(tab)
     expect(notice(tab, f"in version 3. It was “{before}”")).to_be_visible()
     expect(tab.locator(".first .badge")).to_have_text("a correction")
     caption = tab.locator(".first .caption")
@@ -123,7 +119,6 @@ def test_what_is_typed_while_an_image_loads_is_for_that_image(visit, model, own_
     expect(tab.locator(".first .caption")).to_be_visible()
     tab.keyboard.type(" one")
     tab.keyboard.press("Enter")
-    give_token(tab)
     expect(tab.locator(".first .caption")).to_have_text("The second one")
     assert captioner.caption(photos[:2]) == [before, "The second one"]
 
@@ -134,19 +129,18 @@ def test_examples_are_all_kept_and_each_removal_names_what_it_removes(visit, mod
     tab.set_input_files("#file", photos[0])
     tab.get_by_label("Pin this text").uncheck()
     save(tab, "First")
-    give_token(tab)
     expect(tab.locator(".held li")).to_have_count(2)
     save(tab, "Second")
     expect(tab.locator(".held li")).to_have_count(3)
     assert held(model, own_bank) == [("correction", "Pinned"), ("example", "First"), ("example", "Second")]
 
-    tab.reload()  # which forgets the token
+    tab.reload()
     tab.set_viewport_size({"width": 340, "height": 600})
     tab.set_input_files("#file", photos[0])
     tab.get_by_label("Correct it").fill("A draft")
     tab.locator(".held li", has_text="First").get_by_role("button", name="Remove this example").click()
     expect(tab.get_by_role("dialog")).to_contain_text("“First”")
-    give_token(tab)
+    tab.keyboard.press("Enter")
     expect(notice(tab, "Removed the example “First”")).to_be_in_viewport()
     assert held(model, own_bank) == [("correction", "Pinned"), ("example", "Second")]
 
@@ -162,7 +156,6 @@ def test_a_copys_correction_replaces_the_originals_unless_it_is_said_to_be_no_co
     tab = visit(model, own_bank)
     tab.set_input_files("#file", upload("half.jpg", half))
     save(tab, "New")
-    give_token(tab)
     expect(tab.locator(".first .caption")).to_have_text("New")
     assert (captioner.caption(photos[0]), held(model, own_bank)) == ("New", [("correction", "New")])
 
@@ -187,10 +180,10 @@ def test_after_a_troubled_withdrawal_it_shows_what_the_bank_holds(visit, model, 
         route.abort() if trouble == "lost answer" else route.fulfill(body=body[:20])
 
     captioner.remove(correction.id) if trouble == "someone else" else tab.route(EDITS, spoil, times=1)
-    give_token(tab)
+    tab.keyboard.press("Enter")
     expect(notice(tab, "“Pinned” is no longer in the bank")).to_be_visible()
     expect(tab.locator(".first .caption")).to_have_text(correction.before)
-    expect(tab.locator(".held li, [role=alert]")).to_have_count(0)
+    expect(tab.locator(".held li, #notices [role=alert]")).to_have_count(0)
 
 
 def test_a_hung_edit_is_said_to_be_so_times_out_and_is_never_blamed_on_the_next_image(visit, model, own_bank, photos):
@@ -198,9 +191,8 @@ def test_a_hung_edit_is_said_to_be_so_times_out_and_is_never_blamed_on_the_next_
     tab.clock.install()
     tab.route(EDITS, lambda route: hung.append(route), times=1)
     tab.set_input_files("#file", photos[0])
-    save(tab, "First")
     with tab.expect_request(EDITS):
-        give_token(tab)
+        save(tab, "First")
     tab.get_by_role("button", name="Saving").click()
     expect(notice(tab, "is still under way")).to_be_visible()
 
@@ -220,7 +212,7 @@ def test_a_neighbour_is_removed_from_its_card(visit, model, own_bank, photos):
     card = tab.locator(".neighbours .card").first
     image_id = card.locator(".id").inner_text().split(" · ")[0]
     card.get_by_role("button", name="Remove this example").click()
-    give_token(tab)
+    tab.keyboard.press("Enter")
     expect(tab.locator("#summary")).to_contain_text("95 images")
     expect(tab.locator(".neighbours .id", has_text=image_id)).to_have_count(0)
     assert Captioner.load(model.source, own_bank).list_memory(image_id).total == 0
@@ -284,10 +276,9 @@ def test_a_dropped_image_shows_where_each_sentence_looked(visit, imap_model, par
 def test_a_server_that_redacts_shows_shares_and_no_records(visit, model, own_bank, photos):
     tab = visit(model, own_bank, redact=True)
     tab.set_input_files("#file", photos[0])
-    expect(tab.get_by_text("does not show its memory’s records")).to_be_visible()
+    expect(tab.get_by_text("records are not shown here")).to_be_visible()
     assert (tab.locator(".shares .memory").count(), tab.locator(".card").count()) == (1, 0)
     save(tab, "Pinned")
-    give_token(tab)
     expect(tab.locator(".held")).to_contain_text("--redact, which hides the ids that Withdraw needs")
     tab.get_by_role("link", name="Bank").click()
     expect(tab.locator("#bankNote")).to_contain_text("--redact")

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from memcap_ray import Captioner
 from memcap_ray.memory.bank.store import Bank
-from tests.browser import MARKUP, give_token, notice
+from tests.browser import MARKUP, notice
 
 
 @pytest.fixture
@@ -54,7 +54,6 @@ def test_a_folder_is_reviewed_by_keyboard_outlasts_a_reload_and_is_taught(visit,
     expect(notice(tab, "First save or cancel your edit")).to_be_visible()
     tab.keyboard.press("Escape")
     tab.get_by_role("button", name="Teach 2").click()
-    give_token(tab)
     expect(tab.locator(".verdict")).to_have_text(["accepted, taught", "edited, taught", "skipped"])
     taught = captioner.list_memory(corrections=True)
     assert (taught.bank_version, [one.teaches for one in taught.records]) == (version + 1, [True, True])
@@ -133,7 +132,7 @@ def test_the_bank_is_paged_searched_pruned_and_undone_step_by_step(visit, model,
     tab.get_by_label("Search").fill("QUOKKA")
     expect(tab.locator("#records .card")).to_have_count(2)
     tab.locator("#records .card", has_text="Second").get_by_role("button", name="Withdraw this correction").click()
-    give_token(tab)
+    tab.keyboard.press("Enter")
     expect(tab.locator("#records .quote")).to_have_text(["First quokka"])
 
     tab.get_by_label("Search").fill("")
