@@ -49,7 +49,8 @@ from serving_load import MEMCAP, TOKEN, Reply, client, free_port, load, recovery
 from memcap_ray import Captioner
 from memcap_ray.data.images import MAX_PIXELS, load_image
 from memcap_ray.memory.bank import edits as bank_edits
-from memcap_ray.memory.bank.segments import Entries, serial
+from memcap_ray.memory.bank.examples import Kind, serial
+from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.bank.transaction import GROWTH
 from memcap_ray.memory.keys import encode_entries
@@ -295,7 +296,9 @@ def fill_to_the_brink(options: Options, bank: Path, files: list[Path]) -> None:
     def pad(shard: int, keys: int, prefix: str) -> None:
         rows_N, (image_N, position_N) = random.integers(len(real.tokens_N), size=keys), np.divmod(np.arange(keys), 50)
         names = itertools.islice(ids_in(shard, "padding", prefix), image_N[-1] + 1)
-        images = [replace(records[0], source="padding", id=name, hash=name, pin=None, pixels=None) for name in names]
+        images = [
+            replace(records[0], source="padding", id=name, hash=name, kind=Kind.EXAMPLE, pixels=None) for name in names
+        ]
         noise_ND = random.standard_normal((keys, real.keys_ND.shape[1]), np.float32) * real.keys_ND.std(dtype="f4")
         keys_ND, spellings = (real.keys_ND[rows_N] + noise_ND).astype(np.float16), [real.spellings[n] for n in rows_N]
         bank_edits.add(

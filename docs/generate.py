@@ -102,7 +102,9 @@ def section_lines(section: type[BaseModel], title: str, described: set[str], pre
         if inner := subsection(field.annotation):
             subsections[prefix + name] = inner
             continue
-        default = "" if field.is_required() else f"={json.dumps(to_jsonable_python(field.default))}"
+        default = (
+            "" if field.is_required() or field.default_factory else f"={json.dumps(to_jsonable_python(field.default))}"
+        )
         text = attribute_docstrings(section).get(name, "")
         if options := choices(field.annotation):
             text = f"{text} Choices: {', '.join(f'`{one}`' for one in options)}.".strip()

@@ -24,13 +24,13 @@ from memcap_ray.inference import (
 )
 from memcap_ray.memory import corrections
 from memcap_ray.memory.bank import adding, listing, removing
-from memcap_ray.memory.bank.segments import BankImage, Entries
+from memcap_ray.memory.bank.examples import BankImage
+from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.keys import encode_entries
-from memcap_ray.memory.pins import LEAST_SIMILARITY
 from memcap_ray.memory.reader import Memory, MemoryReader, warn_if_weight_is_zero
 from memcap_ray.memory.records import bank_image, bank_text, checked_caption, file_bytes
-from memcap_ray.models.store import Model
+from memcap_ray.models.store import FallbackFailed, Model
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,10 @@ class Correction:
     before: str
     after: str
     bank_version: int
-    threshold: float
     lookalikes: list[str]
-    """The ids of other images in the bank that pass for copies, and so would get this caption too."""
+    """The ids of the bank's examples that are copies of the image, and so get this caption too."""
     overlaps: str | None
-    """An earlier correction that this image passed for. It stays, for the images that are nearer to it."""
+    """An earlier correction of the same picture that stays, as it does when this one is exact."""
 
 
 class Captioner:
@@ -136,40 +135,54 @@ class Captioner:
         return self._add(memory.bank, self._entries(memory, list(map(bank_text, texts, features)), features), replace)
 
     def correct(
-        self, image: ImageInput, caption: str, id: str | None = None, *, teach: bool = False, exact: bool = False
+        self,
+        image: ImageInput,
+        caption: str,
+        id: str | None = None,
+        *,
+        teach: bool | None = None,
+        exact: bool | None = None,
     ) -> Correction:
         """Pin a caption, so that this image and its resized or recompressed copies get exactly this text.
 
         With `teach`, similar images learn from it too. With `exact`, only these very pixels get it, and no copy.
+        Left out, each stays as an earlier correction of the picture has it, or else is off.
         """
         self._editable()
         caption, features = checked_caption(caption), self._encode(_listed([image]))
-        before = self._from_features(features)[0].caption
-        done = self._store([self._draft(features, [caption], teach, exact)], id, teach)
+        before = self._before(features)
+        done = self._store([self._draft(features, [caption])], corrections.Request(teach, exact, id, restore=True))
         after = self._from_features(features)[0].caption
-        return Correction(
-            done.ids[0], before, after, done.bank_version, LEAST_SIMILARITY, done.lookalikes[0], done.overlaps[0]
-        )
+        return Correction(str(done.ids[0]), before, after, done.bank_version, done.lookalikes[0], done.overlaps[0])
 
     def correct_many(
-        self, images: Sequence[ImageInput], captions: Sequence[str], *, teach: bool = False, exact: bool = False
+        self,
+        images: Sequence[ImageInput],
+        captions: Sequence[str],
+        *,
+        teach: bool | None = None,
+        exact: bool | None = None,
+        replace: bool = False,
     ) -> corrections.Corrections:
-        """As `correct` for each image, in one version: all of them, or none."""
+        """As `correct` for each image, in one version: all of them, or none.
+
+        An image that was removed from the bank is skipped, unless `replace` puts it back.
+        """
         version = self._editable().bank.version
         if isinstance(images, ImageInput) or isinstance(captions, str) or len(images) != len(captions):
             raise InputError("give lists of the same length: one caption for each image")
         if len(images) > corrections.MAX_CORRECTIONS:
             raise InputError(f"one version takes at most {corrections.MAX_CORRECTIONS:,} corrections")
         if not images:
-            return corrections.Corrections(version, [], [], [])
+            return corrections.Corrections(version, [], [], [], [])
         drafts, progress = [], Progress("Read", len(images))
         for some in batched(
             zip(_listed(images), list(map(checked_caption, captions)), strict=True), 2 * ENCODED_TOGETHER
         ):
             features = self._encode([image for image, _ in some])
-            drafts.append(self._draft(features, [text for _, text in some], teach, exact))
+            drafts.append(self._draft(features, [text for _, text in some]))
             progress.advance(len(some))
-        return self._store(drafts, None, teach)
+        return self._store(drafts, corrections.Request(teach, exact, restore=replace))
 
     def list_memory(
         self, search: str | None = None, corrections: bool = False, offset: int = 0, limit: int | None = listing.PAGE
@@ -189,16 +202,20 @@ class Captioner:
         with self._model_lock:
             return all_encoded(encode_images(self._model, images))
 
-    def _draft(
-        self, features: Sequence[Features], captions: Sequence[str], teach: bool, exact: bool
-    ) -> corrections.Drafts:
-        with self._model_lock:
-            return corrections.draft(self._model, features, captions, teach, exact)
+    def _before(self, features: Sequence[Features]) -> str:
+        try:
+            return self._from_features(features)[0].caption
+        except FallbackFailed:  # an image that could not be captioned can still be corrected
+            return ""
 
-    def _store(self, drafts: Sequence[corrections.Drafts], id: str | None, teach: bool) -> corrections.Corrections:
-        if teach:
+    def _draft(self, features: Sequence[Features], captions: Sequence[str]) -> corrections.Drafts:
+        with self._model_lock:
+            return corrections.draft(self._model, features, captions)
+
+    def _store(self, drafts: Sequence[corrections.Drafts], request: corrections.Request) -> corrections.Corrections:
+        if request.teach:
             warn_if_weight_is_zero(self._editable().bank)
-        return corrections.store(self._editable, drafts, id, self._add)
+        return corrections.store(self._editable, drafts, request, self._add)
 
     def _entries(self, memory: Memory, records: Sequence[BankImage], features: Sequence[Features]) -> Entries:
         with self._model_lock:

@@ -20,7 +20,14 @@ from memcap_ray.core.storage import Where
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import MAX_PIXELS, ImageInput
 from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.decoding.constraints import Constraints, WithNewWords, beam_for, given_pieces
+from memcap_ray.decoding.constraints import (
+    Constraints,
+    WithNewWords,
+    beam_for,
+    given_pieces,
+    prefix_pieces,
+    required_pieces,
+)
 from memcap_ray.decoding.search import Hypothesis, force_decode, ranked_beams, sample
 from memcap_ray.encoders.base import Features
 from memcap_ray.encoders.store import FeatureStore, sync_with_source
@@ -34,8 +41,8 @@ from memcap_ray.memory.retrieval.neighbours import SimilarImage, stored_token
 from memcap_ray.memory.retrieval.retrievers import ExtendedVocabulary, Search, retriever_for
 from memcap_ray.memory.settings import Consensus, Mixing
 from memcap_ray.models.decoder import Decoder
-from memcap_ray.models.store import Model
-from memcap_ray.text.lexicon import Piece, first_sentences
+from memcap_ray.models.store import FallbackFailed, Model
+from memcap_ray.text.lexicon import END, Piece, first_sentences
 
 ENCODED_TOGETHER = 16
 BATCH_ROWS = 384
@@ -77,8 +84,19 @@ def caption_images(
     """Each image's caption, or the error that it caused. One bad image does not cost the others theirs."""
     encoded = encode_images(model, sources)
     good = [one for one in encoded if isinstance(one, Features)]
-    captions = iter(caption_features(model, good, config, memory, evidence))
+    captions = iter(_caption_or_isolate(model, good, config, memory, evidence))
     return [one if isinstance(one, Exception) else next(captions) for one in encoded]
+
+
+def _caption_or_isolate(
+    model: Model, features: Sequence[Features], config: DecodeConfig, memory: Memory | None, evidence: bool
+) -> Sequence[Caption | Exception]:
+    try:
+        return caption_features(model, features, config, memory, evidence)
+    except FallbackFailed as error:
+        if len(features) == 1:
+            return [error]
+        return [_caption_or_isolate(model, [image], config, memory, evidence)[0] for image in features]
 
 
 def encode_images(
@@ -131,13 +149,14 @@ def caption_features(
     config: DecodeConfig,
     memory: Memory | None = None,
     evidence: bool = False,
+    own_captions: bool = True,
 ) -> list[Caption]:
-    """A pinned image gets its correction, and an unfamiliar one is left to the model. The rest use the memory."""
+    """An image that is in the bank gets its own caption, unless `own_captions` is off. The familiar use the memory."""
     mixing = memory.mixing if memory else NO_MEMORY
     captions: list[Caption] = []
     rows = BATCH_ROWS // _widened(config, mixing).beam // (4 if evidence else 1)
     for some in batched(features, images_that_fit(model, config, memory, mixing, rows)):
-        pins = enumerate(memory.pins(some) if memory else ())
+        pins = enumerate(_own_records(some, config, memory) if memory and own_captions else ())
         found = {
             row: _pinned(model, some[row], pin, evidence) for row, pin in pins if pin and config.allows(pin.captions[0])
         }
@@ -149,6 +168,13 @@ def caption_features(
             found.update(zip(group, decoded, strict=True))
         captions += [found[row] for row in range(len(some))]
     return captions
+
+
+def _own_records(features: Sequence[Features], config: DecodeConfig, memory: Memory) -> list[SimilarImage | None]:
+    """Return each image's correction or, unless variety is asked for, the example that it is."""
+    examples = [None] * len(features) if config.sample else memory.own_examples(features)
+    pairs = zip(memory.corrections(features), examples, strict=True)
+    return [correction.record if correction else example for correction, example in pairs]
 
 
 def _familiar(model: Model, features: Sequence[Features], memory: Memory | None) -> list[bool]:
@@ -167,18 +193,22 @@ def _decode(
     evidence: bool,
     familiar: bool,
 ) -> list[Caption]:
-    mute = model.is_ngram and not model.manifest.architecture.model.fallback  # it has only the memory to speak with
-    if not (familiar or (mute and memory and memory.bank.manifest.counts.searched)):
-        memory = None
-    if model.is_ngram and not (memory and memory.mixing.weight):
-        sources = [one.source for one in features if one.source is not None]
+    if not familiar:
+        speaks = model.manifest.architecture.model.fallback
+        captions = _without_memory(model, features, config, evidence) if speaks else [Caption("")] * len(features)
+        return [replace(caption, confidence=0.0, unfamiliar=True) for caption in captions]
+    if memory and (memory.mixing.weight or not model.is_ngram):
+        return Batch(model, features, memory).captions(config, memory.mixing, evidence)
+    return _without_memory(model, features, config, evidence)
+
+
+def _without_memory(model: Model, features: Sequence[Features], config: DecodeConfig, evidence: bool) -> list[Caption]:
+    if model.is_ngram:
+        model, sources = model.fallback, [image.source for image in features if image.source is not None]
         if len(sources) < len(features):
-            raise InputError("the memory holds nothing like one of these images, and the fallback model needs its file")
-        features = all_encoded(encode_images(model.fallback, sources))
-        captions = caption_features(model.fallback, features, config, None, evidence)
-    else:
-        captions = Batch(model, features, memory).captions(config, memory.mixing if memory else NO_MEMORY, evidence)
-    return captions if familiar else [replace(one, confidence=0.0, unfamiliar=True) for one in captions]
+            raise FallbackFailed("the memory holds nothing like this image, and the fallback model needs its file")
+        features = all_encoded(encode_images(model, sources))
+    return Batch(model, features, None).captions(config, NO_MEMORY, evidence)
 
 
 def all_encoded(encoded: Sequence[Features | Exception]) -> list[Features]:
@@ -258,7 +288,12 @@ class Batch:
             sureness = [confidence.mean_probability(self._log_probs(choice)) for choice in choices]
         captions = []
         for choice, sure, image in zip(choices, sureness, self.features, strict=True):
-            caption = Caption(choice.text, confidence=round(sure, 3))
+            truncated = bool(
+                choice.winner
+                and len(choice.winner.pieces) == config.max_tokens
+                and choice.winner.path.tokens[-1] != END
+            )
+            caption = Caption(choice.text, confidence=round(sure, 3), truncated=truncated)
             if evidence:
                 winner = choice.winner or Batch(self.model, [image], self.memory).force_decode(choice.text, mixing)
                 words = explain(self.model.vocabulary, winner.path, winner.pieces, image, self.memory)
@@ -328,7 +363,9 @@ class Batch:
             known = len(lexicon)
             words = self.search(mixing).vocabulary if decoder is not self.decoder else ExtendedVocabulary(known)
             constraints = Constraints(config, lexicon, lambda piece: words.number(stored_token(piece)))
-            spellings = {words.number(stored_token(piece)): piece.spelling for piece in self._given}
+            spellings = {
+                words.number(stored_token(piece)): piece.spelling for piece in required_pieces(config, lexicon)
+            }
             decoder = WithNewWords(decoder, known, len(words)) if decoder is self.decoder else decoder
             self._forced, every_beam = len(constraints.prefix), True
         else:
@@ -338,7 +375,13 @@ class Batch:
         else:
             beams = ranked_beams(decoder, self.regions, config, constraints)
             found = beams if every_beam else [some[:1] for some in beams]
-        spelt = spell([path for paths in found for path in paths], lexicon, self.memory, spellings)
+        spelt = spell(
+            [path for paths in found for path in paths],
+            lexicon,
+            self.memory,
+            spellings,
+            prefix_pieces(lexicon, config.prefix),
+        )
         kept = (first_sentences(lexicon, pieces, config.max_sentences) for pieces in spelt)
         render = constraints.render if constraints else lexicon.render
         candidates = [
@@ -361,7 +404,7 @@ class Batch:
         if not voters.similar:
             return Choice(found[0].text, None, found)
         # A correction is the exact caption of its own image alone, so it votes but is not quoted.
-        quoted = (image for image in voters.similar[: consensus.quotes] if image.pin is None)
+        quoted = (image for image in voters.similar[: consensus.quotes] if not image.kind.is_correction)
         lexicon, quotable = self.model.vocabulary, {}
         for pieces in map(lexicon.pieces, dict.fromkeys(text for image in quoted for text in image.captions)):
             fits = first_sentences(lexicon, pieces, config.max_sentences)[: config.max_tokens] == pieces
@@ -403,7 +446,9 @@ def _widened(config: DecodeConfig, mixing: Mixing) -> DecodeConfig:
 
 
 def _pinned(model: Model, features: Features, pin: SimilarImage, evidence: bool) -> Caption:
-    caption = Caption(pin.captions[0], pinned=Pin(pin.image_id, pin.similarity, pin.pin or 0))
+    caption = Caption(
+        pin.captions[0], pinned=Pin(pin.image_id, pin.similarity, "correction" if pin.kind.is_correction else "example")
+    )
     if not evidence:
         return caption
     _, pieces, path = Batch(model, [features], None).force_decode(caption.caption, NO_MEMORY)

@@ -70,7 +70,6 @@ class RunConfig(Section):
             "model.imap": ("imap",),
             "model.transformer": ("transformer",),
             "model.pretrained": ("pretrained", "ngram"),
-            "model.fallback": ("ngram",),
             "method": (),
         } | dict.fromkeys(("train", "scst", "model.min_count"), ("lstm", "imap", "transformer", "custom"))
         with_backbone = ("grid", "detector", "densecap", "visual_genome", "pretrained")

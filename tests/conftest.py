@@ -121,7 +121,9 @@ def ngram_model(siglip, pretrained_model, tmp_path_factory):
     from memcap_ray.models.config import ModelConfig
     from memcap_ray.models.store import Model
 
-    config = ModelConfig(kind="ngram", pretrained=pretrained_model.manifest.architecture.model.pretrained)
+    config = ModelConfig(
+        kind="ngram", fallback=True, pretrained=pretrained_model.manifest.architecture.model.pretrained
+    )
     manifest = Model.ngram(config, EncoderConfig(backbone=siglip), {"beam": 1, "max_tokens": 24}).manifest
     manifest.write(folder := support.Location(tmp_path_factory.mktemp("ngram")))
     return Model.load(folder)

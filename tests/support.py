@@ -69,7 +69,7 @@ def split_of(model, dataset, name="test", limit=None):
 
 
 def entries_of(model, transform, dataset, name="train", limit=None):
-    from memcap_ray.memory.bank.segments import BankImage
+    from memcap_ray.memory.bank.examples import BankImage
     from memcap_ray.memory.keys import encode_entries
 
     split = split_of(model, dataset, name, limit)

@@ -31,7 +31,7 @@ def test_files_bytes_pictures_stored_features_and_the_command_agree(model, bank,
     assert [one.caption for one in captioner.explain_ids(scenes.location, ids[0])] == captions[:1]
     printed = cli("caption", *files, "--model", model.location, "--memory", bank, "--json").out.splitlines()
     assert list(map(json.loads, printed)) == [
-        {"image": file, "caption": text, "confidence": one.confidence, "unfamiliar": one.unfamiliar}
+        {"image": file, "caption": text, "confidence": one.confidence, "unfamiliar": False, "truncated": False}
         for file, text, one in zip(files, captions, captioner.explain(files), strict=True)
     ]
 
@@ -62,8 +62,9 @@ def test_new_words_are_said_as_spelt_and_the_caption_carries_on(model, files, tm
         "A LARGE ring.",
     ]
     assert captioner.add(files[:4], texts).added == 4
-    assert captioner.caption(files[:4]) == texts
-    runway = captioner.explain(files[0]).words[1]
+    copies = [copy_of(file, 1, 98) for file in files[:4]]
+    assert captioner.caption(copies) == texts
+    runway = captioner.explain(copies[0]).words[1]
     assert (runway.word, runway.tokens[0].p_model) == ("runway", 0)
     assert captioner.add(files[:4], texts).unchanged == 4
 
@@ -90,10 +91,10 @@ def test_one_correction_never_replaces_another_unasked(model, own_bank, files):
     captioner.correct(files[0], "First.", id="fix")
     with pytest.raises(InputError, match="belongs to another image's correction"):
         captioner.correct(files[1], "Second.", id="fix")
-    second = captioner.correct(copy, "Of the copy.")
+    second = captioner.correct(copy, "Of the copy.", exact=True)
     assert (second.overlaps, captioner.caption([files[0], copy])) == ("fix", ["First.", "Of the copy."])
     captioner.remove(second.id)
-    assert captioner.correct(copy, "Of both.", id="fix").overlaps is None
+    assert captioner.correct(copy, "Of both.").id == "fix"
     assert captioner.caption([files[0], copy]) == ["Of both."] * 2
 
 
@@ -111,7 +112,9 @@ def test_a_correction_is_checked_against_one_that_overtakes_it(
     captioner = Captioner(model, MemoryReader.open(model, own_bank), add=overtaken)
     with pytest.raises(InputError, match=refusal):
         captioner.correct(files[second_image], "Second.", id=second_id)
-    assert [(one.id, one.captions) for one in Bank(own_bank).images() if one.pin] == [("fix", ["First."])]
+    assert [(one.id, one.captions) for one in Bank(own_bank).images() if one.kind.is_correction] == [
+        ("fix", ["First."])
+    ]
 
 
 def make_edit(captioner, files, kind, image, id, text):
@@ -156,7 +159,7 @@ def test_edits_from_threads_and_processes_equal_the_same_edits_one_at_a_time(mod
     assert [(make_edit(serial, files, *edit), edit) for _, edit in acknowledged] == acknowledged
 
     def contents(folder):
-        return {(one.source, one.id): (one.hash, one.captions, one.pin) for one in Bank(folder).images()}
+        return {(one.source, one.id): (one.hash, one.captions, one.kind) for one in Bank(folder).images()}
 
     assert contents(own_bank) == contents(serial_bank)
 
@@ -168,22 +171,22 @@ def test_a_correction_made_at_full_size_hits_the_halved_image(model, own_bank, f
     captioner.correct(data.getvalue(), "At full size.", id="huge")
     monkeypatch.setattr("memcap_ray.data.images.HALVED_ABOVE", 500_000)
     assert captioner.caption([data.getvalue(), Image.open(data)]) == ["At full size."] * 2
-    monkeypatch.setattr("memcap_ray.memory.corrections.same_pixels", lambda *_: False)  # an encoder may tell them apart
     assert captioner.correct(data.getvalue(), "Again.").id == "huge"
 
 
 def test_a_lookalike_with_the_same_vector_but_other_pixels_is_not_pinned(model, own_bank, files):
     Captioner.load(model.location, own_bank).correct(files[0], "Mine.")
     memory, [same, other] = Memory.of(model, Bank(own_bank)), model.encode([load_image(file) for file in files[:2]])
-    pins = memory.pins([same, replace(same, sketch=other.sketch), replace(same, sketch=None)])
-    assert [pin is not None for pin in pins] == [True, False, True]
+    images = [replace(same, source=files[0]), replace(same, source=files[1]), replace(other, source=files[1]), same]
+    assert [match is not None for match in memory.corrections(images)] == [True, False, False, False]
 
 
 def test_a_removed_image_leaves_the_evidence_at_once(model, own_bank, scenes):
     captioner, example = Captioner.load(model.location, own_bank), next(scenes.examples("train"))
 
     def cited():
-        return [{one.image_id for one in word.tokens[0].neighbours} for word in captioner.explain(example.image).words]
+        words = captioner.explain(copy_of(example.image, 1, 95)).words
+        return [{one.image_id for one in word.tokens[0].neighbours} for word in words]
 
     assert example.id in cited()[0]
     assert captioner.remove(image=example.image).images[0].trained_on is True

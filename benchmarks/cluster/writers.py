@@ -19,8 +19,9 @@ from benchmarks.cluster.testbed import Testbed
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.storage import digest
 from memcap_ray.memory.bank import edits
+from memcap_ray.memory.bank.examples import BankImage
 from memcap_ray.memory.bank.manifest import KeySpace
-from memcap_ray.memory.bank.segments import BankImage, Entries
+from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
 
 BANK, WIDTH, WRITERS = f"s3://{BUCKET}/contested", 8, 4

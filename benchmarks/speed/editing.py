@@ -10,19 +10,20 @@ import numpy as np
 from benchmarks.speed.timing import Row, Setup, against
 from memcap_ray.core.storage import digest
 from memcap_ray.memory.bank import edits
+from memcap_ray.memory.bank.examples import BankImage, Kind
 from memcap_ray.memory.bank.manifest import KeySpace
-from memcap_ray.memory.bank.segments import BankImage, Entries
+from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
 
 EDITS, WINDOW, WIDTH, TOKENS = 5000, 40, 384, 12
 UPLOADS, UPLOAD_BYTES = 120, 2_000_000
 
 
-def entries(names: list[str], pixels: bytes | None = None, pin: float | None = None) -> Entries:
+def entries(names: list[str], pixels: bytes | None = None, kind: Kind = Kind.EXAMPLE) -> Entries:
     random, count = np.random.default_rng(int(digest(*names), 16)), len(names) * TOKENS
     vectors = random.normal(size=(len(names), WIDTH)).astype(np.float16)
     images = [
-        BankImage("made", name, digest(pixels or name), ["word " * TOKENS], "", "", vector, pin, pixels)
+        BankImage("made", name, digest(pixels or name), ["word " * TOKENS], "", "", vector, kind, pixels)
         for name, vector in zip(names, vectors, strict=True)
     ]
     places = np.unravel_index(np.arange(count), (len(names), 1, TOKENS))
@@ -43,7 +44,7 @@ def edit(folder: Path, number: int) -> None:
     if number % 4 < 2:
         edits.add(folder, entries([f"image {number}"]))
     elif number % 4 == 2:
-        edits.add(folder, entries([f"fix {number}"], f"pixels {number}".encode(), 0.9))
+        edits.add(folder, entries([f"fix {number}"], f"pixels {number}".encode(), Kind.CORRECTION))
     else:
         edits.remove(folder, [f"fix {number - 1}"])
 

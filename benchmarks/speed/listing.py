@@ -11,9 +11,10 @@ import numpy as np
 from benchmarks.speed.timing import Row, Setup, race
 from memcap_ray.core.storage import Location
 from memcap_ray.memory.bank import edits
+from memcap_ray.memory.bank.examples import BankImage
 from memcap_ray.memory.bank.listing import list_records
 from memcap_ray.memory.bank.manifest import KeySpace
-from memcap_ray.memory.bank.segments import BankImage, Entries
+from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
 
 IMAGES, PARTS, IMAGE_WIDTH = 1_000_000, 2, 384

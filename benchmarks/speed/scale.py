@@ -17,9 +17,10 @@ import torch
 from benchmarks.speed.timing import Row, Setup, against, race
 from memcap_ray.memory.bank import commits
 from memcap_ray.memory.bank.adding import add_segments
+from memcap_ray.memory.bank.examples import BankImage
 from memcap_ray.memory.bank.inspection import info
 from memcap_ray.memory.bank.manifest import KeySpace
-from memcap_ray.memory.bank.segments import BankImage, BufferedSegment, Entries, Segment, Slice
+from memcap_ray.memory.bank.segments import BufferedSegment, Entries, Segment, Slice
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from memcap_ray.memory.settings import Mixing

@@ -249,9 +249,7 @@ def evidence_text(caption: "Caption") -> str:
     if any(sources[2:]):
         lines = [f"{line} {source}".rstrip() for line, source in zip(lines, sources, strict=True)]
     if pin := caption.pinned:
-        lines.insert(
-            0, f"Pinned by correction {pin.id} (similarity {pin.similarity:.3f}, threshold {pin.threshold:.3f})"
-        )
+        lines.insert(0, f"Pinned by {pin.kind} {pin.id} (similarity {pin.similarity:.3f})")
     if caption.consensus:
         lines[:0] = _consensus_lines(caption.consensus, caption.caption)
     return "\n".join([*lines, f"Confidence {caption.confidence:.2f}" + ", unfamiliar" * caption.unfamiliar])

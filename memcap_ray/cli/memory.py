@@ -232,7 +232,7 @@ def log_(bank: BankFolder, as_json: AsJson = False) -> None:
 @app.command()
 def rollback(
     bank: BankFolder,
-    version: Annotated[int | None, typer.Argument(help="Default: the one before the newest.")] = None,
+    version: Annotated[int | None, typer.Argument(help="Default: undo the last edit that is still in effect.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Publish an earlier version again. Removed images stay removed."""

@@ -108,8 +108,15 @@ def correct(
     caption: Annotated[str | None, typer.Option(metavar="TEXT", help="What it should say.")] = None,
     model: BanksModel = None,
     id: Annotated[str | None, typer.Option("--id", help="By default, from the file's content hash.")] = None,
-    teach: Annotated[bool, typer.Option("--teach", help="Let similar images learn from it too.")] = False,
-    exact: Annotated[bool, typer.Option("--exact", help="For exactly these pixels, and for no copy.")] = False,
+    teach: Annotated[
+        bool | None, typer.Option(help="Let similar images learn from it too. Default: as before, or else not.")
+    ] = None,
+    exact: Annotated[
+        bool | None, typer.Option(help="For exactly these pixels, and for no copy. Default: as before, or else not.")
+    ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Apply a table's rows even for images that were removed from the bank.")
+    ] = False,
     table: Annotated[
         str | None, typer.Option(metavar="FILE", help="Images and their captions, to apply as one version.")
     ] = None,
@@ -125,7 +132,9 @@ def correct(
     if table is not None and given(image=image, caption=caption, id=id):
         raise InputError("--table takes the place of --image, --caption and --id")
     if table is not None:
-        return _correct_table(bank, model, table, images, layout, teach, exact, as_json)
+        return _correct_table(
+            bank, model, table, images, layout, {"teach": teach, "exact": exact, "replace": replace}, as_json
+        )
     if image is None or caption is None:
         raise InputError("say what to correct: either --image FILE and --caption TEXT, or --table FILE")
     if layout or images:
@@ -146,8 +155,7 @@ def _correct_table(
     table: str,
     images: str | None,
     layout: dict[str, Any],
-    teach: bool,
-    exact: bool,
+    how: dict[str, Any],
     as_json: bool,
 ) -> None:
     from memcap_ray.bulk.fixes import read_fixes
@@ -157,28 +165,24 @@ def _correct_table(
 
     source, rule = chosen_model(model, bank), Bank(bank).manifest.pixel_rule
     fixes = read_fixes(table, images, ImportOptions(**layout, **rule.model_dump()))
-    done = Captioner.load(source, bank).correct_many(fixes.images, fixes.captions, teach=teach, exact=exact)
+    done = Captioner.load(source, bank).correct_many(fixes.images, fixes.captions, **how)
     for file, lookalikes, overlaps in zip(fixes.images, done.lookalikes, done.overlaps, strict=True):
         _warn_of_copies(file, lookalikes, overlaps)
+    for place in done.skipped:
+        log.warning("Skipped %s, which was removed from the bank; --replace would put it back", fixes.images[place])
     if as_json:
         print_json({**asdict(done), "images": fixes.images, "unedited": fixes.unedited})
     else:
         left = f", {fixes.unedited:,} left out as not edited" if fixes.unedited else ""
-        print(f"Version {done.bank_version}: {len(done.ids):,} corrected{left}")
+        skipped = f", {len(done.skipped):,} skipped as removed earlier" if done.skipped else ""
+        print(f"Version {done.bank_version}: {len(done.ids) - len(done.skipped):,} corrected{left}{skipped}")
 
 
 def _warn_of_copies(image: str, lookalikes: list[str], overlaps: str | None) -> None:
     if lookalikes:
-        log.warning(
-            "Warning: these images look like copies of %s, and get its caption too, unless you add --exact: %s",
-            *(image, ", ".join(lookalikes)),
-        )
+        log.info("These examples are copies of %s, and get its caption too: %s", image, ", ".join(lookalikes))
     if overlaps:
-        log.warning(
-            "Warning: %s looks like a copy of the image corrected as %s, which keeps its own caption. "
-            "If it is the same picture, remove that correction",
-            *(image, overlaps),
-        )
+        log.info("%s is a copy of the image corrected as %s, which keeps its own caption", image, overlaps)
 
 
 def grow(

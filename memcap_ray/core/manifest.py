@@ -47,10 +47,17 @@ class Manifest(BaseModel):
                 f"the {kind} at {folder} has format {version}, and this memcap reads up to {cls.FORMAT}: upgrade memcap"
             )
         try:
-            return cls.model_validate(fields)
+            return cls.model_validate(cls.upgraded(fields, file))
         except ValidationError as error:
             problem = error.errors()[0]
             raise InputError(f"{file} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"{file} is damaged: {error!r}") from None
+
+    @classmethod
+    def upgraded(cls, fields: dict[str, Any], file: Location) -> dict[str, Any]:
+        """Return the stored fields as today's format has them."""
+        return fields
 
     def to_dict(self) -> dict[str, Any]:
         return {"kind": self.KIND, "format_version": self.FORMAT, **self.model_dump(mode="json")}

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from memcap_ray.core.config import Section
-from memcap_ray.text.words import has_phrase, plain_words
+from memcap_ray.text.words import has_phrase, plain_words, starts_with
 
 MAX_PREFIX, MAX_PHRASE, MAX_REQUIRED, MAX_BANNED = 500, 100, 8, 256
 CONSTRAINTS = ("prefix", "require", "ban")
@@ -56,9 +56,9 @@ class DecodeConfig(Section):
         return self
 
     def allows(self, caption: str) -> bool:
-        """Return whether a caption has the prefix and the required words, and no banned one."""
+        """Return whether a caption has the prefix and the required words, and no banned one, in any case."""
         return (
-            caption.startswith(self.prefix or "")
+            starts_with(caption, self.prefix or "")
             and all(has_phrase(caption, phrase) for phrase in self.require or ())
             and not any(has_phrase(caption, phrase) for phrase in self.ban or ())
         )

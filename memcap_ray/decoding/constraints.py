@@ -39,7 +39,7 @@ class Constraints:
         """`number` gives a piece's token, and a new one beyond the vocabulary for a word that the model lacks."""
         self.config, self.lexicon, self._number = config, lexicon, number
         self.progress = cache(self._progress)
-        self.prefix = tuple(map(number, _leading(lexicon, config.prefix)))
+        self.prefix = tuple(map(number, prefix_pieces(lexicon, config.prefix)))
         self.required = [self._spellings(phrase) for phrase in config.require or ()]
         self.banned = [tokens for phrase in config.ban or () for tokens in self._spellings(phrase)]
         self.required_tokens = sum(len(spellings[0]) for spellings in self.required)
@@ -123,8 +123,11 @@ class Constraints:
 
 def given_pieces(config: DecodeConfig, lexicon: Lexicon) -> list[Piece]:
     """Return the words that the user asked for, as they were typed."""
-    required = (piece for phrase in config.require or () for piece in _inner(lexicon, phrase))
-    return [*required, *_leading(lexicon, config.prefix)]
+    return [*required_pieces(config, lexicon), *prefix_pieces(lexicon, config.prefix)]
+
+
+def required_pieces(config: DecodeConfig, lexicon: Lexicon) -> list[Piece]:
+    return [piece for phrase in config.require or () for piece in _inner(lexicon, phrase)]
 
 
 def _inner(lexicon: Lexicon, phrase: str) -> list[Piece]:
@@ -132,7 +135,7 @@ def _inner(lexicon: Lexicon, phrase: str) -> list[Piece]:
     return lexicon.pieces(f"x {phrase}")[len(lexicon.pieces("x")) - 1 : -1]
 
 
-def _leading(lexicon: Lexicon, prefix: str | None) -> list[Piece]:
+def prefix_pieces(lexicon: Lexicon, prefix: str | None) -> list[Piece]:
     """Tokenise a prefix as it would be before another word, so that a full stop at its end is kept."""
     return lexicon.pieces(f"{prefix} x")[: -len(_inner(lexicon, "x")) - 1] if prefix else []
 

@@ -32,6 +32,8 @@ class Features:
     """A 16 x 16 thumbnail, which tells a copy of an image from a similar one. None for imported features."""
     source: ImageInput | None = field(default=None, compare=False, repr=False)
     """Where the pixels can be read again, by a pin or by a fallback model's encoder. It is not stored."""
+    hash: str | None = field(default=None, compare=False, repr=False)
+    """That file's content hash, for features that come from a dataset."""
 
     @classmethod
     def of(
@@ -86,12 +88,8 @@ def sketch(image: Image.Image) -> bytes:
     return image.resize((SKETCH_SIDE, SKETCH_SIDE), Image.Resampling.BILINEAR).tobytes()
 
 
-IDENTICAL, IDENTICAL_ACROSS_PRECISIONS = 0.99999, 0.99
-
-
-def same_pixels(similarity: float, sketch: bytes | None, other_sketch: bytes | None) -> bool:
-    """Return whether two images are one. Another precision moves its vector a little, but not its thumbnail."""
-    return similarity >= (IDENTICAL_ACROSS_PRECISIONS if sketch and sketch == other_sketch else IDENTICAL)
+IDENTICAL = 0.99999
+"""The similarity from which two vectors of one precision are of the same image."""
 
 
 def sketches_match(one: bytes | None, other: bytes | None) -> bool:

@@ -5,6 +5,8 @@ dataset with that type, and a store whose source has changed is emptied.
 """
 
 import hashlib
+import json
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -44,6 +46,7 @@ SCHEMA = pa.schema(
         ("boxes", pa.binary()),
         ("phrases", pa.list_(pa.string())),
         ("sketch", pa.binary()),  # older files lack it
+        ("crc", pa.uint32()),  # and this
     ],
     {_BY_PIXEL_RULE: b"yes"},
 )
@@ -145,7 +148,7 @@ class FeatureStore:
     def of_examples(self, examples: Sequence[Example]) -> list[Features]:
         """As `read`, and each names its image's file."""
         pairs = zip(examples, self.read([example.hash for example in examples]), strict=True)
-        return [replace(one, source=example.image or None) for example, one in pairs]
+        return [replace(one, source=example.image or None, hash=example.hash) for example, one in pairs]
 
     def phrases(self, hashes: set[str]) -> Iterator[str]:
         """Yield every region phrase of these images."""
@@ -171,12 +174,12 @@ def read_features(folder: Location, addresses: Sequence[Address]) -> list[Featur
 
 
 def _open_part(file: Location) -> AbstractContextManager[pq.ParquetFile]:
-    required = [name for name in SCHEMA.names if name != "sketch"]
+    required = [name for name in SCHEMA.names if name not in ("sketch", "crc")]
     return open_parquet(file, required, "delete it and run `memcap extract`")
 
 
 def to_row(key: str, features: Features) -> dict[str, Any]:
-    return {
+    row = {
         "hash": key,
         "regions": len(features.vectors_MD),
         "vectors": features.vectors_MD.astype("<f2").tobytes(),
@@ -185,9 +188,20 @@ def to_row(key: str, features: Features) -> dict[str, Any]:
         "phrases": features.phrases,
         "sketch": features.sketch,
     }
+    return row | {"crc": _crc(row)}
+
+
+def _crc(row: dict[str, Any]) -> int:
+    crc = zlib.crc32(json.dumps([row["hash"], row["regions"], row["phrases"]]).encode())
+    for name in ("vectors", "image", "boxes", "sketch"):
+        crc = zlib.crc32(row[name] or b"", crc)
+    return crc
 
 
 def from_row(row: dict[str, Any]) -> Features:
+    """Raises `ValueError` if the row is not what was written."""
+    if "crc" in row and row["crc"] != _crc(row):
+        raise ValueError("an image's features fail their checksum")
     return Features(
         np.frombuffer(row["vectors"], "<f2").reshape(row["regions"], -1),
         np.frombuffer(row["image"], "<f2"),

@@ -79,7 +79,7 @@ def _evidence(ids: list[str], model: Model, split: Split, memory: Memory | None)
             sample["alone"] = _rounded(alone)
     if memory is None:
         return {"samples": samples, "thumbnails": []}
-    answers = caption_features(model, features, config, memory, evidence=True)
+    answers = caption_features(model, features, config, memory, evidence=True, own_captions=False)
     cited = _trim(answers)
     for sample, answer in zip(samples, answers, strict=True):
         sample["answer"] = _rounded(answer)

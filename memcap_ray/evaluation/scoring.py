@@ -68,7 +68,7 @@ def decode_split(
     config, captions = decode or decode_config(model), []
     progress = Progress("Captioned", len(split.examples))
     for features in split.features():
-        captions += caption_features(model, features, config, memory)
+        captions += caption_features(model, features, config, memory, own_captions=False)
         progress.advance(len(features))
     return captions
 

@@ -1,22 +1,25 @@
-"""Storing corrections: choosing their ids against what the bank holds, and committing any number as one version."""
+"""Storing corrections: deciding which earlier ones they replace, and committing any number as one version."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.storage import Location
-from memcap_ray.encoders.base import Features, same_pixels, sketch, sketches_match
+from memcap_ray.encoders.base import Features, sketches_match
 from memcap_ray.memory.bank import adding
-from memcap_ray.memory.bank.segments import BankImage, Entries, read_upload, serial
+from memcap_ray.memory.bank.examples import BankImage, Kind, serial
+from memcap_ray.memory.bank.removing import Ledger
+from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.copies import Picture
 from memcap_ray.memory.keys import CaptionContexts, read_captions
-from memcap_ray.memory.pins import LEAST_SIMILARITY, Detail, Pixels
+from memcap_ray.memory.pins import Match, stored_file
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.records import bank_image, checked_text
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
+from memcap_ray.memory.stripping import without_metadata
 from memcap_ray.models.store import Model
 
 SOURCE = "corrections"
@@ -28,14 +31,29 @@ _PLANNED_TOGETHER, _LOOKALIKES = 256, 16
 
 @dataclass(frozen=True)
 class Corrections:
-    """The outcome of storing corrections. Each list has an item for each image."""
+    """The outcome of storing corrections. The first three lists have an item for each image."""
 
     bank_version: int
-    ids: list[str]
+    ids: list[str | None]
+    """None for an image that was skipped."""
     lookalikes: list[list[str]]
-    """The ids of other images in the bank that pass for copies, and so would get the caption too."""
+    """The ids of the bank's examples that are copies of the image, and so get the caption too."""
     overlaps: list[str | None]
-    """An earlier correction that the image passed for. It stays, for the images that are nearer to it."""
+    """An earlier correction of the same picture that stays, as it does when this one is exact."""
+    skipped: list[int]
+    """The places of the images that were left out, because they had been removed from the bank."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """How corrections are to be stored. Where `teach` or `exact` is None, an earlier correction's choice stands."""
+
+    teach: bool | None = None
+    exact: bool | None = None
+    id: str | None = None
+    """For a single correction."""
+    restore: bool = False
+    """Whether to take images that were removed from the bank."""
 
 
 @dataclass(frozen=True)
@@ -48,110 +66,165 @@ class Drafts:
     contexts: CaptionContexts
 
 
-def draft(model: Model, features: Sequence[Features], captions: Sequence[str], teach: bool, exact: bool) -> Drafts:
-    records = []
-    for one, caption in zip(features, captions, strict=True):
-        assert one.source is not None
-        record = bank_image(one.source, SOURCE, None, [caption], one, rule := model.manifest.encoder.pixels)
-        pixels = Pixels(one.source, rule)
-        match: dict[str, Any] = {"exact": pixels.exact} if exact else {"detail": Detail.of(pixels.small).to_bytes()}
-        kept = record.pixels or Location(record.location)
-        records.append(replace(record, pin=LEAST_SIMILARITY, pixels=kept, untaught=None if teach else True, **match))
-    contexts = read_captions(model, [record.captions for record in records], features)
-    return Drafts(records, [replace(one, vectors_MD=one.vectors_MD[:0].copy()) for one in features], contexts)
+class _Plan(NamedTuple):
+    """Where one correction goes."""
+
+    id: str
+    kind: Kind
+    replaces_original: SimilarImage | None
+    """The earlier correction that it replaces, if its image is a copy of that one's."""
+    overlaps: str | None
 
 
 class _StalePlan(Exception):
     """Another writer changed the bank in a way that alters the plan, so it must be made again."""
 
 
+def draft(model: Model, features: Sequence[Features], captions: Sequence[str]) -> Drafts:
+    records, rule = [], model.manifest.encoder.pixels
+    for image, caption in zip(features, captions, strict=True):
+        assert image.source is not None
+        records.append(bank_image(image.source, SOURCE, None, [caption], image, rule, keep_pixels=True))
+    contexts = read_captions(model, [record.captions for record in records], features)
+    without_regions = [replace(image, vectors_MD=image.vectors_MD[:0].copy()) for image in features]
+    return Drafts(records, without_regions, contexts)
+
+
 def store(
     newest: Callable[[], Memory],
     drafts: Sequence[Drafts],
-    id: str | None = None,
+    request: Request,
     add: Callable[..., adding.Added] = adding.add,
 ) -> Corrections:
-    """Store the corrections as one version, in a bank that still gives the same ids. `id` is for a single one."""
-    records = [record for some in drafts for record in some.records]
-    features = [one for some in drafts for one in some.features]
-    places: dict[str, int] = {}
-    for place, record in enumerate(records, 1):
-        if (first := places.setdefault(record.hash, place)) != place:
-            raise InputError(f"images {first} and {place} are the same file, which can have one correction")
+    """Store the corrections as one version, planning again if another writer changes what they would replace."""
+    records = [record for batch in drafts for record in batch.records]
+    features = [image for batch in drafts for image in batch.features]
+    first_places = _first_places(records)
+    distinct = sorted(set(first_places))
+    images = {place: (records[place], features[place]) for place in distinct}
 
     def check(bank: Bank) -> None:
-        if bank.digest != memory.bank.digest and (
-            not bank.shares_keys_with(memory.bank) or _plan(newest(), records, features, id) != (ids, overlaps)
-        ):
+        if bank.digest == memory.bank.digest:
+            return
+        if not bank.shares_keys_with(memory.bank) or _plan(newest(), images, request) != plans:
             raise _StalePlan
 
     while True:
         memory = newest()
-        (ids, overlaps), alike = _plan(memory, records, features, id), _lookalikes(memory, records, features)
-        entries = Entries.joined([some.contexts.entries(memory.transform, some.records) for some in drafts])
-        entries = replace(entries, images=[replace(record, id=one) for record, one in zip(records, ids, strict=True)])
+        plans, version = _plan(memory, images, request), memory.bank.version
+        planned = {place: _record_for(plan, *images[place], memory.bank) for place, plan in plans.items()}
+        lookalikes = _lookalikes(memory, {place: images[place] for place in plans if not plans[place].kind.is_exact})
+        entries = Entries.joined([batch.contexts.entries(memory.transform, batch.records) for batch in drafts])
         with suppress(_StalePlan):
-            return Corrections(add(memory.bank, entries, True, check).version, ids, alike, overlaps)
+            if planned:
+                entries = replace(entries.of_images(list(planned)), images=list(planned.values()))
+                version = add(memory.bank, entries, True, check).version
+            return Corrections(
+                bank_version=version,
+                ids=[plans[place].id if place in plans else None for place in first_places],
+                lookalikes=[lookalikes.get(place, []) for place in first_places],
+                overlaps=[plans[place].overlaps if place in plans else None for place in first_places],
+                skipped=[place for place, first in enumerate(first_places) if first not in plans],
+            )
 
 
-def _plan(
-    memory: Memory, records: Sequence[BankImage], features: Sequence[Features], id: str | None
-) -> tuple[list[str], list[str | None]]:
-    """Return each correction's id, and the earlier correction that it overlaps and does not replace."""
-    earlier = [pin for some in batched(features, _PLANNED_TOGETHER) for pin in memory.pins(some)]
-    given = {record.hash for record in records}
-    tables = memory.bank.locate([serial(SOURCE, record.id) for record in records], ["id", "hash"])
-    held = {row["id"]: row["hash"] for *_, table in tables for row in table.to_pylist()}
-    ids: dict[str, None] = {}
-    for record, pin in zip(records, earlier, strict=True):
-        if held.get(record.id, record.hash) != record.hash:  # a copy's correction has taken over this file's id
-            record = replace(record, id=record.hash)
-        # When the earlier one's own file is corrected too, or another copy has taken its place, this is a new one.
-        taken = pin and pin.hash != record.hash and (pin.hash in given or pin.image_id in ids)
-        ids[_id_for(record, id, None if taken else pin, memory.bank)] = None
-    return list(ids), [pin.image_id if pin and pin.image_id not in ids else None for pin in earlier]
+def _first_places(records: Sequence[BankImage]) -> list[int]:
+    """Return, for each record, the place of the first one of the same file."""
+    firsts: dict[str, int] = {}
+    for place, record in enumerate(records):
+        first = firsts.setdefault(record.hash, place)
+        if records[first].captions != record.captions:
+            raise InputError(f"images {first + 1} and {place + 1} are the same file, with different captions")
+    return [firsts[record.hash] for record in records]
 
 
-def _id_for(record: BankImage, id: str | None, earlier: SimilarImage | None, bank: Bank) -> str:
-    """Choose the id to store a correction under. `earlier` is the correction that answers for the image now.
-
-    A mere lookalike must not replace it unasked. The same pixels must: of two corrections, neither is sure to win.
-    """
-    if earlier:
-        alike = same_pixels(earlier.similarity, earlier.sketch, record.sketch) and not record.exact
-        if id == earlier.image_id or alike or earlier.exact or earlier.hash == record.hash:
-            if id not in (None, earlier.image_id):
-                raise InputError(f"this image already has the correction {earlier.image_id!r}: give that id, or none")
-            return earlier.image_id
-    if id and bank.image(SOURCE, checked_text("an id", id)):
-        raise InputError(f"the id {id!r} belongs to another image's correction: choose another, or remove that one")
-    return checked_text("an id", id or record.id)
+Images = dict[int, tuple[BankImage, Features]]
+"""Distinct files, by their places in the request."""
 
 
-def _lookalikes(memory: Memory, records: Sequence[BankImage], features: Sequence[Features]) -> list[list[str]]:
-    """For each correction, the ids of the bank's examples that are other pictures and would pass for copies."""
-    similar = [
-        near for some in batched(features, _PLANNED_TOGETHER) for near in memory.similar_images(some, _LOOKALIKES)
-    ]
-    near = [{serial(one.source, one.image_id): one.similarity for one in some if one.pin is None} for some in similar]
-    columns = ["serial", "id", "sketch", "location", "upload"]
-    tables = memory.bank.locate(list({number for some in near for number in some}), columns)
-    rows = {row["serial"]: row for *_, table in tables for row in table.to_pylist()}
+def _plan(memory: Memory, images: Images, request: Request) -> dict[int, _Plan]:
+    """Plan each correction that is to be stored."""
+    batches = batched((features for _, features in images.values()), _PLANNED_TOGETHER)
+    matches = [match for batch in batches for match in memory.corrections(batch)]
+    given_hashes, ledger = {record.hash for record, _ in images.values()}, Ledger.read(memory.bank)
+    tables = memory.bank.locate([serial(SOURCE, record.id) for record, _ in images.values()], ["id"])
+    held_ids = {image_id for *_, table in tables for image_id in table["id"].to_pylist()}
+    plans: dict[int, _Plan] = {}
+    planned_ids: set[str] = set()
+    for (place, (record, _)), match in zip(images.items(), matches, strict=True):
+        earlier = match.record if match and _replaces(record, match, request, given_hashes, planned_ids) else None
+        if not (earlier or request.restore) and ledger.bars(SOURCE, record.id, record.hash):
+            continue
+        if earlier and request.id not in (None, earlier.image_id):
+            raise InputError(f"this image already has the correction {earlier.image_id!r}: give that id, or none")
+        if earlier:
+            image_id, before = earlier.image_id, earlier.kind
+        else:
+            # Another picture may have taken over this file's usual id, by naming it.
+            image_id = request.id or (record.hash if record.id in held_ids else record.id)
+            named = memory.bank.image(SOURCE, image_id) if request.id else None
+            if named and not sketches_match(named.sketch, record.sketch):
+                raise InputError(
+                    f"the id {image_id!r} belongs to another image's correction: choose another, or remove that one"
+                )
+            before = named.kind if named else Kind.CORRECTION
+        kind = Kind.correction(
+            teaches=before.teaches if request.teach is None else request.teach,
+            exact=before.is_exact if request.exact is None else request.exact,
+        )
+        original = earlier if match and not match.same_pixels else None
+        overlaps = match.record.image_id if match and not earlier else None
+        plans[place] = _Plan(checked_text("an id", image_id), kind, original, overlaps)
+        planned_ids.add(image_id)
+    return plans
 
-    def passes(record: BankImage, row: dict[str, Any], similarity: float) -> bool:
-        if not (record.detail and sketches_match(row["sketch"], record.sketch)):
+
+def _replaces(record: BankImage, match: Match, request: Request, given_hashes: set[str], planned_ids: set[str]) -> bool:
+    """Return whether a correction takes the place of the earlier one that answers for its image now."""
+    earlier = match.record
+    if earlier.hash == record.hash:
+        return True
+    if earlier.hash in given_hashes or earlier.image_id in planned_ids:
+        return False  # another image of this request replaces it
+    return match.same_pixels or not request.exact or request.id == earlier.image_id
+
+
+def _record_for(plan: _Plan, record: BankImage, features: Features, bank: Bank) -> BankImage:
+    """Of an original and its copy, keep the larger. Only that can tell the small print of a later lookalike."""
+    record = replace(record, id=plan.id, kind=plan.kind)
+    original, rule = plan.replaces_original, bank.manifest.pixel_rule
+    if original and not plan.kind.is_exact and (data := stored_file(original, bank)):
+        assert features.source is not None
+        if Picture(data, rule).area > Picture(features.source, rule).area:
+            kept = bank.image(SOURCE, original.image_id)
+            assert kept
+            file = {"hash": kept.hash, "location": kept.location, "name": kept.name, "sketch": kept.sketch}
+            return replace(record, pixels=without_metadata(data, rule), upload=None, **file)  # type: ignore[arg-type]
+    return record
+
+
+def _lookalikes(memory: Memory, images: Images) -> dict[int, list[str]]:
+    """For each correction, the ids of the bank's examples that are resized or recompressed copies of its image."""
+    bank, rule = memory.bank, memory.bank.manifest.pixel_rule
+    batches = batched((features for _, features in images.values()), _PLANNED_TOGETHER)
+    similar = [near for batch in batches for near in memory.similar_images(batch, _LOOKALIKES)]
+    serials = {serial(example.source, example.image_id) for near in similar for example in near}
+    tables = bank.locate(list(serials), ["source", "id", "sketch"])
+    sketches = {(row["source"], row["id"]): row["sketch"] for *_, table in tables for row in table.to_pylist()}
+
+    def is_copy(example: SimilarImage, record: BankImage, picture: Picture) -> bool:
+        if example.kind != Kind.EXAMPLE or example.hash == record.hash:
             return False
-        if similarity < LEAST_SIMILARITY or same_pixels(similarity, row["sketch"], record.sketch):
+        if not sketches_match(sketches.get((example.source, example.image_id)), record.sketch):
             return False
-        try:
-            source = read_upload(memory.bank.location, row["upload"]) if row["upload"] else row["location"]
-            pixels = Pixels(source, memory.bank.manifest.pixel_rule).small
-        except InputError:
-            return row["sketch"] is not None
-        itself = row["sketch"] is None and same_pixels(similarity, sketch(pixels), record.sketch)
-        return not itself and Detail.from_bytes(record.detail).passes(pixels)
+        with suppress(InputError):
+            other = Picture(stored_file(example, bank) or b"", rule)
+            return not picture.has_same_pixels(other) and picture.is_copy_of(other)
+        return False
 
-    return [
-        [rows[number]["id"] for number in some if number in rows and passes(record, rows[number], some[number])]
-        for record, some in zip(records, near, strict=True)
-    ]
+    copies = {}
+    for (place, (record, features)), near in zip(images.items(), similar, strict=True):
+        assert features.source is not None
+        picture = Picture(features.source, rule)
+        copies[place] = [example.image_id for example in near if is_copy(example, record, picture)]
+    return copies

@@ -12,7 +12,7 @@ Shapes: R rows, K neighbours, S those with the chosen token, V vocabulary, T tok
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -76,11 +76,11 @@ class Word:
 
 @dataclass
 class Pin:
-    """The correction that gave the caption."""
+    """The image's own record in the bank, which gave the caption."""
 
     id: str
     similarity: float
-    threshold: float
+    kind: Literal["correction", "example"]
 
 
 @dataclass
@@ -95,7 +95,9 @@ class Caption:
     confidence: float = 1.0
     """From 0 to 1. With a tuned bank, the share of its words that can be expected to be right."""
     unfamiliar: bool = False
-    """Whether the bank holds nothing like the image, so that the memory stepped back. The confidence is then 0."""
+    """Whether the bank holds nothing like the image. The confidence is then 0, and there may be no caption."""
+    truncated: bool = False
+    """Whether the caption was cut off at `max_tokens`."""
 
     def to_dict(self, evidence: bool = True) -> dict[str, Any]:
         shown = self if evidence else replace(self, words=None, ends=None, consensus=None)
@@ -191,21 +193,31 @@ def with_evidence(caption: Caption, words: list[Word]) -> Caption:
 
 
 def spell(
-    found: Sequence[Hypothesis], vocabulary: Lexicon, memory: Memory | None, given: Mapping[int, str]
+    found: Sequence[Hypothesis],
+    vocabulary: Lexicon,
+    memory: Memory | None,
+    given: Mapping[int, str],
+    prefix: Sequence[Piece],
 ) -> list[list[Piece]]:
     """Spell each hypothesis's tokens: as the user gave them or, if mostly from the memory, as the bank has them.
 
-    A word from the memory is also spaced as it was typed there.
+    `given` has the required words. The prefix's spelling holds only within the prefix. A word from the
+    memory is also spaced as it was typed there.
     """
     supporters = [[_supporters(one, place, len(vocabulary)) for place in range(len(one.tokens))] for one in found]
     sources = memory.sources(entry for some in supporters for entries in some for entry in entries) if memory else {}
     spelt = []
     for one, caption in zip(found, supporters, strict=True):
         cited = [[sources[entry] for entry in entries] for entries in caption]
-        pieces = [
-            Piece(token, given.get(token) or _spelling(token, place, some, vocabulary))
-            for place, (token, some) in enumerate(zip(one.tokens, cited, strict=True))
-        ]
+        pieces = []
+        for place, (token, sources_of_token) in enumerate(zip(one.tokens, cited, strict=True)):
+            if place < len(prefix):
+                spelling = prefix[place].spelling
+            elif token in given or sources_of_token or token < len(vocabulary):
+                spelling = given.get(token) or _spelling(token, place, sources_of_token, vocabulary)
+            else:  # a word that only the prefix has
+                spelling = prefix[one.tokens.index(token)].spelling
+            pieces.append(Piece(token, spelling))
         spelt.append(vocabulary.spaced_as(pieces, [[source.caption for source in some] for some in cited]))
     return spelt
 

@@ -18,7 +18,8 @@ from torch.nn.functional import normalize
 
 from memcap_ray.core.progress import Progress
 from memcap_ray.encoders.base import Features
-from memcap_ray.memory.bank.segments import BankImage, Entries
+from memcap_ray.memory.bank.examples import BankImage
+from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.retrieval.neighbours import stored_token
 from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.models.decoder import Captions, Regions

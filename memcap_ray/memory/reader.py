@@ -11,22 +11,17 @@ from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.encoders.base import Features
-from memcap_ray.encoders.misread import was_misread
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.keys import KeyTransform
-from memcap_ray.memory.pins import find_pin
+from memcap_ray.memory.pins import CORRECTIONS_CHECKED, EXAMPLES_CHECKED, Match, find_correction, find_example
 from memcap_ray.memory.retrieval.datastore import Datastore, LeaveOneOut, LocalDatastore
 from memcap_ray.memory.retrieval.neighbours import Among, SimilarImage, Source
 from memcap_ray.memory.settings import Mixing, mixing_for
 from memcap_ray.models.config import is_pretrained
 from memcap_ray.models.store import Model, ModelManifest
 
-PIN_CANDIDATES = 64
-"""How many corrections to check for an image: a poor copy can be nearer to many lookalikes than to its own."""
 WHOLE_SMALL_BANK = 256
 """The `nearest_images` that stands for the whole bank when each image is left out, which is done with few."""
-_MISREAD: dict[tuple[str, bytes], bool] = {}
-"""The verdict on each older correction, by its file's hash and its sketch. It outlasts a bank's versions."""
 
 
 @dataclass(frozen=True)
@@ -67,28 +62,16 @@ class Memory:
             return images
         return [some + texts for some, texts in zip(images, self.similar_images(features, k, "texts"), strict=True)]
 
-    def pins(self, features: Sequence[Features]) -> list[SimilarImage | None]:
-        """For each image, its own correction, or else the most similar one that it is a copy of."""
+    def corrections(self, features: Sequence[Features]) -> list[Match | None]:
+        """For each image, the correction that answers for it."""
         if not self.bank.manifest.counts.corrections:
             return [None] * len(features)
-        found = self.similar_images(features, PIN_CANDIDATES, "corrections")
-        sound = ([one for one in similar if not self._is_misread(one)] for similar in found)
-        return [find_pin(*pair, self.bank.manifest.pixel_rule) for pair in zip(features, sound, strict=True)]
+        nearest = self.similar_images(features, CORRECTIONS_CHECKED, "corrections")
+        return [find_correction(*pair, self.bank) for pair in zip(features, nearest, strict=True)]
 
-    def _is_misread(self, pin: SimilarImage) -> bool:
-        """Return whether an earlier release stored this correction from the wrong pixels, which others could match."""
-        if pin.detail or pin.exact or pin.sketch is None:
-            return False
-        if (key := (pin.hash, pin.sketch)) not in _MISREAD:
-            image = self.bank.image(pin.source, pin.image_id)
-            _MISREAD[key] = bool(image and was_misread(self.bank.pixels(image) or image.location, pin.sketch))
-            if _MISREAD[key]:
-                log.warning(
-                    "Warning: an earlier release misread the image of the correction %r, so it is not applied until "
-                    "`memcap memory rebuild` has been run",
-                    pin.image_id,
-                )
-        return _MISREAD[key]
+    def own_examples(self, features: Sequence[Features]) -> list[SimilarImage | None]:
+        nearest = self.similar_images(features, EXAMPLES_CHECKED)
+        return [find_example(*pair, self.bank) for pair in zip(features, nearest, strict=True)]
 
 
 class MemoryReader:

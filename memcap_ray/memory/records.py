@@ -1,6 +1,7 @@
 """Turning a user's images and captions into the records that a bank stores, and validating their text."""
 
-import io
+from dataclasses import replace
+from functools import partial
 
 from PIL import Image
 
@@ -11,7 +12,8 @@ from memcap_ray.data.images import ImageInput, NamedBytes, load_image
 from memcap_ray.data.pixels import USUAL_RULE, PixelRule
 from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_NAME, NOT_TEXT
 from memcap_ray.encoders.base import Features
-from memcap_ray.memory.bank.segments import BankImage
+from memcap_ray.memory.bank.examples import BankImage, Kind, default_id
+from memcap_ray.memory.stripping import as_png, without_metadata
 from memcap_ray.text.words import sentences
 
 TEXT_SOURCE = "text"
@@ -34,9 +36,7 @@ def checked_caption(caption: str) -> str:
 
 def file_bytes(image: ImageInput, rule: PixelRule) -> bytes:
     if isinstance(image, Image.Image):
-        file = io.BytesIO()
-        load_image(image, full_size=True, rule=rule).save(file, "PNG")
-        return file.getvalue()
+        return as_png(load_image(image, full_size=True, rule=rule))
     return image if isinstance(image, bytes) else Location(image).read_bytes()
 
 
@@ -47,33 +47,40 @@ def bank_image(
     captions: list[str],
     features: Features,
     rule: PixelRule = USUAL_RULE,
+    keep_pixels: bool = False,
 ) -> BankImage:
+    """The bank keeps an image that has no file of its own or, with `keep_pixels`, any. It keeps no metadata."""
     data = file_bytes(image, rule)
     location = "" if isinstance(image, bytes | Image.Image) else str(Location(image))
-    pixels = None if location else data  # the bank keeps those that a rebuild could find nowhere else
-    content, name = digest(data), image.name if isinstance(image, NamedBytes) else location.rpartition("/")[2]
-    name = NOT_TEXT.sub("", name or "")[:MAX_NAME] or None
-    identity = checked_text("a source", source), checked_text("an id", id or content[:16])
-    return BankImage(
-        *identity,
-        content,
-        captions,
-        location,
-        "",
-        features.image_G,
-        None,
-        pixels,
-        features.sketch,
+    content_hash, name = digest(data), image.name if isinstance(image, NamedBytes) else location.rpartition("/")[2]
+    record = BankImage(
+        source=checked_text("a source", source),
+        id=checked_text("an id", id or default_id(content_hash)),
+        hash=content_hash,
+        captions=captions,
+        location=location,
+        dataset="",
+        vector=features.image_G,
+        sketch=features.sketch,
         added=now(),
-        name=name,
+        name=NOT_TEXT.sub("", name or "")[:MAX_NAME] or None,
     )
+    if not location:
+        return replace(record, pixels=without_metadata(data, rule))
+    if keep_pixels:  # read again as it is stored, so that thousands of files are not held in memory
+        return replace(record, pixels=partial(_kept_file, location, rule), upload=digest(without_metadata(data, rule)))
+    return record
+
+
+def _kept_file(location: str, rule: PixelRule) -> bytes:
+    return without_metadata(Location(location).read_bytes(), rule)
 
 
 def text_identity(caption: str) -> tuple[str, str]:
     """Return the id and the content hash of a caption with no image."""
-    return digest(caption)[:16], digest(caption)
+    return default_id(digest(caption)), digest(caption)
 
 
 def bank_text(caption: str, features: Features) -> BankImage:
     identity = text_identity(caption)
-    return BankImage(TEXT_SOURCE, *identity, [caption], "", "", features.image_G, text_only=True, added=now())
+    return BankImage(TEXT_SOURCE, *identity, [caption], "", "", features.image_G, Kind.TEXT, added=now())

@@ -116,8 +116,11 @@ class ModelConfig(Section):
     imap: ImapConfig = ImapConfig()
     transformer: TransformerConfig = TransformerConfig()
     pretrained: PretrainedConfig = PretrainedConfig()
-    fallback: bool = True
-    """Whether an n-gram model, which has no words of its own, leaves unfamiliar images to `pretrained`."""
+    fallback: bool = Field(default_factory=lambda fields: fields.get("kind") not in ("ngram", "auto"))
+    """Whether an unfamiliar image gets a caption without the memory. For an n-gram model, `pretrained` writes it.
+
+    By default it does, except with kind=ngram and with the LSTM that kind=auto trains.
+    """
     custom: Plugin | None = None
 
     @model_validator(mode="after")

@@ -3,12 +3,11 @@
 The folder of a pretrained or an n-gram model has only the manifest, which names its Hugging Face models.
 """
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -43,6 +42,10 @@ SIZES = "vocabulary_size", "region_width", "image_width"
 IMAGE_BACKBONE = EncoderConfig().backbone
 """The backbone that computes an hf:NAME model's whole-image vectors."""
 BLANK = Image.new("RGB", (64, 64), "gray")
+
+
+class FallbackFailed(InputError):
+    """The model that speaks for images which the memory cannot caption could not do so."""
 
 
 class Architecture(BaseModel):
@@ -83,11 +86,10 @@ class ModelManifest(Manifest):
     """The settings that made it, and each stage's curve."""
 
     @classmethod
-    def parse(cls, data: bytes, file: Location) -> Self:
-        manifest = super().parse(data, file)
-        if json.loads(data)["format_version"] in (1, 2):  # which took the mean of a SigLIP's patches
-            manifest.encoder = manifest.encoder.model_copy(update={"pooled": False})
-        return manifest
+    def upgraded(cls, fields: dict[str, Any], file: Location) -> dict[str, Any]:
+        if fields["format_version"] in (1, 2):  # which took the mean of a SigLIP's patches
+            return fields | {"encoder": fields["encoder"] | {"pooled": False}}
+        return fields
 
 
 @dataclass
@@ -210,14 +212,32 @@ class Model:
     def is_trained(self) -> bool:
         return self.manifest.architecture.model.is_trained
 
-    @cached_property
+    def load_parts(self) -> None:
+        """Load now what would otherwise be loaded when first needed. A fallback that fails to load fails no more."""
+        self.encoder  # noqa: B018
+        if self.is_ngram and self.manifest.architecture.model.fallback and isinstance(self._fallback, str):
+            log.warning("Warning: %s. Each unfamiliar image will get this error", self._fallback)
+
+    @property
     def fallback(self) -> "Model":
-        """The pretrained captioner that speaks for an n-gram model. It is loaded when an image first needs it."""
-        config = self.manifest.architecture.model
-        if not config.fallback:
-            raise InputError(f"the n-gram model at {self.source} has no fallback, so it needs a bank with examples")
-        log.info("Loading %s, for images that the memory cannot caption", config.pretrained.name)
-        return Model.pretrained(config.pretrained, self.manifest.encoder, DECODE, str(self.device), self.precision)
+        """The pretrained captioner that speaks for an n-gram model."""
+        if not self.manifest.architecture.model.fallback:
+            raise InputError(
+                f"the n-gram model at {self.source} has no words of its own, so it needs a bank of examples"
+            )
+        if isinstance(self._fallback, str):
+            raise FallbackFailed(self._fallback)
+        return self._fallback
+
+    @cached_property
+    def _fallback(self) -> "Model | str":
+        """The fallback, or why it cannot be loaded. A download that failed is not tried again for every image."""
+        config = self.manifest.architecture.model.pretrained
+        log.info("Loading %s, for images that the memory cannot caption", config.name)
+        try:
+            return Model.pretrained(config, self.manifest.encoder, DECODE, str(self.device), self.precision)
+        except Exception as error:  # the hub's client raises its transport's own errors
+            return f"the fallback model for unfamiliar images did not load: {error}"
 
     def word_vectors(self, words: Sequence[str]) -> np.ndarray:
         """Return an n-gram model's vector for each word."""

@@ -94,6 +94,7 @@ def _configured(config: RunConfig, kind: str, examples: list[Example], count: in
         captions = max(1, count * sum(len(one.captions) for one in examples) // max(1, len(examples)))
         suited["model"] = {"min_count": int(np.clip(captions // 6000, 1, 5))}  # in a small set, a rare word is a brand
         suited["train"] = {"epochs": int(np.clip(round(CAPTIONS_SEEN / captions), *EPOCHS))}
+    suited["model"]["fallback"] = kind == "pretrained"  # the others know only the examples' words
     if kind == "pretrained":
         tune: dict[str, Any] = {"images": 64, "weights": [0.2, 0.4, 0.7], "temperatures": [], "ks": [], "gate": False}
         tune["consensus"] = [{"beams": 5, "likelihood": 0.1}]

@@ -198,7 +198,7 @@ def redacted(caption: dict[str, Any]) -> dict[str, Any]:
         if key in caption:
             shown[key] = [_word(word) for word in caption[key]]
     if "pinned" in caption:
-        shown["pinned"] = {"id": None, **_only(caption["pinned"], "similarity", "threshold")}
+        shown["pinned"] = {"id": None, **_only(caption["pinned"], "similarity", "kind")}
     return shown
 
 

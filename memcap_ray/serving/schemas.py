@@ -77,7 +77,7 @@ class Pin(Schema):
     id: str | None
     """The correction's id; null when the server redacts."""
     similarity: float
-    threshold: float
+    kind: Literal["correction", "example"]
 
 
 class Answer(Schema):
@@ -88,6 +88,7 @@ class Answer(Schema):
     """From 0 to 1. With a tuned bank, the share of the caption's words that can be expected to be right."""
     unfamiliar: bool
     """Whether the bank holds nothing like the image, so that the memory stepped back. The confidence is then 0."""
+    truncated: bool
     words: list[Word] = Field(default_factory=list)
     """Only with `evidence=true`."""
     ends: list[Word] = Field(default_factory=list)

@@ -73,6 +73,12 @@ def has_phrase(text: str, phrase: str) -> bool:
     return f" {' '.join(plain_words(phrase))} " in f" {' '.join(plain_words(text))} "
 
 
+def starts_with(text: str, prefix: str) -> bool:
+    """Return whether the text begins with these whole words, in any case."""
+    leading = plain_words(prefix)
+    return plain_words(text)[: len(leading)] == leading
+
+
 def stops_in(text: str) -> list[str]:
     """Return the full stops that the text uses. Beside a script's own, a dot only marks an abbreviation."""
     dot, *own = FULL_STOPS

@@ -19,7 +19,7 @@ from memcap_ray.data.scenes import ScenesConfig, generate_scenes
 from memcap_ray.encoders.config import EncoderConfig, load_encoder
 from memcap_ray.encoders.store import FeatureStore
 from memcap_ray.memory.bank import edits
-from memcap_ray.memory.bank.segments import BankImage
+from memcap_ray.memory.bank.examples import BankImage, Kind
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.keys import KeyTransform, encode_entries
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
@@ -60,7 +60,7 @@ def by_hand(bank, model, examples, source="scenes", **fields):
 def assert_holds_exactly(bank, model, examples):
     expected, search = by_hand(bank, model, examples), LocalDatastore(bank)
     assert bank.manifest.counts.entries == len(expected.tokens_N)
-    assert all(one.added and one.added <= bank.manifest.time for one in bank.images() if not one.pin)
+    assert all(one.added and one.added <= bank.manifest.time for one in bank.images() if not one.kind.is_correction)
     found = search.search(expected.keys_ND, 8)
     for row, handles in enumerate(found.entries_QK):
         example = examples[expected.image_N[row]]
@@ -138,14 +138,17 @@ def test_rebuild_keeps_corrections_and_removals(copy, tmp_path, monkeypatch):
     gone, *kept = dataset.examples("train")
     fix = replace(next(dataset.examples("test")), id="fix", hash="in no dataset", captions=["An AB-1234."])
     pixels, old = Path(fix.image).read_bytes(), Bank(folder)
-    edits.add(folder, by_hand(old, old_model, [fix], "corrections", pin=0.9, pixels=pixels))
+    edits.add(folder, by_hand(old, old_model, [fix], "corrections", kind=Kind.TEACHING_CORRECTION, pixels=pixels))
     edits.remove(folder, [gone.id])
     model = untrained_model(tmp_path / "new", dataset, hidden=12)
 
     bank = banks.rebuild_bank(folder, model, KeyRecipe(kind="image_aware"))
     assert (bank.version, bank.manifest.key.kind) == (4, "image_aware")
     assert_holds_exactly(bank, model, [*kept, fix])
-    assert (bank.image("corrections", "fix").pin, bank.image("corrections", "fix").pixels) == (0.9, pixels)
+    assert (bank.image("corrections", "fix").kind, bank.image("corrections", "fix").pixels) == (
+        Kind.TEACHING_CORRECTION,
+        pixels,
+    )
     assert banks.add_dataset(folder, model, dataset).skipped == 1
     with pytest.raises(InputError, match="rebuilt while these keys were made"):
         edits.add(old, by_hand(old, old_model, [replace(fix, id="late")]))

@@ -15,7 +15,7 @@ from memcap_ray.cluster.shards.actor import VersionGone, VersionId
 from memcap_ray.cluster.shards.datastore import ShardActors, ShardUnavailable
 from memcap_ray.cluster.shards.pool import Place, ShardPool, best_node, misplaced
 from memcap_ray.memory.bank import edits
-from memcap_ray.memory.bank.segments import serial
+from memcap_ray.memory.bank.examples import serial
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from tests.memory.bank.helpers import QUERIES, answers, assert_brute_force, entries, image, new_bank, scenery
 

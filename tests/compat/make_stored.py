@@ -9,13 +9,26 @@ import sys
 from pathlib import Path
 
 from memcap_ray import Captioner
+from memcap_ray.inference import all_encoded, caption_features, decode_config, encode_images
 from memcap_ray.memory.bank.edits import set_mixing
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import KeyRecipe, Mixing
+from memcap_ray.models.store import Model
 from tests import support
 
 WORK = Path("/tmp/memcap-example")
 """Stored files record where they were made, so that is nobody's own folder."""
 SMALLER = ["model.lstm.hidden=16", "model.imap.hidden_width=12", "model.transformer.width=16", "train.epochs=40"]
+
+
+def composed(model_folder, bank, files):
+    """What the bank says when a correction answers for its image and an example does not, as in every release."""
+    model = Model.load(model_folder)
+    features, memory = all_encoded(encode_images(model, files)), Memory.of(model, Bank(bank))
+    said = caption_features(model, features, decode_config(model), memory, own_captions=False)
+    pairs = zip(memory.corrections(features), said, strict=True)
+    return [match.record.captions[0] if match else caption.caption for match, caption in pairs]
 
 
 def make(out, kinds):
@@ -29,12 +42,13 @@ def make(out, kinds):
     set_mixing(bank, Mixing(k=4, weight=0.9, gate={"bias": 1, "nearest": -1}, **vote))
     captioner, examples = Captioner.load(first.location, bank), list(dataset.examples())
     captioner.add([examples[8].image], ["A runway."], ids=["added"])
-    captioner.correct(examples[-1].image, "Part AB-1234.", id="corrected")
+    captioner.correct(examples[-1].image, "Part AB-1234.", id="corrected", teach=True)
     captioner.remove(examples[0].id)
 
     files = [example.image for example in examples]
     expected = {kind: Captioner.load(model.location).caption(files) for kind, model in models.items()}
-    expected = {"models": expected, "memory": captioner.caption(files), "captions": [e.captions for e in examples]}
+    said = composed(first.location, bank, files)
+    expected = {"models": expected, "memory": said, "captions": [example.captions for example in examples]}
     (WORK / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
     shutil.copytree(WORK, out, ignore=shutil.ignore_patterns("checkpoints", ".lock"))
     shutil.rmtree(WORK)

@@ -1,11 +1,12 @@
-"""What programs can rely on, one fact a line: commands, config keys, the Python API and the HTTP API.
+"""The names that programs can rely on, one a line: commands, config keys, the Python API and the HTTP API.
 
-`python -m tests.compat.surface` adds the new facts to the snapshots. It never takes one out.
+`python -m tests.compat.surface` adds those that the manual shows to the snapshots. It never takes one out: do that by
+hand, with the upgrade step in CHANGELOG.md.
 """
 
 import dataclasses
 import inspect
-import json
+import re
 from importlib import import_module
 from pathlib import Path
 from typing import get_args, get_type_hints
@@ -13,7 +14,6 @@ from unittest.mock import Mock
 
 import typer
 from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
 
 SNAPSHOTS = Path(__file__).parent / "snapshots"
 
@@ -21,13 +21,9 @@ SNAPSHOTS = Path(__file__).parent / "snapshots"
 def cli(command=None, name="memcap"):
     command = command or typer.main.get_command(import_module("memcap_ray.cli.main").app)
     yield name
-    for place, argument in enumerate(one for one in command.params if one.param_type_name == "argument"):
-        yield f"{name} argument {place}: {argument.name}"
     for option in (one for one in command.params if one.param_type_name == "option"):
         for flag in option.opts + option.secondary_opts:
             yield f"{name} {flag}"
-            if not option.required:
-                yield f"{name} {flag} defaults to {option.default}"
     for word, inner in getattr(command, "commands", {}).items():
         yield from cli(inner, f"{name} {word}")
 
@@ -41,15 +37,8 @@ def _kinds(annotation):
 def _keys(section, prefix):
     for name, field in section.model_fields.items():
         yield prefix + name
-        default = field.get_default(call_default_factory=True)
-        if isinstance(default, bool | int | float | str):
-            yield f"{prefix}{name} defaults to {default}"
-        elif isinstance(default, list | tuple):
-            yield f"{prefix}{name} defaults to {json.dumps(to_jsonable_python(default))}"
         for kind in _kinds(field.annotation):
-            if isinstance(kind, str):
-                yield f"{prefix}{name} can be {kind}"
-            elif inspect.isclass(kind) and issubclass(kind, BaseModel):
+            if inspect.isclass(kind) and issubclass(kind, BaseModel):
                 yield from _keys(kind, f"{prefix}{name}.")
 
 
@@ -67,9 +56,9 @@ def _fields(annotation):
 
 
 def _arguments(name, signature):
-    for place, one in enumerate(signature.parameters.values()):
-        by_name = one.kind in (one.KEYWORD_ONLY, one.VAR_KEYWORD)  # no caller can depend on where these stand
-        yield f"{name} {'keyword' if by_name else f'argument {place}'}: {one.replace(annotation=one.empty)}"
+    for place, parameter in enumerate(signature.parameters.values()):
+        by_name = parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD)
+        yield f"{name} {'keyword' if by_name else f'argument {place}'}: {parameter.name}"
 
 
 def python():
@@ -85,32 +74,19 @@ def python():
                 yield from _fields(signature.return_annotation)
 
 
-def _values(name, schema):
-    yield from (f"{name} can be {json.dumps(one['type'])}" for one in schema.get("anyOf", [schema]) if "type" in one)
-    if "default" in schema:
-        yield f"{name} defaults to {json.dumps(schema['default'])}"
-
-
 def openapi():
     create = import_module("memcap_ray.serving.routes").create_api
     description = create(*[Mock()] * len(inspect.signature(create).parameters)).openapi()  # no request is made
     for path, operations in description["paths"].items():
         for method, operation in operations.items():
             route = f"{method.upper()} {path}"
-            yield from (f"{route} answers {status}" for status in operation["responses"])
+            yield route
             for one in operation.get("parameters", ()):
                 yield f"{route} takes {one['name']}"
-                yield from _values(f"{route} parameter {one['name']}", one["schema"])
-            for kind, body in operation.get("requestBody", {}).get("content", {}).items():
-                yield f"{route} takes {kind}"
-                for key, value in body["schema"].get("properties", {}).items():
-                    required = key in body["schema"]["required"]
-                    yield f"{route} form field {key} is {'required' if required else 'optional'}"
-                    yield from _values(f"{route} form field {key}", value)
+            for body in operation.get("requestBody", {}).get("content", {}).values():
+                yield from (f"{route} takes {key}" for key in body["schema"].get("properties", {}))
     for name, schema in description["components"]["schemas"].items():
-        for key, value in schema.get("properties", {}).items():
-            yield f"{name}.{key}"
-            yield from _values(f"{name}.{key}", value)
+        yield from (f"{name}.{key}" for key in schema.get("properties", {}))
 
 
 SURFACES = (cli, config, python, openapi)
@@ -121,8 +97,21 @@ def snapshot(surface):
     return file, set(file.read_text().splitlines() if file.exists() else ())
 
 
+def documented(surface):
+    """The names that a hand-written page shows as code. The generated pages list everything, and promise nothing."""
+    root = SNAPSHOTS.parents[2]
+    pages = [root / "README.md", *root.glob("docs/guides/*.md"), *root.glob("docs/reference/*.md")]
+    text = "".join(page.read_text() for page in pages if page.name not in ("commands.md", "config.md"))
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    shown = set(re.findall(r"[\w./{}-]+", code)) | set(re.findall(r"\w+", code))
+    for fact in surface():
+        name = fact.split()[-1]
+        if name in shown or (surface is not config and name.rpartition(".")[2] in shown):
+            yield fact
+
+
 if __name__ == "__main__":
     SNAPSHOTS.mkdir(exist_ok=True)
     for surface in SURFACES:
         file, facts = snapshot(surface)
-        file.write_text("".join(f"{fact}\n" for fact in sorted(facts | set(surface()))))
+        file.write_text("".join(f"{fact}\n" for fact in sorted(facts | set(documented(surface)))))

@@ -23,6 +23,7 @@ from memcap_ray.encoders.builtin import BuiltinEncoder
 from memcap_ray.encoders.config import load_encoder, with_pixel_rule
 from memcap_ray.encoders.store import FeatureStore
 from memcap_ray.memory.bank.adding import add
+from memcap_ray.memory.bank.examples import Kind
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.keys import KeyTransform, encode_entries
 from memcap_ray.memory.records import bank_image
@@ -234,16 +235,18 @@ def test_features_that_an_earlier_release_misread_are_made_again_and_no_others(
     assert not missing() and max(fresh.sketch) == 255
 
 
-def test_a_misread_correction_is_set_aside_until_a_rebuild(model, own_bank, put, misreading, cli, caplog):
+def test_a_misread_correction_answers_only_for_its_own_picture(model, own_bank, put, misreading, cli):
     scan, night = put("scan.tif", tiff(deep(COLOUR, 12), photometric="rgb")), Image.fromarray(COLOUR >> 4)
     with misreading():
         features = model.encode([load_image(scan)])
-    record = replace(bank_image(scan, "corrections", "scan", ["A scan."], features[0]), pin=0.9, added=None)
+    record = replace(
+        bank_image(scan, "corrections", "scan", ["A scan."], features[0]), kind=Kind.TEACHING_CORRECTION, added=None
+    )
     bank = Bank(own_bank)
     add(bank, encode_entries(model, KeyTransform.from_bytes(bank.transform_bytes()), [record], features))
 
     captioner = Captioner.load(model.source, own_bank)
-    assert not any(one.pinned for one in captioner.explain([scan, night])) and "correction 'scan'" in caplog.text
+    assert [bool(caption.pinned) for caption in captioner.explain([scan, night])] == [True, False]
     assert "misread 1 images, such as 'scan'" in "".join(
         vars(cli("memory", "verify", own_bank))[one] for one in ("out", "err")
     )

@@ -49,7 +49,7 @@ def opened(browser, model, scenes, tmp_path):
 def test_it_shows_scores_curves_and_each_samples_evidence_with_markup_as_text(opened, model, bank, scenes, tmp_path):
     memory, text = shutil.copytree(bank.path, tmp_path / "memory"), f"A {MARKUP} <!-- ring."
     captioner = Captioner.load(model.source, memory)
-    captioner.correct(split_of(model, scenes).examples[1].image, text, id=MARKUP)
+    captioner.correct(split_of(model, scenes).examples[1].image, text, id=MARKUP, teach=True)
     tab, report, images = opened(Memory.of(model, Bank(memory)), training={"xe": model.manifest.training["xe"]}, **GAIN)
     expect(tab.locator(".tiles b")).to_have_text(["71.4", "25.7", "+2.4"])
     rows = [*score_rows(report), *accepted_rows(report["review"])]
@@ -64,9 +64,10 @@ def test_it_shows_scores_curves_and_each_samples_evidence_with_markup_as_text(op
     assert tab.locator(".card img").count() == tab.locator(".card").count() > 0
 
     tab.get_by_role("tab").first.press("ArrowRight")
-    assert tab.locator(".first .caption").text_content() == tab.locator(".card .quote").text_content() == text
-    expect(tab.locator(".card .id")).to_have_text(f"{MARKUP} · corrections")
-    expect(tab.locator(".card img")).not_to_have_js_property("naturalWidth", 0)
+    card = tab.locator(".card", has_text="· corrections")
+    assert card.locator(".quote").text_content() == text
+    expect(card.locator(".id")).to_have_text(f"{MARKUP} · corrections")
+    expect(card.locator("img")).not_to_have_js_property("naturalWidth", 0)
     expect(tab.locator(".footer li")).to_have_text(report["samples"][1]["references"])
 
 

@@ -49,7 +49,7 @@ def test_a_quoted_caption_has_evidence_and_obeys_the_limits(model, tmp_path):
     mixing = Mixing(k=4, weight=0.05, consensus=Consensus(images=1, beams=2, quotes=1))
     memory = Memory.of(model, Bank(make_bank(model, tmp_path / "bank", dataset=stars, mixing=mixing)))
     split, config = split_of(model, stars, "train"), DecodeConfig(max_tokens=32)
-    features = next(split.features(3))
+    features = [replace(image, hash=None, source=None) for image in next(split.features(3))]  # not known as its own
     explained = caption_features(model, features, config, memory, evidence=True)
     assert [one.caption for one in caption_features(model, features, config, memory)] == [c.caption for c in explained]
     for caption, example in zip(explained, split.examples, strict=False):

@@ -90,7 +90,7 @@ def test_stored_features_find_their_pins_with_and_without_the_file(model, own_ba
         "Own.",
         "Of a copy.",
     ]
-    monkeypatch.setattr("memcap_ray.memory.pins.Location", lambda _: scenes.location / "moved")
+    monkeypatch.setattr("memcap_ray.memory.copies.Location", lambda _: scenes.location / "moved")
     assert [bool(one.pinned) for one in captioner.explain_ids(scenes.location, [first.id, second.id])] == [True, False]
 
 
@@ -104,7 +104,7 @@ def test_many_at_once_are_one_version_and_equal_one_at_a_time(model, bank, own_b
     assert (
         done.bank_version == Bank(bank).version + 1 == together.correct_many(files[:6], texts, teach=True).bank_version
     )
-    for images, message in (([files[7], b"text"], "not an image"), ([files[7]] * 2, "1 and 2 are the same file")):
+    for images, message in (([files[7], b"text"], "not an image"), ([files[7]] * 2, "1 and 2 are the same file, with")):
         with pytest.raises(InputError, match=message):
             together.correct_many(images, texts[:2])
     assert Bank(own_bank).version == done.bank_version and edits.verify(own_bank).problems == []

@@ -8,7 +8,7 @@ import ray
 from memcap_ray import Captioner
 from memcap_ray.core.errors import InputError
 from memcap_ray.memory.bank import edits
-from memcap_ray.memory.bank.segments import serial
+from memcap_ray.memory.bank.examples import serial
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import Datastore
 from memcap_ray.serving.config import ServeConfig

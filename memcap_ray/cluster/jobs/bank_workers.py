@@ -17,8 +17,9 @@ from memcap_ray.core.storage import Location, digest
 from memcap_ray.encoders.base import Features
 from memcap_ray.encoders.store import Address, read_features
 from memcap_ray.memory.bank import transaction
+from memcap_ray.memory.bank.examples import BankImage, Kind, bank_images
 from memcap_ray.memory.bank.manifest import SegmentRecord
-from memcap_ray.memory.bank.segments import BankImage, BufferedSegment, Segment, Slice, bank_images, read_upload
+from memcap_ray.memory.bank.segments import BufferedSegment, Segment, Slice, read_upload
 from memcap_ray.memory.keys import KeyTransform, encode_entries
 from memcap_ray.models.store import Model
 
@@ -110,10 +111,10 @@ class BatchReader:
         ], features
 
     def from_pixels(self, image: BankImage, bank: Location | None) -> Features:
-        if image.text_only:
+        if image.kind == Kind.TEXT:
             return self.model.text_features(image.captions)[0]
         data = kept = read_upload(bank, image.upload) if bank and image.upload else image.pixels
-        assert not isinstance(data, Location)
+        assert not callable(data)
         if data is None and image.location and Location(image.location).exists():
             data = Location(image.location).read_bytes()
         if data is None or (kept is None and digest(data) != image.hash):

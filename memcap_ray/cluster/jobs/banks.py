@@ -33,10 +33,11 @@ from memcap_ray.encoders.base import Features
 from memcap_ray.encoders.store import FeatureStore
 from memcap_ray.memory.bank import commits
 from memcap_ray.memory.bank.adding import STORED, Added, Candidate, add_segments, fill, triage
+from memcap_ray.memory.bank.examples import BankImage
 from memcap_ray.memory.bank.manifest import BankManifest, Damaged, KeySpace
 from memcap_ray.memory.bank.removing import Ledger
 from memcap_ray.memory.bank.repair import Repaired, repair, restore_manifest
-from memcap_ray.memory.bank.segments import BankImage, BufferedSegment, Entries, Segment, read_upload, write_upload
+from memcap_ray.memory.bank.segments import BufferedSegment, Entries, Segment, read_upload, write_upload
 from memcap_ray.memory.bank.store import Bank, check_shards
 from memcap_ray.memory.bank.transaction import Transaction, editing
 from memcap_ray.memory.keys import KeyTransform, encode_entries, read_captions

@@ -107,7 +107,7 @@ function markDifferences(buttons, other) {
 }
 
 function badges({ pinned, consensus, degraded, confidence, unfamiliar }) {
-  const passed = pinned && `Similarity ${pinned.similarity.toFixed(3)}, threshold ${pinned.threshold.toFixed(3)}`;
+  const passed = pinned && `Similarity ${pinned.similarity.toFixed(3)}`;
   return [
     unfamiliar && el("span.badge.warning", {}, "unfamiliar: the memory holds nothing like this image"),
     !unfamiliar && !pinned && el("span.badge", {}, `confidence ${confidence.toFixed(2)}`),

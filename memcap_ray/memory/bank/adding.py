@@ -10,9 +10,10 @@ from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Where
 from memcap_ray.memory.bank import commits, transaction
-from memcap_ray.memory.bank.manifest import KeySpace, SegmentRecord
+from memcap_ray.memory.bank.examples import Kind, serial
+from memcap_ray.memory.bank.manifest import EditKind, KeySpace, SegmentRecord
 from memcap_ray.memory.bank.removing import Ledger
-from memcap_ray.memory.bank.segments import BufferedSegment, Entries, Segment, Slice, serial
+from memcap_ray.memory.bank.segments import BufferedSegment, Entries, Segment, Slice
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.bank.transaction import Transaction, editing
 
@@ -41,9 +42,8 @@ class Candidate(NamedTuple):
     id: str
     hash: str
     captions: list[str]
-    pin: float | None = None
-    untaught: bool | None = None
-    exact: str | None = None
+    kind: str = Kind.EXAMPLE
+    facts: str | None = None
 
 
 def triage(bank: Bank, candidates: Sequence[Candidate], replace: bool = False) -> list[Verdict]:
@@ -68,7 +68,7 @@ def triage(bank: Bank, candidates: Sequence[Candidate], replace: bool = False) -
         if old:
             return "replaced"
         if ledger.bars(one.source, one.id, one.hash):
-            return "restored" if replace or one.pin is not None else "skipped"
+            return "restored" if replace else "skipped"
         return "added"
 
     return [verdict(one) for one in candidates]
@@ -116,8 +116,8 @@ def add_segments(
             records[record.name].superseded = sorted([*record.superseded, *rows_I.tolist()])
         txn.rewrite(_segments_to_merge(txn, new), new, run)
         summary = ", ".join(f"{tally[verdict]} {verdict}" for verdict in STORED if verdict in tally)
-        kind = "correct" if transaction.count(new).corrections else "add"
-        return Added(txn.publish(f"{kind}: {summary}").version, **tally)
+        kind: EditKind = "correct" if transaction.count(new).corrections else "add"
+        return Added(txn.publish(kind, f"{kind}: {summary}").version, **tally)
 
 
 def fill(

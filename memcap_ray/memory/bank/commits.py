@@ -26,6 +26,7 @@ from memcap_ray.core.storage import Location, digest
 from memcap_ray.memory.bank.manifest import (
     BankManifest,
     Damaged,
+    EditKind,
     SegmentRecord,
     VersionGone,
     copied_versions,
@@ -150,9 +151,11 @@ def _etag(location: Location) -> str | None:
     return found.etag if found else None
 
 
-def publish(location: Location, manifest: BankManifest, action: str) -> None:
+def publish(location: Location, manifest: BankManifest, kind: EditKind, action: str | None = None) -> None:
     """Make `manifest`, which bears the next number, the newest version. Call this inside `writing`."""
-    data = manifest.model_copy(update={"action": action, "time": now()}).to_bytes()
+    homes = list(dict.fromkeys([*manifest.homes, location.uri]))
+    edit = {"kind_of_edit": kind, "action": action or kind, "time": now(), "homes": homes}
+    data = manifest.model_copy(update=edit).to_bytes()
     copy = location / version_file(manifest.version)
     if location.is_s3:
         _commit_conditionally(location, data, copy)
@@ -287,7 +290,7 @@ def _unneeded(location: Location, head: BankManifest, files: dict[str, int]) -> 
         doomed = [file for file, version in files.items() if version > head.version and file not in ledgers]
         if head.ledger is None or head.ledger in files:
             doomed += [file for file in ledgers if file != head.ledger]
-    erasing = dropped and head.action == "compact"
+    erasing = dropped and head.kind_of_edit == "compact"
     uploads = unused_uploads(location, head, doomed, erasing) if doomed else ()
     if erasing:
         (location / LOST_AND_FOUND).delete()

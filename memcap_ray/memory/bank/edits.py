@@ -71,7 +71,7 @@ def _publish_mixing(bank: Bank, txn: Transaction, mixing: Mixing, tuning: dict[s
     if (mixing, tuning, txn.manifest.calibration) == (old.mixing, old.tuning, old.calibration):
         return bank
     txn.manifest.mixing, txn.manifest.tuning = mixing, tuning
-    return txn.publish("set mixing" if tuning in (None, BY_HAND) else "tune")
+    return txn.publish("settings", "set mixing") if tuning in (None, BY_HAND) else txn.publish("tune")
 
 
 def set_history(where: Where | Bank, versions: int) -> Bank:
@@ -80,26 +80,39 @@ def set_history(where: Where | Bank, versions: int) -> Bank:
         if versions == bank.manifest.history:
             return bank
         txn.manifest.history = versions
-        return txn.publish("set history")
+        return txn.publish("settings", "set history")
 
 
 def rollback(
     where: Where | Bank, version: int | None = None, check: Callable[[Bank, Bank], None] | None = None
 ) -> Bank:
-    """Publish an earlier version again, by default the one before the newest. Removed images stay removed.
+    """Publish an earlier version again. By default, undo the last edit that is in effect. Removed images stay removed.
 
     `check` is called with the newest version and the target while the writer's lock is held, and may raise.
     """
     with editing(where) as (bank, txn):
-        target = Bank(bank.location, max(bank.version - 1, 1) if version is None else version)
+        target = Bank(bank.location, _before_last_edit(bank) if version is None else version)
         if check:
             check(bank, target)
         if target.version == bank.version:
             return bank
         check_files(target, [one for one in target.manifest.segments if one.name not in bank.segments])
-        carried_over = txn.manifest.model_dump(include={"version", "oldest", "removed", "ledger", "history", "lost"})
+        carried_over = txn.manifest.model_dump(
+            include={"version", "oldest", "removed", "ledger", "history", "lost", "homes"}
+        )
+        carried_over["restores"] = target.version
         txn.manifest = target.manifest.model_copy(deep=True, update=carried_over)
-        return txn.publish(f"rollback to {target.version}")
+        return txn.publish("rollback", f"rollback to {target.version}")
+
+
+def _before_last_edit(bank: Bank) -> int:
+    """Return the version before the last edit that no rollback has undone."""
+    current = bank.manifest
+    while current.restores:
+        current = Bank(bank.location, current.restores).manifest
+    if current.version == 1:
+        raise InputError(f"the bank at {bank.location} is as it was built, so there is no edit to undo")
+    return current.version - 1
 
 
 def compact(where: Where | Bank) -> Compacted:
@@ -135,4 +148,4 @@ def reshard(where: Where | Bank, shards: int) -> Bank:
             return bank
         txn.manifest.shards = shards
         txn.rewrite(txn.manifest.segments)
-        return txn.publish(f"reshard to {shards}")
+        return txn.publish("reshard", f"reshard to {shards}")

@@ -15,10 +15,11 @@ from memcap_ray.data.pixels import USUAL_RULE
 from memcap_ray.encoders.misread import misread_among
 from memcap_ray.memory.bank import index
 from memcap_ray.memory.bank.commits import NUMBERED_FOLDERS
+from memcap_ray.memory.bank.examples import bank_images
 from memcap_ray.memory.bank.index import load_index
 from memcap_ray.memory.bank.manifest import KEY_INDEX, Damaged, SegmentRecord, VersionGone, read_kept
 from memcap_ray.memory.bank.removing import Ledger
-from memcap_ray.memory.bank.segments import CHUNK_KEYS, FILES, PIXELS, bank_images, read_upload
+from memcap_ray.memory.bank.segments import CHUNK_KEYS, FILES, PIXELS, read_upload
 from memcap_ray.memory.bank.store import Bank
 
 RECALL_K = 16

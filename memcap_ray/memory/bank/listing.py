@@ -11,12 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.memory.bank.examples import CORRECTIONS, Kind, of_kinds
 from memcap_ray.memory.bank.manifest import SegmentRecord
 from memcap_ray.memory.bank.store import Bank
 
 PAGE = 50
 _ORDER = [("added", "descending"), ("source", "ascending"), ("id", "ascending")]
-_SHOWN = ["id", "source", "captions", "added", "location", "pin", "text_only", "untaught", "exact", "name"]
+_SHOWN = ["id", "source", "captions", "added", "location", "kind", "name"]
 
 
 @dataclass(frozen=True)
@@ -76,14 +77,15 @@ def matching_rows(
 def records_of(rows: pa.Table | None) -> Iterator[Record]:
     for batch in () if rows is None else rows.to_batches(4096):
         for row in batch.to_pylist():
+            kind = Kind(row["kind"])
             yield Record(
                 row["id"],
                 row["source"],
                 row["captions"],
-                "text" if row["text_only"] else "example" if row["pin"] is None else "correction",
+                "correction" if kind.is_correction else "text" if kind == Kind.TEXT else "example",
                 row["added"],
-                not row["untaught"],
-                bool(row["exact"]),
+                kind.teaches,
+                kind.is_exact,
                 row["name"],
                 row["location"] or None,
             )
@@ -96,8 +98,8 @@ def _read(bank: Bank, record: SegmentRecord, columns: list[str]) -> pa.Table:
 
 def _matches(bank: Bank, record: SegmentRecord, text: str, corrections: bool) -> pa.Table:
     """Return the sort keys and row numbers of a segment's live records that match."""
-    table = _read(bank, record, ["added", "source", "id", "pin", *(["captions", "name"] if text else [])])
-    wanted_I = table["pin"].is_valid().to_numpy().copy() if corrections else np.ones(len(table), bool)
+    table = _read(bank, record, ["added", "source", "id", "kind", *(["captions", "name"] if text else [])])
+    wanted_I = of_kinds(table, CORRECTIONS).copy() if corrections else np.ones(len(table), bool)
     wanted_I[bank.tombstones(record)] = False
     if text:
         captions = table["captions"]

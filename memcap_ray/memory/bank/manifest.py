@@ -8,7 +8,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -16,6 +16,7 @@ from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.pixels import USUAL_RULE, PixelRule
+from memcap_ray.memory.bank import upgrades
 from memcap_ray.memory.settings import Calibration, KeyRecipe, Mixing
 
 MAX_SHARDS = 4096
@@ -29,6 +30,10 @@ HUGE_FROM = 1 << 22
 """From this many keys, jobs search a bank through shard actors, and tuning tries only the nearest-image search."""
 SHARED_FROM = 1 << 19
 """Segments of this many keys share one search budget, so that search time does not grow in step with the bank."""
+
+EditKind = Literal[
+    "build", "add", "correct", "remove", "tune", "settings", "rollback", "compact", "reshard", "rebuild", "repair"
+]
 
 
 class Damaged(InputError):
@@ -104,13 +109,18 @@ class KeySpace(BaseModel):
 
 class BankManifest(KeySpace, Manifest):
     KIND = "bank"
-    FORMAT = 3
+    FORMAT = 4
     IN_A_RUN = "memory"
 
     version: int = 0
     time: str = ""
+    kind_of_edit: EditKind = "build"
     action: str = ""
-    """What made this version. It never names an image, since it outlives compaction."""
+    """What made this version, in words. It never names an image, since it outlives compaction."""
+    restores: int | None = None
+    """For a rollback, the version that it published again."""
+    tag_separator: str | None = None
+    """What parts the tags, if the captions are lists of them. Only a rebuild changes it."""
     transform: str = ""
     """The key transform's file, named by the version that wrote it and, last, by its checksum."""
     image_width: int | None = None
@@ -135,17 +145,19 @@ class BankManifest(KeySpace, Manifest):
     """The file of digests by which a routine add recognises a removed image."""
     history: int | None = Field(None, ge=0)
     """How many versions are kept, the newest included. 0 keeps all, as does None, which an older format gives."""
+    homes: list[str] = []
+    """Each place at which the bank has been edited, by which the files of a project that has moved are found again."""
     lost: list[int] = []
     """Versions that a repair gave up."""
     checksum: str | None = None
     """Of all the other fields as they were stored. Formats 1 and 2 have none."""
 
     @classmethod
-    def parse(cls, data: bytes, file: Location) -> Self:
-        manifest, fields = super().parse(data, file), json.loads(data)
-        if (manifest.checksum or fields["format_version"] not in (1, 2)) and manifest.checksum != _checksum(fields):
+    def upgraded(cls, fields: dict[str, Any], file: Location) -> dict[str, Any]:
+        has_checksum = fields.get("checksum") or fields["format_version"] not in (1, 2)
+        if has_checksum and fields.get("checksum") != _checksum(fields):
             raise Damaged(f"{file} fails its checksum")
-        return manifest
+        return fields if fields["format_version"] == cls.FORMAT else upgrades.manifest_fields(fields)
 
     def to_dict(self) -> dict[str, Any]:
         fields = super().to_dict()

@@ -11,11 +11,12 @@ import pyarrow.compute as pc
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, Where, digest
 from memcap_ray.memory.bank.commits import file_name, segment_records
+from memcap_ray.memory.bank.examples import Kind, default_id
 from memcap_ray.memory.bank.manifest import Damaged, named_checksum, read_file, read_kept
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.bank.transaction import Transaction, editing
 
-_COLUMNS = ["source", "id", "hash", "location", "dataset", "pin"]
+_COLUMNS = ["source", "id", "hash", "location", "dataset", "kind"]
 
 
 class Ledger:
@@ -45,6 +46,13 @@ class Ledger:
 
     def bar_content(self, content_hash: str) -> None:
         self.digests.add(_ledger_digest("content", content_hash))
+
+    def bar_record(self, row: dict[str, Any]) -> None:
+        """Keep a removed record's picture out. A withdrawn correction's may still be added as an example."""
+        if Kind(row["kind"]).is_correction:
+            self.bar_identity(row["source"], default_id(row["hash"]))
+        else:
+            self.bar_content(row["hash"])
 
     def bars(self, source: str, image_id: str, content_hash: str) -> bool:
         return bool(self.digests) and not self.digests.isdisjoint(
@@ -107,9 +115,9 @@ def remove(
             ledger.bar_identity(row["source"], row["id"])
         for row in rows:
             txn.manifest.removed.setdefault(row["segment"], []).append(row["row"])
-            # Withdrawing a correction says nothing against the picture itself.
-            if row["pin"] is None or row["hash"] in wanted_hashes:
-                ledger.bar_content(row["hash"])
+            ledger.bar_record(row)
+        for content_hash in hashes:
+            ledger.bar_content(content_hash)
         ledger.write(txn)
 
         copies: dict[tuple[str, str, str], set[str]] = {}
@@ -122,7 +130,7 @@ def remove(
             RemovedImage(*key, seen, sorted(filter(_may_exist, copies[key])), twins.get(key[2], []))
             for key, seen in zip(copies, trained, strict=True)
         ]
-        return Receipt(txn.publish(f"remove: {len(images)} removed").version, images)
+        return Receipt(txn.publish("remove", f"remove: {len(images)} removed").version, images)
 
 
 def _stored_rows(bank: Bank, txn: Transaction, ids: Sequence[str], hashes: Sequence[str]) -> Iterator[dict[str, Any]]:

@@ -16,29 +16,29 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.memory.bank import commits, manifest
+from memcap_ray.memory.bank.examples import BankImage, Kind, from_row, serial
 from memcap_ray.memory.bank.inspection import Audit
 from memcap_ray.memory.bank.manifest import BankManifest, Damaged, SegmentRecord
 from memcap_ray.memory.bank.removing import Ledger
 from memcap_ray.memory.bank.segments import (
     IMAGES,
     PIXELS,
-    BankImage,
     BufferedSegment,
     Entries,
     Segment,
     Slice,
     key_crcs,
-    serial,
     write_upload,
 )
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.bank.transaction import Transaction
+from memcap_ray.memory.stripping import without_metadata
 
 Encode = Callable[[Bank, list[BankImage]], Iterable[Entries]]
 """Makes the entries of those of the images whose features or pixels it can find."""
 
-_CONTENT = ["source", "id", "hash", "captions", "pin", "untaught", "exact"]
-_DESCRIPTION = [*_CONTENT, "location", "dataset", "pixels", "upload", "added", "detail", "name"]
+_CONTENT = ["source", "id", "hash", "captions", "kind", "facts"]
+_DESCRIPTION = [*_CONTENT, "location", "dataset", "pixels", "upload", "added", "name", "table"]
 """The columns from which an image's entries can be made again."""
 
 
@@ -151,21 +151,24 @@ def _restore_uploads(bank: Bank, report: Repaired) -> None:
     audit = Audit()
     for record in (one for one in bank.manifest.segments if one.uploads and not audit.segment(bank, one)):
         problems = audit.uploads(bank, record)
-        for row in bank.live(record).images(["upload", "location"]).to_pylist():
-            if problems.get(row["upload"]) and digest(data := _bytes(Location(row["location"]))) == row["upload"]:
-                write_upload(bank.location, data)
-                report.mended.append(f"{problems.pop(row['upload'])[0]}: copied it from {row['location']}")
+        for row in bank.live(record).images(["upload", "location", "hash"]).to_pylist():
+            if problems.get(row["upload"]) and (original := bank.original_file(row["location"], row["hash"])):
+                kept = (
+                    original if row["upload"] == row["hash"] else without_metadata(original, bank.manifest.pixel_rule)
+                )
+                if digest(kept) == row["upload"]:
+                    write_upload(bank.location, kept)
+                    report.mended.append(f"{problems.pop(row['upload'])[0]}: copied it from {row['location']}")
 
 
 def _ledger_of_hidden_rows(bank: Bank, problems: dict[int, list[str]]) -> Ledger:
     ledger = Ledger(set())
     sound = [Bank(bank.location, version).manifest for version, found in problems.items() if not found]
     for name, record in commits.segment_records(sound).items():
-        table = Segment(bank.location / "segments", name, record.checksums).images(["source", "id", "hash", "pin"])
+        table = Segment(bank.location / "segments", name, record.checksums).images(["source", "id", "hash", "kind"])
         for row in table.take(np.array(bank.head.removed.get(name, []), np.int64)).to_pylist():
             ledger.bar_identity(row["source"], row["id"])
-            if row["pin"] is None:
-                ledger.bar_content(row["hash"])
+            ledger.bar_record(row)
     return ledger
 
 
@@ -178,7 +181,7 @@ def _mend_segments(bank: Bank, txn: Transaction, audit: Audit, encode: Encode, r
         saved = _earlier_copies(bank, txn, audit, record, rows) + _intact_images(bank, record)
         saved, have = _without_repeats(saved)
         missing = [row for row in rows or () if serial(row["source"], row["id"]) not in have]
-        images = [BankImage(**row, vector=np.zeros(0, np.float16)) for row in missing]
+        images = list(map(from_row, missing))
         made = [Slice.of(BufferedSegment(entries)) for entries in encode(bank, images)] if images else []
         saved, have = _without_repeats(saved + made)
         txn.rewrite([], saved)
@@ -215,7 +218,7 @@ def _live_rows(bank: Bank, record: SegmentRecord) -> list[dict[str, Any]] | None
     try:
         table, checksum = segment.images([*_DESCRIPTION, "serial", "entries"]), digest(memoryview(segment.data(IMAGES)))
         rows, serials = table.select(_DESCRIPTION).to_pylist(), table["serial"].to_pylist()
-    except (Damaged, ValueError):
+    except (Damaged, ValueError, KeyError):
         return None
     known = set()
     for version in bank.head.kept:
@@ -228,7 +231,8 @@ def _live_rows(bank: Bank, record: SegmentRecord) -> list[dict[str, Any]] | None
         and serials == [serial(row["source"], row["id"]) for row in rows if row["hash"] and row["captions"]]
         and {number % bank.manifest.shards for number in serials} == {record.shard}
         and sum(filter(None, table["entries"].to_pylist())) == record.stored.entries
-        and sum(row["pin"] is not None for row in rows) == record.stored.corrections
+        and all(row["kind"] in list(Kind) for row in rows)
+        and sum(Kind(row["kind"]).is_correction for row in rows) == record.stored.corrections
         and len(uploads) == (record.uploads or 0)
     )
     return [row for number, row in enumerate(rows) if number not in tombstones] if sound else None

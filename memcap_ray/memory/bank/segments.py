@@ -8,10 +8,11 @@ Shapes: N entries, I images, D key width, G whole-image width.
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import compress
 from types import MappingProxyType
 from typing import Self
 
@@ -21,75 +22,19 @@ import pyarrow.parquet as pq
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, digest
-from memcap_ray.memory.bank import cache
+from memcap_ray.memory.bank import cache, upgrades
+from memcap_ray.memory.bank.examples import IMAGE_SCHEMA, BankImage, to_row
 from memcap_ray.memory.bank.manifest import Damaged, VersionGone, read_file, read_head, read_kept
 
 IMAGES, ENTRIES, KEYS = FILES = ("images.parquet", "entries.parquet", "keys.safetensors")
 PIXELS = "pixels"
 """The folder of uploaded files, each named by its content hash. No merge copies them."""
 
-IMAGE_SCHEMA = pa.schema(
-    [
-        ("source", pa.string()),
-        ("id", pa.string()),
-        ("hash", pa.string()),
-        ("captions", pa.list_(pa.string())),
-        ("location", pa.string()),
-        ("dataset", pa.string()),
-        ("vector", pa.binary()),
-        ("pin", pa.float64()),
-        ("pixels", pa.large_binary()),
-        ("serial", pa.int64()),
-        ("entries", pa.int32()),
-        ("sketch", pa.binary()),
-        ("upload", pa.string()),
-        ("text_only", pa.bool_()),
-        ("added", pa.string()),
-        ("untaught", pa.bool_()),
-        ("detail", pa.binary()),
-        ("exact", pa.string()),
-        ("name", pa.string()),
-    ]
-)
 # Entries lie image by image, so the images' `entries` column says whose each one is.
 ENTRY_SCHEMA = pa.schema(
     {"token": pa.int64(), "spelling": pa.string(), "caption": pa.int32(), "position": pa.int32(), "crc": pa.uint32()}
 )
 CHUNK_KEYS = 16_384
-
-
-@dataclass(frozen=True)
-class BankImage:
-    source: str
-    id: str
-    """With `source`, the image's identity."""
-    hash: str
-    captions: list[str]
-    location: str
-    """The image file, or "" when there is none."""
-    dataset: str
-    """The folder of the dataset that holds its features, or ""."""
-    vector: np.ndarray
-    """The fp16 whole-image vector."""
-    pin: float | None = None
-    """For a correction: the similarity from which an image counts as a copy of this one."""
-    pixels: bytes | Location | None = None
-    """The image's file, for the bank to keep for another model to encode. A location is read only as it is stored."""
-    sketch: bytes | None = None
-    upload: str | None = None
-    """The content hash under which the bank keeps that file in `pixels/`."""
-    text_only: bool | None = None
-    """True for a caption with no image, whose `vector` is the text's and whose `hash` is of the text."""
-    added: str | None = None
-    """When it was added or last changed. Formats 1 and 2 did not record it."""
-    untaught: bool | None = None
-    """True for a correction that only answers for its own image. No search finds it or its words."""
-    detail: bytes | None = None
-    """For a correction: the miniature that its copies must match."""
-    exact: str | None = None
-    """For a correction that no copy gets: the hash of its pixels."""
-    name: str | None = None
-    """The name of the file that it came from, for an image whose id need not say that."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +51,19 @@ class Entries:
     """A row of that image's captions."""
     position_N: np.ndarray
 
+    def of_images(self, rows: Sequence[int]) -> Self:
+        """Return the entries of these rows of `images`, which are in rising order."""
+        kept_N = np.isin(self.image_N, rows)
+        return type(self)(
+            [self.images[row] for row in rows],
+            self.keys_ND[kept_N],
+            self.tokens_N[kept_N],
+            list(compress(self.spellings, kept_N)),
+            np.searchsorted(rows, self.image_N[kept_N]),
+            self.caption_N[kept_N],
+            self.position_N[kept_N],
+        )
+
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         firsts = np.cumsum([0, *(len(part.images) for part in parts)])
@@ -118,11 +76,6 @@ class Entries:
             np.concatenate([part.caption_N for part in parts]),
             np.concatenate([part.position_N for part in parts]),
         )
-
-
-def serial(source: str, image_id: str) -> int:
-    """Hash an image's source and id to a number, which picks its shard and orders equally near entries."""
-    return int(digest(json.dumps([source, image_id]))[:15], 16)
 
 
 def key_crcs(keys_ND: np.ndarray) -> np.ndarray:
@@ -148,8 +101,8 @@ def write_upload(bank: Location, data: bytes) -> None:
 
 
 class Segment:
-    files: Mapping[str, Location] = MappingProxyType({})
-    """The uploads, by content hash, that its images name and that have yet to be copied into the bank."""
+    files: Mapping[str, Callable[[], bytes]] = MappingProxyType({})
+    """The uploads, by content hash, that its images name and that have yet to be read into the bank."""
 
     def __init__(self, folder: Location, name: str, checksums: dict[str, str] | None = None) -> None:
         """Name a segment's files. Without `checksums`, its tables are checked only by Parquet's page checksums."""
@@ -214,15 +167,16 @@ class Segment:
             raise self._damaged(kind, "cannot be read") from None
 
     def images(self, columns: Sequence[str] | None = None, by_page: bool = False) -> pa.Table:
-        """Read columns of the image table. A column that an older format lacks is null.
+        """Read columns of the image table.
 
         With `by_page`, only what is read is verified, by Parquet's page checksums.
         """
         wanted = list(columns or IMAGE_SCHEMA.names)
         table = self._table(IMAGES, wanted, by_page)
-        for name in set(wanted) - set(table.column_names):
-            table = table.append_column(name, pa.nulls(len(table), IMAGE_SCHEMA.field(name).type))
-        return table.select(wanted)
+        columns_read = dict(zip(table.column_names, table.columns, strict=True))
+        for name in set(wanted) - columns_read.keys():
+            columns_read[name] = upgrades.missing_column(name, partial(self._table, IMAGES, by_page=by_page))
+        return pa.table([columns_read[name] for name in wanted], names=wanted)
 
     def uploads(self) -> set[str]:
         """The files in `pixels/` that its images name, live or not."""
@@ -281,8 +235,8 @@ class Segment:
             write_upload(bank, one.as_py())
         files = {upload: file for part in slices for upload, file in part.segment.files.items()}
         for upload in files.keys() & set(images["upload"].drop_null().to_pylist()):
-            if digest(data := files[upload].read_bytes()) != upload:
-                raise InputError(f"{files[upload]} changed while it was being stored; the bank is as it was")
+            if digest(data := files[upload]()) != upload:
+                raise InputError("an image's file changed while it was being stored; the bank is as it was")
             assert bank
             write_upload(bank, data)
         entries = pa.concat_tables(part.entries() for part in slices)
@@ -304,17 +258,8 @@ class BufferedSegment(Segment):
     def __init__(self, entries: Entries) -> None:
         order_N = np.lexsort((entries.position_N, entries.caption_N, entries.image_N))
         sizes_I = np.bincount(np.asarray(entries.image_N, np.int64), minlength=len(entries.images))
-        rows = [
-            {
-                **vars(image),
-                "vector": image.vector.astype("<f2").tobytes(),
-                "serial": serial(image.source, image.id),
-                "entries": size,
-                **({"pixels": None, "upload": image.hash} if isinstance(image.pixels, Location) else {}),
-            }
-            for image, size in zip(entries.images, sizes_I.tolist(), strict=True)
-        ]
-        self.files = {image.hash: image.pixels for image in entries.images if isinstance(image.pixels, Location)}
+        rows = list(map(to_row, entries.images, sizes_I.tolist()))
+        self.files = {str(image.upload): image.pixels for image in entries.images if callable(image.pixels)}
         self._images = pa.Table.from_pylist(rows, IMAGE_SCHEMA)
         keys_ND = np.ascontiguousarray(entries.keys_ND, "<f2")
         columns = [entries.tokens_N, entries.spellings, entries.caption_N, entries.position_N, key_crcs(keys_ND)]
@@ -387,9 +332,3 @@ class Slice:
         keys_ND, rows_N = self.segment.keys(), self.entry_rows()
         for chunk_N in np.split(rows_N, range(CHUNK_KEYS, len(rows_N), CHUNK_KEYS)):
             yield self.segment.check_keys(keys_ND[chunk_N], chunk_N)
-
-
-def bank_images(table: pa.Table) -> Iterator[BankImage]:
-    for batch in table.drop_columns(["serial", "entries"]).to_batches(1024):
-        for row in batch.to_pylist():
-            yield BankImage(**{**row, "vector": np.frombuffer(row["vector"], "<f2")})

@@ -1,5 +1,6 @@
 """Opening one version of a bank for reading, and creating an empty bank."""
 
+import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.storage import Location, Where, digest
 from memcap_ray.data.images import thumbnail
 from memcap_ray.memory.bank import cache, commits
+from memcap_ray.memory.bank.examples import BankImage, bank_images, serial
 from memcap_ray.memory.bank.manifest import (
     DEFAULT_HISTORY,
     MAX_SHARDS,
@@ -27,7 +29,7 @@ from memcap_ray.memory.bank.manifest import (
     read_manifest,
     read_version,
 )
-from memcap_ray.memory.bank.segments import FILES, BankImage, Segment, Slice, bank_images, read_upload, serial
+from memcap_ray.memory.bank.segments import FILES, Segment, Slice, read_upload
 from memcap_ray.memory.settings import Mixing
 
 
@@ -104,7 +106,7 @@ class Bank:
             manifest = BankManifest(
                 **vars(key_space), version=1, transform=name, shards=shards, mixing=mixing, exact=exact
             )
-            commits.publish(location, manifest.model_copy(update={"history": DEFAULT_HISTORY}), "create")
+            commits.publish(location, manifest.model_copy(update={"history": DEFAULT_HISTORY}), "build", "create")
             return cls(location)
 
     @property
@@ -165,17 +167,41 @@ class Bank:
 
     def pictures(self, images: Sequence[tuple[str, str]], side: int) -> dict[tuple[str, str], bytes]:
         """Return JPEG thumbnails by source and id, from the bank's own copies or else the files that it recorded."""
-        found, columns = {}, ["source", "id", "hash", "location", "upload", "pixels"]
-        for *_, table in self.locate([serial(*one) for one in images], columns):
+        files = self.files(images)
+        rule = self.manifest.pixel_rule
+        thumbnails = {identity: thumbnail(data, digest(data), side, rule) for identity, data in files}
+        return {identity: jpeg for identity, jpeg in thumbnails.items() if jpeg}
+
+    def files(self, images: Sequence[tuple[str, str]]) -> Iterator[tuple[tuple[str, str], bytes]]:
+        """Yield the source and id of each of these images whose file can be had, with that file."""
+        columns = ["source", "id", "hash", "location", "upload", "pixels"]
+        for *_, table in self.locate([serial(*identity) for identity in images], columns):
             for row in table.to_pylist():
                 kept = read_upload(self.location, row["upload"]) if row["upload"] else row["pixels"]
-                if jpeg := thumbnail(kept or row["location"], row["hash"], side, self.manifest.pixel_rule):
-                    found[row["source"], row["id"]] = jpeg
-        return found
+                if data := kept or self.original_file(row["location"], row["hash"]):
+                    yield (row["source"], row["id"]), data
+
+    def original_file(self, recorded: str, content_hash: str) -> bytes | None:
+        """Read the file that an image came from, unless it has gone or is now another picture."""
+        for place in self.places(recorded):
+            with suppress(InputError):
+                if digest(data := place.read_bytes()) == content_hash:
+                    return data
+        return None
+
+    def places(self, recorded: str) -> list[Location]:
+        """Return where a recorded path may be now: moved along with the bank, or where it was."""
+        if not recorded:
+            return []
+        moved = []
+        if self.location.is_local and Location(recorded).is_local:
+            homes = (home for home in reversed(self.head.homes) if Location(home).is_local)
+            moved = [self.location / posixpath.relpath(recorded, home) for home in homes]
+        return list(dict.fromkeys([*moved, Location(recorded)]))
 
     def pixels(self, image: BankImage) -> bytes | None:
         """The image's file, if the bank keeps it."""
-        assert not isinstance(image.pixels, Location)
+        assert not callable(image.pixels)
         return read_upload(self.location, image.upload) if image.upload else image.pixels
 
     def sources_of(self, image_id: str) -> list[str]:

@@ -10,7 +10,16 @@ import numpy as np
 
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.memory.bank import commits, index
-from memcap_ray.memory.bank.manifest import DEFAULT_HISTORY, IMAGE_INDEX, BankManifest, Counts, SegmentRecord, read_kept
+from memcap_ray.memory.bank.examples import CORRECTIONS, UNTAUGHT, Kind, of_kinds
+from memcap_ray.memory.bank.manifest import (
+    DEFAULT_HISTORY,
+    IMAGE_INDEX,
+    BankManifest,
+    Counts,
+    EditKind,
+    SegmentRecord,
+    read_kept,
+)
 from memcap_ray.memory.bank.segments import Segment, Slice
 from memcap_ray.memory.bank.store import Bank
 
@@ -54,9 +63,9 @@ def run_here(merges: Sequence[Merge]) -> list[SegmentRecord]:
 
 def count(slices: Sequence[Slice]) -> Counts:
     images = sum(len(part.rows_I) for part in slices)
-    marks = {"corrections": "pin", "texts": "text_only", "untaught": "untaught"}
-    tables = [part.images(list(marks.values())) for part in slices]
-    marked = {name: images - sum(table[column].null_count for table in tables) for name, column in marks.items()}
+    kinds = {"corrections": CORRECTIONS, "texts": [Kind.TEXT], "untaught": UNTAUGHT}
+    tables = [part.images(["kind"]) for part in slices]
+    marked = {name: sum(int(of_kinds(table, kinds[name]).sum()) for table in tables) for name in kinds}
     return Counts(images=images, entries=sum(part.size for part in slices), **marked)
 
 
@@ -101,7 +110,7 @@ class Transaction:
 
     def __init__(self, location: Location, base: BankManifest) -> None:
         self.location = location
-        self.manifest = base.model_copy(deep=True, update={"version": base.version + 1})
+        self.manifest = base.model_copy(deep=True, update={"version": base.version + 1, "restores": None})
         self._segments: dict[str, Segment] = {}
         if not base.version:
             self.manifest.history, self.manifest.lost = DEFAULT_HISTORY if base.history is None else base.history, []
@@ -136,7 +145,7 @@ class Transaction:
         replaced = {record.name for record in records}
         manifest.segments = [*(record for record in manifest.segments if record.name not in replaced), *run(merges)]
 
-    def publish(self, action: str) -> Bank:
+    def publish(self, kind: EditKind, action: str | None = None) -> Bank:
         """Commit the transaction in the current format, dropping the versions that it pushes out of the history."""
         manifest = self.manifest
         for record in manifest.segments:
@@ -151,7 +160,7 @@ class Transaction:
         counts = [self.live_counts(record) for record in self.manifest.segments]
         totals = {name: sum(getattr(one, name) for one in counts) for name in Counts.model_fields}
         self.manifest.counts = Counts(**totals)
-        commits.publish(self.location, self.manifest, action)
+        commits.publish(self.location, self.manifest, kind, action)
         return Bank(self.location)
 
 

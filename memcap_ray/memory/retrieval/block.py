@@ -12,13 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from memcap_ray.memory.bank import index
+from memcap_ray.memory.bank.examples import CORRECTIONS, UNTAUGHT, Kind, of_kinds
 from memcap_ray.memory.bank.gpu_index import GpuIvfIndex, faiss_has_gpu
 from memcap_ray.memory.bank.manifest import IMAGE_INDEX, KEY_INDEX, SearchBudget, SegmentRecord
 from memcap_ray.memory.bank.segments import Slice, unit_vectors
 from memcap_ray.memory.retrieval.neighbours import Among, Hits, ImageEntries, SimilarImage, Source
 
-_COLUMNS = ["source", "id", "hash", "captions", "pin", "text_only", "untaught"]
-_PIN_COLUMNS = ["hash", "sketch", "detail", "exact"]
+_COLUMNS = ["source", "id", "hash", "captions", "kind"]
+_PIN_COLUMNS = ["sketch", "upload"]
 _PLACE_BITS = 20
 
 
@@ -42,11 +43,11 @@ class Block:
         self.on_device: dict[Hashable, Any] = {}
         """The copies of its keys that a `DeviceRetriever` has made."""
         images = pa.concat_tables(part.images(_COLUMNS) for part in slices)
-        self.images, self.pinned = images.combine_chunks(), np.flatnonzero(~np.isnan(images["pin"].to_numpy()))
-        self.text_only_I = images["text_only"].is_valid().to_numpy()
+        self.images, self.pinned = images.combine_chunks(), np.flatnonzero(of_kinds(images, CORRECTIONS))
+        self.text_only_I = of_kinds(images, [Kind.TEXT])
         self.subsets: dict[Among, np.ndarray] = {"corrections": self.pinned, "texts": np.flatnonzero(self.text_only_I)}
         self.subset_index = cache(partial(_subset_index, slices, self.subsets))
-        self.taught_I = images["untaught"].is_null().to_numpy()
+        self.taught_I = ~of_kinds(images, UNTAUGHT)
         self.pins: dict[int, dict[str, Any]] = {}
         """By a correction's row, what its copies are recognised by."""
         if len(self.pinned):
@@ -155,7 +156,7 @@ class Block:
 
     def similar_images(self, images_C: np.ndarray, among: Among) -> list[SimilarImage]:
         """Describe these images. Their similarity is left for the caller, who knows the query."""
-        facts = self.images.select(["source", "id", "captions", "pin"]).take(images_C).to_pylist()
+        facts = self.images.select(["source", "id", "captions", "kind", "hash"]).take(images_C).to_pylist()
         if among == "images":
             vectors_CG = self.image_index().keys_ND[images_C].astype(np.float32)
         else:
@@ -166,9 +167,9 @@ class Block:
                 one["id"],
                 one["captions"],
                 0.0,
-                one["pin"],
+                Kind(one["kind"]),
                 vector=vector_G,
-                text_only=among == "texts",
+                hash=one["hash"],
                 **(self.pins[row] if among == "corrections" else {}),
             )
             for row, one, vector_G in zip(images_C.tolist(), facts, vectors_CG, strict=True)

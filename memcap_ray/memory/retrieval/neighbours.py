@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
+from memcap_ray.memory.bank.examples import Kind
 from memcap_ray.text.lexicon import UNKNOWN, Piece
 from memcap_ray.text.words import fold
 
@@ -83,20 +84,21 @@ class SimilarImage:
     captions: list[str]
     similarity: float
     """Cosine similarity of the whole-image vectors."""
-    pin: float | None = None
-    """For a correction: the similarity from which an image counts as a copy of this one."""
+    kind: Kind = Kind.EXAMPLE
     sketch: bytes | None = field(default=None, repr=False)
     """A correction's pixels in miniature."""
     vector: np.ndarray = field(default_factory=lambda: np.zeros(0), compare=False, repr=False)
     """The whole-image vector, at length 1."""
-    text_only: bool = False
-    """A caption with no image. Its vector and similarity are the text's."""
     handle: int = field(default=-1, compare=False, repr=False)
     """For `Datastore.image_entries`."""
     hash: str = field(default="", compare=False, repr=False)
-    detail: bytes | None = field(default=None, compare=False, repr=False)
-    exact: str | None = field(default=None, compare=False, repr=False)
-    """These three are a correction's, as `BankImage` has them."""
+    upload: str | None = field(default=None, compare=False, repr=False)
+    """A correction's file in the bank."""
+
+    @property
+    def text_only(self) -> bool:
+        """Whether it is a caption with no image. Its vector and similarity are then the text's."""
+        return self.kind == Kind.TEXT
 
 
 def merge_hits(parts: Sequence[Hits], queries: int, k: int) -> Hits:

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from memcap_ray.core.storage import digest
+from memcap_ray.memory.bank.examples import BankImage, Kind
 from memcap_ray.memory.bank.manifest import KeySpace
-from memcap_ray.memory.bank.segments import BankImage, Entries
+from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
 
@@ -80,7 +81,7 @@ def assert_brute_force(search, images, k):
         truth = {}
         for key, token, word, row, number, position in rows(images):
             one = images[row]
-            source = one.source, one.id, one.captions[number], position, word, bool(one.text_only)
+            source = one.source, one.id, one.captions[number], position, word, one.kind == Kind.TEXT
             truth[token, *source] = ((key - query) ** 2).sum()
         distances = [neighbour[0] for neighbour in found]
         assert len({neighbour[1:] for neighbour in found}) == len(found)

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.memory.bank import edits, manifest
+from memcap_ray.memory.bank.examples import Kind
 from memcap_ray.memory.bank.manifest import Damaged
 from memcap_ray.memory.bank.repair import _live_rows, repair
 from memcap_ray.memory.bank.store import Bank
@@ -36,7 +37,7 @@ from tests.memory.bank.helpers import (
 
 def state(folder, version=None):
     bank = Bank(folder, version)
-    images = sorted((one.id, one.captions, one.pin, bank.pixels(one)) for one in bank.images())
+    images = sorted((one.id, one.captions, one.kind, bank.pixels(one)) for one in bank.images())
     # Every entry, rounded: a repair may move some from an index to exact search, which rounds and ties differently.
     hits = answers(LocalDatastore(bank), 500, QUERIES[:2])
     found = [sorted((round(one[0], 3), *one[1:]) for one in some) for some in hits]
@@ -84,9 +85,11 @@ def sound(tmp_path_factory):
         folder = tmp_path_factory.mktemp("sound") / "bank"
         new_bank(folder)
         edits.add(folder, entries(*scenery(20)))
-        edits.add(folder, entries(uploaded("fix", "a quokka", pin=0.9), uploaded("photo")))
+        edits.add(folder, entries(uploaded("fix", "a quokka", kind=Kind.TEACHING_CORRECTION), uploaded("photo")))
         edits.remove(folder, ["2.jpg"])
-        edits.add(folder, entries(uploaded("fix", "a wombat", pin=0.9), image("3.jpg", "other words")))
+        edits.add(
+            folder, entries(uploaded("fix", "a wombat", kind=Kind.TEACHING_CORRECTION), image("3.jpg", "other words"))
+        )
         edits.set_mixing(folder, Mixing(k=5))
         expected = {}
         for command in COMMANDS:
@@ -256,7 +259,9 @@ def test_files_of_versions_that_no_manifest_knows_are_never_swept(copy):
 
 @pytest.mark.parametrize("removes", [False, True])
 def test_an_edit_whose_manifest_and_copy_are_both_lost_is_reported_and_its_files_are_kept(copy, removes):
-    edits.remove(copy, ["10.jpg"]) if removes else edits.add(copy, entries(uploaded("fix 2", pin=0.9)))
+    edits.remove(copy, ["10.jpg"]) if removes else edits.add(
+        copy, entries(uploaded("fix 2", kind=Kind.TEACHING_CORRECTION))
+    )
     for name in ("manifest.json", "versions/000007.json"):
         (copy / name).unlink()
     before = bytes_of(copy)
@@ -272,7 +277,7 @@ def test_a_sound_bank_is_left_alone_and_one_from_a_later_release_is_not_repaired
     assert vars(repair(Location(copy), None)) == {"version": 6, "mended": [], "gone": []}
     assert bytes_of(copy) == before
     for file in (copy / "manifest.json", copy / "versions/000006.json"):
-        file.write_text(file.read_text().replace('"format_version": 3', '"format_version": 99'))
+        file.write_text(file.read_text().replace('"format_version": 4', '"format_version": 99'))
     with pytest.raises(InputError, match=r"upgrade memcap$"):
         repair(Location(copy), None)
 

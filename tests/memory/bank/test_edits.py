@@ -8,6 +8,7 @@ import safetensors.numpy
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.memory.bank import edits, transaction
+from memcap_ray.memory.bank.examples import Kind
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from memcap_ray.memory.settings import Mixing
@@ -68,7 +69,7 @@ def test_a_removed_image_comes_back_only_on_purpose(folder):
     edits.compact(folder)
     renamed = replace(scenery(4)[3], source="imported again")
     assert edits.add(folder, entries(*scenery(30), renamed)) == edits.Added(4, unchanged=29, skipped=2)
-    assert edits.add(folder, entries(replace(renamed, pin=0.9))).restored == 1
+    assert edits.add(folder, entries(replace(renamed, kind=Kind.TEACHING_CORRECTION)), replace=True).restored == 1
     assert edits.add(folder, entries(*scenery(30)), replace=True).restored == 1
     assert Bank(folder).manifest.counts.images == 31
 
@@ -119,7 +120,7 @@ def everything_in(folder):
 
 def test_compaction_leaves_no_trace_and_lets_readers_finish(early_index, folder):
     secret = image("secret-id", "a zyxxyz walks", location="/photos/secret-file.png")
-    secret = replace(secret, pin=0.9, pixels=b"secret-pixels")
+    secret = replace(secret, kind=Kind.TEACHING_CORRECTION, pixels=b"secret-pixels")
     edits.add(folder, entries(secret))
     edits.add(folder, entries(replace(secret, captions=["a zyxxyz runs"]), *scenery(30, start=30)))
     edits.reshard(folder, 3)

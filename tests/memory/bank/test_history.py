@@ -5,6 +5,7 @@ import pytest
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import digest
 from memcap_ray.memory.bank import edits
+from memcap_ray.memory.bank.examples import Kind
 from memcap_ray.memory.bank.manifest import DEFAULT_HISTORY
 from memcap_ray.memory.bank.store import Bank
 from tests.memory.bank.helpers import contents, entries, files, image, new_bank, scenery, uploaded
@@ -51,7 +52,7 @@ def test_a_version_stays_the_same_to_its_readers_until_a_removal_reaches_it(fold
 
 def test_an_upload_is_stored_once_and_erased_with_its_last_image(tmp_path):
     new_bank(tmp_path)
-    edits.add(tmp_path, entries(uploaded("photo"), uploaded("photo", source="other", pin=0.9)))
+    edits.add(tmp_path, entries(uploaded("photo"), uploaded("photo", source="other", kind=Kind.TEACHING_CORRECTION)))
     [file] = tmp_path.glob("pixels/*")
     written = file.stat().st_mtime_ns
     edits.add(tmp_path, entries(*scenery(9)))

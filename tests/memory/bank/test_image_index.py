@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from memcap_ray.memory.bank import edits, manifest
+from memcap_ray.memory.bank.examples import Kind
 from memcap_ray.memory.bank.manifest import Damaged
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import BufferedDatastore, LocalDatastore
 from memcap_ray.memory.settings import Mixing
 from tests.memory.bank.helpers import assert_brute_force, entries, image, new_bank, scenery, vector
 
-IMAGES = [*scenery(300), image("fix", pin=0.9)]
+IMAGES = [*scenery(300), image("fix", kind=Kind.TEACHING_CORRECTION)]
 ASKED = np.stack([vector(name, 4) for name in ("7.jpg", "fix", "x", "y")])
 
 

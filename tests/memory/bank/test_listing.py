@@ -3,6 +3,7 @@ import json
 import pytest
 
 from memcap_ray.memory.bank import edits
+from memcap_ray.memory.bank.examples import Kind
 from memcap_ray.memory.bank.listing import list_records
 from memcap_ray.memory.bank.store import Bank
 from tests.memory.bank.helpers import entries, image, new_bank
@@ -15,7 +16,13 @@ def folder(tmp_path_factory):
     new_bank(folder := tmp_path_factory.mktemp("listed"), shards=3)
     for day, count in ((None, 30), ("2026-01-02", 9), ("2026-01-01", 3)):
         made = (
-            image(f"{day}/{n}", "plain", f"{WORDS[n % 5]}\n{n}", added=day, pin=0.9 if n % 4 == 0 else None)
+            image(
+                f"{day}/{n}",
+                "plain",
+                f"{WORDS[n % 5]}\n{n}",
+                added=day,
+                kind=Kind.TEACHING_CORRECTION if n % 4 == 0 else Kind.EXAMPLE,
+            )
             for n in range(count)
         )
         edits.add(folder, entries(*made))
@@ -28,7 +35,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("search", [None, "GRÖßE", "gro\u0308", "a.b", "%", " dog ", "01-02/", "absent"])
 def test_the_pages_together_are_the_live_records_that_match_newest_first(folder, search, corrections):
     bank, wanted = Bank(folder), (search or "").strip().lower().replace("o\u0308", "ö")
-    live = sorted((one for one in bank.images() if one.pin or not corrections), key=lambda one: one.id)
+    live = sorted((one for one in bank.images() if one.kind.is_correction or not corrections), key=lambda one: one.id)
     live.sort(key=lambda one: one.added or "", reverse=True)
     truth = [(one.id, one.captions) for one in live if any(wanted in text.lower() for text in [one.id, *one.captions])]
     pages = [list_records(bank, search, corrections, offset, 7) for offset in range(0, 50, 7)]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from memcap_ray.memory.bank import edits, manifest, transaction
+from memcap_ray.memory.bank.examples import Kind
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from tests.memory.bank.helpers import assert_brute_force, entries, image, new_bank
@@ -40,7 +41,7 @@ class Edits(RuleBasedStateMachine):
 
     def store(self, images, deliberate):
         def state(one):
-            return one and (one.captions, one.pin)
+            return one and (one.captions, one.kind)
 
         wanted = [one for one in images if deliberate or one.id in self.now or one.id not in self.removed]
         if any(state(one) != state(self.now.get(one.id)) for one in wanted):
@@ -58,7 +59,7 @@ class Edits(RuleBasedStateMachine):
 
     @rule(name=names, written=captions)
     def correct(self, name, written):
-        one = replace(image(name, written[0], pin=0.9), pixels=name.encode())
+        one = replace(image(name, written[0], kind=Kind.TEACHING_CORRECTION), pixels=name.encode())
         edits.add(self.folder, entries(one))
         self.store([one], deliberate=True)
 
@@ -98,10 +99,10 @@ class Edits(RuleBasedStateMachine):
         self.search = self.search.latest()
         bank = self.search.bank
         assert bank.version == max(self.versions)
-        assert {one.id: (one.captions, one.pin, bank.pixels(one)) for one in bank.images()} == {
-            one.id: (one.captions, one.pin, one.pixels) for one in self.now.values()
+        assert {one.id: (one.captions, one.kind, bank.pixels(one)) for one in bank.images()} == {
+            one.id: (one.captions, one.kind, one.pixels) for one in self.now.values()
         }
-        assert bank.manifest.counts.corrections == sum(one.pin is not None for one in self.now.values())
+        assert bank.manifest.counts.corrections == sum(one.kind.is_correction for one in self.now.values())
         assert self.search.holds([image(name).hash for name in "abcdefgh"]) == [name in self.now for name in "abcdefgh"]
         assert_brute_force(self.search, self.now.values(), 8)
 

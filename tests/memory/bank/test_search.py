@@ -9,6 +9,7 @@ import pytest
 from memcap_ray.core import storage
 from memcap_ray.core.errors import InputError
 from memcap_ray.memory.bank import edits, index
+from memcap_ray.memory.bank.examples import Kind
 from memcap_ray.memory.bank.gpu_index import GpuIvfIndex
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import BufferedDatastore, Datastore, LocalDatastore, Shard
@@ -50,7 +51,7 @@ def test_an_empty_bank_has_no_neighbours(tmp_path):
 
 
 def test_similar_images_are_ranked_by_cosine_and_pins_are_found_alone(folder):
-    fix = image("fix", "a quokka", source="corrections", pin=0.9)
+    fix = image("fix", "a quokka", source="corrections", kind=Kind.TEACHING_CORRECTION)
     edits.add(folder, entries(fix))
     edits.remove(folder, ["4.jpg"])
     search, query = LocalDatastore(Bank(folder)), vector("4.jpg", 4).astype(np.float64)
@@ -64,7 +65,7 @@ def test_similar_images_are_ranked_by_cosine_and_pins_are_found_alone(folder):
     assert [one.image_id for one in found] == sorted(cosines, key=cosines.get, reverse=True)[:5]
     assert [one.similarity for one in found] == pytest.approx([cosines[one.image_id] for one in found], abs=1e-5)
     [[pinned]] = search.similar_images(query[None], 5, among="corrections")
-    assert (pinned.image_id, pinned.captions, pinned.pin) == ("fix", ["a quokka"], 0.9)
+    assert (pinned.image_id, pinned.captions, pinned.kind) == ("fix", ["a quokka"], Kind.TEACHING_CORRECTION)
     assert search.holds([fix.hash, image("4.jpg").hash, image("5.jpg").hash]) == [True, False, True]
 
 
@@ -87,7 +88,7 @@ def test_a_newer_version_reuses_loaded_segments_and_leaves_the_old_search_alone(
     old = LocalDatastore(Bank(folder))
     before = answers(old, 9)
     assert old.latest() is old
-    edits.add(folder, entries(image("fix", "a quokka", pin=0.9)))
+    edits.add(folder, entries(image("fix", "a quokka", kind=Kind.TEACHING_CORRECTION)))
     edits.remove(folder, [before[0][0][3]])
     expected = answers(LocalDatastore(Bank(folder)), 9)
 
