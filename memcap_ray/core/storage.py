@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 
-from memcap_ray.core import s3
+from memcap_ray.core import drafts, s3
 from memcap_ray.core.errors import InputError
 
 _ONE_REQUEST_BYTES = 1 << 23
@@ -63,6 +63,17 @@ class Location:
                 f"{self} is in object storage, but this needs a local or network file system: copy it to one"
             )
         return Path(self.uri)
+
+    @property
+    def real(self) -> "Location":
+        """The same place, with every symbolic link followed."""
+        return Location(os.path.realpath(self.uri) if self.is_local else self.object_uri)
+
+    def is_same_file(self, other: "Location") -> bool:
+        """Return whether both lead to one file: through a link, another mount or another letter case too."""
+        if self.is_local and other.is_local and self.exists() and other.exists():
+            return self.path.samefile(other.path)
+        return self.real == other.real
 
     def resolve(self) -> tuple[pafs.FileSystem, str]:
         """Return the pyarrow file system and the path within it."""
@@ -191,9 +202,16 @@ class Location:
             except (pa.ArrowException, OSError) as error:
                 raise InputError(f"{self} is damaged, or is not a Parquet file: {error}") from None
 
-    def publish(self) -> AbstractContextManager[pa.NativeFile]:
-        """Write a file atomically: readers see all of it or none, and it is stored once the block ends."""
-        return self._uploading() if self.is_s3 else self._renaming()
+    def publish(self, mode: int = 0o666) -> AbstractContextManager[pa.NativeFile]:
+        """Write a file atomically: readers see all of it or none, and it is stored once the block ends.
+
+        A local file that is there already keeps its owner, its mode and its access list, and a symbolic link is
+        followed. Another hard link to it keeps the old contents, as a backup made of such links must. A new file gets
+        `mode`, less the umask.
+        """
+        if self.is_s3:
+            return self._uploading()
+        return self._renaming(mode) if self.is_local else self._moving()
 
     @contextmanager
     def _uploading(self) -> Iterator[pa.NativeFile]:
@@ -204,30 +222,50 @@ class Location:
             s3.upload(self.object_uri, Path(draft.name))
 
     @contextmanager
-    def _renaming(self) -> Iterator[pa.NativeFile]:
-        draft = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.draft"
-        fs, draft_path = draft.resolve()
+    def _renaming(self, mode: int) -> Iterator[pa.NativeFile]:
+        target = self.real
         try:
-            if self.is_local:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-            with fs.open_output_stream(draft_path, compression=None) as file:
-                yield file
-            draft._sync()
-            fs.move(draft_path, self.resolve()[1])
-            self.parent._sync()
-        except BaseException as error:
-            draft.delete()
-            if isinstance(error, OSError) and error.errno and not error.filename:  # as for a full disk
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with drafts.draft_of(target.path, mode) as draft:
+                with pa.OSFile(str(draft), "wb") as file:
+                    yield file
+                drafts.copy_protection(target.path, draft)
+                Location(draft)._sync()
+                draft.replace(target.path)
+            target.parent._sync()
+        except OSError as error:
+            if error.errno and not error.filename:  # as for a full disk
                 raise OSError(error.errno, os.strerror(error.errno), self.uri) from error
             raise
 
+    @contextmanager
+    def _moving(self) -> Iterator[pa.NativeFile]:
+        draft = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.draft"
+        fs, draft_path = draft.resolve()
+        try:
+            with fs.open_output_stream(draft_path, compression=None) as file:
+                yield file
+            fs.move(draft_path, self.resolve()[1])
+        except BaseException:
+            draft.delete()
+            raise
+
     def _sync(self) -> None:
+        descriptor = os.open(self.uri, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def clear_drafts(self, deep: bool = False) -> None:
+        """Delete the drafts that killed writers left in this folder. Writing a file clears only that file's own."""
         if self.is_local:
-            descriptor = os.open(self.uri, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            drafts.clear_drafts(self.path, deep)
+
+    def check_writable(self) -> None:
+        """Refuse a file that is protected against this user's writing, which a rename would get around."""
+        if self.is_local and self.path.exists() and not os.access(self.uri, os.W_OK):
+            raise InputError(f"{self} is read-only")
 
     def write_bytes(self, data: bytes) -> None:
         if self.is_s3 and len(data) < _ONE_REQUEST_BYTES:
