@@ -155,7 +155,7 @@ def test_each_caption_lands_on_its_image(case, name, arguments, captions, ids):
 
 PICTURES = {
     "float-nodata": dict.fromkeys(["minus-9999.tif", "nan.tif", "lowest-float.tif"], "looks-like.png"),
-    "nir-as-alpha": dict.fromkeys(["unmarked.tif", "marked-unspecified.tif"], "looks-like.png"),
+    "nir-as-alpha": dict.fromkeys(["unmarked.tif", "marked-unspecified.tif", "marked-alpha.tif"], "looks-like.png"),
     "planar-16-bit-tiff": {"planar.tif": "looks-like.png"},
     "twelve-bit-black": {"disc.png": "disc-looks-like.png", "box.png": "box-looks-like.png"},
     "white-is-zero-16": dict.fromkeys(["film.tif", "film-8-bit.tif"], "looks-like.png"),
@@ -176,12 +176,6 @@ def test_the_model_sees_the_picture(case, name):
 def test_twelve_bit_black(case):
     case("twelve-bit-black")
     assert not sketches_match(sketch(load_image("disc.png")), sketch(load_image("box.png")))
-
-
-def test_nir_as_alpha(case):
-    assert "may be infrared" in (said := case("nir-as-alpha", "captions.csv").err) and "--bands 1,2,3" in said
-    assert "infrared" not in case("nir-as-alpha", "captions.csv --bands 1,2,3").err
-    assert gap(load_image("marked-alpha.tif", rule=Dataset("out").manifest.pixels), "looks-like.png").max() == 0
 
 
 def test_multiband_tiff(case):

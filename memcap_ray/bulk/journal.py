@@ -14,7 +14,7 @@ import sqlite3
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import filelock
@@ -26,6 +26,7 @@ from memcap_ray.bulk.folders import ImageFile, image_files
 from memcap_ray.bulk.formats import COLUMNS, Result, Row, Writer, group_rows
 from memcap_ray.bulk.tables import Table
 from memcap_ray.core.batches import batched
+from memcap_ray.core.drafts import copy_owner
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.manifest import Manifest
 from memcap_ray.core.progress import log
@@ -81,12 +82,23 @@ def open_journal(
         journal.check(overwrite)
         journal.list_images()
         if out.is_local:
+            _make_private(journal.folder, out)
             try:
                 stack.enter_context(filelock.FileLock(journal.folder.path / ".lock", timeout=0))
             except filelock.Timeout:
                 raise InputError(f"another job is writing {out}: wait for it, or choose another --out") from None
+        journal.folder.clear_drafts()
         journal.resume()
         yield journal
+
+
+def _make_private(folder: Location, out: Location) -> None:
+    """The journal holds every caption, so it is for the output's owner alone, whatever the output's mode becomes."""
+    folder.path.mkdir(0o700, parents=True, exist_ok=True)
+    with suppress(PermissionError):  # a FAT disk has no modes
+        folder.path.chmod(0o700)
+    if out.exists():
+        copy_owner(out.path.stat(), folder.path)
 
 
 @contextmanager
@@ -119,8 +131,9 @@ class Journal:
     def check(self, overwrite: bool) -> None:
         if self.out.is_folder():
             raise InputError(f"--out names a file, and {self.out} is a folder")
-        if isinstance(self.paths, Table) and Location(self.paths.path) == self.out:
+        if isinstance(self.paths, Table) and self.out.is_same_file(Location(self.paths.path)):
             raise InputError(f"--out would replace the table itself, {self.out}: choose another file")
+        self.out.check_writable()
         earlier = JournalManifest.read(self.folder) if self.folder.children() else None
         self.manifest.replaceable = [found] if (found := _checksum(self.out)) else []
         if overwrite:
@@ -234,7 +247,7 @@ class Journal:
             self.manifest.replaceable.append(hashlib.file_digest(draft, "sha256").hexdigest())
             self.manifest.write(self.folder)
             draft.seek(0)
-            with self.out.publish() as file:
+            with self.out.publish(self._new_mode()) as file:
                 shutil.copyfileobj(draft, file)
         del self.manifest.replaceable[:-1]
         self.manifest.write(self.folder)
@@ -243,6 +256,12 @@ class Journal:
             self._write_part(self.index.execute("SELECT location, stamp, result FROM images WHERE NOT failed"))
         for part in parts:
             part.delete()
+
+    def _new_mode(self) -> int:
+        """An output that holds a table's cells is as private as that table."""
+        if isinstance(self.paths, Table) and (table := Location(self.paths.path)).is_local and table.exists():
+            return 0o600 | (table.path.stat().st_mode & 0o066)
+        return 0o666
 
     def _parts(self) -> list[Location]:
         return [file for file in self.folder.children() if file.name.endswith(".parquet")]

@@ -1,7 +1,7 @@
 """A table of images to caption, with what the user already knows of each."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -39,13 +39,13 @@ class Table:
 def read_table(
     path: str,
     images: str | None,
-    columns: Mapping[str, str],
+    columns: Mapping[str, Sequence[str]],
     decode: Mapping[str, Any],
     image_column: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> Table:
-    """`columns` names the column for each of prefix, require and ban. Every row is checked before any is captioned."""
+    """`columns` names the columns for each of prefix, require and ban. Every row is checked before any is captioned."""
     files: dict[str, tuple[ImageFile, str]] = {}
     listed, verbatim = read_image_table(path, images, columns, image_column, encoding, sheet)
     by_place: dict[str, list[TableRow]] = {place: [] for place in verbatim.records}

@@ -84,9 +84,15 @@ def caption(
     table: Annotated[str | None, typer.Option(metavar="FILE", help="Caption the images that this table lists.")] = None,
     images: TableImages = None,
     image_column: ImageColumn = None,
-    prefix_column: Annotated[str | None, column("The table's column with each image's prefix.")] = None,
-    require_column: Annotated[str | None, column("Its column of required words, parted by commas.")] = None,
-    ban_column: Annotated[str | None, column("Its column of banned words, parted by commas.")] = None,
+    prefix_column: Annotated[
+        list[str] | None, column("The table's column with each image's prefix. Several are joined, in order.")
+    ] = None,
+    require_column: Annotated[
+        list[str] | None, column("Its column of required words, parted by commas. May be repeated.")
+    ] = None,
+    ban_column: Annotated[
+        list[str] | None, column("Its column of banned words, parted by commas. May be repeated.")
+    ] = None,
     sheet: Sheet = None,
     encoding: Encoding = None,
 ) -> None:

@@ -112,7 +112,7 @@ def show(
     from memcap_ray.core.errors import InputError
     from memcap_ray.core.storage import Location
     from memcap_ray.data.dataset import Dataset
-    from memcap_ray.data.summary import contact_sheet, summarise, summary_text
+    from memcap_ray.data.summary import contact_sheet, is_contact_sheet, summarise, summary_text
     from memcap_ray.encoders.builtin import CELL, GRID
     from memcap_ray.recipe import RunConfig
 
@@ -120,6 +120,8 @@ def show(
     sheet = Location(out) if out else opened.location / "contact-sheet.html"
     if not sheet.name.lower().endswith((".html", ".htm")):
         raise InputError(f"the contact sheet is a web page, so --out must end in .html, not {sheet.name!r}")
+    if limit and sheet.exists() and not is_contact_sheet(sheet):
+        raise InputError(f"{sheet} is not a contact sheet, and memcap will not replace it: name another with --out")
     if limit:
         page = contact_sheet(
             opened, GRID * CELL if recipe.encoder.kind == "builtin" else recipe.encoder.image_size, limit

@@ -9,11 +9,13 @@ from typing import Annotated
 import typer
 
 from memcap_ray.cli import caption, data, doctor, evaluate, memory, register, run, score, serve, teach
+from memcap_ray.cli.repeats import NoRepeats
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import show_progress
 
 app = typer.Typer(
     help="An image captioner that can be taught, corrected and asked for its evidence without retraining.",
+    cls=NoRepeats,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

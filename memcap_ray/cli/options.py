@@ -20,12 +20,22 @@ def _use_precision(context: typer.Context, precision: str | None) -> str | None:
     return precision
 
 
+def _each_key_once(overrides: list[str] | None) -> list[str] | None:
+    from memcap_ray.core.config import refuse_lost_overrides
+
+    refuse_lost_overrides(overrides or ())
+    return overrides
+
+
 def column(help: str) -> Any:
     return typer.Option(metavar="NAME", help=help)
 
 
 Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a shipped config.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For example train.epochs=3.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="For example train.epochs=3.", callback=_each_key_once),
+]
 BankFolder = Annotated[str, typer.Argument(metavar="BANK", help="The bank's folder.", callback=_durable)]
 ModelFolder = Annotated[str, typer.Option("--model", metavar="MODEL", help="A model's folder, or hf:NAME.")]
 ModelOrDefault = Annotated[

@@ -42,6 +42,15 @@ def load_config(kind: type[SectionT], source: str | None, overrides: Sequence[st
     return validate(kind, fields)
 
 
+def refuse_lost_overrides(overrides: Sequence[str]) -> None:
+    """Refuse an override that would undo an earlier one: of the same key, or of a key within its block."""
+    for place, later in enumerate(overrides):
+        key = later.partition("=")[0]
+        for earlier in overrides[:place]:
+            if earlier != later and earlier.startswith((f"{key}=", f"{key}.")):
+                raise InputError(f"{later} would undo {earlier}: give each key once, and a list as KEY=[a,b]")
+
+
 def validate(kind: type[SectionT], fields: dict[str, Any]) -> SectionT:
     try:
         return kind.model_validate(fields)

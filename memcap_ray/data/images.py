@@ -15,6 +15,7 @@ from PIL import Image, ImageCms, ImageOps
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, Where, digest
+from memcap_ray.data.alpha import without_false_alpha
 from memcap_ray.data.pixels import SCALING, USUAL_RULE, Bands, PixelRule
 from memcap_ray.data.rasters import Raster, open_raster
 
@@ -53,8 +54,6 @@ class Verified(NamedTuple):
     format: str
     scaling: str
     """How its values became 8 bits. Empty for an ordinary picture."""
-    doubtful_alpha: bool
-    """Whether it is a TIFF whose alpha band looks like one more measurement, such as infrared."""
 
 
 def read_image_file(file: Where) -> bytes:
@@ -77,7 +76,7 @@ def load_image(
     if isinstance(source, Image.Image):
         try:
             return _as_seen(_eight_bits(source, rule), halve=not full_size and _is_huge(source))
-        except OSError as error:  # Pillow reads a file's pixels only now
+        except (OSError, ValueError) as error:  # Pillow reads a file's pixels only now
             raise InputError(f"cannot read {name or 'the image'}: {error}") from None
     data = source if isinstance(source, bytes) else read_image_file(source)
     name = name or ("the image" if isinstance(source, bytes) else str(source))
@@ -103,13 +102,7 @@ def verify_image(data: bytes, name: str, rule: PixelRule = USUAL_RULE) -> Verifi
         with _turn_at(image):
             _as_seen(picture := _eight_bits(image, rule), halve=_is_huge(image))
         format = "JPEG" if image.format == "MPO" else str(image.format)
-        return Verified(format, picture.info.get(SCALING, ""), format == "TIFF" and _has_doubtful_alpha(picture))
-
-
-def _has_doubtful_alpha(image: Image.Image) -> bool:
-    """True transparency is even, or is mostly opaque or clear."""
-    counts = image.getchannel("A").histogram() if image.mode == "RGBA" else [0]
-    return max(counts) < sum(counts) and (not counts[-1] or 20 * (counts[0] + counts[-1]) < sum(counts))
+        return Verified(format, picture.info.get(SCALING, ""))
 
 
 def has_image_suffix(name: str) -> bool:
@@ -186,9 +179,9 @@ def _as_seen(image: Image.Image, halve: bool = False) -> Image.Image:
 def _eight_bits(image: Image.Image | Raster, rule: PixelRule) -> Image.Image:
     """Apply the pixel rule. An ordinary picture passes as it is."""
     if isinstance(image, Raster):
-        return image.read().picture(rule)
+        return without_false_alpha(image.read().picture(rule), image.format)
     if not image.mode.startswith(("I", "F")):
-        return image
+        return without_false_alpha(image, image.format)
     with suppress(SyntaxError, ValueError, TypeError, struct.error):
         image = ImageOps.exif_transpose(image)
     values_HW, clear = np.asarray(image), image.info.get("transparency")

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
@@ -17,6 +18,18 @@ class Skip(NamedTuple):
     id: str
     image: str
     reason: str
+
+
+def check_skipped_list(file: Location) -> None:
+    """Refuse to go on if someone else's file has the name of the list that an import replaces."""
+    if not file.exists():
+        return
+    try:
+        lines = [json.loads(line) for line in file.read_bytes().splitlines()]
+    except (ValueError, InputError):
+        lines = []
+    if not lines or not all(isinstance(line, dict) and tuple(line) == Skip._fields for line in lines):
+        raise InputError(f"{file} was not written by memcap, and the import would replace it: choose another --out")
 
 
 def report_skipped(skipped: list[Skip], file: Location) -> None:
@@ -71,12 +84,6 @@ def report_reading(
         log.warning("%s: %d", note, count)
     for advice in sorted({one for file in files for one in file.advice}):
         log.warning("%s", advice)
-    if doubtful := sum(count for kind, count in kinds.items() if kind.doubtful_alpha):
-        log.warning(
-            "Warning: %d TIFFs call their last band alpha, but it may be infrared, and it washes the picture out. "
-            "To drop it, give --bands 1,2,3 (in a run, data.bands)",
-            doubtful,
-        )
     scalings: Counter[str] = Counter()
     for kind, count in kinds.items():
         scalings[kind.scaling or "as they are"] += count

@@ -15,11 +15,12 @@ from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where, digest
 from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.dataset import SKIPPED, SPELLINGS, SPLITS, Dataset, Example, hashed_split, split_in_name
-from memcap_ray.data.image_files import Unpacker, hash_images
+from memcap_ray.data.image_files import UNPACKED, Unpacker, hash_images
 from memcap_ray.data.image_paths import PathResolver, locate, root_key
 from memcap_ray.data.images import Verified
 from memcap_ray.data.import_report import (
     Skip,
+    check_skipped_list,
     report_groups,
     report_identical,
     report_reading,
@@ -65,6 +66,7 @@ def import_dataset(
     check_options(settings, folder)
     if target.exists() and not target.is_folder():
         raise InputError(f"{target} is a file, but a dataset is a folder")
+    check_skipped_list(target / SKIPPED)
     sources = [source] if isinstance(source, str) or not isinstance(source, Sequence) else source
     named = (annotation_files(Location(each), format, settings, len(sources) > 1) for each in sources)
     files = list({str(file): file for some in named for file in some}.values())
@@ -88,6 +90,8 @@ def import_dataset(
             dataset = _write_with_images(target, name, rows, folder, settings, found)
     splits = split_origin(rows, settings.split)
     del rows
+    target.clear_drafts()
+    (target / UNPACKED).clear_drafts(deep=True)
     report_skipped(found.skipped, target / SKIPPED)
     if not settings.no_images:
         report_identical(dataset)

@@ -26,7 +26,7 @@ class ListedImage(NamedTuple):
     location: Location | None
     """None for a URL, which is never fetched."""
     cells: dict[str, list[str]]
-    """The texts of each asked-for column that has any."""
+    """The texts under each asked-for key that has any, in the order of its columns."""
 
 
 def _file(path: str, options: ImportOptions, images: Location | None = None) -> AnnotationFile:
@@ -48,7 +48,7 @@ def _rows(file: AnnotationFile) -> list[Row]:
 def read_image_table(
     path: str,
     images: str | None,
-    columns: Mapping[str, str],
+    columns: Mapping[str, Sequence[str]],
     image_column: str | None,
     encoding: str | None,
     sheet: str | None,
@@ -56,16 +56,16 @@ def read_image_table(
     """Read a table's images, with the cells of `columns` under its keys, and all the table's records."""
     folder, verbatim = None if images is None else Location(images), Verbatim()
 
-    def read(column: str | None) -> list[Row]:
+    def read(names: Sequence[str]) -> list[Row]:
         options = _Uncaptioned(
-            split="train", encoding=encoding, sheet=sheet, image_column=image_column, caption_column=column
+            split="train", encoding=encoding, sheet=sheet, image_column=image_column, caption_column=tuple(names)
         )
         file = _file(path, options, folder)
         file.verbatim = None if verbatim.records else verbatim
         return [row for row in _rows(file) if row.image]
 
-    by_column = {key: read(name) for key, name in columns.items()}
-    rows = next(iter(by_column.values()), None) or read(None)
+    by_column = {key: read(names) for key, names in columns.items()}
+    rows = next(iter(by_column.values()), None) or read(())
     if not rows:
         raise InputError(f"{path} lists no image")
     texts = {key: {row.place: list(filter(None, row.captions)) for row in found} for key, found in by_column.items()}

@@ -18,6 +18,8 @@ NO_DATA, NO_DATA_BEYOND = -9999, 1e38
 """What marks a missing pixel even in a file that does not say so."""
 _DARKEST = 32
 """Floats that stop short of this are not from 0 to 255: they are reflectances that overshoot 1, or measurements."""
+_STRAY_PIXELS = 0.01
+"""The share of an image that rounding or compression may have pushed out of range."""
 SCALING = "memcap scaling"
 """The key in a picture's `info` that says how its values were scaled."""
 
@@ -80,7 +82,9 @@ class Bands:
         pixels_HWC, mode = np.broadcast_to(pixels_HWC, (*pixels_HWC.shape[:2], 3)), "RGB"
         if self.alpha_HW is not None:
             alpha_HW, _ = _eight_bits(self.alpha_HW, _valid(self.alpha_HW, None), None)
-            pixels_HWC, mode = np.dstack([pixels_HWC, alpha_HW]), "RGBa" if self.premultiplied else "RGBA"
+            # A colour that was multiplied by its alpha is no greater than it, whatever the file claims.
+            multiplied = self.premultiplied and (pixels_HWC.max(axis=2) > alpha_HW).mean() < _STRAY_PIXELS
+            pixels_HWC, mode = np.dstack([pixels_HWC, alpha_HW]), "RGBa" if multiplied else "RGBA"
         image = Image.frombytes(mode, pixels_HWC.shape[1::-1], pixels_HWC.tobytes())
         image = image.convert("RGBA") if mode == "RGBa" else image
         image.getexif()[ExifTags.Base.Orientation] = self.orientation

@@ -98,6 +98,7 @@ def _open_tiff(data: bytes, rule: PixelRule) -> Raster | None:
     colours = 1 if page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO) else 3
     alphas = [band for band, kind in enumerate(extras, count - len(extras)) if kind in (_PREMULTIPLIED, _ALPHA)]
     pillow_reads = page.dtype in (np.uint8, np.bool_) and (page.compression in _PILLOW_COMPRESSIONS or bits != 8)
+    pillow_reads &= not (colours == 3 and _PREMULTIPLIED in extras)  # it would divide by a band that may be no alpha
     ordinary = pillow_reads and count == colours + len(alphas) and not (rule.bands and count > 1)
     if page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, *[_YCBCR] * bool(rule.bands)) or ordinary:
         return None

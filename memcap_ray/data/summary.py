@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from PIL import Image
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import SKIPPED, SPLITS, Dataset, Example
 from memcap_ray.data.images import load_image
 from memcap_ray.data.pixels import PixelRule
@@ -139,6 +140,13 @@ def contact_sheet(dataset: Dataset, size: int, limit: int) -> str:
     tiles = [(example, *_tile(example, size, dataset.manifest.pixels)) for example in dataset.sample(None, limit)]
     page = jinja2.Template(_PAGE, autoescape=True, trim_blocks=True)
     return str(page.render(name=dataset.name, count=f"{dataset.count():,}", size=size, tiles=tiles))
+
+
+def is_contact_sheet(file: Location) -> bool:
+    """Return whether memcap wrote the file, going by the page's own opening."""
+    with file.open() as opened:
+        start = bytes(opened.read(8192)).decode(errors="replace")
+    return start.startswith(_PAGE.partition("{{")[0]) and " images as the model sees them: upright" in start
 
 
 def _tile(example: Example, size: int, rule: PixelRule) -> tuple[str, str]:

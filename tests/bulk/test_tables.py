@@ -37,6 +37,33 @@ def test_each_row_gets_its_own_words_as_in_python(caption, model, bank, files):
     ]
 
 
+def test_repeated_columns_add_up(caption, model, bank, files):
+    lines = ["image,line,brand,colour,size,never,nor", "a.png,Pro,Acme,boxed,new,red,small"]
+    flags = "--prefix-column brand --prefix-column line --require-column colour --require-column size"
+    printed = caption(lines, *flags.split(), "--ban-column", "never", "--ban-column", "nor", "--json").out
+    rules = {"prefix": "Acme Pro", "require": ["boxed", "new"], "ban": ["red", "small"]}
+    assert json.loads(printed)["caption"] == Captioner.load(model.location, bank).caption(files[0], **rules)
+
+
+@pytest.mark.parametrize("alias", ["linked/table.csv", "link.csv", "hard.csv"])
+def test_the_table_is_never_replaced_under_another_name(caption, tmp_path, alias):
+    (table := tmp_path / "table.csv").touch()
+    (tmp_path / "linked").symlink_to(tmp_path)
+    (tmp_path / "link.csv").symlink_to(table)
+    (tmp_path / "hard.csv").hardlink_to(table)
+    result = caption(["image", "a.png"], "--out", tmp_path / alias, "--overwrite")
+    assert result.code == 2 and "would replace the table itself" in result.err and table.read_text() == "image\na.png\n"
+
+
+def test_the_output_of_a_private_table_and_its_journal_are_private(caption, tmp_path):
+    (tmp_path / "table.csv").touch(0o600)
+    caption(["image,cost", "a.png,3"], "--out", out := tmp_path / "out.csv")
+    assert [file.stat().st_mode & 0o777 for file in (out, tmp_path / "out.csv.progress")] == [0o600, 0o700]
+    out.chmod(0o640)
+    assert "1 captioned" in caption(["image,cost", "a.png,3", "b.png,4"], "--out", out).out
+    assert out.stat().st_mode & 0o777 == 0o640
+
+
 def test_a_rerun_captions_only_the_rows_whose_words_changed(caption, tmp_path):
     flags = "--prefix-column", "brand", "--out", tmp_path / "out.csv", "--json"
     caption(["image,brand", "b.png,Acme", "a.png,Zed"], *flags)

@@ -86,3 +86,19 @@ def test_show_counts_and_draws_what_the_model_gets(tmp_path):
     (tmp_path / "a.png").unlink()
     assert "a.png (train) = copy.png (test)" in run("show", tmp_path / "out", "--out", tmp_path / "sheet.html")
     assert "a.png does not exist" in (tmp_path / "sheet.html").read_text("utf-8")
+
+
+def test_no_file_that_memcap_did_not_make_is_replaced(cli, tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+    (source := tmp_path / "a.csv").write_text("image,caption\na.png,A dark night.\ngone.png,\n")
+    theirs = {"skipped.jsonl": '{"id": "mine"}\n', "index.html": "<!doctype html>My site", "manifest.json": "{}"}
+    for name, text in theirs.items():
+        (file := tmp_path / name.partition(".")[0] / name).parent.mkdir()
+        file.write_text(text)
+        imported = cli("data", "import", source, "--out", file.parent)
+        refused = cli("data", "show", file.parent, "--out", file) if name == "index.html" else imported
+        assert refused.code == 2 and str(file) in refused.err and file.read_text() == text
+    for _ in range(2):
+        (draft := tmp_path / "index" / ".examples-0.parquet.0123abcd.draft").touch()
+        assert cli("data", "import", source, "--out", draft.parent).code == cli("data", "show", draft.parent).code == 0
+        assert not draft.exists()

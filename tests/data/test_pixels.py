@@ -252,3 +252,43 @@ def test_a_misread_correction_answers_only_for_its_own_picture(model, own_bank, 
     )
     assert cli("memory", "rebuild", own_bank).code == cli("memory", "verify", own_bank).code == 0
     assert [bool(one.pinned) for one in captioner.explain([scan, night])] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        tiff(np.dstack([COLOUR, INFRARED]), photometric="rgb", extrasamples=[2]),
+        tiff(np.dstack([COLOUR, INFRARED]), photometric="rgb", extrasamples=[1]),
+        tiff(deep(np.dstack([COLOUR, INFRARED]), 12), photometric="rgb", extrasamples=[2]),
+        imagecodecs.png_encode(np.dstack([COLOUR, INFRARED])),
+    ],
+    ids=["alpha", "premultiplied", "12-bit", "PNG"],
+)
+def test_infrared_that_is_marked_as_alpha_does_not_wash_the_picture_out(data):
+    assert_shows(load_image(data), COLOUR)
+
+
+def test_a_band_that_could_be_either_is_refused_everywhere(cli, model, tmp_path):
+    water = np.where(np.arange(GREY.shape[1]) < 12, 0, INFRARED).astype(np.uint8)
+    (file := tmp_path / "river.tif").write_bytes(tiff(np.dstack([COLOUR, water]), photometric="rgb", extrasamples=[2]))
+    for read in (lambda: load_image(Image.open(file)), lambda: verify_image(file.read_bytes(), "river.tif")):
+        with pytest.raises(InputError, match="may be a measurement such as infrared"):
+            read()
+    refused = cli("caption", file, "--model", model.source)
+    assert refused.code == 2 and "--bands 1,2,3" in refused.err
+    assert_shows(load_image(file, rule=PixelRule(bands=(1, 2, 3))), COLOUR)
+
+
+@pytest.mark.parametrize("kind", ["soft edges", "faded", "shadow"])
+@pytest.mark.parametrize("format", ["TIFF", "PNG"])
+def test_true_transparency_is_still_laid_on_white(kind, format):
+    ramp = np.broadcast_to(np.linspace(0, 255, GREY.shape[1]), GREY.shape)
+    colour, alpha = {
+        "soft edges": (COLOUR, (4 * ramp).clip(0, 255)),
+        "faded": (COLOUR, np.full_like(ramp, 128)),
+        "shadow": (0 * COLOUR, ramp),
+    }[kind]
+    alpha, file = alpha.astype(np.uint8), io.BytesIO()
+    Image.fromarray(np.dstack([colour, alpha])).save(file, format)
+    share = alpha[..., None] / 255
+    assert np.abs(np.asarray(load_image(file.getvalue())) - (share * colour + (1 - share) * 255)).max() <= 1
