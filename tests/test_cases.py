@@ -1,11 +1,13 @@
 """Each folder of tests/cases gives the result that its expected.txt calls right."""
 
+import csv
 import json
 import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 from PIL import Image
 
@@ -13,6 +15,7 @@ from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import load_image
 from memcap_ray.encoders.base import sketch, sketches_match
 from memcap_ray.text.lexicon import SPECIAL_TOKENS, Vocabulary
+from tests.bulk.test_sidecars import tags
 
 CASES = Path(__file__).parent / "cases"
 KETTLE, BOATS, BICYCLE = "A red kettle on a stove.", "Two boats at a pier.", "A bicycle against a wall."
@@ -46,6 +49,10 @@ def score(cli, references):
     assert done.code == 0, done.err
     return json.loads(done.out), done.err
 
+
+KITE, TILE, PENNANT = "A red kite over the dunes.", "A blue tile from the kitchen.", "A green pennant on the mast."
+RED, BLUE, GREEN = "red-circle.jpg", "blue-square.jpg", "green-triangle.jpg"
+WOO = "--images images --caption-column Name"
 
 # The case, the source with its flags, the captions by the end of each file's path, and any ids that the case gives.
 IMPORTS = [
@@ -134,6 +141,51 @@ IMPORTS = [
         {"VizWiz_val_00000000.jpg": [KETTLE], "VizWiz_val_00000001.jpg": [BOATS]},
         "100 101",
     ),
+    (
+        "exiftool-csv",
+        "all.csv",
+        {"2024/IMG_0001.jpg": [KITE], "2025/IMG_0001.jpg": [TILE], "2025/IMG_0002.jpg": [PENNANT]},
+        None,
+    ),
+    (
+        "image-list-cell",
+        f"products.csv {WOO}",
+        {RED: ["Red round coaster"], BLUE: ["Red round coaster"], GREEN: ["Green pennant"]},
+        None,
+    ),
+    (
+        "image-list-cell",
+        f"variations.csv {WOO}",
+        {RED: ["Coaster", "Coaster - Red"], BLUE: ["Coaster", "Coaster - Blue"]},
+        None,
+    ),
+    (
+        "image-list-cell",
+        "items.csv --images images",
+        dict.fromkeys([RED, BLUE], ["A red enamel disc, and its box."]) | {GREEN: ["A green pennant."]},  # noqa: RUF024
+        None,
+    ),
+    ("placeholder-captions", "captions.tsv --images photos", {RED: [KITE]}, None),
+    ("takeout-json", "album", {RED: [KITE], "blue-square-from-the-kitchen-wall.jpg": [TILE]}, None),
+    (
+        "woocommerce-line-breaks",
+        "products.csv --images images",
+        {RED: ["A red coaster. Made of cork."], GREEN: ["A green pennant. Cotton"]},
+        None,
+    ),
+    (
+        "xlsx-merged-cells",
+        "stock.xlsx --images images",
+        {RED: ["A red coaster."], "red-square.jpg": ["A red coaster."], GREEN: ["A green pennant."]},
+        None,
+    ),
+    (
+        "xlsx-shown-decimals",
+        "register.xlsx --images images",
+        {"1987.10.jpg": ["A blue glazed tile."], "1987.11.jpg": ["A green pennant."]},
+        None,
+    ),
+    ("xmp-as-examples", "photos", {RED: [KITE], BLUE: [TILE], GREEN: [PENNANT]}, None),
 ]
 SPLITS = {
     "hf-split-folders": {"train/0.png": "train", "train/1.png": "train", "test/0.png": "test"},
@@ -213,17 +265,16 @@ def test_shopify_variant_row(case):
 
 
 def test_sidecar_paragraphs(case):
-    assert "(--join reads a file as one): 2" in case("sidecar-paragraphs", "photos").err
+    wrapped = ["Two small boats are tied to a wooden pier, and the water around them is calm."]
+    assert "(--join reads a file as one): 1" in case("sidecar-paragraphs", "photos").err
+    assert examples()[0].captions == wrapped
     assert case("sidecar-paragraphs", "photos --join").code == 0
-    (boats,), (kettle,) = (one.captions for one in examples())
-    assert boats == "Two small boats are tied to a wooden pier, and the water around them is calm."
-    assert kettle.count(".") == 3
+    boats, (kettle,) = (one.captions for one in examples())
+    assert boats == wrapped and kettle.count(".") == 3
 
 
 def test_blip_image_id(case, cli):
-    assert "'image_id' is ignored" in (said := case("blip-image-id", "train.json --images images").err)
-    assert "--id-column image_id" in said and "--id-column" in cli("score", "predictions.json", "out").err
-    case("blip-image-id", "train.json --images images --id-column image_id")
+    case("blip-image-id", "train.json --images images")
     assert [one.id for one in examples()] == ["coco_11", "coco_12", "coco_13"]
     assert score(cli, "out")[0]["BLEU-1"] == pytest.approx(100)
 
@@ -271,6 +322,93 @@ def test_turkish_case(case, cli):
     assert known.decode(known.encode("iki kedi var")) == "İki kedi var."
 
 
+@pytest.fixture
+def caption(case, cli, model):
+    """Enter a case, and caption there."""
+
+    def run(name, arguments):
+        case(name)
+        done = cli("caption", *arguments.split(), "--model", model.source)
+        assert done.code == 0, done.err
+        return done
+
+    return run
+
+
+def table(name):
+    return list(csv.DictReader(Path(name).read_text("utf-8-sig").splitlines()))
+
+
+def sidecars():
+    return sorted(str(file) for pattern in ("*.txt", "*.xmp") for file in Path("photos").rglob(pattern))
+
+
+@pytest.mark.parametrize(
+    ("source", "photos"), [("products.csv", [RED, BLUE, GREEN]), ("variations.csv", [RED, BLUE, RED, BLUE])]
+)
+def test_image_list_cell(caption, cli, own_bank, source, photos):
+    caption("image-list-cell", f"--table {source} --images images --out titled.csv")
+    rows = table("titled.csv")
+    assert [Path(row["image"]).name for row in rows] == photos and all(row["caption"] for row in rows)
+    rows[0]["caption"] = "Fixed"
+    with Path("titled.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    done = cli("memory", "correct", own_bank, "--table", "titled.csv", "--images", "images", "--json")
+    assert json.loads(done.out)["images"] == [str(Path("images", RED).resolve())]
+    assert cli("data", "import", "titled.csv", "--images", "images", "--out", "out").code == 0
+    assert len(examples()) == len(set(photos))
+
+
+def test_not_photos(caption):
+    done = caption("not-photos", "photos --format txt")
+    assert sidecars() == ["photos/red-circle.txt"] and "1 mask, the folder #recycle, the folder @eaDir" in done.err
+    named = caption("not-photos", "photos/red-circle-masklabel.png photos/@eaDir --format txt")
+    assert "3 captioned" in named.out
+
+
+def test_placeholder_captions(caption):
+    caption("placeholder-captions", "photos --format xmp")
+    fields = tags("photos/blue-square.jpg.xmp")
+    assert fields["Description"] == fields["AltTextAccessibility"] != "OLYMPUS DIGITAL CAMERA"
+
+
+def test_txt_empty_file(caption):
+    assert "1 captioned, 1 skipped" in caption("txt-empty-file", "photos --format txt").out
+    assert Path("photos/blue-square.txt").read_text().strip()
+    assert Path("photos/red-circle.txt").read_bytes() == (CASES / "txt-empty-file/photos/red-circle.txt").read_bytes()
+
+
+def test_txt_other_names(caption):
+    assert "1 captioned, 2 skipped" in caption("txt-other-names", "photos --format txt").out
+    assert sidecars() == ["photos/blue-square.jpg.txt", "photos/green-triangle.txt"]
+
+
+def test_xlsx_links(caption):
+    caption("xlsx-links", "--table stock.xlsx --images images --out titles.xlsx")
+    sheet = openpyxl.load_workbook("titles.xlsx").active
+    assert (sheet["B2"].hyperlink.target, sheet["C1"].value) == ("https://shop.example.com/coaster", "caption")
+
+
+def test_xlsx_merged_cells(caption):
+    caption("xlsx-merged-cells", "--table stock.xlsx --images images --prefix-column Brand --out titles.csv")
+    brands = [(row["Brand"], row["caption"].split()[0]) for row in table("titles.csv")]
+    assert brands == [("Acme", "Acme"), ("Acme", "Acme"), ("Borg", "Borg")]
+
+
+def test_xmp_hides_embedded(caption):
+    caption("xmp-hides-embedded", "photos --format xmp")
+    assert "Description" not in tags("photos/red-circle.jpg.xmp")
+    assert tags("photos/blue-square.jpg.xmp").keys() >= {"Description", "AltTextAccessibility"}
+
+
+def test_xmp_short_name(caption):
+    caption("xmp-short-name", "photos --format xmp")
+    assert sidecars() == ["photos/blue-square.xmp", "photos/red-circle.xmp"]
+    blue, red = map(tags, sidecars())
+    assert red.items() >= {"Description": "Our kite, at the spring fair", "Rating": 5, "Subject": "kites"}.items()
+    assert blue["Description"] and (blue["Rating"], blue["Subject"]) == (3, "tiles")
+
+
 def test_no_case_is_left_out():
-    source = Path(__file__).read_text(encoding="utf-8")
-    assert all(f'"{folder.name}"' in source for folder in CASES.iterdir() if folder.is_dir())
+    source = "".join(file.read_text(encoding="utf-8") for file in CASES.parent.rglob("test_*.py"))
+    assert [folder.name for folder in CASES.iterdir() if folder.is_dir() and folder.name not in source] == []

@@ -13,11 +13,14 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
 from memcap_ray.data.image_paths import COCO_NAME
 from memcap_ray.data.own_tables import caption_checksum
-from memcap_ray.data.readers.columns import IMAGE_NAMES, could_be_taken_for
+from memcap_ray.data.readers.column_names import IMAGE_NAMES, could_be_taken_for
+from memcap_ray.data.readers.verbatim import plain_value
 
 _NUMBER = re.compile(r"0|[1-9]\d{0,14}")
 _TASK_DATA = ("confidence", "unfamiliar", "truncated", "image_checksum")
 _TASK_FIELDS = (*IMAGE_NAMES, *_TASK_DATA, "caption", "checksum", "error", "id", "annotation_id")
+_MODEL_VERSION = "memcap"
+"""It never changes, because Label Studio fills in only the predictions whose version is that of the first import."""
 
 
 def _coco(images: Sequence[str] | Table, results: Iterable[Result]) -> Iterator[dict[str, Any]]:
@@ -27,31 +30,35 @@ def _coco(images: Sequence[str] | Table, results: Iterable[Result]) -> Iterator[
         has_ids = len(files) == len({id for id, _ in files})  # a product's id, which its photos share, will not do
     else:
         root, has_ids = images[0].rstrip("/") + "/" if len(images) == 1 else "", False
+    typed_ids = images.verbatim.ids if isinstance(images, Table) else {}
     seen: dict[str, str] = {}
-    for row, location, table_id, _ in results:
+    for row, location, source in results:
+        if not row["caption"]:  # it is unfamiliar, and an empty caption would be scored as a wrong one
+            continue
         name = row["image"].removeprefix(root)
-        id = table_id if has_ids else name
+        id = source.id if has_ids else name
         if id == name and (found := COCO_NAME.fullmatch(PurePath(name).stem.lower())):
             id = number if seen.get(number := str(int(found[1])), location) == location else name
         if id not in seen:
             seen[id] = location
-            yield {"image_id": int(id) if _NUMBER.fullmatch(id) else id, "caption": row["caption"], "file_name": name}
+            image_id = typed_ids.get(id, int(id) if _NUMBER.fullmatch(id) else id)
+            flags = {flag: True for flag in ("unfamiliar", "truncated") if row.get(flag)}
+            yield {"image_id": image_id, "caption": row["caption"], "file_name": name, **flags}
 
 
 def _label_studio(_: Sequence[str] | Table, results: Iterable[Result]) -> Iterator[dict[str, Any]]:
     """A task's data has the table's cells, under other names where they would be taken for the task's own fields."""
-    for row, location, _id, cells in results:
+    for row, location, source in results:
         theirs = {
-            f"table_{name}" if could_be_taken_for(name, _TASK_FIELDS) else name: value
-            for (name, _nth), value in cells.items()
+            f"table_{name}" if could_be_taken_for(name, _TASK_FIELDS) else name: plain_value(value)
+            for (name, _nth), value in source.cells.items()
             if name and value == value  # JSON has no NaN
         }
         address = f"/data/local-files/?d={quote(location)}" if Location(location).is_local else location
         ours = {key: row.get(key) for key in _TASK_DATA} | {"checksum": caption_checksum(row["caption"])}
         box = {"from_name": "caption", "to_name": "image", "type": "textarea", "value": {"text": [row["caption"]]}}
-        bank = "" if row["bank_version"] is None else f", bank version {row['bank_version']}"
-        prediction = {"model_version": f"memcap {row['model'][:12]}{bank}", "score": row["confidence"], "result": [box]}
-        yield {"data": {"image": address, **ours, **theirs}, "predictions": [prediction]}
+        prediction = {"model_version": _MODEL_VERSION, "score": row["confidence"], "result": [box]}
+        yield {"data": {"image": address, **ours, **theirs}, "predictions": [prediction] if row["caption"] else []}
 
 
 _Items = Callable[[Sequence[str] | Table, Iterable[Result]], Iterator[dict[str, Any]]]

@@ -30,10 +30,7 @@ def caption_files(
             if not constraints:
                 raise
             found = [InputError(f"cannot caption {file.location}: {error}") for file in alike]
-        results |= {
-            file: one if isinstance(one, Caption) else _reason(file, one)
-            for file, one in zip(alike, found, strict=True)
-        }
+        results |= {file: _outcome(file, result) for file, result in zip(alike, found, strict=True)}
     return [results[file] for file in files]
 
 
@@ -45,5 +42,9 @@ def checksum_of(file: ImageFile) -> str | None:
         return None
 
 
-def _reason(file: ImageFile, error: object) -> str:
-    return str(error) if isinstance(error, InputError) else f"cannot encode {file.location}: {error!r}"
+def _outcome(file: ImageFile, result: Caption | Exception) -> Caption | str:
+    if isinstance(result, Exception):
+        return str(result) if isinstance(result, InputError) else f"cannot encode {file.location}: {result!r}"
+    if not result.caption.strip() and not result.unfamiliar:
+        return f"cannot caption {file.location}: the caption came out empty. If words are banned, ban fewer"
+    return result

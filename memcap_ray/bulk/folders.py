@@ -1,17 +1,17 @@
 """Finding the images under a path, one at a time, so that a folder of millions costs no memory."""
 
+import json
 import os
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
 
 import pyarrow.fs as pafs
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.images import SUFFIXES
+from memcap_ray.data.library.names import PassedOver, is_mask, is_system_folder
 
 _Entry = tuple[str, str, str | None]
 """A path within the folder, its stamp, and its problem."""
@@ -28,6 +28,12 @@ class ImageFile:
     """Why it cannot be read, if the listing alone shows that."""
     constraints: str = ""
     """Its own prefix, required words and banned words, as JSON. They are part of its stamp."""
+    facts_json: str = ""
+    """The other cells of its row in a table. As JSON, it can be hashed, stored and sent to a worker."""
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return json.loads(self.facts_json) if self.facts_json else {}
 
 
 def image_file(name: str, location: Location) -> ImageFile:
@@ -37,7 +43,10 @@ def image_file(name: str, location: Location) -> ImageFile:
 
 
 def image_files(path: str, deep: bool = True) -> Iterator[ImageFile]:
-    """Yield a folder's images, unordered and without hidden ones, or the file at `path` whatever its suffix."""
+    """Yield a folder's images, unordered, or the file at `path` whatever its name.
+
+    Within the folder, hidden files, masks, and a system's folders of thumbnails or deleted files are left out.
+    """
     root = Location(path)
     if _printable(root.uri) != root.uri:
         raise InputError(f"the path {_printable(root.uri)} is not UTF-8: rename it")
@@ -45,11 +54,20 @@ def image_files(path: str, deep: bool = True) -> Iterator[ImageFile]:
     if system.get_file_info(inner).type != pafs.FileType.Directory:
         yield image_file(path, root)
         return
-    skipped: Counter[str] = Counter()
-    found = False
-    for below, stamp, problem in _walk(inner, "", (), deep) if root.is_local else _list(system, inner, "", deep):
+    passed_over, found = PassedOver(), False
+
+    def enters(folder: str) -> bool:
+        if deep and is_system_folder(folder):
+            passed_over.folders.add(folder)
+            return False
+        return deep
+
+    for below, stamp, problem in _walk(inner, "", (), enters) if root.is_local else _list(system, inner, "", enters):
         if not problem and not below.lower().endswith(SUFFIXES):
-            skipped[_printable(PurePath(below).suffix.lower()) or "no suffix"] += 1
+            passed_over.files[_printable(PurePath(below).suffix.lower()) or "with no suffix"] += 1
+            continue
+        if is_mask(PurePath(below).name):
+            passed_over.files["mask"] += 1
             continue
         found, shown = True, _printable(below)
         location = f"{root.uri.rstrip('/')}/{shown}"
@@ -60,12 +78,10 @@ def image_files(path: str, deep: bool = True) -> Iterator[ImageFile]:
     if not found:
         hint = "" if deep else "; with --out, its subfolders are searched too"
         raise InputError(f"the folder {path} has no images ({', '.join(SUFFIXES)}){hint}")
-    if skipped:
-        kinds = ", ".join(f"{count} {suffix}" for suffix, count in skipped.most_common(5))
-        log.info("Passed over the files in %s that are not named as images: %s", path, kinds)
+    passed_over.report(path)
 
 
-def _walk(root: str, below: str, parents: tuple[str, ...], deep: bool) -> Iterator[_Entry]:
+def _walk(root: str, below: str, parents: tuple[str, ...], enters: Callable[[str], bool]) -> Iterator[_Entry]:
     """Walk a local folder lazily. pyarrow would hold the whole listing, and fail all of it for one bad entry."""
     here = os.path.realpath(f"{root}/{below}")
     if here in parents:  # a link to a folder above
@@ -84,20 +100,20 @@ def _walk(root: str, below: str, parents: tuple[str, ...], deep: bool) -> Iterat
             except OSError as error:  # a broken link, say
                 yield below + entry.name, "", error.strerror if entry.name.lower().endswith(SUFFIXES) else None
                 continue
-            if entry.is_dir() and deep:
-                yield from _walk(root, f"{below}{entry.name}/", (*parents, here), deep)
+            if entry.is_dir() and enters(entry.name):
+                yield from _walk(root, f"{below}{entry.name}/", (*parents, here), enters)
             elif entry.is_file():
                 yield below + entry.name, f"{facts.st_size} {facts.st_mtime_ns}", None
 
 
-def _list(system: pafs.FileSystem, root: str, below: str, deep: bool) -> Iterator[_Entry]:
+def _list(system: pafs.FileSystem, root: str, below: str, enters: Callable[[str], bool]) -> Iterator[_Entry]:
     for info in system.get_file_info(pafs.FileSelector(f"{root}/{below}")):
         if info.base_name.startswith("."):
             continue
         if info.type != pafs.FileType.Directory:
             yield below + info.base_name, f"{info.size} {info.mtime_ns}", None
-        elif deep:
-            yield from _list(system, root, f"{below}{info.base_name}/", deep)
+        elif enters(info.base_name):
+            yield from _list(system, root, f"{below}{info.base_name}/", enters)
 
 
 def _printable(name: str) -> str:

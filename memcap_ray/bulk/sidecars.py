@@ -1,136 +1,204 @@
-"""Writing each caption beside its image: a.txt for image-model trainers, or a.jpg.xmp for photo libraries."""
+"""Writing each caption beside its image, for image-model trainers or photo libraries, around what people wrote there.
+
+memcap's own text is renewed by each run, for as long as nobody has changed it. `--existing` is about everyone else's.
+"""
 
 import errno
-import posixpath
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from lxml import etree
-
+from memcap_ray.bulk.appending import appended, with_keywords
 from memcap_ray.bulk.folders import ImageFile
-from memcap_ray.bulk.formats import NOT_XML, Row
+from memcap_ray.bulk.formats import Row
+from memcap_ray.bulk.sidecar_files import SidecarFile, TextFile, XmpFile, read_text
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.storage import Location
+from memcap_ray.core.storage import Location, digest
+from memcap_ray.data.library.existing import Library
+from memcap_ray.data.library.names import Listing
+from memcap_ray.data.library.written import Entry, Part, Written
+from memcap_ray.data.library.xmp import KEYWORDS
 
-Merge = Callable[[str], str]
-"""Gives a field's new text from the one that it has."""
-
-_RDF = "{http://www.w3.org/1999/02/22-rdf-syntax-ns#}"
-_LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
-_FIELDS = {
-    "dc": etree.QName("http://purl.org/dc/elements/1.1/", "description"),
-    "Iptc4xmpCore": etree.QName("http://iptc.org/std/Iptc4xmpCore/1.0/xmlns/", "AltTextAccessibility"),
+SIDECARS: dict[str, Callable[[Library, str], SidecarFile]] = {
+    "txt": TextFile,
+    "xmp": XmpFile,
+    "xmp-short": partial(XmpFile, short=True),
 }
-_EMPTY_PACKET = f'<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:RDF xmlns:rdf="{_RDF[1:-1]}"/></x:xmpmeta>'.encode()
+EXISTING = ("skip", "overwrite", "append")
+_OPEN_FOLDERS = 64
+_LISTING_SECONDS = 60.0
+"""A folder is listed again after this long, since people go on captioning while a job runs."""
+
+Outcome = tuple[ImageFile, Row]
 
 
-def _edit_text(old: bytes | None, merge: Merge) -> bytes:
-    """The caption is one line, since trainers read only the first."""
-    try:
-        text = (old or b"").decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError("it is not UTF-8 text; save it as UTF-8, or use --existing overwrite") from None
-    first, *rest = text.strip().splitlines() or [""]
-    return "".join(f"{line}\n" for line in (" ".join(merge(first).split()), *rest)).encode()
+class _Edit(NamedTuple):
+    file: SidecarFile
+    texts: dict[str, tuple[str, Part | None]]
+    """Each field's new text, and memcap's part of it."""
+    contents: bytes | None
+    """None if the file stays as it is."""
 
-
-def _edit_xmp(old: bytes | None, merge: Merge) -> bytes | None:
-    """Set the description and the alt text in their default language, and keep all else. None means no change."""
-    try:
-        parser = etree.XMLParser(resolve_entities=False)
-        packet = etree.fromstring(old if old and old.strip() else _EMPTY_PACKET, parser).getroottree()
-    except etree.XMLSyntaxError as error:
-        raise InputError(f"it is not valid XML ({error.msg})") from None
-    if (graph := next(packet.iter(f"{_RDF}RDF"), None)) is None:
-        raise InputError("it is XML, but not XMP")
-    if not any([_edit_field(graph, prefix, name, merge) for prefix, name in _FIELDS.items()]):  # noqa: C419
-        return None
-    if not old:
-        etree.indent(packet, " ")
-    return etree.tostring(packet, encoding="utf-8") + b"\n"
-
-
-def _edit_field(graph: Any, prefix: str, name: etree.QName, merge: Merge) -> bool:
-    """Edit a field, which XMP lets writers store as an attribute, as plain text or as texts by language."""
-    subjects = graph.findall(f"{_RDF}Description")
-    subject = next((one for one in subjects if name.text in one.attrib or one.find(name) is not None), None)
-    field = None if subject is None else subject.find(name)
-    items = [] if field is None else field.findall(f"*/{_RDF}li")
-    default = next((one for one in items if one.get(_LANGUAGE, "x-default") == "x-default"), None)
-    shown = next((one for one in (default, *items, field) if one is not None), None)
-    before = (shown.text or "") if shown is not None else "" if subject is None else subject.get(name, "")
-    if (after := NOT_XML.sub("\ufffd", merge(before.strip()))) == before.strip():
-        return False
-    if subject is None:
-        about = {f"{_RDF}about": subjects[0].get(f"{_RDF}about", "") if subjects else ""}
-        subject = etree.SubElement(graph, f"{_RDF}Description", about, {prefix: name.namespace})
-    subject.attrib.pop(name.text, None)
-    if field is None:
-        field = etree.SubElement(subject, name)
-    if default is None:
-        field.text = None
-        default = etree.Element(f"{_RDF}li", {_LANGUAGE: "x-default"})
-        (field[0] if len(field) else etree.SubElement(field, f"{_RDF}Alt")).insert(0, default)
-    default.text = after
-    return True
-
-
-class _Kind(NamedTuple):
-    target: Callable[[str], str]
-    edit: Callable[[bytes | None, Merge], bytes | None]
-
-
-SIDECARS = {
-    "txt": _Kind(lambda image: f"{posixpath.splitext(image)[0]}.txt", _edit_text),
-    "xmp": _Kind(lambda image: f"{image}.xmp", _edit_xmp),
-}
+    @property
+    def record(self) -> Written:
+        return self.file.library.written_in("")
 
 
 class Sidecars:
-    """One format of sidecar file, and what to do where an image has one already."""
+    """One job's sidecar files.
 
-    def __init__(self, format: str, existing: str) -> None:
-        if existing not in ("skip", "overwrite", "append"):
-            raise InputError(f"--existing is skip, overwrite or append, not {existing!r}")
-        self.format, self.existing = format, existing
-        self.target, self._edit = SIDECARS[format]
+    `settings` is a digest of all that a caption depends on apart from its image. `tag_separator` is the bank's, if its
+    captions are lists. `table` lists the images, and is never taken for a sidecar.
+    """
 
-    def is_skipped(self, image: str) -> bool:
+    def __init__(
+        self, format: str, existing: str, settings: str, tag_separator: str | None, table: Location | None = None
+    ) -> None:
+        self._open_file, self._existing, self._settings = SIDECARS[format], existing, settings
+        self._tag_separator, self._table = tag_separator, table
+        self._libraries: dict[Location, tuple[Library, float]] = {}
+
+    def is_done(self, image: ImageFile) -> bool:
         """Return whether no caption would change the image's sidecar, so that it needs none."""
-        if self.existing != "skip" or (target := self.target(image)) == image or not Location(target).exists():
-            return False
         try:
-            return self.format == "txt" or self._edit(Location(target).read_bytes(), lambda old: old or "?") is None
-        except InputError:  # `store` reports it
+            file = self._file(image.location)
+            if self._existing == "skip" and self._sharers(file):
+                return bool(file.existing(self._fields(file)[0]))  # it has its caption, and no more can be added
+            return all(self._is_settled(file, field, self._origin(image)) for field in self._fields(file))
+        except (InputError, OSError):  # `store` reports it
             return False
 
-    def store(self, image: ImageFile, outcome: Row) -> Row:
-        """Write the outcome's caption, if it has one. Return the outcome, or the error that writing gave."""
-        if "error" in outcome:
-            return outcome
-        target = Location(self.target(image.location))
+    def target(self, image: str) -> str:
+        """Return the file that the image's caption would go to, with every link followed."""
         try:
-            if target.uri == image.location:
-                raise InputError("it is the image itself")
-            self._write(target, outcome["caption"])
-        except (InputError, OSError) as error:
-            if getattr(error, "errno", None) == errno.ENOSPC:  # which every other image would meet too
-                raise
-            return {"error": f"cannot write {target}: {error}"}
-        return outcome
+            return self._file(image).location.real.uri
+        except (InputError, OSError):
+            return image
 
-    def _write(self, target: Location, caption: str) -> None:
-        def merge(old: str) -> str:
-            if not old or self.existing == "overwrite":
-                return caption
-            if self.existing == "skip" or " ".join(old.split()).endswith(" ".join(caption.split())):
-                return old  # so appending again, as after a kill, changes nothing
-            return f"{old}{'' if old[-1] in '.,;:!?。，' else ','} {caption}"
+    def store(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
+        """Write a batch's captions. Return its outcomes, with an error for each that could not be written."""
+        rows, edits = dict(outcomes), {}
+        for image, row in outcomes:
+            try:
+                if "error" not in row:
+                    edits[image] = self._edit(image, row["caption"])
+            except (InputError, OSError) as error:
+                rows[image] = {"error": str(error)}
+        by_record: dict[Written, dict[ImageFile, _Edit]] = {}
+        for image, edit in edits.items():
+            by_record.setdefault(edit.record, {})[image] = edit
+        for record, folders_edits in by_record.items():
+            rows |= _apply(record, folders_edits)
+        return list(rows.items())
 
-        exists, is_whole = target.exists(), self.format == "txt"
-        if exists and is_whole and self.existing == "skip":
-            return
-        old = target.read_bytes() if exists and not (is_whole and self.existing == "overwrite") else None
-        if (new := self._edit(old, merge)) not in (None, old):
-            assert new
-            target.write_bytes(new)
+    def close(self) -> None:
+        for library, _ in self._libraries.values():
+            library.written_in("").close()
+
+    def _file(self, image: str) -> SidecarFile:
+        location = Location(image)
+        return self._open_file(self._library(location.parent), location.name)
+
+    def _library(self, folder: Location) -> Library:
+        library, listed_at = self._libraries.pop(folder, (None, 0.0))
+        if library is None:
+            folder.clear_drafts()
+            library, listed_at = Library(folder, _listing(folder), read_text), time.monotonic()
+        elif time.monotonic() - listed_at > _LISTING_SECONDS:
+            library.listing, listed_at = _listing(folder), time.monotonic()
+        self._libraries[folder] = library, listed_at
+        if len(self._libraries) > _OPEN_FOLDERS:
+            least_recent, _ = self._libraries.pop(next(iter(self._libraries)))
+            least_recent.written_in("").close()
+        return library
+
+    def _fields(self, file: SidecarFile) -> tuple[str, ...]:
+        return file.fields(for_tags=self._tag_separator is not None)
+
+    def _origin(self, image: ImageFile) -> str:
+        return digest(self._settings, self._existing, image.stamp)[:16]
+
+    def _sharers(self, file: SidecarFile) -> list[str]:
+        return [image for image in file.library.listing.owners(file.name) if image != file.image]
+
+    def _is_settled(self, file: SidecarFile, field: str, origin: str) -> bool:
+        found = file.read(field)
+        if self._existing == "skip" and file.existing(field):
+            return bool(found.theirs) or not found.part  # or else memcap's text hides theirs
+        return found.part is not None and found.part.origin == origin
+
+    def _edit(self, image: ImageFile, caption: str) -> _Edit:
+        """Work out the sidecar's new contents. With no caption, memcap's earlier text is taken out."""
+        file = self._file(image.location)
+        texts = {
+            field: self._merged(file, field, file.storable(caption), self._origin(image))
+            for field in self._fields(file)
+        }
+        if not (changed := {field: text for field, (text, _) in texts.items() if text != file.read(field).text}):
+            return _Edit(file, texts, None)
+        if sharers := self._sharers(file):
+            raise InputError(f"cannot write {file.location}: it would be the caption of {sharers[0]} too; rename one")
+        for protected, what in ((Location(image.location), "image"), (self._table, "table")):
+            if protected and file.location.is_same_file(protected):
+                raise InputError(f"cannot write {file.location}: it is the {what} itself")
+        file.location.check_writable()
+        return _Edit(file, texts, file.contents(changed))
+
+    def _merged(self, file: SidecarFile, field: str, caption: str, origin: str) -> tuple[str, Part | None]:
+        found = file.read(field)
+        replaces = self._existing == "overwrite" and field != KEYWORDS  # a person's keywords are only ever added to
+        theirs = "" if replaces else file.existing(field)
+        if self._existing == "skip" and found.theirs:
+            return found.text, found.part
+        if not caption or (self._existing == "skip" and theirs):
+            return (found.theirs if found.part else found.text), None
+        add = with_keywords if field == KEYWORDS else partial(appended, tag_separator=self._tag_separator)
+        text, start, end = add(theirs, caption)
+        return text, Part(start, end, origin)
+
+
+def _listing(folder: Location) -> Listing:
+    """pyarrow would fail a local folder for one name that is not UTF-8."""
+    names = os.listdir(folder.path) if folder.is_local else folder.names()  # noqa: PTH208
+    return Listing(sorted(name for name in names if not name.startswith(".")))
+
+
+def _apply(record: Written, edits: dict[ImageFile, _Edit]) -> dict[ImageFile, Row]:
+    """Make the edits of one folder, and return the errors."""
+    entries = [
+        Entry(edit.file.name, field, text, part)
+        for edit in edits.values()
+        for field, (text, part) in edit.texts.items()
+        if part
+    ]
+    try:
+        record.announce(entries)
+    except OSError as error:
+        return {image: _failure(edit, error) for image, edit in edits.items()}
+    errors = {}
+    for image, edit in edits.items():
+        try:
+            _write(edit.file.location, edit.contents)
+        except OSError as error:
+            errors[image] = _failure(edit, error)
+            continue
+        for field, (text, _) in edit.texts.items():
+            record.confirm(edit.file.name, field, text)
+    return errors
+
+
+def _write(file: Location, contents: bytes | None) -> None:
+    if contents is None:
+        return
+    if contents or (file.is_local and file.path.is_symlink()):
+        file.write_bytes(contents)
+    else:
+        file.unlink()
+
+
+def _failure(edit: _Edit, error: OSError) -> Row:
+    if error.errno == errno.ENOSPC:  # which every other image would meet too
+        raise error
+    return {"error": f"cannot write {edit.file.location}: {error.strerror or error}"}

@@ -10,11 +10,14 @@ from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
 from memcap_ray.data.listings import read_image_table
-from memcap_ray.data.readers.annotations import Cells, Verbatim
+from memcap_ray.data.readers.column_names import listed
+from memcap_ray.data.readers.facts import in_agreement, without_blanks
+from memcap_ray.data.readers.verbatim import Cells, Verbatim
 from memcap_ray.decoding.config import DecodeConfig, phrases_in
 
 
 class TableRow(NamedTuple):
+    place: str
     cells: Cells
     file: ImageFile | None
     """None if the row names no image."""
@@ -35,6 +38,16 @@ class Table:
         """Whether its own cells say which image each row is about."""
         return len(self.rows) == len(self.verbatim.records)
 
+    def report_what_stays_behind(self) -> None:
+        """Say what an output that is not the workbook itself lacks."""
+        if (workbook := self.verbatim.workbook) is None:
+            return
+        if workbook.hidden_names:
+            log.info("The workbook's hidden columns are left out: %s", listed(sorted(workbook.hidden_names)))
+        if workbook.linked_names:
+            names = listed(sorted(workbook.linked_names))
+            log.warning("Warning: the links in %s are dropped, as only an .xlsx output can keep them", names)
+
 
 def read_table(
     path: str,
@@ -47,9 +60,12 @@ def read_table(
 ) -> Table:
     """`columns` names the columns for each of prefix, require and ban. Every row is checked before any is captioned."""
     files: dict[str, tuple[ImageFile, str]] = {}
-    listed, verbatim = read_image_table(path, images, columns, image_column, encoding, sheet)
+    entries, verbatim = read_image_table(path, images, columns, image_column, encoding, sheet)
     by_place: dict[str, list[TableRow]] = {place: [] for place in verbatim.records}
-    for row, location, cells in listed:
+    facts: dict[str, dict[str, str]] = {}
+    for row, location, _ in entries:
+        facts[str(location)] = in_agreement(facts.get(str(location), {}), row.facts or {})
+    for row, location, cells in entries:
         changes: dict[str, Any] = {"prefix": " ".join(cells["prefix"])} if "prefix" in cells else {}
         for key in cells.keys() - {"prefix"}:
             changes[key] = [*decode.get(key, ()), *phrases_in(",".join(cells[key]))]
@@ -59,6 +75,8 @@ def read_table(
             raise row.error(str(error)) from None
         url = ImageFile(row.image, row.image, problem=f"cannot read {row.image}: memcap fetches no URL")
         file = image_file(row.image, location) if location else url
+        if location and (known := without_blanks(facts[str(location)])):
+            file = replace(file, facts_json=json.dumps(known))
         if changes:
             constraints = json.dumps(changes, sort_keys=True)
             file = replace(file, constraints=constraints, stamp=f"{file.stamp} {constraints}")
@@ -66,8 +84,12 @@ def read_table(
         if earlier.constraints != file.constraints:
             raise row.error(f"{row.image} is on {place} too, with other words; an image gets one caption")
         if row.place in verbatim.records or earlier is file:  # a research set's file has a line for each caption
-            by_place.setdefault(row.place, []).append(TableRow(verbatim.records.get(row.place, {}), file, row.id))
+            by_place.setdefault(row.place, []).append(
+                TableRow(row.place, verbatim.records.get(row.place, {}), file, row.id)
+            )
     if bare := sum(not found for found in by_place.values()):
         log.info("Rows that name no image, and get no caption: %d", bare)
-    rows = [row for place, found in by_place.items() for row in found or [TableRow(verbatim.records[place], None)]]
+    rows = [
+        row for place, found in by_place.items() for row in found or [TableRow(place, verbatim.records[place], None)]
+    ]
     return Table(path, [file for file, _ in files.values()], rows, verbatim)

@@ -33,7 +33,6 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
 
 if TYPE_CHECKING:
-    from memcap_ray.bulk.sidecars import Sidecars
     from memcap_ray.bulk.tables import Table
     from memcap_ray.cluster.jobs.captioning import Summary
     from memcap_ray.memory.consensus import Vote, Voter
@@ -56,10 +55,10 @@ def caption(
         typer.Option(metavar="FILE", help="Write a .parquet, .jsonl, .csv or .xlsx table. A rerun resumes."),
     ] = None,
     format: Annotated[
-        str | None, typer.Option(help="txt or xmp, beside each image; or coco or label-studio, into --out.")
+        str | None, typer.Option(help="txt, xmp or xmp-short, beside each image; or coco or label-studio, into --out.")
     ] = None,
     existing: Annotated[
-        str | None, typer.Option(help="For a txt or xmp that has a caption: skip (the default), overwrite or append.")
+        str | None, typer.Option(help="Where a person has captioned an image: skip (the default), overwrite or append.")
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an --out that is not memcap's, or has other settings.")
@@ -102,7 +101,7 @@ def caption(
 
     if not sample and (temperature is not None or seed is not None):
         raise InputError("--temperature and --seed are for sampling: add --sample")
-    sidecars = _sidecars(format, existing, out, overwrite, evidence)
+    _check_output_flags(format, existing, out, overwrite, evidence)
     if data and (out is not None or format):
         raise InputError("--out and --format are for image files: with --data, add --json and redirect the output")
     columns = given(prefix=prefix_column, require=require_column, ban=ban_column)
@@ -123,7 +122,7 @@ def caption(
         wanted = read_table(table, images, columns, decode, image_column, encoding, sheet)
     if out is not None:
         from memcap_ray.bulk.exports import EXPORTS
-        from memcap_ray.bulk.formats import table_writer
+        from memcap_ray.bulk.writers import table_writer
 
         # First, so that no model is downloaded for nothing.
         write = EXPORTS[format](wanted, out) if format else table_writer(wanted, out, evidence)
@@ -131,11 +130,14 @@ def caption(
 
         source = chosen_model(model, memory, prompt)
         done = caption_to_file(wanted, out, write, source, memory, decode, evidence, overwrite)
+        _warn_of_flags(done.unfamiliar, done.truncated)
         failed = _print_summary(done, "kept from earlier runs", as_json)
-    elif sidecars:
+    elif format:
         from memcap_ray.cluster.jobs.captioning import caption_to_sidecars
 
-        done = caption_to_sidecars(wanted, sidecars, chosen_model(model, memory, prompt), memory, decode)
+        source = chosen_model(model, memory, prompt)
+        done = caption_to_sidecars(wanted, format, existing or "skip", source, memory, decode)
+        _warn_of_flags(done.unfamiliar, done.truncated, ", which get no sidecar")
         failed = _print_summary(done, "skipped", as_json)
     else:
         source = chosen_model(model, memory, prompt)
@@ -144,12 +146,11 @@ def caption(
         raise typer.Exit(2)
 
 
-def _sidecars(
+def _check_output_flags(
     format: str | None, existing: str | None, out: str | None, overwrite: bool, evidence: bool
-) -> "Sidecars | None":
-    """Check that the output's flags go together, and return the sidecar files that they ask for, if any."""
+) -> None:
     from memcap_ray.bulk.exports import EXPORTS
-    from memcap_ray.bulk.sidecars import SIDECARS, Sidecars
+    from memcap_ray.bulk.sidecars import EXISTING, SIDECARS
 
     if format is not None and format not in SIDECARS | EXPORTS:
         formats = ", ".join(SIDECARS | EXPORTS)
@@ -161,14 +162,15 @@ def _sidecars(
             raise InputError(
                 f"--format {format} writes beside each image: it takes --existing, not --out or --overwrite"
             )
-        return Sidecars(format, existing or "skip")
+        if existing not in (None, *EXISTING):
+            raise InputError(f"--existing is skip, overwrite or append, not {existing!r}")
+        return
     if existing:
         raise InputError("--existing is for --format txt or xmp; to replace the file that --out names, use --overwrite")
     if out is None and (overwrite or format):
         raise InputError(
             f"--{'overwrite' if overwrite else f'format {format}'} is for the file that --out names: add --out"
         )
-    return None
 
 
 def _print_summary(done: "Summary", kept: str, as_json: bool) -> bool:
@@ -176,8 +178,20 @@ def _print_summary(done: "Summary", kept: str, as_json: bool) -> bool:
     if as_json:
         print_json(asdict(done))
     else:
-        print(f"{done.out}: {done.captioned} captioned, {done.kept} {kept}, {done.errors} failed")
+        flags = {"unfamiliar": done.unfamiliar, "cut off": done.truncated}
+        flagged = "".join(f", {len(names)} {flag}" for flag, names in flags.items() if names)
+        print(f"{done.out}: {done.captioned} captioned, {done.kept} {kept}, {done.errors} failed{flagged}")
     return done.errors > 0
+
+
+def _warn_of_flags(unfamiliar: list[str], truncated: list[str], consequence: str = "") -> None:
+    headings = {
+        f"Unfamiliar images{consequence} (the memory holds nothing like them)": unfamiliar,
+        "Captions that were cut off, and that a higher --max-tokens would let finish": truncated,
+    }
+    for heading, names in headings.items():
+        if names:
+            log.warning("%s: %d%s", heading, len(names), "".join(f"\n  {name}" for name in names))
 
 
 def _caption_here(
@@ -223,20 +237,22 @@ def _caption_here(
 
 def _print(results: "Iterable[tuple[str, Caption | str]]", evidence: bool, as_json: bool) -> bool:
     """Print the results, and return whether any image failed."""
-    failed = False
+    failed, unfamiliar, truncated = False, [], []
     for name, result in results:
+        row = {"error": result} if isinstance(result, str) else result.to_dict(evidence)
         if isinstance(result, str):
             failed = True
             print(f"memcap: {result}", file=sys.stderr)
-            if as_json:
-                print_json({"image": name, "error": result})
-        elif as_json:
-            print_json({"image": name, **result.to_dict(evidence)})
-        else:
+        if row.get("unfamiliar"):
+            unfamiliar.append(name)
+        if row.get("truncated"):
+            truncated.append(name)
+        if as_json:
+            print_json({"image": name, **row})
+        elif not isinstance(result, str):
             print(f"{name}\t{' '.join(result.caption.split())}" + (f"\n{evidence_text(result)}\n" if evidence else ""))
-            if result.unfamiliar:
-                log.warning("Warning: the memory holds nothing like %s, so check its caption", name)
         sys.stdout.flush()
+    _warn_of_flags(unfamiliar, truncated)
     return failed
 
 

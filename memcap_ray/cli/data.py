@@ -49,11 +49,13 @@ def import_(
     group_column: Annotated[
         str | None, typer.Option(help="Keep images with one value here, such as a patient, in one hashed split.")
     ] = None,
+    facts: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME,...", help='The columns to keep as facts, or "" for none. Default: all the others.'),
+    ] = None,
     join: Annotated[
         bool | None,
-        typer.Option(
-            help="Read a caption file's lines, or a list's items, as one caption. Default: only a list of words."
-        ),
+        typer.Option(help="Read a caption file's lines, or a list's items, as one caption. Default: if they run on."),
     ] = None,
     keep_html: Annotated[bool, typer.Option("--keep-html", help="Leave tags and entities in the captions.")] = False,
     bands: Annotated[
@@ -85,6 +87,7 @@ def import_(
         id_column=id_column,
         split_column=split_column,
         group_column=group_column,
+        facts=",".join(facts) if facts else None,
         records=records,
         join=join,
         keep_html=keep_html,
@@ -142,7 +145,7 @@ def export(
     dataset: Annotated[str, typer.Argument(help="The dataset's folder.")],
     split: Annotated[str | None, typer.Option(help="Only this split.")] = None,
 ) -> None:
-    """Print a dataset as JSON Lines: id, image, captions, split."""
+    """Print a dataset as JSON Lines: id, image, captions, split, and any facts and group."""
     from memcap_ray.data.dataset import Dataset, export_lines
 
     # As bytes, because JSON Lines is UTF-8 whatever the terminal's locale.

@@ -8,6 +8,10 @@ from memcap_ray.data.pixels import PixelRule
 from memcap_ray.data.scenes import ScenesConfig
 
 
+def _names(value: object) -> object:
+    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
 class ImportOptions(PixelRule):
     """Each is a flag of `memcap data import`, a keyword of `import_dataset` and a key under `data.`."""
 
@@ -34,6 +38,8 @@ class ImportOptions(PixelRule):
     split_column: str | None = None
     group_column: str | None = None
     """Images that share its value get the same hashed split."""
+    facts: Annotated[tuple[str, ...] | None, BeforeValidator(_names)] = None
+    """The columns to keep as each image's facts, such as `[brand,colour]`, or `[]` for none. By default all others."""
     join: bool | None = None
     """Whether a caption file's lines, or a list's items, are one caption. By default only a list of words is."""
     keep_html: bool = False

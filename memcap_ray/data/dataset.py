@@ -6,7 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, Self
 
 import pyarrow as pa
@@ -50,6 +51,11 @@ SCHEMA = pa.schema(
         ("truth", pa.string()),
     ]
 )
+FACTS_SCHEMA = pa.schema([("facts", pa.string()), ("group", pa.string())])
+"""Two more nullable columns, the first of JSON. They have a file of their own, with the same rows in the same order,
+because a memcap that does not know them would fail at an extra column, but ignores an extra file."""
+_FACTS_JSON = json.JSONEncoder(ensure_ascii=False)
+_REMEDY = "import the dataset again"
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,10 @@ class Example:
     split: str
     truth: dict[str, Any] | None = None
     """What a generated scene really holds."""
+    facts: dict[str, str] = field(default_factory=dict)
+    """The other cells of its row in the source, such as its brand, by their column's name."""
+    group: str | None = None
+    """Its cell in the group column or, without one, the product or record whose other photos share its split."""
 
 
 class DatasetManifest(Manifest):
@@ -76,6 +86,10 @@ class DatasetManifest(Manifest):
     captions: int
     table: str
     pixels: PixelRule = USUAL_RULE
+    facts: list[str] = []  # noqa: RUF012
+    """The names of the examples' facts, in the order of their columns."""
+    facts_table: str | None = None
+    """None if no example has a fact or a group."""
 
 
 class Dataset:
@@ -97,25 +111,43 @@ class Dataset:
     def write(cls, where: Where, name: str, examples: Iterable[Example], pixels: PixelRule = USUAL_RULE) -> Self:
         """Store the examples, replacing the dataset that is there. Its features stay, being keyed by content."""
         location = Location(where)
-        previous = DatasetManifest.read(location).table if (location / MANIFEST).exists() else None
+        previous = DatasetManifest.read(location) if (location / MANIFEST).exists() else None
         batches: list[pa.RecordBatch] = []
+        fact_batches: list[pa.RecordBatch] = []
         splits: Counter[str] = Counter()
+        fact_names: dict[str, str] = {}
         fingerprint, captions = digest(name, "" if pixels == USUAL_RULE else pixels.model_dump_json()), 0
         for batch in batched(examples, 8192):
             batches.append(pa.RecordBatch.from_pylist([_row(example, location) for example in batch], SCHEMA))
+            facts = [_FACTS_JSON.encode(example.facts) if example.facts else None for example in batch]
+            fact_batches.append(pa.record_batch([facts, [example.group for example in batch]], FACTS_SCHEMA))
             splits.update(example.split for example in batch)
             captions += sum(len(example.captions) for example in batch)
             fingerprint = digest(fingerprint, json.dumps([(e.id, e.hash, e.captions, e.split) for e in batch]))
+            if any(facts):
+                fingerprint = digest(fingerprint, json.dumps(facts))
+                for example in batch:
+                    fact_names |= example.facts
         if not batches:
             raise InputError("the dataset would have no images")
-        table = f"examples-{fingerprint[:12]}.parquet"
+        table, facts_table = f"examples-{fingerprint[:12]}.parquet", None
         (location / table).write_table(pa.Table.from_batches(batches), row_group_size=8192)
-        manifest = DatasetManifest(
-            name=name, fingerprint=fingerprint, splits=splits, captions=captions, table=table, pixels=pixels
-        )
-        manifest.write(location)
-        if previous and previous != table:
-            (location / previous).delete()
+        if any(column.null_count < len(column) for batch in fact_batches for column in batch.columns):
+            facts_table = f"facts-{fingerprint[:12]}.parquet"
+            (location / facts_table).write_table(pa.Table.from_batches(fact_batches), row_group_size=8192)
+        DatasetManifest(
+            name=name,
+            fingerprint=fingerprint,
+            splits=splits,
+            captions=captions,
+            table=table,
+            pixels=pixels,
+            facts=list(fact_names),
+            facts_table=facts_table,
+        ).write(location)
+        for old in (previous.table, previous.facts_table) if previous else ():
+            if old and old not in (table, facts_table):
+                (location / old).delete()
         return cls(location)
 
     def count(self, split: str | None = None) -> int:
@@ -130,10 +162,24 @@ class Dataset:
     def examples(self, split: str | None = None) -> Iterator[Example]:
         """Stream a split's examples in their stored order."""
         self.count(split)
-        with open_parquet(self.location / self.manifest.table, SCHEMA.names, "import the dataset again") as parquet:
+        others = self._facts_and_groups()
+        with open_parquet(self.location / self.manifest.table, SCHEMA.names, _REMEDY) as parquet:
             for batch in parquet.iter_batches(8192):
+                columns = batch.schema.names
+                if (more := next(others)) is not None:
+                    batch = pa.record_batch([*batch.columns, *more.columns], [*columns, *FACTS_SCHEMA.names])
                 rows = batch if split in (None, "all") else batch.filter(pc.field("split") == split)
                 yield from (_example(row, self.location) for row in rows.to_pylist())
+
+    def _facts_and_groups(self) -> Iterator[pa.RecordBatch | None]:
+        """Yield the batch that goes with each of the main table's."""
+        if self.manifest.facts_table is None:
+            yield from repeat(None)
+            return
+        with open_parquet(self.location / self.manifest.facts_table, FACTS_SCHEMA.names, _REMEDY) as parquet:
+            if parquet.metadata.num_rows != self.count():
+                raise ValueError("it does not have a row for each image")
+            yield from parquet.iter_batches(8192)
 
     def find(self, ids: Sequence[str]) -> list[Example]:
         """Return the examples with these ids, in this order."""
@@ -172,11 +218,13 @@ def _row(example: Example, folder: Location) -> dict[str, Any]:
 
 def _example(row: dict[str, Any], folder: Location) -> Example:
     image = f"{folder}{row['image'][1:]}" if row["image"].startswith("./") else row["image"]
-    return Example(**{**row, "image": image, "truth": row["truth"] and json.loads(row["truth"])})
+    truth, facts = row["truth"] and json.loads(row["truth"]), json.loads(row["facts"]) if row.get("facts") else {}
+    return Example(row["id"], image, row["hash"], row["captions"], row["split"], truth, facts, row.get("group"))
 
 
 def export_lines(dataset: Dataset, split: str | None = None) -> Iterator[str]:
     """Yield the dataset as JSON Lines. Importing them under the same name gives the same dataset."""
     for example in dataset.examples(split):
         fields = {"id": example.id, "image": example.image, "captions": example.captions, "split": example.split}
-        yield json.dumps({**fields, "truth": example.truth} if example.truth else fields, ensure_ascii=False) + "\n"
+        optional = {"truth": example.truth, "facts": example.facts, "group": example.group}
+        yield json.dumps(fields | {key: value for key, value in optional.items() if value}, ensure_ascii=False) + "\n"

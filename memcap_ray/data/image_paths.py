@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from urllib.parse import unquote, unquote_plus
+from urllib.parse import parse_qsl, unquote, unquote_plus
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
@@ -23,6 +23,12 @@ _ESCAPED = re.compile(r"[%?#+]")
 _UPLOADED = re.compile(r"/upload/(?:\d+/)?(?:[\da-f]{8}-)?")
 """Label Studio puts eight characters before an upload's name."""
 COCO_NAME = re.compile(r"(?:coco_[a-z]+\d{4}_)?(\d{12})")
+_SAME_IMAGE_KEY = re.compile(
+    r"v|ver|version|t|ts|cb|w|h|width|height|size|resize|fit|crop|q|quality|dpr|auto|fm|format|ssl|token|sig|signature"
+    r"|expires|x-(?:amz|goog)-.*|utm_.*",
+    re.IGNORECASE,
+)
+"""The keys of a query that choose a version or a size of one image, or that sign its address."""
 _SPOT_CHECKS = 20
 
 RootKey = tuple[AnnotationFile, str, str | None]
@@ -83,15 +89,18 @@ class PathResolver:
         # A downloader drops an address's folders, so its last name is followed only if no other address has it too.
         names = Counter(map(_last_name, {_without_query(row.image) for row in absolute if not here}))
         elsewhere = {_last_name(row.image) for row in absolute if not row.image.startswith(prefix)}
-        queries: dict[str, str] = {}
+        identities: dict[str, set[str]] = {}
+        for address in (row.image for row in rows if "?" in row.image):
+            identities.setdefault(_without_query(address), set()).add(_identity(address))
         for row in rows:
             image = row.image
+            if identities and len(identities.get(_without_query(image), ())) > 1:
+                yield row  # show.jpg?id=1 and show.jpg?id=2 are two images, and one file cannot be both
+                continue
             if prefix and image.startswith(prefix) and unquote(_without_query(image[len(prefix) :])) not in elsewhere:
                 image = image.removeprefix(prefix)
             if _ESCAPED.search(image):
                 image = self._spelling(row.file, image) or image
-                if "?" in row.image and queries.setdefault(image, row.image) != row.image:
-                    row.file.notes["Addresses that differ from another only after the ?, and so got its file"] += 1
             is_address = names and (row.image.startswith(WEB) or _UPLOADED.search(row.image))
             if is_address and names[name := _last_name(row.image)] == 1 and not self._spelling(row.file, image):
                 image = self._spelling(row.file, name) or image
@@ -155,6 +164,12 @@ def locate(root: Location, image: str) -> Location:
 
 def _without_query(address: str) -> str:
     return address if "?d=" in address else re.split("[?#]", address)[0]
+
+
+def _identity(address: str) -> str:
+    """Return the part of an address's query that may say which image it is."""
+    query = parse_qsl(address.partition("?")[2].partition("#")[0], keep_blank_values=True)
+    return str(sorted(pair for pair in query if not _SAME_IMAGE_KEY.fullmatch(pair[0])))
 
 
 def _last_name(address: str) -> str:

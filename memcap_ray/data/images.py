@@ -109,6 +109,15 @@ def has_image_suffix(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
+def pillow_formats(start: bytes) -> tuple[str, ...]:
+    """Return the formats that Pillow may try on a file that starts so."""
+    return (_heic_format(), *FORMATS) if _is_heic(start) else FORMATS
+
+
+def _is_heic(start: bytes) -> bool:
+    return start[4:8] == b"ftyp" and start[8:12] in _HEIC_BRANDS
+
+
 @cache
 def _heic_format() -> str:
     import pillow_heif
@@ -124,7 +133,6 @@ def _opened(data: bytes, name: str, rule: PixelRule) -> Iterator[Image.Image | R
     if len(data) > MAX_BYTES:
         raise InputError(f"cannot read {name}: {TOO_MANY_BYTES}")
     too_large = InputError(f"cannot read {name}: it has more than {MAX_PIXELS:,} pixels")
-    heic = data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS
     try:
         if raster := open_raster(data, rule):
             if raster.width * raster.height > MAX_PIXELS:
@@ -134,7 +142,7 @@ def _opened(data: bytes, name: str, rule: PixelRule) -> Iterator[Image.Image | R
             yield raster
             return
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(data), formats=(_heic_format(), *FORMATS) if heic else FORMATS)
+            image = Image.open(io.BytesIO(data), formats=pillow_formats(data))
         if image.width * image.height > MAX_PIXELS:
             raise too_large
         with closing(image):  # or an error's traceback would keep its pixels
@@ -143,7 +151,7 @@ def _opened(data: bytes, name: str, rule: PixelRule) -> Iterator[Image.Image | R
         raise too_large from None
     except Image.UnidentifiedImageError:
         problem = f"it is not an image ({', '.join(FORMATS)}, HEIC, DICOM)"
-        if heic:
+        if _is_heic(data):
             problem = "it is a HEIC file that is damaged or cut short: copy it again, or convert it to JPEG or PNG"
         raise InputError(f"cannot read {name}: {problem}") from None
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, struct.error) as error:

@@ -11,6 +11,7 @@ from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import Verified
 from memcap_ray.data.readers.annotations import AnnotationFile, Row
+from memcap_ray.data.readers.column_names import listed
 from memcap_ray.data.summary import crosses_splits, group_text, identical_images
 
 
@@ -82,8 +83,6 @@ def report_reading(
     """End with what was changed and how the source was read, so that a misreading is seen at once."""
     for note, count in sum((file.notes for file in files), Counter[str]()).items():
         log.warning("%s: %d", note, count)
-    for advice in sorted({one for file in files for one in file.advice}):
-        log.warning("%s", advice)
     scalings: Counter[str] = Counter()
     for kind, count in kinds.items():
         scalings[kind.scaling or "as they are"] += count
@@ -91,6 +90,7 @@ def report_reading(
     lines = {
         "Format": _some(file.format for file in files),
         "Columns": _some(file.columns for file in files),
+        "Facts": listed(dataset.manifest.facts) if dataset.manifest.facts else "",
         "Image root": _some(map(str, roots)) or ("inside the source" if kinds else "no image was read"),
         "Splits": splits,
         "Pixel rule": dataset.manifest.pixels.describe(),

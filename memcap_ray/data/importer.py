@@ -28,7 +28,9 @@ from memcap_ray.data.import_report import (
     split_origin,
 )
 from memcap_ray.data.pixels import PixelRule
+from memcap_ray.data.placeholders import is_caption
 from memcap_ray.data.readers.annotations import AnnotationFile, Row
+from memcap_ray.data.readers.facts import check_named_facts, in_agreement, without_blanks
 from memcap_ray.data.readers.formats import annotation_files, read_rows
 from memcap_ray.data.readers.research import UNLISTED
 
@@ -74,17 +76,14 @@ def import_dataset(
 
     with Unpacker(target, not settings.no_images, settings.pixel_rule) as unpack:
         found = _Findings([], [], unpack.kinds)
-        by_folder = groupby(unpack(_read(files, format, settings.split)), lambda row: row.file.home.uri)
-        rows = _usable(
-            _merge_folders([_merge(some) for _, some in by_folder], folder, settings), found.skipped, settings
-        )
+        rows = _usable(_merged_rows(files, format, folder, settings, unpack), found.skipped, settings)
         if not rows:
             example = "".join(f" ({skip.id}: {skip.reason})" for skip in found.skipped[:1])
             if any("[" in name or "." in name for name in settings.caption_column or ()):
                 example += ". A JMESPath needs [] after a list's name, and single quotes around a filter's text"
             raise InputError(f"{', '.join(map(str, files))}: found no image with a caption{example}")
         if settings.no_images:
-            examples = (_example(row, "", digest(name, "\0", row.id)) for row in rows)
+            examples = (_example(row, "", digest(name, "\0", row.id), _split(row)) for row in rows)
             dataset = Dataset.write(target, name, examples, settings.pixel_rule)
         else:
             dataset = _write_with_images(target, name, rows, folder, settings, found)
@@ -99,6 +98,14 @@ def import_dataset(
     return dataset
 
 
+def read_source(source: Where, options: ImportOptions) -> list[Row]:
+    """Return a source's images and captions as an import reads them, without opening or storing any image."""
+    check_options(options, None)
+    files = annotation_files(Location(source), None, options)
+    rows = _merged_rows(files, None, None, options, Unpacker(Location(source), False, options.pixel_rule))
+    return [row._replace(captions=list(filter(is_caption, row.captions))) for row in rows]
+
+
 def check_options(options: ImportOptions, images: Location | None) -> None:
     if options.split not in (None, "hash", *SPLITS):
         raise InputError(f"--split must be train, val, test or hash, not {options.split!r}")
@@ -110,6 +117,15 @@ def check_options(options: ImportOptions, images: Location | None) -> None:
         raise InputError("--images and --no-images contradict each other; give one")
     if images and not images.is_folder():
         raise InputError(f"the images' folder {images} does not exist, or is not a folder")
+
+
+def _merged_rows(
+    files: list[AnnotationFile], format: str | None, images: Location | None, options: ImportOptions, unpack: Unpacker
+) -> list[Row]:
+    by_folder = groupby(unpack(_read(files, format, options.split)), lambda row: row.file.home.uri)
+    rows = _merge_folders([_merge_with_listed(its_rows) for _, its_rows in by_folder], images, options)
+    check_named_facts(files, options.facts)
+    return rows
 
 
 def _read(files: list[AnnotationFile], format: str | None, split: str | None) -> Iterator[Row]:
@@ -128,6 +144,14 @@ def _read(files: list[AnnotationFile], format: str | None, split: str | None) ->
                 yield row._replace(split=named) if named and not row.split else row
 
 
+def _merge_with_listed(rows: Iterable[Row]) -> list[Row]:
+    """A photo that a product lists may have a row of its own too, under the id of a variation. It is one image."""
+    merged = _merge(rows)
+    if not (listed := {row.image for row in merged if row.is_listed and row.image}):
+        return merged
+    return _merge(row._replace(id=row.image) if row.image in listed else row for row in merged)
+
+
 def _merge(rows: Iterable[Row]) -> list[Row]:
     """Merge the rows that share an id. They must agree on the file, the split and the group."""
     merged: dict[str, Row] = {}
@@ -137,14 +161,22 @@ def _merge(rows: Iterable[Row]) -> list[Row]:
             continue
         for field, what in (("image", "file"), ("split", "split"), ("group", "group")):
             earlier, now = getattr(first, field), getattr(row, field)
-            if earlier and now and earlier != now:
+            if earlier and now and earlier != now and not (field == "group" and _may_be_shared(row)):
                 there = first.place if first.file is row.file else f"{first.file}, {first.place}"
                 fix = "; if the ids do not tell images apart, name another --id-column" * (field == "image")
                 raise row.error(f"image {row.id!r} has the {what} {now!r} here, but {earlier!r} at {there}{fix}")
             if now and not earlier:
                 first = merged[row.id] = first._replace(**{field: now})
         first.captions.extend(row.captions)
+        if row.facts != first.facts or row.is_listed != first.is_listed:
+            facts = in_agreement(first.facts or {}, row.facts or {})
+            merged[row.id] = first._replace(facts=facts, is_listed=first.is_listed or row.is_listed)
     return list(merged.values())
+
+
+def _may_be_shared(row: Row) -> bool:
+    """Several products may list one photo, such as a size chart. It then stays with the first."""
+    return row.is_listed and not row.file.options.group_column
 
 
 def _merge_folders(by_folder: list[list[Row]], images: Location | None, options: ImportOptions) -> list[Row]:
@@ -175,8 +207,9 @@ def _usable(rows: list[Row], skipped: list[Skip], options: ImportOptions) -> lis
     """Drop the rows that have no caption or are on no split list. Bad images stay, to be counted later."""
     kept, blanks = [], 0
     for row in rows:
-        blanks += row.captions.count("")
-        row.captions[:] = filter(None, row.captions)
+        blanks += len(row.captions)
+        row.captions[:] = filter(is_caption, row.captions)
+        blanks -= len(row.captions)
         if not row.captions and (options.no_images or not row.fault):
             skipped.append(Skip(row.id, row.image, f"{row.lacking or 'it has no caption'} ({row.file}, {row.place})"))
         elif row.split == UNLISTED:
@@ -184,7 +217,7 @@ def _usable(rows: list[Row], skipped: list[Skip], options: ImportOptions) -> lis
         else:
             kept.append(row)
     if blanks:
-        log.warning("Blank captions left out: %d", blanks)
+        log.warning("Blank captions left out, counting a lone dash or a camera's default text: %d", blanks)
     unsplit = next((row for row in kept if not row.split and not row.fault), None)
     if unsplit and any(row.split for row in kept):
         raise unsplit.error("this image has no split, but others have; give it one, or use --split for them all")
@@ -218,9 +251,12 @@ def _with_images(
 ) -> Iterator[Example]:
     bad: list[Skip] = []
     kinds: Counter[Verified] = Counter()
+    split_of_file: dict[str, str] = {}
     for row in hash_images(rows, resolver, rule, kinds):
         if not row.fault:
-            yield _example(row, row.image, row.hash)
+            # A copy of an image goes where the first went, or a model would be tested on what it has learnt.
+            first_split = split_of_file.setdefault(row.hash, split := _split(row))
+            yield _example(row, row.image, row.hash, split if row.split or row.group else first_split)
             continue
         bad.append(Skip(row.id, row.image, row.fault))
         # A few more are looked at, so that a small set's faults are all named at once.
@@ -240,8 +276,12 @@ def _with_images(
     found.kinds += kinds
 
 
-def _example(row: Row, path: str, hash: str) -> Example:
-    return Example(row.id, path, hash, row.captions, row.split or hashed_split(row.group or row.id), row.truth)
+def _split(row: Row) -> str:
+    return row.split or hashed_split(row.group or row.id)
+
+
+def _example(row: Row, path: str, hash: str, split: str) -> Example:
+    return Example(row.id, path, hash, row.captions, split, row.truth, without_blanks(row.facts), row.group or None)
 
 
 def _default_name(files: list[AnnotationFile]) -> str:

@@ -9,8 +9,9 @@ from memcap_ray.core.storage import Location
 from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.image_paths import WEB, PathResolver, locate, root_key
 from memcap_ray.data.importer import check_options
-from memcap_ray.data.readers.annotations import AnnotationFile, Row, Verbatim
+from memcap_ray.data.readers.annotations import AnnotationFile, Row
 from memcap_ray.data.readers.formats import read_rows
+from memcap_ray.data.readers.verbatim import Verbatim
 from memcap_ray.text.words import plain_words
 
 MAX_LINES = 100_000
@@ -84,7 +85,9 @@ def read_whole_table(
     path: str, images: str | None, options: ImportOptions, extra_columns: tuple[str, ...]
 ) -> tuple[list[Row], list[tuple[str, str]]]:
     """Read a table of images and captions to its end. Return the rows, and the place and problem of each bad one."""
-    file = _file(path, options.model_copy(update={"split": "train"}), None if images is None else Location(images))
+    file = _file(
+        path, options.model_copy(update={"split": "train", "facts": ()}), None if images is None else Location(images)
+    )
     bad_rows: list[tuple[str, str]] = []
     file.extra_columns, file.bad_rows, file.keeps_lines = extra_columns, bad_rows, True
     return _rows(file), bad_rows

@@ -1,20 +1,29 @@
-"""Predictions and references from files, paired by image id."""
+"""Predictions and references from files, paired by image id or by the images' paths."""
 
 import json
+import posixpath
+import unicodedata
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
+from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.dataset import Dataset
-from memcap_ray.data.readers.annotations import whole_numbers
+from memcap_ray.data.image_paths import WEB
+from memcap_ray.data.images import has_image_suffix
+from memcap_ray.data.importer import read_source
+from memcap_ray.data.listings import read_whole_table
+from memcap_ray.data.readers.annotations import AnnotationFile, whole_numbers
+from memcap_ray.data.readers.records import is_json_lines
 from memcap_ray.data.readers.research import UNUSABLE, unusable_flag
 
-Value = TypeVar("Value")
+_TABLES = (".csv", ".tsv", ".xlsx", ".xlsm", ".jsonl", ".parquet")
 
 
 @dataclass(frozen=True)
@@ -28,50 +37,109 @@ class Pairs:
     """Images that have references and no prediction. In a dataset, only the splits with a prediction count."""
 
 
-def read_pairs(predictions: Where, references: Where) -> Pairs:
-    said, source = read_predictions(predictions), Location(references)
-    truth = _dataset_references(source, said) if source.is_folder() else read_references(source)
-    if not said.keys() <= truth.keys():  # one side may have 101.0 where the other has 101
-        said, truth = _by_whole_ids(said), _by_whole_ids(truth)
-    if not said.keys() <= truth.keys():
-        said = _by_file_name(said, Location(predictions), source, truth) or said
-    if unknown := [id for id in said if id not in truth]:
-        like = f"; its ids look like {next(iter(truth))!r}" if truth and len(unknown) == len(said) else ""
-        like += ", and `memcap data import --id-column` takes others" if like and source.is_folder() else ""
-        raise InputError(f"{source} has no reference caption for {_some(unknown)} of {Location(predictions)}{like}")
-    ids = [id for id in truth if id in said]
-    return Pairs(ids, [said[id] for id in ids], [truth[id] for id in ids], len(truth) - len(ids))
+class _Image(NamedTuple):
+    id: str
+    path: str
+    """Empty if the file gives none."""
+    captions: list[str]
+    split: str = ""
 
 
-def _by_file_name(
-    said: dict[str, str], predictions: Location, source: Location, known: Container[str]
-) -> dict[str, str]:
-    """Give results that name their files the references' ids for those files. Empty unless that pairs them all."""
-    if source.is_folder():
-        paths = [(example.image or "", example.id) for example in Dataset(source).examples()]
-    else:
-        images = (one for one in _read_json(source).get("images") or () if isinstance(one, dict))
-        paths = [(str(one.get("file_name")), str(one.get("id"))) for one in images]
-    by_name: dict[str, list[tuple[str, str]]] = {}
-    for path, id in paths:
-        by_name.setdefault(PurePath(path).name, []).append((path, id))
-    rows, found = _read_json(predictions), {}
-    for row in rows if isinstance(rows, list) else ():
-        name = str(row.get("file_name"))
-        alike = by_name.get(PurePath(name).name, [])
-        ids = {id for path, id in alike if f"/{path}".endswith(f"/{name}") or name.endswith(f"/{path}")}
-        if len(ids) == 1 and (id := ids.pop()) in known:
-            found[id] = row["caption"]
-    return found if len(found) == len(said) else {}
+def read_pairs(predictions: Where, references: Where, options: ImportOptions | None = None) -> Pairs:
+    """`options` say how to read the references."""
+    file, source, options = Location(predictions), Location(references), options or ImportOptions()
+    if file.is_same_file(source) and not options.caption_column:
+        raise InputError(f"{file} is given twice: name the column of its references with --caption-column")
+    is_table = file.name.lower().endswith(_TABLES)
+    said, truth = _read_table(file) if is_table else _read_results(file), _read_references(source, options)
+    # A table's id may only number its rows, whereas a result's is meant for this.
+    ways = (_by_path, _by_id, _by_whole_id) if is_table else (_by_id, _by_whole_id, _by_path)
+    matches = max((way(said, truth) for way in ways), key=len)
+    if unknown := [image.id for index, image in enumerate(said) if index not in matches]:
+        like = f"; its ids look like {truth[0].id!r}, and --id-column takes others" if truth and not matches else ""
+        raise InputError(f"{source} has no reference caption for {_some(unknown)} of {file}{like}")
+    caption_of: dict[int, str] = {}
+    for index, reference in matches.items():
+        if caption_of.setdefault(reference, said[index].captions[0]) != said[index].captions[0]:
+            raise InputError(f"{file} has more than one caption for {_some([said[index].id])}: keep one for each image")
+    scored = [index for index in sorted(caption_of) if truth[index].captions]
+    if not scored:
+        raise InputError(f"{source} has no caption for any image of {file}")
+    if len(scored) < len(caption_of):
+        log.warning("Images left out because their reference is blank: %d", len(caption_of) - len(scored))
+    splits = {truth[index].split for index in scored}
+    return Pairs(
+        [truth[index].id for index in scored],
+        [caption_of[index] for index in scored],
+        [truth[index].captions for index in scored],
+        sum(bool(image.captions) and image.split in splits for image in truth) - len(scored),
+    )
 
 
-def _by_whole_ids(by_id: dict[str, Value]) -> dict[str, Value]:
-    return dict(zip(whole_numbers(list(by_id)), by_id.values(), strict=True))
+def _by_id(said: Sequence[_Image], truth: Sequence[_Image]) -> dict[int, int]:
+    """Return the index of the reference for each prediction that has one, as the other two ways do."""
+    return _by_key([image.id for image in said], [image.id for image in truth])
 
 
-def read_predictions(where: Where) -> dict[str, str]:
+def _by_whole_id(said: Sequence[_Image], truth: Sequence[_Image]) -> dict[int, int]:
+    """One side may have 101.0 where the other has 101."""
+    return _by_key(whole_numbers([image.id for image in said]), whole_numbers([image.id for image in truth]))
+
+
+def _by_key(said: list[str], truth: list[str]) -> dict[int, int]:
+    indices = {key: index for index, key in enumerate(truth)}
+    return {index: indices[key] for index, key in enumerate(said) if key in indices}
+
+
+def _by_path(said: Sequence[_Image], truth: Sequence[_Image]) -> dict[int, int]:
+    """Pair a prediction with the one reference whose path ends as its own does. Of an address, only the name counts."""
+    by_stem: dict[str, list[tuple[str, int]]] = {}
+    for index, image in enumerate(truth):
+        if image.path:
+            by_stem.setdefault(_stem(path := _comparable(image.path)), []).append((path, index))
+    matches = {}
+    for index, image in enumerate(said):
+        path = _comparable(image.path)
+        alike = [(other, reference) for other, reference in by_stem.get(_stem(path), ()) if _same_file(path, other)]
+        if len(alike := [pair for pair in alike if pair[0] == path] or alike) == 1:
+            matches[index] = alike[0][1]
+    return matches
+
+
+def _comparable(path: str) -> str:
+    path = posixpath.basename(unquote(urlsplit(path).path)) if path.startswith(WEB) else path
+    return "/" + unicodedata.normalize("NFC", path).casefold().lstrip("/")
+
+
+def _without_suffix(path: str) -> str:
+    return posixpath.splitext(path)[0] if has_image_suffix(path) else path
+
+
+def _stem(path: str) -> str:
+    return _without_suffix(posixpath.basename(path))
+
+
+def _same_file(path: str, other: str) -> bool:
+    if not (has_image_suffix(path) and has_image_suffix(other)):
+        path, other = _without_suffix(path), _without_suffix(other)
+    return path.endswith(other) or other.endswith(path)
+
+
+def _read_table(file: Location) -> list[_Image]:
+    """Read a table such as `caption --out` writes. An image that failed, or is unfamiliar, has no prediction."""
+    rows, problems = read_whole_table(str(file), None, ImportOptions(), ())
+    said = [_Image(row.id, row.image, captions) for row in rows if (captions := list(filter(None, row.captions)))]
+    if problems:
+        raise InputError(f"{file}, {': '.join(problems[0])}")
+    if repeated := [image.id for image in said if len(image.captions) > 1]:
+        raise InputError(f"{file} has more than one caption for {_some(repeated)}: keep one for each image")
+    if not said:
+        raise InputError(f"{file} holds no predictions")
+    return said
+
+
+def _read_results(file: Location) -> list[_Image]:
     """Read COCO results, or the `imgToEval` mapping that pycocoevalcap's users save."""
-    file = Location(where)
     content = _read_json(file)
     mapping = content.get("imgToEval") if isinstance(content, dict) else None
     if isinstance(mapping, dict):
@@ -79,40 +147,40 @@ def read_predictions(where: Where) -> dict[str, str]:
     if not isinstance(content, list):
         hint = "; it looks like the references, which come second" if _annotations(content) is not None else ""
         raise InputError(f'{file} must hold COCO results, like [{{"image_id": 1, "caption": "a dog"}}]{hint}')
-    rows = list(_captions(content, file))
-    if not rows:
+    captions = zip(_captions(content, file), content, strict=True)
+    said = [_Image(id, str(row.get("file_name") or ""), [caption]) for (id, caption), row in captions]
+    if not said:
         raise InputError(f"{file} holds no predictions")
-    if repeated := [id for id, count in Counter(id for id, _ in rows).items() if count > 1]:
-        raise InputError(f"{file} has more than one caption for {_some(repeated)}: keep one for each image")
-    return dict(rows)
+    return said
 
 
-def read_references(where: Where) -> dict[str, list[str]]:
-    """Read COCO caption annotations."""
-    file = Location(where)
-    rows = _annotations(_read_json(file))
-    if rows is None:
-        raise InputError(
-            f'{file} must hold COCO annotations, like {{"annotations": [{{"image_id": 1, "caption": "a dog"}}]}}; '
-            "for other formats, give the folder that `memcap data import` makes"
-        )
-    found: dict[str, list[str]] = {}
+def _read_references(source: Location, options: ImportOptions) -> list[_Image]:
+    if source.is_folder() and (source / MANIFEST).exists():
+        if options != ImportOptions():
+            raise InputError(f"{source} is a dataset, so its columns were chosen by `memcap data import`")
+        examples = Dataset(source).examples()
+        return [_Image(example.id, example.image, example.captions, example.split) for example in examples]
+    is_document = source.name.lower().endswith(".json") and not is_json_lines(AnnotationFile(source, options))
+    if is_document and options == ImportOptions() and _annotations(content := _read_json(source)) is not None:
+        return _coco_references(content, source)
+    rows = read_source(source, options.model_copy(update={"split": "test", "facts": ()}))
+    return [_Image(row.id, row.image, row.captions) for row in rows]
+
+
+def _coco_references(content: dict[str, Any], file: Location) -> list[_Image]:
+    """Read the captions exactly as pycocoevalcap would. Unlike an import, this needs no list of images."""
+    images = (image for image in content.get("images") or () if isinstance(image, dict))
+    paths = {str(image.get("id")): str(image.get("file_name") or "") for image in images}
+    captions: dict[str, list[str]] = {}
     left_out: Counter[str] = Counter()
-    for row, (id, caption) in zip(rows, _captions(rows, file), strict=True):
+    for row, (id, caption) in zip(content["annotations"], _captions(content["annotations"], file), strict=True):
         if flag := unusable_flag(row):
             left_out[flag] += 1
         else:
-            found.setdefault(id, []).append(caption)
+            captions.setdefault(id, []).append(caption)
     for flag, count in left_out.items():
         log.warning("%s: %d", UNUSABLE[flag], count)
-    return found
-
-
-def _dataset_references(folder: Location, said: dict[str, str]) -> dict[str, list[str]]:
-    examples = [example for example in Dataset(folder).examples() if example.captions]
-    ids = {*said, *whole_numbers(list(said))}
-    splits = {example.split for example in examples if example.id in ids}
-    return {example.id: example.captions for example in examples if example.split in splits or not splits}
+    return [_Image(id, paths.get(id, ""), texts) for id, texts in captions.items()]
 
 
 def _annotations(content: Any) -> list[Any] | None:

@@ -65,7 +65,15 @@ def test_each_image_gets_the_caption_that_python_gives_or_one_error(job, model, 
         (job.folder / other).write_text("no picture")
     result = job.run(name, paths=[job.folder, job.images[0]])
     assert result.code == 2 and "1 .txt" in result.err
-    assert result.summary == {"out": str(tmp_path / name), "images": 23, "captioned": 20, "kept": 0, "errors": 3}
+    assert result.summary == {
+        "out": str(tmp_path / name),
+        "images": 23,
+        "captioned": 20,
+        "kept": 0,
+        "errors": 3,
+        "unfamiliar": [],
+        "truncated": [],
+    }
     rows = read(tmp_path / name)
     assert captions(tmp_path / name) == expected(job)
     failed = {Path(row["image"]).name: row["error"] for row in rows if row.get("error")}

@@ -140,6 +140,9 @@ def test_values_keep_their_types_between_formats(caption, cli, bank, tmp_path, s
         header, *rows = (sheet := openpyxl.load_workbook(target).active).values
         found = [dict(zip(header, row, strict=True)) for row in rows]
         assert sheet["E2"].data_type == "s"
+        if source == "xlsx":
+            theirs[0]["sku"] = 7
+            assert sheet["A2"].number_format == "000"
     elif out == "csv":
         header, *rows = written(target)
         found = [dict(zip(header, row, strict=True)) for row in rows]

@@ -62,7 +62,7 @@ def test_every_container_gives_the_dataset_that_json_lines_does(put, pixels, tmp
         put("texts.tar", tar({**images, "._007.png": "macOS", **texts})),
         put("fields.tar.gz", tar({f"./{name}": data for name, data in {**fields, **images}.items()}, "w:gz")),
     ]
-    manifests = [import_dataset(one, tmp_path / one.name, name="pets").manifest for one in sources]
+    manifests = [import_dataset(one, tmp_path / one.name, name="pets", facts=[]).manifest for one in sources]
     assert manifests == manifests[:1] * len(sources)
 
 

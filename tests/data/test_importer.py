@@ -155,7 +155,7 @@ def test_a_source_keeps_the_fingerprint_that_its_models_hold(put, tmp_path, skip
     lines[3]["image"] = "3.PGM"
     for n in range(12):
         put(f"{n}.pgm", b"P5 1 1 255 " + bytes([n]))
-    dataset = import_dataset(put("a.jsonl", lines), tmp_path / "out", name="pets")
+    dataset = import_dataset(put("a.jsonl", lines), tmp_path / "out", name="pets", facts=[])
     assert dataset.manifest.fingerprint == "22815bd6d068f9a8d150994e79e4d322"
     assert "3.pgm does: spell it so" in skipped()["3.PGM"]
 

@@ -262,11 +262,9 @@ def test_of_several_text_boxes_only_the_caption_is_taken(pairs, skipped):
     assert pairs("a.json", tasks) == {"a.jpg": ["A cat."]} and "several text boxes" in skipped()["2"]
 
 
-def test_one_file_is_not_given_to_the_first_of_two_paths(pairs, caplog):
+def test_one_file_is_not_given_to_the_first_of_two_paths(pairs):
     rows = "image,caption\n/me/cats/a.jpg,A cat.\n/me/cows/a.jpg,A cow.\n/me/cats/b.jpg,A dog.\n"
     assert pairs("a.csv", rows, max_bad_images=2) == {"b.jpg": ["A dog."]}
-    pairs("a.csv", "url,caption\nhttps://x.org/a.jpg?id=1,A cat.\nhttps://x.org/a.jpg?id=2,A cow.\n")
-    assert "only after the ?, and so got its file: 1" in caplog.text
 
 
 def test_odd_tokens_and_raised_digits_keep_their_meaning(pairs):

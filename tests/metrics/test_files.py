@@ -3,6 +3,7 @@ import json
 import pytest
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.dataset import Dataset, Example
 from memcap_ray.metrics.files import Pairs, read_pairs
 
@@ -60,7 +61,20 @@ def test_bad_predictions_get_one_clear_message(read, predictions, message):
 
 
 def test_bad_references_get_one_clear_message(read):
-    with pytest.raises(InputError, match="must hold COCO annotations"):
+    with pytest.raises(InputError, match="is given twice"):
         read(rows((1, "a")), "said.json")
     with pytest.raises(InputError, match=r"absent\.json does not exist"):
         read(rows((1, "a")), "absent.json")
+
+
+def test_a_table_is_paired_by_its_paths_before_its_ids_and_can_hold_its_own_references(tmp_path):
+    (table := tmp_path / "out.csv").write_text(
+        "id,image,Title,caption,unfamiliar\n2,2024/a.jpg,a dog,dog,\n1,2025/a.jpg,a café,None,\n3,b.jpg,a bus,,True\n"
+    )
+    wanted = Pairs(["2", "1"], ["dog", "None"], [["a dog"], ["a café"]], unpredicted=1)
+    assert read_pairs(table, table, ImportOptions(caption_column="Title")) == wanted
+    (truth := tmp_path / "truth.csv").write_text("id,image,text\n1,/x/2024/a.jpg,a dog\n2,/x/2025/a.jpg,a café\n")
+    assert read_pairs(table, truth) == Pairs(["1", "2"], wanted.captions, wanted.references, unpredicted=0)
+    truth.write_text("image,text\n2023/a.jpg,a cow\n2025/a.jpg,a café\n")
+    with pytest.raises(InputError, match="no reference caption for image '2'"):
+        read_pairs(table, truth)

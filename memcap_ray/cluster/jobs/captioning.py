@@ -11,9 +11,10 @@ import pyarrow as pa
 from memcap_ray.bulk.files import caption_files, checksum_of
 from memcap_ray.bulk.folders import ImageFile
 from memcap_ray.bulk.formats import Row, Writer
-from memcap_ray.bulk.journal import Journal, Settings, open_journal
-from memcap_ray.bulk.sidecars import Sidecars
+from memcap_ray.bulk.journal import Settings, open_journal
+from memcap_ray.bulk.sidecars import Outcome, Sidecars
 from memcap_ray.bulk.tables import Table
+from memcap_ray.bulk.worklist import FILE_FIELDS, Worklist, open_worklist
 from memcap_ray.cluster.pool import SPREAD_FROM_IMAGES, cluster_for, run_on_pool
 from memcap_ray.cluster.shards.datastore import job_datastore, shards_for_job
 from memcap_ray.cluster.shards.pool import Pool
@@ -21,7 +22,7 @@ from memcap_ray.cluster.sharing import require_shared
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
-from memcap_ray.core.storage import Location, Where, digest, durable
+from memcap_ray.core.storage import Location, Where, durable
 from memcap_ray.decoding.config import CONSTRAINTS, DecodeConfig
 from memcap_ray.inference import decode_config, warn_of_settings
 from memcap_ray.memory.bank.store import Bank
@@ -33,7 +34,7 @@ BATCH_IMAGES = (16, 256)
 WAVE_BATCHES = 1024
 """Ray Data gets this many batches at a time, which bounds the driver's memory. Each wave loads the model afresh."""
 SHOWN_ERRORS = 10
-_FILES = pa.schema([(name, pa.string()) for name in ("name", "location", "stamp", "problem", "constraints")])
+_FILES = pa.schema(dict.fromkeys(FILE_FIELDS, pa.string()))
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Summary:
     kept: int
     """From an earlier run or, for sidecar files, there already."""
     errors: int
+    unfamiliar: list[str]
+    """The names of the images that are like none in the bank."""
+    truncated: list[str]
+    """The names of the images whose captions were cut off at `max_tokens`."""
 
 
 def caption_to_file(
@@ -60,27 +65,38 @@ def caption_to_file(
     """Write the caption of each image under `paths` to `out`, doing only what earlier runs have not."""
     job = _Job(source, memory, decode, evidence)
     with open_journal(paths, durable(out), job.settings, overwrite) as journal:
-        summary = job.run(journal, str(journal.out), lambda _, row: row)
+        summary = job.run(journal.images, str(journal.out), journal.record)
         journal.finish(write)
     return summary
 
 
 def caption_to_sidecars(
-    paths: Sequence[str] | Table, sidecars: Sidecars, source: str, memory: Where | None, decode: dict[str, Any]
+    paths: Sequence[str] | Table, format: str, existing: str, source: str, memory: Where | None, decode: dict[str, Any]
 ) -> Summary:
-    """Write each image's caption beside it. The journal lasts until the job ends, so that a killed one resumes."""
+    """Write each image's caption beside it, doing only what earlier runs have not."""
     job = _Job(source, memory, decode, evidence=False)
-    given = [Location(one) for one in ([paths.path] if isinstance(paths, Table) else paths)]
-    first, name = given[0], f".memcap-{digest(json.dumps([sidecars.format, sidecars.existing, *map(str, given)]))[:12]}"
-    home = first if first.is_folder() else first.parent
-    if not home.is_folder():
-        raise InputError(f"{first} does not exist")
-    with open_journal(paths, home / name, job.settings, overwrite=True) as journal:
-        journal.leave_out(sidecars.is_skipped)
-        journal.refuse_sharing(sidecars.target)
-        summary = job.run(journal, f".{sidecars.format} files", sidecars.store)
-        journal.folder.delete()
+    table = Location(paths.path) if isinstance(paths, Table) else None
+    sidecars = Sidecars(format, existing, job.settings.digest, None, table)
+
+    def store(outcomes: Sequence[Outcome]) -> list[Outcome]:
+        return sidecars.store([(file, _for_sidecar(file, row, "max_tokens" in decode)) for file, row in outcomes])
+
+    with open_worklist(paths) as images:
+        for files in images.pending(4096):
+            images.record([(file, {}) for file in files if not file.problem and sidecars.is_done(file)])
+        images.refuse_sharing(sidecars.target)
+        summary = job.run(images, f".{format.partition('-')[0]} files", store, shown_errors=None)
+    sidecars.close()
     return summary
+
+
+def _for_sidecar(file: ImageFile, row: Row, may_be_cut: bool) -> Row:
+    """A sidecar has no place for a flag, so it gets no caption that would need one, unless the user set the length."""
+    if row.get("unfamiliar"):
+        return {"caption": "", "unfamiliar": True}
+    if row.get("truncated") and not may_be_cut:
+        return {"error": f"the caption of {file.location} was cut off, so it was not written: give --max-tokens"}
+    return row
 
 
 class _Job:
@@ -90,32 +106,41 @@ class _Job:
         self.source, self.settings = model.source, _settings(model, self.bank, decode, evidence)
         warn_of_settings(model, decode, self.bank.manifest.mixing if self.bank else None)
 
-    def run(self, journal: Journal, out: str, store: Callable[[ImageFile, Row], Row]) -> Summary:
-        """Caption the journal's pending images. `store` gets each outcome first, and may turn it into an error."""
-        images, kept, _ = journal.count()
-        left, shown, memory = images - kept, 0, self.bank.location if self.bank else None
+    def run(
+        self,
+        images: Worklist,
+        out: str,
+        store: Callable[[Sequence[Outcome]], Sequence[Outcome]],
+        shown_errors: int | None = SHOWN_ERRORS,
+    ) -> Summary:
+        """Caption the pending images. `store` gets each batch's outcomes, and may turn some into errors.
+
+        A job whose output does not list the errors shows them all, with `shown_errors` None.
+        """
+        total, kept, _ = images.count()
+        left, memory = total - kept, self.bank.location if self.bank else None
         log.info("Captioning %d image%s%s", left, "s" * (left != 1), f"; {kept} more are already done" if kept else "")
         size = min(max(left // WAVE_BATCHES, BATCH_IMAGES[0]), BATCH_IMAGES[1])
-        progress = Progress("Captioned", left)
+        progress, captioned, errors = Progress("Captioned", left), 0, 0
         with (
             cluster_for(left, SPREAD_FROM_IMAGES, encodes_pixels=True) as on_ray,
             shards_for_job(self.bank if left else None) as shards,
         ):
             worker = partial(_Worker, self.source, memory, shards, self.settings)
-            for wave in journal.pending(size * WAVE_BATCHES):
+            for wave in images.pending(size * WAVE_BATCHES):
                 batches = [pa.Table.from_pylist(batch, _FILES) for batch in batched(map(vars, wave), size)]
                 if on_ray:
                     require_shared(self.source, memory, next((one.location for one in wave if not one.problem), None))
                 for done in run_on_pool(worker, batches, on_ray):
-                    results = zip(_files(done), done["result"].to_pylist(), strict=True)
-                    outcomes = [(file, store(file, json.loads(result))) for file, result in results]
-                    journal.record(outcomes)
+                    outcomes = store(list(zip(_files(done), map(json.loads, done["result"].to_pylist()), strict=True)))
+                    images.record(outcomes)
                     progress.advance(len(outcomes))
-                    for error in [one["error"] for _, one in outcomes if "error" in one][: SHOWN_ERRORS - shown]:
-                        log.warning("%s", error)
-                        shown += 1
-        errors = journal.count()[2]
-        return Summary(out, images, left - errors, kept, errors)
+                    captioned += sum(bool(row.get("caption")) for _, row in outcomes)
+                    for error in (row["error"] for _, row in outcomes if "error" in row):
+                        errors += 1
+                        if shown_errors is None or errors <= shown_errors:
+                            log.warning("%s", error)
+        return Summary(out, total, captioned, kept, errors, images.flagged("unfamiliar"), images.flagged("truncated"))
 
 
 def _settings(model: Model, bank: Bank | None, decode: dict[str, Any], evidence: bool) -> Settings:

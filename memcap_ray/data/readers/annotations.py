@@ -5,12 +5,10 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import IO, Annotated, Any, NamedTuple, TypeVar
 
-import pyarrow as pa
 from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from memcap_ray.core.errors import InputError
@@ -19,6 +17,7 @@ from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.dataset import SPELLINGS
 from memcap_ray.data.images import has_image_suffix
 from memcap_ray.data.readers.texts import without_html
+from memcap_ray.data.readers.verbatim import Verbatim
 
 MAX_CAPTION = 5_000
 MAX_NAME = 1_000
@@ -75,33 +74,12 @@ class Row(NamedTuple):
     """Why it has no caption, where the source says."""
     extras: dict[str, str] | None = None
     """A table's cells in the file's `extra_columns`."""
+    facts: dict[str, str] | None = None
+    is_listed: bool = False
+    """Whether it is one of the images that a record lists, and so is known by its path."""
 
     def error(self, problem: str) -> InputError:
         return self.file.error(self.place, problem)
-
-
-Cells = dict[tuple[str, int], Any]
-"""A record's values, by their column's name and how many earlier columns have that name."""
-
-
-@dataclass
-class Verbatim:
-    """A table's records as it has them, for writing them back."""
-
-    records: dict[str, Cells] = field(default_factory=dict)
-    """By their place in the file."""
-    separator: str | None = None
-    """Set if the table is separated text."""
-    schema: pa.Schema | None = None
-    """Set if it is Parquet."""
-
-    def add(self, place: str, names: Sequence[str], values: Sequence[Any], missing: Any = None) -> None:
-        cells: Cells = {}
-        seen: Counter[str] = Counter()
-        for index, name in enumerate([*names, *[""] * (len(values) - len(names))]):
-            cells[name, seen[name]] = values[index] if index < len(values) else missing
-            seen[name] += 1
-        self.records[place] = cells
 
 
 class Record(BaseModel):
@@ -131,7 +109,8 @@ class AnnotationFile:
         """How it was read, in words."""
         self.notes: Counter[str] = Counter()
         """What was changed or left out in reading it, and how often."""
-        self.advice: set[str] = set()
+        self.other_columns: dict[str, None] = {}
+        """The names of the columns that could be facts, in order."""
         self.extra_columns: tuple[str, ...] = ()
         """Other columns to keep of a table that has them."""
         self.bad_rows: list[tuple[str, str]] | None = None

@@ -1,88 +1,49 @@
-"""Records with named columns: finding the image, caption, id and split columns, and making a row of their cells."""
+"""Records with named columns: finding the image, caption, id and split columns, and making rows of their cells."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
-from memcap_ray.data.config import ImportOptions
-from memcap_ray.data.images import has_image_suffix
+from memcap_ray.data.placeholders import is_description
 from memcap_ray.data.readers.annotations import UNNAMED, AnnotationFile, Row, id_text
+from memcap_ray.data.readers.column_names import (
+    EXIFTOOL_PATH,
+    ID_NAMES,
+    IMAGE_NAMES,
+    SHOPIFY_IMAGES,
+    SPLIT_NAMES,
+    caption_family,
+    listed,
+    names_an_image,
+    no_header_message,
+    normalise_name,
+    own_columns,
+    own_prefixes,
+    photo_fields,
+)
+from memcap_ray.data.readers.facts import FactColumns
+from memcap_ray.data.readers.image_lists import images_in
 from memcap_ray.data.readers.texts import holds_word_lists, is_word_list, joined_words
 
-# As `normalise_name` spells them. The first that a table has is used.
-_SHOP_IMAGES = ("imagesrc", "productimageurl")
-URL_NAMES = ("imageurl", "url")
-IMAGE_NAMES = (
-    *("image", "filename", "imagepath", "imagefile", "imagefilename", "imagename", "img", "imgpath", "imgname"),
-    *("filepath", "path", "file", "photo", "picture", "jpg", "png", "webp", *_SHOP_IMAGES, *URL_NAMES, "images"),
-)
-ID_NAMES = ("imageid", "imgid", "id")
-SPLIT_NAMES = ("split", "subset", "partition")
 SAMPLE_ROWS = 50
 """How many rows show what a column holds."""
-_CAPTION = re.compile(
-    r"(?:image)?(caption|text|txt|comment|description|sentence|paragraph|alttext|alt|raw)(?:s|text)?\d*"
-)
 _IMAGE_KEY = re.compile(
     r"(?:image|img|photo|pic|picture|file|foto|bild)(?:no|nr|num|number|id|name|ref|key|code|stem)?"
 )
-_WRITTEN_BACK = re.compile(r"(memcap\d*)caption")
-"""What `caption --table` calls its column in a table that has captions of its own."""
-_ONLY_OURS = {"bankversion", "unfamiliar"}
+_EXPORTED = {"id", "image", "captions", "split"}
+_SOMETIMES_EXPORTED = {"truth", "facts", "group"}
+_ROLE_NAMES = {*IMAGE_NAMES, *ID_NAMES, *SPLIT_NAMES}
 _JOINED = "Lists of single words that were joined into one caption (--no-join keeps each word as a caption)"
-
-
-def normalise_name(name: str) -> str:
-    """Fold a column name's case, and drop its spaces and punctuation."""
-    return re.sub(r"[\s_.\-]", "", unicodedata.normalize("NFKC", name).casefold())
-
-
-def names_an_image(value: object) -> bool:
-    """Return whether a value is an image file's name, path or address."""
-    if not isinstance(value, str):
-        return False
-    return has_image_suffix(value := value.strip().strip('"')) or has_image_suffix(value.partition("?")[0])
-
-
-def _is_caption(key: str) -> bool:
-    return bool(_CAPTION.fullmatch(key) or _WRITTEN_BACK.fullmatch(key))
-
-
-def could_be_taken_for(name: str, columns: Sequence[str]) -> bool:
-    """Return whether a reader would take a column for one of `columns`, or for a sibling of one called caption."""
-    found = _CAPTION.fullmatch(key := normalise_name(name))
-    return ("caption" if found and found[1] == "caption" else key) in map(normalise_name, columns)
-
-
-def caption_names(names: Sequence[str], options: ImportOptions) -> list[str]:
-    """Return the names that a flag gives for captions, or that captions usually have."""
-    flagged = set(map(normalise_name, options.caption_column or ()))
-    return [name for name in names if (key := normalise_name(name)) in flagged or _is_caption(key)]
-
-
-def is_header(names: Sequence[str], options: ImportOptions, below: Sequence[object] = ()) -> bool:
-    """Return whether there is a caption column, and an image or id column: by its name, or by the cells `below`."""
-    flagged = (normalise_name(name) for name in (options.image_column, options.id_column) if name)
-    named = set(map(normalise_name, names)) & {*IMAGE_NAMES, *ID_NAMES, *flagged}
-    captions = caption_names(names, options)
-    shown = len(names) > 1 and not any(map(names_an_image, names)) and any(map(names_an_image, below))
-    return bool((captions or not options.NEEDS_CAPTIONS) and (named or shown))
-
-
-def no_header_message(names: Sequence[str], options: ImportOptions) -> str:
-    if not options.NEEDS_CAPTIONS:
-        return f"expected an image column, but found {_listed(names)}; name it with --image-column"
-    return (
-        f"expected an image column and a caption column, but found {_listed(names)}; name them with --image-column "
-        "and --caption-column (in a run, data.image_column and data.caption_column)"
-    )
+_PAIRED = "Records that list as many captions as images, so that each image got the caption in its own place"
 
 
 class Columns:
     """The indices of the image, id, split, group and caption columns among `names`. `sample` is the first rows.
 
-    With `native`, only memcap's JSON keys are recognised without a flag, and not their synonyms.
+    With `native`, only memcap's JSON keys are recognised without a flag, and not their synonyms. A column in `hidden`
+    is a fact only if it is named as one.
     """
 
     def __init__(
@@ -92,32 +53,42 @@ class Columns:
         names: Sequence[str],
         sample: Sequence[Sequence[Any]] = (),
         native: bool = False,
+        hidden: Collection[int] = (),
     ) -> None:
-        self.file, self.place, self.names, self.native = file, place, names, native
+        self.file, self.place, self.names, self.sample, self.native = file, place, names, sample, native
+        self._usual_keys = [normalise_name(name) for name in names]
         self.keys = [name.strip().lower() if native else normalise_name(name) for name in names]
-        options = file.options
-        self.ours = next((found[1] for key in self.keys[::-1] if (found := _WRITTEN_BACK.fullmatch(key))), "")
-        """How the columns that memcap last added to the table begin."""
-        self.image = self._find("image", options.image_column, (f"{self.ours}image", *IMAGE_NAMES))
-        own = [normalise_name(name) for name in names]
-        self.is_own = bool(self.ours) or not _ONLY_OURS.isdisjoint(own)
+        options, prefixes = file.options, own_prefixes(names)
+        self.is_own = bool(prefixes)
         """Whether memcap wrote the table, or added its columns to it."""
-        self.checksum = own.index(key) if (key := f"{self.ours}checksum") in own else None
-        self.verbatim = self.is_own
-        """Whether the captions are read back exactly, as those that memcap wrote are."""
-        self.extras = {name: own.index(key) for name in file.extra_columns if (key := self.ours + name) in own}
-        self.id = self._find("id", options.id_column, ID_NAMES)
+        self.ours = prefixes[-1] if prefixes else ""
+        """How the columns that memcap last added to the table begin."""
+        self.is_export = (native or file.is_table) and _EXPORTED <= set(names) <= _EXPORTED | _SOMETIMES_EXPORTED
+        """Whether these are the lines of `data export`."""
+        exiftool = ["sourcefile"] if EXIFTOOL_PATH in names else []
+        self.image = self._find("image", options.image_column, (f"{self.ours}image", *exiftool, *IMAGE_NAMES))
+        self.extras = {name: index for name in file.extra_columns if (index := self._own(name)) is not None}
+        self.checksum = self._own("checksum")
+        self.id = self._find_id()
         self.split = self._find("split", options.split_column, SPLIT_NAMES)
-        self.group = None if options.group_column is None else self._find("group", options.group_column, ())
+        self.group = (
+            self._find("group", options.group_column, ["group"]) if options.group_column or self.is_export else None
+        )
         self.product = self._product()
         flagged = [index for name in options.caption_column or () for index in self._named_by_flag("caption", name)]
         self.captions = list(dict.fromkeys(flagged)) or (self._usual_captions() if options.NEEDS_CAPTIONS else [])
+        self._are_photo_fields = bool(self.captions) and set(self.captions) <= set(photo_fields(names))
+        self.has_own_captions = self.is_own and self.captions == [self._own("caption")]
+        self.verbatim = self.is_export or self.has_own_captions
+        """Whether the captions are read back exactly, as those that memcap wrote are."""
         cells = [[row[index] for row in sample if index < len(row)] for index in range(len(names))]
         if self.image is None and not native:
             self.image = self._image_by_contents(cells)
         if (options.NEEDS_CAPTIONS and not self.captions) or (self.image is None and self.id is None):
             raise file.error(place, no_header_message(names, options))
         self.word_lists = {index for index in self.captions if options.join is None and holds_word_lists(cells[index])}
+        self._has_pairs = self._lists_pairs(cells)
+        self.facts = self._fact_columns(hidden)
         file.exact_paths &= native
         file.columns = file.columns or str(self)
 
@@ -125,12 +96,30 @@ class Columns:
         single = {"image": self.image, "id": self.id, "split": self.split, "group": self.group}
         parts = [f"{role} {self.names[index]!r}" for role, index in single.items() if index is not None]
         role = "captions" if self.file.options.NEEDS_CAPTIONS else "words"
-        texts = [f"{role} {_listed([self.names[index] for index in self.captions])}"] if self.captions else []
+        texts = [f"{role} {listed([self.names[index] for index in self.captions])}"] if self.captions else []
         return ", ".join(parts + texts)
 
-    @property
+    @cached_property
     def used(self) -> list[int]:
         return sorted({*self.captions, *(n for n in (self.image, self.id, self.split, self.group) if n is not None)})
+
+    def _own(self, name: str) -> int | None:
+        """Find one of the columns that memcap last added."""
+        return self._usual_keys.index(key) if (key := self.ours + name) in self._usual_keys else None
+
+    def _find_id(self) -> int | None:
+        flag = self.file.options.id_column
+        theirs = [index for index, key in enumerate(self._usual_keys) if key in IMAGE_NAMES and index != self.image]
+        if self.is_own and self.image == self._own("image") and theirs and not flag:
+            return None  # memcap gave each of a record's photos a row, so the record's id is no photo's
+        if (index := self._find("id", flag, ID_NAMES)) is not None or not self.native:
+            return index
+        # BLIP's records are memcap's own but for their image_id. It is the id, provided that it tells images apart.
+        index = next((self._usual_keys.index(key) for key in ID_NAMES if key in self._usual_keys), None)
+        if index is None or self.image is None:
+            return index
+        pairs = {(str(row[index]), str(row[self.image])) for row in self.sample}
+        return index if len(pairs) == len({id for id, _ in pairs}) else None
 
     def _named_by_flag(self, role: str, flag: str) -> list[int]:
         found = [index for index, name in enumerate(self.names) if name.strip() == flag]
@@ -139,7 +128,7 @@ class Columns:
         ]
         if not found:
             asker = f" for --{role}-column" * (role != "caption" or self.file.options.NEEDS_CAPTIONS)
-            problem = f"there is no column {flag!r}{asker}; the columns are {_listed(self.names)}"
+            problem = f"there is no column {flag!r}{asker}; the columns are {listed(self.names)}"
             raise self.file.error(self.place, problem)
         return found
 
@@ -155,7 +144,7 @@ class Columns:
     def _product(self) -> int | None:
         """Find the handle of a Shopify export, which has a row for each photo. It groups them, and is no image's id."""
         handle = next((self.keys.index(key) for key in ("handle", "urlhandle") if key in self.keys), None)
-        if handle is None or self.image is None or self.keys[self.image] not in _SHOP_IMAGES:
+        if handle is None or self.image is None or self.keys[self.image] not in SHOPIFY_IMAGES:
             return None
         if self.ours or "checksum" in self.keys:  # memcap has captioned it, so each photo has a text of its own
             self.id = None if self.id == handle else self.id
@@ -194,22 +183,70 @@ class Columns:
             return [self.keys.index(key) for key in ("caption", "captions") if key in self.keys]
         families: dict[str, list[int]] = {}
         for index, key in enumerate(self.keys):
-            if found := _CAPTION.fullmatch(key):
-                families.setdefault(found[1], []).append(index)
+            if family := caption_family(key):
+                families.setdefault(family, []).append(index)
+        if "caption" not in families and (fields := photo_fields(self.names)):
+            return fields
         if len(families) > 1 and "caption" not in families:
             firsts = [self.names[indices[0]] for indices in families.values()]
             raise self.file.error(self.place, _choice(firsts, "captions", "caption"))
         return families.get("caption") or next(iter(families.values()), [])
 
+    def _lists_pairs(self, cells: list[list[Any]]) -> bool:
+        """Return whether every record that lists several images lists as many captions, one for each."""
+        if self.image is None or len(self.captions) != 1 or not self.file.options.NEEDS_CAPTIONS:
+            return False
+        records = zip(cells[self.image], cells[self.captions[0]], strict=False)
+        lists = [(images, texts) for images, texts in records if isinstance(images, list) and len(images) > 1]
+        return bool(lists) and all(isinstance(texts, list) and len(texts) == len(images) for images, texts in lists)
+
+    def _fact_columns(self, hidden: Collection[int]) -> FactColumns:
+        """The columns that a table of images gives for a prefix or required words are facts too."""
+        options = self.file.options
+        captions = self.captions if options.NEEDS_CAPTIONS else []
+        roles = (self.image, self.id, self.split, *captions, None if options.group_column else self.group)
+        taken = {index for index in roles if index is not None and index != self.product} | own_columns(self.names)
+        families = {"caption", *filter(None, (caption_family(self._usual_keys[index]) for index in captions))}
+        unlikely = set(hidden)
+        for index, key in enumerate(self._usual_keys):
+            is_about_variant = self.product is not None and key.startswith(("variant", "option"))
+            if key in _ROLE_NAMES or caption_family(key) in families or is_about_variant:
+                unlikely.add(index)
+        if options.group_column and self.group is not None:
+            unlikely.discard(self.group)
+        return FactColumns(self.file, self.names, taken, unlikely)
+
+    def rows(self, place: str, cells: list[Any]) -> list[Row]:
+        """Make a row for each of a record's images. Those of one record, such as a study's views, share a split."""
+        if self.image is None:
+            return [self.row(place, cells)]
+        images = cell = cells[self.image]
+        if isinstance(cell, str) and not self.is_export:
+            images = images_in(cell)
+            if len(images) == 1:
+                cells[self.image] = images[0]
+                return [self.row(place, cells)]
+        if not isinstance(images, list) or not images:
+            return [self.row(place, cells)]
+        rows = [self.row(place, [*cells[: self.image], image, *cells[self.image + 1 :]]) for image in images]
+        if self._has_pairs and len(rows[0].captions) == len(rows) > 1:
+            self.file.notes[_PAIRED] += 1
+            rows = [row._replace(captions=[caption]) for row, caption in zip(rows, rows[0].captions, strict=True)]
+        is_named = isinstance(cell, str) or self.id is not None
+        group = rows[0].group or (rows[0].id if is_named else f"{self.file.location.name} {place}")
+        return [row._replace(id=row.image or UNNAMED, group=group, is_listed=True) for row in rows]
+
     def row(self, place: str, cells: Sequence[Any]) -> Row:
-        """Make a row from a record's cells.
+        """Make a row from the cells of a record that has one image.
 
         A caption cell may be a list. An image cell may be a path, a file's bytes or Hugging Face's {bytes, path}.
         """
         captions: list[str] = []
         for index in self.captions:
-            value = cells[index]
+            value = id_text(cells[index]) if self._are_photo_fields else cells[index]
             captions += (value,) if type(value) is str else self._captions(place, index, value)
+        if self._are_photo_fields:
+            captions = [next(filter(is_description, captions), "")]
         image: Any = None if self.image is None else cells[self.image]
         pixels: bytes | None = None
         if isinstance(image, bytes):
@@ -224,6 +261,8 @@ class Columns:
         split = "" if self.split is None else self._name(place, self.split, cells[self.split])
         group = "" if self.group is None else self._name(place, self.group, cells[self.group])
         row = self.file.row(place, id, path, captions, split, "", group, pixels, html=not self.verbatim)
+        if self.facts.names or self.facts.nested is not None:
+            row = row._replace(facts=self.facts.of(cells))
         if self.extras:
             row = row._replace(extras={name: str(cells[index] or "") for name, index in self.extras.items()})
         return row if self.native or row.id.isascii() else row._replace(id=unicodedata.normalize("NFC", row.id))
@@ -254,9 +293,4 @@ class Columns:
 
 
 def _choice(names: Sequence[str], what: str, role: str) -> str:
-    return f"any of {_listed(names)} could hold the {what}; choose with --{role}-column (in a run, data.{role}_column)"
-
-
-def _listed(names: Sequence[str]) -> str:
-    shown = [f"{name.strip()!r:.80}" for name in names if name.strip()]
-    return ", ".join(shown[:20]) + ", ..." * (len(shown) > 20) or "nothing"
+    return f"any of {listed(names)} could hold the {what}; choose with --{role}-column (in a run, data.{role}_column)"

@@ -1,7 +1,7 @@
 """The table of annotation formats, and detection of a source's files and their format."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from itertools import chain, islice
@@ -13,11 +13,12 @@ from memcap_ray.core.storage import Location
 from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.dataset import SPELLINGS, split_in_name
 from memcap_ray.data.images import has_image_suffix
+from memcap_ray.data.library.names import Listing
 from memcap_ray.data.readers.annotations import POINTED, AnnotationFile, Row, whole_numbers
 from memcap_ray.data.readers.records import is_json_lines, read_json, read_parquet
 from memcap_ray.data.readers.research import FLICKR_LINE, read_coco, read_flickr8k, read_karpathy, read_stanford
-from memcap_ray.data.readers.sidecars import read_sidecars, read_webdataset, samples
-from memcap_ray.data.readers.tables import is_table, read_separated, read_workbook
+from memcap_ray.data.readers.sidecars import read_sidecars, read_webdataset
+from memcap_ray.data.readers.tables import is_table, read_separated
 
 ANNOTATION_FOLDERS = ("annotations", "Flickr8k_text")
 """Where downloads keep their annotations, beside the folders of images."""
@@ -38,6 +39,12 @@ class Format:
     """Whether several such files in one folder are shards of one dataset."""
     columns: bool = True
     """Whether it has columns or keys that the flags can name."""
+
+
+def _read_workbook(file: AnnotationFile) -> Iterator[Row]:
+    from memcap_ray.data.readers.workbooks import read_workbook  # openpyxl is slow to import
+
+    return read_workbook(file)
 
 
 def _has_suffix(file: AnnotationFile, *suffixes: str) -> bool:
@@ -87,7 +94,7 @@ FORMATS = {
     "parquet": Format(
         read_parquet, lambda f: f.start.startswith("PAR1") or _has_suffix(f, ".parquet"), ("*.parquet",), True
     ),
-    "xlsx": Format(read_workbook, lambda file: _has_suffix(file, ".xlsx", ".xlsm"), ("*.xlsx", "*.xlsm")),
+    "xlsx": Format(_read_workbook, lambda file: _has_suffix(file, ".xlsx", ".xlsm"), ("*.xlsx", "*.xlsm")),
     "webdataset": Format(
         read_webdataset, lambda file: _has_suffix(file, *_TARS), tuple(f"*{end}" for end in _TARS), True
     ),
@@ -128,7 +135,7 @@ def annotation_files(
     subfolder = home.name if among_others and home.name.lower() in SPELLINGS else ""
     if not source.is_folder():
         if format == "sidecar":
-            raise InputError(f"{source} is a file, but --format sidecar reads a folder of images and .txt files")
+            raise InputError(f"{source} is a file, but --format sidecar reads a folder of images and their captions")
         return [AnnotationFile(source, options, subfolder)]
     files = source.children()
     if source / MANIFEST in files and any(fnmatch(file.name, "examples-*.parquet") for file in files):
@@ -137,9 +144,34 @@ def annotation_files(
     found = [AnnotationFile(file, options, subfolder) for file in _matching(source, files, format)]
     if found := found or _in_subfolders(source, format, options):
         return found
-    if format in (None, "sidecar") and any(one.images and one.texts for one in samples(source.walk())):
+    if format in (None, "sidecar") and _is_library(source, files, asked=format == "sidecar"):
         return [AnnotationFile(source, options, subfolder, is_folder=True)]
-    raise InputError(f"found no annotation file in {source}, and no images with .txt files; name the file itself")
+    raise InputError(f"found no annotation file in {source}, and no images with captions; name the file itself")
+
+
+def _is_library(folder: Location, files: Sequence[Location], asked: bool) -> bool:
+    """Return whether the folder's images may carry their own captions.
+
+    If they have no sidecars, a JSON file there is more likely to hold the captions than the image files are.
+    """
+    listing = Listing(folder.walk())
+    if any(listing.texts(image) or listing.xmps(image) or listing.takeout_files(image) for image in listing.images):
+        return True
+    if not asked and listing.images and (lists := [file.name for file in files if _is_json(file)]):
+        raise InputError(
+            f"found no annotation file of a usual name in {folder}: name the file itself, such as {lists[0]}, or give "
+            "--format sidecar for the captions inside the images"
+        )
+    return bool(listing.images)
+
+
+def _is_json(file: Location) -> bool:
+    return file.name.lower().endswith(".json")
+
+
+def _has_text_files(names: Iterable[str]) -> bool:
+    listing = Listing(names)
+    return any(map(listing.texts, listing.images))
 
 
 def _in_subfolders(source: Location, format: str | None, options: ImportOptions) -> list[AnnotationFile]:
@@ -174,7 +206,7 @@ def _matching(folder: Location, files: Sequence[Location], format: str | None) -
         parts = FORMATS[found[0][0]].sharded or all(split_in_name(file.name) for _, file in found)
         if len(found) > 1 and not (parts and all(kind == found[0][0] for kind, _ in found)):
             raise InputError(f"{folder} holds {listed}; name the one to import")
-        if group is _PRIORITY[-1] and any(one.images and one.texts for one in samples(name for name, _ in named)):
+        if group is _PRIORITY[-1] and _has_text_files(name for name, _ in named):
             raise InputError(f"{folder} holds {listed}, and images with .txt files; name it, or give --format sidecar")
         return [file for _, file in found]
     return []

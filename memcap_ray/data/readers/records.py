@@ -16,18 +16,17 @@ import pyarrow.parquet as pq
 from jmespath.exceptions import JMESPathError
 
 from memcap_ray.data.dataset import SPELLINGS
-from memcap_ray.data.readers.annotations import UNNAMED, AnnotationFile, Row, id_text
-from memcap_ray.data.readers.columns import (
-    ID_NAMES,
+from memcap_ray.data.readers.annotations import AnnotationFile, Row, id_text
+from memcap_ray.data.readers.column_names import (
     IMAGE_NAMES,
-    SAMPLE_ROWS,
     URL_NAMES,
-    Columns,
     caption_names,
     is_header,
     names_an_image,
     normalise_name,
+    own_columns,
 )
+from memcap_ray.data.readers.columns import SAMPLE_ROWS, Columns
 
 Records = Iterable[tuple[str, Any]]
 """Each record's place in its file, and the record."""
@@ -42,6 +41,8 @@ class Layout(NamedTuple):
     """A JMESPath that gives the record the usual names."""
     unusable: tuple[tuple[str, str], ...] = ()
     """JMESPaths that hold for a record with no usable caption, each with the reason."""
+    renamed: frozenset[str] = frozenset()
+    """The keys besides `keys` that `reshaped` gives another name. Neither kind is a fact."""
 
 
 CANCELLED = "its annotation was cancelled"
@@ -78,11 +79,11 @@ LAYOUTS = (
         "TextCaps",
         {"caption_str", "image_name"},
         "merge(@, {image: image_name, caption: caption_str, split: set_name})",
+        renamed=frozenset({"set_name"}),
     ),
     Layout("R2Gen", {"report", "image_path"}, "merge(@, {caption: report})"),
     Layout("img2dataset", {"key", "status", "jpg"}, "@", (("status != 'success'", "its download failed"),)),
 )
-_EXPORTED = {"id", "image", "captions", "split"}
 
 
 def _search(file: AnnotationFile, place: str, path: str, value: Any) -> Any:
@@ -133,17 +134,14 @@ class _Shape:
         if (keys := tuple(fields)) not in self.shapes:
             alike = [one for one in (self._fields(place, record) for record in self.alike) if tuple(one) == keys]
             native = not self.layout and not self.file.is_table and _is_native(self.file, fields)
-            columns = Columns(self.file, place, keys, [list(one.values()) for one in alike or [fields]], native)
-            columns.verbatim |= _EXPORTED <= set(keys) <= {*_EXPORTED, "truth"}
-            ignored = next((key for key in keys if normalise_name(key) in ID_NAMES), None)
-            if columns.id is None and ignored:
-                advice = f"The key {ignored!r} is ignored, and each path is the id. --id-column {ignored} takes it"
-                self.file.advice.add(advice)
-            self.shapes[keys] = columns
+            sample = [list(one.values()) for one in alike or [fields]]
+            consumed = self.layout.keys | self.layout.renamed if self.layout else set()
+            hidden = [index for index, key in enumerate(keys) if key in consumed or key in self.paths]
+            self.shapes[keys] = Columns(self.file, place, keys, sample, native, hidden)
         return self.shapes[keys]
 
     def rows(self, place: str, record: dict[str, Any]) -> Iterator[Row]:
-        """Yield a row for each of the record's images. Those of one record, such as a study's views, share a split."""
+        """Yield a row for each of the record's images."""
         fields = record if self.is_plain else self._fields(place, record)
         columns = self.columns if self.is_plain else self._columns(place, fields)
         cells = list(fields.values())
@@ -152,21 +150,13 @@ class _Shape:
             yield self.file.row(
                 place, next((one for one in names if one and isinstance(one, str)), place), ""
             )._replace(lacking=reason)
-        elif columns.image is not None and isinstance(images := cells[columns.image], list) and images:
-            for image in images:
-                cells[columns.image] = image
-                row = columns.row(place, cells)
-                if len(row.captions) == len(images) > 1:
-                    self.file.advice.add(
-                        "Warning: some records list as many captions as images. Each image gets them all, so if they "
-                        "are pairs, give each pair a record of its own"
-                    )
-                group = row.group or (f"{self.file.location.name} {place}" if columns.id is None else row.id)
-                yield row._replace(id=row.image or UNNAMED, group=group)
         elif isinstance(truth := fields.get("truth"), dict) and "objects" in truth:
             yield columns.row(place, cells)._replace(truth=truth)
         else:
-            yield columns.row(place, cells)
+            rows = columns.rows(place, cells)
+            if self.file.verbatim and columns.id is not None and not rows[0].is_listed:
+                self.file.verbatim.add_id(rows[0].id, cells[columns.id])
+            yield from rows
 
     def _unusable(self, place: str, record: dict[str, Any]) -> str | None:
         assert self.layout
@@ -283,15 +273,33 @@ def _parquet_records(file: AnnotationFile, parquet: pq.ParquetFile) -> Records:
     first = next(parquet.iter_batches(1, use_threads=False), None)
     record = first.to_pylist()[0] if first else dict.fromkeys(schema.names)
     shape = _Shape(file, "", record, [])
-    needed = sorted({*shape.columns.used, *shape.columns.extras.values()})
-    names = [schema.names[index] for index in needed] if shape.is_plain and not file.verbatim else schema.names
+    names = schema.names if file.verbatim or not shape.is_plain else _needed(shape.columns, schema)
     if file.verbatim:
         file.verbatim.schema = schema
     image = shape.columns.names[shape.columns.image or 0]
     kind = schema.field(image).type if image in schema.names else pa.null()
     embedded, number = pa.types.is_struct(kind) or "binary" in str(kind), 0
     for batch in parquet.iter_batches(32 if embedded else 4096, columns=names, use_threads=False):
-        for number, record in enumerate(batch.to_pylist(), number + 1):  # noqa: B020
+        for number, record in enumerate((batch if file.verbatim else _widened(batch)).to_pylist(), number + 1):  # noqa: B020
             if embedded:  # a missing image is then listed as an empty one is
                 record[image] = record[image] or b""
             yield f"row {number}", record
+
+
+def _needed(columns: Columns, schema: pa.Schema) -> list[str]:
+    """Name the columns to read. Others, such as embeddings, may be most of the file."""
+    facts = [index for index in columns.facts.names if not _is_bulky(schema.types[index])]
+    needed = {*columns.used, *columns.extras.values(), *facts, columns.facts.nested, *own_columns(schema.names)}
+    return [name for index, name in enumerate(schema.names) if index in needed]
+
+
+def _is_bulky(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_nested(kind)) or "binary" in str(kind)
+
+
+def _widened(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Widen 32-bit floats by their digits, or a price of 9.99 would be read as 9.989999771118164."""
+    for index, kind in enumerate(batch.schema.types):
+        if pa.types.is_float32(kind):
+            batch = batch.set_column(index, batch.schema.names[index], batch[index].cast("string").cast("float64"))
+    return batch

@@ -69,10 +69,13 @@ def read_coco(file: AnnotationFile) -> Iterator[Row]:
     split = split_in_name(file.location.name)
     release = re.search(r"(train|val|test)\d{4}", file.location.name)
     images: dict[str, Row] = {}
-    for place, image in file.records(_CocoImage, "images"):
+    for place, item in file.items("images"):
+        image = file.record(_CocoImage, place, item)
         folder = release[0] if release else _url_parts(image.url or "")[0]
         row = file.row(place, image.id, image.file_name, split=split, folder=folder)
         images[row.id] = row
+        if file.verbatim:
+            file.verbatim.add_id(row.id, item.get("id"))
         yield row
     for place, item in file.items("annotations"):
         annotation = file.record(_CocoCaption, place, item)

@@ -1,21 +1,19 @@
-"""Readers for tables that people type or export from a spreadsheet: CSV, TSV and xlsx."""
+"""The reader of CSV and TSV, and the rows of any table whose cells are all text."""
 
 import csv
 import re
-import warnings
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
-from zipfile import BadZipFile, ZipFile
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.data.dataset import SPELLINGS
 from memcap_ray.data.images import has_image_suffix
 from memcap_ray.data.own_tables import without_guard
-from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_LINE, AnnotationFile, Row, id_text
-from memcap_ray.data.readers.columns import SAMPLE_ROWS, Columns, is_header, no_header_message
-from memcap_ray.data.readers.texts import cell_value, own_cell_value
+from memcap_ray.data.readers.annotations import MAX_CAPTION, AnnotationFile, Row
+from memcap_ray.data.readers.column_names import is_header, no_header_message
+from memcap_ray.data.readers.columns import Columns
+from memcap_ray.data.readers.shops import is_woocommerce, photos_of_products, with_line_breaks
+from memcap_ray.data.readers.texts import cell_value, is_no_value, own_cell_value
 
 SEPARATORS = ",\t;|"
 HEADER_ROWS = 50
@@ -45,7 +43,7 @@ def read_separated(file: AnnotationFile) -> Iterator[Row]:
     if header is None:
         first = (line.strip() for line in head if any(separator in line for separator in SEPARATORS))
         raise file.error("", no_header_message(re.split(f"[{SEPARATORS}]", next(first, file.start[:40])), file.options))
-    columns = Columns(file, f"line {header.line or 1}", header.names, _sample(header.below))
+    columns = Columns(file, f"line {header.line or 1}", header.names, sample_of(header.below))
     return table_rows(columns, _records(columns, header, chain(head[header.line :], lines)))
 
 
@@ -137,9 +135,12 @@ def _contains_row(lines: Sequence[str], header: _Header, columns: Columns) -> bo
 def table_rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> Iterator[Row]:
     """Make rows from the (place, cells) records under the header, in which every cell is text."""
     if columns.product is not None:
-        records = _photos_of_products(columns, records)
+        records = photos_of_products(columns, records)
     used, names = columns.used, [name.strip() for name in columns.names]
     keys = [index for index in (columns.id, columns.group) if index is not None]
+    captions = [] if columns.has_own_captions else columns.captions
+    facts = [index for index in columns.facts.names if index not in captions]
+    escaped = [*captions, *facts] if is_woocommerce(columns) else []
     for place, record in records:
         cells: list[Any] = [cell.strip() for cell in record] + [""] * (len(names) - len(record))
         # Joining files end to end repeats the header.
@@ -152,144 +153,21 @@ def table_rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> It
         if columns.image is not None:
             image = cells[columns.image].strip('"')  # as Windows' "Copy as path" gives it
             cells[columns.image] = without_guard(image, columns.is_own)
-        for index in columns.captions:
-            if columns.is_own:
-                cells[index] = own_cell_value(cells[index], "" if columns.checksum is None else cells[columns.checksum])
-            else:
-                cells[index] = cell_value(without_guard(cells[index], in_own_table=False))
+        for index in escaped:
+            cells[index] = with_line_breaks(cells[index])
+        for index in captions:
+            cells[index] = cell_value(without_guard(cells[index], columns.is_own))
+        for index in facts:
+            is_blank = index != columns.group and is_no_value(cells[index])
+            cells[index] = "" if is_blank else without_guard(cells[index], columns.is_own)
+        if columns.has_own_captions:
+            [index] = columns.captions
+            cells[index] = own_cell_value(cells[index], "" if columns.checksum is None else cells[columns.checksum])
         try:
-            yield columns.row(place, cells)
+            yield from columns.rows(place, cells)
         except InputError as error:
             columns.file.refuse_row(place, error)
 
 
-def _sample(rows: Iterable[Sequence[str]]) -> list[list[Any]]:
+def sample_of(rows: Iterable[Sequence[str]]) -> list[list[Any]]:
     return [[cell_value(cell.strip()) for cell in row] for row in rows]
-
-
-def _photos_of_products(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> Iterator[tuple[str, list[str]]]:
-    """Give each photo its product's texts, which only one row has. A row with no photo is a size or a colour."""
-    assert columns.product is not None and columns.image is not None
-    padded = [(place, cells + [""] * (len(columns.names) - len(cells))) for place, cells in records]
-    shared = [
-        index for index in (*columns.captions, columns.split) if index is not None and "alt" not in columns.keys[index]
-    ]
-    texts = {
-        (cells[columns.product], index): cells[index] for _, cells in padded for index in shared if cells[index].strip()
-    }
-    pictured = {cells[columns.product] for _, cells in padded if cells[columns.image].strip()}
-    if unpictured := {product for product, _ in texts} - pictured:
-        columns.file.notes["Products left out for having no photo"] += len(unpictured)
-    variants = [index for index, key in enumerate(columns.keys) if key.startswith("variantimage")]
-    shown = {cells[columns.image].strip() for _, cells in padded}
-    if others := {cells[index].strip() for _, cells in padded for index in variants} - shown - {""}:
-        columns.file.notes["Photos left out because only a variant names them"] += len(others)
-    for place, cells in padded:
-        if cells[columns.image].strip():
-            for index in shared:
-                cells[index] = cells[index].strip() or texts.get((cells[columns.product], index), "")
-            yield place, cells
-
-
-# openpyxl lets through whatever its zip and XML readers, or its own constructors, raise.
-_XLSX_ERRORS = (
-    BadZipFile,
-    zlib.error,
-    EOFError,
-    OSError,
-    RuntimeError,
-    SyntaxError,
-    LookupError,
-    TypeError,
-    ValueError,
-)
-
-_Cells = Iterator[tuple[str, Sequence[Any]]]
-
-
-def read_workbook(file: AnnotationFile) -> Iterator[Row]:
-    try:
-        with file.location.open() as stream:
-            _check_lengths(file, ZipFile(stream))
-            import openpyxl
-
-            with warnings.catch_warnings(action="ignore"):  # about styles and features that it would not save again
-                book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            tables = _sheet_tables(file, book.worksheets)
-            for title, (columns, records) in tables.items():
-                split = SPELLINGS[title.strip().lower()] if len(tables) > 1 else None
-                for row in table_rows(columns, _as_text(columns, records)):
-                    yield row._replace(split=split) if split and not row.split else row
-    except _XLSX_ERRORS as error:
-        raise file.error("", f"not a readable xlsx workbook ({error}); save it again as xlsx or CSV") from None
-
-
-def _check_lengths(file: AnnotationFile, archive: ZipFile) -> None:
-    """Refuse a zip bomb: a few kilobytes can hold one text of any length, which openpyxl would read whole."""
-    for member in archive.infolist():
-        if member.filename.endswith(".xml") and member.file_size > MAX_LINE:
-            with archive.open(member) as xml:
-                while len(piece := xml.read(MAX_LINE)) == MAX_LINE:
-                    if b"<" not in piece:
-                        raise file.error("", f"a cell is too long (a caption's limit is {MAX_CAPTION:,})")
-
-
-def _sheet_tables(file: AnnotationFile, sheets: Sequence[Any]) -> dict[str, tuple[Columns, _Cells]]:
-    """The one sheet that holds captions or, if they are named after the splits, all those that do."""
-    wanted = file.options.sheet
-    chosen = [
-        one for one in sheets if (one.title.lower() == wanted.lower() if wanted else one.sheet_state == "visible")
-    ]
-    if not chosen:
-        raise file.error("", f"there is no sheet {wanted!r}; it has {', '.join(repr(one.title) for one in sheets)}")
-    tables: dict[str, tuple[Columns, _Cells]] = {}
-    seen = []
-    for sheet in chosen:
-        records = _cells(sheet)
-        head = list(islice(records, HEADER_ROWS + SAMPLE_ROWS))
-        texts = [[_displayed_text(cell) for cell in cells] for _, cells in head]
-        for index, names in enumerate(texts[:HEADER_ROWS]):
-            seen.append(names)
-            below = list(filter(any, texts[index + 1 :]))
-            if is_header(names, file.options, below[0] if below else ()):
-                columns = Columns(file, head[index][0], names, _sample(below))
-                tables[sheet.title] = columns, chain(head[index + 1 :], records)
-                break
-    if not tables:
-        raise file.error(
-            "", no_header_message(max(seen, key=lambda names: sum(map(bool, names)), default=[]), file.options)
-        )
-    if len(tables) > 1 and not all(title.strip().lower() in SPELLINGS for title in tables):
-        raise file.error("", f"the sheets {', '.join(map(repr, tables))} all hold captions; choose with --sheet")
-    return tables
-
-
-def _cells(sheet: Any) -> _Cells:
-    sheet.reset_dimensions()  # some writers record a wrong size, at which the rows would stop
-    return ((f"sheet {sheet.title!r}, row {number}", cells) for number, cells in enumerate(sheet.iter_rows(), 1))
-
-
-def _as_text(columns: Columns, records: _Cells) -> Iterator[tuple[str, list[str]]]:
-    names = {columns.id, columns.image}
-    for place, cells in records:
-        for index, cell in enumerate(cells):
-            if index in names and cell.value is not None and cell.is_date:
-                problem = f"the {columns.names[index]} has become the date {cell.value}; format the column as text"
-                raise columns.file.error(place, problem)
-        texts = [_displayed_text(cell) for cell in cells]
-        if columns.file.verbatim and any(texts):
-            columns.file.verbatim.add(place, columns.names, list(map(_value, cells, texts)))
-        yield place, texts
-
-
-def _value(cell: Any, text: str) -> Any:
-    """Return a cell's number or date, but its text where a format has padded the number with zeros."""
-    return text if isinstance(cell.value, str) or (text.isdecimal() and text != str(int(text))) else cell.value
-
-
-def _displayed_text(cell: Any) -> str:
-    """Return a cell as the spreadsheet displays it: 7 in the format 000 is 007."""
-    if cell.value is None or isinstance(cell.value, str):
-        return (cell.value or "").replace("_x000D_", "\r")  # Excel's escape, which openpyxl leaves
-    text, format = str(id_text(cell.value)), cell.number_format
-    return text.zfill(len(format)) if set(format) == {"0"} else text

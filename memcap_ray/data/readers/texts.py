@@ -26,6 +26,7 @@ _LONGEST_UNSPACED_WORD = 4
 
 # What spreadsheets, databases, pandas and R write where there is no value.
 _NO_VALUE = {"nan", "na", "n/a", "<na>", "null", "none", "\\n", "#n/a", "#name?", "#ref!", "#value!", "#error!"}
+_NO_VALUE |= {"#div/0!", "#num!", "#null!"}
 _ALSO_WORDS = {"none", "null", "n/a"}
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _LIST = re.compile(rf"\[(?:\s*+(?:{_STRING})\s*+,?)*+\s*\]")
@@ -62,6 +63,10 @@ def joined_words(words: list[str]) -> str:
     return join(word for word in words if word.strip() and word.lower() not in _MARKERS)
 
 
+def is_no_value(cell: str) -> bool:
+    return len(cell) < 8 and cell.lower() in _NO_VALUE
+
+
 def own_cell_value(cell: str, checksum: str) -> Any:
     """Read a cell of captions in a table that memcap wrote, where "None" or "[]" may be just what the caption says."""
     unguarded = without_guard(cell, in_own_table=True)
@@ -73,7 +78,7 @@ def own_cell_value(cell: str, checksum: str) -> Any:
 
 def cell_value(cell: str) -> Any:
     """Read a table's cell of captions. pandas and numpy write a list as Python prints it, and Label Studio as JSON."""
-    if len(cell) < 8 and cell.lower() in _NO_VALUE:
+    if is_no_value(cell):
         return ""
     if not cell.startswith(("[", "{")):
         return cell

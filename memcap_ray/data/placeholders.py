@@ -1,0 +1,31 @@
+"""Text that stands where a caption would, and is none: a dash, or what a camera or a program writes on every photo."""
+
+import re
+
+import regex
+
+_MEANINGFUL = regex.compile(r"[\p{L}\p{N}\p{So}\p{Extended_Pictographic}]")
+# The letter case matters: "Olympus digital camera" may be a shop's title.
+_CAMERA_TEXT = re.compile(
+    r"(?:OLYMPUS|(?:KONICA )?MINOLTA|SAMSUNG|SANYO|EPSON) DIGITAL CAMERA|SONY DSC|SAMSUNG (?:CAMERA PICTURES|CSC)"
+    r"|KODAK Digital Still Camera|Exif_JPEG_\w+|DCIM[\\/]\d{3}\w+(?:[\\/][\w.]*)?"
+    r"|<(?:Digimax|KENOX|Samsung|VLUU) [^>]*>"
+    r"|Created with (?:The )?GIMP|Processed with VSCO(?:cam)?(?: with .{1,20} preset)?"
+)
+# These could be somebody's words in a table, but not in a photo's own description.
+_DEVICE_TEXT = re.compile(
+    r"DIGITAL CAMERA|SAMSUNG|default|Screenshot"
+    r"|(?:bt[fhmry]|c[ao]f|dav|dig|edf|fbt|hdr|mde|nor|ptr|rbt|sdr|oznor)(?:_\w+)?"
+    r'|\{"shape": .*|ImageJ=.*|<\?xml .*',
+    re.DOTALL,
+)
+
+
+def is_caption(text: str) -> bool:
+    """Return whether the text has a letter, a digit or an emoji, and is not a camera's default."""
+    return bool(_MEANINGFUL.search(text)) and not _CAMERA_TEXT.fullmatch(text.strip())
+
+
+def is_description(text: str) -> bool:
+    """As `is_caption`, for a field of a photo's metadata, which phones and scanners also fill with their own codes."""
+    return is_caption(text) and not _DEVICE_TEXT.fullmatch(text.strip())
