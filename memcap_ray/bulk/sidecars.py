@@ -154,8 +154,8 @@ class Sidecars:
             return found.text, found.part
         if not caption or (self._existing == "skip" and theirs):
             return (found.theirs if found.part else found.text), None
-        add = with_keywords if field == KEYWORDS else partial(appended, tag_separator=self._tag_separator)
-        text, start, end = add(theirs, caption)
+        add = with_keywords if field == KEYWORDS else appended
+        text, start, end = add(theirs, caption, self._tag_separator)
         return text, Part(start, end, origin)
 
 

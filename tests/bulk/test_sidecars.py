@@ -218,14 +218,14 @@ def check_a_default_run_keeps_what_exiftool_reads(run):
         image.write_bytes(photo())
         exiftool("-overwrite_original", *its_tags, f"library/{name}")
     before = list(map(as_a_library_shows, images))
-    assert run(images).code == 0
+    assert run().code == 0
     for was, now in zip(before, map(as_a_library_shows, images), strict=True):
         assert was and was.items() <= now.items()
     assert all("Description" in as_a_library_shows(image) for image in images if "rated" in image.name)
 
 
 def test_exiftool_reads_the_same_library_before_and_after_a_default_run(library):
-    check_a_default_run_keeps_what_exiftool_reads(lambda _: library.run("xmp", path="library"))
+    check_a_default_run_keeps_what_exiftool_reads(lambda: library.run("xmp", path="library"))
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,8 @@ def caption_to_sidecars(
     """Write each image's caption beside it, doing only what earlier runs have not."""
     job = _Job(source, memory, decode, evidence=False)
     table = Location(paths.path) if isinstance(paths, Table) else None
-    sidecars = Sidecars(format, existing, job.settings.digest, None, table)
+    tag_separator = job.bank.manifest.tag_separator if job.bank else None
+    sidecars = Sidecars(format, existing, job.settings.digest, tag_separator, table)
 
     def store(outcomes: Sequence[Outcome]) -> list[Outcome]:
         return sidecars.store([(file, _for_sidecar(file, row, "max_tokens" in decode)) for file, row in outcomes])
