@@ -1,16 +1,17 @@
 """The server under load, on a copy of the bank. Each part prints one line of JSON.
 
-    python benchmarks/serving.py MODEL BANK IMAGES [--part PART]... [--seconds 120] [--degraded]
+    python benchmarks/serving.py MODEL BANK IMAGES [--part PART]... [--seconds 120] [--ray] [--degraded]
 
-throughput  clients against in-process batched captioning of the same files, with the server's memory (PSS) over time
-shard       a shard's process is killed
+throughput  clients against in-process batched captioning of the same files, and the server's memory
+shard       a shard's actor is killed
 node        a two-node cluster on this machine loses its second node, and gets another
 edits       images are added, corrected and removed; then every process of the server is killed, and it is restarted
 merge       one client's slowest caption while an HTTP edit, `memory correct` and `memory compact` merge large segments
 stalled     captions and an edit while 200 uploads have stopped halfway
 banks       memory (PSS) and throughput with 20 copies of the bank, whose requests are mixed, against one
-huge        a replica's memory (RSS) after the largest allowed JPEG and PNG are captioned, stored and shown
+huge        the captioner's memory (RSS) after the largest allowed JPEG and PNG are captioned, stored and shown
 
+The server is the embedded one, unless --ray is given or the part is shard or node.
 merge, stalled and huge do not heed --seconds or --clients, and say whether they met their target.
 
 Leave OMP_NUM_THREADS unset, or the in-process baseline does not get all the cores.
@@ -42,6 +43,7 @@ from unittest.mock import patch
 
 import httpx
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 from serving_load import MEMCAP, TOKEN, Reply, client, free_port, load, recovery, server, summary
@@ -65,6 +67,8 @@ CHECKED_FILES = 48
 EXAMPLES = "/v1/memory/examples"
 STALLED_UPLOADS = 200
 BANKS = 20
+EMBEDDED_MEGABYTES, EMBEDDED_SHARE = 1500, 0.9
+"""The most memory, and the least share of in-process throughput, that the embedded server should have."""
 
 
 def throughput(options: Options, bank: Path, files: list[Path]) -> Result:
@@ -84,30 +88,49 @@ def throughput(options: Options, bank: Path, files: list[Path]) -> Result:
     with server(options.model, bank, *options.flags) as running, client(running.url) as http:
         with load(running.url, files, options.clients, same):
             time.sleep(min(5, options.seconds / 4))
-        cpu, megabytes = running.total(lambda one: sum(one.cpu_times()[:2])), []
+        cpu, megabytes = running.total(cpu_seconds), []
         with load(running.url, files, options.clients, same) as replies:
             for _ in range(12):
                 time.sleep(options.seconds / 12)
-                megabytes.append(round(running.total(lambda one: one.memory_full_info().pss).total() / 2**20))
-        cpu = running.total(lambda one: sum(one.cpu_times()[:2])) - cpu
+                megabytes.append(running.megabytes())
+        cpu = running.total(cpu_seconds) - cpu
         metrics = dict(line.rsplit(maxsplit=1) for line in http.get("/metrics").text.splitlines())
+        peak = peak_megabytes(running.captioner())
+        lesson = {"caption": "A zeppelin above Cologne", "pin": True, "teach": True}
+        http.post(EXAMPLES, files={"image": files[0].read_bytes()}, data=lesson).raise_for_status()
+        after_teaching = running.megabytes()
 
     def mean(name: str) -> float:
-        return round(float(metrics[f"memcap_{name}_sum"]) / float(metrics[f"memcap_{name}_count"]), 4)
+        return round(float(metrics[f"memcap_{name}_sum"]) / max(1, float(metrics[f"memcap_{name}_count"])), 4)
 
     served = summary(replies)
+    share = served["images_per_second"] / baseline
+    targets = {"memory_met": peak <= EMBEDDED_MEGABYTES, "share_met": share >= EMBEDDED_SHARE}
     return {
         **served,
         "in_process_images_per_second": round(baseline, 2),
         "in_process_threads": torch.get_num_threads(),
-        "share_of_in_process": round(served["images_per_second"] / baseline, 3),
+        "share_of_in_process": round(share, 3),
         "captions_unlike_in_process": sum(one.fate == "full" and not one.as_expected for one in replies),
         "megabytes_over_time": megabytes,
+        "captioner_peak_megabytes": peak,
+        "megabytes_after_teaching": after_teaching,
         "mean_batch_size": mean("batch_size"),
         "mean_fan_out_seconds": mean("fan_out_seconds"),
         "cpu_seconds_per_image": {"served": round(cpu.total() / len(replies), 4), "in_process": round(baseline_cpu, 4)},
         "cpu_seconds": {role: round(seconds, 1) for role, seconds in cpu.most_common(8)},
+        **({} if options.flags else targets),
     }
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
+
+
+def peak_megabytes(process: psutil.Process) -> int:
+    """The most that was ever resident, its shared libraries included. It needs Linux."""
+    [kibibytes] = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    return int(kibibytes) * 1024 // 10**6
 
 
 def banks(options: Options, bank: Path, files: list[Path]) -> Result:
@@ -119,8 +142,8 @@ def banks(options: Options, bank: Path, files: list[Path]) -> Result:
             for seconds in (options.seconds / 4, options.seconds / 2):  # the first warms it up
                 with load(running.url, files[: options.files], options.clients, lambda *_: True, names) as replies:
                     time.sleep(seconds)
-            megabytes = running.total(lambda one: one.memory_full_info().pss).total() / 2**20
-        found[label] = summary(replies) | {"megabytes": round(megabytes)}
+            megabytes = running.megabytes()
+        found[label] = summary(replies) | {"megabytes": megabytes}
     ratios = {key: round(found["many"][key] / found["one"][key], 2) for key in ("megabytes", "images_per_second")}
     return found | {"banks": BANKS, "many_over_one": ratios}
 
@@ -149,7 +172,7 @@ def shard(options: Options, bank: Path, files: list[Path]) -> Result:
     files = files[:CHECKED_FILES]
     check = whole_bank_check(options.model, bank, files)
     with (
-        server(options.model, bank, *options.flags) as running,
+        server(options.model, bank, *ray_flags(options)) as running,
         load(running.url, files, options.clients, check, evidence=True) as replies,
     ):
         time.sleep(options.seconds / 4)
@@ -195,6 +218,7 @@ def node(options: Options, bank: Path, files: list[Path]) -> Result:
         from ray import serve
 
         from memcap_ray.serving import launch
+        from memcap_ray.serving.address import url
         from memcap_ray.serving.app import application
         from memcap_ray.serving.config import ServeConfig
 
@@ -209,7 +233,7 @@ def node(options: Options, bank: Path, files: list[Path]) -> Result:
             for actor in ray._private.state.actors().values()
             if actor["State"] == "ALIVE" and actor["Address"]["NodeID"] == second.node_id
         ]
-        with load(launch.url("127.0.0.1", port), files, options.clients, check, evidence=True) as replies:
+        with load(url("127.0.0.1", port), files, options.clients, check, evidence=True) as replies:
             time.sleep(options.seconds / 8)
             lost = time.monotonic()
             cluster.remove_node(second, allow_graceful=False)
@@ -378,7 +402,7 @@ def huge(options: Options, bank: Path, files: list[Path]) -> Result:
     # A band of noise brings the files near the largest upload too.
     photo.paste(Image.fromarray(np.random.default_rng(0).integers(256, size=(900, 10_000, 3), dtype=np.uint8)))
     with server(options.model, bank, *options.flags) as running, client(running.url) as http:
-        [replica] = [one for role, one in running.processes() if role == "ServeReplica"]
+        replica = running.captioner()
 
         def megabytes_after(name: str, data: bytes) -> int:
             with ThreadPoolExecutor(3) as pool:
@@ -399,8 +423,12 @@ def huge(options: Options, bank: Path, files: list[Path]) -> Result:
                 "grown_megabytes": grown,
                 "met": grown <= 300,
             }
-        peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{replica.pid}/status").read_text())
-    return {"clients": 3, "megabytes_before": before, "peak_megabytes": peak and int(peak[1]) * 1024 // 10**6, **result}
+        peak = peak_megabytes(replica)
+    return {"clients": 3, "megabytes_before": before, "peak_megabytes": peak, **result}
+
+
+def ray_flags(options: Options) -> list[str]:
+    return ["--ray", f"--shard-replicas={options.shard_replicas}", *(["--degraded"] if options.degraded else [])]
 
 
 PARTS = {part.__name__: part for part in (throughput, banks, shard, node, edits, merge, stalled, huge)}
@@ -416,11 +444,12 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--files", type=int, default=256, help="how many of the images the throughput part uses")
     parser.add_argument("--merge-keys", type=int, default=150_000, help="in each merge of the merge part")
+    parser.add_argument("--ray", action="store_true", help="serve on Ray, with shard actors")
     parser.add_argument("--degraded", action="store_true", help="answer without a lost shard, in place of a 503")
     parser.add_argument("--shard-replicas", type=int, default=1)
     parser.add_argument("--lose-model", action="store_true", help="the lost node holds the captioner too")
     options = parser.parse_args()
-    options.flags = [f"--shard-replicas={options.shard_replicas}", *["--degraded"] * options.degraded]
+    options.flags = ray_flags(options) if options.ray else []
     files = sorted(file for file in options.images.rglob("*") if file.suffix.lower() in (".jpg", ".jpeg", ".png"))
     if len(files) <= CHECKED_FILES:
         parser.error(f"{options.images} must hold more than {CHECKED_FILES} images")

@@ -58,6 +58,16 @@ class Server:
                 by_role[role] += measure(one)
         return by_role
 
+    def captioner(self) -> psutil.Process:
+        """The process that holds the model."""
+        return next((process for role, process in self.processes() if role == "ServeReplica"), self.process)
+
+    def megabytes(self) -> int:
+        """One process's resident memory. For several, the pages that they share are counted once (PSS)."""
+        if len(self.processes()) == 1:
+            return round(self.process.memory_info().rss / 1e6)
+        return round(self.total(lambda process: process.memory_full_info().pss).total() / 1e6)
+
     def kill(self) -> None:
         """With no chance to finish anything."""
         for _, one in reversed(self.processes()):

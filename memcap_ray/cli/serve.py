@@ -5,12 +5,12 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from memcap_ray.cli.options import MemoryFolder, ModelOrDefault, PrecisionOption, Prompt, chosen_model
+from memcap_ray.cli.options import MemoryFolder, ModelOrDefault, PrecisionOption, Prompt, chosen_model, given
 from memcap_ray.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,8 +33,9 @@ def serve(
     ] = False,
     max_replicas: Annotated[int, typer.Option(min=1, help="Under load, run up to this many copies of the model.")] = 1,
     shard_replicas: Annotated[
-        int, typer.Option(min=0, max=16, help="Actors for each shard; 0 searches in the model's own process.")
-    ] = 1,
+        int | None,
+        typer.Option(min=0, max=16, help="Actors for each shard; 0 searches in the model's own process. On Ray, 1."),
+    ] = None,
     shard_gpus: Annotated[float, typer.Option(min=0, max=1, help="The share of a GPU for each shard actor.")] = 0,
     precision: PrecisionOption = None,
     min_replicas: Annotated[
@@ -44,13 +45,15 @@ def serve(
         list[str] | None,
         typer.Option(metavar="NAME=BANK", help="A bank that requests choose by name. It may be repeated."),
     ] = None,
+    ray: Annotated[
+        bool, typer.Option("--ray", help="Run on Ray Serve, as replicas, shard actors and a huge bank do anyway.")
+    ] = False,
 ) -> None:
     """Serve captions over HTTP until Ctrl-C. With MEMCAP_API_TOKEN set, requests need that token, and can edit."""
     banks = _named(bank or [])
-    from memcap_ray.cluster.runtime import cluster
     from memcap_ray.core.config import validate
     from memcap_ray.core.progress import log
-    from memcap_ray.serving import launch
+    from memcap_ray.serving import embedded, heap
     from memcap_ray.serving.config import ServeConfig
 
     settings = {
@@ -61,25 +64,41 @@ def serve(
         "degraded": degraded,
         "min_replicas": min_replicas,
         "max_replicas": min_replicas if max_replicas == 1 else max_replicas,
-        "shard_replicas": shard_replicas,
         "shard_gpus": shard_gpus,
+        **given(shard_replicas=shard_replicas),
     }
     config = validate(ServeConfig, settings)
-    launch.check(config, host, port)
+    if reason := embedded.why_ray_is_needed(config):
+        log.info("Serving on Ray, since %s", reason)
     results = sys.stdout
-    with (
-        suppress(KeyboardInterrupt),
-        redirect_stdout(sys.stderr),  # Ray prints some of its warnings there
-        cluster(),  # before our handlers, since Ray takes over SIGTERM as it starts
-        _one_interrupt(),
-        launch.serving(config, host, port) as url,
-    ):
+    with suppress(KeyboardInterrupt), ExitStack() as running:
+        if ray or reason:
+            url = running.enter_context(_on_ray(config, host, port))
+        else:
+            heap.keep_freed_memory()
+            running.enter_context(_one_interrupt())
+            url = running.enter_context(embedded.serving(config, host, port))
         typer.echo(f"Serving at {url}\n  {_example_request(config, url)}", results)
         try:
             while True:
                 time.sleep(1)
         finally:
             log.info("Stopping")
+
+
+@contextmanager
+def _on_ray(config: "ServeConfig", host: str, port: int) -> Iterator[str]:
+    from memcap_ray.cluster.runtime import cluster
+    from memcap_ray.serving import launch
+
+    launch.check(config, host, port)
+    with (
+        redirect_stdout(sys.stderr),  # Ray prints some of its warnings there
+        cluster(),  # before our handlers, since Ray takes over SIGTERM as it starts
+        _one_interrupt(),
+        launch.serving(config, host, port) as url,
+    ):
+        yield url
 
 
 def _example_request(config: "ServeConfig", url: str) -> str:

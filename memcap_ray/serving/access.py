@@ -14,13 +14,13 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.exceptions import HTTPException
 
+from memcap_ray.serving.address import is_loopback
 from memcap_ray.serving.errors import NoSuchBank
 from memcap_ray.serving.tokens import (
     CAPTION_TOKEN_VARIABLE,
     DEFAULT_BANK,
     TOKEN_VARIABLE,
     BankTokens,
-    is_loopback,
     token_variable,
 )
 

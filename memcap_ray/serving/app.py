@@ -1,31 +1,32 @@
 """The Ray Serve application: a replica holds the model, batches its requests, and fans out to the shard actors."""
 
 import asyncio
-import ctypes
 import math
-import platform
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import ray
 import torch
 from fastapi import FastAPI
 from ray import serve
+from ray.exceptions import TaskCancelledError
 from ray.serve.config import DeploymentActorConfig
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from memcap_ray.cluster.ray_internals import running_serve
 from memcap_ray.cluster.resources import TORCH_WORKER, assigned_device, live_nodes
 from memcap_ray.core.config import validate
-from memcap_ray.core.errors import InputError, MemcapError
+from memcap_ray.core.errors import InputError
 from memcap_ray.core.precision import chosen_precision
 from memcap_ray.core.progress import log, show_progress
-from memcap_ray.serving.batching import Batcher
+from memcap_ray.serving.address import check_address
 from memcap_ray.serving.config import ServeConfig
-from memcap_ray.serving.engine import Engine, Job, Outcome, check_servable
-from memcap_ray.serving.errors import RETRY_AFTER_SECONDS, Unavailable
-from memcap_ray.serving.routes import create_api
+from memcap_ray.serving.engine import load_servable
+from memcap_ray.serving.errors import RETRY_AFTER_SECONDS
+from memcap_ray.serving.service import Service
+from memcap_ray.serving.sharded import replica_engine
 from memcap_ray.serving.supervisor import RemoteSupervisor, Supervisor
-from memcap_ray.serving.tokens import BankTokens, check_address
+from memcap_ray.serving.tokens import BankTokens
 from memcap_ray.serving.uploads import MAX_UPLOADS
 
 LOAD_SECONDS = 600
@@ -36,7 +37,7 @@ _SPARE_REQUESTS = 64
 
 
 class Replica:
-    _health_checks: asyncio.Task[None] | None = None
+    _service: Service
 
     async def __init__(self, config: ServeConfig, tokens: dict[str, BankTokens]) -> None:  # type: ignore[misc]
         show_progress()
@@ -45,48 +46,39 @@ class Replica:
             check_address(running.host, tokens)
         torch.set_num_threads(config.threads or _share_of_cores(config.max_replicas))
         supervisor = RemoteSupervisor(lambda: serve.get_deployment_actor("supervisor"), config.shard_timeout)
-        # One thread for all batches: each thread that calls torch gets its own OpenMP team and its own heap.
-        self._worker, self._tokens = ThreadPoolExecutor(1), tokens
-        self.engine = await asyncio.wrap_future(self._worker.submit(Engine, config, supervisor, assigned_device()))
-        self._batcher = Batcher(self._caption, config.batch_size)
+        load_engine = partial(replica_engine, config, supervisor, assigned_device())
+        self._service = await asyncio.to_thread(Service, load_engine, tokens)
         if problem := await self.problem(LOAD_SECONDS):
             log.warning("The memory is not ready: %s", problem)
-        self._health_checks = asyncio.create_task(self._check_health(supervisor))
+        self._service.start_upkeep(*([supervisor.rebalance] if config.shard_replicas > 1 else []))
 
     def __del__(self) -> None:
-        """Stop the health checks. Serve calls this as it stops the replica, whose threads then take no more work."""
-        if self._health_checks:
-            self._health_checks.cancel()
+        """Serve calls this as it stops the replica, even one that failed to start."""
+        if hasattr(self, "_service"):
+            self._service.stop()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_api(self.engine, self._batcher.submit, self._tokens)
+        self._service.api.add_middleware(_ReportDisconnects)
+        return self._service.api
 
     async def problem(self, timeout: float) -> str | None:
-        """Return why the replica cannot caption with some bank, or None if all are ready."""
-        found = await asyncio.to_thread(self.engine.probe, timeout, self.engine.memories.values())
-        return next((str(one) for one in found.values() if isinstance(one, Unavailable)), None)
+        return await asyncio.to_thread(self._service.problem, timeout)
 
-    async def _caption(self, jobs: list[Job]) -> list[Outcome]:
-        return await asyncio.wrap_future(self._worker.submit(self.engine.caption, jobs))
 
-    def _trim_heap(self) -> None:
-        """Between batches, return to the system what a large upload left free. `TORCH_WORKER` has glibc keep it."""
-        if platform.libc_ver()[0] == "glibc" and not self.engine.model_lock.locked():
-            ctypes.CDLL(None).malloc_trim(0)
+class _ReportDisconnects:
+    """ASGI middleware. Through Serve's proxy, a client that hangs up may arrive as an error, and not as a message."""
 
-    async def _check_health(self, supervisor: RemoteSupervisor) -> None:
-        checks = [self._trim_heap, self.engine.metrics.send]
-        checks += [memory.check_health for memory in self.engine.memories.values()]
-        checks += [supervisor.rebalance] if self.engine.config.shard_replicas > 1 else []
-        while True:
-            await asyncio.sleep(HEALTH_CHECK_SECONDS)
-            for check in checks:
-                try:
-                    await asyncio.to_thread(check)
-                except MemcapError:
-                    pass  # requests and /healthz report what is wrong
-                except Exception:  # nothing awaits this task, so it would end unnoticed
-                    log.exception("Could not tend the shards or the metrics")
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def next_message() -> Message:
+            try:
+                return await receive()
+            except TaskCancelledError:
+                return {"type": "http.disconnect"}
+
+        await self.app(scope, next_message, send)
 
 
 def application(config: ServeConfig, **actor_options: Any) -> Any:
@@ -144,6 +136,13 @@ def build(args: dict[str, Any]) -> Any:
     config = validate(ServeConfig, args)
     check_servable(config)
     return application(config)
+
+
+def check_servable(config: ServeConfig) -> None:
+    """Check the model and the banks here, where an error is one message and not a replica's traceback."""
+    for warning in config.without_effect():
+        log.warning("Warning: %s", warning)
+    load_servable(config, "cpu")
 
 
 def _share_of_cores(replicas: int) -> int:

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from memcap_ray.cluster.shards.datastore import TIMEOUT_SECONDS
 from memcap_ray.core.config import Section
 from memcap_ray.core.precision import Precision
 from memcap_ray.core.storage import Location
@@ -38,7 +37,7 @@ class ServeConfig(Section):
     """Up to this many, Serve adds captioner replicas while each holds more than a batch of requests."""
     threads: int | None = Field(None, ge=1)
     """For the model. By default the CPUs that its replica reserves, or else its share of the node's."""
-    shard_timeout: float = Field(TIMEOUT_SECONDS, gt=0)
+    shard_timeout: float = Field(10.0, gt=0)
     """Seconds for one call to the shards, retries included."""
     shard_replicas: int = Field(1, ge=0, le=16)
     """Actors for each shard. With 0 there are none, and each captioner searches the whole bank in its own process."""

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from memcap_ray.cluster.shards.pool import ShardPool
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
 from memcap_ray.decoding.config import DecodeConfig
@@ -20,10 +19,9 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.errors import NO_BANK, NoSuchBank, Unavailable
-from memcap_ray.serving.memory import ServedMemory, is_bank_fault
+from memcap_ray.serving.memory import ServedMemory
 from memcap_ray.serving.metrics import Metrics, Registry
 from memcap_ray.serving.schemas import CaptionOptions, Health
-from memcap_ray.serving.supervisor import RemoteSupervisor
 from memcap_ray.serving.tokens import DEFAULT_BANK
 
 Outcome = dict[str, Any] | Exception
@@ -41,32 +39,31 @@ class Job:
     redact: bool = False
 
 
-def check_servable(config: ServeConfig) -> None:
-    """Check the model, its encoder and the banks, which needs no cluster."""
-    for warning in config.without_effect():
-        log.warning("Warning: %s", warning)
-    loaded = Model.load(config.model)
-    for bank in config.all_banks.values():
-        Bank(bank).check_model(loaded.fingerprint, loaded.source)
-    loaded.encoder  # noqa: B018
+def load_servable(config: ServeConfig, device: str | None) -> Model:
+    """Load the model and all that it may need for a request, once every bank is known to be that model's."""
+    model = Model.load(config.model, device, config.precision)
+    for folder in config.all_banks.values():
+        Bank(folder).check_model(model.fingerprint, model.source)
+    model.encoder  # noqa: B018
+    return model
 
 
 class Engine:
-    """Holds a replica's model, banks and metrics, and captions batches of jobs. Thread-safe."""
+    """Holds a process's model, banks and metrics, and captions batches of jobs. Thread-safe."""
 
     def __init__(
-        self, config: ServeConfig, supervisor: RemoteSupervisor | None = None, device: str | None = None
+        self,
+        config: ServeConfig,
+        device: str | None = None,
+        metrics: Metrics | None = None,
+        open_memory: Callable[[Model, ServeConfig, str], ServedMemory] = ServedMemory,
     ) -> None:
-        """Load the model. Without a supervisor, the engine has its own shard actors and metrics registry."""
-        self.config, self.model = config, Model.load(config.model, device, config.precision)
-        self.model.encoder  # noqa: B018
+        """Load the model. By default the engine keeps its own metrics, and searches its banks in this process."""
+        self.config, self.model = config, load_servable(config, device)
         self.model_lock = threading.Lock()
         """Batches and edits take turns with the model."""
-        self.metrics = Metrics(supervisor or Registry())
-        pool = supervisor or ShardPool(config.shard_replicas, config.shard_gpus)
-        self.memories = {
-            name: ServedMemory(self.model, config, name, pool, self.metrics.observe) for name in config.all_banks
-        }
+        self.metrics = metrics or Metrics(Registry())
+        self.memories = {name: open_memory(self.model, config, name) for name in config.all_banks}
 
     def memory(self, bank: str = DEFAULT_BANK) -> ServedMemory:
         if not self.memories:
@@ -119,9 +116,10 @@ class Engine:
         # Not before a memory is known to answer, so that a refusal is quick; and once, if the work is repeated.
         features = cache(lambda: self._encode({n: job for n, job in enumerate(jobs) if n not in outcomes}, outcomes))
         for bank, banks_jobs in by_bank.items():
-            work = partial(self._answers, banks_jobs, features)
+            served = None if bank is None else self.memories[bank]
+            work = partial(self._answers, banks_jobs, features, served.FAULTS if served else ())
             try:
-                outcomes |= work(None, False) if bank is None else self.memories[bank].use(work)
+                outcomes |= served.use(work) if served else work(None, False)
             except Exception as error:
                 if not isinstance(error, Unavailable):
                     log.exception("Could not caption a batch")
@@ -139,7 +137,12 @@ class Engine:
         return {row: one for row, one in encoded.items() if isinstance(one, Features)}
 
     def _answers(
-        self, jobs: dict[int, Job], encoded: Callable[[], dict[int, Features]], memory: Memory | None, degraded: bool
+        self,
+        jobs: dict[int, Job],
+        encoded: Callable[[], dict[int, Features]],
+        bank_faults: tuple[type[Exception], ...],
+        memory: Memory | None,
+        degraded: bool,
     ) -> dict[int, Outcome]:
         features = encoded()
         answers: dict[int, Outcome] = {}
@@ -154,28 +157,14 @@ class Engine:
 
         for (config, _), rows in groups.items():
             evidence = any(jobs[row].options.evidence for row in rows)
-            captions = self._decode([features[row] for row in rows], config, memory, evidence)
+            decode = partial(caption_features, self.model, config=config, memory=memory, evidence=evidence)
+            captions = _each_or_its_error(decode, [features[row] for row in rows], bank_faults)
             for row, caption in zip(rows, captions, strict=True):
                 if isinstance(caption, Exception):
                     answers[row] = caption
                 else:
                     answers[row] = self._answer(jobs[row], caption, memory, degraded)
         return answers
-
-    def _decode(
-        self, features: Sequence[Features], config: DecodeConfig, memory: Memory | None, evidence: bool
-    ) -> Sequence[Caption | Exception]:
-        """Return each image's caption, or the error that it or its options caused. The bank's faults are raised."""
-        try:
-            return caption_features(self.model, features, config, memory, evidence)
-        except Exception as error:
-            if memory and is_bank_fault(error):
-                raise
-            if len(features) > 1:  # find whose fault it was
-                return [self._decode([image], config, memory, evidence)[0] for image in features]
-            if not isinstance(error, InputError):
-                log.exception("Could not caption an image")
-            return [error]
 
     def _answer(self, job: Job, caption: Caption, memory: Memory | None, degraded: bool) -> dict[str, Any]:
         fields = caption.to_dict(job.options.evidence)
@@ -189,6 +178,24 @@ class Engine:
         if warnings := settings_without_effect(self.model, job.options.decoding(), memory.mixing if memory else None):
             answer["warnings"] = warnings
         return answer
+
+
+def _each_or_its_error(
+    decode: Callable[[Sequence[Features]], list[Caption]],
+    features: Sequence[Features],
+    bank_faults: tuple[type[Exception], ...],
+) -> Sequence[Caption | Exception]:
+    """Return each image's caption, or the error that it or its options caused. The bank's faults are raised."""
+    try:
+        return decode(features)
+    except bank_faults:
+        raise
+    except Exception as error:
+        if len(features) > 1:  # find whose fault it was
+            return [_each_or_its_error(decode, [image], bank_faults)[0] for image in features]
+        if not isinstance(error, InputError):
+            log.exception("Could not caption an image")
+        return [error]
 
 
 def redacted(caption: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""Starting and stopping the application for `memcap serve`, on a private cluster or beside others on a shared one."""
+"""Starting and stopping the Ray Serve application, on a private cluster or beside others on a shared one."""
 
+import errno
 import logging
 import math
 import socket
@@ -18,10 +19,9 @@ from memcap_ray.cluster.sharing import require_shared
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.serving.app import application
+from memcap_ray.serving.address import cannot_listen, check_address, family_of, url
+from memcap_ray.serving.app import application, check_servable
 from memcap_ray.serving.config import ServeConfig
-from memcap_ray.serving.engine import check_servable
-from memcap_ray.serving.tokens import check_address
 
 APPLICATION = "memcap"
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
@@ -46,22 +46,18 @@ def check(config: ServeConfig, host: str, port: int) -> None:
 
 
 def check_port(host: str, port: int) -> None:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    family = family_of(host)
     try:
         with socket.socket(family) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # as Serve binds
             probe.bind((host, port))
     except OSError as error:
-        raise InputError(f"cannot listen on {url(host, port)}: {error.strerror}; change --port or --host") from None
+        raise cannot_listen(host, port, error) from None
     # That option also lets two Serve proxies bind one port, and each would get half of the requests.
     with socket.socket(family) as probe:
         probe.settimeout(1)
         if probe.connect_ex((host, port)) == 0:
-            raise InputError(f"cannot listen on {url(host, port)}: Address already in use; change --port or --host")
-
-
-def url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            raise cannot_listen(host, port, OSError(errno.EADDRINUSE, "in use"))
 
 
 @contextmanager

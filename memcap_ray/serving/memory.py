@@ -1,4 +1,4 @@
-"""A replica's access to a bank: which version captions use, and what happens when a shard is lost.
+"""A server's access to a bank: which version captions use, and how its own edits are written.
 
 Loading a merged segment takes longer than a caption does. So captions go on from the version before it for as long as
 no client could tell: until this replica has acknowledged its own edit, or while the two hold the same entries.
@@ -14,8 +14,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from memcap_ray.cluster.shards.datastore import Observe, ShardActors, ShardUnavailable
-from memcap_ray.cluster.shards.pool import Pool
 from memcap_ray.core.errors import StorageError
 from memcap_ray.core.storage import Location
 from memcap_ray.memory.bank import adding
@@ -39,24 +37,23 @@ _WRITER_NICENESS = 5
 class ServedMemory:
     """Gives requests a version with every acknowledged edit, and reports a bank's faults as 503s. Thread-safe."""
 
-    def __init__(self, model: Model, config: ServeConfig, name: str, pool: Pool, observe: Observe) -> None:
+    FAULTS: tuple[type[Exception], ...] = (Damaged, VersionGone, StorageError)
+    """The errors in decoding that are the bank's, which any request would meet, and not one request's own."""
+
+    def __init__(self, model: Model, config: ServeConfig, name: str) -> None:
         self.name, self.location = name, Location(config.all_banks[name])
-        self._model, self._may_degrade, self._refreshing = model, config.degraded, threading.Lock()
+        self._model, self._refreshing = model, threading.Lock()
         self._loaded: Memory | None = None
         """The version that captions were last given, or that was last loaded for them."""
         self._unacknowledged: dict[int, Future[int]] = {}
         """For this replica's edit: the version that it would write and, once it is over, the one that it left."""
         self._writer = ThreadPoolExecutor(1, initializer=_lower_priority)
         self._reader: MemoryReader | None = None
-        if config.shard_replicas:
-            self._actors = ShardActors(self.location, config.shard_timeout, pool, observe)
-        else:
-            self._reader = MemoryReader.open(model, self.location)
 
     def newest(self) -> Memory:
         """Return the newest version, with every shard. It costs one small read, unless the bank has changed."""
         with unavailable_on_error(), self._refreshing:
-            self._reader = self._reader or MemoryReader(self._model, self._actors.latest())
+            self._reader = self._reader or self._open()
             return self._reader()
 
     def add(
@@ -88,18 +85,8 @@ class ServedMemory:
 
     def ready(self, timeout: float) -> tuple[int, bool]:
         """Return the current version and whether an answer would be degraded. Raise if a request would fail."""
-
-        def probe(memory: Memory) -> tuple[int, bool]:
-            try:
-                memory.datastore.wait_until_loaded(timeout)
-            except ShardUnavailable:
-                if not self._may_degrade:
-                    raise
-                return memory.bank.version, True
-            return memory.bank.version, False
-
         with unavailable_on_error():
-            return self._with_current(probe)
+            return self._with_current(lambda memory: (memory.bank.version, self._is_degraded(memory, timeout)))
 
     def check_health(self) -> None:
         self._load().datastore.check_health()
@@ -139,22 +126,16 @@ class ServedMemory:
                 return replace(loaded, bank=newest)
         return None
 
+    # Shards in this process are never lost. `ShardedMemory` overrides the rest.
+
+    def _open(self) -> MemoryReader:
+        return MemoryReader.open(self._model, self.location)
+
+    def _is_degraded(self, memory: Memory, timeout: float) -> bool:
+        return False
+
     def _use(self, memory: Memory, work: Callable[[Memory, bool], Result]) -> Result:
-        if not self._may_degrade:
-            memory.datastore.require()
-            return work(memory, False)
-        # Beginning again, rather than going on without a shard, keeps a caption's words and evidence consistent.
-        lost = memory.datastore.lost()
-        while True:
-            try:
-                return work(replace(memory, datastore=memory.datastore.without(lost)), bool(lost))
-            except ShardUnavailable as error:
-                lost |= error.shards
-
-
-def is_bank_fault(error: Exception) -> bool:
-    """Return whether an error in decoding is the bank's, which any request would meet, and not one request's own."""
-    return isinstance(error, Damaged | VersionGone | StorageError | ShardUnavailable)
+        return work(memory, False)
 
 
 def _lower_priority() -> None:

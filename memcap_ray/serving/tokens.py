@@ -1,12 +1,11 @@
-"""Each bank's tokens, and the addresses that a server may listen on without them.
+"""Each bank's tokens.
 
 Tokens come from the environment and not from the settings, which Serve shows in its status and its logs.
 """
 
-import ipaddress
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from memcap_ray.core.errors import InputError
@@ -54,22 +53,3 @@ def stray_variables(banks: Iterable[str]) -> list[str]:
     kinds = (TOKEN_VARIABLE, CAPTION_TOKEN_VARIABLE)
     used = {token_variable(bank, kind) for bank in banks for kind in kinds}
     return sorted(name for name, value in os.environ.items() if name.startswith(kinds) and name not in used and value)
-
-
-def check_address(host: str, tokens: Mapping[str, BankTokens]) -> None:
-    """Refuse to let other machines in while any bank has no token."""
-    lacking = [token_variable(bank) for bank, bank_tokens in tokens.items() if bank_tokens.is_open]
-    if lacking and not is_loopback(host):
-        raise InputError(
-            f"a server on {host or 'every interface'} can be reached from other machines, so it needs a token: "
-            f"set {' and '.join(lacking)} to a long secret, or listen on 127.0.0.1"
-        )
-
-
-def is_loopback(host: str) -> bool:
-    """Return whether this address or name can only mean this machine. No name is looked up, since DNS can lie."""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host.lower() == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 from fastapi import Request
 from pydantic import ValidationError
 from python_multipart.exceptions import FormParserError
-from ray.exceptions import TaskCancelledError
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -103,7 +102,7 @@ class Uploads:
                     body += chunk
                     self._record_progress(timer, len(body))
             return bytes(body)
-        except (TimeoutError, ClientDisconnect, TaskCancelledError):  # the last is a disconnect, through Serve's proxy
+        except (TimeoutError, ClientDisconnect):
             if timer not in self._sizes:
                 raise Unavailable("the server has too many unfinished uploads: send this one again") from None
             raise HTTPException(408, f"the upload did not finish in {UPLOAD_SECONDS} s") from None

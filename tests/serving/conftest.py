@@ -45,7 +45,7 @@ def client_of():
     def make(tokens=None, **settings):
         headers = bearer(tokens) if isinstance(tokens, str) else {}
         given = {"default": BankTokens(tokens)} if headers else tokens or {}
-        engine = Engine(ServeConfig(shard_replicas=0, **settings))
+        engine = Engine(ServeConfig(**settings))
 
         async def submit(job):
             return engine.caption([job])[0]

@@ -8,8 +8,9 @@ from fastapi.testclient import TestClient
 from memcap_ray import Captioner
 from memcap_ray.core.errors import InputError
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.serving.address import check_address
 from memcap_ray.serving.config import ServeConfig
-from memcap_ray.serving.tokens import BankTokens, check_address
+from memcap_ray.serving.tokens import BankTokens
 from tests.serving.walk import bearer, chat_about, every_route, walk
 
 TOKENS = {"acme": BankTokens("acme-full", "acme-captions"), "rival": BankTokens("rival-full", "rival-captions")}
@@ -148,11 +149,6 @@ def test_other_machines_are_let_in_only_when_every_bank_has_a_token(host):
     check_address(host, TOKENS | {"programs": BankTokens(caption="captions")})
     with pytest.raises(InputError, match="set MEMCAP_API_TOKEN_MY_SHOP to a long secret"):
         check_address(host, TOKENS | {"my-shop": BankTokens()})
-
-
-def test_the_command_refuses_to_listen_beyond_loopback_with_no_token(cli, model):
-    result = cli("serve", "--model", model.source, "--host", "0.0.0.0")
-    assert result.code == 2 and "set MEMCAP_API_TOKEN to" in result.err
 
 
 def test_each_bank_has_its_own_variables_and_a_stray_or_shared_one_is_named(monkeypatch):

@@ -7,7 +7,6 @@ import pytest
 from memcap_ray import Captioner
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
-from memcap_ray.memory.bank import edits
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.engine import Engine, Job
 from memcap_ray.serving.errors import Unavailable
@@ -65,11 +64,8 @@ def test_an_unknown_or_missing_name_gets_no_other_bank(client, photos, query):
     assert client.post("/v1/caption?memory=false", content=photos[0].read_bytes()).json()["bank_version"] is None
 
 
-def test_a_mixed_batch_is_encoded_once_over_shared_actors_and_a_broken_bank_fails_alone(
-    ray_cluster, model, banks, photos, monkeypatch
-):
-    edits.reshard(banks["b"], 1)
-    engine = Engine(ServeConfig(model=model.source, banks=banks, shard_timeout=120))
+def test_a_mixed_batch_is_encoded_once_and_a_broken_bank_fails_alone(model, banks, photos, monkeypatch):
+    engine = Engine(ServeConfig(model=model.source, banks=banks))
     names, sizes, encode = ["a", "b"] * 3, [], engine.model.encode
     monkeypatch.setattr(engine.model, "encode", lambda images: sizes.append(len(images)) or encode(images))
     jobs = [
@@ -84,8 +80,7 @@ def test_a_mixed_batch_is_encoded_once_over_shared_actors_and_a_broken_bank_fail
     assert [(one["caption"], cited(one["words"])) for one in engine.caption(jobs)] == [
         (one.caption, cited(one.to_dict(True)["words"])) for one in alone
     ]
-    first, second = ([slot[0].handle for slot in engine.memory(name).newest().datastore.slots] for name in "ab")
-    assert sizes == [6] and len(first) == 2 and second == first[:1]
+    assert sizes == [6]
 
     shutil.rmtree(banks["b"])
     assert [isinstance(one, Unavailable) for one in engine.caption(jobs)] == [False, True] * 3

@@ -2,14 +2,13 @@
 
 import base64
 import shutil
-import threading
-import time
 
 import openai
 import pytest
-import uvicorn
 
 from memcap_ray import Captioner
+from memcap_ray.serving import embedded
+from memcap_ray.serving.config import ServeConfig
 
 
 @pytest.fixture(scope="module")
@@ -25,15 +24,12 @@ def http(client_of, model, banks):
 
 
 @pytest.fixture(scope="module")
-def client(http, free_port):
-    server = uvicorn.Server(uvicorn.Config(http.app, port=(port := free_port()), log_level="error"))
-    (thread := threading.Thread(target=server.run)).start()
-    while thread.is_alive() and not server.started:
-        time.sleep(0.02)
-    with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0) as client:
+def client(model, banks):
+    with (
+        embedded.serving(ServeConfig(model=model.source, banks=banks), "127.0.0.1", 0) as url,
+        openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client,
+    ):
         yield client
-    server.should_exit = True
-    thread.join()
 
 
 def image(url):

@@ -169,10 +169,7 @@ def test_stalled_uploads_hold_no_place_and_the_longest_silent_is_dropped(
     model, folder, photos, monkeypatch, bound, value
 ):
     monkeypatch.setattr(uploads, bound, value)
-    engine, photo = (
-        Engine(ServeConfig(model=model.source, memory=str(folder), shard_replicas=0)),
-        photos[0].read_bytes(),
-    )
+    engine, photo = Engine(ServeConfig(model=model.source, memory=str(folder))), photos[0].read_bytes()
 
     async def submit(job):
         return engine.caption([job])[0]

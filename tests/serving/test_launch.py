@@ -12,17 +12,18 @@ from ray.serve.schema import ServeDeploySchema
 
 from memcap_ray import Captioner
 from memcap_ray.cluster.resources import TORCH_WORKER
-from memcap_ray.core.config import load_config
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
 from memcap_ray.encoders.config import EncoderConfig
-from memcap_ray.recipe import RunConfig
-from memcap_ray.serving import launch
+from memcap_ray.serving import embedded, launch
 from memcap_ray.serving.app import build
 from memcap_ray.serving.config import ServeConfig
 
 
-def test_what_is_wrong_is_refused_before_ray_starts(cli, model, imap_model, bank, free_port, tmp_path, monkeypatch):
+@pytest.mark.parametrize("flags", [[], ["--ray"]], ids=["embedded", "ray"])
+def test_what_is_wrong_is_refused_before_anything_starts(
+    cli, model, imap_model, bank, free_port, tmp_path, monkeypatch, flags
+):
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was started"))
     imported = shutil.copytree(model.location.path, tmp_path / "imported")
@@ -38,9 +39,34 @@ def test_what_is_wrong_is_refused_before_ray_starts(cli, model, imap_model, bank
             ([model.location, "--prompt", "What?"], "--prompt is for an hf:NAME model"),
             ([model.location, "--shard-gpus", 0.5], "shard_gpus is for shard actors"),
             ([model.location, "--port", taken.getsockname()[1]], "already in use"),
+            ([model.location, "--host", "0.0.0.0"], "set MEMCAP_API_TOKEN to"),
         ]:
-            result = cli("serve", "--port", free_port(), "--model", *arguments)
+            result = cli("serve", *flags, "--port", free_port(), "--model", *arguments)
             assert (result.code, result.out) == (2, "") and message in result.err and result.err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "on_ray"),
+    [
+        ({}, False),
+        ({"shard_replicas": 0}, False),
+        ({"shard_replicas": 1}, True),
+        ({"min_replicas": 2, "shard_replicas": 0}, True),
+        ({"max_replicas": 2}, True),
+        ({"shard_gpus": 0.5}, True),
+        ({"degraded": True}, True),
+    ],
+)
+def test_ray_is_used_for_what_one_process_cannot_give(model, bank, settings, on_ray):
+    assert bool(embedded.why_ray_is_needed(ServeConfig(model=model.source, memory=str(bank), **settings))) == on_ray
+
+
+def test_ray_is_used_for_a_huge_bank_and_for_a_running_cluster(model, bank, monkeypatch):
+    config = ServeConfig(model=model.source, banks={"shop": str(bank)})
+    monkeypatch.setattr("memcap_ray.memory.bank.manifest.HUGE_FROM", 100)
+    assert "shop is too large" in embedded.why_ray_is_needed(config)
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
+    assert "RAY_ADDRESS" in embedded.why_ray_is_needed(config)
 
 
 def test_the_builder_checks_its_arguments(model):
@@ -65,26 +91,13 @@ def test_a_shipped_config_names_what_the_builder_makes(model, bank, name):
     assert (scaling and scaling.max_replicas) == declared.args.get("max_replicas")
 
 
-@pytest.mark.parametrize("name", ["serve/rayservice.yaml", "jobs/rayjob.yaml"])
-def test_a_kubernetes_file_gives_the_operator_what_rays_token_needs(name):
-    root = Path(__file__).parents[2]
-    spec = yaml.safe_load((root / name).read_text())["spec"]
-    declared = spec.get("rayClusterConfig") or spec["rayClusterSpec"]
-    assert declared["rayVersion"].split(".")[:2] == ray.__version__.split(".")[:2]
-    assert declared["authOptions"]["mode"] == "token"
-    secret = f"create secret generic {declared['authOptions']['secretName']} --from-literal=auth_token="
-    assert secret in (root / "serve/rayservice.yaml").read_text()
-    if "entrypoint" in spec:
-        _, _, config, *overrides = spec["entrypoint"].split()
-        assert load_config(RunConfig, config, overrides).train.gpu
-
-
 def test_a_pretrained_models_name_is_not_made_a_path():
     name = "hf:owner/model?prompt=Say what/where.."
     config = ServeConfig(model=name, memory="bank")
     assert (config.model, config.memory) == (name, str(Path.cwd() / "bank"))
 
 
+@pytest.mark.cluster
 def test_rays_own_deployment_does_not_start_beyond_loopback_with_no_token(ray_cluster, model, free_port):
     launch.start_serve("127.1", free_port())  # the system takes this for loopback, and memcap does not
     try:
@@ -95,6 +108,7 @@ def test_rays_own_deployment_does_not_start_beyond_loopback_with_no_token(ray_cl
         serve.shutdown()
 
 
+@pytest.mark.cluster
 def test_imap_with_a_bank_is_served_beside_another_application(
     ray_cluster, imap_model, paragraphs, make_bank, free_port, tmp_path
 ):

@@ -1,4 +1,4 @@
-"""One real `memcap serve` process, with its private cluster. The last test stops it."""
+"""One real `memcap serve` process, embedded or with its private cluster. The last test stops it."""
 
 import base64
 import json
@@ -33,12 +33,19 @@ from tests.serving.walk import bearer, every_route, walk
 TOKEN = "a token for this test"
 
 
-@pytest.fixture(scope="module")
-def server(model, bank, free_port, tmp_path_factory):
+ON_RAY = pytest.param("ray", marks=pytest.mark.cluster)
+WITHOUT_RAY = "import sys; sys.modules['ray'] = None; "
+"""Makes any import of Ray fail."""
+
+
+@pytest.fixture(scope="module", params=["embedded", ON_RAY])
+def server(request, model, bank, free_port, tmp_path_factory):
+    on_ray = request.param == "ray"
     folder, port = tmp_path_factory.mktemp("server"), free_port()
     for name in ("memory", "other"):
         shutil.copytree(bank.path, folder / name)
-    command = [sys.executable, "-c", "from memcap_ray.cli.main import main; main()", "serve"]
+    script = "from memcap_ray.cli.main import main; main()"
+    command = [sys.executable, "-c", *([script, "serve", "--ray"] if on_ray else [WITHOUT_RAY + script, "serve"])]
     command += ["--model", str(model.location), "--memory", "memory", "--bank", "other=other", "--port", str(port)]
     environment = {**os.environ, "MEMCAP_API_TOKEN": f"{TOKEN}\n", "MEMCAP_API_TOKEN_OTHER": "another"}
     with (
@@ -52,7 +59,9 @@ def server(model, bank, free_port, tmp_path_factory):
             assert process.stdout.readline() == f"Serving at {http.base_url}\n", (folder / "log").read_text()
             assert f"curl -F image=@photo.jpg {http.base_url}/v1/caption" in process.stdout.readline()
             local = Captioner.load(model.location, folder / "memory")
-            yield SimpleNamespace(http=http, process=process, bank=folder / "memory", local=local, log=folder / "log")
+            yield SimpleNamespace(
+                http=http, process=process, bank=folder / "memory", local=local, log=folder / "log", on_ray=on_ray
+            )
         finally:
             process.terminate()
 
@@ -82,6 +91,11 @@ def shard_processes(server):
     return [one for one in children if is_alive(one) and "ray::ShardActor" in "".join(one.cmdline())]
 
 
+def only_on_ray(server):
+    if not server.on_ray:
+        pytest.skip("the embedded server has no actor and no proxy")
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
@@ -94,7 +108,8 @@ def test_it_is_ready_when_it_says_so(server, model, cli):
     assert server.http.get("/healthz").json() == {"status": "ok", "model": model.fingerprint, "bank_version": version}
     summary, info = server.http.get("/v1/memory").json(), json.loads(cli("memory", "info", server.bank, "--json").out)
     assert (summary.pop("editable"), summary.pop("redacted")) == (True, False)
-    assert summary == {key: info[key] for key in summary} and summary["shards"] == len(shard_processes(server)) == 2
+    assert summary == {key: info[key] for key in summary}
+    assert len(shard_processes(server)) == (summary["shards"] if server.on_ray else 0)
 
 
 def test_cli_python_and_http_give_the_same_caption(server, model, photos, cli):
@@ -139,7 +154,7 @@ def test_every_route_keeps_a_stranger_out(server, photos, scenes):
     assert [bank["id"] for bank in rival["GET", "/v1/models"].json()["data"]] == ["other"]
 
 
-def test_an_oversized_upload_is_refused_through_the_proxy(server):
+def test_an_oversized_upload_is_refused(server):
     for content in bytes(MAX_BODY_BYTES + 1), (bytes(2**20) for _ in range(33)):
         response = server.http.post("/v1/caption", content=content)
         assert response.status_code == 413 and "larger than 32 MiB" in response.json()["error"]
@@ -156,7 +171,9 @@ def test_more_stalled_uploads_than_places_keep_no_caption_out(server, photos):
                 assert post(server, photos[0]).status_code == 200
 
 
+@pytest.mark.cluster
 def test_a_lost_shard_is_reported_and_comes_back(server, photos):
+    only_on_ray(server)
     shard = shard_processes(server)[0]
     shard.suspend()
     try:
@@ -183,7 +200,9 @@ def refusals(stack, server, count):
     return len(refused)
 
 
+@pytest.mark.cluster
 def test_the_page_explains_a_lost_shard_and_a_full_proxy_and_its_queue_outlasts_them(server, photos):
+    only_on_ray(server)
     home, children = str(server.http.base_url), psutil.Process(server.process.pid).children(recursive=True)
     [replica] = [one for one in children if is_alive(one) and "ray::ServeReplica" in "".join(one.cmdline())]
     with chromium() as browser, watched_tab(browser, home) as tab, ExitStack() as stack:
@@ -218,7 +237,7 @@ def test_the_page_and_the_openai_client_reach_a_named_bank(server, photos):
     fields, key = {"caption": "Only in the other", "pin": "true"}, {"Authorization": "Bearer another"}
     image = photos[5].read_bytes()
     stored = server.http.post("/v1/memory/examples?bank=other", data=fields, files={"image": image}, headers=key)
-    assert stored.status_code == 200 and len(shard_processes(server)) == 2
+    assert stored.status_code == 200 and len(shard_processes(server)) == (2 if server.on_ray else 0)
     part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(image).decode()}"}}
     for name, token, expected in (
         ("other", "another", fields["caption"]),
@@ -261,7 +280,7 @@ def test_the_next_request_sees_each_edit(server, model, photos, cli):
     assert answer()["caption"].lower().startswith("quokka")
 
 
-def test_an_edit_through_the_proxy_is_on_disk_and_counted(server, photos):
+def test_an_edit_is_on_disk_and_counted(server, photos):
     image_id, headers = "été/100% a?b#c", {"Authorization": f"Bearer {TOKEN}"}
     form = {"files": {"image": photos[1].read_bytes()}, "data": {"caption": "Over HTTP", "id": image_id, "pin": "true"}}
     assert server.http.post("/v1/memory/examples", **form, headers=bearer("wrong")).status_code == 401
@@ -274,7 +293,8 @@ def test_an_edit_through_the_proxy_is_on_disk_and_counted(server, photos):
 
     metrics = server.http.get("/metrics").text
     assert 'memcap_request_seconds_count{route="add_example",status="401"}' in metrics
-    assert 'memcap_shard_seconds_count{shard="0"}' in metrics and "memcap_batch_size_bucket" in metrics
+    assert "memcap_batch_size_bucket" in metrics
+    assert ('memcap_shard_seconds_count{shard="0"}' in metrics) == server.on_ray
 
 
 def test_a_bank_for_another_model_is_a_clear_503(server, photos, imap_model, make_bank):
@@ -292,8 +312,19 @@ def test_a_bank_for_another_model_is_a_clear_503(server, photos, imap_model, mak
 
 def test_a_second_server_on_the_port_is_refused(server, model, cli, monkeypatch):
     monkeypatch.setattr("ray.is_initialized", lambda: False)  # other tests' cluster is not this command's
-    result = cli("serve", "--model", model.location, "--port", server.http.base_url.port)
-    assert result.code == 2 and "already in use" in result.err
+    for flags in [], ["--ray"]:
+        result = cli("serve", *flags, "--model", model.location, "--port", server.http.base_url.port)
+        assert result.code == 2 and "already in use" in result.err
+
+
+def test_the_embedded_server_is_one_process_with_one_port(server):
+    if server.on_ray:
+        pytest.skip("a cluster has many")
+    process = psutil.Process(server.process.pid)
+    listening = [
+        tuple(connection.laddr) for connection in process.net_connections() if connection.status == psutil.CONN_LISTEN
+    ]
+    assert (process.children(), listening) == ([], [("127.0.0.1", server.http.base_url.port)])
 
 
 def test_sigterm_leaves_no_process(server):
@@ -303,5 +334,5 @@ def test_sigterm_leaves_no_process(server):
     deadline = time.monotonic() + 30
     while (left := list(filter(is_alive, children))) and time.monotonic() < deadline:
         time.sleep(0.1)
-    assert len(children) > 5 and not left
+    assert (len(children) > 5) == server.on_ray and not left
     assert "Traceback" not in server.log.read_text() and TOKEN not in server.log.read_text()

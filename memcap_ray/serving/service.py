@@ -1,0 +1,58 @@
+"""What one serving process runs, be it the embedded server or a Ray Serve replica: an engine behind the routes."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from memcap_ray.core.errors import MemcapError
+from memcap_ray.core.progress import log
+from memcap_ray.serving import heap
+from memcap_ray.serving.batching import Batcher
+from memcap_ray.serving.engine import Engine, Job, Outcome
+from memcap_ray.serving.errors import Unavailable
+from memcap_ray.serving.routes import create_api
+from memcap_ray.serving.tokens import BankTokens
+
+UPKEEP_SECONDS = 2
+
+
+class Service:
+    def __init__(self, load_engine: Callable[[], Engine], tokens: Mapping[str, BankTokens]) -> None:
+        # One thread for all batches: each thread that calls torch gets its own OpenMP team and its own heap.
+        self._worker = ThreadPoolExecutor(1)
+        self.engine = self._worker.submit(load_engine).result()
+        self.api = create_api(self.engine, Batcher(self._caption, self.engine.config.batch_size).submit, tokens)
+        self._stopped = threading.Event()
+
+    def problem(self, timeout: float) -> str | None:
+        """Load every bank, and return why one of them cannot caption, or None if all are ready."""
+        states = self.engine.probe(timeout, self.engine.memories.values())
+        return next((str(state) for state in states.values() if isinstance(state, Unavailable)), None)
+
+    def start_upkeep(self, *chores: Callable[[], None]) -> None:
+        """Until `stop`, load other writers' edits early, replace lost shards, send the metrics, and do these chores."""
+        health_checks = [memory.check_health for memory in self.engine.memories.values()]
+        all_chores = [self._trim_heap, self.engine.metrics.send, *health_checks, *chores]
+        threading.Thread(target=self._keep_up, args=(all_chores,), name="upkeep", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._worker.shutdown(wait=False, cancel_futures=True)
+
+    async def _caption(self, jobs: list[Job]) -> list[Outcome]:
+        return await asyncio.wrap_future(self._worker.submit(self.engine.caption, jobs))
+
+    def _trim_heap(self) -> None:
+        if not self.engine.model_lock.locked():
+            heap.trim()
+
+    def _keep_up(self, chores: Sequence[Callable[[], None]]) -> None:
+        while not self._stopped.wait(UPKEEP_SECONDS):
+            for chore in chores:
+                try:
+                    chore()
+                except MemcapError:
+                    pass  # requests and /healthz report what is wrong
+                except Exception:  # nothing waits for this thread, so it would end unnoticed
+                    log.exception("Could not tend the banks or the metrics")
