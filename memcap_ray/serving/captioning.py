@@ -22,6 +22,7 @@ CAPTION_PROBLEMS = {
     **BANK_PROBLEMS,
     400: f"{UPLOAD_PROBLEMS[400]} Or the options cannot be met.",
     422: "An option is unknown or out of range.",
+    500: "The fallback model, which this image needs, did not load. Or the server failed, and its log says why.",
     503: f"The server is overloaded, a shard is not answering, or the {BAD_BANK}",
 }
 

@@ -10,26 +10,28 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.inference import decode_config
-from memcap_ray.serving.access import Admitted
+from memcap_ray.serving.access import Admitted, Caller, Right
 from memcap_ray.serving.captioning import CAPTION_PROBLEMS, Captions
 from memcap_ray.serving.engine import Engine
-from memcap_ray.serving.errors import ACCESS_PROBLEMS, CHAT_ROUTE, problems
+from memcap_ray.serving.errors import ACCESS_PROBLEMS, BANK_PROBLEMS, OPENAI_TAG, problems
 from memcap_ray.serving.schemas import Answer, CaptionOptions, Schema
 from memcap_ray.serving.uploads import Upload, Uploads
 
 UNREAD_TEXT = "the text of the messages is not read: the answer is the image's caption, whatever is asked"
+NO_CAPTION = "the bank holds nothing like this image, so it has no caption"
 _MOST_TOKENS = 256
+_FIXED_NAME = re.compile(r"(.*/)?(gpt-|chatgpt|llava|koboldcpp|local[-_ ]?model).*|.*[/:].*|local|model", re.IGNORECASE)
+"""What clients with no setting for a model send: a placeholder, or a name of another service, such as org/model."""
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
-_SAMPLING = ("temperature", "seed")
 
 
 class _Part(BaseModel):
     type: str
-    text: str = ""
+    text: str | None = None
     image_url: str | dict[str, Any] | None = None
 
 
@@ -43,7 +45,7 @@ class _Message(BaseModel):
 
     @property
     def text(self) -> str:
-        return "".join(part.text for part in self.parts).strip()
+        return "".join(part.text or "" for part in self.parts).strip()
 
 
 class ChatRequest(BaseModel):
@@ -51,15 +53,27 @@ class ChatRequest(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    model: str
+    model: str | None = None
     messages: list[_Message] = Field(min_length=1)
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = None
+    """Below 1 it means no limit, as it does to llama.cpp."""
+    max_completion_tokens: int | None = None
+    temperature: float | None = None
+    seed: int | None = None
+    """Below 0 it means a random one."""
     n: int | None = None
     response_format: dict[str, Any] | None = None
     memcap: CaptionOptions = CaptionOptions()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        """Clients send null for what they leave unset."""
+        return (
+            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
 
     def image(self) -> bytes:
         last = next((one for one in reversed(self.messages) if one.role == "user"), _Message(role="user"))
@@ -74,30 +88,48 @@ class ChatRequest(BaseModel):
         except ValueError:
             raise InputError("the image's data URL is not valid base64") from None
 
-    def options(self, own_limit: int) -> CaptionOptions:
+    def options(self, bank: str, own_limit: int) -> CaptionOptions:
         """`own_limit` is the model's `max_tokens`, which the API's far larger defaults must not raise."""
         if (self.response_format or {}).get("type", "text") != "text":
             raise InputError("a caption is plain text, so response_format can only be text")
         if self.n not in (None, 1):
             raise InputError("an answer has one caption, so n can only be 1")
-        if self.memcap.bank not in (None, self.model):
+        if self.memcap.bank not in (None, bank):
             raise InputError("`model` names the bank, so leave memcap.bank out")
-        changes: dict[str, Any] = {"bank": self.model}
-        if (limit := self.max_completion_tokens or self.max_tokens or own_limit) < own_limit:
+        changes: dict[str, Any] = {"bank": bank}
+        if 0 < (limit := self.max_completion_tokens or self.max_tokens or 0) < own_limit:
             changes["max_tokens"] = min(limit, _MOST_TOKENS)
         if self.messages[-1].role == "assistant":
             changes["prefix"] = self.messages[-1].text
         if self.memcap.sample:
-            changes |= {key: value for key, value in (self.model_extra or {}).items() if key in _SAMPLING}
-        return CaptionOptions(**changes | self.memcap.model_dump(exclude_none=True))
+            changes |= self._sampling()
+        options = changes | self.memcap.model_dump(exclude_none=True)
+        if self.temperature == 0 and self.memcap.sample and self.memcap.temperature is None:
+            options |= {"sample": False, "seed": None}  # to this API, temperature 0 is no sampling at all
+        return CaptionOptions(**options)
 
     def warnings(self) -> list[str]:
         read = self.messages[:-1] if self.messages[-1].role == "assistant" else self.messages
-        used = _SAMPLING if self.memcap.sample else ()
-        unused = [key for key, value in (self.model_extra or {}).items() if value is not None and key not in used]
-        hint = dict.fromkeys(_SAMPLING, ' without "memcap": {"sample": true}')
-        text = [UNREAD_TEXT] if any(message.text for message in read) else []
-        return text + [f"{key:.60} has no effect{hint.get(key, '')}" for key in unused[:32]]
+        warnings = [UNREAD_TEXT] if any(message.text for message in read) else []
+        if not self.memcap.sample:
+            warnings += [f'{key} has no effect without "memcap": {{"sample": true}}' for key in self._sampling()]
+        return warnings + [f"{key:.60} has no effect" for key in list(self.model_extra or ())[:32]]
+
+    def _sampling(self) -> dict[str, float]:
+        """Return those of the API's settings that ask for something of a random draw."""
+        settings: dict[str, float] = {}
+        if self.temperature:
+            settings["temperature"] = self.temperature
+        if self.seed is not None and self.seed >= 0:
+            settings["seed"] = self.seed
+        return settings
+
+
+def _bank_for(model: str | None, caller: Caller) -> str:
+    """Return the bank that a client means by `model`. A fixed name is clear only to a caller who has one bank."""
+    if model and model not in caller.rights and len(caller.rights) == 1 and _FIXED_NAME.fullmatch(model):
+        return next(iter(caller.rights))
+    return caller.bank(model or None, Right.CAPTION)
 
 
 class Said(Schema):
@@ -155,12 +187,12 @@ class ChatProblem(Schema):
 
 _BODY = {
     "type": "object",
-    "required": ["model", "messages"],
+    "required": ["messages"],
     "properties": {
-        "model": {"type": "string", "description": "The bank's name."},
+        "model": {"type": "string", "description": "The bank's name; by default, as for /v1/caption."},
         "messages": {"type": "array", "description": "The last user message holds one image, as a data URL."},
         "stream": {"type": "boolean"},
-        "max_tokens": {"type": "integer"},
+        "max_tokens": {"type": "integer", "description": "-1 sets no limit."},
         "max_completion_tokens": {"type": "integer"},
         "memcap": {"type": "object", "description": "The options of /v1/caption."},
     },
@@ -168,24 +200,28 @@ _BODY = {
 
 
 def chat_routes(engine: Engine, captions: Captions, uploads: Uploads) -> APIRouter:
-    router, started = APIRouter(prefix="/v1"), int(time.time())
+    router, started = APIRouter(prefix="/v1", tags=[OPENAI_TAG]), int(time.time())
 
-    @router.get("/models", responses=problems(ACCESS_PROBLEMS))
+    @router.get("/models", responses=problems(ACCESS_PROBLEMS, ChatProblem))
     def list_models(caller: Admitted) -> ServedModels:
         """The banks that the caller can use. A server with no bank lists `default`, which is its model alone."""
         return ServedModels(data=[ServedModel(id=name, created=started) for name in caller.rights])
+
+    @router.get("/models/{model:path}", responses=problems(BANK_PROBLEMS, ChatProblem))
+    def show_model(model: str, caller: Admitted) -> ServedModel:
+        """The bank that a request with this `model` would use."""
+        return ServedModel(id=_bank_for(model, caller), created=started)
 
     causes = {status: cause for status, cause in CAPTION_PROBLEMS.items() if status != 422}
     causes[400] = "The request is not valid, or has no readable image in a data URL."
     responses: dict[int | str, dict[str, Any]] = problems(causes, ChatProblem) | {
         200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}},
-        500: {"model": ChatProblem, "description": "The server failed. Its log says why."},
+        500: {"model": ChatProblem, "description": CAPTION_PROBLEMS[500]},
     }
     body = {"required": True, "content": {"application/json": {"schema": _BODY}}}
 
     @router.post(
         "/chat/completions",
-        name=CHAT_ROUTE,
         response_model=Completion,
         responses=responses,
         openapi_extra={"requestBody": body},
@@ -194,19 +230,22 @@ def chat_routes(engine: Engine, captions: Captions, uploads: Uploads) -> APIRout
         """Caption the last user message's image, as OpenAI's API answers. The messages' text is not read."""
         try:
             chat = ChatRequest.model_validate_json(await uploads.receive(request))
-            options = chat.options(own_limit := decode_config(engine.model).max_tokens)
+            bank = _bank_for(chat.model, caller)
+            options = chat.options(bank, own_limit := decode_config(engine.model).max_tokens)
         except ValidationError as error:
             problem = max(error.errors(include_input=False), key=lambda one: len(one["loc"]))
             raise InputError(f"{'.'.join(map(str, problem['loc'])):.200} {problem['msg']}".strip()) from None
         said = await captions.answer(caller, Upload(chat.image(), None), options)
-        if warnings := chat.warnings() + said.get("warnings", []):
+        is_empty = said["unfamiliar"] and not said["caption"]
+        if warnings := ([NO_CAPTION] if is_empty else []) + chat.warnings() + said.get("warnings", []):
             said["warnings"] = warnings
-        tokens, limit = len(engine.model.vocabulary.pieces(said["caption"])), options.max_tokens or own_limit
-        if is_cut := tokens >= limit and "pinned" not in said:
-            tokens = limit  # the end of its sentence was never decoded
-        head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": chat.model}
+        if said["truncated"]:
+            tokens = options.max_tokens or own_limit  # the end of its sentence was never decoded
+        else:
+            tokens = len(engine.model.vocabulary.pieces(said["caption"])) if said["caption"] else 0
+        head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": bank}
         usage = {"prompt_tokens": 0, "completion_tokens": tokens, "total_tokens": tokens}
-        end = {"index": 0, "finish_reason": "length" if is_cut else "stop"}
+        end = {"index": 0, "finish_reason": "length" if said["truncated"] else "stop"}
         if chat.stream:
             chunks = _chunks(said, end, usage if (chat.stream_options or {}).get("include_usage") else None)
             events = [json.dumps({**head, "object": "chat.completion.chunk", **chunk}) for chunk in chunks]

@@ -44,7 +44,7 @@ def load_servable(config: ServeConfig, device: str | None) -> Model:
     model = Model.load(config.model, device, config.precision)
     for folder in config.all_banks.values():
         Bank(folder).check_model(model.fingerprint, model.source)
-    model.encoder  # noqa: B018
+    model.load_parts()
     return model
 
 
@@ -200,7 +200,7 @@ def _each_or_its_error(
 
 def redacted(caption: dict[str, Any]) -> dict[str, Any]:
     """Remove the bank's ids and captions from the result of `Caption.to_dict`."""
-    shown = _only(caption, "caption", "confidence", "unfamiliar")
+    shown = _only(caption, "caption", "confidence", "unfamiliar", "truncated")
     for key in ("words", "ends"):
         if key in caption:
             shown[key] = [_word(word) for word in caption[key]]

@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from memcap_ray.core.errors import InputError, MemcapError
+from memcap_ray.models.store import FallbackFailed
 from memcap_ray.serving.schemas import CaptionOptions, Problem, Rollback, Schema, WhichRecords, WhichSource
 
 RETRY_AFTER_SECONDS = 2
@@ -23,7 +24,8 @@ BANK_PROBLEMS = {
     404: "The caller can use no such bank, or the request names none and there is no default.",
     422: "The bank's name is too long.",
 }
-CHAT_ROUTE = "complete_chat"
+OPENAI_TAG = "OpenAI"
+"""Marks the routes whose errors have that API's form."""
 BAD_BANK = "bank is missing, damaged or made for another model."
 _OPTIONS: dict[str, type[Schema]] = {"caption": CaptionOptions, "list_examples": WhichRecords, "roll_back": Rollback}
 
@@ -62,7 +64,7 @@ def problems(causes: dict[int, str], body: type[Schema] = Problem) -> dict[int |
 
 async def _explain(request: Request, error: Exception) -> JSONResponse:
     status, message, headers = _status(request, error)
-    if getattr(request.scope.get("route"), "name", None) != CHAT_ROUTE:
+    if OPENAI_TAG not in getattr(request.scope.get("route"), "tags", ()):
         return JSONResponse({"error": message}, status, headers)
     kind = "server_error" if status >= 500 else "invalid_request_error"
     code = "model_not_found" if isinstance(error, NoSuchBank) else None
@@ -73,6 +75,8 @@ def _status(request: Request, error: Exception) -> tuple[int, str, Mapping[str, 
     match error:
         case NoSuchBank():
             return 404, str(error), None
+        case FallbackFailed():  # it is no fault of the request, and trying again would not help
+            return 500, str(error), None
         case InputError():
             return 400, str(error), None
         case Unavailable():

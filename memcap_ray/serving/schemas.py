@@ -75,7 +75,7 @@ class CaptionOptions(WhichBank):
 
 class Pin(Schema):
     id: str | None
-    """The correction's id; null when the server redacts."""
+    """The record's id; null when the server redacts, or the token can only caption."""
     similarity: float
     kind: Literal["correction", "example"]
 
@@ -87,14 +87,15 @@ class Answer(Schema):
     confidence: float
     """From 0 to 1. With a tuned bank, the share of the caption's words that can be expected to be right."""
     unfamiliar: bool
-    """Whether the bank holds nothing like the image, so that the memory stepped back. The confidence is then 0."""
+    """Whether the bank holds nothing like the image. The confidence is then 0, and only a fallback gives a caption."""
     truncated: bool
+    """Whether the caption was cut off at `max_tokens`."""
     words: list[Word] = Field(default_factory=list)
     """Only with `evidence=true`."""
     ends: list[Word] = Field(default_factory=list)
     """The same for the decision to end each sentence."""
     pinned: Pin | None = None
-    """Only when a correction gave the caption."""
+    """Only when the image is in the bank, as a correction or an example, and so got its own caption."""
     consensus: Vote | None = None
     """Only with `evidence=true`, when the nearest images chose the caption and the server does not redact."""
     thumbnail: str | None = None

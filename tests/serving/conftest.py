@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 from pathlib import Path
 
@@ -55,7 +56,12 @@ def client_of():
         def is_described(response):
             for path, methods in api.openapi()["paths"].items():
                 method = response.request.method.lower()
-                if re.fullmatch(path.replace("{id}", ".+"), response.request.url.path) and method in methods:
+                if (
+                    re.fullmatch(
+                        re.sub(r"{(id|model)}", ".+", path).replace("{version}", r"\d+"), response.request.url.path
+                    )
+                    and method in methods
+                ):
                     kinds = methods[method]["responses"][str(response.status_code)]["content"]
                     schema = kinds[response.headers["content-type"].partition(";")[0]]["schema"]
                     if "$ref" in schema:
@@ -65,5 +71,34 @@ def client_of():
         client = TestClient(api, "http://127.0.0.1", headers=headers, client=("127.0.0.1", 5000))
         client.event_hooks["response"].append(is_described)
         return client
+
+    return make
+
+
+@pytest.fixture
+def narrow_bank(ngram_bank, ngram_model, photos, tmp_path):
+    """A bank of the n-gram model that has corrected the first photo, and finds any other image unfamiliar."""
+    from memcap_ray import Captioner
+    from memcap_ray.memory.bank import edits
+    from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.memory.settings import Calibration
+
+    folder = str(shutil.copytree(ngram_bank.path, tmp_path / "narrow"))
+    edits.set_mixing(folder, Bank(folder).manifest.mixing, {}, Calibration(coefficients={}, familiar_from=2))
+    Captioner.load(ngram_model.source, folder).correct(photos[0], "A known ring")
+    return folder
+
+
+@pytest.fixture
+def ngram_model_with(ngram_model, tmp_path):
+    """Makes a copy of the n-gram model with other settings, which its banks still fit."""
+    from memcap_ray.core.storage import Location
+    from memcap_ray.models.store import Model
+
+    def make(**settings):
+        manifest = ngram_model.manifest.model_copy(deep=True)
+        manifest.architecture.model = manifest.architecture.model.model_copy(update=settings)
+        manifest.write(folder := Location(tmp_path / "changed-model"))
+        return Model.load(folder)
 
     return make

@@ -1,7 +1,9 @@
 """The OpenAI-compatible routes, through the `openai` client."""
 
 import base64
+import json
 import shutil
+from pathlib import Path
 
 import openai
 import pytest
@@ -9,6 +11,10 @@ import pytest
 from memcap_ray import Captioner
 from memcap_ray.serving import embedded
 from memcap_ray.serving.config import ServeConfig
+from memcap_ray.serving.tokens import BankTokens
+from tests.serving.walk import bearer
+
+CASE = Path(__file__).parent / "chat-no-model"
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +105,46 @@ def test_what_is_not_used_is_said_and_what_is_used_works(client, photos):
 def test_a_bad_request_is_the_clients_own_error(client, content, options, message):
     with pytest.raises(openai.BadRequestError, match=message):
         client.chat.completions.create(model="a", messages=[{"role": "user", "content": content}], **options)
+
+
+@pytest.mark.parametrize("name", ["no-model.json", "no-limit.json"])
+def test_a_tagging_programs_request_gets_the_default_banks_caption(client_of, http, model, bank, name):
+    body, single = (CASE / name).read_bytes(), client_of(model=model.source, memory=str(bank))
+    url = json.loads(body)["messages"][0]["content"][0]["image_url"]["url"]
+    expected = Captioner.load(model.source, bank).caption(base64.b64decode(url.partition(",")[2]))
+    answer = single.post("/v1/chat/completions", content=body).json()
+    assert (answer["model"], answer["choices"][0]["message"]["content"]) == ("default", expected) and expected
+    assert http.post("/v1/chat/completions", content=body).status_code == 404  # it has no default
+    assert single.post("/v1/chat/completions", json=json.loads(body) | {"model": "shoes"}).status_code == 404
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model": None, "memcap": None, "stream": None, "max_tokens": None, "stop": None},
+        {"model": "", "max_tokens": 0},
+        {"model": "gpt-4o", "max_completion_tokens": -1},
+        {"model": "local-model", "temperature": 0, "seed": -1},
+        {"model": "llava:13b", "temperature": 0, "seed": 5, "memcap": {"sample": True}},
+    ],
+)
+def test_what_clients_send_for_no_preference_gets_the_plain_caption_of_the_tokens_bank(
+    client_of, model, banks, photos, fields
+):
+    http = client_of({name: BankTokens(caption=name) for name in banks}, model=model.source, banks=banks)
+    messages = [{"role": "system", "content": None}, *asking(photos[1], {"type": "text", "text": None})]
+    answer = http.post("/v1/chat/completions", json={"messages": messages, **fields}, headers=bearer("b")).json()
+    assert (answer["model"], answer["choices"][0]["finish_reason"]) == ("b", "stop")
+    assert answer["memcap"]["caption"] == Captioner.load(model.source, banks["b"]).caption(photos[1])
+    assert "warnings" not in answer["memcap"]
+
+
+def test_a_client_can_ask_for_one_model(client):
+    assert client.models.retrieve("b").id == "b"
+    for name in "c", "openai/gpt-4o":  # of two banks, a fixed name means neither
+        with pytest.raises(openai.NotFoundError) as refusal:
+            client.models.retrieve(name)
+        assert refusal.value.code == "model_not_found"
 
 
 def test_answers_and_errors_are_as_described(http, client_of, model, photos):

@@ -291,6 +291,7 @@ def test_redaction_keeps_the_numbers_and_nothing_of_other_records(http, client_o
         assert word["tokens"][0]["neighbours"]
         word["tokens"][0]["neighbours"] = []
     assert hidden == shown
+    assert caption(discreet, photos[0], max_tokens=2)["truncated"] and not hidden["truncated"]
 
     responses = [
         discreet.post("/v1/caption?evidence=true", content=photos[1].read_bytes()),

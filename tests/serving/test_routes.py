@@ -112,6 +112,7 @@ def test_the_description_lists_what_is_served(http):
     plain |= {f"/v1/memory/{name}" for name in ("corrections", "versions", "rollback")}
     assert set(paths) == plain | {
         "/v1/models",
+        "/v1/models/{model}",
         "/v1/chat/completions",
         examples,
         f"{examples}/{{id}}",

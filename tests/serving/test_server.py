@@ -123,7 +123,7 @@ def test_cli_python_and_http_give_the_same_caption(server, model, photos, cli):
 
         raw = server.http.post("/v1/caption", content=photo.read_bytes())
         local = server.local.explain(photo)
-        rated = {"confidence": local.confidence, "unfamiliar": local.unfamiliar}
+        rated = {"confidence": local.confidence, "unfamiliar": local.unfamiliar, "truncated": local.truncated}
         assert raw.json() == {"image": None, "caption": local.caption, **rated, **origin}
 
 

@@ -11,7 +11,9 @@ function viewer({ picture, answer, alone, records, remembers = Boolean(answer), 
   const fit = ({ target }) => figure.style.setProperty("--ratio", target.naturalWidth / target.naturalHeight);
   figure.addEventListener("load", fit, true);
   let stripped = null;
-  const lines = [answer, alone].filter(Boolean).map((said) => captionLine(said, (word) => pick(said, word)));
+  // An unfamiliar image has no caption, and so no words.
+  const lines = [answer, alone].filter(Boolean).map((said) =>
+    said.words ? captionLine(said, (word) => pick(said, word)) : { said, text: el("p.note", {}, "No caption."), buttons: new Map() });
 
   function look(words, what) {
     const regions = meanRegions(words);
@@ -45,7 +47,7 @@ function viewer({ picture, answer, alone, records, remembers = Boolean(answer), 
   const captions = lines.map(({ said, text, buttons }) => {
     const title = said === answer ? "With memory" : remembers ? "Without memory" : "Caption";
     text.ariaLabel = `${title}: pick a word with the arrow keys`;
-    if (lines.length > 1) markDifferences(buttons, said === answer ? alone : answer);
+    if (answer?.words && alone?.words) markDifferences(buttons, said === answer ? alone : answer);
     return el(said === lines[0].said ? "div.said.first" : "div.said", {},
       el("header", {}, el("h2.label", {}, title), badges(said), said === answer && legend), text);
   });
@@ -106,12 +108,12 @@ function markDifferences(buttons, other) {
   buttons.forEach((button, word) => button.classList.toggle("differs", !theirs.has(word.word.toLowerCase())));
 }
 
-function badges({ pinned, consensus, degraded, confidence, unfamiliar }) {
-  const passed = pinned && `Similarity ${pinned.similarity.toFixed(3)}`;
+function badges({ pinned, consensus, degraded, confidence, unfamiliar, truncated }) {
   return [
     unfamiliar && el("span.badge.warning", {}, "unfamiliar: the memory holds nothing like this image"),
     !unfamiliar && !pinned && el("span.badge", {}, `confidence ${confidence.toFixed(2)}`),
-    pinned && el("span.badge", { title: passed }, "a correction"),
+    pinned && el("span.badge", {}, pinned.kind === "correction" ? "a correction" : "an example’s own caption"),
+    truncated && el("span.badge.warning", {}, "cut off at the length limit"),
     consensus && el("span.badge", {}, consensus.quoted ? "quoted from a near image" : "chosen by vote"),
     degraded && el("span.badge.warning", {}, "degraded: part of the memory was left out"),
   ];
