@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 MARKUP = '</script><img src=x onerror="document.title=1"><b id=injected>'
-TOKEN, CAPTION_TOKEN = "open-sésame", "captions-only"
+TOKEN, CAPTION_TOKEN = "open-sesame", "captions-only"
 _QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 
 

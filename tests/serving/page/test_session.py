@@ -7,11 +7,11 @@ from tests.browser import CAPTION_TOKEN, give_token
 
 
 def test_nothing_is_shown_without_the_token_which_lasts_until_signing_out(visit, model, own_bank):
-    tab = visit(model, own_bank, signs_in=False)
+    tab = visit(model, own_bank, token="sésame", signs_in=False)
     give_token(tab, "wrong")
     expect(tab.get_by_role("alert")).to_contain_text("does not know that token")
     expect(tab.get_by_role("link", name="Bank")).to_be_hidden()
-    give_token(tab)
+    give_token(tab, "sésame")
     tab.get_by_role("link", name="Bank").click()
     expect(tab.locator("#records img").first).not_to_have_js_property("naturalWidth", 0)
     tab.reload()
