@@ -58,8 +58,11 @@ def png(width: int, height: int, kind: bytes, lines: bytes) -> bytes:
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
-def scaling(folder: Path, rows: int, images: bool) -> dict[str, Any]:
-    """With images, each of 8 x 8 pixels has five rows. Without, every row is an image, which takes the most memory."""
+def scaling(folder: Path, rows: int, images: bool, facts: bool = False) -> dict[str, Any]:
+    """With images, each of 8 x 8 pixels has five rows. Without, every row is an image, which takes the most memory.
+
+    With `facts`, each row has three more columns.
+    """
     each = CAPTIONS_PER_IMAGE if images else 1
     for number in range(rows // each if images else 0):
         (folder / str(number // 1000)).mkdir(exist_ok=True)
@@ -68,10 +71,11 @@ def scaling(folder: Path, rows: int, images: bool) -> dict[str, Any]:
     costs = {}
     for count in (rows // 10, rows):
         with (folder / "rows.csv").open("w") as table:
-            table.write("image,caption\n")
+            table.write(f"image,caption{',breed,colour,number' if facts else ''}\n")
             for row in range(count):
                 name = f"{row // each // 1000}/{row // each}.png"
-                table.write(f'{name},"A brown dog, number {row}, runs through the long grass beside a lake."\n')
+                others = f",Border collie,Brown,{row}" if facts else ""
+                table.write(f'{name},"A brown dog, number {row}, runs through the long grass beside a lake."{others}\n')
         status, said, cost = run("-c", _IMPORT, folder / "rows.csv", folder / f"out-{count}", not images)
         if status or int(said.split()[2]) != count:
             raise SystemExit(f"the import of {count} rows failed: {said}")
@@ -128,6 +132,7 @@ def measure(rows: int = 1_000_000) -> dict[str, Any]:
     parts = {
         "with_images": lambda folder: scaling(folder, rows, images=True),
         "no_images": lambda folder: scaling(folder, rows, images=False),
+        "with_facts": lambda folder: scaling(folder, rows, images=False, facts=True),
         "refusals": refusals,
     }
     results = {}

@@ -13,6 +13,7 @@ from typing import Any, Self
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from pydantic_core import to_json
 
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
@@ -54,7 +55,6 @@ SCHEMA = pa.schema(
 FACTS_SCHEMA = pa.schema([("facts", pa.string()), ("group", pa.string())])
 """Two more nullable columns, the first of JSON. They have a file of their own, with the same rows in the same order,
 because a memcap that does not know them would fail at an extra column, but ignores an extra file."""
-_FACTS_JSON = json.JSONEncoder(ensure_ascii=False)
 _REMEDY = "import the dataset again"
 
 
@@ -119,13 +119,13 @@ class Dataset:
         fingerprint, captions = digest(name, "" if pixels == USUAL_RULE else pixels.model_dump_json()), 0
         for batch in batched(examples, 8192):
             batches.append(pa.RecordBatch.from_pylist([_row(example, location) for example in batch], SCHEMA))
-            facts = [_FACTS_JSON.encode(example.facts) if example.facts else None for example in batch]
+            facts = [to_json(example.facts) if example.facts else None for example in batch]
             fact_batches.append(pa.record_batch([facts, [example.group for example in batch]], FACTS_SCHEMA))
             splits.update(example.split for example in batch)
             captions += sum(len(example.captions) for example in batch)
             fingerprint = digest(fingerprint, json.dumps([(e.id, e.hash, e.captions, e.split) for e in batch]))
             if any(facts):
-                fingerprint = digest(fingerprint, json.dumps(facts))
+                fingerprint = digest(fingerprint, b"\n".join(fact or b"" for fact in facts))
                 for example in batch:
                     fact_names |= example.facts
         if not batches:
@@ -213,7 +213,7 @@ def open_parquet(file: Location, columns: Sequence[str], remedy: str) -> Iterato
 def _row(example: Example, folder: Location) -> dict[str, Any]:
     # Images inside the dataset's folder are stored relative to it, so that the folder can move.
     image = example.image.replace(f"{folder}/", "./", 1) if example.image.startswith(f"{folder}/") else example.image
-    return {**vars(example), "image": image, "truth": example.truth and json.dumps(example.truth)}
+    return vars(example) | {"image": image, "truth": example.truth and json.dumps(example.truth)}
 
 
 def _example(row: dict[str, Any], folder: Location) -> Example:

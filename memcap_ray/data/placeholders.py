@@ -23,7 +23,7 @@ _DEVICE_TEXT = re.compile(
 
 def is_caption(text: str) -> bool:
     """Return whether the text has a letter, a digit or an emoji, and is not a camera's default."""
-    return bool(_MEANINGFUL.search(text)) and not _CAMERA_TEXT.fullmatch(text.strip())
+    return (text[:1].isalnum() or bool(_MEANINGFUL.search(text))) and not _CAMERA_TEXT.fullmatch(text.strip())
 
 
 def is_description(text: str) -> bool:

@@ -107,6 +107,7 @@ def test_exiftools_own_tables(put, pairs, folder, name, flags):
         exiftool("-overwrite_original", *its_tags, put(image, photo()))
     table = exiftool("-r", *flags.split(), folder / "2024", folder / "2025").replace(f"{folder}/", "")
     assert pairs(name, table) == {"2024/1.jpg": ["Größe"], "2025/1.jpg": ["1984"]}
+    assert pairs(name, table.replace("SourceFile", "SOURCE FILE")) == pairs(name, table)
 
 
 def sheet_of(rows, change):

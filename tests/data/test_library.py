@@ -144,4 +144,7 @@ def test_a_damaged_sidecar_is_named_and_a_list_beside_the_photos_is_not_passed_o
         captions()
     assert captions(format="sidecar") == {"a.jpg": ["Inside"]}
     put("b.jpg"), put("b.xmp", xmp("Cut short")[:-30])
-    assert captions() == {"a.jpg": ["Inside"]} and "b.xmp: it is not valid XML" in skipped()["b.jpg"]
+    put("c.jpg"), put("c.jpg.suppl.json", '{"title": "c.jpg",'), put("d.jpg", photo(xmp=xmp("x" * 5001).encode()))
+    assert captions() == {"a.jpg": ["Inside"]}
+    causes = {"b.jpg": "b.xmp: it is not valid XML", "c.jpg": "not valid JSON", "d.jpg": "5,001 characters"}
+    assert all(cause in skipped()[image] for image, cause in causes.items())

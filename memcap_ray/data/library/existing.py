@@ -101,7 +101,9 @@ def _takeout_description(file: Location, image: str) -> str | None:
     """Return None for another program's JSON, or for that of another photo whose name begins in the same way."""
     try:
         fields = json.loads(file.read_bytes())
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if ".suppl" in file.name:
+            raise UnreadableSidecar(f"cannot use {file}: it is not valid JSON ({error})") from None
         return None
     if not isinstance(fields, dict) or fields.keys().isdisjoint({"photoTakenTime", "creationTime"}):
         return None

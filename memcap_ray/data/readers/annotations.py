@@ -232,6 +232,7 @@ class AnnotationFile:
         group: str = "",
         pixels: bytes | None = None,
         html: bool = False,
+        facts: dict[str, str] | None = None,
     ) -> Row:
         """Validate and normalise one image's values, the same way for every format. The id defaults to the path."""
         image = self._text(place, "path", image, MAX_NAME).replace("\\", "/").removeprefix("./")
@@ -243,7 +244,7 @@ class AnnotationFile:
         if spelling and spelling not in SPELLINGS:
             raise self.error(place, f"the split is {split!r:.60}, but must be train, val or test; or use --split")
         group = group and unicodedata.normalize("NFC", self._text(place, "group", group, MAX_NAME))
-        return Row(id, image, tidy, SPELLINGS.get(spelling), self, place, folder, None, group, pixels)
+        return Row(id, image, tidy, SPELLINGS.get(spelling), self, place, folder, None, group, pixels, facts=facts)
 
     def caption(self, place: str, text: str, html: bool = False) -> str:
         """Validate and normalise a caption. With `html`, any markup is taken out."""

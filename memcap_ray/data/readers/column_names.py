@@ -16,8 +16,8 @@ IMAGE_NAMES = (
 )
 ID_NAMES = ("imageid", "imgid", "id")
 SPLIT_NAMES = ("split", "subset", "partition")
-EXIFTOOL_PATH = "SourceFile"
-"""Spelt exactly so. Its FileName lacks the folder."""
+EXIFTOOL_PATH = "sourcefile"
+"""Its FileName lacks the folder."""
 _CAPTION = re.compile(
     r"(?:image)?(caption|text|txt|comment|description|sentence|paragraph|alttext|alt|raw)(?:s|text)?\d*"
 )
@@ -58,9 +58,8 @@ def photo_fields(names: Sequence[str]) -> list[int]:
     """Return the columns that hold a photo's description, the preferred first, if ExifTool wrote the table."""
     matches = ((index, _PHOTO_FIELD.fullmatch(normalise_name(name))) for index, name in enumerate(names))
     fields = {index: match[1] for index, match in matches if match}
-    if EXIFTOOL_PATH not in names and not any(
-        names[index].endswith(("-Abstract", "ImageDescription")) for index in fields
-    ):
+    has_its_names = "captionabstract" in fields.values() or any(name.endswith("ImageDescription") for name in names)
+    if not has_its_names and EXIFTOOL_PATH not in map(normalise_name, names):
         return []
     return sorted(fields, key=lambda index: _PHOTO_FIELDS.index(fields[index]))
 
@@ -96,7 +95,7 @@ def caption_names(names: Sequence[str], options: ImportOptions) -> list[str]:
 def is_header(names: Sequence[str], options: ImportOptions, below: Sequence[object] = ()) -> bool:
     """Return whether there is a caption column, and an image or id column: by its name, or by the cells `below`."""
     flagged = (normalise_name(name) for name in (options.image_column, options.id_column) if name)
-    named = set(map(normalise_name, names)) & {*IMAGE_NAMES, *ID_NAMES, *flagged} or EXIFTOOL_PATH in names
+    named = set(map(normalise_name, names)) & {*IMAGE_NAMES, *ID_NAMES, EXIFTOOL_PATH, *flagged}
     captions = caption_names(names, options)
     shown = len(names) > 1 and not any(map(names_an_image, names)) and any(map(names_an_image, below))
     return bool((captions or not options.NEEDS_CAPTIONS) and (named or shown))

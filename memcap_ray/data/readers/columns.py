@@ -65,7 +65,9 @@ class Columns:
         """How the columns that memcap last added to the table begin."""
         self.is_export = (native or file.is_table) and _EXPORTED <= set(names) <= _EXPORTED | _SOMETIMES_EXPORTED
         """Whether these are the lines of `data export`."""
-        exiftool = ["sourcefile"] if EXIFTOOL_PATH in names else []
+        cells = [[row[index] for row in sample if index < len(row)] for index in range(len(names))]
+        source_files = cells[self._usual_keys.index(EXIFTOOL_PATH)] if EXIFTOOL_PATH in self._usual_keys else []
+        exiftool = [EXIFTOOL_PATH] if any(map(names_an_image, source_files)) else []
         self.image = self._find("image", options.image_column, (f"{self.ours}image", *exiftool, *IMAGE_NAMES))
         self.extras = {name: index for name in file.extra_columns if (index := self._own(name)) is not None}
         self.checksum = self._own("checksum")
@@ -81,7 +83,6 @@ class Columns:
         self.has_own_captions = self.is_own and self.captions == [self._own("caption")]
         self.verbatim = self.is_export or self.has_own_captions
         """Whether the captions are read back exactly, as those that memcap wrote are."""
-        cells = [[row[index] for row in sample if index < len(row)] for index in range(len(names))]
         if self.image is None and not native:
             self.image = self._image_by_contents(cells)
         if (options.NEEDS_CAPTIONS and not self.captions) or (self.image is None and self.id is None):
@@ -260,9 +261,8 @@ class Columns:
         )  # tidied as the path is
         split = "" if self.split is None else self._name(place, self.split, cells[self.split])
         group = "" if self.group is None else self._name(place, self.group, cells[self.group])
-        row = self.file.row(place, id, path, captions, split, "", group, pixels, html=not self.verbatim)
-        if self.facts.names or self.facts.nested is not None:
-            row = row._replace(facts=self.facts.of(cells))
+        facts = self.facts.of(cells) if self.facts.names or self.facts.nested is not None else None
+        row = self.file.row(place, id, path, captions, split, "", group, pixels, not self.verbatim, facts)
         if self.extras:
             row = row._replace(extras={name: str(cells[index] or "") for name, index in self.extras.items()})
         return row if self.native or row.id.isascii() else row._replace(id=unicodedata.normalize("NFC", row.id))

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from memcap_ray.core.errors import InputError
@@ -39,18 +40,27 @@ class FactColumns:
         return by_default if self._wanted is None else normalise_name(name) in self._wanted
 
     def of(self, cells: Sequence[Any]) -> dict[str, str]:
-        values = [(name, cells[index]) for index, name in self.names.items()]
+        facts: dict[str, str] = {}
+        for index, name in self.names.items():
+            self._add(facts, name, cells[index])
         if self.nested is not None and isinstance(nested := cells[self.nested], dict):
             self._file.other_columns.update(dict.fromkeys(nested))
-            values += [(name, value) for name, value in nested.items() if self._is_wanted(name)]
-        facts = {}
-        for name, value in values:
-            text = value if type(value) is str else _as_text(value)
-            if len(text) > MAX_CAPTION or (not text.isprintable() and NOT_TEXT.search(text)):
-                self._file.notes[_UNUSABLE] += 1
-            elif text := " ".join(unicodedata.normalize("NFC", text).split()):
-                facts[name] = text
+            for name in filter(self._is_wanted, nested):
+                self._add(facts, name, nested[name])
         return facts
+
+    def _add(self, facts: dict[str, str], name: str, value: object) -> None:
+        """A fact is optional, so one that cannot be kept is left out, and does not stop the import."""
+        text = value if type(value) is str else _as_text(value)
+        if len(text) > MAX_CAPTION or (tidy := _tidy(text)) is None:
+            self._file.notes[_UNUSABLE] += 1
+        elif tidy:
+            facts[name] = tidy
+
+
+@lru_cache(4096)  # most values repeat, and so share one string too
+def _tidy(text: str) -> str | None:
+    return None if NOT_TEXT.search(text) else " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
@@ -77,7 +87,9 @@ def in_agreement(facts: dict[str, str], more: dict[str, str]) -> dict[str, str]:
 
 
 def without_blanks(facts: dict[str, str] | None) -> dict[str, str]:
-    return {name: text for name, text in facts.items() if text} if facts else {}
+    if facts and "" in facts.values():
+        return {name: text for name, text in facts.items() if text}
+    return facts or {}
 
 
 def check_named_facts(files: Iterable[AnnotationFile], wanted: Sequence[str] | None) -> None:

@@ -5,7 +5,7 @@ import re
 from memcap_ray.data.readers.column_names import names_an_image
 from memcap_ray.data.readers.texts import cell_value
 
-_MAY_BE_LIST = re.compile(r"[,;|\n\[]|\shttp")
+_MAY_BE_LIST = re.compile(r"[,;|\[\s]")
 _BAR_OR_LINE = re.compile(r"[|\r\n]+")
 _COMMA = re.compile(r"([,;]\s*|\s+(?=https?://))")
 _ADDRESS = ("http://", "https://")

@@ -37,7 +37,7 @@ def photos_of_products(columns: Columns, records: Iterable[tuple[str, list[str]]
 def is_woocommerce(columns: Columns) -> bool:
     """It translates its headings, but not the types of product in its second column."""
     types = [row[1] for row in columns.sample if len(row) > 1 and row[1]]
-    has_types = bool(types) and all(isinstance(cell, str) and _WOOCOMMERCE_TYPE.fullmatch(cell) for cell in types)
+    has_types = 2 * sum(bool(_WOOCOMMERCE_TYPE.fullmatch(str(cell))) for cell in types) > len(types)
     return has_types or not {"regularprice", "visibilityincatalog"}.isdisjoint(columns.keys)
 
 

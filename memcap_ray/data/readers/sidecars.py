@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import SPELLINGS
 from memcap_ray.data.images import MAX_BYTES, TOO_MANY_BYTES
@@ -55,7 +56,10 @@ def _captions_in(folder: AnnotationFile, found: Found, fields: str | None) -> li
     if not found.theirs:
         file.notes[_UNCHECKED] += 1
     if found.field != TEXT:
-        return [file.caption("its description", found.text, html=True)]
+        try:
+            return [file.caption("its description", found.text, html=True)]
+        except InputError as error:  # one odd photo must not stop a whole library
+            raise UnreadableSidecar(str(error)) from None
     lines = [(f"line {number}", line) for number, line in enumerate(found.text.splitlines(), 1) if line.strip()]
     return _captions(file, lines, (folder.location / fields).read_bytes() if fields and len(lines) > 1 else b"")
 

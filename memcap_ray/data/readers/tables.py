@@ -158,8 +158,10 @@ def table_rows(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> It
         for index in captions:
             cells[index] = cell_value(without_guard(cells[index], columns.is_own))
         for index in facts:
-            is_blank = index != columns.group and is_no_value(cells[index])
-            cells[index] = "" if is_blank else without_guard(cells[index], columns.is_own)
+            if is_no_value(cell := cells[index]) and index != columns.group:
+                cells[index] = ""
+            elif cell.startswith("'"):
+                cells[index] = without_guard(cell, columns.is_own)
         if columns.has_own_captions:
             [index] = columns.captions
             cells[index] = own_cell_value(cells[index], "" if columns.checksum is None else cells[columns.checksum])
