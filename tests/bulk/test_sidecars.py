@@ -12,6 +12,7 @@ from memcap_ray.bulk import sidecars
 from memcap_ray.bulk.appending import appended
 from memcap_ray.cluster.jobs import captioning
 from memcap_ray.data.importer import import_dataset
+from tests import support
 from tests.bulk.conftest import AWKWARD
 from tests.data.test_library import exiftool, photo, takeout, xmp
 
@@ -239,3 +240,13 @@ def test_exiftool_reads_the_same_library_before_and_after_a_default_run(library)
 )
 def test_a_sentence_is_appended_with_a_comma_only_where_one_belongs(theirs, joined):
     assert appended(theirs, "a dog", None)[0] == joined
+
+
+def test_a_library_in_object_storage_is_protected_and_renewed(library, bucket):
+    Path("photos/a.png").write_bytes(photo("JPEG", xmp=xmp("Mine").encode()))
+    support.upload("photos", bucket)
+    assert "2 captioned, 1 skipped" in library.run("txt", path=bucket).out
+    library.captioner.correct(library.images[2], "Three")
+    library.run("txt", path=bucket)
+    captions = [example.captions for example in import_dataset(bucket, "dataset").examples()]
+    assert captions == [["Mine"], [library.said[1]], ["Three"]]
