@@ -28,7 +28,8 @@ from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.memory.mixing import MemoryDecoder
 from memcap_ray.memory.retrieval.device import DeviceIndex
 from memcap_ray.memory.retrieval.retrievers import DevicePart, DeviceRetriever
-from memcap_ray.memory.settings import KeyRecipe, Mixing
+from memcap_ray.memory.settings import KeyRecipe
+from memcap_ray.methods.mixture import Mixing
 from memcap_ray.models.config import PretrainedConfig
 from memcap_ray.models.decoder import Captions
 from memcap_ray.models.store import Model

@@ -55,7 +55,7 @@ from memcap_ray.memory.bank.examples import Kind, serial
 from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.bank.transaction import GROWTH
-from memcap_ray.memory.keys import encode_entries
+from memcap_ray.memory.entries import encode_entries
 from memcap_ray.memory.reader import Memory
 from memcap_ray.models.store import Model
 

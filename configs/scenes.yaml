@@ -17,6 +17,6 @@ decode:
   max_tokens: 40
 memory:
   mixing: {temperature: 1.0}
-  tune: {weights: [0.3, 0.6, 0.9], temperatures: [0.3], ks: [8], gate: false}
+  tune: {weights: [0.3, 0.6, 0.9], temperatures: [0.3], ks: [8], consensus: []}
 evaluate:
   meteor: false

@@ -2,13 +2,13 @@
 
 import io
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self, overload
 
 from memcap_ray.core.batches import batched
-from memcap_ray.core.errors import InputError
+from memcap_ray.core.errors import InputError, NoCaption
 from memcap_ray.core.progress import Progress
 from memcap_ray.core.storage import Where, digest
 from memcap_ray.data.images import ImageInput
@@ -26,11 +26,12 @@ from memcap_ray.memory import corrections
 from memcap_ray.memory.bank import adding, listing, removing
 from memcap_ray.memory.bank.examples import BankImage
 from memcap_ray.memory.bank.segments import Entries
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.entries import encode_entries, transform_of, writer_model
 from memcap_ray.memory.evidence import Caption
-from memcap_ray.memory.keys import encode_entries
-from memcap_ray.memory.reader import Memory, MemoryReader, warn_if_weight_is_zero
+from memcap_ray.memory.reader import Memory, MemoryReader, model_of, warn_if_weight_is_zero
 from memcap_ray.memory.records import bank_image, bank_text, checked_caption, file_bytes
-from memcap_ray.models.store import FallbackFailed, Model
+from memcap_ray.models.store import Model
 
 
 @dataclass(frozen=True)
@@ -57,17 +58,44 @@ class Captioner:
     ) -> None:
         """A server passes `model_lock` and `add`. The lock is held while the model computes, not while `add` writes."""
         self._model, self._memory, self._model_lock, self._add = model, memory, model_lock or nullcontext(), add
+        self._writer_model = model
 
     @classmethod
     def load(
-        cls, model: Where, memory: Where | None = None, device: str | None = None, precision: str | None = None
+        cls,
+        model: Where | None = None,
+        memory: Where | None = None,
+        device: str | None = None,
+        precision: str | None = None,
     ) -> Self:
         """Load a model and its bank from folders or object-storage URIs. By default a GPU is used if there is one.
 
-        `precision` is auto, fp32, bf16 or int8; by default that in MEMCAP_PRECISION, or else auto.
+        With no `model`, it is the bank's own. `precision` is auto, fp32, bf16 or int8; by default that in
+        MEMCAP_PRECISION, or else auto.
         """
-        loaded = Model.load(model, device, precision)
+        if model is None and memory is None:
+            raise InputError("say what to load: a model, a memory, or both")
+        loaded = Model.load(model or model_of(Bank(memory or "")), device, precision)
         return cls(loaded, None if memory is None else MemoryReader.open(loaded, memory))
+
+    @classmethod
+    def from_examples(
+        cls,
+        examples: Any,
+        images: Where | None = None,
+        out: Where = "runs/auto",
+        settings: Mapping[str, Any] | None = None,
+        precision: str | None = None,
+    ) -> Self:
+        """Do what `memcap run auto` does, in this process, and load the result.
+
+        `examples` is a file or folder in any format that memcap imports, or a pandas or Arrow table. `settings` has
+        config keys, as in `{"data.caption_column": "title", "method": "ngram"}`.
+        """
+        from memcap_ray.pipeline.from_examples import run_on_examples  # captioning alone never imports training
+
+        folder = run_on_examples(examples, images, out, settings or {}, precision)
+        return cls.load(folder / "model", folder / "memory", precision=precision)
 
     @overload
     def caption(self, images: ImageInput, **decode: Any) -> str: ...
@@ -115,7 +143,7 @@ class Captioner:
         if not images:
             return adding.Added(memory.bank.version)
         texts = [[checked_caption(text) for text in ([one] if isinstance(one, str) else one)] for one in captions]
-        features, rule = self._encode(images), self._model.manifest.encoder.pixels
+        features, rule = self._encode(images, self._writer()), self._model.manifest.encoder.pixels
         records = [
             bank_image(image, source, str(ids[row]) if ids else None, texts[row], features[row], rule)
             for row, image in enumerate(images)
@@ -129,8 +157,9 @@ class Captioner:
         texts = list(dict.fromkeys(map(checked_caption, [captions] if isinstance(captions, str) else captions)))
         if not texts:
             return adding.Added(memory.bank.version)
+        writer = self._writer()
         with self._model_lock:
-            features = self._model.text_features(texts)
+            features = writer.text_features(texts)
         warn_if_weight_is_zero(memory.bank)
         return self._add(memory.bank, self._entries(memory, list(map(bank_text, texts, features)), features), replace)
 
@@ -150,8 +179,9 @@ class Captioner:
         """
         self._editable()
         caption, features = checked_caption(caption), self._encode(_listed([image]))
-        before = self._before(features)
-        done = self._store([self._draft(features, [caption])], corrections.Request(teach, exact, id, restore=True))
+        before, writer = self._before(features), self._writer()
+        for_bank = features if writer is self._model else self._encode([image], writer)
+        done = self._store([self._draft(for_bank, [caption])], corrections.Request(teach, exact, id, restore=True))
         after = self._from_features(features)[0].caption
         return Correction(str(done.ids[0]), before, after, done.bank_version, done.lookalikes[0], done.overlaps[0])
 
@@ -179,7 +209,7 @@ class Captioner:
         for some in batched(
             zip(_listed(images), list(map(checked_caption, captions)), strict=True), 2 * ENCODED_TOGETHER
         ):
-            features = self._encode([image for image, _ in some])
+            features = self._encode([image for image, _ in some], self._writer())
             drafts.append(self._draft(features, [text for _, text in some]))
             progress.advance(len(some))
         return self._store(drafts, corrections.Request(teach, exact, restore=replace))
@@ -198,28 +228,36 @@ class Captioner:
         named = [str(ids)] if isinstance(ids, str | int) else list(map(str, ids))
         return removing.remove(self._editable().bank, named, hashes, source, self._model.trained_on)
 
-    def _encode(self, images: Sequence[ImageInput]) -> list[Features]:
+    def _writer(self) -> Model:
+        """Return the bank's own model, which makes its new entries. It is usually the one that captions."""
+        self._writer_model = writer_model(self._editable().bank, self._writer_model)
+        return self._writer_model
+
+    def _encode(self, images: Sequence[ImageInput], model: Model | None = None) -> list[Features]:
         with self._model_lock:
-            return all_encoded(encode_images(self._model, images))
+            return all_encoded(encode_images(model or self._model, images))
 
     def _before(self, features: Sequence[Features]) -> str:
         try:
             return self._from_features(features)[0].caption
-        except FallbackFailed:  # an image that could not be captioned can still be corrected
+        except NoCaption:  # an image that could not be captioned can still be corrected
             return ""
 
     def _draft(self, features: Sequence[Features], captions: Sequence[str]) -> corrections.Drafts:
+        writer, bank = self._writer(), self._editable().bank
         with self._model_lock:
-            return corrections.draft(self._model, features, captions)
+            return corrections.draft(writer, bank, features, captions)
 
     def _store(self, drafts: Sequence[corrections.Drafts], request: corrections.Request) -> corrections.Corrections:
         if request.teach:
             warn_if_weight_is_zero(self._editable().bank)
-        return corrections.store(self._editable, drafts, request, self._add)
+        return corrections.store(self._writer_model, self._editable, drafts, request, self._add)
 
     def _entries(self, memory: Memory, records: Sequence[BankImage], features: Sequence[Features]) -> Entries:
+        bank = memory.bank
+        bank.check_model(self._writer_model.fingerprint, self._writer_model.source)
         with self._model_lock:
-            return encode_entries(self._model, memory.transform, records, features)
+            return encode_entries(self._writer_model, bank.manifest, transform_of(bank), records, features, bank)
 
     def _describe(self, images: Sequence[ImageInput], evidence: bool, decode: dict[str, Any]) -> list[Caption]:
         self._warn_of(decode, depth=4)
@@ -227,8 +265,8 @@ class Captioner:
         return [one for batch in batches for one in self._from_features(self._encode(batch), evidence, decode)]
 
     def _warn_of(self, decode: dict[str, Any], depth: int) -> None:
-        mixing = self._memory().mixing if self._memory and "beam" in decode else None
-        for message in settings_without_effect(self._model, decode, mixing):
+        bank = self._memory().bank if self._memory and "beam" in decode else None
+        for message in settings_without_effect(self._model, decode, bank):
             warnings.warn(message, stacklevel=depth)
 
     def _from_features(
@@ -241,7 +279,7 @@ class Captioner:
 
     def _editable(self) -> Memory:
         if self._memory is None:
-            raise InputError("this captioner has no memory: use Captioner.load(model, memory=BANK)")
+            raise InputError("this captioner has no memory: use Captioner.load(memory=BANK)")
         return self._memory()
 
 

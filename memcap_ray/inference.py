@@ -1,77 +1,190 @@
 """The one way from an image to its caption. Python, the CLI, bulk jobs, evaluation, tuning and the server all call it.
 
-image -> encoder -> pin? -> familiar? -> retriever -> [decoder step -> neighbours -> mix] -> vote -> caption, confidence
+image -> encoder -> similar examples -> its own caption? -> familiar? -> a method's candidates -> choice -> confidence
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import psutil
-import torch
 from PIL import Image
 
+from memcap_ray.choosing import Choice, choose, propose, search_config
 from memcap_ray.core.batches import batched
 from memcap_ray.core.config import validate
-from memcap_ray.core.errors import InputError
+from memcap_ray.core.errors import InputError, NoCaption
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Where
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import MAX_PIXELS, ImageInput
 from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.decoding.constraints import (
-    Constraints,
-    WithNewWords,
-    beam_for,
-    given_pieces,
-    prefix_pieces,
-    required_pieces,
-)
-from memcap_ray.decoding.search import Hypothesis, force_decode, ranked_beams, sample
+from memcap_ray.decoding.constraints import beam_for
 from memcap_ray.encoders.base import Features
 from memcap_ray.encoders.store import FeatureStore, sync_with_source
 from memcap_ray.memory import confidence
-from memcap_ray.memory.consensus import Vote, elect, vote_weights
-from memcap_ray.memory.evidence import Caption, Pin, explain, explain_pin, spell, with_evidence
-from memcap_ray.memory.mixing import MemoryDecoder
-from memcap_ray.memory.ngram import Neighbourhood, NgramSearch
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.evidence import Caption, Pin, Word, quoted_words, with_evidence
+from memcap_ray.memory.pins import find_example
 from memcap_ray.memory.reader import Memory
-from memcap_ray.memory.retrieval.neighbours import SimilarImage, stored_token
-from memcap_ray.memory.retrieval.retrievers import ExtendedVocabulary, Search, retriever_for
-from memcap_ray.memory.settings import Consensus, Mixing
-from memcap_ray.models.decoder import Decoder
-from memcap_ray.models.store import FallbackFailed, Model
-from memcap_ray.text.lexicon import END, Piece, first_sentences
+from memcap_ray.memory.retrieval.neighbours import SimilarImage
+from memcap_ray.memory.settings import MethodSettings
+from memcap_ray.methods import default_method, method_named, settings_of
+from memcap_ray.methods.base import Method, Query
+from memcap_ray.models.store import Model
+from memcap_ray.text.lexicon import SPECIAL_TOKENS
+from memcap_ray.text.tags import edit_tags
+from memcap_ray.text.words import has_phrase, is_punctuation
 
 ENCODED_TOGETHER = 16
 BATCH_ROWS = 384
 """The most images times beams that are decoded together."""
-_CPU_BATCH_BYTES = 1 << 30
-"""A node may run several workers, and on a CPU a larger batch is no quicker."""
-NO_MEMORY = Mixing(weight=0)
 
 
-def decode_config(model: Model, changes: Mapping[str, Any] | None = None) -> DecodeConfig:
-    """The model's own decoding settings, with a caller's changes."""
-    return validate(DecodeConfig, {**model.manifest.decode, **(changes or {})})
+def caption_features(
+    model: Model,
+    features: Sequence[Features],
+    config: DecodeConfig,
+    memory: Memory | None = None,
+    evidence: bool = False,
+    own_captions: bool = True,
+) -> list[Caption]:
+    """Caption encoded images. One that is in the bank gets its own caption, unless `own_captions` is off."""
+    if memory is None:
+        return _without_memory(model, features, config, evidence)
+    method, settings = method_for(model, memory)
+    captions: list[Caption] = []
+    for batch in batched(features, batch_size(model, memory, settings, config, evidence)):
+        queries = dict(enumerate(look_up(memory, batch, similar_needed(settings))))
+        answers = _own_captions(queries, config, memory, evidence) if own_captions else {}
+        rest = {row: query for row, query in queries.items() if row not in answers}
+        familiar = {row: query for row, query in rest.items() if is_familiar(query, memory, settings)}
+        unfamiliar = {row: query.features for row, query in rest.items() if row not in familiar}
+        if familiar:
+            batch_method = method(model, memory, list(familiar.values()))
+            answers |= zip(familiar, _captions(batch_method, settings, config, evidence), strict=True)
+        if unfamiliar:
+            answers |= zip(unfamiliar, _unfamiliar(model, list(unfamiliar.values()), config, evidence), strict=True)
+        captions += [answers[row] for row in queries]
+    return captions
 
 
-def settings_without_effect(model: Model, changes: Mapping[str, Any], mixing: Mixing | None) -> list[str]:
-    """Return a warning for each of a caller's decoding settings that the search will not use as given."""
-    config, given = decode_config(model, changes), {key for key, value in changes.items() if value is not None}
-    if config.sample:
-        return [f"{key} has no effect with sample" for key in ("beam", "length_penalty") if key in given]
-    warnings = [f"{key} has no effect without sample" for key in ("temperature", "seed") if key in given]
-    if "beam" in given and (beam := _widened(config, mixing or NO_MEMORY).beam) > config.beam:
-        need = "the required words need" if beam == beam_for(config) else "the bank's vote among captions needs"
-        warnings.append(f"beam {config.beam} is raised to {beam}, which {need}")
-    return warnings
+def method_for(model: Model, memory: Memory) -> tuple[type[Method], MethodSettings]:
+    """Return the memory's method and its settings or, if this model cannot run that, the model's default method."""
+    name, fields = memory.method, memory.settings
+    is_guest = model.fingerprint != memory.bank.manifest.model_fingerprint
+    if method_named(name).why_not(model) or (is_guest and model.has_decoder):  # a decoder is brought to be used
+        name = default_method(model).Settings.METHOD
+        fields = fields if name == memory.method else memory.bank.manifest.settings.get(name, {})
+    return method_named(name), settings_of(name, fields).in_effect(memory.leaves_one_out)
 
 
-def warn_of_settings(model: Model, changes: Mapping[str, Any], mixing: Mixing | None) -> None:
-    for warning in settings_without_effect(model, changes, mixing):
-        log.warning("Warning: %s", warning)
+def similar_needed(settings: MethodSettings) -> int:
+    voters = settings.consensus.images if settings.consensus else 0
+    return max(settings.nearest_images or 0, voters, confidence.SIMILAR_IMAGES)
+
+
+def look_up(memory: Memory, features: Sequence[Features], count: int) -> list[Query]:
+    """Find each image's similar examples. This is the only search for them; all that follows reads its result."""
+    images = memory.similar_images(features, count)
+    has_texts = memory.bank.manifest.counts.texts
+    texts = memory.similar_images(features, count, "texts") if has_texts else [[] for _ in features]
+    return list(map(Query, features, images, texts))
+
+
+def batch_size(
+    model: Model, memory: Memory | None, settings: MethodSettings, config: DecodeConfig, evidence: bool = False
+) -> int:
+    config = search_config(settings, config, None)
+    at_most = max(1, BATCH_ROWS // config.beam // (4 if evidence else 1))
+    return method_named(settings.METHOD).batch_size(model, memory, settings, config, at_most)
+
+
+def is_familiar(query: Query, memory: Memory, settings: MethodSettings) -> bool:
+    if not memory.calibration and not method_named(settings.METHOD).needs_examples(settings):
+        return True  # nothing has been measured, and the decoder can speak by itself
+    return confidence.is_familiar(query.similar(1), memory.calibration)
+
+
+def _own_captions(
+    queries: dict[int, Query], config: DecodeConfig, memory: Memory, evidence: bool
+) -> dict[int, Caption]:
+    """Answer each image that has a correction or, unless variety is asked for, that is one of the examples."""
+    corrections, captions = memory.corrections([query.features for query in queries.values()]), {}
+    for (row, query), correction in zip(queries.items(), corrections, strict=True):
+        record = correction.record if correction else None
+        if not (record or config.sample):
+            record = find_example(query.features, query.images, memory.bank)
+        if record and (caption := _pinned(record, config, memory.bank.manifest.tag_separator, evidence)):
+            captions[row] = caption
+    return captions
+
+
+def _pinned(record: SimilarImage, config: DecodeConfig, tag_separator: str | None, evidence: bool) -> Caption | None:
+    """Return a record's first caption that the rules allow. A list of tags is edited to fit them."""
+    if tag_separator and config.has_rules:
+        own = record.captions[0]
+        text = edit_tags(own, tag_separator, config.prefix, config.require or (), config.ban or ())
+    else:
+        own = text = next(filter(config.allows, record.captions), "")
+    if not text:
+        return None
+    pin = Pin(record.image_id, record.similarity, "correction" if record.kind.is_correction else "example")
+    caption = Caption(text, pinned=pin)
+    return _with_words(caption, quoted_words(record, own, tag_separator)) if evidence else caption
+
+
+def _captions(method: Method, settings: MethodSettings, config: DecodeConfig, evidence: bool) -> list[Caption]:
+    captions = []
+    for choice in choose(method, propose(method, settings, config, evidence), settings, config):
+        if not choice.winner.text and config.has_rules:
+            raise NoCaption("the banned words leave nothing to say of this image")
+        sure = round(_confidence(choice, method, settings), 3)
+        caption = Caption(choice.winner.text, confidence=sure, truncated=choice.winner.truncated)
+        if evidence:
+            caption = replace(_with_words(caption, choice.winner.explain()), consensus=choice.vote())
+        captions.append(caption)
+    return captions
+
+
+def _confidence(choice: Choice, method: Method, settings: MethodSettings) -> float:
+    if calibration := method.memory.calibration if method.memory else None:
+        return confidence.confidence(calibration, choice.signals())
+    # A decoder's own probability says something. That of a few examples' words would be near 1 for any image.
+    return 0.0 if method.needs_examples(settings) else confidence.mean_probability(choice.winner.log_probs)
+
+
+def _with_words(caption: Caption, words: list[Word]) -> Caption:
+    """Attach the evidence of the words that the caption still has after any editing."""
+
+    def remains(word: str) -> bool:
+        return (
+            word in SPECIAL_TOKENS
+            or is_punctuation(word)
+            or word in caption.caption
+            or has_phrase(caption.caption, word)
+        )
+
+    return with_evidence(caption, [word for word in words if remains(word.word)])
+
+
+def _unfamiliar(model: Model, features: Sequence[Features], config: DecodeConfig, evidence: bool) -> list[Caption]:
+    if model.manifest.architecture.model.fallback:
+        captions = _without_memory(model, features, config, evidence)
+    else:
+        captions = [with_evidence(Caption(""), []) if evidence else Caption("") for _ in features]
+    return [replace(caption, confidence=0.0, unfamiliar=True) for caption in captions]
+
+
+def _without_memory(model: Model, features: Sequence[Features], config: DecodeConfig, evidence: bool) -> list[Caption]:
+    if (speaker := model.speaker) is not model:
+        sources = [image.source for image in features if image.source is not None]
+        if len(sources) < len(features):
+            raise NoCaption("the memory holds nothing like this image, and the fallback model needs its file")
+        features = all_encoded(encode_images(speaker, sources))
+    method = default_method(speaker)
+    settings = method.Settings()
+    batches = batched(map(Query, features), batch_size(speaker, None, settings, config, evidence))
+    return [one for batch in batches for one in _captions(method(speaker, None, batch), settings, config, evidence)]
 
 
 def caption_images(
@@ -93,7 +206,7 @@ def _caption_or_isolate(
 ) -> Sequence[Caption | Exception]:
     try:
         return caption_features(model, features, config, memory, evidence)
-    except FallbackFailed as error:
+    except NoCaption as error:
         if len(features) == 1:
             return [error]
         return [_caption_or_isolate(model, [image], config, memory, evidence)[0] for image in features]
@@ -143,74 +256,6 @@ def stored_features(model: Model, dataset: Where, ids: Sequence[str]) -> Iterato
     yield from map(store.of_examples, batched(examples, 2 * ENCODED_TOGETHER))
 
 
-def caption_features(
-    model: Model,
-    features: Sequence[Features],
-    config: DecodeConfig,
-    memory: Memory | None = None,
-    evidence: bool = False,
-    own_captions: bool = True,
-) -> list[Caption]:
-    """An image that is in the bank gets its own caption, unless `own_captions` is off. The familiar use the memory."""
-    mixing = memory.mixing if memory else NO_MEMORY
-    captions: list[Caption] = []
-    rows = BATCH_ROWS // _widened(config, mixing).beam // (4 if evidence else 1)
-    for some in batched(features, images_that_fit(model, config, memory, mixing, rows)):
-        pins = enumerate(_own_records(some, config, memory) if memory and own_captions else ())
-        found = {
-            row: _pinned(model, some[row], pin, evidence) for row, pin in pins if pin and config.allows(pin.captions[0])
-        }
-        unpinned = [row for row in range(len(some)) if row not in found]
-        familiar = _familiar(model, [some[row] for row in unpinned], memory)
-        for is_familiar in set(familiar):
-            group = [row for row, one in zip(unpinned, familiar, strict=True) if one == is_familiar]
-            decoded = _decode(model, [some[row] for row in group], config, memory, evidence, is_familiar)
-            found.update(zip(group, decoded, strict=True))
-        captions += [found[row] for row in range(len(some))]
-    return captions
-
-
-def _own_records(features: Sequence[Features], config: DecodeConfig, memory: Memory) -> list[SimilarImage | None]:
-    """Return each image's correction or, unless variety is asked for, the example that it is."""
-    examples = [None] * len(features) if config.sample else memory.own_examples(features)
-    pairs = zip(memory.corrections(features), examples, strict=True)
-    return [correction.record if correction else example for correction, example in pairs]
-
-
-def _familiar(model: Model, features: Sequence[Features], memory: Memory | None) -> list[bool]:
-    if not (features and memory and (memory.bank.manifest.calibration or model.is_ngram)):
-        return [True] * len(features)
-    return [
-        confidence.is_familiar(one, memory.bank.manifest.calibration) for one in memory.similar_examples(features, 1)
-    ]
-
-
-def _decode(
-    model: Model,
-    features: Sequence[Features],
-    config: DecodeConfig,
-    memory: Memory | None,
-    evidence: bool,
-    familiar: bool,
-) -> list[Caption]:
-    if not familiar:
-        speaks = model.manifest.architecture.model.fallback
-        captions = _without_memory(model, features, config, evidence) if speaks else [Caption("")] * len(features)
-        return [replace(caption, confidence=0.0, unfamiliar=True) for caption in captions]
-    if memory and (memory.mixing.weight or not model.is_ngram):
-        return Batch(model, features, memory).captions(config, memory.mixing, evidence)
-    return _without_memory(model, features, config, evidence)
-
-
-def _without_memory(model: Model, features: Sequence[Features], config: DecodeConfig, evidence: bool) -> list[Caption]:
-    if model.is_ngram:
-        model, sources = model.fallback, [image.source for image in features if image.source is not None]
-        if len(sources) < len(features):
-            raise FallbackFailed("the memory holds nothing like this image, and the fallback model needs its file")
-        features = all_encoded(encode_images(model, sources))
-    return Batch(model, features, None).captions(config, NO_MEMORY, evidence)
-
-
 def all_encoded(encoded: Sequence[Features | Exception]) -> list[Features]:
     """Return the features from `encode_images`, or raise its first error."""
     for error in (one for one in encoded if isinstance(one, Exception)):
@@ -218,238 +263,24 @@ def all_encoded(encoded: Sequence[Features | Exception]) -> list[Features]:
     return [one for one in encoded if isinstance(one, Features)]
 
 
-def images_that_fit(model: Model, config: DecodeConfig, memory: Memory | None, mixing: Mixing, at_most: int) -> int:
-    """Size a batch so that its KV cache and its nearest images' keys take a quarter of the device's free memory."""
-    cache_bytes = getattr(model.decoder, "cache_bytes", lambda beam, tokens: 0)
-    each = cache_bytes(_widened(config, mixing).beam, config.max_tokens)
-    if memory and mixing.nearest_images:
-        counts = memory.bank.manifest.counts
-        each += (
-            4
-            * memory.transform.width
-            * counts.entries
-            * mixing.nearest_images
-            // max(counts.images, mixing.nearest_images)
-        )
-    return max(1, min(at_most, _spare_bytes(model.device) // each) if each else at_most)
+def decode_config(model: Model, changes: Mapping[str, Any] | None = None) -> DecodeConfig:
+    """The model's own decoding settings, with a caller's changes."""
+    return validate(DecodeConfig, {**model.manifest.decode, **(changes or {})})
 
 
-def _spare_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return min(psutil.virtual_memory().available // 4, _CPU_BATCH_BYTES)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return (torch.cuda.mem_get_info(device)[0] + cached) // 4
+def settings_without_effect(model: Model, changes: Mapping[str, Any], bank: Bank | None) -> list[str]:
+    """Return a warning for each of a caller's decoding settings that the search will not use as given."""
+    config, given = decode_config(model, changes), {key for key, value in changes.items() if value is not None}
+    if config.sample:
+        return [f"{key} has no effect with sample" for key in ("beam", "length_penalty") if key in given]
+    warnings = [f"{key} has no effect without sample" for key in ("temperature", "seed") if key in given]
+    settings = settings_of(bank.manifest.method, bank.manifest.method_settings) if bank else MethodSettings()
+    if "beam" in given and (beam := search_config(settings.in_effect(False), config, None).beam) > config.beam:
+        need = "the required words need" if beam == beam_for(config) else "the bank's vote among captions needs"
+        warnings.append(f"beam {config.beam} is raised to {beam}, which {need}")
+    return warnings
 
 
-class Candidate(NamedTuple):
-    text: str
-    pieces: list[Piece]
-    path: Hypothesis
-
-
-class Voters(NamedTuple):
-    similar: Sequence[SimilarImage]
-    weights_I: np.ndarray
-    match: Callable[[Sequence[Piece]], float] = lambda pieces: 0.0
-    """What a candidate gains for how well its words match the image."""
-
-
-class Choice(NamedTuple):
-    """An image's caption, and how it was chosen."""
-
-    text: str
-    vote: Vote | None
-    candidates: list[Candidate]
-
-    @property
-    def winner(self) -> Candidate | None:
-        """None for a quoted caption, which the search did not find."""
-        return next((one for one in self.candidates if one.text == self.text), None)
-
-
-class Batch:
-    """Images that are decoded together. Each stage is a method, so that tuning can cache it between trials."""
-
-    def __init__(self, model: Model, features: Sequence[Features], memory: Memory | None) -> None:
-        self.model, self.features, self.memory = model, features, memory
-        self.decoder: Decoder = model.decoder
-        self.regions = model.regions(features)
-        self._searches: dict[int | None, Search] = {}
-        self._given: list[Piece] = []
-        """The words of the prefix and the required phrases."""
-        self._forced = 0
-        """How many tokens the prefix has."""
-
-    def captions(self, config: DecodeConfig, mixing: Mixing, evidence: bool = False) -> list[Caption]:
-        choices = self.choose(config, mixing, evidence)
-        if calibration := self.memory.bank.manifest.calibration if self.memory else None:
-            sureness = [confidence.confidence(calibration, found) for found in self.signals(choices, mixing)]
-        else:
-            sureness = [confidence.mean_probability(self._log_probs(choice)) for choice in choices]
-        captions = []
-        for choice, sure, image in zip(choices, sureness, self.features, strict=True):
-            truncated = bool(
-                choice.winner
-                and len(choice.winner.pieces) == config.max_tokens
-                and choice.winner.path.tokens[-1] != END
-            )
-            caption = Caption(choice.text, confidence=round(sure, 3), truncated=truncated)
-            if evidence:
-                winner = choice.winner or Batch(self.model, [image], self.memory).force_decode(choice.text, mixing)
-                words = explain(self.model.vocabulary, winner.path, winner.pieces, image, self.memory)
-                caption = replace(with_evidence(caption, words), consensus=choice.vote)
-            captions.append(caption)
-        return captions
-
-    def choose(self, config: DecodeConfig, mixing: Mixing, evidence: bool = False) -> list[Choice]:
-        consensus = _consensus(config, mixing)
-        found = self.candidates(_widened(config, mixing), mixing, evidence, every_beam=consensus is not None)
-        if not consensus:
-            return [Choice(some[0].text, None, some) for some in found]
-        return [
-            self._vote(*pair, consensus, config)
-            for pair in zip(found, self.voters(mixing, consensus.images), strict=True)
-        ]
-
-    def signals(self, choices: Sequence[Choice], mixing: Mixing) -> list[dict[str, float]]:
-        """Return each caption's inputs to the confidence. With no similar example there are none."""
-        return [
-            confidence.signals(choice.text, self._log_probs(choice), voters.similar, voters.weights_I)
-            if voters.similar
-            else {}
-            for choice, voters in zip(choices, self.voters(mixing, confidence.SIMILAR_IMAGES), strict=True)
-        ]
-
-    def _log_probs(self, choice: Choice) -> list[float]:
-        return (choice.winner or choice.candidates[0]).path.log_probs[self._forced :]
-
-    def search(self, mixing: Mixing) -> Search:
-        if mixing.nearest_images not in self._searches:
-            self._searches[mixing.nearest_images] = self.open_retriever(mixing)
-        return self._searches[mixing.nearest_images]
-
-    def open_retriever(self, mixing: Mixing) -> Search:
-        assert self.memory
-        memory, known = self.memory, len(self.model.vocabulary)
-        if not mixing.ngram:
-            texts = bool(memory.bank.manifest.counts.texts)
-            retriever = retriever_for(memory.datastore, self.model.device, mixing.nearest_images, texts)
-            return retriever.open(self.regions.image_BG, known)
-        similar = self.similar_examples(mixing.nearest_images or 1)
-        handles = sorted({one.handle for some in similar for one in some})
-        entries = dict(zip(handles, memory.datastore.image_entries(handles), strict=True))
-        keys_NG = self.model.word_vectors([piece.spelling for piece in self._given]) - memory.transform.mean_H
-        given = dict(zip(map(stored_token, self._given), keys_NG, strict=True))
-        neighbourhoods = [
-            Neighbourhood(image.image_G, some, [entries[one.handle] for one in some], mixing.ngram, given)
-            for image, some in zip(self.features, similar, strict=True)
-        ]
-        return NgramSearch(neighbourhoods, ExtendedVocabulary(known), memory.transform.scale)
-
-    def with_memory(self, mixing: Mixing, evidence: bool) -> Decoder:
-        """The decoder that mixes the neighbours' words into each step or, at weight 0, the model's own."""
-        if not (self.memory and mixing.weight):
-            return self.decoder
-        return MemoryDecoder(self.decoder, self.search(mixing), self.memory.transform, mixing, evidence)
-
-    def candidates(
-        self, config: DecodeConfig, mixing: Mixing, evidence: bool, every_beam: bool
-    ) -> list[list[Candidate]]:
-        """Run the search, and spell what it found: for each image, the best first."""
-        lexicon, constraints, spellings = self.model.vocabulary, None, {}
-        if config.prefix or config.require or config.ban:
-            self._given = given_pieces(config, lexicon)
-            decoder = self.with_memory(mixing, evidence)
-            known = len(lexicon)
-            words = self.search(mixing).vocabulary if decoder is not self.decoder else ExtendedVocabulary(known)
-            constraints = Constraints(config, lexicon, lambda piece: words.number(stored_token(piece)))
-            spellings = {
-                words.number(stored_token(piece)): piece.spelling for piece in required_pieces(config, lexicon)
-            }
-            decoder = WithNewWords(decoder, known, len(words)) if decoder is self.decoder else decoder
-            self._forced, every_beam = len(constraints.prefix), True
-        else:
-            decoder = self.with_memory(mixing, evidence)
-        if config.sample:
-            found = [[one] for one in sample(decoder, self.regions, config, constraints=constraints)]
-        else:
-            beams = ranked_beams(decoder, self.regions, config, constraints)
-            found = beams if every_beam else [some[:1] for some in beams]
-        spelt = spell(
-            [path for paths in found for path in paths],
-            lexicon,
-            self.memory,
-            spellings,
-            prefix_pieces(lexicon, config.prefix),
-        )
-        kept = (first_sentences(lexicon, pieces, config.max_sentences) for pieces in spelt)
-        render = constraints.render if constraints else lexicon.render
-        candidates = [
-            [Candidate(render(pieces), pieces, path) for path, pieces in zip(paths, kept, strict=False)]
-            for paths in found
-        ]
-        return [_allowed(some, constraints) for some in candidates] if constraints else candidates
-
-    def similar_examples(self, count: int) -> list[list[SimilarImage]]:
-        assert self.memory
-        return self.memory.similar_examples(self.features, count)
-
-    def voters(self, mixing: Mixing, count: int) -> Sequence[Voters]:
-        """Return each image's similar examples, weighted. The n-gram model has weighted its own already."""
-        if mixing.ngram and isinstance(search := self.search(mixing), NgramSearch):
-            return [Voters(one.similar, one.weights_I, one.match) for one in search.neighbourhoods]
-        return [Voters(some, vote_weights(some) if some else np.zeros(0)) for some in self.similar_examples(count)]
-
-    def _vote(self, found: list[Candidate], voters: Voters, consensus: Consensus, config: DecodeConfig) -> Choice:
-        if not voters.similar:
-            return Choice(found[0].text, None, found)
-        # A correction is the exact caption of its own image alone, so it votes but is not quoted.
-        quoted = (image for image in voters.similar[: consensus.quotes] if not image.kind.is_correction)
-        lexicon, quotable = self.model.vocabulary, {}
-        for pieces in map(lexicon.pieces, dict.fromkeys(text for image in quoted for text in image.captions)):
-            fits = first_sentences(lexicon, pieces, config.max_sentences)[: config.max_tokens] == pieces
-            if fits and config.allows(text := lexicon.render(pieces)):
-                quotable[text] = pieces
-        spelt = quotable | {one.text: one.pieces for one in found}
-        scored = [(one.text, one.path.score) for one in found]
-        text, vote = elect(
-            scored, voters.similar, consensus, list(quotable), voters.weights_I, lambda text: voters.match(spelt[text])
-        )
-        return Choice(text, vote, found)
-
-    def force_decode(self, text: str, mixing: Mixing) -> Candidate:
-        """Teacher-force a caption that no search found, for a batch of one, to get each token's evidence."""
-        pieces = self.model.vocabulary.pieces(text)
-        if self.memory and mixing.weight:
-            vocabulary = self.search(mixing).vocabulary
-            pieces = [one._replace(token=vocabulary.number(stored_token(one))) for one in pieces]
-        path = force_decode(self.with_memory(mixing, True), self.regions, [piece.token for piece in pieces])
-        return Candidate(text, pieces, path)
-
-
-def _allowed(found: list[Candidate], constraints: Constraints) -> list[Candidate]:
-    """Keep the candidates whose text meets the constraints, which the search could check only token by token."""
-    if allowed := [one for one in found if constraints.config.allows(one.text)]:
-        return allowed
-    pieces = constraints.before_banned(found[0].pieces)
-    return [Candidate(constraints.render(pieces), pieces, found[0].path)]
-
-
-def _consensus(config: DecodeConfig, mixing: Mixing) -> Consensus | None:
-    return mixing.consensus if mixing.weight and not config.sample else None
-
-
-def _widened(config: DecodeConfig, mixing: Mixing) -> DecodeConfig:
-    """A vote needs at least its own number of beams, and so do constraints."""
-    consensus = _consensus(config, mixing)
-    return config.model_copy(update={"beam": max(beam_for(config), consensus.beams if consensus else 1)})
-
-
-def _pinned(model: Model, features: Features, pin: SimilarImage, evidence: bool) -> Caption:
-    caption = Caption(
-        pin.captions[0], pinned=Pin(pin.image_id, pin.similarity, "correction" if pin.kind.is_correction else "example")
-    )
-    if not evidence:
-        return caption
-    _, pieces, path = Batch(model, [features], None).force_decode(caption.caption, NO_MEMORY)
-    return with_evidence(caption, explain_pin(model.vocabulary, pin, path, pieces, features))
+def warn_of_settings(model: Model, changes: Mapping[str, Any], bank: Bank | None) -> None:
+    for warning in settings_without_effect(model, changes, bank):
+        log.warning("Warning: %s", warning)

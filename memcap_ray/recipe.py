@@ -3,16 +3,16 @@
 from collections.abc import Container
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from memcap_ray.core.config import Section
 from memcap_ray.core.precision import Precision
 from memcap_ray.data.config import DataConfig
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.config import DEFAULT_REGIONS, EncoderConfig
-from memcap_ray.evaluation.config import EvaluateConfig, TuneConfig
+from memcap_ray.evaluation.config import EvaluateConfig
 from memcap_ray.memory.bank.manifest import MAX_SHARDS
-from memcap_ray.memory.settings import KeyRecipe, Mixing
+from memcap_ray.memory.settings import KeyRecipe, TuneConfig
 from memcap_ray.models.config import ModelConfig
 from memcap_ray.training.config import ScstConfig, TrainConfig
 
@@ -27,8 +27,8 @@ class MemoryConfig(Section):
     exact: bool = False
     """Search every segment exactly, however large."""
     key: KeyRecipe = KeyRecipe()
-    mixing: Mixing = Mixing()
-    """Where tuning starts or, with tuning off, what is used."""
+    mixing: dict[str, JsonValue] = {}  # noqa: RUF012
+    """Any of the method's settings. They are where tuning starts or, with tuning off, what is used."""
     tune: TuneConfig = TuneConfig()
 
 
@@ -50,8 +50,8 @@ class RunConfig(Section):
     seed: int = Field(0, ge=0, lt=2**63)
     precision: Precision | None = None
     """What the encoder, a pretrained model and training compute in. By default MEMCAP_PRECISION, or else auto."""
-    method: Literal["ngram", "pretrained", "lstm"] | None = None
-    """With `model.kind=auto`, take this kind, with the settings that suit the examples, in place of choosing one."""
+    method: str | None = None
+    """With `model.kind=auto`, take this in place of choosing: ngram, copying, or Fei's on a pretrained or an lstm."""
     data: DataConfig = DataConfig()
     encoder: EncoderConfig = EncoderConfig()
     model: ModelConfig = ModelConfig()

@@ -18,13 +18,20 @@ from memcap_ray.decoding.config import CONSTRAINTS, DecodeConfig, phrases_in
 from memcap_ray.decoding.constraints import TooLong
 from memcap_ray.inference import caption_images, decode_config
 from memcap_ray.memory.bank import commits, edits
+from memcap_ray.memory.bank.outputs import OUTPUTS, Output, note_output
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.evidence import Caption
-from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.reader import Memory, check_usable
 from memcap_ray.models.store import TRAINED_ON, VOCABULARY, WEIGHTS, Model
 from memcap_ray.tracking import Tracker, import_mlflow, without_password
 
-_OUTPUTS = {"caption": "string", "confidence": "double", "unfamiliar": "boolean", "error": "string"}
+_OUTPUTS = {
+    "caption": "string",
+    "confidence": "double",
+    "unfamiliar": "boolean",
+    "truncated": "boolean",
+    "error": "string",
+}
 
 
 class PyfuncCaptioner:
@@ -56,10 +63,10 @@ def _constraints(record: dict[str, Any]) -> dict[str, Any]:
     return {key: cell if key == "prefix" else phrases_in(cell) for key, cell in cells.items()}
 
 
-def _outputs(result: Caption | Exception) -> tuple[str, float, bool, str]:
+def _outputs(result: Caption | Exception) -> tuple[str, float, bool, bool, str]:
     if isinstance(result, Exception):
-        return "", 0.0, False, str(result)
-    return result.caption, result.confidence, result.unfamiliar, ""
+        return "", 0.0, False, False, str(result)
+    return result.caption, result.confidence, result.unfamiliar, result.truncated, ""
 
 
 def _load_pyfunc(data_path: str) -> PyfuncCaptioner:
@@ -71,7 +78,7 @@ def register(name: str, source: str, memory: Where | None) -> str:
     """Log a copy of the model and of the bank's newest version, and register it. Return its models:/ URI."""
     model, bank = Model.load(source), Bank(memory) if memory else None
     if bank:
-        bank.check_model(model.fingerprint, model.source)
+        check_usable(model, bank)
     for folder in _local_weights(model):
         log.warning("Warning: the registered model refers to %s, which must be there wherever it is loaded", folder)
     settings = {"name": name, "model": model.source, "memory": bank and bank.location}
@@ -88,7 +95,10 @@ def register(name: str, source: str, memory: Where | None) -> str:
         code = shutil.copytree(
             Path(__file__).parent, Path(scratch) / "memcap_ray", ignore=shutil.ignore_patterns("__pycache__")
         )
-        return _log(name, data.path, code, tracker, facts)
+        uri = _log(name, data.path, code, tracker, facts)
+    if bank:
+        note_output(bank.location, Output("copy", f"{uri} at {without_password(tracker.uri)}"))
+    return uri
 
 
 def _log(name: str, data: Path, code: Path, tracker: Tracker, facts: dict[str, str]) -> str:
@@ -145,7 +155,7 @@ def _copy_bank(source: Location, target: Location) -> int:
     """Copy the newest version and return its number. Compacting the copy erases all that was removed or replaced."""
     with commits.locked(source) if commits.can_write(source) else nullcontext():
         for path in source.walk():
-            if path.partition("/")[0] not in (commits.STAGING, commits.LOST_AND_FOUND):
+            if path.partition("/")[0] not in (commits.STAGING, commits.LOST_AND_FOUND, OUTPUTS):
                 (source / path).copy_to(target / path)
     version = Bank(target).version
     edits.compact(target)

@@ -21,6 +21,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
 
+from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.data.dataset import Dataset
@@ -28,6 +29,8 @@ from memcap_ray.data.dataset import Dataset
 TIMEOUT_SECONDS = 60.0
 """The longest wait to connect, and to flush. Creating a new SQLite store on a busy machine can take half of it."""
 
+_QUOTING_ARTIFACTS = {"samples.json": '{"columns": [], "data": []}', "report.json": "{}", "report.html": "Erased."}
+"""What each is replaced by. Only earlier releases logged the report."""
 _SQLITE = "sqlite:///"
 # Variables that the user has set win. MLflow's own defaults retry a dead server for minutes.
 _MLFLOW_DEFAULTS = {
@@ -227,6 +230,28 @@ class Tracker:
             self._warned = True
             where, reason = without_password(self.uri), without_password(" ".join(str(cause).split()))[:300]
             log.warning("Cannot log to MLflow at %s; the job goes on, but records will be missing (%s)", where, reason)
+
+
+def erase_samples(uri: str, banks: Sequence[str]) -> list[str]:
+    """Empty the files that quote captions, in every run that used a bank at one of these places. Return their names."""
+    if uri.startswith(_SQLITE) and not Path(uri.removeprefix(_SQLITE)).exists():
+        return []
+    mlflow, erased = import_mlflow(), []
+    try:
+        client, deleted_too = mlflow.MlflowClient(uri), mlflow.entities.ViewType.ALL
+        experiments = [experiment.experiment_id for experiment in client.search_experiments(deleted_too)]
+        page = client.search_runs(experiments, "tags.memory LIKE '%'", deleted_too)
+        while True:
+            for run in (run for run in page if run.data.tags["memory"] in banks):
+                for file in client.list_artifacts(run.info.run_id):
+                    if (empty := _QUOTING_ARTIFACTS.get(file.path)) and file.file_size != len(empty):
+                        client.log_text(run.info.run_id, empty, file.path)
+                        erased.append(f"{run.info.artifact_uri}/{file.path}")
+            if not page.token:
+                return erased
+            page = client.search_runs(experiments, "tags.memory LIKE '%'", deleted_too, page_token=page.token)
+    except Exception as error:  # MLflow passes on whatever its database, HTTP and storage libraries raise
+        raise MemcapError(without_password(" ".join(str(error).split()))[:300]) from None
 
 
 def _code_tags() -> dict[str, str]:

@@ -132,10 +132,10 @@ def ngram_model(siglip, pretrained_model, tmp_path_factory):
 @pytest.fixture(scope="session")
 def ngram_bank(ngram_model, scenes, tmp_path_factory):
     """Of 40 training scenes. Copy it before editing."""
-    from memcap_ray.memory.settings import NGRAM_MIXING
+    from memcap_ray.methods.ngram import NgramSettings
 
     folder = tmp_path_factory.mktemp("ngram-bank") / "memory"
-    return support.make_bank(ngram_model, folder, dataset=scenes, mixing=NGRAM_MIXING, limit=40)
+    return support.make_bank(ngram_model, folder, dataset=scenes, mixing=NgramSettings(), limit=40)
 
 
 @pytest.fixture(scope="session")

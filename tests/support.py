@@ -47,8 +47,10 @@ def make_scenes(folder, name="scenes", **settings):
 
 def make_job(dataset, out, *overrides):
     from memcap_ray.pipeline.training import pending_job
+    from memcap_ray.runtime import Runtime
 
-    return pending_job(tiny_config(dataset, out, *overrides), dataset, Location(out))
+    config = tiny_config(dataset, out, *overrides)
+    return pending_job(config, dataset, Location(out), Runtime(config.precision))
 
 
 def train_here(dataset, out, *overrides):
@@ -68,9 +70,9 @@ def split_of(model, dataset, name="test", limit=None):
     return open_split(model, dataset, name, limit)
 
 
-def entries_of(model, transform, dataset, name="train", limit=None):
+def entries_of(model, bank, dataset, name="train", limit=None):
     from memcap_ray.memory.bank.examples import BankImage
-    from memcap_ray.memory.keys import encode_entries
+    from memcap_ray.memory.entries import encode_entries, transform_of
 
     split = split_of(model, dataset, name, limit)
     features = [one for batch in split.features() for one in batch]
@@ -78,26 +80,50 @@ def entries_of(model, transform, dataset, name="train", limit=None):
         BankImage(dataset.name, one.id, one.hash, one.captions, one.image, str(dataset.location), vectors.image_G)
         for one, vectors in zip(split.examples, features, strict=True)
     ]
-    return encode_entries(model, transform, images, features)
+    return encode_entries(model, bank.manifest, transform_of(bank), images, features)
 
 
 def make_bank(model, folder, shards=2, dataset=None, key=None, mixing=None, limit=None):
-    """A bank of the model's training split, or of `dataset`'s."""
-    from memcap_ray.cluster.jobs.banks import key_space_of
+    """A bank of the model's training split, or of `dataset`'s. Every image is familiar to it."""
+    from memcap_ray.building.banks import provenance_of
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.memory.bank.adding import add
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.memory.keys import read_captions
-    from memcap_ray.memory.settings import KeyRecipe, Mixing
+    from memcap_ray.memory.settings import KeyRecipe
+    from memcap_ray.methods.mixture import Mixing
 
-    dataset = dataset or Dataset(model.manifest.training["dataset"])
-    split = split_of(model, dataset, "train", limit)
-    transform = read_captions(model, split.references, next(split.features(10_000))).fit(key or KeyRecipe())
-    bank = Bank.create(
-        folder, key_space_of(model, transform), transform.to_bytes(), shards, mixing or Mixing(k=8, weight=0.5)
-    )
-    add(bank, entries_of(model, transform, dataset, limit=limit))
+    dataset, settings = dataset or Dataset(model.manifest.training["dataset"]), mixing or Mixing(k=8, weight=0.5)
+    split, transform = split_of(model, dataset, "train", limit), None
+    if isinstance(settings, Mixing):
+        transform = read_captions(model, split.references, next(split.features(10_000))).fit(key or KeyRecipe())
+    provenance = provenance_of(model, settings, transform, [text for texts in split.references for text in texts])
+    bank = Bank.create(folder, provenance, transform and transform.to_bytes(), shards, settings)
+    add(bank, entries_of(model, bank, dataset, limit=limit))
     return bank.location
+
+
+def similar_image(captions, vector=(1.0,), similarity=1.0, name="example", facts=None):
+    """A search's result, made by hand."""
+    import numpy as np
+
+    from memcap_ray.memory.bank.examples import Kind
+    from memcap_ray.memory.retrieval.neighbours import SimilarImage
+    from memcap_ray.text.splitting import split_captions
+
+    captions = list(captions)
+    return SimilarImage(
+        "set", name, captions, similarity, Kind.EXAMPLE, np.array(vector), split_captions(captions), facts or {}
+    )
+
+
+def change_settings(bank, changes):
+    from memcap_ray.memory.bank import edits
+    from memcap_ray.methods import merged, settings_of
+
+    return edits.change_settings(
+        bank, lambda newest: settings_of(newest.method, merged(newest.method_settings, changes))
+    )
 
 
 def tiny_pretrained(folder):

@@ -16,7 +16,8 @@ from memcap_ray.data.images import load_image
 from memcap_ray.memory.bank import adding
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory, MemoryReader
-from memcap_ray.memory.settings import KeyRecipe, Mixing
+from memcap_ray.memory.settings import KeyRecipe
+from memcap_ray.methods.mixture import Mixing
 from tests.support import copy_of, make_bank
 
 

@@ -16,7 +16,8 @@ from memcap_ray.memory.mixing import MemoryDecoder
 from memcap_ray.memory.retrieval.device import DeviceIndex
 from memcap_ray.memory.retrieval.neighbours import Hits
 from memcap_ray.memory.retrieval.retrievers import DevicePart, DeviceRetriever, ShardRetriever
-from memcap_ray.memory.settings import KeyRecipe, Mixing
+from memcap_ray.memory.settings import KeyRecipe
+from memcap_ray.methods.mixture import Mixing
 from memcap_ray.models.config import ModelConfig
 from memcap_ray.models.decoder import Captions, Regions
 from memcap_ray.models.imap import model as imap_model
@@ -28,7 +29,7 @@ from tests import support
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 VOCABULARY, WIDTH = Vocabulary(words=[*SPECIAL_TOKENS, *"abcdefgh"]), 12
 CONFIG = DecodeConfig(max_tokens=9, trigram_penalty=1, max_sentences=2)
-MIXING = Mixing(k=8, weight=0.9, gate={"bias": 0.5, "nearest": -1.0, "agreement": 1.0, "model_support": 0.2})
+MIXING = Mixing(k=8, weight=0.9)
 SIZES = {
     "lstm": {"embedding": 8, "hidden": 8, "attention": 8},
     "transformer": {"width": 16, "layers": 2, "heads": 2, "feed_forward": 8},

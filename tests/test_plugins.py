@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from memcap_ray import Captioner, InputError
-from memcap_ray.cluster.jobs import extraction
+from memcap_ray.building import extraction
 from memcap_ray.core.config import Plugin
 from memcap_ray.plugins import TrainableDecoder
 from memcap_ray.training.loop import MODEL

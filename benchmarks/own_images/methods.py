@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from benchmarks.own_images.lora import RATES, fine_tune
-from memcap_ray.cluster.jobs.extraction import extract
+from memcap_ray.building.extraction import extract
 from memcap_ray.core.config import load_config
 from memcap_ray.data.dataset import Dataset, Example
 from memcap_ray.encoders.base import load_for

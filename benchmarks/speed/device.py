@@ -14,7 +14,8 @@ from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.memory.mixing import MemoryDecoder
 from memcap_ray.memory.retrieval.device import DeviceIndex
 from memcap_ray.memory.retrieval.retrievers import DevicePart, DeviceRetriever
-from memcap_ray.memory.settings import KeyRecipe, Mixing
+from memcap_ray.memory.settings import KeyRecipe
+from memcap_ray.methods.mixture import Mixing
 
 SENTENCE = DecodeConfig(max_tokens=12)
 """Random weights never end a caption, so this is its length."""

@@ -30,7 +30,8 @@ from memcap_ray.memory.mixing import MemoryDecoder
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from memcap_ray.memory.retrieval.neighbours import unit
 from memcap_ray.memory.retrieval.retrievers import NearestImagesRetriever
-from memcap_ray.memory.settings import KeyRecipe, Mixing
+from memcap_ray.memory.settings import KeyRecipe
+from memcap_ray.methods.mixture import Mixing
 
 KEYS, WIDTH, NEAREST, ROUNDS = (1_000_000, 50_000_000), 32, 16, 30
 _seeds = itertools.count(10**6)

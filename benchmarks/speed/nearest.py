@@ -9,11 +9,11 @@ from functools import partial
 
 from benchmarks.speed.stored import open_run, searching
 from benchmarks.speed.timing import Row, Setup, against, race
-from memcap_ray.evaluation.config import TuneConfig
 from memcap_ray.evaluation.scoring import caption_split
 from memcap_ray.evaluation.tuning import USUAL_NEAREST_IMAGES, Tuner
 from memcap_ray.inference import caption_features, decode_config
 from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.settings import TuneConfig
 from memcap_ray.metrics.cider import cider
 from memcap_ray.metrics.coco import paired_bootstrap
 from memcap_ray.pipeline.splits import open_split

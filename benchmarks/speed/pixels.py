@@ -24,17 +24,19 @@ from benchmarks.serving_load import client, free_port
 from benchmarks.speed.stored import open_run
 from benchmarks.speed.timing import Row, Setup, against, race
 from memcap_ray import Captioner
-from memcap_ray.cluster.jobs.banks import key_space_of
+from memcap_ray.building.banks import provenance_of
 from memcap_ray.core.batches import batched
 from memcap_ray.data.dataset import Example
 from memcap_ray.encoders.precision import native_precisions
 from memcap_ray.encoders.pretrained import load_pretrained
 from memcap_ray.memory.bank.adding import add
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.keys import encode_entries, read_captions
+from memcap_ray.memory.entries import encode_entries
+from memcap_ray.memory.keys import read_captions
 from memcap_ray.memory.reader import MemoryReader
 from memcap_ray.memory.records import bank_image
-from memcap_ray.memory.settings import KeyRecipe, Mixing
+from memcap_ray.memory.settings import KeyRecipe
+from memcap_ray.methods.mixture import Mixing
 from memcap_ray.models.config import DECODE, DEFAULT_MODEL, PretrainedConfig
 from memcap_ray.models.store import Model, default_device
 
@@ -98,7 +100,7 @@ def make_bank(model: Model, examples: Sequence[Example], setup: Setup) -> Bank:
     features = [model.encode([model.load_image(one.image)])[0] for one in examples]
     transform = read_captions(model, [one.captions for one in examples], features).fit(KeyRecipe())
     mixing = Mixing(k=32, weight=0.4)
-    bank = Bank.create(setup.scratch / "smolvlm", key_space_of(model, transform), transform.to_bytes(), 2, mixing)
+    bank = Bank.create(setup.scratch / "smolvlm", provenance_of(model, transform), transform.to_bytes(), 2, mixing)
     pairs = zip(examples, features, strict=True)
     images = [bank_image(one.image, "train", one.id, one.captions, vectors) for one, vectors in pairs]
     add(bank, encode_entries(model, transform, images, features))

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.speed.stored import open_run
 from benchmarks.speed.timing import Row, Setup, race
-from memcap_ray.cluster.jobs.extraction import FILE_IMAGES, extract
+from memcap_ray.building.extraction import FILE_IMAGES, extract
 from memcap_ray.cluster.jobs.training import train_on_cluster
 from memcap_ray.cluster.pool import ACTORS_PER_NODE
 from memcap_ray.cluster.resources import plan

@@ -23,7 +23,7 @@ from memcap_ray.memory.bank.manifest import KeySpace
 from memcap_ray.memory.bank.segments import BufferedSegment, Entries, Segment, Slice
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
-from memcap_ray.memory.settings import Mixing
+from memcap_ray.methods.mixture import Mixing
 
 WIDTH, LATENT, CLUSTERS, K, QUERIES, BATCH = 512, 160, 4000, 16, 144, 48
 CAPTIONS, TOKENS, PART_IMAGES = 5, 10, 1000

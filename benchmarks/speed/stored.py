@@ -5,8 +5,9 @@ import json
 from benchmarks.speed.timing import Setup
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.settings import Mixing
+from memcap_ray.methods.mixture import Mixing
 from memcap_ray.models.store import Model
+from memcap_ray.pipeline.memory import stored_settings
 
 
 def open_run(setup: Setup) -> tuple[Model, Bank, Dataset]:
@@ -18,6 +19,6 @@ def open_run(setup: Setup) -> tuple[Model, Bank, Dataset]:
 
 def searching(bank: Bank) -> Mixing:
     """Its mixing over the whole bank, with no vote, which would widen the search, and never at weight 0."""
-    return bank.manifest.mixing.model_copy(
-        update={"consensus": None, "nearest_images": None, "weight": bank.manifest.mixing.weight or 0.2}
+    return stored_settings(bank).model_copy(
+        update={"consensus": None, "nearest_images": None, "weight": stored_settings(bank).weight or 0.2}
     )

@@ -27,14 +27,15 @@ from memcap_ray.cli.options import (
     column,
     given,
     print_json,
+    runtime,
 )
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
 
 if TYPE_CHECKING:
+    from memcap_ray.bulk.job import Summary
     from memcap_ray.bulk.tables import Table
-    from memcap_ray.cluster.jobs.captioning import Summary
     from memcap_ray.memory.consensus import Vote, Voter
     from memcap_ray.memory.evidence import Caption, Neighbour
 
@@ -126,22 +127,22 @@ def caption(
 
         # First, so that no model is downloaded for nothing.
         write = EXPORTS[format](wanted, out) if format else table_writer(wanted, out, evidence)
-        from memcap_ray.cluster.jobs.captioning import caption_to_file
+        from memcap_ray.bulk.job import caption_to_file
 
         source = chosen_model(model, memory, prompt)
-        done = caption_to_file(wanted, out, write, source, memory, decode, evidence, overwrite)
+        done = caption_to_file(wanted, out, write, source, memory, decode, evidence, overwrite, runtime(precision))
         _warn_of_flags(done.unfamiliar, done.truncated)
         failed = _print_summary(done, "kept from earlier runs", as_json)
     elif format:
-        from memcap_ray.cluster.jobs.captioning import caption_to_sidecars
+        from memcap_ray.bulk.job import caption_to_sidecars
 
         source = chosen_model(model, memory, prompt)
-        done = caption_to_sidecars(wanted, format, existing or "skip", source, memory, decode)
+        done = caption_to_sidecars(wanted, format, existing or "skip", source, memory, decode, runtime(precision))
         _warn_of_flags(done.unfamiliar, done.truncated, ", which get no sidecar")
         failed = _print_summary(done, "skipped", as_json)
     else:
         source = chosen_model(model, memory, prompt)
-        failed = _print(_caption_here(wanted, data, source, memory, decode, evidence), evidence, as_json)
+        failed = _print(_caption_here(wanted, data, source, memory, decode, evidence, precision), evidence, as_json)
     if failed:
         raise typer.Exit(2)
 
@@ -201,6 +202,7 @@ def _caption_here(
     memory: str | None,
     decode: dict[str, Any],
     evidence: bool,
+    precision: str | None,
 ) -> "Iterator[tuple[str, Caption | str]]":
     """Yield each file's result or, with `data`, each id's, as soon as its batch is done."""
     from memcap_ray.bulk.files import caption_files
@@ -219,10 +221,10 @@ def _caption_here(
     paths, files = ([], wanted.files) if isinstance(wanted, Table) else (wanted, [])
     for path in [] if data else paths:
         files += sorted(image_files(path, deep=False), key=lambda file: file.name)
-    model = Model.load(source, device=None)
+    model = Model.load(source, None, precision)
     config = decode_config(model, decode)
     newest = MemoryReader.open(model, memory) if memory else None
-    warn_of_settings(model, decode, newest().mixing if newest else None)
+    warn_of_settings(model, decode, newest().bank if newest else None)
     if newest and evidence:
         warn_if_weight_is_zero(newest().bank)
     names = list(paths) if data else [file.name for file in files]
@@ -282,10 +284,9 @@ def _cited(one: "Neighbour | Voter") -> str:
 
 
 def _consensus_lines(vote: "Vote", caption: str) -> list[str]:
-    kind = "one of their own captions" if vote.quoted else "this among the decoder's captions"
-    lines = [f"The nearest images chose {kind} (agreement {vote.agreement:.2f})"]
+    lines = [f"The nearest images chose this among the candidates (agreement {vote.agreement:.2f})"]
     if vote.first_choice != caption:
-        lines.append(f"The decoder's first choice: {' '.join(vote.first_choice.split())}")
+        lines.append(f"The method's first choice: {' '.join(vote.first_choice.split())}")
     for one in vote.voters[:_SHOWN_VOTERS]:
         lines.append(f"  weight {one.weight:.2f}, similarity {one.similarity:.3f}, {_cited(one)}")
     return lines

@@ -20,6 +20,7 @@ from memcap_ray.cli.options import (
     chosen_model,
     given,
     print_json,
+    runtime,
 )
 
 
@@ -46,39 +47,46 @@ def evaluate(
     from urllib.parse import quote
 
     from memcap_ray.core.errors import InputError
+    from memcap_ray.core.ownership import OwnFolder
     from memcap_ray.core.storage import Location, durable
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.evaluation import scoring
     from memcap_ray.evaluation.summary import score_text
     from memcap_ray.inference import decode_config, warn_of_settings
+    from memcap_ray.memory.bank.outputs import Output, note_output
     from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.memory.reader import check_usable
     from memcap_ray.models.config import is_pretrained
-    from memcap_ray.models.store import Model
-    from memcap_ray.pipeline.splits import open_memory, open_split, where_best
+    from memcap_ray.pipeline.erasing import log_samples
+    from memcap_ray.pipeline.splits import open_memory, open_split
     from memcap_ray.tracking import Tracker
 
     if not (model or memory):
         raise InputError("say what to evaluate: --model MODEL, --memory BANK, or both")
     model = chosen_model(model, memory)
-    dataset, loaded = Dataset(data), Model.load(model, None)
+    dataset, where = Dataset(data), runtime(precision)
+    loaded = where.load(model)
     changes = given(beam=beam, trigram_penalty=trigram_penalty, length_penalty=length_penalty)
     changes |= given(max_tokens=max_tokens, max_sentences=max_sentences)
     decode = decode_config(loaded, changes)
     if bank := Bank(memory) if memory else None:
-        bank.check_model(loaded.fingerprint, loaded.source)
-    warn_of_settings(loaded, changes, bank.manifest.mixing if bank else None)
-    scored = open_split(loaded, dataset, split, limit)
+        check_usable(loaded, bank)
+    warn_of_settings(loaded, changes, bank)
+    scored = open_split(loaded, dataset, split, limit, where)
     home = Location("runs") if is_pretrained(model) else loaded.location.parent
     folder = durable(out or home / "evaluations" / quote(f"{dataset.name}-{split}", safe=""))
+    OwnFolder(folder).check(scoring.PREDICTIONS)
+    if bank:
+        note_output(bank.location, Output("scores", str(folder)))
     with Tracker.start("evaluate", {"split": split, "limit": limit, "decode": decode.model_dump()}, folder) as tracker:
         tracker.dataset(dataset, "evaluation")
-        with open_memory(loaded, bank) if bank else nullcontext() as opened:
-            evaluation = scoring.evaluate(loaded, scored, opened, decode, meteor, place=where_best)
+        with open_memory(loaded, bank, [scored], where) if bank else nullcontext() as opened:
+            evaluation = scoring.evaluate(loaded, scored, opened, decode, meteor, place=where.decode)
         evaluation.save_predictions(folder)
         places = given(model=loaded.source, dataset=dataset.location, memory=bank and bank.location)
         tracker.tags(places | {"predictions": evaluation.scores["predictions"]})
         tracker.metrics(scoring.flat_scores(evaluation.scores, f"{split}/"))
-        tracker.table("samples", evaluation.samples())
+        log_samples(tracker, evaluation.samples(), bank)
     if as_json:
         print_json(evaluation.scores)
     else:

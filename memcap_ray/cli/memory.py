@@ -18,6 +18,7 @@ from memcap_ray.cli.options import (
     NearestImages,
     SplitName,
     chosen_model,
+    runtime,
 )
 from memcap_ray.core.progress import log
 
@@ -51,18 +52,20 @@ def build(
     as_json: AsJson = False,
 ) -> None:
     """Make a new bank from a dataset's captions."""
-    from memcap_ray.cluster.jobs.banks import build_bank
+    from memcap_ray.building.banks import build_bank
     from memcap_ray.data.dataset import Dataset
-    from memcap_ray.memory.settings import USUAL_KEYS, Mixing
+    from memcap_ray.memory.settings import USUAL_KEYS
+    from memcap_ray.methods import default_method, settings_of
     from memcap_ray.tracking import Tracker
 
     dataset, recipe = Dataset(data), USUAL_KEYS[key.value]
     settings = {"model": model, "data": data, "split": split, "shards": shards, "exact": exact, "limit": limit}
     with Tracker.start("memory build", {**settings, "key": recipe.model_dump()}, bank) as tracker:
         tracker.dataset(dataset, "memory")
-        built = build_bank(
-            bank, model, dataset, split, shards, recipe, Mixing(nearest_images=nearest_images or None), limit, exact
-        )
+        loaded = runtime().load(model)
+        search = {"nearest_images": nearest_images} if nearest_images else {}
+        method = settings_of(default_method(loaded).Settings.METHOD, search)
+        built = build_bank(bank, loaded, dataset, split, shards, recipe, method, limit, exact, runtime())
         _track(tracker, built)
     _show_version(built, as_json)
 
@@ -94,7 +97,7 @@ def add(
     if (data is None) == (text is None):
         raise InputError("say what to add: either --data DATASET or --text FILE")
     given = Dataset(data) if data is not None else read_lines(str(text), encoding)[:limit]
-    from memcap_ray.cluster.jobs.banks import add_dataset, add_texts
+    from memcap_ray.building.banks import add_dataset, add_texts
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.memory.reader import warn_if_weight_is_zero
     from memcap_ray.tracking import Tracker
@@ -105,10 +108,12 @@ def add(
     with Tracker.start("memory add", settings, bank if starts_bank else Bank(bank).location) as tracker:
         if isinstance(given, Dataset):
             tracker.dataset(given, "memory")
-            result = add_dataset(bank, model, given, split, replace, limit)
+            result = add_dataset(bank, model, given, split, replace, limit, runtime())
         else:
             result = add_texts(bank, model, given, replace)
-        outcomes = {outcome: count for outcome, count in asdict(result).items() if outcome != "version"}
+        outcomes = {
+            outcome: count for outcome, count in asdict(result).items() if outcome not in ("version", "dropped")
+        }
         tracker.metrics(outcomes)
         _track(tracker, grown := Bank(bank))
     warn_if_weight_is_zero(grown)
@@ -134,12 +139,13 @@ def remove(
 ) -> None:
     """Hide images from every version at once, and say what is left of them elsewhere."""
     from memcap_ray.core.errors import InputError
-    from memcap_ray.core.storage import Location, digest
+    from memcap_ray.core.storage import digest
+    from memcap_ray.data.images import read_image_file
     from memcap_ray.memory.bank import edits
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.models.store import Model
 
-    opened, hashes = Bank(bank), [digest(Location(file).read_bytes()) for file in image or ()]
+    opened, hashes = Bank(bank), [digest(read_image_file(file)) for file in image or ()]
     try:
         loaded = Model.load(chosen_model(model, bank))
         opened.check_model(loaded.fingerprint, loaded.source)
@@ -157,22 +163,21 @@ def remove(
         lines += [f"  Outside the bank: {copy}" for copy in one.copies]
         lines += [f"  The bank still has the same pixels as {twin}" for twin in one.twins]
     lines.append(
-        "Captions and evidence saved earlier may quote it: a run's report.html and its copy in MLflow, and the FILE "
-        "of `caption --out FILE` with its folder FILE.progress/."
+        f"Version {receipt.version}. To erase them, and what memcap wrote of them: memcap memory compact {bank}"
     )
-    lines.append(f"Version {receipt.version}. To erase them from the bank's files: memcap memory compact {bank}")
     _show(asdict(receipt), lines, as_json)
 
 
 @app.command()
 def compact(bank: BankFolder, as_json: AsJson = False) -> None:
-    """Erase removed images from the files. This drops every older version."""
-    from memcap_ray.memory.bank import edits
+    """Erase removed images from the bank and from its run's files. This drops every older version."""
+    from memcap_ray.pipeline.erasing import erase
 
-    result = edits.compact(bank)
+    result = erase(bank)
     dropped = f"dropped {result.versions_dropped} older versions, which can no longer be rolled back to"
     outcome = f"{dropped}; freed {result.bytes_freed / 1e6:,.1f} MB" if result.versions_dropped else "already compact"
-    _show(asdict(result), [f"Version {result.version}: {outcome}"], as_json)
+    lines = [*(f"Erased: {line}" for line in result.erased), *(f"Not erased: {line}" for line in result.out_of_reach)]
+    _show(asdict(result), [*lines, f"Version {result.version}: {outcome}"], as_json)
 
 
 @app.command()
@@ -184,6 +189,8 @@ def info(bank: BankFolder, as_json: AsJson = False) -> None:
 
     facts = edits.info(bank)
     how = "set by hand" if facts["tuning"] == edits.BY_HAND else "tuned; --json has the record"
+    if outdated := (facts["tuning"] or {}).get("outdated"):
+        how = f"tuned with {outdated}, which memcap has dropped: run `memcap memory tune`"
     brief = {**facts, "tuning": how if facts["tuning"] else "not tuned"}
     _show(
         facts, [yaml.safe_dump(brief, sort_keys=False, allow_unicode=True, default_flow_style=None, width=200)], as_json
@@ -262,10 +269,10 @@ def verify(bank: BankFolder, as_json: AsJson = False) -> None:
 @app.command()
 def repair(bank: BankFolder, model: BanksModel = None, data: MovedData = None, as_json: AsJson = False) -> None:
     """Restore the newest whole version, make damaged keys again from the images, and say what is gone."""
-    from memcap_ray.cluster.jobs.banks import repair_bank
+    from memcap_ray.building.banks import repair_bank
     from memcap_ray.data.dataset import Dataset
 
-    done = repair_bank(bank, model, [Dataset(one) for one in data or ()])
+    done = repair_bank(bank, model, [Dataset(one) for one in data or ()], runtime())
     lines = [*(f"Mended: {line}" for line in done.mended), *(f"Gone: {line}" for line in done.gone)]
     outcome = "is whole again" + "; nothing is gone" * (not done.gone) if lines else "has no damage"
     _show(asdict(done), [*lines, f"Version {done.version}: the bank {outcome}"], as_json)
@@ -292,23 +299,24 @@ def rebuild(
     data: MovedData = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make the keys again for a new model or key, keeping corrections and removals."""
-    from memcap_ray.cluster.jobs.banks import rebuild_bank
+    """Move the bank to a new model or key, keeping corrections and removals."""
+    from memcap_ray.building.banks import rebuild_bank
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.memory.settings import USUAL_KEYS
     from memcap_ray.tracking import Tracker
 
     model = chosen_model(model, bank)
-    old, datasets = Bank(bank).manifest.key, [Dataset(one) for one in data or ()]
-    recipe = USUAL_KEYS[key.value] if key and key != old.kind else old
-    settings = {"bank": bank, "model": model, "key": recipe.model_dump()}
+    old, datasets = Bank(bank).manifest.word_index, [Dataset(one) for one in data or ()]
+    recipe = USUAL_KEYS[key.value] if key and not (old and key == old.key.kind) else None
+    settings = {"bank": bank, "model": model, "key": key}
     with Tracker.start("memory rebuild", settings, out or bank) as tracker:
         for dataset in datasets:
             tracker.dataset(dataset, "memory")
-        rebuilt = rebuild_bank(bank, model, recipe, out, datasets)
+        rebuilt = rebuild_bank(bank, model, recipe, out, datasets, runtime=runtime())
         _track(tracker, rebuilt)
-    log.info("The mixing settings are those of the old keys: run `memcap memory tune` to choose them again")
+    if not rebuilt.manifest.tuning:
+        log.info("Run `memcap memory tune` to choose its settings, and to measure its confidence")
     _show_version(rebuilt, as_json)
 
 

@@ -1,11 +1,12 @@
 """The arguments and options that several commands share."""
 
 import json
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from memcap_ray.core.precision import default_precision
+if TYPE_CHECKING:
+    from memcap_ray.runtime import Runtime
 
 
 def _durable(folder: str) -> str:
@@ -14,10 +15,10 @@ def _durable(folder: str) -> str:
     return str(durable(folder))
 
 
-def _use_precision(context: typer.Context, precision: str | None) -> str | None:
-    """Make it the precision of every model that the command loads, here or in a worker."""
-    context.with_resource(default_precision(precision))
-    return precision
+def runtime(precision: str | None = None) -> "Runtime":
+    from memcap_ray.cluster.ray_runtime import RayRuntime  # torch takes seconds to import
+
+    return RayRuntime(precision)
 
 
 def _each_key_once(overrides: list[str] | None) -> list[str] | None:
@@ -51,9 +52,7 @@ DataFolder = Annotated[str, typer.Option("--data", metavar="DATASET", help="An i
 SplitName = Annotated[str, typer.Option("--split", help="train, val, test or all.")]
 PrecisionOption = Annotated[
     str | None,
-    typer.Option(
-        "--precision", help="auto, fp32, bf16 or int8. Default: MEMCAP_PRECISION, or auto.", callback=_use_precision
-    ),
+    typer.Option("--precision", help="auto, fp32, bf16 or int8. Default: MEMCAP_PRECISION, or auto."),
 ]
 NearestImages = Annotated[
     int | None,

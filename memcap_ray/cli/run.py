@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from memcap_ray.cli.options import Config, Overrides
-from memcap_ray.core.precision import default_precision
+from memcap_ray.cli.options import Config, Overrides, runtime
 from memcap_ray.core.progress import log
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ def _warn_of_overrides(config: "RunConfig", overrides: list[str] | None, unread:
 
 def _serve_command(out: "Location", bank: "Location | None") -> str:
     memory = ["--memory", str(bank)] if bank else []
-    return shlex.join(["memcap", "serve", "--model", str(out / "model"), *memory])
+    return shlex.join(["memcap", "serve", *(memory or ["--model", str(out / "model")])])
 
 
 def run(config: Config, overrides: Overrides = None) -> None:
@@ -44,7 +43,7 @@ def run(config: Config, overrides: Overrides = None) -> None:
     from memcap_ray.evaluation.summary import score_text
     from memcap_ray.pipeline import run as pipeline
 
-    out, report = pipeline.run(loaded)
+    out, report = pipeline.run(loaded, runtime(loaded.precision))
     if loaded.model.kind == "auto":
         chosen = loaded.model.model_copy(update={"kind": report["config"]["model"]["kind"]})
         later = [one for one in overrides or () if not loaded.why_unused(one.partition("=")[0]) and "method" not in one]
@@ -60,7 +59,7 @@ def train(config: Config, overrides: Overrides = None) -> None:
     loaded = _load(config, overrides, ("memory", "evaluate", "study"))
     from memcap_ray.pipeline import run as pipeline
 
-    print(pipeline.train(loaded).source)
+    print(pipeline.train(loaded, runtime(loaded.precision)).source)
 
 
 def extract(
@@ -76,7 +75,7 @@ def extract(
 
     unread = ("out", "data", "train", "scst", "decode", "memory", "evaluate", "study")
     loaded, opened = _load(config, overrides, unread), Dataset(dataset)
-    from memcap_ray.cluster.jobs import extraction
+    from memcap_ray.building import extraction
     from memcap_ray.pipeline.training import with_phrases
     from memcap_ray.tracking import Tracker
 
@@ -86,9 +85,9 @@ def extract(
         encoder = with_phrases(loaded.encoder, opened)
     encoder = with_pixel_rule(encoder, opened)
     settings = {"encoder": encoder.model_dump(mode="json")}
-    with default_precision(loaded.precision), Tracker.start("extract", settings, opened.location) as tracker:
+    with Tracker.start("extract", settings, opened.location) as tracker:
         tracker.dataset(opened, "extraction")
-        store = extraction.extract(opened, encoder)
+        store = extraction.extract(opened, encoder, runtime=runtime(loaded.precision))
         tracker.tags({"dataset": opened.location, "features": store.location})
         tracker.metrics({"images": len(store.addresses)})
     print(store.location)
@@ -100,7 +99,7 @@ def demo(out: Annotated[str, typer.Option(metavar="DIR", help="Where to write.")
     from memcap_ray.evaluation.summary import score_text
     from memcap_ray.pipeline import demo as pipeline
 
-    done = pipeline.demo(out)
+    done = pipeline.demo(out, runtime())
     print(f"\n{score_text(done.report)}\nReport: {done.out / 'report.html'}\n")
     print(
         f"The model never saw a {pipeline.NEW_SHAPE}. With the same weights and a bank of them ({done.new_bank}), it "
@@ -120,7 +119,7 @@ def ablation(config: Config, overrides: Overrides = None) -> None:
     loaded = _load(config, overrides)
     from memcap_ray.pipeline import studies
 
-    print(studies.ablation(loaded))
+    print(studies.ablation(loaded, runtime(loaded.precision)))
 
 
 @study.command("memory-scale")
@@ -129,4 +128,4 @@ def memory_scale(config: Config, overrides: Overrides = None) -> None:
     loaded = _load(config, overrides)
     from memcap_ray.pipeline import studies
 
-    print(studies.memory_scale(loaded))
+    print(studies.memory_scale(loaded, runtime(loaded.precision)))

@@ -65,7 +65,7 @@ def serve(
         "min_replicas": min_replicas,
         "max_replicas": min_replicas if max_replicas == 1 else max_replicas,
         "shard_gpus": shard_gpus,
-        **given(shard_replicas=shard_replicas),
+        **given(shard_replicas=shard_replicas, precision=precision),
     }
     config = validate(ServeConfig, settings)
     if reason := embedded.why_ray_is_needed(config):

@@ -20,6 +20,7 @@ from memcap_ray.cli.options import (
     column,
     given,
     print_json,
+    runtime,
 )
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
@@ -31,75 +32,83 @@ def tune(
     model: BanksModel = None,
     split: SplitName = "val",
     limit: Annotated[int | None, typer.Option(min=2, help="At most this many images of each dataset (1000).")] = None,
-    keys: Annotated[bool, typer.Option("--keys", help="Compare key recipes too, and rebuild if another wins.")] = False,
-    gate: Annotated[bool, typer.Option(help="Try a gated weight, a vote and the nearest-image search too.")] = True,
+    vote: Annotated[bool, typer.Option(help="Try letting similar images vote. The paper does not.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Choose the mixing by the CIDEr of decoded captions, calibrate their confidence, and store both in the bank."""
+    """Choose the method's settings by the CIDEr of its captions, calibrate their confidence, and store both."""
     from memcap_ray.data.dataset import Dataset
-    from memcap_ray.evaluation.config import TuneConfig
     from memcap_ray.evaluation.tuning import describe
-    from memcap_ray.memory.settings import USUAL_KEYS
-    from memcap_ray.models.store import Model
-    from memcap_ray.pipeline.memory import tune_bank
+    from memcap_ray.memory.settings import TuneConfig
+    from memcap_ray.pipeline.memory import stored_settings, tune_bank
     from memcap_ray.tracking import Tracker
 
-    config = TuneConfig(gate=gate, keys=tuple(USUAL_KEYS.values()) if keys else (), **given(images=limit))
-    datasets, loaded = [Dataset(one) for one in data], Model.load(chosen_model(model, bank), None)
+    config = TuneConfig(consensus=None if vote else (), **given(images=limit))
+    datasets, loaded = [Dataset(one) for one in data], runtime().load(chosen_model(model, bank))
     with Tracker.start("memory tune", config.model_dump(mode="json"), bank) as tracker:
         for dataset in datasets:
             tracker.dataset(dataset, "tuning")
-        manifest = tune_bank(bank, loaded, datasets, split, config, tracker).manifest
+        tuned = tune_bank(bank, loaded, datasets, split, config, tracker, runtime())
+        manifest = tuned.manifest
         tracker.tags({"memory": bank, "model": loaded.source, "bank_version": manifest.version})
     record = manifest.tuning or {}
     if as_json:
+        key = {"key": manifest.word_index.key.model_dump()} if manifest.word_index else {}
         print_json(
-            {
-                **manifest.mixing.model_dump(),
-                "key": manifest.key.model_dump(),
-                "bank_version": manifest.version,
-                **record,
-            }
+            {**manifest.method_settings, **key, "method": manifest.method, "bank_version": manifest.version, **record}
         )
     else:
-        print(f"Version {manifest.version}: {manifest.key.kind} key, {describe(manifest.mixing)}")
+        print(f"Version {manifest.version}: {describe(stored_settings(tuned))}")
         alone = "" if record["CIDEr_no_memory"] is None else f"; with no memory, {record['CIDEr_no_memory']:.1f}"
         print(f"{'Leave-one-out' if record['left_out'] else split} CIDEr {record['CIDEr']:.1f}{alone}")
 
 
 def set_(
     bank: BankFolder,
-    weight: Annotated[float | None, typer.Option(help="The memory's fixed share, from 0 to 1. It ends a gate.")] = None,
+    weight: Annotated[float | None, typer.Option(help="The memory's share, from 0 to 1, in Fei's method.")] = None,
     temperature: Annotated[float | None, typer.Option(help="Lower gives the nearest neighbours more say.")] = None,
     k: Annotated[int | None, typer.Option("--k", help="How many neighbours.")] = None,
     nearest_images: NearestImages = None,
+    method: Annotated[str | None, typer.Option(help="Switch to this method: mixture, ngram or copying.")] = None,
     history: Annotated[
         int | None, typer.Option(min=0, help="How many versions to keep; 0 keeps all. Older ones are dropped now.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Set the mixing by hand, or how many versions are kept."""
+    """Set the method and its settings by hand, or how many versions are kept."""
     from memcap_ray.evaluation.tuning import describe
-    from memcap_ray.memory.bank.edits import change_mixing, set_history
+    from memcap_ray.memory.bank.edits import change_settings, set_history
+    from memcap_ray.memory.bank.manifest import BankManifest
     from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.memory.reader import model_of
+    from memcap_ray.memory.settings import MethodSettings
+    from memcap_ray.methods import method_named, settings_of
 
     changes = given(weight=weight, temperature=temperature, k=k)
     if nearest_images is not None:
         changes["nearest_images"] = nearest_images or None
-    if not changes and history is None:
-        raise InputError("say what to set: --weight, --temperature, --k, --nearest-images or --history")
-    if changes:
-        manifest = change_mixing(bank, changes | ({} if weight is None else {"gate": None})).manifest
-        if manifest.mixing.ngram and weight not in (None, 0, 1):
-            log.warning("Warning: an n-gram model has no words of its own to mix in, so any weight above 0 counts as 1")
+    if not (changes or method) and history is None:
+        raise InputError("say what to set: --method, --weight, --temperature, --k, --nearest-images or --history")
+    if method and (lack := method_named(method).why_not(runtime().load(model_of(Bank(bank))))):
+        raise InputError(f"the method {method} cannot run on this bank's model: {lack}")
+
+    def changed(newest: BankManifest) -> MethodSettings:
+        name = method or newest.method
+        if unknown := changes.keys() - method_named(name).Settings.model_fields.keys():
+            raise InputError(f"the method {name} has no {' or '.join(sorted(unknown))}")
+        return settings_of(name, newest.settings.get(name, {}) | changes)
+
+    if changes or method:
+        manifest = change_settings(bank, changed).manifest
     if history is not None:
         before, manifest = Bank(bank).head.kept, set_history(bank, history).manifest
         if dropped := set(before) - set(manifest.kept):
             log.info("Dropped the versions up to %d, which can no longer be rolled back to", max(dropped))
     if as_json:
-        print_json({**manifest.mixing.model_dump(), "history": manifest.history or 0, "bank_version": manifest.version})
+        facts = {"method": manifest.method, "history": manifest.history or 0, "bank_version": manifest.version}
+        print_json(manifest.method_settings | facts)
     else:
-        print(f"Version {manifest.version}: {describe(manifest.mixing)}; keeps {manifest.history or 'all'} versions")
+        described = describe(settings_of(manifest.method, manifest.method_settings))
+        print(f"Version {manifest.version}: {described}; keeps {manifest.history or 'all'} versions")
 
 
 def correct(
@@ -192,28 +201,34 @@ def grow(
     split: SplitName = "train",
     score_data: Annotated[str | None, typer.Option(metavar="DATASET", help="What to score; by default --data.")] = None,
     score_split: Annotated[str, typer.Option(help="The split to score.")] = "val",
-    tune: Annotated[bool, typer.Option("--tune", help="Tune again afterwards, on the scored dataset's val.")] = False,
+    tune: Annotated[bool, typer.Option("--tune", help="Tune before and after, on the scored dataset's val.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Add a dataset as `add` does, and log the scores and the weights' checksum, before and after, to MLflow."""
     from memcap_ray.data.dataset import Dataset
-    from memcap_ray.models.store import Model
     from memcap_ray.pipeline.memory import grow_bank
     from memcap_ray.pipeline.splits import open_split
     from memcap_ray.tracking import Tracker
 
-    dataset, loaded = Dataset(data), Model.load(chosen_model(model, bank), None)
+    dataset, loaded = Dataset(data), runtime().load(chosen_model(model, bank))
     dataset.count(split)
-    scored = open_split(loaded, Dataset(score_data or data), score_split)
+    scored = open_split(loaded, Dataset(score_data or data), score_split, runtime=runtime())
     settings = {"data": str(dataset.location), "split": split, "score_split": score_split, "tune": tune}
     with Tracker.start("memory grow", settings, bank) as tracker:
         tracker.dataset(dataset, "memory")
         if score_data:
             tracker.dataset(Dataset(score_data), "evaluation")
-        result = grow_bank(bank, loaded, dataset, split, scored, tune, tracker)
+        result = grow_bank(bank, loaded, dataset, split, scored, tune, tracker, runtime())
     if as_json:
         print_json(result)
         return
-    print(", ".join(f"{count} {outcome}" for outcome, count in result["added"].items() if outcome != "version"))
+    print(
+        ", ".join(
+            f"{count} {outcome}" for outcome, count in result["added"].items() if outcome not in ("version", "dropped")
+        )
+    )
     for when in ("before", "after"):
-        print(f"{when.capitalize():6} CIDEr {result[when]['CIDEr']:.1f}, weights {result[when]['weights_checksum']}")
+        scores = result[when]
+        alone = f" ({scores['no_memory']['CIDEr']:.1f} with no memory)" if "no_memory" in scores else ""
+        print(f"{when.capitalize():6} CIDEr {scores['CIDEr']:.1f}{alone}, weights {scores['weights_checksum']}")
+        print(f"{'':6} {scores['settings']}")

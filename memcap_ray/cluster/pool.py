@@ -1,4 +1,4 @@
-"""Running batches of rows through a worker, in this process or on a Ray Data actor pool.
+"""Running batches of rows through a worker on a Ray Data actor pool.
 
 A worker is a callable class. It is constructed once in each process, with a device, and turns one Arrow table into
 another. Ray Data's tasks import this file, so it must not import torch.
@@ -7,15 +7,13 @@ another. Ray Data's tasks import this file, so it must not import torch.
 import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
 
 import pyarrow as pa
 import ray.data
 from ray.exceptions import GetTimeoutError, ObjectLostError, OutOfMemoryError, RayActorError, WorkerCrashedError
 
 from memcap_ray.cluster.ray_internals import map_without_restarts
-from memcap_ray.cluster.resources import assigned_device, planned, torch_worker
-from memcap_ray.cluster.runtime import cluster, shared_address
+from memcap_ray.cluster.resources import TORCH_WORKER, assigned_device, planned
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log, show_progress
 
@@ -25,8 +23,6 @@ WorkerClass = Callable[[str | None], Worker]
 
 ACTORS_PER_NODE = 8
 """On CPUs. More actors with fewer threads each is a little faster, but each holds a copy of the model."""
-SPREAD_FROM_IMAGES = 256
-"""This process finishes fewer images than this sooner than actors could start."""
 MAX_FAILURES = 2
 """How many new pools in a row may follow one that finished no batch."""
 START_SECONDS = 180
@@ -36,27 +32,8 @@ class WorkerLost(MemcapError):
     """A worker died, or its node did, or it never started."""
 
 
-@contextmanager
-def cluster_for(amount: int, threshold: int, encodes_pixels: bool = False) -> Iterator[bool]:
-    """Decide whether work runs on Ray. Yield the answer and, if it is yes, stay connected inside the block.
-
-    It does when its `amount` reaches the `threshold` from which actors repay their start. Work that encodes pixels
-    also goes, however little there is, to a cluster that the user has named, which may have the only GPUs.
-    """
-    on_ray = amount >= (1 if encodes_pixels and shared_address() else threshold)
-    with cluster() if on_ray else nullcontext():
-        yield on_ray
-
-
-def run_on_pool(
-    worker: WorkerClass, batches: Sequence[pa.Table], on_ray: bool, gpu: bool | None = None
-) -> Iterator[pa.Table]:
-    """Yield the worker's rows for every batch. From Ray, they come in any order."""
-    if not batches:
-        return
-    if not on_ray:
-        yield from map(worker(None), batches)
-        return
+def run_on_pool(worker: WorkerClass, batches: Sequence[pa.Table], gpu: bool | None = None) -> Iterator[pa.Table]:
+    """Yield the worker's rows for every batch. They come in any order."""
     left, failures = dict(enumerate(batches)), 0
     while left:
         try:
@@ -92,7 +69,7 @@ def _run_on_actors(
             compute=ray.data.ActorPoolStrategy(size=resources.workers, max_tasks_in_flight_per_actor=1),
             num_cpus=resources.cpus,
             num_gpus=resources.gpus,
-            runtime_env=torch_worker(),
+            runtime_env=TORCH_WORKER,
         )
         yield from map(_unpack, results(mapped))
         del dataset, mapped

@@ -10,7 +10,6 @@ import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.precision import PRECISION_VARIABLE, chosen_precision
 from memcap_ray.core.progress import log
 
 Node = dict[str, float]
@@ -35,11 +34,6 @@ TORCH_WORKER = {
     }
 }
 """The runtime environment of every worker that runs a model."""
-
-
-def torch_worker() -> dict[str, dict[str, str]]:
-    """Return `TORCH_WORKER` with this process's precision, which a running cluster's workers would not inherit."""
-    return {"env_vars": TORCH_WORKER["env_vars"] | {PRECISION_VARIABLE: chosen_precision()}}
 
 
 @dataclass(frozen=True)

@@ -11,3 +11,7 @@ class InputError(MemcapError):
 
 class StorageError(MemcapError):
     """Object storage is not answering. It is no InputError or OSError, so that nothing takes it for a damaged file."""
+
+
+class NoCaption(InputError):
+    """One image cannot be given a caption. The other images of its batch or its job can."""

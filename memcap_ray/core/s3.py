@@ -40,6 +40,13 @@ def get(uri: str) -> Stored | None:
     return None
 
 
+def is_versioned(uri: str) -> bool:
+    """Return whether the object's bucket keeps its old versions."""
+    with _request(uri, *_MISSING) as (client, key):
+        return client.head_object(**key).get("VersionId", "null") != "null"
+    return False
+
+
 def download(uri: str, file: Any) -> bool:
     """Copy an object into an open file. Return whether it exists."""
     with _request(uri, *_MISSING) as (client, key):

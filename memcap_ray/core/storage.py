@@ -109,6 +109,10 @@ class Location:
     def is_folder(self) -> bool:
         return bool(self._info().type == pafs.FileType.Directory)
 
+    def is_versioned(self) -> bool:
+        """Return whether the storage keeps this file's old contents, even once it is deleted."""
+        return self.is_s3 and s3.is_versioned(self.object_uri)
+
     def size(self) -> int:
         return int(self._info().size)
 

@@ -55,6 +55,13 @@ class DecodeConfig(Section):
                 raise ValueError(f"{banned!r} is banned, but {clash!r} is asked for")
         return self
 
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.prefix or self.require or self.ban)
+
+    def without_rules(self) -> Self:
+        return self.model_copy(update=dict.fromkeys(CONSTRAINTS))
+
     def allows(self, caption: str) -> bool:
         """Return whether a caption has the prefix and the required words, and no banned one, in any case."""
         return (

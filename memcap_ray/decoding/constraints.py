@@ -121,11 +121,6 @@ class Constraints:
         return pieces
 
 
-def given_pieces(config: DecodeConfig, lexicon: Lexicon) -> list[Piece]:
-    """Return the words that the user asked for, as they were typed."""
-    return [*required_pieces(config, lexicon), *prefix_pieces(lexicon, config.prefix)]
-
-
 def required_pieces(config: DecodeConfig, lexicon: Lexicon) -> list[Piece]:
     return [piece for phrase in config.require or () for piece in _inner(lexicon, phrase)]
 

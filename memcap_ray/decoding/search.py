@@ -124,6 +124,15 @@ def _backtrack(record: list[np.ndarray], traces: list[Trace], config: DecodeConf
     ]
 
 
+def search(
+    decoder: Decoder, regions: Regions, config: DecodeConfig, constraints: Constraints | None
+) -> list[list[Hypothesis]]:
+    """Return each image's hypotheses, best first: its beams or, with `config.sample`, one that is drawn."""
+    if config.sample:
+        return [[hypothesis] for hypothesis in sample(decoder, regions, config, constraints=constraints)]
+    return ranked_beams(decoder, regions, config, constraints)
+
+
 def beam_search(decoder: Decoder, regions: Regions, config: DecodeConfig) -> list[Hypothesis]:
     """Return each image's best hypothesis."""
     return [beams[0] for beams in ranked_beams(decoder, regions, config)]

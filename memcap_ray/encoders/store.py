@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from memcap_ray.core.errors import InputError
@@ -32,6 +33,7 @@ from memcap_ray.encoders.misread import misread_among
 GROUP_ROWS = 32
 """Rows in a Parquet row group: the smallest unit that is read, and that training shuffles."""
 
+_PARQUET = {"row_group_size": GROUP_ROWS, "compression": "none", "use_dictionary": False, "write_statistics": False}
 _BY_PIXEL_RULE = b"pixel rule"
 """Marks a file whose images were read by the pixel rule. Earlier releases misread some."""
 MISREAD = "misread.json"
@@ -131,10 +133,20 @@ class FeatureStore:
             FeaturesManifest(encoder_fingerprint=self.fingerprint).write(self.location)
         table = pa.Table.from_pylist([to_row(key, one) for key, one in features.items()], SCHEMA)
         file = self.location / f"part-{digest(*features)[:16]}.parquet"
-        file.write_table(
-            table, row_group_size=GROUP_ROWS, compression="none", use_dictionary=False, write_statistics=False
-        )
+        file.write_table(table, **_PARQUET)
         self.__dict__.pop("addresses", None)
+
+    def keep_only(self, hashes: set[str]) -> None:
+        """Erase the features of every other image."""
+        for part in self._parts():
+            with _open_part(part) as parquet:
+                kept_I = pc.is_in(parquet.read(["hash"])["hash"], pa.array(list(hashes), pa.string()))
+                kept = None if pc.all(kept_I).as_py() else parquet.read().filter(kept_I)
+            if kept is not None and len(kept):
+                part.write_table(kept, **_PARQUET)
+            elif kept is not None:
+                part.delete()
+        vars(self).pop("addresses", None)
 
     def locate(self, hashes: Sequence[str]) -> list[Address]:
         try:

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.ownership import OwnFolder
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Example
 from memcap_ray.data.images import data_uri, thumbnail
@@ -63,8 +64,8 @@ def write_report(folder: Location, report: dict[str, Any], model: Model, split: 
         samples=samples,
         evidence=_evidence([sample["id"] for sample in samples], model, split, memory),
     )
-    (folder / HTML).write_text(page)
-    (folder / JSON).write_text(json.dumps(report, indent=2, ensure_ascii=False) + "\n")
+    OwnFolder(folder).write(HTML, page.encode())
+    OwnFolder(folder).write(JSON, (json.dumps(report, indent=2, ensure_ascii=False) + "\n").encode())
 
 
 def _evidence(ids: list[str], model: Model, split: Split, memory: Memory | None) -> dict[str, Any]:
@@ -74,7 +75,7 @@ def _evidence(ids: list[str], model: Model, split: Split, memory: Memory | None)
     samples: list[dict[str, Any]] = [
         {"id": example.id, "picture": _picture(example, model.manifest.encoder.pixels)} for example in examples
     ]
-    if not (memory and model.is_ngram):
+    if model.has_decoder:
         for sample, alone in zip(samples, caption_features(model, features, config, evidence=True), strict=True):
             sample["alone"] = _rounded(alone)
     if memory is None:

@@ -5,13 +5,15 @@ Shapes: I images.
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from memcap_ray.memory.confidence import word_overlap
 from memcap_ray.memory.evidence import Caption
-from memcap_ray.text.words import plain_words
+from memcap_ray.text.splitting import terms
+from memcap_ray.text.tags import separator_of_references
 
 ACCEPTED_SHARES = (0.1, 0.25, 0.5, 0.75, 1.0)
 SHOWN_WORDS = 10
@@ -19,7 +21,10 @@ SHOWN_WORDS = 10
 
 def review(captions: Sequence[Caption], references: Sequence[Sequence[str]], cider_I: np.ndarray) -> dict[str, Any]:
     confidence_I = np.array([one.confidence for one in captions])
-    overlap_I = np.array([word_overlap(one.caption, texts) for one, texts in zip(captions, references, strict=True)])
+    separator = separator_of_references(references)
+    overlap_I = np.array(
+        [word_overlap(one.caption, texts, separator) for one, texts in zip(captions, references, strict=True)]
+    )
     thresholds = np.quantile(confidence_I, [1 - share for share in ACCEPTED_SHARES], method="lower").tolist()
     accepted = []
     for threshold in dict.fromkeys(thresholds):
@@ -37,8 +42,9 @@ def review(captions: Sequence[Caption], references: Sequence[Sequence[str]], cid
 def word_errors(captions: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, list[dict[str, Any]]]:
     """List the words most often said though no reference has them, and most often left out though most have them."""
     said, wrong, due, missed = (Counter[str]() for _ in range(4))
+    words = partial(terms, tag_separator=separator_of_references(references))
     for caption, texts in zip(captions, references, strict=True):
-        ours, theirs = set(plain_words(caption)), Counter(word for text in texts for word in set(plain_words(text)))
+        ours, theirs = set(words(caption)), Counter(word for text in texts for word in set(words(text)))
         agreed = {word for word, count in theirs.items() if 2 * count > len(texts)}
         said.update(ours)
         wrong.update(ours - theirs.keys())
@@ -46,7 +52,7 @@ def word_errors(captions: Sequence[str], references: Sequence[Sequence[str]]) ->
         missed.update(agreed - ours)
 
     def commonest(errors: Counter[str], chances: Counter[str]) -> list[dict[str, Any]]:
-        words = sorted(errors, key=lambda word: (-errors[word], word))[:SHOWN_WORDS]
-        return [{"word": word, "times": errors[word], "of": chances[word]} for word in words]
+        worst = sorted(errors, key=lambda word: (-errors[word], word))[:SHOWN_WORDS]
+        return [{"word": word, "times": errors[word], "of": chances[word]} for word in worst]
 
     return {"wrong_words": commonest(wrong, said), "missed_words": commonest(missed, due)}

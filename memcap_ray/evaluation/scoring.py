@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from memcap_ray.core.ownership import OwnFolder
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Example
@@ -25,13 +26,14 @@ from memcap_ray.evaluation.controls import (
 from memcap_ray.evaluation.review import review
 from memcap_ray.evaluation.split import Split
 from memcap_ray.inference import caption_features, decode_config
+from memcap_ray.memory.confidence import FEW_IMAGES
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.reader import Memory
 from memcap_ray.metrics import diagnostics
 from memcap_ray.metrics.coco import Scorer, paired_bootstrap
 from memcap_ray.models.store import Model
 
-_FEW_IMAGES = 10
+PREDICTIONS = ("predictions.json", "predictions-no-memory.json")
 
 
 @dataclass
@@ -44,13 +46,12 @@ class Evaluation:
     def save_predictions(self, folder: Location) -> None:
         """Write the captions as COCO results. Numeric ids are written as integers, as COCO's tools expect."""
         ids = [int(e.id) if e.id.isdecimal() and str(int(e.id)) == e.id else e.id for e in self.examples]
-        for name, captions in (("predictions", self.captions), ("predictions-no-memory", self.no_memory)):
-            file = folder / f"{name}.json"
+        for name, captions in zip(PREDICTIONS, (self.captions, self.no_memory), strict=True):
             if captions is None:
-                file.delete()
+                OwnFolder(folder).delete(name)
             else:
                 rows = [{"image_id": one, "caption": text} for one, text in zip(ids, captions, strict=True)]
-                file.write_text(json.dumps(rows, indent=0) + "\n")
+                OwnFolder(folder).write(name, (json.dumps(rows, indent=0) + "\n").encode())
         self.scores["predictions"] = str(folder / "predictions.json")
 
     def samples(self, count: int = 24) -> list[dict[str, Any]]:
@@ -84,7 +85,7 @@ def evaluate(
     decode: DecodeConfig | None = None,
     meteor: bool = True,
     no_memory: list[str] | None = None,
-    place: Callable[..., Any] = lambda work, model, memory, split: work(model, memory),
+    place: Callable[..., Any] = lambda work, model, memory, dataset: work(model, memory),
 ) -> Evaluation:
     """Caption and score a split. Pass an earlier evaluation's `no_memory` captions to save decoding them again.
 
@@ -94,12 +95,11 @@ def evaluate(
 
     def decode_both(model: Model, memory: Memory | None) -> tuple[list[Caption], list[str] | None]:
         decoded = decode_split(model, split, memory, decode)
-        # An n-gram model alone is its fallback, which is another model and takes many times as long.
-        if not memory or model.is_ngram:
+        if not (memory and model.has_decoder):
             return decoded, None
         return decoded, no_memory or caption_split(model, split, None, decode)
 
-    decoded, no_memory = place(decode_both, model, memory, split)
+    decoded, no_memory = place(decode_both, model, memory, split.dataset.location)
     captions = [one.caption for one in decoded]
     leaves_one_out = bool(memory and memory.leaves_one_out)
     with Scorer(split.references) as scorer:
@@ -127,8 +127,11 @@ def evaluate(
                 scores["controls"]["nearest_images"] = float(control_I.mean())
                 scores["gain_over_nearest_images"] = _gain(scored.per_image_cider, control_I)
     scores |= _leaks(model, split, None if leaves_one_out else memory)
-    if leaves_one_out and len(captions) < _FEW_IMAGES:
-        scores["warnings"].append(f"with fewer than {_FEW_IMAGES} examples, these scores and confidences say little")
+    if memory and memory.calibration and memory.calibration.coefficients is None:
+        scores["warnings"].append(
+            "the confidence has not been measured, so it is 0: that takes tuning on at least "
+            f"{FEW_IMAGES} different images, whose captions are not all the same"
+        )
     return Evaluation(scores, split.examples, captions, no_memory)
 
 

@@ -8,57 +8,49 @@ Shapes: B captions, S signals, I similar examples, G whole-image width.
 import math
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 
-from memcap_ray.memory.consensus import agreement
+from memcap_ray.memory.consensus import Electorate
 from memcap_ray.memory.retrieval.neighbours import SimilarImage, unit
 from memcap_ray.memory.settings import Calibration
-from memcap_ray.text.words import plain_words
+from memcap_ray.text.splitting import term_numbers, terms
 
 SIMILAR_IMAGES = 32
 """How many examples a caption is compared with."""
 FAMILIAR_TEXT = 0.08
 """A caption with no image makes an image familiar from this cosine. SigLIP 2 gives a fitting one about 0.14."""
+FEW_IMAGES = 10
+"""Fewer different images than this cannot show how often a caption is right."""
+_THRESHOLD_FOR_FEW = (0.7, 0.8)
 _LOWEST_LOG_PROBABILITY = -10.0
 _SHRINKAGE = 2.0
 """The L2 penalty on the standardised coefficients, which matters only with few tuning images."""
 
 
-def word_overlap(caption: str, references: Sequence[str]) -> float:
-    ours = Counter(plain_words(caption))
-    theirs = (Counter(plain_words(text)) for text in references)
-    return max(2 * (ours & one).total() / max(1, ours.total() + one.total()) for one in theirs)
+def word_overlap(caption: str, references: Sequence[str], tag_separator: str | None = None) -> float:
+    ours = Counter(terms(caption, tag_separator))
+    theirs = (Counter(terms(text, tag_separator)) for text in references)
+    return max(2 * (ours & words).total() / max(1, ours.total() + words.total()) for words in theirs)
 
 
 def mean_probability(log_probs: Sequence[float]) -> float:
-    """Return the tokens' geometric mean probability, which is the confidence until a bank is calibrated."""
+    """Return the tokens' geometric mean probability, which is a decoder's confidence until it is calibrated."""
     return math.exp(np.maximum(log_probs or [0.0], _LOWEST_LOG_PROBABILITY).mean())
 
 
-@lru_cache(8192)
-def _word_set(text: str) -> frozenset[str]:
-    return frozenset(plain_words(text))
-
-
-def signals(
-    caption: str, log_probs: Sequence[float], similar: Sequence[SimilarImage], weights_I: np.ndarray
-) -> dict[str, float]:
+def signals(caption: str, log_probs: Sequence[float], electorate: Electorate) -> dict[str, float]:
     """Compute the regression's inputs. A word's support is the weight of the examples whose captions have it."""
-    words = list(dict.fromkeys(plain_words(caption))) or [""]
-    support = np.zeros(len(words))
-    for one, weight in zip(similar, weights_I.tolist(), strict=True):
-        for text in one.captions:
-            support += weight / len(one.captions) * np.array([word in _word_set(text) for word in words])
-    support, nearest = support.clip(0, 1), [one.similarity for one in similar[:8]]
+    distinct = list(dict.fromkeys(term_numbers([caption], electorate.tag_separator)[:-1].tolist())) or [0]
+    support = (electorate.holders(np.array(distinct)) @ electorate.shares_R).clip(0, 1)
+    nearest = [image.similarity for image in electorate.similar[:8]]
     return {
         "bias": 1.0,
         "similarity": -math.log(max(1 - nearest[0], 0) + 0.02),
         "margin": nearest[0] - float(np.mean(nearest)),
         "mean_probability": mean_probability(log_probs),
         "least_probability": math.exp(min(log_probs, default=0)),
-        "agreement": float(agreement([caption], similar, weights_I)[0]),
+        "agreement": float(electorate.agreement([caption])[0]),
         "mean_support": float(support.mean()),
         "least_support": float(support.min()),
         "first_support": float(support[0]),  # no word before it narrows the choice, and in a title it is the brand
@@ -66,8 +58,10 @@ def signals(
 
 
 def confidence(calibration: Calibration, found: dict[str, float]) -> float:
+    if calibration.coefficients is None:
+        return 0.0
     logit = sum(calibration.coefficients.get(name, 0) * value for name, value in found.items())
-    return (1 + math.tanh(logit / 2)) / 2
+    return min((1 + math.tanh(logit / 2)) / 2, calibration.ceiling)
 
 
 def fit_confidence(rows: Sequence[dict[str, float]], overlaps_B: np.ndarray) -> dict[str, float]:
@@ -96,12 +90,24 @@ def fit_confidence(rows: Sequence[dict[str, float]], overlaps_B: np.ndarray) -> 
 def familiarity_threshold(images_BG: np.ndarray, nearest_B: np.ndarray) -> float:
     """Choose `familiar_from`, given held-out images and each one's similarity to its nearest in the bank.
 
-    It lies half-way between the loneliest twentieth of them and two that are picked at random. So it is low for a bank
-    of everything, and a bank of near-copies does not disown the next image that differs a little.
+    The threshold is the mean of two similarities: the 5th percentile of the nearest neighbours', and the median of
+    random pairs'. So it is low for a bank of everything, and a bank of near-copies does not disown the next image that
+    differs a little. A few images say too little, and then it stays within a range that suits the usual encoders.
     """
-    units_BG, lonely = unit(images_BG), float(np.quantile(nearest_B, 0.05))
+    units_BG = np.unique(unit(images_BG), axis=0)
+    if len(units_BG) < 2 or not len(nearest_B):
+        return _THRESHOLD_FOR_FEW[0]
+    lonely = float(np.quantile(nearest_B, 0.05))
     strangers = float(np.median((units_BG @ units_BG.T)[np.triu_indices(len(units_BG), 1)]))
-    return round((lonely + min(strangers, lonely - (1 - lonely) / 2)) / 2, 4)
+    threshold = (lonely + min(strangers, lonely - (1 - lonely) / 2)) / 2
+    return round(float(np.clip(threshold, *_THRESHOLD_FOR_FEW)) if len(units_BG) < FEW_IMAGES else threshold, 4)
+
+
+def own_familiarity_threshold(images_BG: np.ndarray) -> float:
+    """Choose `familiar_from` from a sample of the bank's own images, each against the others."""
+    units_BG = np.unique(unit(images_BG), axis=0)
+    similarities_BB = units_BG @ units_BG.T - 2 * np.eye(len(units_BG))
+    return familiarity_threshold(units_BG, similarities_BB.max(1))
 
 
 def is_familiar(nearest: Sequence[SimilarImage], calibration: Calibration | None) -> bool:

@@ -3,25 +3,26 @@
 A search finds the likeliest caption, which is often one person's wording. The caption that agrees best with all that
 similar images were called is a better bet.
 
-Shapes: I similar images, G whole-image width, C candidates, R distinct captions of those images, U n-grams.
+Shapes: I similar images, R their captions, M those captions' terms, C candidates, S captions of either kind,
+E distinct (caption, n-gram) pairs, U distinct n-grams.
 """
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 from itertools import compress
 
 import numpy as np
 
+from memcap_ray.memory.regression import ridge_weights
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
-from memcap_ray.memory.settings import Consensus
-from memcap_ray.text.words import plain_words
+from memcap_ray.text.lexicon import END
+from memcap_ray.text.splitting import term_numbers
 
-RIDGE = 0.1
+ORDERS = 4
 LENGTH_SIGMA = 6.0
 """In words, as in CIDEr-D."""
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass
@@ -40,93 +41,99 @@ class Voter:
 class Vote:
     """How the nearest images chose the caption."""
 
-    quoted: bool
-    """Whether it is one of their own captions, which the search had not found."""
     agreement: float
     """With their captions, weighted: 0 for no word in common, and 1 for the same words as every one."""
     first_choice: str
-    """The search's likeliest caption."""
+    """The method's likeliest caption."""
     voters: list[Voter]
     """The heaviest first."""
 
 
 def vote_weights(similar: Sequence[SimilarImage]) -> np.ndarray:
-    """Weight the similar images by kernel ridge regression, normalised to sum to 1. A weight can be negative.
-
-    Unlike weights by distance alone, these do not count a cluster of near-duplicates many times over. Captions with no
-    image are far from every image, so they are weighted apart, and the two groups have half of the vote each.
-    """
+    """Captions with no image are far from every image, so they are weighted apart, and have half of the vote."""
     text_I = np.array([image.text_only for image in similar])
     if text_I.any() and not text_I.all():
         weights_I = np.zeros(len(similar))
         for group_I in (text_I, ~text_I):
             weights_I[group_I] = vote_weights(list(compress(similar, group_I))) / 2
         return weights_I
-    units_IG = np.stack([image.vector for image in similar]).astype(np.float64)
-    gaps_I = np.maximum(1 - np.array([image.similarity for image in similar]), 0)
-    width = max(gaps_I.mean(), 1e-4)
-    kernel_II = np.exp(np.minimum(units_IG @ units_IG.T - 1, 0) / width)
-    weights_I = np.linalg.solve(kernel_II + RIDGE * np.eye(len(similar)), np.exp(-gaps_I / width))
-    return weights_I / max(weights_I.sum(), 1e-6)
+    vectors_IG, similarities_I = np.stack([image.vector for image in similar]), [image.similarity for image in similar]
+    return ridge_weights(vectors_IG, np.array(similarities_I))
 
 
-def agreement(candidates: Sequence[str], similar: Sequence[SimilarImage], weights_I: np.ndarray) -> np.ndarray:
-    """Score each candidate against the images' captions: the weighted cosine of 1- to 4-grams, length-discounted."""
-    shares: dict[str, float] = defaultdict(float)
-    for image, weight in zip(similar, weights_I.tolist(), strict=True):
-        for text in image.captions:
-            shares[text] += weight / len(image.captions)
-    ours, theirs = list(map(_ngrams, candidates)), list(map(_ngrams, shares))
-    columns = {gram: column for column, gram in enumerate(dict.fromkeys(gram for grams, _ in ours for gram in grams))}
+class Ngrams:
+    """The 1- to 4-grams of some captions. Each caption's counts have length 1 for each order."""
 
-    def table(texts: list[tuple[dict[str, float], int]]) -> tuple[np.ndarray, np.ndarray]:
-        values = np.zeros((len(texts), len(columns)))
-        for row, (grams, _) in enumerate(texts):
-            for gram in grams.keys() & columns.keys():
-                values[row, columns[gram]] = grams[gram]
-        return values, np.array([length for _, length in texts])
+    def __init__(self, terms_M: np.ndarray) -> None:
+        """`terms_M` has END after each caption."""
+        ends_M = terms_M == END
+        caption_M = np.cumsum(ends_M) - ends_M
+        self.lengths_S = np.bincount(caption_M[~ends_M], minlength=ends_M.sum())
+        words_left_M = np.flatnonzero(ends_M)[caption_M] - np.arange(len(terms_M))
 
-    (ours_CU, lengths_C), (theirs_RU, lengths_R) = table(ours), table(theirs)
-    discount_CR = np.exp(-np.square(lengths_C[:, None] - lengths_R) / (2 * LENGTH_SIGMA**2))
-    return (ours_CU @ theirs_RU.T * discount_CR) @ np.array(list(shares.values())) / 4
+        # An n-gram is a hash of its terms, and a group is one order of one caption.
+        grams, groups, hashes_M = [], [], np.zeros(len(terms_M), np.uint64)
+        for order in range(ORDERS):
+            hashes_M = (hashes_M + np.roll(terms_M, -order).view(np.uint64)) * _MULTIPLIER
+            hashes_M ^= hashes_M >> np.uint64(29)
+            grams.append(hashes_M[words_left_M > order])
+            groups.append(caption_M[words_left_M > order] * ORDERS + order)
+        all_grams, all_groups = np.concatenate(grams), np.concatenate(groups)
 
+        # Sort by n-gram and then by group, with the group in the hash's low bits, to count the repeats.
+        bits = np.uint64((ORDERS * len(self.lengths_S)).bit_length())
+        pairs_E, counts_E = np.unique(
+            all_grams >> np.uint64(20) << bits | all_groups.view(np.uint64), return_counts=True
+        )
+        self.gram_E, group_E = pairs_E >> bits, (pairs_E & ~(~np.uint64(0) << bits)).view(np.int64)
+        self.caption_E = group_E // ORDERS
+        self.value_E = counts_E / np.sqrt(np.bincount(group_E, counts_E**2))[group_E]
 
-def elect(
-    found: Sequence[tuple[str, float]],
-    similar: Sequence[SimilarImage],
-    settings: Consensus,
-    quotable: Sequence[str],
-    weights_I: np.ndarray | None = None,
-    bonus: Callable[[str], float] = lambda text: 0.0,
-) -> tuple[str, Vote]:
-    """Choose a caption by consensus. `found` is the search's (caption, score) pairs, best first; earlier wins ties."""
-    weights_I = vote_weights(similar) if weights_I is None else weights_I
-    scores: dict[str, float] = {}
-    for text, score in found:
-        scores.setdefault(text, score)
-    # A quotation is taken to be as likely as the search's best.
-    searched = {tuple(plain_words(text)) for text in scores}
-    quotes = {text: found[0][1] for text in quotable if tuple(plain_words(text)) not in searched}
-    scores |= quotes
-    agreement_C = agreement(list(scores), similar, weights_I)
-    extra_C = np.array([settings.likelihood * score + bonus(text) for text, score in scores.items()])
-    winner = int((agreement_C + extra_C).round(9).argmax())
-    voters = [
-        Voter(image.source, image.image_id, image.captions[0], image.similarity, weight, image.text_only)
-        for image, weight in zip(similar, weights_I.tolist(), strict=True)
-    ]
-    voters.sort(key=lambda voter: -voter.weight)
-    text = list(scores)[winner]
-    return text, Vote(text in quotes, float(agreement_C[winner]), found[0][0], voters)
+    def table(self, grams_U: np.ndarray) -> np.ndarray:
+        """Return `values_SU`: each caption's value for each of these sorted n-grams."""
+        values_SU = np.zeros((len(self.lengths_S), len(grams_U)))
+        if len(grams_U):
+            column_E = grams_U.searchsorted(self.gram_E).clip(max=len(grams_U) - 1)
+            wanted_E = grams_U[column_E] == self.gram_E
+            values_SU[self.caption_E[wanted_E], column_E[wanted_E]] = self.value_E[wanted_E]
+        return values_SU
 
 
-@lru_cache(8192)
-def _ngrams(text: str) -> tuple[dict[str, float], int]:
-    """Return the n-gram counts, scaled to unit length for each n, and the number of words."""
-    words = plain_words(text)
-    grams: dict[str, float] = {}
-    for order in range(1, 5):
-        counts = Counter(" ".join(words[start : start + order]) for start in range(len(words) - order + 1))
-        norm = math.hypot(*counts.values())
-        grams |= {gram: count / norm for gram, count in counts.items()}
-    return grams, len(words)
+class Electorate:
+    """An image's similar examples with their weights. The vote and the confidence both consult it."""
+
+    def __init__(
+        self, similar: Sequence[SimilarImage], weights_I: np.ndarray | None = None, tag_separator: str | None = None
+    ) -> None:
+        self.similar, self.tag_separator = similar, tag_separator
+        self.weights_I = vote_weights(similar) if weights_I is None else weights_I
+        counts_I = np.array([len(image.captions) for image in similar])
+        self.shares_R = np.repeat(self.weights_I / counts_I, counts_I)
+        """An example's captions share its weight."""
+        self.terms_M = np.concatenate([image.split.terms_M for image in similar])
+
+    @cached_property
+    def _ngrams(self) -> Ngrams:
+        return Ngrams(self.terms_M)
+
+    def agreement(self, candidates: Sequence[str]) -> np.ndarray:
+        """Score each candidate: its weighted cosine with the examples' n-grams, discounted for another length."""
+        ours, theirs = Ngrams(term_numbers(candidates, self.tag_separator)), self._ngrams
+        grams_U = np.unique(ours.gram_E)
+        discount_CR = np.exp(-np.square(ours.lengths_S[:, None] - theirs.lengths_S) / (2 * LENGTH_SIGMA**2))
+        return (ours.table(grams_U) @ theirs.table(grams_U).T * discount_CR) @ self.shares_R / ORDERS
+
+    def holders(self, terms_U: np.ndarray) -> np.ndarray:
+        """Return `has_UR`: whether each of the examples' captions has each of these terms."""
+        ends_M = self.terms_M == END
+        has_UR = np.zeros((len(terms_U), len(self.shares_R)), bool)
+        term_rows, places = np.nonzero(terms_U[:, None] == self.terms_M)
+        has_UR[term_rows, (np.cumsum(ends_M) - ends_M)[places]] = True
+        return has_UR
+
+    def voters(self) -> list[Voter]:
+        voters = [
+            Voter(image.source, image.image_id, image.captions[0], image.similarity, weight, image.text_only)
+            for image, weight in zip(self.similar, self.weights_I.tolist(), strict=True)
+        ]
+        return sorted(voters, key=lambda voter: -voter.weight)

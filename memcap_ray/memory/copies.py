@@ -16,8 +16,8 @@ import numpy as np
 import scipy
 from PIL import Image, ImageChops, ImageFilter, JpegImagePlugin
 
-from memcap_ray.core.storage import Location, digest
-from memcap_ray.data.images import ImageInput, load_image
+from memcap_ray.core.storage import digest
+from memcap_ray.data.images import ImageInput, load_image, read_image_file
 from memcap_ray.data.pixels import USUAL_RULE, PixelRule
 from memcap_ray.memory.stripping import JPEG_START
 
@@ -55,7 +55,7 @@ class Picture:
 
     @cached_property
     def _loaded(self) -> bytes | Image.Image:
-        return self._source if isinstance(self._source, bytes | Image.Image) else Location(self._source).read_bytes()
+        return self._source if isinstance(self._source, bytes | Image.Image) else read_image_file(self._source)
 
     @cached_property
     def file_hash(self) -> str | None:

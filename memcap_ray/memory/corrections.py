@@ -1,9 +1,11 @@
 """Storing corrections: deciding which earlier ones they replace, and committing any number as one version."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
@@ -14,7 +16,8 @@ from memcap_ray.memory.bank.removing import Ledger
 from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.copies import Picture
-from memcap_ray.memory.keys import CaptionContexts, read_captions
+from memcap_ray.memory.entries import encode_entries, transform_of
+from memcap_ray.memory.keys import CaptionContexts, KeyTransform, read_captions
 from memcap_ray.memory.pins import Match, stored_file
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.records import bank_image, checked_text
@@ -58,12 +61,18 @@ class Request:
 
 @dataclass(frozen=True)
 class Drafts:
-    """Corrections whose images are encoded and whose captions are read. Nothing in them depends on the bank."""
+    """Corrections whose images are encoded and whose captions are read. Nothing in them depends on a version."""
 
     records: list[BankImage]
     """Each id is still the default."""
     features: list[Features]
-    contexts: CaptionContexts
+    contexts: CaptionContexts | None
+    """For a bank with a word index."""
+    word_vectors: Mapping[int, np.ndarray]
+
+    def entries(self, transform: KeyTransform | None) -> Entries:
+        keys = self.contexts.word_keys(transform) if self.contexts and transform else None
+        return Entries(self.records, keys, self.word_vectors)
 
 
 class _Plan(NamedTuple):
@@ -80,17 +89,19 @@ class _StalePlan(Exception):
     """Another writer changed the bank in a way that alters the plan, so it must be made again."""
 
 
-def draft(model: Model, features: Sequence[Features], captions: Sequence[str]) -> Drafts:
+def draft(model: Model, bank: Bank, features: Sequence[Features], captions: Sequence[str]) -> Drafts:
     records, rule = [], model.manifest.encoder.pixels
     for image, caption in zip(features, captions, strict=True):
         assert image.source is not None
         records.append(bank_image(image.source, SOURCE, None, [caption], image, rule, keep_pixels=True))
-    contexts = read_captions(model, [record.captions for record in records], features)
+    contexts = read_captions(model, [[caption] for caption in captions], features) if model.has_decoder else None
+    vectors = encode_entries(model, bank.manifest, None, records, (), bank).word_vectors
     without_regions = [replace(image, vectors_MD=image.vectors_MD[:0].copy()) for image in features]
-    return Drafts(records, without_regions, contexts)
+    return Drafts(records, without_regions, contexts, vectors)
 
 
 def store(
+    model: Model,
     newest: Callable[[], Memory],
     drafts: Sequence[Drafts],
     request: Request,
@@ -111,10 +122,11 @@ def store(
 
     while True:
         memory = newest()
+        memory.bank.check_model(model.fingerprint, model.source)  # it may have been rebuilt for another
         plans, version = _plan(memory, images, request), memory.bank.version
         planned = {place: _record_for(plan, *images[place], memory.bank) for place, plan in plans.items()}
         lookalikes = _lookalikes(memory, {place: images[place] for place in plans if not plans[place].kind.is_exact})
-        entries = Entries.joined([batch.contexts.entries(memory.transform, batch.records) for batch in drafts])
+        entries = Entries.joined([batch.entries(transform_of(memory.bank)) for batch in drafts])
         with suppress(_StalePlan):
             if planned:
                 entries = replace(entries.of_images(list(planned)), images=list(planned.values()))

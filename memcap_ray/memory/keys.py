@@ -1,4 +1,4 @@
-"""Making a bank's entries: reading captions into context vectors, and transforming those into keys.
+"""Making a bank's word index: reading captions into context vectors, and transforming those into keys.
 
 The transform is fitted once, when the bank is built.
 
@@ -18,13 +18,12 @@ from torch.nn.functional import normalize
 
 from memcap_ray.core.progress import Progress
 from memcap_ray.encoders.base import Features
-from memcap_ray.memory.bank.examples import BankImage
-from memcap_ray.memory.bank.segments import Entries
-from memcap_ray.memory.retrieval.neighbours import stored_token
+from memcap_ray.memory.bank.segments import WordKeys
 from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.models.decoder import Captions, Regions
 from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import START, Piece
+from memcap_ray.text.splitting import stored_token
 
 RECENT_WORDS = 3
 BATCH_IMAGES = 32
@@ -146,12 +145,11 @@ class CaptionContexts:
     def fit(self, recipe: KeyRecipe) -> KeyTransform:
         return KeyTransform.fit(recipe, self.contexts_NH, self.images_NG, self.recent_N3, self.image_N)
 
-    def entries(self, transform: KeyTransform, images: Sequence[BankImage]) -> Entries:
-        return Entries(
-            images=list(images),
+    def word_keys(self, transform: KeyTransform) -> WordKeys:
+        return WordKeys(
             keys_ND=self.keys(transform).astype(np.float16),
             tokens_N=self.tokens_N,
-            spellings=self.spellings,
+            spellings=np.array(self.spellings, object),
             image_N=self.image_N,
             caption_N=self.caption_N,
             position_N=self.position_N,
@@ -173,7 +171,7 @@ def teacher_batches(
 def read_captions(model: Model, captions: Sequence[Sequence[str]], features: Sequence[Features]) -> CaptionContexts:
     """Compute every token's context by teacher forcing. `captions` and `features` have one item for each image."""
     contexts, progress = [], Progress("Read the captions of", len(captions))
-    for regions, tokens in () if model.is_ngram else teacher_batches(model, captions, features):
+    for regions, tokens in teacher_batches(model, captions, features):
         contexts.append(model.decoder.contexts(regions, tokens).float().cpu().numpy())
         progress.advance(len(regions))
     pieces: list[Piece] = []
@@ -183,8 +181,6 @@ def read_captions(model: Model, captions: Sequence[Sequence[str]], features: Seq
             found = model.vocabulary.pieces(text)
             pieces += found
             places += [(image, caption, position) for position in range(len(found))]
-    if model.is_ngram:  # whose key is the vector of the entry's own word
-        contexts = [model.word_vectors([piece.spelling for piece in pieces])]
     image_N, caption_N, position_N = np.array(places, np.int32).reshape(-1, 3).T.copy()
     tokens_N = np.array([stored_token(piece) for piece in pieces], np.int64)
     recent = [np.where(position_N >= back, np.roll(tokens_N, back), START) for back in range(1, RECENT_WORDS + 1)]
@@ -198,9 +194,3 @@ def read_captions(model: Model, captions: Sequence[Sequence[str]], features: Seq
         caption_N,
         position_N,
     )
-
-
-def encode_entries(
-    model: Model, transform: KeyTransform, images: Sequence[BankImage], features: Sequence[Features]
-) -> Entries:
-    return read_captions(model, [image.captions for image in images], features).entries(transform, images)

@@ -1,7 +1,10 @@
-"""Mixing the nearest neighbours' next words into each decoding step (Fei's memory), by a fixed or gated weight.
+"""Mixing the nearest keys' next words into each step of a decoder (Fei's memory).
+
+share of a neighbour = softmax(-distance / temperature)
+p = weight * (the shares of the neighbours with this token) + (1 - weight) * p_model
 
 Shapes: R rows, K neighbours, V the model's vocabulary, W that plus the bank's new words met so far, B images,
-T tokens so far, H context width, G whole-image width, D key width, M regions, S gate signals.
+T tokens so far, H context width, G whole-image width, D key width, M regions.
 """
 
 import math
@@ -15,7 +18,6 @@ from torch import Tensor
 
 from memcap_ray.memory.keys import RECENT_WORDS, KeyTransform
 from memcap_ray.memory.retrieval.retrievers import Queries, Search
-from memcap_ray.memory.settings import SIGNALS, Mixing, Signal
 from memcap_ray.models.decoder import Decoder, Regions, Step
 from memcap_ray.text.lexicon import START, UNKNOWN
 
@@ -23,50 +25,10 @@ _MIN_LOG_PROBABILITY = math.log(1e-30)
 """A floor for weight 1, where most words have probability 0, so a search goes on if every neighbour breaks a rule."""
 
 
-def signals(distances_RK: Tensor, tokens_RK: Tensor, shares_RK: Tensor, p_model_RK: Tensor) -> dict[Signal, Tensor]:
-    """Compute the gate's inputs from one step's neighbours. Distances are in units of the bank's scale."""
-    found_RK = distances_RK.isfinite()
-    distances_RK = distances_RK.double().clamp(min=0).where(found_RK, 0)
-    same_RKK = (tokens_RK[:, :, None] == tokens_RK[:, None]).float()
-    p_memory_RK = (same_RKK @ shares_RK[:, :, None].float())[:, :, 0]
-    return {
-        "bias": torch.ones_like(distances_RK[:, 0]),
-        "nearest": (distances_RK[:, 0] + 0.05).log(),
-        "farthest": (distances_RK.amax(1) + 0.05).log(),
-        "agreement": p_memory_RK.amax(1),
-        "variety": (found_RK / same_RKK.sum(2)).sum(1).log1p(),
-        "model_support": ((shares_RK * p_model_RK).sum(1) + 1e-3).log(),
-    }
-
-
-def memory_weight(
-    mixing: Mixing, distances_RK: Tensor, tokens_RK: Tensor, shares_RK: Tensor, p_model_RK: Tensor
-) -> Tensor:
-    weight_R = mixing.weight * distances_RK[:, 0].isfinite().double()  # an empty bank has no say
-    if mixing.gate is None:
-        return weight_R
-    columns = signals(distances_RK, tokens_RK, shares_RK, p_model_RK)
-    return weight_R * torch.stack([mixing.gate.get(name, 0) * columns[name] for name in SIGNALS]).sum(0).sigmoid()
-
-
-def fit_gate(signals_RS: np.ndarray, p_model_R: np.ndarray, p_memory_R: np.ndarray) -> dict[Signal, float]:
-    """Fit the gate by maximum likelihood, given the model's and the memory's probability of each true next word."""
-    inputs_RS = torch.from_numpy(signals_RS)
-    experts_R2 = torch.from_numpy(np.column_stack([p_memory_R, p_model_R]).astype(np.float64) + 1e-9).log()
-    coefficients_S = torch.zeros(len(SIGNALS), dtype=torch.float64, requires_grad=True)
-    optimiser = torch.optim.LBFGS([coefficients_S], max_iter=60, line_search_fn="strong_wolfe")
-
-    def loss() -> torch.Tensor:
-        optimiser.zero_grad()
-        logits_R = inputs_RS @ coefficients_S
-        log_weights_R2 = torch.nn.functional.logsigmoid(torch.stack([logits_R, -logits_R], 1))
-        value = -(log_weights_R2 + experts_R2).logsumexp(1).mean() + 1e-4 * coefficients_S.square().sum()
-        value.backward()
-        return value.detach()
-
-    with torch.enable_grad():
-        optimiser.step(loss)
-    return {name: round(value, 4) for name, value in zip(SIGNALS, coefficients_S.tolist(), strict=True)}
+class Mix(NamedTuple):
+    k: int
+    temperature: float
+    weight: float
 
 
 class Recalled(NamedTuple):
@@ -117,7 +79,7 @@ class MemoryDecoder:
     """Wraps a decoder and mixes the neighbours into every step, for the one batch that `search` was opened for."""
 
     def __init__(
-        self, decoder: Decoder, search: Search, transform: KeyTransform, mixing: Mixing, evidence: bool = False
+        self, decoder: Decoder, search: Search, transform: KeyTransform, mixing: Mix, evidence: bool = False
     ) -> None:
         self.decoder, self.search = decoder, search
         self.transform, self.mixing, self.evidence = transform, mixing, evidence
@@ -146,7 +108,7 @@ class MemoryDecoder:
         distances_RK = distances_RK / self.transform.scale
         shares_RK = neighbour_shares(distances_RK, self.mixing.temperature)
         p_model_RK = model_probabilities(step.log_probs_RV, tokens_RK)
-        weight_R1 = memory_weight(self.mixing, distances_RK, tokens_RK, shares_RK, p_model_RK)[:, None]
+        weight_R1 = self.mixing.weight * distances_RK[:, :1].isfinite().double()  # an empty bank has no say
 
         # p = weight * p_memory + (1 - weight) * p_model. Only the neighbours' own tokens need the sum.
         model_RV, columns = step.log_probs_RV, len(vocabulary)
@@ -155,7 +117,7 @@ class MemoryDecoder:
         torch.add(model_RV, (-weight_R1).log1p().to(model_RV), out=mixed_RW[:, :known])
         mixed_RW[:, known:] = -torch.inf
         mixed_RW.scatter_(1, tokens_RK, sums_RK.to(mixed_RW))
-        if self.mixing.weight == 1 and not self.mixing.ngram:
+        if self.mixing.weight == 1:
             # The floor is for the model's own words: a new word that no neighbour of this row offers stays impossible.
             mixed_RW[:, :known].clamp_(min=_MIN_LOG_PROBABILITY)
         tensors = distances_RK, tokens_RK, entries_RK, shares_RK, weight_R1[:, 0]

@@ -1,8 +1,9 @@
-"""Opening a bank for decoding: one version as a `Memory`, and a reader that follows the newest version."""
+"""Opening a bank for captioning: one version as a `Memory`, and a reader that follows the newest version."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,57 +11,51 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
-from memcap_ray.encoders.base import Features
+from memcap_ray.encoders.base import IDENTICAL, Features
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.keys import KeyTransform
-from memcap_ray.memory.pins import CORRECTIONS_CHECKED, EXAMPLES_CHECKED, Match, find_correction, find_example
-from memcap_ray.memory.retrieval.datastore import Datastore, LeaveOneOut, LocalDatastore
-from memcap_ray.memory.retrieval.neighbours import Among, SimilarImage, Source
-from memcap_ray.memory.settings import Mixing, mixing_for
+from memcap_ray.memory.pins import CORRECTIONS_CHECKED, Match, find_correction
+from memcap_ray.memory.retrieval.datastore import Datastore, LocalDatastore
+from memcap_ray.memory.retrieval.neighbours import Among, SimilarImage
+from memcap_ray.memory.settings import Calibration, MethodSettings
 from memcap_ray.models.config import is_pretrained
 from memcap_ray.models.store import Model, ModelManifest
 
-WHOLE_SMALL_BANK = 256
-"""The `nearest_images` that stands for the whole bank when each image is left out, which is done with few."""
+_COPIES = 8
+"""How many more images a search asks for when it will leave some out."""
 
 
 @dataclass(frozen=True)
 class Memory:
     bank: Bank
     datastore: Datastore
-    transform: KeyTransform
-    mixing: Mixing
+    method: str
+    settings: Mapping[str, Any]
+    calibration: Calibration | None
+    leaves_one_out: bool = False
+    """Whether an image is hidden from itself, with its exact copies, so that the bank can be scored on its own."""
 
     @classmethod
     def of(cls, model: Model, bank: Bank, datastore: Datastore | None = None) -> "Memory":
-        """Check that the bank was built with this model, and open it. By default it is searched in this process."""
-        bank.check_model(model.fingerprint, model.source)
-        transform = KeyTransform.from_bytes(bank.transform_bytes())
-        return cls(bank, datastore or LocalDatastore(bank), transform, mixing_for(bank.manifest.mixing, model.is_ngram))
+        """Check that this model can use the bank, and open it. By default it is searched in this process."""
+        check_usable(model, bank)
+        manifest, calibration = bank.manifest, bank.manifest.calibration
+        if calibration and model.fingerprint != manifest.model_fingerprint:
+            calibration = calibration.of_familiarity_alone()
+        return cls(bank, datastore or LocalDatastore(bank), manifest.method, manifest.method_settings, calibration)
+
+    def using(self, settings: MethodSettings) -> "Memory":
+        """Return the same examples with another method, or other settings."""
+        return replace(self, method=settings.METHOD, settings=settings.model_dump())
 
     def leaving_one_out(self) -> "Memory":
-        """Return a memory in which no image finds itself. It has to search by nearest images."""
-        mixing = self.mixing.model_copy(update={"nearest_images": self.mixing.nearest_images or WHOLE_SMALL_BANK})
-        return replace(self, datastore=LeaveOneOut(self.datastore), mixing=mixing)
-
-    @property
-    def leaves_one_out(self) -> bool:
-        return isinstance(self.datastore, LeaveOneOut)
-
-    def sources(self, entries: Iterable[int]) -> dict[int, Source]:
-        """Look up the image and caption that each entry came from, in one call to the shards."""
-        wanted = sorted(set(entries) - {-1})
-        return dict(zip(wanted, self.datastore.describe(wanted), strict=True)) if wanted else {}
+        return replace(self, leaves_one_out=True)
 
     def similar_images(self, features: Sequence[Features], k: int, among: Among = "images") -> list[list[SimilarImage]]:
-        return self.datastore.similar_images(np.stack([one.image_G for one in features]), k, among)
-
-    def similar_examples(self, features: Sequence[Features], k: int) -> list[list[SimilarImage]]:
-        """For each image, the k most similar images, and then the k captions with no image that match it best."""
-        images = self.similar_images(features, k)
-        if not self.bank.manifest.counts.texts:
-            return images
-        return [some + texts for some, texts in zip(images, self.similar_images(features, k, "texts"), strict=True)]
+        images_QG = np.stack([image.image_G for image in features])
+        if not self.leaves_one_out:
+            return self.datastore.similar_images(images_QG, k, among)
+        nearest = self.datastore.similar_images(images_QG, k + _COPIES, among)
+        return [[record for record in records if record.similarity < IDENTICAL][:k] for records in nearest]
 
     def corrections(self, features: Sequence[Features]) -> list[Match | None]:
         """For each image, the correction that answers for it."""
@@ -68,10 +63,6 @@ class Memory:
             return [None] * len(features)
         nearest = self.similar_images(features, CORRECTIONS_CHECKED, "corrections")
         return [find_correction(*pair, self.bank) for pair in zip(features, nearest, strict=True)]
-
-    def own_examples(self, features: Sequence[Features]) -> list[SimilarImage | None]:
-        nearest = self.similar_images(features, EXAMPLES_CHECKED)
-        return [find_example(*pair, self.bank) for pair in zip(features, nearest, strict=True)]
 
 
 class MemoryReader:
@@ -83,7 +74,11 @@ class MemoryReader:
     @classmethod
     def open(cls, model: Model, where: Where) -> "MemoryReader":
         """Make a reader that searches the shards in this process."""
-        Bank(where).check_model(model.fingerprint, model.source)
+        check_usable(model, bank := Bank(where))
+        if outdated := (bank.manifest.tuning or {}).get("outdated"):
+            log.warning(
+                "Warning: this bank was tuned with %s, which memcap has dropped: run `memcap memory tune`", outdated
+            )
         return cls(model, LocalDatastore.newest(where))
 
     def __call__(self) -> Memory:
@@ -93,23 +88,40 @@ class MemoryReader:
         return memory
 
 
+def shares_image_encoder(model: Model, bank: Bank) -> bool:
+    """Return whether the model's whole-image vectors can be compared with the bank's."""
+    manifest = bank.manifest
+    if model.manifest.encoder_fingerprint == manifest.encoder_fingerprint:
+        return True
+    return manifest.image_fingerprint is not None and model.image_fingerprint == manifest.image_fingerprint
+
+
+def check_usable(model: Model, bank: Bank) -> None:
+    if not shares_image_encoder(model, bank):
+        raise InputError(
+            f"the bank at {bank.location} was built with another model ({bank.manifest.model}), whose image encoder "
+            f"{model.source} does not share: use that model, or run "
+            f"`memcap memory rebuild {bank.location} --model {model.source}`"
+        )
+
+
 def warn_if_weight_is_zero(bank: Bank) -> None:
-    if not bank.manifest.mixing.weight:
+    if bank.manifest.method_settings.get("weight") == 0:
         log.warning(
-            "Warning: the memory's weight is 0, so it teaches nothing, and only corrections take effect. "
+            "Warning: the memory's weight is 0, so it teaches nothing, and only an image's own caption takes effect. "
             "`memcap memory tune` chooses it again, and `memcap memory set --weight` sets it"
         )
 
 
 def model_of(bank: Bank) -> str:
-    """Find the bank's model: where it was at the build, or beside the bank, as in a run that has been moved."""
+    """Find the bank's own model: where it was at the build, or where it has moved to along with the bank."""
     recorded = bank.manifest.model
     if is_pretrained(recorded):
         return recorded
-    for place in (Location(recorded), bank.location.parent / "model"):
+    for place in (*bank.places(recorded), bank.location.parent / "model"):
         with suppress(InputError):
             if ModelManifest.read(place).fingerprint == bank.manifest.model_fingerprint:
                 return str(place)
     if (Location(recorded) / MANIFEST).exists():
-        return recorded  # trained again since, which `check_model` explains
+        return recorded  # it has been trained again since
     raise InputError(f"the model of the bank at {bank.location} is no longer at {recorded}; --model says where it is")

@@ -8,7 +8,7 @@ from PIL import Image
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import now
 from memcap_ray.core.storage import Location, digest
-from memcap_ray.data.images import ImageInput, NamedBytes, load_image
+from memcap_ray.data.images import ImageInput, NamedBytes, load_image, read_image_file
 from memcap_ray.data.pixels import USUAL_RULE, PixelRule
 from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_NAME, NOT_TEXT
 from memcap_ray.encoders.base import Features
@@ -37,7 +37,7 @@ def checked_caption(caption: str) -> str:
 def file_bytes(image: ImageInput, rule: PixelRule) -> bytes:
     if isinstance(image, Image.Image):
         return as_png(load_image(image, full_size=True, rule=rule))
-    return image if isinstance(image, bytes) else Location(image).read_bytes()
+    return image if isinstance(image, bytes) else read_image_file(image)
 
 
 def bank_image(
@@ -73,7 +73,7 @@ def bank_image(
 
 
 def _kept_file(location: str, rule: PixelRule) -> bytes:
-    return without_metadata(Location(location).read_bytes(), rule)
+    return without_metadata(read_image_file(location), rule)
 
 
 def text_identity(caption: str) -> tuple[str, str]:

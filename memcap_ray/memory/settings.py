@@ -1,14 +1,10 @@
-"""How keys are made and how neighbours are mixed in. A bank stores both."""
+"""What a bank stores of how captions are made from it: a method's settings, the key's recipe, and the calibration."""
 
-from typing import Literal, Self, get_args
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from memcap_ray.core.config import Section
-
-Signal = Literal["bias", "nearest", "farthest", "agreement", "variety", "model_support"]
-SIGNALS: tuple[Signal, ...] = get_args(Signal)
-"""The gate's inputs, which `mixing.signals` computes."""
 
 
 class KeyRecipe(Section):
@@ -21,77 +17,66 @@ class KeyRecipe(Section):
     """The lengths of the image-aware key's two extra parts; its context part has length 1."""
 
 
+USUAL_KEYS = {"context": KeyRecipe(), "image_aware": KeyRecipe(kind="image_aware", context_dims=128)}
+"""What `--key` names."""
+
+
 class Consensus(Section):
-    """The most similar images choose among the search's captions, by agreement with their own."""
+    """The most similar images choose among a method's candidates, by agreement with their own captions."""
 
     images: int = Field(64, ge=1, le=256)
     """How many vote."""
     beams: int = Field(8, ge=1, le=64)
-    """The search is at least this wide."""
-    quotes: int = Field(0, ge=0)
-    """The captions of this many of the nearest images are candidates too."""
+    """How many candidates a method is asked for."""
     likelihood: float = Field(0.0, ge=0)
-    """A candidate's score in the search, times this, is added to its agreement."""
+    """The method's own score for a candidate, times this, is added to its agreement."""
 
 
-class Ngram(Section):
-    """The neighbours are the words that followed a like word in similar images' captions, whatever the keys."""
+class MethodSettings(Section):
+    """The base of each method's settings."""
 
-    context: float = Field(0.3, ge=0, le=10)
-    """How much more an entry counts, in nats, when the two words before that agree as well."""
-    synonyms: float = Field(2.0, ge=0, le=10)
-    """One word stands for another as far as this times their vectors' cosine. 0 asks for the same word."""
-    image_match: float = Field(15.0, ge=0, le=100)
-    """A word's log-probability gains this times its vector's cosine with the image."""
+    METHOD: ClassVar[str]
+    """The method's name."""
 
-
-class Mixing(Section):
-    k: int = Field(32, ge=1, le=1024)
-    temperature: float = Field(0.3, gt=0)
-    """In units of the bank's distance scale."""
-    weight: float = Field(0.3, ge=0, le=1)
-    """The memory's share of the probability; with a gate, its greatest share."""
-    gate: dict[Signal, float] | None = None
-    """Coefficients, by signal, that make the weight depend on the neighbours. None is the paper's fixed weight."""
     consensus: Consensus | None = None
-    """None takes the search's likeliest caption, as the paper does."""
+    """None takes the method's first choice."""
     nearest_images: int | None = Field(None, ge=1, le=1024)
-    """Search only the words of this many most similar images. None searches the whole bank, as the paper does."""
-    ngram: Ngram | None = None
-    """The n-gram model's settings. It takes its neighbours from the `nearest_images`."""
+    """How many of the most similar images the method draws on."""
 
-    @model_validator(mode="after")
-    def _ngram_has_images(self) -> Self:
-        if self.ngram and not self.nearest_images:
-            raise ValueError("the n-gram model reads the nearest images' captions, so nearest_images cannot be 0")
+    def in_effect(self, leaves_one_out: bool) -> "MethodSettings":
+        """Return the settings that are really used. `leaves_one_out` says that the bank holds the images themselves."""
         return self
 
 
-NGRAM_MIXING = Mixing(
-    k=24, temperature=1, weight=1, nearest_images=128, ngram=Ngram(), consensus=Consensus(beams=24, likelihood=0.4)
-)
-"""What an n-gram model's bank starts with."""
+class TuneConfig(Section):
+    """The values that tuning tries, one setting at a time. But for `images`, they are those of Fei's method."""
 
-
-def mixing_for(mixing: Mixing, is_ngram: bool) -> Mixing:
-    """Fit a mixing to its model. An n-gram model has no words to mix in, so any weight above 0 counts as 1."""
-    if not is_ngram:
-        return Mixing() if mixing.ngram else mixing
-    if not mixing.ngram:
-        mixing = NGRAM_MIXING.model_copy(
-            update={"nearest_images": mixing.nearest_images or NGRAM_MIXING.nearest_images}
-        )
-    return mixing.model_copy(update={"weight": float(mixing.weight > 0), "gate": None})
+    enabled: bool = True
+    images: int = Field(1000, ge=2)
+    """Tune on at most this many images of each dataset."""
+    weights: tuple[Annotated[float, Field(ge=0, le=1)], ...] = (0.1, 0.2, 0.4, 0.6, 0.8, 0.99)
+    """0 is not among them, since a bank with no say could not be taught."""
+    temperatures: tuple[Annotated[float, Field(gt=0)], ...] = (0.03, 0.1, 0.3, 1.0)
+    ks: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = (8, 32, 64)
+    consensus: tuple[Consensus, ...] | None = None
+    """The votes to try. By default the usual ones; [] tries none, since the paper has no vote."""
+    nearest_images: tuple[Annotated[int, Field(ge=1, le=1024)] | None, ...] = ()
+    """The searches to try; null is the whole bank. By default the bank's own or, for a huge bank, 16 and 64."""
 
 
 class Calibration(Section):
-    """What tuning learnt about when to trust a caption."""
+    """What has been learnt about when to trust a caption."""
 
-    coefficients: dict[str, float]
-    """Of a logistic regression from the signals in `memory/confidence.py` to the share of words that are right."""
+    coefficients: dict[str, float] | None = None
+    """Of a logistic regression from the signals in `memory/confidence.py` to the share of words that are right.
+
+    None if that has not been measured, or cannot be from so few examples. The confidence is then 0.
+    """
+    ceiling: float = 1.0
+    """No confidence is higher, since few examples cannot show more."""
     familiar_from: float | None = None
     """An image is unfamiliar if no image in the bank is this similar to it."""
 
-
-USUAL_KEYS = {"context": KeyRecipe(), "image_aware": KeyRecipe(kind="image_aware", context_dims=128)}
-"""What `--key` names, and `memory tune --keys` compares."""
+    def of_familiarity_alone(self) -> "Calibration":
+        """Return what still holds for another method or model on the same image vectors."""
+        return Calibration(familiar_from=self.familiar_from)

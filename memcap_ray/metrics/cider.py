@@ -10,7 +10,8 @@ from itertools import chain, count, repeat
 
 import numpy as np
 
-from memcap_ray.text.words import plain_words
+from memcap_ray.text.splitting import terms
+from memcap_ray.text.tags import separator_of_references
 
 Tokens = Sequence[Hashable]
 
@@ -82,13 +83,15 @@ class CiderD:
 class Cider:
     """CIDEr of whole splits against the same references, which are tokenised and counted once. It needs no Java."""
 
-    def __init__(self, references: Sequence[Sequence[str]]) -> None:
-        self._references = [[plain_words(text) for text in texts] for texts in references]
+    def __init__(self, references: Sequence[Sequence[str]], tag_separator: str | None = None) -> None:
+        """If the references are lists of tags, each tag counts as one word."""
+        self._separator = tag_separator or separator_of_references(references)
+        self._references = [[terms(text, self._separator) for text in texts] for texts in references]
         self._metric = CiderD(self._references)
 
     def score(self, captions: Sequence[str]) -> np.ndarray:
         """One score for each image, on the papers' scale (x100)."""
-        return 100 * self._metric.score([plain_words(caption) for caption in captions], self._references)
+        return 100 * self._metric.score([terms(caption, self._separator) for caption in captions], self._references)
 
 
 def cider(captions: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:

@@ -28,7 +28,8 @@ from pycocoevalcap.tokenizer import ptbtokenizer
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log
 from memcap_ray.metrics.cider import CiderD
-from memcap_ray.text.words import is_turkish, is_unspaced, plain_words, settle_i
+from memcap_ray.text.tags import separator_of_references, split_tags
+from memcap_ray.text.words import fold, is_turkish, is_unspaced, plain_words, settle_i
 
 # METEOR cannot read back its own numbers where the decimal mark is a comma, and Turkish lower-cases I to a dotless one.
 _JAVA = ("java", "-Dfile.encoding=UTF-8", "-Duser.language=en", "-Duser.country=US")
@@ -99,7 +100,7 @@ def _first_line(output: bytes) -> str:
     return output.decode(errors="replace").strip().partition("\n")[0]
 
 
-PTB, PLAIN = "PTB", "plain"
+PTB, PLAIN, TAGS = "PTB", "plain", "tags"
 _OTHER_SCRIPT = regex.compile(r"(?![\p{Latin}\p{Common}])\p{L}")
 _OTHER_WORD = regex.compile(rf"{_OTHER_SCRIPT.pattern}[\p{{L}}\p{{M}}]")
 """A lone letter, such as a Greek one in an English caption, is not a word."""
@@ -113,7 +114,7 @@ class Scores:
     """CIDEr, BLEU-1 to BLEU-4, METEOR and ROUGE-L. METEOR is absent if it was not asked for, or could not be had."""
     per_image_cider: np.ndarray
     tokenizer: str
-    """Either "PTB", as in papers, or "plain" (`plain_words`). Their scores are not comparable."""
+    """One of "PTB", as in papers, "plain" (`plain_words`) and "tags". Their scores are not comparable."""
 
 
 class Scorer:
@@ -126,8 +127,11 @@ class Scorer:
         if not references or not all(references):
             raise InputError("scoring needs at least one image, and a reference caption for every image")
         texts = [text for group in references for text in group]
-        self._turkish = is_turkish(texts)
-        self.tokenizer, tokenized = _tokenize_references([settle_i(text, self._turkish) for text in texts])
+        self._turkish, self._tag_separator = is_turkish(texts), separator_of_references(references)
+        if self._tag_separator:
+            self.tokenizer, tokenized = TAGS, _tag_tokenize(texts)
+        else:
+            self.tokenizer, tokenized = _tokenize_references([settle_i(text, self._turkish) for text in texts])
         if not any(tokenized):
             raise InputError("the reference captions hold no words")
         remaining = iter(tokenized)
@@ -164,6 +168,8 @@ class Scorer:
     def _tokenize(self, captions: Sequence[str]) -> list[str]:
         if len(captions) != len(self._references):
             raise ValueError(f"got {len(captions)} captions for {len(self._references)} images")
+        if self._tag_separator:
+            return _tag_tokenize(captions)
         captions = [settle_i(text, self._turkish) for text in captions]
         return _mixed_tokenize(captions) if self.tokenizer == PTB else _plain_tokenize(captions)
 
@@ -195,6 +201,11 @@ def score_captions(captions: Sequence[str], references: Sequence[Sequence[str]],
     """Score one system: a caption and its references for each image."""
     with Scorer(references) as scorer:
         return scorer.score(captions, meteor)
+
+
+def _tag_tokenize(texts: Sequence[str]) -> list[str]:
+    """Make each tag one word, whichever mark parts them."""
+    return [" ".join(fold(tag).replace(" ", "_") for tag in split_tags(text)) for text in texts]
 
 
 def _tokenize_references(texts: list[str]) -> tuple[str, list[str]]:

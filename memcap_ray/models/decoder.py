@@ -36,6 +36,11 @@ class Regions:
         return len(self.mask_BM)
 
     @classmethod
+    def none(cls, images: int) -> "Regions":
+        """Stand for a batch of images, for a decoder that has already read them."""
+        return cls(torch.zeros(images, 0, 0), torch.zeros(images, 0, dtype=torch.bool), torch.zeros(images, 0))
+
+    @classmethod
     def collate(
         cls, features: Sequence[Features], vocabulary: Lexicon, device: torch.device | str = "cpu"
     ) -> "Regions":

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from memcap_ray.core.config import validate
-from memcap_ray.core.errors import InputError
+from memcap_ray.core.errors import InputError, NoCaption
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.precision import Precision, chosen_precision
 from memcap_ray.core.progress import log
@@ -30,10 +30,8 @@ from memcap_ray.models.decoder import Regions, TrainableDecoder
 from memcap_ray.models.imap.model import Imap
 from memcap_ray.models.lstm import AttentionLstm
 from memcap_ray.models.transformer import Transformer
-from memcap_ray.text.lexicon import Lexicon, OpenVocabulary, Vocabulary
-
-if TYPE_CHECKING:
-    from memcap_ray.models.ngram import NgramDecoder
+from memcap_ray.text.lexicon import Lexicon, Vocabulary
+from memcap_ray.text.splitting import word_number
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.@-]+")
 WEIGHTS, VOCABULARY, TRAINED_ON = "weights.safetensors", "vocabulary.json", "trained_on.parquet"
@@ -42,10 +40,6 @@ SIZES = "vocabulary_size", "region_width", "image_width"
 IMAGE_BACKBONE = EncoderConfig().backbone
 """The backbone that computes an hf:NAME model's whole-image vectors."""
 BLANK = Image.new("RGB", (64, 64), "gray")
-
-
-class FallbackFailed(InputError):
-    """The model that speaks for images which the memory cannot caption could not do so."""
 
 
 class Architecture(BaseModel):
@@ -72,7 +66,7 @@ class Architecture(BaseModel):
 
 class ModelManifest(Manifest):
     KIND = "model"
-    FORMAT = 3
+    FORMAT = 4
     IN_A_RUN = "model"
 
     fingerprint: str = ""
@@ -94,15 +88,16 @@ class ModelManifest(Manifest):
 
 @dataclass
 class Model:
-    """A decoder with its vocabulary and its encoder."""
+    """An encoder and, unless its captions come from a bank alone, a decoder with its vocabulary."""
 
     source: str
     """The folder or hf:NAME that it was loaded from."""
     manifest: ModelManifest
-    vocabulary: Lexicon
-    decoder: TrainableDecoder
+    language: tuple[Lexicon, TrainableDecoder] | None
+    device: torch.device
     precision: Precision = field(default_factory=chosen_precision)
     """That of the encoder and of a pretrained language model. A decoder that memcap trained runs in float32."""
+    _word_vectors: dict[int, np.ndarray] = field(default_factory=dict, repr=False)
 
     @classmethod
     def load(cls, where: Where, device: str | None = "cpu", precision: str | None = None) -> "Model":
@@ -130,14 +125,14 @@ class Model:
                 raise InputError(f"the files of {model.source} or its backbone have changed since {location} was made")
             return replace(model, source=str(location))
         if manifest.architecture.model.kind == "ngram":
-            return cls._of_ngram(str(location), manifest, device, precision)
+            return cls(str(location), manifest, None, torch.device(device), precision)
         weights, words = (location / WEIGHTS).read_bytes(), (location / VOCABULARY).read_bytes()
         if digest(weights, words) != manifest.fingerprint:
             raise InputError(f"the model at {location} is damaged: its files do not match its fingerprint")
         vocabulary = Vocabulary.model_validate_json(words)
         decoder = manifest.architecture.build(vocabulary)
         decoder.load_state_dict(safetensors.torch.load(weights))
-        return cls(str(location), manifest, vocabulary, decoder.to(device).eval(), precision)
+        return cls(str(location), manifest, (vocabulary, decoder.to(device).eval()), torch.device(device), precision)
 
     @classmethod
     def pretrained(
@@ -162,7 +157,13 @@ class Model:
             encoder_fingerprint=tower.fingerprint,
             decode=decode,
         )
-        model = cls(config.source, manifest, decoder.vocabulary, decoder.eval(), chosen_precision(precision))
+        model = cls(
+            config.source,
+            manifest,
+            (decoder.vocabulary, decoder.eval()),
+            torch.device(device),
+            chosen_precision(precision),
+        )
         model.encoder = tower
         return model
 
@@ -175,7 +176,7 @@ class Model:
         device: str = "cpu",
         precision: str | None = None,
     ) -> "Model":
-        """Make the n-gram model of a SigLIP backbone."""
+        """Make a model that is a SigLIP backbone alone, for the methods that need no decoder."""
         if not has_text_tower(encoder):
             raise InputError(
                 f"the n-gram model needs a SigLIP's pooled vector: set encoder.kind=grid encoder.backbone={SIGLIP}"
@@ -189,24 +190,35 @@ class Model:
             encoder_fingerprint=loaded.fingerprint,
             decode=decode,
         )
-        model = cls._of_ngram(SCHEME + encoder.backbone, manifest, device, chosen_precision(precision))
+        model = cls(SCHEME + encoder.backbone, manifest, None, torch.device(device), chosen_precision(precision))
         model.encoder = loaded
         return model
 
-    @classmethod
-    def _of_ngram(cls, source: str, manifest: ModelManifest, device: str, precision: Precision) -> "Model":
-        from memcap_ray.models.ngram import NgramDecoder
-
-        decoder = NgramDecoder(manifest.encoder.backbone, manifest.architecture.image_width, precision)
-        return cls(source, manifest, OpenVocabulary(), decoder.to(device), precision)
+    @property
+    def has_decoder(self) -> bool:
+        return self.language is not None
 
     @property
-    def is_pretrained(self) -> bool:
-        return self.manifest.architecture.model.kind == "pretrained"
+    def vocabulary(self) -> Lexicon:
+        assert self.language
+        return self.language[0]
 
     @property
-    def is_ngram(self) -> bool:
-        return self.manifest.architecture.model.kind == "ngram"
+    def decoder(self) -> TrainableDecoder:
+        assert self.language
+        return self.language[1]
+
+    @cached_property
+    def has_text_tower(self) -> bool:
+        return not self.has_decoder or has_text_tower(self.manifest.encoder)  # a model with no decoder is a SigLIP
+
+    @cached_property
+    def image_fingerprint(self) -> str:
+        """A hash of the part of the encoder that gives the whole-image vector."""
+        config = self.manifest.encoder
+        if config.kind not in ("grid", "pretrained"):
+            return self.manifest.encoder_fingerprint
+        return digest(self.encoder.backbone.fingerprint, config.pixels.model_dump_json())  # type: ignore[attr-defined]
 
     @property
     def is_trained(self) -> bool:
@@ -215,18 +227,18 @@ class Model:
     def load_parts(self) -> None:
         """Load now what would otherwise be loaded when first needed. A fallback that fails to load fails no more."""
         self.encoder  # noqa: B018
-        if self.is_ngram and self.manifest.architecture.model.fallback and isinstance(self._fallback, str):
+        if not self.has_decoder and self.manifest.architecture.model.fallback and isinstance(self._fallback, str):
             log.warning("Warning: %s. Each unfamiliar image will get this error", self._fallback)
 
     @property
-    def fallback(self) -> "Model":
-        """The pretrained captioner that speaks for an n-gram model."""
+    def speaker(self) -> "Model":
+        """The model that captions with no memory: this one or, if it has no decoder, its pretrained fallback."""
+        if self.has_decoder:
+            return self
         if not self.manifest.architecture.model.fallback:
-            raise InputError(
-                f"the n-gram model at {self.source} has no words of its own, so it needs a bank of examples"
-            )
+            raise NoCaption(f"the model at {self.source} has no words of its own, so it needs a bank of examples")
         if isinstance(self._fallback, str):
-            raise FallbackFailed(self._fallback)
+            raise NoCaption(self._fallback)
         return self._fallback
 
     @cached_property
@@ -239,9 +251,19 @@ class Model:
         except Exception as error:  # the hub's client raises its transport's own errors
             return f"the fallback model for unfamiliar images did not load: {error}"
 
-    def word_vectors(self, words: Sequence[str]) -> np.ndarray:
-        """Return an n-gram model's vector for each word."""
-        return cast("NgramDecoder", self.decoder).word_vectors(words)
+    def word_vectors(self, words: Iterable[str]) -> dict[int, np.ndarray]:
+        """Return the text tower's fp16 vector for each word, by its number. Only a new word loads the tower."""
+        numbered = {word_number(word): word.lower() for word in words}
+        if new := sorted((word, number) for number, word in numbered.items() if number not in self._word_vectors):
+            vectors_UG = self._text_vectors([word for word, _ in new])
+            self._word_vectors.update(zip((number for _, number in new), vectors_UG, strict=True))
+        return {number: self._word_vectors[number] for number in numbered}
+
+    def _text_vectors(self, texts: Sequence[str]) -> np.ndarray:
+        from memcap_ray.encoders.text import load_text_tower  # transformers takes seconds to import
+
+        tower = load_text_tower(self.manifest.encoder.backbone, str(self.device), self.precision)
+        return tower(texts).astype(np.float16)
 
     @cached_property
     def _blank(self) -> Features:
@@ -249,16 +271,12 @@ class Model:
 
     def text_features(self, captions: Sequence[str]) -> list[Features]:
         """Return features for captions that have no image: a blank image's, with the text's own vector."""
-        from memcap_ray.encoders.text import load_text_tower
-
-        encoder = self.manifest.encoder
-        if not has_text_tower(encoder):
+        if not self.has_text_tower:
             raise InputError(
                 f"captions with no image are found through a SigLIP's text tower, and the model at {self.source} has "
                 f"none. `memcap memory rebuild BANK --model {SCHEME}{SIGLIP}` moves a bank to one that has"
             )
-        vectors_CG = load_text_tower(encoder.backbone, str(self.device), self.precision)(captions).astype(np.float16)
-        return [replace(self._blank, image_G=vector_G) for vector_G in vectors_CG]
+        return [replace(self._blank, image_G=vector_G) for vector_G in self._text_vectors(captions)]
 
     @property
     def location(self) -> Location:
@@ -286,10 +304,6 @@ class Model:
     def fingerprint(self) -> str:
         return self.manifest.fingerprint
 
-    @property
-    def device(self) -> torch.device:
-        return next(self.decoder.parameters()).device
-
     def regions(self, features: Sequence[Features]) -> Regions:
         return Regions.collate(features, self.vocabulary, self.device)
 
@@ -307,9 +321,11 @@ class Model:
 
 def has_text_tower(encoder: EncoderConfig) -> bool:
     """Return whether the encoder's whole-image vectors can be compared with text."""
-    from memcap_ray.encoders.pretrained import is_siglip
+    if encoder.kind not in ("grid", "pretrained") or not encoder.pooled:
+        return False
+    from memcap_ray.encoders.pretrained import is_siglip  # transformers takes seconds to import
 
-    return encoder.kind in ("grid", "pretrained") and encoder.pooled and is_siglip(encoder.backbone)
+    return is_siglip(encoder.backbone)
 
 
 def default_device() -> str:

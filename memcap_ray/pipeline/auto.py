@@ -3,22 +3,23 @@
 Shapes: I examples, G whole-image width.
 """
 
-from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from memcap_ray.cluster.jobs.extraction import extract
+from memcap_ray.building.extraction import extract
 from memcap_ray.core.config import validate
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset, Example, hashed_split
 from memcap_ray.memory.retrieval.neighbours import unit
+from memcap_ray.methods import merged, method_named
 from memcap_ray.metrics.cider import cider
 from memcap_ray.models.store import ModelManifest
 from memcap_ray.recipe import RunConfig
+from memcap_ray.runtime import Runtime
 from memcap_ray.text.words import plain_words
 from memcap_ray.training.loop import MODEL
 
@@ -29,26 +30,26 @@ CAPTIONS_SEEN, EPOCHS = 45_000, (8, 60)
 """The LSTM trains for as many epochs, within this range, as show it that many captions."""
 REPETITIVE_FROM = 45.0
 """The CIDEr of copying the most similar other example, from which the examples' own words are enough."""
+SCORED_IMAGES = 2000
 _PROBED = 300
 _ENGLISH = frozenset(["a", "an", "the", "of", "on", "with", "is", "are", "and", "to"])
 
 
-def keep_few_together(dataset: Dataset, remembered: Container[str]) -> Dataset:
-    """Unless its source gave it splits, put a small dataset wholly into the training split.
+def is_split_by_hash(dataset: Dataset) -> bool:
+    """Return whether memcap itself dealt the examples into splits, since their source named none."""
+    return all(example.split == hashed_split(example.group or example.id) for example in dataset.examples())
 
-    The `remembered` ids stay there however large it grows, since an earlier run put them into the bank.
-    """
-    if any(one.split != hashed_split(one.id) for one in dataset.examples()):
+
+def keep_few_together(dataset: Dataset) -> Dataset:
+    """Unless its source gave it splits, put a small dataset wholly into the training split."""
+    if dataset.count() >= HOLD_OUT_FROM or not is_split_by_hash(dataset):
         return dataset
-    if few := dataset.count() < HOLD_OUT_FROM:
-        log.info("But %d examples are too few to hold any back: each is left out in turn instead", dataset.count())
-    elif not any(one.split != "train" and one.id in remembered for one in dataset.examples()):
-        return dataset
-    examples = [replace(one, split="train") if few or one.id in remembered else one for one in dataset.examples()]
+    log.info("But %d examples are too few to hold any back: each is left out in turn instead", dataset.count())
+    examples = [replace(example, split="train") for example in dataset.examples()]
     return Dataset.write(dataset.location, dataset.name, examples, dataset.manifest.pixels)
 
 
-def choose_method(config: RunConfig, dataset: Dataset, out: Location) -> tuple[RunConfig, str]:
+def choose_method(config: RunConfig, dataset: Dataset, out: Location, runtime: Runtime) -> tuple[RunConfig, str]:
     """Return the config with its kind of model filled in, and the reason in a sentence."""
     count = min(config.memory.images or dataset.count("train"), dataset.count("train"))
     examples = [one for one in dataset.sample("train", min(count, _PROBED)) if one.captions]
@@ -60,7 +61,7 @@ def choose_method(config: RunConfig, dataset: Dataset, out: Location) -> tuple[R
     elif (
         count < TRAIN_FROM
         and _is_english_prose(examples)
-        and (score := _copying_cider(config, dataset, examples)) < REPETITIVE_FROM
+        and (score := _copying_cider(config, dataset, examples, runtime)) < REPETITIVE_FROM
     ):
         kind = "pretrained"
         why = f"the {count:,} examples are varied English sentences, too few to cover new images"
@@ -68,11 +69,11 @@ def choose_method(config: RunConfig, dataset: Dataset, out: Location) -> tuple[R
     else:
         lack = "are too few to train on" if count < TRAIN_FROM else "have no validation split to train by"
         kind, why = "ngram", f"the {count:,} examples {lack}, but their words can be put together anew"
-    if (out / MODEL / MANIFEST).exists() and not (config.overwrite or config.method):
-        earlier = ModelManifest.read(out / MODEL).architecture.model.kind
-        if earlier != kind and earlier in _NAMES:
-            kind, why = earlier, f"{out} already holds one; overwrite=true chooses afresh"
-    return _configured(config, kind, examples, count), f"{_NAMES[kind]}, because {why}"
+    stored = ModelManifest.read(out / MODEL) if (out / MODEL / MANIFEST).exists() and not config.overwrite else None
+    if stored and not config.method and (earlier := stored.architecture.model.kind) != kind and earlier in _NAMES:
+        kind, why = earlier, f"{out} already holds one; overwrite=true chooses afresh"
+    name = _NAMES.get(kind) or f"the method {method_named(kind).Settings.METHOD}"
+    return _configured(config, kind, examples, count, stored), f"{name}, because {why}"
 
 
 _NAMES = {
@@ -82,7 +83,9 @@ _NAMES = {
 }
 
 
-def _configured(config: RunConfig, kind: str, examples: list[Example], count: int) -> RunConfig:
+def _configured(
+    config: RunConfig, kind: str, examples: list[Example], count: int, stored: ModelManifest | None
+) -> RunConfig:
     """Give the config this kind of model, and settings that suit it where the user has set none.
 
     `examples` is a sample of the `count` that there are.
@@ -90,23 +93,22 @@ def _configured(config: RunConfig, kind: str, examples: list[Example], count: in
     suited: dict[str, Any] = {"model": {}, "decode": {"beam": 3 if kind == "lstm" else 1}}
     longest = max((len(plain_words(text)) for one in examples for text in one.captions), default=0)
     suited["decode"]["max_tokens"] = min(max(64, 2 * longest), 400)
-    if kind == "lstm":
+    suited["evaluate"] = {"images": SCORED_IMAGES}
+    if stored and (trained_with := stored.training.get("settings")):  # a table that has changed does not outdate it
+        suited["model"] = {"min_count": trained_with["model"]["min_count"]}
+        suited["train"] = {"epochs": trained_with["train"]["epochs"]}
+    elif kind == "lstm":
         captions = max(1, count * sum(len(one.captions) for one in examples) // max(1, len(examples)))
         suited["model"] = {"min_count": int(np.clip(captions // 6000, 1, 5))}  # in a small set, a rare word is a brand
         suited["train"] = {"epochs": int(np.clip(round(CAPTIONS_SEEN / captions), *EPOCHS))}
     suited["model"]["fallback"] = kind == "pretrained"  # the others know only the examples' words
     if kind == "pretrained":
-        tune: dict[str, Any] = {"images": 64, "weights": [0.2, 0.4, 0.7], "temperatures": [], "ks": [], "gate": False}
+        tune: dict[str, Any] = {"images": 64, "weights": [0.2, 0.4, 0.7], "temperatures": [], "ks": []}
         tune["consensus"] = [{"beams": 5, "likelihood": 0.1}]
         suited |= {"memory": {"mixing": {"weight": 0.4}, "tune": tune}, "evaluate": {"images": 100}}
-    fields = _merged(suited, config.model_dump(exclude_unset=True))
-    fields["model"]["kind"] = kind
+    fields = merged(suited, config.model_dump(exclude_unset=True))
+    fields["model"]["kind"], fields["method"] = kind if kind in _NAMES else "ngram", kind
     return validate(RunConfig, fields)
-
-
-def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    both = (key for key in under.keys() & over.keys() if isinstance(under[key], dict) and isinstance(over[key], dict))
-    return under | over | {key: _merged(under[key], over[key]) for key in both}
 
 
 def _is_english_prose(examples: list[Example]) -> bool:
@@ -114,9 +116,9 @@ def _is_english_prose(examples: list[Example]) -> bool:
     return len(examples) > 1 and 8 * sum(word in _ENGLISH for word in words) >= len(words)
 
 
-def _copying_cider(config: RunConfig, dataset: Dataset, examples: list[Example]) -> float:
+def _copying_cider(config: RunConfig, dataset: Dataset, examples: list[Example], runtime: Runtime) -> float:
     """Score each example's captions against the first caption of the most similar other one."""
-    features = extract(dataset, config.encoder, examples=examples).of_examples(examples)
+    features = extract(dataset, config.encoder, None, examples, runtime).of_examples(examples)
     units_IG = unit(np.stack([one.image_G for one in features]))
     nearest_I = (units_IG @ units_IG.T - 3 * np.eye(len(examples))).argmax(1)
     return float(cider([examples[row].captions[0] for row in nearest_I], [one.captions for one in examples]).mean())

@@ -1,27 +1,30 @@
 """The demo: the whole run on the built-in scenes, then a shape that the model never saw, taught by memory alone."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from memcap_ray.captioner import Captioner
-from memcap_ray.cluster.jobs.extraction import extract
+from memcap_ray.building.extraction import extract
 from memcap_ray.core.config import load_config
+from memcap_ray.core.ownership import OwnFolder
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset, Example
 from memcap_ray.data.scenes import ScenesConfig, generate_scenes
-from memcap_ray.evaluation.config import TuneConfig
 from memcap_ray.evaluation.scoring import caption_split, diagnose
 from memcap_ray.evaluation.split import Split
-from memcap_ray.memory.bank.edits import BY_HAND, set_mixing
+from memcap_ray.inference import all_encoded, caption_features, decode_config, encode_images
+from memcap_ray.memory.bank.edits import BY_HAND, set_method
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.settings import TuneConfig
+from memcap_ray.methods import settings_of
 from memcap_ray.models.store import Model
 from memcap_ray.pipeline.memory import memory_stage
 from memcap_ray.pipeline.run import Run, start
 from memcap_ray.pipeline.splits import open_split
 from memcap_ray.recipe import RunConfig
+from memcap_ray.runtime import Runtime
 
 NEW_SHAPE = "star"
 _NEW_SCENES = ScenesConfig(train=250, val=30, test=60, seed=1, max_objects=1, required_shape=NEW_SHAPE)
@@ -46,10 +49,13 @@ class Demo:
     samples: list[Sample]
 
 
-def demo(out: str) -> Demo:
+def demo(out: str, runtime: Runtime) -> Demo:
     config = load_config(RunConfig, "scenes", [f"out={out}"])
-    with start("demo", config) as run:
-        extract(run.dataset, config.encoder)  # every split at once: starting workers takes longer than the work
+    with start("demo", config, runtime) as run:
+        OwnFolder(run.out).claim(["stars"])
+        extract(
+            run.dataset, config.encoder, runtime=runtime
+        )  # every split at once: starting workers takes longer than the work
         model = run.train()
         bank = run.build_memory(model)
         assert bank is not None
@@ -57,7 +63,7 @@ def demo(out: str) -> Demo:
 
         log.info("Giving the same model a memory of a shape that it never saw: the %s", NEW_SHAPE)
         new = generate_scenes(_NEW_SCENES, run.out / "stars", "stars")
-        extract(new, config.encoder)
+        extract(new, config.encoder, runtime=runtime)
         new_bank = _teach(run, model, new)
         split = open_split(model, new, "test")
         before, after = (_covered(model, split, memory) for memory in (None, Memory.of(model, new_bank)))
@@ -73,10 +79,11 @@ def _teach(run: Run, model: Model, new: Dataset) -> Bank:
     Tuning would go by CIDEr, which gives nothing for a word that every reference has.
     """
     config = run.config.memory.model_copy(update={"tune": TuneConfig(enabled=False)})
-    bank = memory_stage(config, model, new, run.out / "star-memory", False, run.tracker)
+    settings = settings_of("mixture", config.mixing)
+    bank = memory_stage(config, settings, model, new, "train", run.out / "star-memory", False, run.tracker, run.runtime)
     memory, split = Memory.of(model, bank), open_split(model, new, "val")
-    mixings = (config.mixing.model_copy(update={"weight": weight}) for weight in _WEIGHTS)
-    return set_mixing(bank, max(mixings, key=lambda one: _covered(model, split, replace(memory, mixing=one))), BY_HAND)
+    mixings = (settings.model_copy(update={"weight": weight}) for weight in _WEIGHTS)
+    return set_method(bank, max(mixings, key=lambda one: _covered(model, split, memory.using(one))), BY_HAND)
 
 
 def _covered(model: Model, split: Split, memory: Memory | None) -> float:
@@ -84,5 +91,7 @@ def _covered(model: Model, split: Split, memory: Memory | None) -> float:
 
 
 def _sample(model: Model, bank: Bank, example: Example) -> Sample:
-    alone, remembering = Captioner.load(model.source), Captioner.load(model.source, bank.location)
-    return Sample(example.image, alone.caption(example.image), remembering.explain(example.image))
+    features, config = all_encoded(encode_images(model, [example.image])), decode_config(model)
+    [alone] = caption_features(model, features, config)
+    [with_memory] = caption_features(model, features, config, Memory.of(model, bank), evidence=True)
+    return Sample(example.image, alone.caption, with_memory)

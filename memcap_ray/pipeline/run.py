@@ -9,11 +9,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from memcap_ray.cluster.runtime import cluster, shared_address
-from memcap_ray.cluster.sharing import require_shared
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
-from memcap_ray.core.precision import default_precision
+from memcap_ray.core.ownership import RECORD, OwnFolder
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, durable
 from memcap_ray.data.config import ImportOptions
@@ -22,20 +20,25 @@ from memcap_ray.data.importer import import_dataset
 from memcap_ray.data.scenes import generate_scenes
 from memcap_ray.encoders.config import with_pixel_rule
 from memcap_ray.evaluation.report import HTML, JSON, read_report, write_report
-from memcap_ray.evaluation.scoring import evaluate, flat_scores
+from memcap_ray.evaluation.scoring import PREDICTIONS, evaluate, flat_scores
 from memcap_ray.evaluation.split import Split, scored_examples
+from memcap_ray.inference import method_for
 from memcap_ray.memory.bank.commits import check_editable
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.settings import MethodSettings
+from memcap_ray.methods import METHODS, default_method, method_named, settings_of
 from memcap_ray.models.store import Model, ModelManifest
-from memcap_ray.pipeline.auto import choose_method, keep_few_together
-from memcap_ray.pipeline.memory import memory_stage
+from memcap_ray.pipeline.auto import choose_method, is_split_by_hash, keep_few_together
+from memcap_ray.pipeline.erasing import IsErased, erase_from_dataset, erased_by, log_samples
+from memcap_ray.pipeline.memory import memory_stage, own_examples
 from memcap_ray.pipeline.pretrained import pretrained_stage
-from memcap_ray.pipeline.splits import open_memory, open_split, own_examples, split_of, where_best
+from memcap_ray.pipeline.splits import open_memory, open_split, split_of
 from memcap_ray.pipeline.training import check_config, train_stage, wanted_model
 from memcap_ray.recipe import RunConfig
+from memcap_ray.runtime import Runtime
 from memcap_ray.tracking import Tracker
-from memcap_ray.training.loop import MODEL
+from memcap_ray.training.loop import MODEL, XE_MODEL
 
 _LEFT_OUT_IMAGES = 1000
 
@@ -48,6 +51,7 @@ class Run:
     out: Location
     dataset: Dataset
     tracker: Tracker
+    runtime: Runtime
     seconds: dict[str, float]
     method: str | None = None
     """What `model.kind=auto` chose, and why."""
@@ -60,28 +64,47 @@ class Run:
 
     def train(self) -> Model:
         if not self.config.model.is_trained:
-            with self._timed("extract"):
-                return pretrained_stage(self.config, self.dataset, self.out, self.tracker)
+            with self._timed("model"):
+                return pretrained_stage(self.config, self.dataset, self.out, self.tracker, self.runtime)
         with self._timed("extract and train"):
-            return train_stage(self.config, self.dataset, self.out, self.tracker)
+            return train_stage(self.config, self.dataset, self.out, self.tracker, self.runtime)
 
     def build_memory(self, model: Model) -> Bank | None:
         if not self.config.memory.enabled:
             return None
         with self._timed("memory"):
+            config, where, overwrite = self.config.memory, self.out / "memory", self.config.overwrite
+            settings, split = self._method_settings(model), self.remembered_split()
             return memory_stage(
-                self.config.memory, model, self.dataset, self.out / "memory", self.config.overwrite, self.tracker
+                config, settings, model, self.dataset, split, where, overwrite, self.tracker, self.runtime
             )
 
-    def split(self, model: Model) -> Split:
-        return open_split(model, self.dataset, self.config.evaluate.split, self.config.evaluate.images)
+    def _method_settings(self, model: Model) -> MethodSettings:
+        names = [method.Settings.METHOD for method in METHODS]
+        method = method_named(self.config.method) if self.config.method in names else default_method(model)
+        return settings_of(method.Settings.METHOD, self.config.memory.mixing)
 
-    def _scored(self, model: Model, memory: Memory | None) -> tuple[Split, Memory | None]:
-        """Return what the report scores: the split or, with none, the bank's own examples, each left out in turn."""
-        if not memory or _can_score(self.dataset, self.config.evaluate.split):
-            return self.split(model), memory
-        examples = own_examples(self.dataset, memory, self.config.evaluate.images or _LEFT_OUT_IMAGES)
-        return split_of(model, self.dataset, "train", examples), memory.leaving_one_out()
+    def remembered_split(self) -> str:
+        """`run auto` remembers the rows that it holds back too. They are hidden only while they are scored."""
+        holds_back = self.method and not (self.config.data.split or self.config.memory.images)
+        return "all" if holds_back and is_split_by_hash(self.dataset) else "train"
+
+    def split(self, model: Model) -> Split:
+        return open_split(model, self.dataset, self.config.evaluate.split, self.config.evaluate.images, self.runtime)
+
+    def _scored(self, model: Model, bank: Bank | None) -> Split:
+        """Return what the report scores: the split or, with none, the bank's own examples."""
+        if bank and not _can_score(self.dataset, self.config.evaluate.split):
+            examples = own_examples(
+                self.dataset, bank, min(self.config.evaluate.images or _LEFT_OUT_IMAGES, _LEFT_OUT_IMAGES)
+            )
+            return split_of(model, self.dataset, "train", examples, self.runtime)
+        split = self.split(model)
+        if self.method:  # a photo that was renamed may have left the training split after the model learnt it
+            seen = model.trained_on([example.hash for example in split.examples])
+            unseen = [example for example, was_seen in zip(split.examples, seen, strict=True) if not was_seen]
+            split.examples = unseen if len(unseen) > 1 else split.examples
+        return split
 
     def report(self, model: Model, bank: Bank | None, studies: dict[str, Any] | None = None) -> dict[str, Any]:
         """Evaluate and write the report, unless the one in `out` is for the same model, bank and data."""
@@ -97,29 +120,27 @@ class Run:
         if current and not studies:
             log.info("The report at %s is up to date", self.out / HTML)
         else:
-            with open_memory(model, bank) if bank else nullcontext() as opened:
+            split = self._scored(model, bank)
+            with open_memory(model, bank, [split], self.runtime) if bank else nullcontext() as memory:
                 with self._timed("evaluate"):
-                    split, memory = self._scored(model, opened)
                     if not current:
                         report = self._evaluate(model, split, memory) | {"subject": subject, "seconds": self.seconds}
                 report |= studies or {}
                 write_report(self.out, report, model, split, memory)
         scores = {key: value for key, value in report.items() if key not in ("config", "training", "mixing")}
         self.tracker.metrics(flat_scores(scores, f"{report['split']}/"))
-        self.tracker.table("samples", report["samples"])
+        log_samples(self.tracker, report["samples"], bank)
         self.tracker.tags({"report": self.out / HTML, "predictions": report["predictions"]})
-        for name in (JSON, HTML):
-            self.tracker.artifact(self.out / name)
         return report
 
     def _evaluate(self, model: Model, split: Split, memory: Memory | None) -> dict[str, Any]:
-        evaluation = evaluate(model, split, memory, meteor=self.config.evaluate.meteor, place=where_best)
+        evaluation = evaluate(model, split, memory, meteor=self.config.evaluate.meteor, place=self.runtime.decode)
         evaluation.save_predictions(self.out)
         return evaluation.scores | {
             "method": self.method,
             "model": model.source,
             "memory": memory and str(memory.bank.location),
-            "mixing": memory and memory.mixing.model_dump(),
+            "mixing": memory and method_for(model, memory)[1].model_dump(),
             "training": {
                 stage: model.manifest.training[stage] for stage in ("xe", "scst") if stage in model.manifest.training
             },
@@ -130,7 +151,12 @@ class Run:
 
 @contextmanager
 def start(
-    job: str, config: RunConfig, evaluates: bool = True, builds_memory: bool = True, trains: bool = True
+    job: str,
+    config: RunConfig,
+    runtime: Runtime,
+    evaluates: bool = True,
+    builds_memory: bool = True,
+    trains: bool = True,
 ) -> Iterator[Run]:
     """Lock `out`, import and check the data, then start the tracked run and the cluster. Bad data starts neither.
 
@@ -140,24 +166,40 @@ def start(
     out, started = durable(config.out or "runs/memcap"), time.monotonic()
     if builds_memory and config.memory.enabled:
         check_editable(out / "memory")
-    with cluster() if shared_address() else nullcontext(), _lock(out), default_precision(config.precision):
-        require_shared(out, writes=True)
-        require_shared(
-            config.data.dataset, config.train.init, None if (out / "dataset").exists() else config.data.images
-        )
+    if config.memory.mixing and config.model.kind != "auto":
+        settings_of("ngram" if config.model.kind == "ngram" else "mixture", config.memory.mixing)
+    reads = config.data.dataset, config.train.init, None if (out / "dataset").exists() else config.data.images
+    with runtime.joined(out, *reads), _lock(out), _claimed(config, out, evaluates):
         dataset = data_stage(config, out)
         config, method = config.model_copy(update={"encoder": with_pixel_rule(config.encoder, dataset)}), None
         if config.model.kind == "auto" and "train" in dataset.manifest.splits:
-            config, method = choose_method(config, dataset, out)
+            config, method = choose_method(config, dataset, out, runtime)
             log.info("Chose %s", method)
         _check_splits(config, dataset, config.evaluate.split if evaluates else None)
         if trains and config.model.is_trained:
             wanted_model(config, dataset, out)
         seconds = {"data": round(time.monotonic() - started, 1)}
-        workers = nullcontext() if config.model.kind == "ngram" else cluster()  # its stages start one if they need it
+        # The papers' recipes train on Ray Train. Other runs start a cluster only for a stage that outgrows a process.
+        workers = runtime.started() if config.model.is_trained and not method else nullcontext()
         with Tracker.start(job, config.model_dump(mode="json"), out) as tracker, workers:
             tracker.dataset(dataset, "training")
-            yield Run(config, out, dataset, tracker, seconds, method)
+            yield Run(config, out, dataset, tracker, runtime, seconds, method)
+
+
+@contextmanager
+def _claimed(config: RunConfig, out: Location, evaluates: bool) -> Iterator[None]:
+    """Refuse a folder in which the run would replace something that memcap did not make."""
+    folders = [MODEL, XE_MODEL, "checkpoints", *([] if config.data.dataset else ["dataset"])]
+    OwnFolder(out).check([JSON, HTML, *PREDICTIONS] if evaluates else [])
+    OwnFolder(out).claim(folders)
+    out.clear_drafts()
+    for name in (*folders, "memory"):
+        (out / name).clear_drafts(deep=True)
+    try:
+        yield
+    finally:
+        if not any((out / name).exists() for name in (*folders, "memory")) and not out.names():
+            (out / RECORD).unlink()
 
 
 @contextmanager
@@ -201,15 +243,15 @@ def _check_splits(config: RunConfig, dataset: Dataset, scored: str | None) -> No
         scored_examples(dataset, scored, 2)
 
 
-def train(config: RunConfig) -> Model:
+def train(config: RunConfig, runtime: Runtime) -> Model:
     if not config.model.is_trained:
         raise InputError(f"a model of kind {config.model.kind} is not trained here: `memcap run` gives it a memory")
-    with start("train", config, evaluates=False, builds_memory=False) as job:
+    with start("train", config, runtime, evaluates=False, builds_memory=False) as job:
         return job.train()
 
 
-def run(config: RunConfig) -> tuple[Location, dict[str, Any]]:
-    with start("run", config) as job:
+def run(config: RunConfig, runtime: Runtime) -> tuple[Location, dict[str, Any]]:
+    with start("run", config, runtime) as job:
         model = job.train()
         return job.out, job.report(model, job.build_memory(model))
 
@@ -220,35 +262,43 @@ def data_stage(config: RunConfig, out: Location) -> Dataset:
     folder = out / "dataset"
     old = Dataset(folder) if (folder / MANIFEST).exists() else None
     name = config.data.name or (old and old.name) or None  # the bank knows the images by this name
-    earlier = None
+    is_erased, earlier = erased_by(out / "memory"), None
     with suppress(InputError) if config.overwrite else nullcontext():  # a damaged model can be overwritten
         earlier = ModelManifest.read(out / MODEL) if old and (out / MODEL / MANIFEST).exists() else None
-    untrained = earlier and not earlier.architecture.model.is_trained
-    remembered = {one.id for one in old.examples() if one.split == "train"} if old and untrained else set()
-    if old and earlier and not config.overwrite:
+    must_match = earlier and earlier.architecture.model.is_trained and config.model.kind != "auto"
+    if old and must_match and not config.overwrite:
         # The model was made from the old one, so other data must be refused before it replaces that.
         with tempfile.TemporaryDirectory() as scratch:
-            new = _make_dataset(config, Location(scratch), name, remembered)
-            same = new.manifest.fingerprint == old.manifest.fingerprint
-            grown = remembered and remembered <= {one.id for one in new.examples() if one.split == "train"}
-        if not (same or grown):
-            raise InputError(
-                f"{out} holds a model and a dataset made from other data: give another folder as out=, replace "
-                "them with overwrite=true, or add the new data to its bank with `memcap memory add`"
-            )
-        if same and (not config.data.source or Location(next(old.examples()).image).exists()):
+            new = _make_dataset(config, Location(scratch), name)
+            if _contents(new, is_erased) != _contents(old, is_erased):
+                raise InputError(
+                    f"{out} holds a model and a dataset made from other data: give another folder as out=, replace "
+                    "them with overwrite=true, or add the new data to its bank with `memcap memory add`"
+                )
+        if not config.data.source or Location(next(old.examples()).image).exists():
             return old  # otherwise the images have moved, and importing again follows them
-    dataset = _make_dataset(config, folder, name, remembered)
+    dataset = _make_dataset(config, folder, name)
+    if is_erased and (count := erase_from_dataset(dataset, is_erased)):
+        log.info(
+            "Leaving out %d rows that were erased from the bank. Delete them from %s too", count, config.data.source
+        )
+        dataset = Dataset(folder)
     log.info("Dataset %s: %s", dataset.name, ", ".join(f"{n} {split}" for split, n in dataset.manifest.splits.items()))
     return dataset
 
 
-def _make_dataset(config: RunConfig, folder: Location, name: str | None, remembered: set[str]) -> Dataset:
+def _contents(dataset: Dataset, is_erased: IsErased | None) -> list[object]:
+    """Return all of a dataset that a model learns from."""
+    kept = (example for example in dataset.examples() if not (is_erased and is_erased(dataset.name, example)))
+    return [dataset.name, dataset.manifest.pixels, *((one.id, one.hash, one.captions, one.split) for one in kept)]
+
+
+def _make_dataset(config: RunConfig, folder: Location, name: str | None) -> Dataset:
     data = config.data
     if data.source:
         options = data.model_dump(include=set(ImportOptions.model_fields))
         dataset = import_dataset(data.source, folder, data.images, data.format, name, **options)
         untrained = config.model.kind in ("auto", "ngram") and config.method != "lstm"
-        return keep_few_together(dataset, remembered) if untrained and not data.split else dataset
+        return keep_few_together(dataset) if untrained and not data.split else dataset
     assert data.scenes is not None
     return generate_scenes(data.scenes, folder, name or "scenes")

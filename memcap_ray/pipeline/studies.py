@@ -9,9 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from memcap_ray.cluster.jobs.banks import add_dataset, build_bank
-from memcap_ray.cluster.pool import run_on_pool
+from memcap_ray.building.banks import add_dataset, build_bank
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.ownership import OwnFolder
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.evaluation.report import scale_plot
@@ -20,10 +20,12 @@ from memcap_ray.evaluation.summary import text_table
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.metrics.coco import Scorer
 from memcap_ray.models.store import Model, default_device
+from memcap_ray.pipeline.memory import stored_settings
 from memcap_ray.pipeline.run import Run, start
-from memcap_ray.pipeline.splits import open_memory, where_best
+from memcap_ray.pipeline.splits import open_memory
 from memcap_ray.pipeline.training import delete_checkpoints, pending_job
 from memcap_ray.recipe import RunConfig
+from memcap_ray.runtime import Runtime, Work
 from memcap_ray.tracking import Tracker
 from memcap_ray.training.job import Job
 from memcap_ray.training.loop import MODEL, XE_MODEL, TrainingStopped, train
@@ -40,26 +42,30 @@ _SCORES = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "CIDEr")
 _SHARES = ("objects_covered", "objects_invented", "repeated_sentences")
 
 
-def ablation(config: RunConfig) -> str:
+def ablation(config: RunConfig, runtime: Runtime) -> str:
     """Train every variant with every seed, one to a worker, and return the table. A rerun trains what is missing."""
     if config.model.kind != "imap" or config.train.init or not config.train.epochs:
         raise InputError("the ablation trains IMAP's variants from scratch: it needs model.kind=imap and no train.init")
-    with start("study ablation", config, builds_memory=False, trains=False) as run:
+    with start("study ablation", config, runtime, builds_memory=False, trains=False) as run:
+        own = OwnFolder(run.out)
+        own.check(["ablation.json", "ablation.md"])
+        own.claim(["ablation"])
         cells: dict[tuple[str, int], Location] = {
             (variant, seed): run.out / "ablation" / f"{VARIANTS[variant][0]}-{seed}"
             for variant in config.study.variants
             for seed in config.study.seeds
         }
-        pending = (pending_job(_variant(config, *cell), run.dataset, folder) for cell, folder in cells.items())
+        pending = (pending_job(_variant(config, *cell), run.dataset, folder, runtime) for cell, folder in cells.items())
         jobs = {job.folder.name: job for job in pending if job}
         batches = [pa.table({"name": [name]}) for name in jobs]
-        for done in run_on_pool(partial(_Trainer, jobs, run.tracker), batches, on_ray=True, gpu=config.train.gpu):
-            log.info("Trained %s", *done["name"].to_pylist())
+        with runtime.mapper(Work(len(batches), 1, 1, gpu=config.train.gpu)) as mapper:
+            for done in mapper.map(partial(_Trainer, jobs, run.tracker), batches):
+                log.info("Trained %s", *done["name"].to_pylist())
 
         rows = _score_cells(run, cells)
         table = _ablation_table(rows)
-        (run.out / "ablation.json").write_text(json.dumps(rows, indent=2) + "\n")
-        (run.out / "ablation.md").write_text(table + "\n")
+        own.write("ablation.json", (json.dumps(rows, indent=2) + "\n").encode())
+        own.write("ablation.md", f"{table}\n".encode())
         run.tracker.table("ablation", rows)
         run.tracker.artifact(run.out / "ablation.md")
         return table
@@ -96,7 +102,7 @@ def _score_cells(run: Run, cells: dict[tuple[str, int], Location]) -> list[dict[
     with Scorer(split.references) as scorer:
         for stage, name in stages.items():
             for (variant, seed), folder in cells.items():
-                captions = caption_split(Model.load(folder / name, None), split, None)
+                captions = caption_split(run.runtime.load(folder / name), split, None)
                 scores = scorer.score(captions, run.config.evaluate.meteor).overall | diagnose(captions, split.examples)
                 run.tracker.metrics({f"{VARIANTS[variant][0]}/{stage}/{key}": v for key, v in scores.items()}, seed)
                 rows.append({"stage": stage, "variant": variant, "seed": seed, **scores})
@@ -121,16 +127,18 @@ def _ablation_table(rows: list[dict[str, Any]]) -> str:
     return text_table([header, *body])
 
 
-def memory_scale(config: RunConfig) -> str:
+def memory_scale(config: RunConfig, runtime: Runtime) -> str:
     """Do the run, then score nested parts of its bank, with the same model and the same mixing."""
     if not config.memory.enabled:
         raise InputError("this study is of the memory, but memory.enabled is false")
-    with start("study memory-scale", config) as run:
+    with start("study memory-scale", config, runtime) as run:
+        OwnFolder(run.out).check(["memory-scale.png"])
+        OwnFolder(run.out).claim(["memory-scale-bank"])
         model = run.train()
         bank = run.build_memory(model)
         assert bank is not None
         rows = _scale_rows(run, model, bank)
-        (run.out / "memory-scale.png").write_bytes(scale_plot(rows))
+        OwnFolder(run.out).write("memory-scale.png", scale_plot(rows))
         run.tracker.artifact(run.out / "memory-scale.png")
         run.tracker.table("memory_scale", rows)
         run.report(model, bank, {"memory_scale": rows})
@@ -157,19 +165,20 @@ def _scale_rows(run: Run, model: Model, bank: Bank) -> list[dict[str, Any]]:
             if size == sizes[0]:
                 build_bank(
                     scratch,
-                    model.source,
+                    model,
                     run.dataset,
                     "train",
                     settings.shards,
-                    settings.key,
-                    settings.mixing,
+                    run.config.memory.key,
+                    stored_settings(bank),
                     size,
                     settings.exact,
+                    run.runtime,
                 )
             elif size < whole:
-                add_dataset(scratch, model.source, run.dataset, "train", limit=size)
-            with open_memory(model, bank if size == whole else Bank(scratch)) as memory:
-                evaluation = evaluate(model, split, memory, meteor=False, no_memory=no_memory, place=where_best)
+                add_dataset(scratch, model, run.dataset, "train", limit=size, runtime=run.runtime)
+            with open_memory(model, bank if size == whole else Bank(scratch), [split], run.runtime) as memory:
+                evaluation = evaluate(model, split, memory, meteor=False, no_memory=no_memory, place=run.runtime.decode)
             scores, no_memory = evaluation.scores, evaluation.no_memory
             numbers = {
                 "CIDEr": scores["CIDEr"],

@@ -1,9 +1,9 @@
 """The stages from a dataset to a model: features and training. Each is skipped when it is already done."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from memcap_ray.cluster.jobs.extraction import extract
-from memcap_ray.cluster.jobs.training import train_on_cluster
+from memcap_ray.building.extraction import extract
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
@@ -11,15 +11,19 @@ from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.encoders.base import Encoder
 from memcap_ray.encoders.config import EncoderConfig
+from memcap_ray.memory.bank.store import Bank
 from memcap_ray.models.config import is_pretrained
 from memcap_ray.models.decoder import TrainableDecoder
 from memcap_ray.models.store import SIZES, Model, ModelManifest
 from memcap_ray.recipe import RunConfig
+from memcap_ray.runtime import Runtime
 from memcap_ray.tracking import Tracker
 from memcap_ray.training.job import Job, Settings, job_examples, prepare_job
 from memcap_ray.training.loop import MODEL, XE_MODEL
 
 _PHRASE_IMAGES = 20_000
+_NOT_TRAINED_WITH = ("decode.", "model.fallback")
+"""A model that differs only in these settings takes the new ones, and is not trained again."""
 
 
 def check_config(config: RunConfig) -> None:
@@ -67,6 +71,12 @@ def with_phrases(encoder: EncoderConfig, dataset: Dataset) -> EncoderConfig:
     return encoder.model_copy(update={"phrases": phrases})
 
 
+def keeps_model_for_other_data(config: RunConfig, out: Location) -> bool:
+    """`run auto` leaves it to the bank to follow its table. Nor do images that were erased outdate a model."""
+    has_erased = (out / "memory" / MANIFEST).exists() and Bank(out / "memory").manifest.erased_up_to
+    return config.method is not None or bool(has_erased and not config.data.dataset)
+
+
 def wanted_model(config: RunConfig, dataset: Dataset, out: Location) -> TrainingPlan:
     """Compare the config with the model in `out`, and refuse to replace another one without `overwrite`."""
     init = Model.load(config.train.init) if config.train.init else None
@@ -80,7 +90,9 @@ def wanted_model(config: RunConfig, dataset: Dataset, out: Location) -> Training
         changed = _differences(
             stored.training.get("settings", {"model": "pretrained"}), settings.identity(dataset, init)
         )
-        if all(key.startswith("decode.") for key in changed):
+        if not config.overwrite and keeps_model_for_other_data(config, out):
+            changed = [key for key in changed if key != "data"]
+        if all(key.startswith(_NOT_TRAINED_WITH) for key in changed):
             return TrainingPlan(settings, init, stored)
         if not config.overwrite:
             raise InputError(
@@ -90,26 +102,29 @@ def wanted_model(config: RunConfig, dataset: Dataset, out: Location) -> Training
     return TrainingPlan(settings, init, None)
 
 
-def pending_job(config: RunConfig, dataset: Dataset, out: Location) -> Job | None:
+def pending_job(config: RunConfig, dataset: Dataset, out: Location, runtime: Runtime | None = None) -> Job | None:
     """Extract the features and return the training job, or None when `out` already holds its model."""
     settings, init, stored = wanted_model(config, dataset, out)
     if stored:
         log.info("The model at %s is already trained", out / MODEL)
-        if stored.decode != config.decode.model_dump():
+        updated = stored.model_copy(deep=True, update={"decode": config.decode.model_dump()})
+        updated.architecture.model = stored.architecture.model.model_copy(update={"fallback": config.model.fallback})
+        if updated != stored:
             log.info("Its decoding settings are now this config's")
-            stored.model_copy(update={"decode": config.decode.model_dump()}).write(out / MODEL)
+            updated.write(out / MODEL)
         return None
     training, validation = job_examples(dataset, config.train)
     known = init.manifest.encoder_fingerprint if init else None
-    store = extract(dataset, settings.encoder, known, [*training, *validation])
-    return prepare_job(out, settings, dataset, store, init, training, validation)
+    store = extract(dataset, settings.encoder, known, [*training, *validation], runtime)
+    job = prepare_job(out, settings, dataset, store, init, training, validation)
+    return replace(job, precision=(runtime or Runtime()).precision)
 
 
-def train_stage(config: RunConfig, dataset: Dataset, out: Location, tracker: Tracker) -> Model:
-    if job := pending_job(config, dataset, out):
-        train_on_cluster(job, tracker)
+def train_stage(config: RunConfig, dataset: Dataset, out: Location, tracker: Tracker, runtime: Runtime) -> Model:
+    if job := pending_job(config, dataset, out, runtime):
+        runtime.train(job, tracker)
         delete_checkpoints(job)
-    model = Model.load(out / MODEL, None)
+    model = runtime.load(out / MODEL)
     tracker.tags({"dataset": dataset.location, "model": model.source, "model_fingerprint": model.fingerprint})
     return model
 

@@ -55,10 +55,12 @@ def browsing_routes(engine: Engine) -> APIRouter:
     def memory(name: BankToRead, caller: Admitted, bank: BankName = None) -> MemorySummary:
         """What the bank's newest version holds, and what this server lets the caller do with it."""
         opened = newest(name)
-        facts = opened.manifest.model_dump(include=set(MemorySummary.model_fields))
+        manifest = opened.manifest
+        shown = manifest.model_dump(include=set(MemorySummary.model_fields))
+        shown |= {"key": manifest.word_index and manifest.word_index.key, "mixing": manifest.method_settings}
         editable = caller.may(Right.EDIT, name) and can_write(opened.location)
-        counts = opened.manifest.counts.model_dump()
-        return MemorySummary(**facts, **counts, editable=editable, redacted=engine.config.redact)
+        counts = manifest.counts.model_dump()
+        return MemorySummary(**shown, **counts, editable=editable, redacted=engine.config.redact)
 
     @router.get("/examples", responses=problems(list_problems))
     async def list_examples(name: BankToRead, which: Annotated[WhichRecords, Query()]) -> Listing:

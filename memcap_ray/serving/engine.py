@@ -15,7 +15,7 @@ from memcap_ray.encoders.base import Features
 from memcap_ray.inference import caption_features, decode_config, encode_images, settings_without_effect
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.evidence import Caption
-from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.reader import Memory, check_usable
 from memcap_ray.models.store import Model
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.errors import NO_BANK, NoSuchBank, Unavailable
@@ -43,7 +43,7 @@ def load_servable(config: ServeConfig, device: str | None) -> Model:
     """Load the model and all that it may need for a request, once every bank is known to be that model's."""
     model = Model.load(config.model, device, config.precision)
     for folder in config.all_banks.values():
-        Bank(folder).check_model(model.fingerprint, model.source)
+        check_usable(model, Bank(folder))
     model.load_parts()
     return model
 
@@ -175,7 +175,7 @@ class Engine:
             "bank_version": memory and memory.bank.version,
             "degraded": degraded,
         }
-        if warnings := settings_without_effect(self.model, job.options.decoding(), memory.mixing if memory else None):
+        if warnings := settings_without_effect(self.model, job.options.decoding(), memory.bank if memory else None):
             answer["warnings"] = warnings
         return answer
 

@@ -9,8 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from memcap_ray.core.errors import InputError, MemcapError
-from memcap_ray.models.store import FallbackFailed
+from memcap_ray.core.errors import InputError, MemcapError, NoCaption
 from memcap_ray.serving.schemas import CaptionOptions, Problem, Rollback, Schema, WhichRecords, WhichSource
 
 RETRY_AFTER_SECONDS = 2
@@ -75,7 +74,7 @@ def _status(request: Request, error: Exception) -> tuple[int, str, Mapping[str, 
     match error:
         case NoSuchBank():
             return 404, str(error), None
-        case FallbackFailed():  # it is no fault of the request, and trying again would not help
+        case NoCaption():  # it is no fault of the request, and trying again would not help
             return 500, str(error), None
         case InputError():
             return 400, str(error), None

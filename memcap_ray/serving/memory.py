@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 
 _ATTEMPTS = 5
 _SAME_ENTRIES = ("compact", "reshard")
-"""The actions that only move entries between segments."""
+"""The edits that only move entries between segments."""
 _WRITER_NICENESS = 5
 """This niceness gives a merge a quarter of a busy core. With much less, it would hold the writer's lock for minutes."""
 
@@ -119,10 +119,7 @@ class ServedMemory:
             with suppress(KeyError, CancelledError):
                 if self._unacknowledged[newest.version].result() == newest.version:
                     return loaded
-            if (
-                newest.manifest.action.startswith(_SAME_ENTRIES)
-                and newest.manifest.counts == loaded.bank.manifest.counts
-            ):
+            if newest.manifest.kind_of_edit in _SAME_ENTRIES and newest.manifest.counts == loaded.bank.manifest.counts:
                 return replace(loaded, bank=newest)
         return None
 

@@ -12,7 +12,7 @@ from memcap_ray.decoding.config import CONSTRAINTS, DecodeConfig
 from memcap_ray.memory.bank.listing import PAGE
 from memcap_ray.memory.consensus import Vote
 from memcap_ray.memory.evidence import Word
-from memcap_ray.memory.settings import KeyRecipe, Mixing
+from memcap_ray.memory.settings import KeyRecipe
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_IMAGES = 64
@@ -246,8 +246,10 @@ class MemorySummary(Schema):
     untaught: int
     shards: int
     model_fingerprint: str
-    key: KeyRecipe
-    mixing: Mixing
+    method: str
+    key: KeyRecipe | None
+    """Null for a bank with no word index."""
+    mixing: dict[str, Any]
     editable: bool
     """Whether this caller can edit the bank."""
     redacted: bool

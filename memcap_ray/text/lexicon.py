@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import regex
 from pydantic import BaseModel
 
+from memcap_ray.text.tags import STYLE_SAMPLE, split_tags, tag_separator
 from memcap_ray.text.words import (
     EXCLAMATIONS,
     FULL_STOPS,
@@ -95,6 +96,8 @@ class Vocabulary(BaseModel):
     """Whether the last sentence has one too."""
     turkish: bool = False
     """Whether the capital of i is İ, and that of ı is I."""
+    tag_separator: str | None = None
+    """What parts the tags, if the captions are lists of them. Each tag is then one word, spelt as it was typed."""
 
     @classmethod
     def build(cls, captions: Iterable[str], min_count: int = 1, phrases: Iterable[str] = ()) -> Self:
@@ -104,6 +107,8 @@ class Vocabulary(BaseModel):
         endings: Counter[str] = Counter()
         stops: Counter[str] = Counter()
         turkish = is_turkish(captions := list(captions))
+        if separator := tag_separator(captions[:STYLE_SAMPLE]):
+            return cls._of_tags(captions, separator, min_count)
         for caption in captions:
             endings[caption.rstrip()[-1:]] += 1
             stops.update(stops_in(caption))
@@ -127,6 +132,17 @@ class Vocabulary(BaseModel):
             final_stop=2 * sum(endings[stop] for stop in FULL_STOPS + EXCLAMATIONS) >= endings.total(),
             turkish=turkish,
         )
+
+    @classmethod
+    def _of_tags(cls, captions: Sequence[str], separator: str, min_count: int) -> Self:
+        typed = Counter(tag for caption in captions for tag in split_tags(caption, separator))
+        counts: Counter[str] = Counter()
+        spellings: dict[str, str] = {}
+        for tag, count in typed.most_common():
+            counts[fold(tag)] += count
+            spellings.setdefault(fold(tag), tag)
+        kept = [spellings[tag] for tag, count in counts.most_common() if count >= min_count]
+        return cls(words=SPECIAL_TOKENS + kept, tag_separator=separator)
 
     def __len__(self) -> int:
         return len(self.words)
@@ -152,7 +168,8 @@ class Vocabulary(BaseModel):
     def pieces(self, caption: str, max_sentences: int | None = None, max_words: int | None = None) -> list[Piece]:
         """Tokenise a caption into the decoder's targets, END included. `max_words` applies to each sentence."""
         found: list[Piece] = []
-        for sentence in sentences(caption)[:max_sentences]:
+        parts = [split_tags(caption, self.tag_separator)] if self.tag_separator else sentences(caption)
+        for sentence in parts[:max_sentences]:
             found += [Piece(self._token(word), word) for word in sentence[:max_words]]
             found.append(Piece(BREAK, SPECIAL_TOKENS[BREAK]))
         found = [*found[:-1], Piece(END, SPECIAL_TOKENS[END])]
@@ -166,6 +183,8 @@ class Vocabulary(BaseModel):
 
     def render(self, pieces: Iterable[Piece]) -> str:
         """Tokens back to text, with capitals and full stops as the training captions have them."""
+        if self.tag_separator:
+            return self.tag_separator.join(piece.spelling for piece in pieces if piece.token not in (BREAK, END))
         parts: list[Piece] = []
         fresh = True
         for piece in pieces:
@@ -200,7 +219,13 @@ def uncapitalised(word: str, turkish: bool) -> str:
 
 
 class OpenVocabulary:
-    """Knows no word, so that every word, capital and full stop of a caption comes from the bank, as it was typed."""
+    """Knows no word, so that every word, capital and full stop of a caption comes from the bank, as it was typed.
+
+    With a `tag_separator`, each tag of a list is one word.
+    """
+
+    def __init__(self, tag_separator: str | None = None) -> None:
+        self.tag_separator = tag_separator
 
     def __len__(self) -> int:
         return len(SPECIAL_TOKENS)
@@ -211,15 +236,20 @@ class OpenVocabulary:
     def label(self, spelling: str) -> str:
         return fold(spelling)
 
+    def unspaced_pieces(self, caption: str) -> list[Piece]:
+        typed = split_tags(caption, self.tag_separator) if self.tag_separator else words(caption, as_typed=True)
+        return [*(Piece(UNKNOWN, word) for word in typed), Piece(END, SPECIAL_TOKENS[END])]
+
     def pieces(self, caption: str) -> list[Piece]:
-        found = [*(Piece(UNKNOWN, word) for word in words(caption, as_typed=True)), Piece(END, SPECIAL_TOKENS[END])]
+        found = self.unspaced_pieces(caption)
         return self.spaced_as(found, [[caption]] * len(found))
 
     def spaced_as(self, pieces: Sequence[Piece], captions: Sequence[Sequence[str]]) -> list[Piece]:
         return _spaced_as(pieces, captions, True)
 
     def render(self, pieces: Iterable[Piece]) -> str:
-        return _joined([piece for piece in pieces if piece.token != END])
+        said = [piece for piece in pieces if piece.token != END]
+        return self.tag_separator.join(piece.spelling for piece in said) if self.tag_separator else _joined(said)
 
     def spans(self, pieces: Sequence[Piece]) -> list[Span]:
         spans: list[Span] = []

@@ -4,6 +4,7 @@ import statistics
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import regex
 
@@ -11,6 +12,8 @@ from memcap_ray.text.words import fold, is_unspaced
 
 MARKS = ",;|，、；"
 """What may part tags. Of two that a text uses equally, the earlier one counts."""
+STYLE_SAMPLE = 2000
+"""How many captions are enough to tell whether they are lists."""
 _NUMBER = r"(?<![\w.])\d+(?:(?:,\d{3})+|,\d{1,2})(?:\p{L}{1,2})?(?!\w)"
 """A number whose comma parts nothing: 1,000 and 19,99 and 1,5kg, but not 2023,2024 or 10,1girl."""
 _SENTENCE_END = regex.compile(r"\w\w[.!?](?: |$)|[。！？]")
@@ -45,6 +48,10 @@ def tag_separator(captions: Iterable[str]) -> str | None:
         return None
     typed = Counter(match for caption in captions for match in _SPLITTERS[mark].findall(caption) if mark in match)
     return regex.sub(r"\s+", " ", typed.most_common(1)[0][0]) if typed else None
+
+
+def separator_of_references(references: Iterable[Sequence[str]]) -> str | None:
+    return tag_separator(islice((caption for captions in references for caption in captions), STYLE_SAMPLE))
 
 
 def _length(tag: str) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.precision import Precision
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.dataset import Dataset, Example
@@ -54,6 +55,7 @@ class Job:
     training: Feed
     validation: Feed
     init: Location | None
+    precision: Precision = "auto"
 
     @property
     def checkpoints(self) -> Location:

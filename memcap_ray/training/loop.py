@@ -112,7 +112,7 @@ class _Stage:
         position = self.state.position
         seed = np.random.SeedSequence([self.job.settings.seed, position.step, self.workers.rank])
         torch.manual_seed(int(seed.generate_state(1)[0]))
-        with self.workers.autocast(self.name == "xe" and suits_cpu_bf16(self.state.decoder)):
+        with self.workers.autocast(self.job.precision, self.name == "xe" and suits_cpu_bf16(self.state.decoder)):
             loss, counts = self.parallel(batch)
         sums = self.workers.total({"loss": loss.item(), **counts})
         self.check(sums)

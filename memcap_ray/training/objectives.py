@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from memcap_ray.decoding.rules import apply_rules, histories
 from memcap_ray.decoding.search import sample
-from memcap_ray.memory.retrieval.neighbours import stored_token
 from memcap_ray.metrics.cider import CiderD
 from memcap_ray.metrics.diagnostics import is_dangling
 from memcap_ray.models.decoder import Captions, Regions, TrainableDecoder
 from memcap_ray.text.lexicon import Piece, Vocabulary
+from memcap_ray.text.splitting import stored_token
 from memcap_ray.text.words import is_punctuation
 from memcap_ray.training.feed import Batch
 from memcap_ray.training.job import Job

@@ -11,7 +11,6 @@ from pydantic import BaseModel
 from torch import distributed, nn
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.precision import chosen_precision
 from memcap_ray.core.storage import Location
 from memcap_ray.encoders.precision import BF16, autocast, resolve_precision
 from memcap_ray.models.decoder import TrainableDecoder
@@ -44,11 +43,10 @@ class Workers:
             distributed.all_gather_object(values, value)
         return values
 
-    def autocast(self, suits_cpu_bf16: bool = False) -> torch.autocast:
+    def autocast(self, precision: str = "auto", suits_cpu_bf16: bool = False) -> torch.autocast:
         """Return the context of a forward pass. On a CPU, `auto` is bf16 only for a step that suits it."""
-        asked = "auto" if chosen_precision() == "int8" else None  # int8 is for inference
-        precision = resolve_precision(asked, self.device, BF16 if suits_cpu_bf16 else ())
-        return autocast(precision, self.device)
+        asked = "auto" if precision == "int8" else precision  # int8 is for inference
+        return autocast(resolve_precision(asked, self.device, BF16 if suits_cpu_bf16 else ()), self.device)
 
 
 def suits_cpu_bf16(decoder: TrainableDecoder) -> bool:

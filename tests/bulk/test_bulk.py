@@ -15,10 +15,11 @@ from PIL import Image
 
 from memcap_ray import Captioner, InputError
 from memcap_ray.bulk import files as bulk_files
+from memcap_ray.bulk import job as captioning
 from memcap_ray.bulk.journal import Journal
 from memcap_ray.cluster import pool
-from memcap_ray.cluster.jobs import captioning
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.retrieval.datastore import LocalDatastore
 
 
 @pytest.fixture
@@ -206,11 +207,11 @@ def test_ray_data_gives_the_same_file_from_the_version_at_the_start(job, ray_clu
     (job.folder / "empty.jpg").touch()
     job.run("here.csv")
 
-    def edited_meanwhile(*given, real=captioning.run_on_pool):
+    def edited_meanwhile(*given, real=pool.run_on_pool, **options):
         job.captioner.correct(job.images[0], "Too late.")
-        return real(*given)
+        return real(*given, **options)
 
-    monkeypatch.setattr(captioning, "run_on_pool", edited_meanwhile)
+    monkeypatch.setattr(pool, "run_on_pool", edited_meanwhile)
     monkeypatch.setattr(captioning, "SPREAD_FROM_IMAGES", 1)
     monkeypatch.setattr("memcap_ray.memory.bank.manifest.HUGE_FROM", 1)  # so the workers share shard actors
     monkeypatch.setattr(pool, "ACTORS_PER_NODE", 1)  # each takes seconds to start
@@ -240,7 +241,7 @@ def test_a_worker_that_starts_after_a_removal_refuses(job, model, scenes):
     settings = captioning._settings(model, bank, {}, False)
     job.captioner.remove(next(scenes.examples("train")).id)
     with pytest.raises(InputError, match="changed while the job ran"):
-        captioning._Worker(model.source, bank.location, None, settings, "cpu")
+        captioning._Worker(model.source, "auto", bank.location, LocalDatastore, settings, "cpu")
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from memcap_ray import runtime
 from memcap_ray.bulk import sidecars
 from memcap_ray.bulk.appending import appended
-from memcap_ray.cluster.jobs import captioning
 from memcap_ray.data.importer import import_dataset
 from tests import support
 from tests.bulk.conftest import AWKWARD
@@ -109,8 +109,8 @@ def test_memcaps_text_gives_way_to_a_caption_that_a_person_adds_later(library):
 
 @pytest.mark.parametrize("stage", ["captioning", "writing"])
 def test_a_killed_job_goes_on_from_where_it_was(library, monkeypatch, stage):
-    def two_images(worker, batches, on_ray, real=captioning.run_on_pool):
-        yield from real(worker, [batches[0].slice(0, 2)], on_ray)
+    def two_images(worker, batches, real=runtime._map_here):
+        yield from real(worker, [batches[0].slice(0, 2)])
         raise KeyboardInterrupt
 
     def two_files(file, contents, real=sidecars._write):
@@ -120,7 +120,7 @@ def test_a_killed_job_goes_on_from_where_it_was(library, monkeypatch, stage):
 
     with monkeypatch.context() as patch:
         patch.setattr(
-            *{"captioning": (captioning, "run_on_pool", two_images), "writing": (sidecars, "_write", two_files)}[stage]
+            *{"captioning": (runtime, "_map_here", two_images), "writing": (sidecars, "_write", two_files)}[stage]
         )
         assert library.run("txt", "--existing", "overwrite").code
     (draft := Path("photos/deep/.c.txt.0123abcd.draft")).touch()

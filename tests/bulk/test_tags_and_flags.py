@@ -12,12 +12,14 @@ from memcap_ray import Captioner
 from memcap_ray.bulk.appending import appended
 from memcap_ray.data.importer import import_dataset
 from memcap_ray.encoders.config import EncoderConfig
-from memcap_ray.memory.bank.edits import set_mixing
+from memcap_ray.memory.bank.edits import set_method
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.bank.transaction import editing
-from memcap_ray.memory.settings import NGRAM_MIXING, Calibration
+from memcap_ray.memory.settings import Calibration
+from memcap_ray.methods.ngram import NgramSettings
 from memcap_ray.models.config import ModelConfig
 from memcap_ray.models.store import Model
+from memcap_ray.pipeline.memory import stored_settings
 from tests import support
 from tests.bulk.test_fixes import edit
 from tests.bulk.test_sidecars import check_a_default_run_keeps_what_exiftool_reads, tags
@@ -38,7 +40,7 @@ def tagger(siglip, cli, tmp_path, monkeypatch):
         Model.ngram(ModelConfig(kind="ngram"), EncoderConfig(backbone=siglip), decode).manifest.write(
             folder := support.Location("model")
         )
-        bank = support.make_bank(Model.load(folder), tmp_path / "memory", dataset=dataset, mixing=NGRAM_MIXING)
+        bank = support.make_bank(Model.load(folder), tmp_path / "memory", dataset=dataset, mixing=NgramSettings())
         with editing(bank) as (_, transaction):
             transaction.manifest.tag_separator = ", "
             transaction.publish("build")
@@ -49,8 +51,8 @@ def tagger(siglip, cli, tmp_path, monkeypatch):
             bank=bank,
             captioner=captioner,
             run=lambda *flags, path="new": cli("caption", path, "--memory", bank, *flags),
-            forget=lambda: set_mixing(
-                bank, Bank(bank).manifest.mixing, {}, Calibration(coefficients={}, familiar_from=2)
+            forget=lambda: set_method(
+                bank, stored_settings(Bank(bank)), {}, Calibration(coefficients={}, familiar_from=2)
             ),
         )
 

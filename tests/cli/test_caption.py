@@ -6,9 +6,10 @@ import sys
 
 from memcap_ray import Captioner, inference
 from memcap_ray.cli.caption import evidence_text
-from memcap_ray.memory.bank.edits import set_mixing
+from memcap_ray.memory.bank.edits import set_method
 from memcap_ray.memory.evidence import Caption, Token, Word
-from memcap_ray.memory.settings import Consensus, Mixing
+from memcap_ray.memory.settings import Consensus
+from memcap_ray.methods.mixture import Mixing
 
 
 def test_a_folder_is_captioned_without_its_subfolders_with_the_banks_own_model(cli, model, bank, scenes, tmp_path):
@@ -24,7 +25,7 @@ def test_a_folder_is_captioned_without_its_subfolders_with_the_banks_own_model(c
 
 def test_evidence_shows_the_nearest_images_vote(cli, model, bank, scenes, tmp_path):
     memory, image = shutil.copytree(bank.path, tmp_path / "memory"), next(scenes.examples("test")).image
-    set_mixing(memory, Mixing(k=8, consensus=Consensus(images=4, beams=3)))
+    set_method(memory, Mixing(k=8, consensus=Consensus(images=4, beams=3)))
     vote = Captioner.load(model.source, memory).explain(image).consensus
     printed = cli("caption", image, "--memory", memory, "--evidence").out
     assert f"(agreement {vote.agreement:.2f})" in printed

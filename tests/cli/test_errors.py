@@ -39,9 +39,9 @@ from memcap_ray.cli.main import app
         ("memory correct {bank} --model {model} --image {tmp}/text.jpg --caption hello", "it is not an image"),
     ],
 )
-def test_one_clear_message(command, message, cli, model, imap_model, bank, scenes, tmp_path):
+def test_one_clear_message(command, message, cli, model, ngram_model, bank, scenes, tmp_path):
     (tmp_path / "text.jpg").write_text("no picture")
-    places = {"model": model.location, "other": imap_model.location, "bank": bank, "data": scenes.location}
+    places = {"model": model.location, "other": ngram_model.location, "bank": bank, "data": scenes.location}
     result = cli(
         *(word.format(tmp=tmp_path, image=next(scenes.examples()).image, **places) for word in command.split())
     )

@@ -6,10 +6,11 @@ from importlib.metadata import version
 
 import pytest
 
-from memcap_ray.memory.bank.edits import set_mixing
+from memcap_ray.memory.bank.edits import set_method
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.settings import Mixing
+from memcap_ray.methods.mixture import Mixing
 from memcap_ray.models.store import Model
+from memcap_ray.pipeline.memory import stored_settings
 from tests.support import make_bank
 
 
@@ -32,13 +33,13 @@ def test_a_moved_run_finds_its_model_and_a_lone_bank_asks_for_it(cli, model, sce
     assert "--model says where it is" in refused.err
 
 
-def test_a_weight_set_by_hand_ends_the_gate_and_keeps_the_rest(cli, bank, image, tmp_path):
+def test_a_weight_set_by_hand_keeps_the_rest(cli, bank, image, tmp_path):
     folder = shutil.copytree(bank.path, tmp_path / "memory")
-    set_mixing(folder, Mixing(k=5, weight=1, gate={"bias": 1.0}))
+    set_method(folder, Mixing(k=5, weight=1))
     assert cli("memory", "set", folder, "--temperature", 2).code == 0
-    assert Bank(folder).manifest.mixing == Mixing(k=5, temperature=2, weight=1, gate={"bias": 1.0})
+    assert stored_settings(Bank(folder)) == Mixing(k=5, temperature=2, weight=1)
     assert cli("memory", "set", folder, "--weight", 0).code == 0
-    assert Bank(folder).manifest.mixing == Mixing(k=5, temperature=2, weight=0)
+    assert stored_settings(Bank(folder)) == Mixing(k=5, temperature=2, weight=0)
     assert "set by hand" in cli("memory", "info", folder).out
     assert "weight is 0" in cli("caption", image, "--memory", folder, "--evidence").err
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from memcap_ray.building import bank_workers, banks
 from memcap_ray.cli.memory import app
 from memcap_ray.cluster import pool
-from memcap_ray.cluster.jobs import bank_workers, banks
+from memcap_ray.cluster.ray_runtime import RayRuntime
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
@@ -21,7 +22,7 @@ from memcap_ray.encoders.store import FeatureStore
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.examples import BankImage, Kind
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.keys import KeyTransform, encode_entries
+from memcap_ray.memory.entries import encode_entries, transform_of
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.models.config import LstmConfig, ModelConfig
@@ -54,11 +55,11 @@ def by_hand(bank, model, examples, source="scenes", **fields):
         BankImage(source, example.id, example.hash, example.captions, "", "", one.image_G, **fields)
         for example, one in zip(examples, features, strict=True)
     ]
-    return encode_entries(Model.load(model), KeyTransform.from_bytes(bank.transform_bytes()), images, features)
+    return encode_entries(Model.load(model), bank.manifest, transform_of(bank), images, features)
 
 
 def assert_holds_exactly(bank, model, examples):
-    expected, search = by_hand(bank, model, examples), LocalDatastore(bank)
+    expected, search = by_hand(bank, model, examples).word_keys, LocalDatastore(bank)
     assert bank.manifest.counts.entries == len(expected.tokens_N)
     assert all(one.added and one.added <= bank.manifest.time for one in bank.images() if not one.kind.is_correction)
     found = search.search(expected.keys_ND, 8)
@@ -67,12 +68,6 @@ def assert_holds_exactly(bank, model, examples):
         wanted = (example.id, example.captions[expected.caption_N[row]], expected.position_N[row])
         same = handles[found.distances_QK[row] < 1e-4]
         assert wanted in [(one.image_id, one.caption, one.position) for one in search.describe(same)]
-
-
-def every_key_in_batches(model, recipe, sample, batches, folder, keys=banks._keys):
-    """As in a bank that is larger than its sample."""
-    transform, _ = keys(model, recipe, sample, sample, folder)
-    return transform, bank_workers.encode_batches(model, transform, batches, folder)
 
 
 def memcap_memory(*arguments):
@@ -92,11 +87,11 @@ def built(ray_cluster, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         # Several uneven batches, and merges on the cluster, as in a large job.
         patch.setattr(banks, "BATCH_IMAGES", (4, 4))
-        patch.setattr(banks, "_keys", every_key_in_batches)
+        patch.setattr(banks, "SAMPLE_IMAGES", 10)
         patch.setattr(bank_workers, "SPREAD_FROM_IMAGES", 1)
         patch.setattr(bank_workers, "SPREAD_FROM_KEYS", 1)
         patch.setattr(pool, "ACTORS_PER_NODE", 1)  # each takes seconds to start
-        banks.build_bank(root / "bank", model, dataset, shards=3)
+        banks.build_bank(root / "bank", model, dataset, shards=3, runtime=RayRuntime())
     return root, dataset, model
 
 
@@ -117,8 +112,6 @@ def test_a_built_bank_holds_every_token_once(copy):
 
 def test_add_does_only_what_is_new(copy, tmp_path, monkeypatch):
     folder, dataset, model = copy
-    with pytest.raises(InputError, match="built with another model"):
-        banks.add_dataset(folder, untrained_model(tmp_path / "other", dataset, hidden=4), dataset)
     first, gone, *rest = dataset.examples()
     first = replace(first, captions=["A Größe on the runway."])
     edits.remove(folder, [gone.id])
@@ -126,14 +119,14 @@ def test_add_does_only_what_is_new(copy, tmp_path, monkeypatch):
     shutil.copytree(dataset.location.path / "features", tmp_path / "grown/features")
 
     result = memcap_memory("add", folder, "--model", model, "--data", grown.location, "--split", "all", "--json")
-    assert result == {"version": 3, "added": 4, "replaced": 1, "restored": 0, "unchanged": 9, "skipped": 1}
+    assert edits.Added(**result) == edits.Added(3, added=4, replaced=1, unchanged=9, skipped=1)
     assert_holds_exactly(Bank(folder), model, [first, *rest])
     monkeypatch.delattr(banks, "encode_batches")
     assert banks.add_dataset(folder, model, grown, "all") == edits.Added(3, unchanged=14, skipped=1)
 
 
 def test_rebuild_keeps_corrections_and_removals(copy, tmp_path, monkeypatch):
-    monkeypatch.setattr(banks, "_keys", every_key_in_batches)
+    monkeypatch.setattr(banks, "SAMPLE_IMAGES", 10)
     folder, dataset, old_model = copy
     gone, *kept = dataset.examples("train")
     fix = replace(next(dataset.examples("test")), id="fix", hash="in no dataset", captions=["An AB-1234."])
@@ -143,7 +136,7 @@ def test_rebuild_keeps_corrections_and_removals(copy, tmp_path, monkeypatch):
     model = untrained_model(tmp_path / "new", dataset, hidden=12)
 
     bank = banks.rebuild_bank(folder, model, KeyRecipe(kind="image_aware"))
-    assert (bank.version, bank.manifest.key.kind) == (4, "image_aware")
+    assert (bank.version, bank.manifest.word_index.key.kind) == (4, "image_aware")
     assert_holds_exactly(bank, model, [*kept, fix])
     assert (bank.image("corrections", "fix").kind, bank.image("corrections", "fix").pixels) == (
         Kind.TEACHING_CORRECTION,
@@ -155,7 +148,8 @@ def test_rebuild_keeps_corrections_and_removals(copy, tmp_path, monkeypatch):
     assert_holds_exactly(edits.rollback(folder), old_model, [*kept, fix])
 
 
-def test_a_rebuild_that_cannot_find_an_image_changes_nothing(copy, tmp_path):
+def test_a_rebuild_that_cannot_find_an_image_changes_nothing(copy, tmp_path, monkeypatch):
+    monkeypatch.setattr(banks, "SAMPLE_IMAGES", 10)
     folder, dataset, model = copy
     lost = replace(next(dataset.examples("test")), id="lost", hash="in no dataset")
     edits.add(folder, by_hand(Bank(folder), model, [lost]))

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from memcap_ray import InputError
+from memcap_ray.building import extraction
+from memcap_ray.building.extraction import extract
 from memcap_ray.cluster import pool
-from memcap_ray.cluster.jobs import extraction
-from memcap_ray.cluster.jobs.extraction import extract
+from memcap_ray.cluster.ray_runtime import RayRuntime
 from memcap_ray.data.images import load_image
 from memcap_ray.data.scenes import ScenesConfig, generate_scenes
 from memcap_ray.encoders.builtin import BuiltinEncoder
@@ -21,11 +22,11 @@ def test_an_unreadable_image_is_named_and_a_rerun_does_only_what_is_missing(ray_
     whole = broken.read_bytes()
     broken.write_bytes(whole[: len(whole) // 2])
     with pytest.raises(InputError, match=f"cannot read {broken}"):
-        extract(dataset, config)
+        extract(dataset, config, runtime=RayRuntime())
 
     broken.write_bytes(whole)
     monkeypatch.delattr(pool, "as_dataset")  # one file needs no worker
-    store = extract(dataset, config)
+    store = extract(dataset, config, runtime=RayRuntime())
     parts = [part for part in store.location.children() if part.name != "manifest.json"]
     assert sorted(len(part.read_table()) for part in parts) == [1, 4, 5]
     direct = BuiltinEncoder().encode([load_image(one.image) for one in examples])

@@ -51,7 +51,7 @@ def pool_gpus():
     def worker(device):
         return lambda batch: pa.table({"gpus": [len(ray.get_gpu_ids())]})
 
-    [rows] = run_on_pool(worker, [pa.table({"id": [0]})], on_ray=True)
+    [rows] = run_on_pool(worker, [pa.table({"id": [0]})])
     return rows["gpus"][0].as_py()
 
 
@@ -62,9 +62,9 @@ def served(model, bank, **settings):
 
 def one_gpu(model, bank):
     from memcap_ray.cluster.jobs.training import train_on_cluster
+    from memcap_ray.cluster.ray_runtime import RayRuntime
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.models.store import Model
-    from memcap_ray.pipeline.splits import where_best
     from memcap_ray.tracking import Tracker
     from tests.support import make_job
 
@@ -76,7 +76,9 @@ def one_gpu(model, bank):
         train_on_cluster(job, Tracker("", None))
         assert Model.load(f"{out}/model")
     os.environ["RAY_ADDRESS"] = "auto"
-    assert where_best(lambda model, memory: len(ray.get_gpu_ids()), loaded, None) == 1  # as soon as training is over
+    assert (
+        RayRuntime().decode(lambda model, memory: len(ray.get_gpu_ids()), loaded, None) == 1
+    )  # as soon as training is over
 
     take(0.5)
     assert plan() == (1, 0) and pool_gpus() == 0

@@ -4,10 +4,12 @@ import pytest
 import ray.data
 
 from memcap_ray.cluster.jobs.feeding import load_on_cluster
-from memcap_ray.cluster.pool import cluster_for, run_on_pool
+from memcap_ray.cluster.pool import run_on_pool
+from memcap_ray.cluster.ray_runtime import RayRuntime
 from memcap_ray.core.errors import InputError
 from memcap_ray.encoders.builtin import BuiltinEncoder
 from memcap_ray.encoders.store import FeatureStore
+from memcap_ray.runtime import Work
 from memcap_ray.training.feed import Feed, load_here
 
 
@@ -23,8 +25,8 @@ from memcap_ray.training.feed import Feed, load_here
 )
 def test_where_work_runs(address, amount, encodes_pixels, on_ray, ray_cluster, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", address)  # never joined, since the tests' own cluster is already up
-    with cluster_for(amount, 10, encodes_pixels) as decided:
-        assert decided == on_ray
+    with RayRuntime().mapper(Work(amount, 10, 1000, encodes_pixels=encodes_pixels)) as mapper:
+        assert mapper.is_remote == on_ray
 
 
 def test_our_error_in_an_actor_arrives_as_its_one_message(ray_cluster, capfd):
@@ -32,7 +34,7 @@ def test_our_error_in_an_actor_arrives_as_its_one_message(ray_cluster, capfd):
         raise InputError("there is no model")
 
     with pytest.raises(InputError, match=r"^there is no model$"):
-        list(run_on_pool(missing_model, [pa.table({"id": ["a"]})], on_ray=True))
+        list(run_on_pool(missing_model, [pa.table({"id": ["a"]})]))
     assert "Traceback" not in capfd.readouterr().err
 
 

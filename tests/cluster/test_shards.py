@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 
+import numpy as np
 import psutil
 import pytest
 import ray
@@ -59,7 +60,7 @@ def test_exact_shards_match_brute_force(actors, count):
         assert_brute_force(search, IMAGES, k)
     local = LocalDatastore(search.bank)
     vectors = IMAGES[3].vector[None]
-    assert search.similar_images(vectors, 5) == local.similar_images(vectors, 5)
+    np.testing.assert_equal(search.similar_images(vectors, 5), local.similar_images(vectors, 5))
     assert search.holds([IMAGES[0].hash, "other"]) == [True, False]
 
 

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from memcap_ray import Captioner
 from memcap_ray.inference import all_encoded, caption_features, decode_config, encode_images
-from memcap_ray.memory.bank.edits import set_mixing
+from memcap_ray.memory.bank.edits import set_method
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
-from memcap_ray.memory.settings import KeyRecipe, Mixing
+from memcap_ray.memory.settings import KeyRecipe
+from memcap_ray.methods.mixture import Mixing
 from memcap_ray.models.store import Model
 from tests import support
 
@@ -25,7 +26,11 @@ SMALLER = ["model.lstm.hidden=16", "model.imap.hidden_width=12", "model.transfor
 def composed(model_folder, bank, files):
     """What the bank says when a correction answers for its image and an example does not, as in every release."""
     model = Model.load(model_folder)
-    features, memory = all_encoded(encode_images(model, files)), Memory.of(model, Bank(bank))
+    return composed_from(model, bank, all_encoded(encode_images(model, files)))
+
+
+def composed_from(model, bank, features):
+    memory = Memory.of(model, Bank(bank))
     said = caption_features(model, features, decode_config(model), memory, own_captions=False)
     pairs = zip(memory.corrections(features), said, strict=True)
     return [match.record.captions[0] if match else caption.caption for match, caption in pairs]
@@ -38,8 +43,7 @@ def make(out, kinds):
     models = {kind: support.train_here(dataset, WORK / kind, f"model.kind={kind}", *known) for kind in kinds}
     first, key = models[kinds[0]], KeyRecipe(kind="image_aware", context_dims=8)
     bank = support.make_bank(first, WORK / "memory", key=key)
-    vote = {"consensus": {"images": 4, "beams": 4}} if "consensus" in Mixing.model_fields else {}
-    set_mixing(bank, Mixing(k=4, weight=0.9, gate={"bias": 1, "nearest": -1}, **vote))
+    set_method(bank, Mixing(k=4, weight=0.9, consensus={"images": 4, "beams": 4}))
     captioner, examples = Captioner.load(first.location, bank), list(dataset.examples())
     captioner.add([examples[8].image], ["A runway."], ids=["added"])
     captioner.correct(examples[-1].image, "Part AB-1234.", id="corrected", teach=True)

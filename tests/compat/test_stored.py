@@ -11,12 +11,13 @@ from memcap_ray import Captioner
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.dataset import Dataset, DatasetManifest
 from memcap_ray.encoders.store import FeaturesManifest
+from memcap_ray.inference import stored_features
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.manifest import DEFAULT_HISTORY, BankManifest, Damaged
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.models.store import ModelManifest
+from memcap_ray.models.store import Model, ModelManifest
 from tests.compat import make_stored
-from tests.support import copy_of
+from tests.support import change_settings, copy_of
 
 STORED = Path(__file__).parent / "stored"
 
@@ -29,11 +30,40 @@ def old(request, tmp_path):
         list(Dataset(folder / "dataset").examples()),
     )
     model, files = folder / next(iter(expected["models"])) / "model", [example.image for example in examples]
+    expected["memory"] = make_stored.composed(model, folder / "memory", files)  # before any edit
     return SimpleNamespace(folder=folder, expected=expected, examples=examples, files=files, model=model)
 
 
 def composed(old):
     return make_stored.composed(old.model, old.folder / "memory", old.files)
+
+
+def test_a_bank_captions_as_it_did_or_says_that_its_tuning_is_outdated(old, caplog):
+    Captioner.load(old.model, old.folder / "memory")
+    had_gate = json.loads((old.folder / "memory/manifest.json").read_text()).get("mixing", {}).get("gate")
+    assert ("memcap memory tune" in caplog.text) == bool(had_gate)
+    stored = json.loads((old.folder / "expected.json").read_text())["memory"]
+    assert composed(old)[-1] == stored[-1] and (had_gate or composed(old) == stored)
+
+
+def test_an_ngram_bank_of_format_3_captions_as_it_did_from_its_own_word_vectors(tmp_path):
+    """Its SigLIP is not stored, so nothing can be encoded again."""
+    folder = shutil.copytree(STORED.with_name("stored-ngram-3"), tmp_path / "moved")
+    model, bank, dataset = Model.load(folder / "model"), folder / "memory", Dataset(folder / "dataset")
+    [features] = stored_features(model, dataset.location, [example.id for example in dataset.examples()])
+    expected = json.loads((folder / "expected.json").read_text())["memory"]
+    assert make_stored.composed_from(model, bank, features) == expected
+    listed = Captioner.load(model.source, bank).list_memory().records
+    assert {(record.kind, record.teaches, record.exact) for record in listed} == {
+        ("example", True, False),
+        ("text", True, False),
+        ("correction", False, False),
+        ("correction", True, True),
+    }
+    edits.compact(bank)
+    assert not list(bank.glob("segments/*keys*")) and not list(bank.glob("transforms/*"))
+    assert make_stored.composed_from(model, bank, features) == expected
+    assert (Captioner.load(model.source, bank).list_memory().records, edits.verify(bank).problems) == (listed, [])
 
 
 def test_every_format_version_has_an_example():
@@ -83,7 +113,7 @@ def test_a_banks_next_edit_moves_it_whole_to_the_newest_format_and_drops_no_vers
     bank, pixels = old.folder / "memory", Path(old.files[-1]).read_bytes()
     unbounded = Bank(bank).manifest.history is None
     for step in range(DEFAULT_HISTORY if unbounded else 1):
-        edits.change_mixing(bank, {"k": 5 + step})
+        change_settings(bank, {"k": 5 + step})
     edits.rollback(bank, 6)
     assert json.loads((bank / "manifest.json").read_text())["format_version"] == BankManifest.FORMAT
     assert [file.read_bytes() for file in bank.glob("pixels/*")] == [pixels]
@@ -101,9 +131,7 @@ def test_a_damaged_bank_is_refused_by_name_and_repaired_with_its_model(old, cli,
     bank = old.folder / "memory"
     file = max(bank.glob(pattern), key=lambda file: file.stat().st_size)
     data = file.read_bytes()
-    file.write_bytes(
-        data.replace(b'"weight": 0.9', b'"weight": 0.8') if pattern == "manifest.json" else data[:-2] + b"xx"
-    )
+    file.write_bytes(data.replace(b'"k": 4', b'"k": 5') if pattern == "manifest.json" else data[:-2] + b"xx")
     with pytest.raises(Damaged, match=file.name):
         Captioner.load(old.model, bank).caption(old.files)
     assert "memcap memory repair" in cli("memory", "verify", bank).err
@@ -116,5 +144,5 @@ def test_a_damaged_bank_is_refused_by_name_and_repaired_with_its_model(old, cli,
 def test_an_old_formats_writer_that_died_before_its_last_file_needs_no_repair(tmp_path):
     bank = shutil.copytree(STORED / "format-2/memory", tmp_path / "memory")
     shutil.copy(bank / "versions/000005.json", bank / "manifest.json")
-    assert edits.change_mixing(bank, {"k": 9}).version == 7
+    assert change_settings(bank, {"k": 9}).version == 7
     assert edits.verify(bank).problems == []

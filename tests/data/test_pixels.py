@@ -14,7 +14,7 @@ import tifffile
 from PIL import Image
 
 from memcap_ray import Captioner
-from memcap_ray.cluster.jobs.extraction import extract
+from memcap_ray.building.extraction import extract
 from memcap_ray.core.errors import InputError
 from memcap_ray.data.images import check_image, load_image, verify_image
 from memcap_ray.data.importer import import_dataset
@@ -25,7 +25,7 @@ from memcap_ray.encoders.store import FeatureStore
 from memcap_ray.memory.bank.adding import add
 from memcap_ray.memory.bank.examples import Kind
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.keys import KeyTransform, encode_entries
+from memcap_ray.memory.entries import encode_entries, transform_of
 from memcap_ray.memory.records import bank_image
 from tests import support
 from tests.data.test_images import COLOUR, GREY, RGB, STORED, WHITE, assert_shows
@@ -243,7 +243,7 @@ def test_a_misread_correction_answers_only_for_its_own_picture(model, own_bank, 
         bank_image(scan, "corrections", "scan", ["A scan."], features[0]), kind=Kind.TEACHING_CORRECTION, added=None
     )
     bank = Bank(own_bank)
-    add(bank, encode_entries(model, KeyTransform.from_bytes(bank.transform_bytes()), [record], features))
+    add(bank, encode_entries(model, bank.manifest, transform_of(bank), [record], features))
 
     captioner = Captioner.load(model.source, own_bank)
     assert [bool(caption.pinned) for caption in captioner.explain([scan, night])] == [True, False]

@@ -1,24 +1,24 @@
 """Features, banks and corrections do not depend on the precision that made them."""
 
 import io
-import os
 
 import numpy as np
-import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
 
 from memcap_ray import Captioner, InputError
-from memcap_ray.cluster.pool import run_on_pool
-from memcap_ray.core.precision import PRECISION_VARIABLE, chosen_precision, default_precision
+from memcap_ray.building.extraction import extract
+from memcap_ray.cluster.ray_runtime import RayRuntime
 from memcap_ray.data.images import load_image
+from memcap_ray.data.scenes import ScenesConfig, generate_scenes
 from memcap_ray.encoders import precision as precisions
 from memcap_ray.encoders.config import EncoderConfig, load_encoder
 from memcap_ray.encoders.precision import AUTO, Fp16Linear, Int8Linear, native_precisions, resolve_precision
 from memcap_ray.memory.keys import read_captions
 from memcap_ray.memory.retrieval.neighbours import unit
 from memcap_ray.models.store import Model
+from memcap_ray.runtime import Runtime
 from tests import support
 
 CPU = torch.device("cpu")
@@ -103,17 +103,22 @@ def test_a_large_jpeg_is_decoded_small_except_in_float32(tiny):
     assert [load_image(file.getvalue(), min_side=side).size for side in sides] == [(1600, 1200), (400, 300)]
 
 
-def test_workers_on_a_running_cluster_get_the_jobs_precision(ray_cluster):
-    def worker(device):
-        return lambda batch: pa.table({"precision": [chosen_precision()]})
+@pytest.mark.cluster
+def test_a_worker_gets_the_jobs_precision(ray_cluster, siglip, tmp_path):
+    def features(name, runtime):
+        dataset = generate_scenes(ScenesConfig(train=130, val=0, test=0), tmp_path / name, "scenes")
+        store = extract(dataset, EncoderConfig(backbone=siglip), runtime=runtime)
+        return np.stack([image.image_G for image in store.of_examples(list(dataset.examples()))]).astype(float)
 
-    with default_precision("bf16"):
-        [answer] = run_on_pool(worker, [pa.table({"id": [0]})], on_ray=True)
-    assert answer["precision"].to_pylist() == ["bf16"] and PRECISION_VARIABLE not in os.environ
+    on_ray, here, exact = (
+        features("a", RayRuntime("bf16")),
+        features("b", Runtime("bf16")),
+        features("c", Runtime("fp32")),
+    )
+    assert np.abs(on_ray - here).mean() < np.abs(on_ray - exact).mean() / 4
 
 
 def test_xe_learns_as_well_in_bf16(model, scenes, tmp_path):
-    with default_precision("bf16"):
-        other = support.train_here(scenes, tmp_path, "train.epochs=12")
+    other = support.train_here(scenes, tmp_path, "train.epochs=12", "precision=bf16")
     ours, theirs = (one.manifest.training["xe"]["curve"][-1]["loss"] for one in (other, model))
     assert ours != theirs and ours == pytest.approx(theirs, rel=0.15)

@@ -1,19 +1,18 @@
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from memcap_ray import Captioner
-from memcap_ray.evaluation.config import TuneConfig
 from memcap_ray.evaluation.controls import best_constant_caption, best_copying, consensus_captions, shuffled
 from memcap_ray.evaluation.scoring import caption_split, evaluate
 from memcap_ray.evaluation.tuning import Tuner
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
-from memcap_ray.memory.retrieval.neighbours import SimilarImage
+from memcap_ray.memory.settings import TuneConfig
+from memcap_ray.methods.mixture import Mixing
 from memcap_ray.metrics.cider import cider
-from tests.support import make_bank, split_of
+from tests.support import make_bank, similar_image, split_of
 
 
 def test_evaluate_gives_what_score_gives_for_its_predictions(model, bank, scenes, cli, tmp_path):
@@ -42,7 +41,7 @@ def test_images_that_are_in_the_bank_get_a_warning(model, bank, scenes):
 
 def test_the_controls():
     dogs = [["a dog runs on grass", "a brown dog runs"], ["a brown dog runs on grass"], ["two cats sleep"]]
-    similar = [SimilarImage("s", str(number), texts, 1) for number, texts in enumerate(dogs)]
+    similar = [similar_image(texts, name=str(number)) for number, texts in enumerate(dogs)]
     assert consensus_captions([similar, similar[2:]]) == ["a brown dog runs on grass", "two cats sleep"]
     assert (
         best_constant_caption([["two cats sleep"], ["a dog runs"], ["a red dog runs far"], ["a dog sits"]])
@@ -56,24 +55,43 @@ def test_the_controls():
 @pytest.mark.parametrize(("truth", "count"), [("two cats sleep", 1), ("a brown dog runs", 3)])
 def test_the_copying_control_takes_the_number_of_images_that_scores_best(truth, count):
     texts = ["two cats sleep", "a brown dog runs", "a brown dog runs far"]
-    similar = [SimilarImage("s", text, [text], 1) for text in texts]
+    similar = [similar_image([text], name=text) for text in texts]
     assert best_copying([similar], lambda captions: np.array([captions == [truth]]))[0] == count
 
 
 def test_every_trial_of_tuning_scores_what_real_decoding_scores(model, bank, scenes):
     memory, split = Memory.of(model, Bank(bank)), split_of(model, scenes, "val")
-    tuner = Tuner(model, memory, [split], TuneConfig(weights=(0.5, 0.99), temperatures=(0.03,), ks=(2, 16)))
+    tuner = Tuner(model, memory, [split], Mixing(), TuneConfig(weights=(0.5, 0.99), temperatures=(0.03,), ks=(2, 16)))
     best = tuner.tune()
-    assert {0, 0.5, 0.99, 1} == {trial.mixing.weight for trial in tuner.trials.values()}
+    assert {0.5, 0.99} == {trial.settings.weight for trial in tuner.trials.values()}
     decoded = [
-        cider(caption_split(model, split, replace(memory, mixing=trial.mixing)), split.references).mean()
+        cider(caption_split(model, split, memory.using(trial.settings)), split.references).mean()
         for trial in tuner.trials.values()
     ]
     assert [trial.score for trial in tuner.trials.values()] == pytest.approx(decoded)
     assert best.score == pytest.approx(max(decoded))
 
 
-def test_tuning_turns_a_harmful_memory_off(model, scenes, paragraphs, tmp_path):
+def test_tuning_gives_a_harmful_memory_the_least_say_but_never_none(model, scenes, paragraphs, tmp_path):
     memory = Memory.of(model, Bank(make_bank(model, tmp_path, dataset=paragraphs)))
-    config = TuneConfig(weights=(0.9,), temperatures=(), ks=(), gate=False)
-    assert Tuner(model, memory, [split_of(model, scenes, "val")], config).tune().mixing.weight == 0
+    config = TuneConfig(weights=(0.99, 0.1), temperatures=(), ks=(), consensus=())
+    tuner = Tuner(model, memory, [split_of(model, scenes, "val")], Mixing(weight=0), config)
+    assert tuner.tune().settings.weight == 0.1
+
+
+@pytest.mark.parametrize("split", ["test", "train"])
+def test_a_score_gains_nothing_from_the_scored_images_being_in_the_bank(model, own_bank, scenes, cli, tmp_path, split):
+    def evaluated():
+        given = "--memory", own_bank, "--data", scenes.location, "--split", split, "--limit", 12, "--out", tmp_path
+        return json.loads(cli("evaluate", *given, "--json", "--no-meteor").out)
+
+    before, scored = evaluated(), scenes.sample(split, 12)
+    captioner = Captioner.load(memory=own_bank)
+    captioner.add([one.image for one in scored], [one.captions for one in scored])
+    captioner.correct(scored[0].image, scored[0].captions[0], teach=True)
+    after = evaluated()
+    if split == "test":
+        assert after["CIDEr"] == before["CIDEr"]
+    else:  # each is still hidden from itself, but is now among the others' examples twice
+        assert after["CIDEr"] < 1.1 * before["CIDEr"]
+    assert after["leaves_one_out"] == (split == "train")

@@ -7,10 +7,11 @@ from PIL import Image
 from memcap_ray import Captioner
 from memcap_ray.evaluation.review import review, word_errors
 from memcap_ray.memory import confidence
-from memcap_ray.memory.bank.edits import set_mixing
+from memcap_ray.memory.bank.edits import set_method
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.settings import Calibration
+from memcap_ray.pipeline.memory import stored_settings
 
 
 def test_word_overlap_is_the_f1_score_against_the_nearest_reference():
@@ -31,11 +32,11 @@ def test_less_of_a_signal_never_raises_the_confidence():
 
 
 def test_tuning_calibrates_the_confidence_to_the_share_of_right_words(model, own_bank, scenes, cli):
-    cli("memory", "tune", own_bank, "--data", scenes.location, "--no-gate")
+    cli("memory", "tune", own_bank, "--data", scenes.location, "--no-vote")
     examples = list(scenes.examples("val"))
     found = Captioner.load(model.location, own_bank).explain([one.image for one in examples], evidence=False)
     overlaps = [confidence.word_overlap(ours.caption, one.captions) for ours, one in zip(found, examples, strict=True)]
-    assert np.mean([one.confidence for one in found]) == pytest.approx(np.mean(overlaps), abs=0.03)
+    assert np.mean([one.confidence for one in found]) == pytest.approx(min(np.mean(overlaps), 13 / 14), abs=0.03)
     assert not any(one.unfamiliar for one in found)
 
 
@@ -45,7 +46,7 @@ def test_the_model_speaks_alone_for_an_unfamiliar_image(model, own_bank, files, 
     memory, features = captioner._memory(), model.encode([model.load_image(one) for one in (odd, files[0])])
     [far], [near] = memory.similar_images(features, 1)
     calibration = Calibration(coefficients={"bias": 1}, familiar_from=(far.similarity + near.similarity) / 2)
-    set_mixing(own_bank, Bank(own_bank).manifest.mixing, {}, calibration)
+    set_method(own_bank, stored_settings(Bank(own_bank)), {}, calibration)
 
     strange, usual = captioner.explain([odd, files[0]])
     assert (strange.unfamiliar, strange.confidence, usual.unfamiliar, usual.confidence) == (True, 0, False, 0.731)

@@ -8,13 +8,14 @@ import pytest
 from PIL import Image
 
 from memcap_ray import Captioner, InputError
-from memcap_ray.cluster.jobs.banks import rebuild_bank, repair_bank
+from memcap_ray.building.banks import rebuild_bank, repair_bank
 from memcap_ray.data.scenes import SceneObject, draw_scene
 from memcap_ray.encoders.base import sketch, sketches_match
 from memcap_ray.memory.bank import adding, edits
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import MemoryReader
-from memcap_ray.memory.settings import Consensus, Mixing
+from memcap_ray.memory.settings import Consensus
+from memcap_ray.methods.mixture import Mixing
 from tests.support import copy_of
 
 MIXINGS = [
@@ -39,7 +40,7 @@ def test_only_teaching_changes_anything_about_another_image(request, model, bank
         model, bank = request.getfixturevalue("ngram_model"), request.getfixturevalue("ngram_bank")
     own = shutil.copytree(bank.path, tmp_path / "memory")
     if mixing != "ngram":
-        edits.set_mixing(own, mixing)
+        edits.set_method(own, mixing)
     captioner, others = Captioner.load(model.source, own), [drawn("ring"), *files[:4]]
     before = captioner.explain(others)
     captioner.correct(drawn("star"), "SKU-4471 on the right.")

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from memcap_ray.memory.bank.faiss_internals import fp16_view, pair_distances
+from memcap_ray.memory.bank.exact import ExactIndex, pair_distances
+from memcap_ray.memory.bank.faiss_internals import fp16_view
 from memcap_ray.memory.bank.gpu_index import GpuIvfIndex
-from memcap_ray.memory.bank.index import ExactIndex, IvfIndex
+from memcap_ray.memory.bank.index import IvfIndex
 
 UPGRADE = "this FAISS has changed: update memcap_ray/memory/bank/faiss_internals.py"
 

@@ -9,7 +9,7 @@ from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import Datastore, LocalDatastore, _in_process
 from memcap_ray.memory.retrieval.neighbours import unit
-from memcap_ray.memory.retrieval.retrievers import DeviceRetriever, Queries, retriever_for
+from memcap_ray.memory.retrieval.retrievers import DeviceRetriever, Queries, nearest_images_search, whole_bank_retriever
 from memcap_ray.memory.retrieval.shard import Shard
 from tests.memory.bank.helpers import QUERIES, entries, new_bank, rows, scenery, vector
 
@@ -28,7 +28,14 @@ def bank(tmp_path_factory):
 
 
 @pytest.fixture(
-    scope="module", params=["in process", "device", "device shards", "actors", pytest.param("cuda", marks=needs_gpu)]
+    scope="module",
+    params=[
+        "in process",
+        "device",
+        "device shards",
+        pytest.param("actors", marks=pytest.mark.cluster),
+        pytest.param("cuda", marks=needs_gpu),
+    ],
 )
 def opened(request, bank):
     """A datastore, a retriever of it, and the device that the model is on."""
@@ -40,15 +47,18 @@ def opened(request, bank):
     if request.param == "actors":
         request.getfixturevalue("ray_cluster")
         datastore = ShardActors(bank.location, timeout=120).latest()
-    return datastore, retriever_for(datastore, device), device
+    return datastore, whole_bank_retriever(datastore, device), device
 
 
 @pytest.mark.parametrize("nearest_images", [None, 1, 3, 50])
 @pytest.mark.parametrize("k", [1, 9, 200])
 def test_a_retriever_finds_the_nearest_live_entries_and_says_whose_they_are(opened, k, nearest_images):
     datastore, retriever, device = opened
-    retriever = retriever_for(datastore, device, nearest_images) if nearest_images else retriever
-    search = retriever.open(torch.tensor(IMAGES, device=device), KNOWN)
+    if nearest_images:
+        handles = [[image.handle for image in near] for near in datastore.similar_images(IMAGES, nearest_images)]
+        search = nearest_images_search(datastore, handles, KNOWN, device)
+    else:
+        search = retriever.open(torch.tensor(IMAGES, device=device), KNOWN)
     image_R = torch.tensor([0, 3, 0, 2, 0, 3], device=device)  # in no order, and one image has finished
     found = search.nearest(Queries(torch.tensor(QUERIES, device=device), image_R, image_R[:, None]), k)
     assert all(tensor.device.type == device.type for tensor in found) and found.tokens_RK.min() >= 0
@@ -72,7 +82,7 @@ def test_a_retriever_finds_the_nearest_live_entries_and_says_whose_they_are(open
 
 
 def test_an_empty_bank_has_no_nearest_images(tmp_path):
-    search = retriever_for(LocalDatastore(new_bank(tmp_path)), torch.device("cpu"), 4).open(torch.ones(2, 4), KNOWN)
+    search = nearest_images_search(LocalDatastore(new_bank(tmp_path)), [[], []], KNOWN, torch.device("cpu"))
     image_R = torch.tensor([0, 1])
     found = search.nearest(Queries(torch.tensor(QUERIES[:2]), image_R, image_R[:, None]), 5)
     assert found.distances_RK.isinf().all() and (found.entries_RK == -1).all()

@@ -8,7 +8,8 @@ from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.inference import caption_features
 from memcap_ray.memory.keys import teacher_batches
-from memcap_ray.memory.settings import KeyRecipe, Mixing
+from memcap_ray.memory.settings import KeyRecipe
+from memcap_ray.methods.mixture import Mixing
 from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import START
 from tests import support

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from memcap_ray import Captioner, InputError
-from memcap_ray.cluster.jobs.banks import build_bank
+from memcap_ray.building.banks import build_bank
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
@@ -70,13 +70,14 @@ def test_subwords_group_into_whole_words_and_sentences():
     assert len({subwords.spelling(token) for token in range(len(subwords))}) == len(subwords)
 
 
-def test_the_prompt_is_part_of_the_model_but_not_of_its_features(pretrained_model, scenes, tmp_path):
+def test_a_new_prompt_needs_no_rebuild(pretrained_model, scenes, tmp_path):
     name = f"hf:{pretrained_model.manifest.encoder.captioner}"
     one, other = Model.load(name), Model.load(f"{name}?prompt=Why?")
     assert one.manifest.encoder_fingerprint == other.manifest.encoder_fingerprint
     bank = support.make_bank(other, tmp_path / "bank", dataset=scenes, limit=4)
-    with pytest.raises(InputError, match=r"another model \(hf:.*\?prompt=Why\?"):
-        Captioner.load(name, bank)
+    own_bank = support.make_bank(one, tmp_path / "own", dataset=scenes, limit=4)
+    images = [example.image for example in scenes.examples("test")][:2]
+    assert Captioner.load(name, bank).caption(images) == Captioner.load(name, own_bank).caption(images)
     with pytest.raises(InputError, match="cannot hold <image>"):
         Model.load(f"{name}?prompt=<image>")
 
@@ -95,9 +96,7 @@ def test_what_cannot_be_used_is_refused_by_name(config, message, tmp_path):
         Model.load(f"hf:{tmp_path}")
 
 
-def test_a_run_and_every_memory_command_see_each_image_once(
-    ray_cluster, pretrained_model, scenes, cli, tmp_path, monkeypatch
-):
+def test_a_run_and_every_memory_command_see_each_image_once(pretrained_model, scenes, cli, tmp_path, monkeypatch):
     encoder, out = pretrained_model.manifest.encoder, tmp_path / "run"
     rows = [{"image": one.image, "split": one.split, "captions": one.captions} for one in scenes.examples()]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -106,16 +105,14 @@ def test_a_run_and_every_memory_command_see_each_image_once(
         *(f"model.pretrained.name={encoder.captioner}", f"encoder.backbone={encoder.backbone}"),
         *("decode.max_tokens=24", "memory.tune.images=4", "evaluate={images: 4, meteor: false}"),
     ]
-    monkeypatch.setattr("memcap_ray.pipeline.pretrained.FIRST_IMAGES", 4)
     result = cli(*arguments)
     assert result.code == 0, result.err
-    assert "first 4 examples already" in result.err and "minutes are left" in result.err
-    assert [one["images"] for one in edits.log(out / "memory")] == [4, 24, 24]
+    assert [one["images"] for one in edits.log(out / "memory")] == [24, 24]
     at_once = build_bank(
         tmp_path / "at once",
         out / "model",
         Dataset(out / "dataset"),
-        recipe=Bank(out / "memory").manifest.key,
+        recipe=Bank(out / "memory").manifest.word_index.key,
         limit=24,
     )
     assert at_once.shares_keys_with(Bank(out / "memory"))
@@ -128,14 +125,13 @@ def test_a_run_and_every_memory_command_see_each_image_once(
     model, data = ("--model", name), ("--data", out / "dataset")
     with monkeypatch.context() as patch:
         patch.setattr(VisionTowerEncoder, "encode", None)
-        patch.setattr("memcap_ray.cluster.jobs.extraction.run_on_pool", None)
         scored = cli("evaluate", *model, *data, "--memory", bank, "--limit", 4, "--no-meteor", "--out", tmp_path)
         assert "With memory" in scored.out
         for command in (
             ("add", bank, *model, *data, "--split", "val", "--limit", 4),
             ("rebuild", bank, "--model", f"{name}?prompt=Why?", "--out", tmp_path / "other"),
             ("build", tmp_path / "new", *model, *data, "--limit", 8),
-            ("tune", tmp_path / "new", *model, *data, "--limit", 2, "--no-gate"),
+            ("tune", tmp_path / "new", *model, *data, "--limit", 2, "--no-vote"),
         ):
             assert cli("memory", *command).code == 0
     assert cli("memory", "correct", bank, *model, "--image", image, "--caption", "Mine.", "--id", "fix").code == 0

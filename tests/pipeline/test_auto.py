@@ -11,6 +11,7 @@ from memcap_ray.data.dataset import Dataset
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.pipeline import auto
 from memcap_ray.recipe import RunConfig
+from memcap_ray.runtime import Runtime
 
 
 def test_a_small_table_becomes_a_tuned_captioner_with_no_flags_and_no_cluster(
@@ -30,7 +31,7 @@ def test_a_small_table_becomes_a_tuned_captioner_with_no_flags_and_no_cluster(
     manifest, report = Bank(out / "memory").manifest, json.loads((out / "report.json").read_text())
     assert (manifest.counts.images, manifest.tuning["left_out"], report["warnings"]) == (14, 14, [])
     assert report["review"]["accepted"][-1]["share"] == 1
-    assert 0 < Captioner.load(out / "model", out / "memory").explain(examples[0].image).confidence < 1
+    assert 0 < Captioner.load(out / "model", out / "memory").explain(next(scenes.examples("test")).image).confidence < 1
     assert report["controls"].keys() == {"nearest_images"}
     assert "already tuned" in cli(*command, "model.fallback=false").err
 
@@ -41,8 +42,8 @@ def test_a_small_table_becomes_a_tuned_captioner_with_no_flags_and_no_cluster(
     assert (done := cli(*command, "model.fallback=false")).code == 0, done.err
     bank, dataset = Bank(out / "memory"), Dataset(out / "dataset")
     training = {one.hash for one in dataset.examples("train")}
-    assert {one.hash for one in examples} < training == {one.hash for one in bank.images()}
-    assert bank.manifest.tuning["bank_images"] == len(training) < dataset.count() == 50
+    assert {one.hash for one in dataset.examples()} == {one.hash for one in bank.images()} > training
+    assert bank.manifest.tuning["bank_images"] == 50
 
     assert "memcap data import" in cli("memory", "add", out / "memory", "--data", file.name).err
     (out / "model" / "manifest.json").write_text("damaged")
@@ -64,12 +65,12 @@ def test_the_method_follows_from_the_examples(scenes, tmp_path, monkeypatch, lim
     config = load_config(
         RunConfig, "auto", [f"data.dataset={scenes.location}", "encoder.kind=builtin", "decode.beam=7"]
     )
-    chosen, reason = auto.choose_method(config, scenes, Location(tmp_path))
+    chosen, reason = auto.choose_method(config, scenes, Location(tmp_path), Runtime())
     assert (chosen.model.kind, chosen.decode.beam) == (kind, 7)
     assert why in reason
 
 
 def test_a_method_that_is_asked_for_gets_settings_that_suit_the_examples(scenes, tmp_path):
     config = load_config(RunConfig, "auto", [f"data.dataset={scenes.location}", "method=lstm"])
-    chosen, _ = auto.choose_method(config, scenes, Location(tmp_path))
+    chosen, _ = auto.choose_method(config, scenes, Location(tmp_path), Runtime())
     assert (chosen.model.kind, chosen.model.min_count, chosen.train.epochs) == ("lstm", 1, 60)

@@ -14,12 +14,20 @@ from memcap_ray.data.dataset import Dataset
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.models.store import Model
+from memcap_ray.pipeline.memory import stored_settings
 from memcap_ray.pipeline.run import start
+from memcap_ray.runtime import Runtime
 from tests.support import TINY, make_scenes, tiny_config, train_here
 
 SETTINGS = ["train.epochs=4", "model.lstm.word_dropout=0"]
-TUNING = "memory.tune={weights: [0.3], temperatures: [], ks: [], keys: [{kind: image_aware}], key_sample: 20}"
+TUNING = "memory.tune={weights: [0.3], temperatures: [], ks: []}"
 MARKUP = "<script>alert(1)</script>"
+
+
+def changed(arguments, setting):
+    """The command line refuses two values for one key."""
+    key = setting.partition("=")[0]
+    return [*(argument for argument in arguments if not argument.startswith(f"{key}=")), setting]
 
 
 def tracked(job, folder):
@@ -54,9 +62,8 @@ def test_it_leaves_a_dataset_model_bank_and_report(run):
     report, bank = json.loads((run.out / "report.json").read_text()), Bank(run.out / "memory")
     assert report["CIDEr"] > 2 * report["controls"]["shuffled_images"]
     assert (bank.manifest.counts.images, bank.manifest.shards) == (96, 2)
-    assert report["mixing"] == bank.manifest.mixing.model_dump()
-    assert bank.manifest.key.kind == max(bank.manifest.tuning["keys"], key=lambda key: key["CIDEr"])["kind"]
-    assert f"memcap serve --model {run.out}/model --memory {run.out}/memory" in run.printed
+    assert report["mixing"] == stored_settings(bank).model_dump()
+    assert f"memcap serve --memory {run.out}/memory" in run.printed
     assert not (run.out / "checkpoints").exists()
     page = (run.out / "report.html").read_text()
     assert MARKUP not in page
@@ -80,7 +87,8 @@ def test_one_mlflow_run_holds_the_config_curves_scores_samples_and_locations(run
     curve = [point.value for point in client.get_metric_history(only.info.run_id, "xe/val_CIDEr")]
     assert curve == pytest.approx([row["val_CIDEr"] for row in report["training"]["xe"]["curve"]])
     assert (only.data.tags["model"], only.data.tags["memory"]) == (f"{run.out}/model", f"{run.out}/memory")
-    assert {"samples.json", "report.html"} <= {one.path for one in client.list_artifacts(only.info.run_id)}
+    artifacts = {artifact.path for artifact in client.list_artifacts(only.info.run_id)}
+    assert "samples.json" in artifacts and "report.html" not in artifacts
 
 
 def test_a_rerun_changes_nothing_and_other_settings_are_refused(run, cli):
@@ -92,7 +100,7 @@ def test_a_rerun_changes_nothing_and_other_settings_are_refused(run, cli):
 
     before = stamps()
     assert cli("run", *run.arguments).out == run.printed
-    refused = cli("run", *run.arguments, "train.epochs=5")
+    refused = cli("run", *changed(run.arguments, "train.epochs=5"))
     assert refused.code == 2
     assert "other settings (train.epochs)" in refused.err
     assert "FAILED" not in {one.info.status for one in tracked("run", run.out)[1]}
@@ -104,7 +112,7 @@ def test_a_second_job_in_the_same_folder_is_refused_and_changes_nothing(ray_clus
         return {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
 
     out = f"out={tmp_path}"
-    with start("train", tiny_config(scenes, tmp_path)):
+    with start("train", tiny_config(scenes, tmp_path), Runtime()):
         before = files()
         for command in (
             ["run", "scenes", out],
@@ -124,7 +132,7 @@ def test_a_second_job_in_the_same_folder_is_refused_and_changes_nothing(ray_clus
 def test_other_data_is_refused_before_it_replaces_the_runs(run, cli, tmp_path):
     before = Dataset(run.out / "dataset").manifest
     (tmp_path / "fewer.jsonl").write_text("\n".join((run.out / "captions.jsonl").read_text().splitlines()[1:]))
-    refused = cli("run", *run.arguments, f"data.source={tmp_path}/fewer.jsonl")
+    refused = cli("run", *changed(run.arguments, f"data.source={tmp_path}/fewer.jsonl"))
     assert (refused.code, Dataset(run.out / "dataset").manifest) == (2, before)
     assert "made from other data" in refused.err
 
@@ -132,7 +140,7 @@ def test_other_data_is_refused_before_it_replaces_the_runs(run, cli, tmp_path):
 def test_overwriting_does_not_bring_a_removed_image_back(run, cli, tmp_path):
     out, gone = shutil.copytree(run.out, tmp_path / "copy"), next(Dataset(run.out / "dataset").examples("train")).id
     assert cli("memory", "remove", out / "memory", gone).code == 0
-    assert cli("run", *run.arguments, f"out={out}", "overwrite=true").code == 0
+    assert cli("run", *changed(run.arguments, f"out={out}"), "overwrite=true").code == 0
     assert gone not in {image.id for image in Bank(out / "memory").images()}
     assert json.loads((out / "report.json").read_text())["bank_version"] == Bank(out / "memory").version
 

@@ -82,9 +82,10 @@ def narrow_bank(ngram_bank, ngram_model, photos, tmp_path):
     from memcap_ray.memory.bank import edits
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.memory.settings import Calibration
+    from memcap_ray.pipeline.memory import stored_settings
 
     folder = str(shutil.copytree(ngram_bank.path, tmp_path / "narrow"))
-    edits.set_mixing(folder, Bank(folder).manifest.mixing, {}, Calibration(coefficients={}, familiar_from=2))
+    edits.set_method(folder, stored_settings(Bank(folder)), {}, Calibration(coefficients={}, familiar_from=2))
     Captioner.load(ngram_model.source, folder).correct(photos[0], "A known ring")
     return folder
 

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from memcap_ray import Captioner
-from memcap_ray.cluster.jobs.banks import key_space_of
+from memcap_ray.building.banks import provenance_of
 from memcap_ray.core.storage import Location
 from memcap_ray.data.images import load_image
 from memcap_ray.memory.bank import adding, commits, edits
@@ -22,7 +22,8 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.bank.transaction import Merge
 from memcap_ray.memory.keys import read_captions
 from memcap_ray.memory.retrieval.datastore import Shard
-from memcap_ray.memory.settings import Consensus, KeyRecipe, Mixing
+from memcap_ray.memory.settings import Consensus, KeyRecipe
+from memcap_ray.methods.mixture import Mixing
 from memcap_ray.models.store import Model
 from memcap_ray.serving import editing, uploads
 from memcap_ray.serving.config import ServeConfig
@@ -281,7 +282,7 @@ def test_a_thumbnail_is_of_the_very_image_that_was_added(http, model, folder, ph
 
 def test_redaction_keeps_the_numbers_and_nothing_of_other_records(http, client_of, model, folder, photos, scenes):
     discreet = client_of("right", model=model.source, memory=str(folder), redact=True)
-    edits.set_mixing(folder, Mixing(k=8, weight=0.5, consensus=Consensus()))
+    edits.set_method(folder, Mixing(k=8, weight=0.5, consensus=Consensus()))
     store(http, photos[1], caption="Pinned", id="patient-7", pin=True)
     held = next(scenes.examples("train"))
 
@@ -363,13 +364,17 @@ def test_a_pretrained_model_is_served_and_corrected(client_of, photos, tmp_path)
     features, texts = model.encode([load_image(photo) for photo in photos[:4]]), [["A red star", "A blue ring"]] * 4
     transform = read_captions(model, texts, features).fit(KeyRecipe())
     folder = Bank.create(
-        tmp_path / "memory", key_space_of(model, transform), transform.to_bytes(), 2, Mixing(k=4, weight=0.9)
+        tmp_path / "memory",
+        provenance_of(model, Mixing(), transform, []),
+        transform.to_bytes(),
+        2,
+        Mixing(k=4, weight=0.9),
     ).location
     http, local = client_of("right", model=source, memory=str(folder)), Captioner.load(source, folder)
 
     assert store(http, photos[0], caption="A zeppelin above Köln").status_code == 200
-    answer = caption(http, photos[0], evidence=True)
-    assert answer.items() >= local.explain(photos[0]).to_dict().items()
+    answer = caption(http, photos[2], evidence=True)
+    assert answer.items() >= local.explain(photos[2]).to_dict().items()
     assert answer["words"][0]["tokens"][0]["neighbours"] and max(len(word["tokens"]) for word in answer["words"]) > 1
     assert (
         store(http, photos[1], caption="Pinned <b>", pin=True).json()["after"]

@@ -25,7 +25,7 @@ from playwright.sync_api import expect
 from memcap_ray import Captioner
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.settings import Mixing
+from memcap_ray.methods.mixture import Mixing
 from memcap_ray.serving.schemas import MAX_BODY_BYTES, Answer
 from tests.browser import chromium, give_token, notice, watched_tab
 from tests.serving.walk import bearer, every_route, walk
@@ -274,7 +274,7 @@ def test_the_next_request_sees_each_edit(server, model, photos, cli):
     assert edit("compact")["caption"] == before
     assert edit("reshard", "--shards", 3)["caption"] == before
 
-    edits.set_mixing(server.bank, Mixing(k=1, weight=1))
+    edits.set_method(server.bank, Mixing(k=1, weight=1))
     server.local.add([photos[0]], ["quokka"])
     assert len(answer()["words"][0]["tokens"][0]["neighbours"]) == 1
     assert answer()["caption"].lower().startswith("quokka")
@@ -297,10 +297,10 @@ def test_an_edit_is_on_disk_and_counted(server, photos):
     assert ('memcap_shard_seconds_count{shard="0"}' in metrics) == server.on_ray
 
 
-def test_a_bank_for_another_model_is_a_clear_503(server, photos, imap_model, make_bank):
+def test_a_bank_for_another_model_is_a_clear_503(server, photos, ngram_bank):
     kept = server.bank.rename(server.bank.with_name("kept"))
     assert "does not exist" in post(server, photos[0]).json()["error"]
-    make_bank(imap_model, server.bank, shards=3)
+    shutil.copytree(ngram_bank.path, server.bank)
     for response in post(server, photos[0]), server.http.get("/healthz?bank=default"):
         assert response.status_code == 503 and "was built with another model" in response.json()["error"]
     assert server.http.post("/v1/caption", content=photos[0].read_bytes(), headers=bearer("another")).is_success

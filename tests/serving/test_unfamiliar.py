@@ -3,8 +3,9 @@
 import pytest
 
 from memcap_ray import Captioner
+from memcap_ray.core.errors import NoCaption
 from memcap_ray.models.config import PretrainedConfig
-from memcap_ray.models.store import FallbackFailed, Model
+from memcap_ray.models.store import Model
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.engine import Engine, Job
 from memcap_ray.serving.schemas import CaptionOptions
@@ -41,7 +42,7 @@ def test_a_broken_fallback_fails_only_the_image_that_needs_it(
     settings = {"model": ngram_model_with(pretrained=PretrainedConfig(name=str(empty))).source, "memory": narrow_bank}
     jobs = [Job(photo.read_bytes(), None, CaptionOptions(), "default") for photo in photos[:2]]
     known, unknown = Engine(ServeConfig(**settings)).caption(jobs)
-    assert known["caption"] == "A known ring" and isinstance(unknown, FallbackFailed)
+    assert known["caption"] == "A known ring" and isinstance(unknown, NoCaption)
 
     http, image = client_of("token", **settings), photos[1].read_bytes()
     failed = http.post("/v1/caption", content=image)

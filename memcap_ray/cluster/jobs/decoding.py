@@ -1,7 +1,6 @@
 """Running the decoding of an evaluation or a tuning on one of a cluster's workers, which may have a GPU."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -36,21 +35,21 @@ def decode_on_cluster(
         if here["Resources"].get("CPU") and not declared_gpus():
             return work(model, memory)
         require_shared(model.source, memory.bank.location if memory else None, *reads)
-        worker = partial(_Decoder, work, model.source, model.fingerprint, _recipe_of(memory) if memory else None)
-        [done] = run_on_pool(worker, [pa.table({"task": [0]})], on_ray=True)
+        worker = partial(
+            _Decoder, work, model.source, model.fingerprint, model.precision, _recipe_of(memory) if memory else None
+        )
+        [done] = run_on_pool(worker, [pa.table({"task": [0]})])
         result: T = cloudpickle.loads(done["result"][0].as_py())
         return result
 
 
 def _recipe_of(memory: Memory) -> Callable[[Model], Memory]:
     """Return a function that opens the same memory in another process, through the same shard actors if it has any."""
-    bank, mixing, leaves_one_out = memory.bank, memory.mixing, memory.leaves_one_out
-    datastore = getattr(memory.datastore, "inner", memory.datastore)
-    shards = datastore.actors.pool if isinstance(datastore, RemoteDatastore) else None
+    unopened = {name: value for name, value in vars(memory).items() if name != "datastore"}
+    shards = memory.datastore.actors.pool if isinstance(memory.datastore, RemoteDatastore) else None
 
     def reopen(model: Model) -> Memory:
-        opened = replace(Memory.of(model, bank, job_datastore(bank, shards)), mixing=mixing)
-        return opened.leaving_one_out() if leaves_one_out else opened
+        return Memory(datastore=job_datastore(unopened["bank"], shards), **unopened)
 
     return reopen
 
@@ -61,10 +60,11 @@ class _Decoder:
         work: Callable[[Model, Memory | None], Any],
         source: str,
         fingerprint: str,
+        precision: str,
         open_memory: Callable[[Model], Memory] | None,
         device: str | None,
     ) -> None:
-        self.work, self.model = work, Model.load(source, device)
+        self.work, self.model = work, Model.load(source, device, precision)
         if self.model.fingerprint != fingerprint:
             raise InputError(f"the model at {source} was replaced while the job ran")
         self.memory = open_memory(self.model) if open_memory else None

@@ -14,10 +14,9 @@ import ray.train.torch
 import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from memcap_ray.cluster.estimates import announce_training
 from memcap_ray.cluster.jobs.feeding import load_on_cluster
 from memcap_ray.cluster.pool import START_SECONDS
-from memcap_ray.cluster.resources import Plan, assigned_device, planned, torch_worker
+from memcap_ray.cluster.resources import TORCH_WORKER, Plan, assigned_device, planned
 from memcap_ray.cluster.runtime import cluster, environment, own_signal_handlers
 from memcap_ray.cluster.sharing import other_nodes, require_shared
 from memcap_ray.core.errors import InputError, MemcapError
@@ -46,8 +45,6 @@ def train_on_cluster(job: Job, tracker: Tracker) -> None:
             with planned(workers, at_most=len(job.training), gpu=gpu) as plan:
                 plan = replace(plan, threads=threads or plan.threads)
                 job.training.steps(config.batch_images, plan.workers)  # refuses more workers than images
-                if not failures:
-                    announce_training(job, plan.workers)
                 try:
                     return _launch(job, plan, reachable(tracker))
                 except KeyboardInterrupt:
@@ -78,7 +75,7 @@ def _launch(job: Job, plan: Plan, tracker: "Tracker | _Relay") -> None:
             name=f"ray-{uuid.uuid4().hex[:8]}",  # a name used before would resume Ray's record of that launch
             storage_path=str(job.checkpoints),
             failure_config=ray.train.FailureConfig(job.settings.train.max_failures, controller_failure_limit=0),
-            worker_runtime_env=torch_worker(),
+            worker_runtime_env=TORCH_WORKER,
             logging_config=ray.train.LoggingConfig(log_level="WARNING"),
         ),
     )

@@ -17,7 +17,7 @@ import ray
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import show_progress
 from memcap_ray.memory.bank.manifest import VersionGone
-from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.bank.store import Bank, Hidden
 from memcap_ray.memory.retrieval.shard import Shard
 
 _KEPT_VERSIONS, _KEPT_SECONDS = 3, 30
@@ -29,10 +29,11 @@ class VersionId(NamedTuple):
     version: int
     digest: str
     """A later removal applies to old versions too, and renumbers their entries. Then this differs."""
+    hidden: Hidden = ()
 
     @classmethod
     def of(cls, bank: Bank) -> Self:
-        return cls(bank.location.uri, bank.version, bank.digest)
+        return cls(bank.location.uri, bank.version, bank.digest, bank.hidden)
 
 
 def serialize_call(version_id: VersionId, method: str, arguments: tuple) -> list[bytes]:
@@ -115,9 +116,9 @@ class ShardActor:
 
     def _open(self, version_id: VersionId) -> Bank:
         bank = Bank(version_id.bank)
-        if bank.version != version_id.version:
+        if bank.version != version_id.version or version_id.hidden:
             with suppress(InputError):
-                bank = Bank(version_id.bank, version_id.version)
+                bank = Bank(version_id.bank, version_id.version, version_id.hidden)
         if VersionId.of(bank) != version_id:
             raise VersionGone(f"the bank changed while version {version_id.version} was being loaded")
         return bank

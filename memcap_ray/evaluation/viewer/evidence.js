@@ -54,7 +54,7 @@ function consensusSection({ caption, consensus }, records) {
     const facts = [el("b", {}, `weight ${voter.weight.toFixed(2)}`), ` · similarity ${voter.similarity.toFixed(3)}`];
     return imageCard(voter, voter.caption, facts, records, false);
   };
-  const outcome = consensus.quoted ? "They chose one of their own captions" : "They chose among the decoder’s captions";
+  const outcome = "They chose among the candidate captions";
   const first = consensus.first_choice === caption
     ? "It was the decoder’s first choice too."
     : ["The decoder’s first choice was “", el("bdi", {}, consensus.first_choice), "”"];

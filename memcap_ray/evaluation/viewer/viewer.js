@@ -114,7 +114,7 @@ function badges({ pinned, consensus, degraded, confidence, unfamiliar, truncated
     !unfamiliar && !pinned && el("span.badge", {}, `confidence ${confidence.toFixed(2)}`),
     pinned && el("span.badge", {}, pinned.kind === "correction" ? "a correction" : "an example’s own caption"),
     truncated && el("span.badge.warning", {}, "cut off at the length limit"),
-    consensus && el("span.badge", {}, consensus.quoted ? "quoted from a near image" : "chosen by vote"),
+    consensus && el("span.badge", {}, "chosen by vote"),
     degraded && el("span.badge.warning", {}, "degraded: part of the memory was left out"),
   ];
 }

@@ -11,7 +11,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Where
 from memcap_ray.memory.bank import commits, transaction
 from memcap_ray.memory.bank.examples import Kind, serial
-from memcap_ray.memory.bank.manifest import EditKind, KeySpace, SegmentRecord
+from memcap_ray.memory.bank.manifest import EditKind, Provenance, SegmentRecord
 from memcap_ray.memory.bank.removing import Ledger
 from memcap_ray.memory.bank.segments import BufferedSegment, Entries, Segment, Slice
 from memcap_ray.memory.bank.store import Bank
@@ -33,6 +33,8 @@ class Added:
     unchanged: int = 0
     skipped: int = 0
     """Removed earlier, and so left out."""
+    dropped: int = 0
+    """No longer in the run's table."""
 
 
 class Candidate(NamedTuple):
@@ -90,8 +92,13 @@ def add_segments(
     replace: bool = False,
     run: transaction.RunMerges = transaction.run_here,
     check: Callable[[Bank], None] | None = None,
+    dropping: Sequence[int] | None = None,
 ) -> Added:
-    """Add the images of all the parts as one version, or none if the bank has them all."""
+    """Add the images of all the parts as one version, or none if the bank has them all.
+
+    With `dropping`, the bank follows a table: the records with those serials go, and every part's image is stored
+    unless it was removed. A dropped record is not barred, so it returns with its row, or by a rollback.
+    """
     with editing(where) as (bank, txn):
         if isinstance(where, Bank) and not bank.shares_keys_with(where):
             raise InputError(f"the bank at {bank.location} was rebuilt while these keys were made: add them again")
@@ -101,35 +108,52 @@ def add_segments(
         # Many parts are judged at once, since each judgement reads the bank's table of identities.
         for group in batched(parts, 256):
             rows = [row for part in group for row in part.images(Candidate._fields).to_pylist()]
-            found = triage(bank, [Candidate(**row) for row in rows], replace)
+            candidates = [Candidate(**row) for row in rows]
+            found = triage(bank, candidates, replace) if dropping is None else _unless_removed(bank, candidates)
             stored = (verdict in STORED for verdict in found)
             new += [whole.where(np.fromiter(stored, bool, len(whole.rows_I))) for whole in map(Slice.of, group)]
             verdicts += found
-        tally = {verdict: verdicts.count(verdict) for verdict in set(verdicts)}
-        if not (new := [part for part in new if len(part.rows_I)]):
+        tally: dict[str, int] = {verdict: verdicts.count(verdict) for verdict in set(verdicts)}
+        if dropped := sum(len(rows_I) for _, rows_I, _ in bank.locate(dropping or [], ["id"])):
+            tally["dropped"] = dropped
+        new = [part for part in new if len(part.rows_I)]
+        if not (new or dropped):
             return Added(bank.version, **tally)
 
         _check_entries(txn, new)
-        serials_I = np.concatenate([part.serials_I for part in new])
+        serials = [*(number for part in new for number in part.serials_I.tolist()), *(dropping or ())]
         records = {record.name: record for record in txn.manifest.segments}
-        for record, rows_I, _ in bank.locate(serials_I.tolist(), ["id"]):
+        for record, rows_I, _ in bank.locate(serials, ["id"]):
             records[record.name].superseded = sorted([*record.superseded, *rows_I.tolist()])
         txn.rewrite(_segments_to_merge(txn, new), new, run)
-        summary = ", ".join(f"{tally[verdict]} {verdict}" for verdict in STORED if verdict in tally)
+        summary = ", ".join(f"{tally[verdict]} {verdict}" for verdict in (*STORED, "dropped") if verdict in tally)
         kind: EditKind = "correct" if transaction.count(new).corrections else "add"
         return Added(txn.publish(kind, f"{kind}: {summary}").version, **tally)
 
 
+def _unless_removed(bank: Bank, candidates: Sequence[Candidate]) -> list[Verdict]:
+    tables = bank.locate([serial(candidate.source, candidate.id) for candidate in candidates], ["source", "id"])
+    held = {(row["source"], row["id"]) for *_, table in tables for row in table.to_pylist()}
+    ledger = Ledger.read(bank)
+    verdicts: list[Verdict] = []
+    for source, image_id, content_hash, *_ in candidates:
+        if (source, image_id) in held:
+            verdicts.append("replaced")
+        else:
+            verdicts.append("skipped" if ledger.bars(source, image_id, content_hash) else "added")
+    return verdicts
+
+
 def fill(
     txn: Transaction,
-    key_space: KeySpace,
-    transform: bytes,
+    provenance: Provenance,
+    transform: bytes | None,
     parts: Sequence[Segment],
     run: transaction.RunMerges = transaction.run_here,
 ) -> None:
-    """Replace the transaction's key space, transform and segments with these. Building and rebuilding both use it."""
-    name = commits.write_transform(txn.location, txn.manifest.version, transform)
-    fresh: dict[str, object] = {**vars(key_space), "transform": name, "segments": [], "image_width": None}
+    """Replace the transaction's provenance, key transform and segments with these."""
+    provenance = commits.write_transform(txn.location, txn.manifest.version, provenance, transform)
+    fresh: dict[str, object] = {**vars(provenance), "segments": [], "image_width": None}
     txn.manifest = txn.manifest.model_copy(update=fresh)
     new = [Slice.of(part) for part in parts]
     _check_entries(txn, new)
@@ -141,8 +165,8 @@ def _check_entries(txn: Transaction, new: Sequence[Slice]) -> None:
     manifest, seen = txn.manifest, set()
     for part in new:
         table = part.images(["source", "id", "vector"]).to_pylist()
-        if (width := part.segment.key_width()) != manifest.key_width:
-            raise InputError(f"the bank's keys are {manifest.key_width} wide, and these are {width}")
+        if manifest.word_index and (key_width := part.segment.key_width()) != manifest.word_index.key_width:
+            raise InputError(f"the bank's keys are {manifest.word_index.key_width} wide, and these are {key_width}")
         for row, number, size in zip(table, part.serials_I.tolist(), part.sizes_I, strict=True):
             image, width = f"image {row['id']!r} from {row['source']!r}", len(row["vector"]) // 2
             manifest.image_width = manifest.image_width or width
@@ -158,7 +182,7 @@ def _check_entries(txn: Transaction, new: Sequence[Slice]) -> None:
 def _segments_to_merge(txn: Transaction, new: Sequence[Slice]) -> list[SegmentRecord]:
     """Choose the segments to merge with the new entries: those they outgrow, and those at least half tombstoned."""
     shards = txn.manifest.shards
-    added_S = np.sum([np.bincount(part.serials_I % shards, part.sizes_I, shards) for part in new], axis=0)
+    added_S = sum((np.bincount(part.serials_I % shards, part.sizes_I, shards) for part in new), np.zeros(shards))
     joining = []
     for shard in np.flatnonzero(added_S).tolist():
         records = [record for record in txn.manifest.segments if record.shard == shard]

@@ -27,6 +27,7 @@ from memcap_ray.memory.bank.manifest import (
     BankManifest,
     Damaged,
     EditKind,
+    Provenance,
     SegmentRecord,
     VersionGone,
     copied_versions,
@@ -189,10 +190,13 @@ def file_name(version: int, data: bytes | str) -> str:
     return f"{version:06d}-{uuid.uuid4().hex[:8]}-{digest(data)}"
 
 
-def write_transform(location: Location, version: int, data: bytes) -> str:
+def write_transform(location: Location, version: int, provenance: Provenance, data: bytes | None) -> Provenance:
+    """Store the word index's key transform, if there is one. Return the provenance that names its file."""
+    if not (provenance.word_index and data):
+        return provenance
     name = f"transforms/{file_name(version, data)}.safetensors"
     (location / name).write_bytes(data)
-    return name
+    return provenance.model_copy(update={"word_index": provenance.word_index.model_copy(update={"transform": name})})
 
 
 @contextmanager
@@ -208,8 +212,15 @@ def staging(location: Location) -> Iterator[Location]:
         yield folder
     finally:
         lock.release()
-        with suppress(OSError, StorageError):
-            folder.delete()
+        _delete_staging(folder)
+
+
+def _delete_staging(folder: Location) -> None:
+    """A job's staged files hold captions, so failing to delete them is reported. The next edit tries again."""
+    try:
+        folder.delete()
+    except (OSError, StorageError) as error:
+        log.warning("Warning: %s holds a job's captions, and could not be deleted: %s", folder, error)
 
 
 def numbered_files(location: Location) -> dict[str, int]:
@@ -225,7 +236,7 @@ def segment_records(versions: Sequence[BankManifest]) -> dict[str, SegmentRecord
 
 def unused_files(files: dict[str, int], versions: Sequence[BankManifest]) -> list[str]:
     """Those of `numbered_files` that none of the versions uses. The last version is the newest."""
-    named = {name for one in versions for name in (one.transform, version_file(one.version))} | {versions[-1].ledger}
+    named = {name for one in versions for name in (*one.transforms, version_file(one.version))} | {versions[-1].ledger}
     segments = {f"segments/{name}" for name in segment_records(versions)}
     return [file for file in files if file not in named and file.partition(".")[0] not in segments]
 
@@ -262,10 +273,20 @@ def _clean_up(location: Location, lock: FileLock | Lease) -> None:
             raise _overtaken(location)
         (location / file).unlink()
     for folder in (location / STAGING).children():
-        with suppress(Timeout, OSError):
-            (abandoned := lock_at(folder / ".lock")).acquire(timeout=0)
-            abandoned.release()
-            folder.delete()
+        if not is_in_use(folder):
+            _delete_staging(folder)
+
+
+def is_in_use(staged: Location) -> bool:
+    """Return whether the job that made this staging folder is still running."""
+    try:
+        (lock := lock_at(staged / ".lock")).acquire(timeout=0)
+    except Timeout:
+        return True
+    except OSError:  # it is going, or is another user's
+        return False
+    lock.release()
+    return False
 
 
 def _fence(location: Location, manifest: s3.Stored | None) -> None:
@@ -305,5 +326,5 @@ def unused_uploads(location: Location, head: BankManifest, doomed: Sequence[str]
             unused |= Segment(location / "segments", name).uploads()
     for record in segment_records(read_kept(location, head)).values() if unused else ():
         if unused and record.uploads:
-            unused -= Segment(location / "segments", record.name, record.checksums).uploads()
+            unused -= Segment.of(location, record).uploads()
     return unused

@@ -2,20 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.storage import Where
+from memcap_ray.core.storage import Where, digest
 from memcap_ray.memory.bank import transaction
 from memcap_ray.memory.bank.adding import Added, add
 from memcap_ray.memory.bank.commits import LOST_AND_FOUND
 from memcap_ray.memory.bank.inspection import check_files, info, log, verify
-from memcap_ray.memory.bank.manifest import DEFAULT_HISTORY
+from memcap_ray.memory.bank.manifest import DEFAULT_HISTORY, BankManifest
 from memcap_ray.memory.bank.removing import NotInBank, Receipt, remove
+from memcap_ray.memory.bank.segments import BufferedSegment, Slice, read_upload
 from memcap_ray.memory.bank.store import Bank, check_shards
 from memcap_ray.memory.bank.transaction import Transaction, editing
-from memcap_ray.memory.settings import Calibration, Mixing
+from memcap_ray.memory.settings import Calibration, MethodSettings
+from memcap_ray.memory.stripping import without_metadata
 
 __all__ = [
     "Added",
@@ -23,7 +25,7 @@ __all__ = [
     "NotInBank",
     "Receipt",
     "add",
-    "change_mixing",
+    "change_settings",
     "compact",
     "info",
     "log",
@@ -31,12 +33,12 @@ __all__ = [
     "reshard",
     "rollback",
     "set_history",
-    "set_mixing",
+    "set_method",
     "verify",
 ]
 
 BY_HAND = {"by_hand": True}
-"""Stands for the record of a tuning, so that a rerun leaves the mixing as the user set it."""
+"""Stands for the record of a tuning, so that a rerun leaves the settings as the user set them."""
 
 
 @dataclass(frozen=True)
@@ -46,31 +48,42 @@ class Compacted:
     bytes_freed: int
 
 
-def set_mixing(
-    where: Where | Bank, mixing: Mixing, tuning: dict[str, Any] | None = None, calibration: Calibration | None = None
+def set_method(
+    where: Where | Bank,
+    settings: MethodSettings,
+    tuning: dict[str, Any] | None = None,
+    calibration: Calibration | None = None,
 ) -> Bank:
-    """Store the mixing and its tuning record. Pass the `Bank` that was tuned, so that a rebuild since is refused.
+    """Store a method, its settings and their tuning record. Pass the `Bank` that was tuned, to refuse a rebuild since.
 
     `tuning` outlives compaction, so it should hold no captions. With no `calibration`, the bank keeps its own.
     """
     with editing(where) as (bank, txn):
         if isinstance(where, Bank) and not bank.shares_keys_with(where):
             raise InputError(f"the bank at {bank.location} was rebuilt while it was being tuned: tune it again")
-        txn.manifest.calibration = calibration or bank.manifest.calibration
-        return _publish_mixing(bank, txn, mixing, tuning)
+        return _publish_settings(bank, txn, settings, tuning, calibration)
 
 
-def change_mixing(where: Where | Bank, changes: dict[str, Any]) -> Bank:
-    """Set some of the mixing's fields by hand, keeping the others as the newest version has them."""
+def change_settings(where: Where | Bank, change: Callable[[BankManifest], MethodSettings]) -> Bank:
+    """Set the settings by hand. `change` makes them from the newest version, while the writer's lock is held."""
     with editing(where) as (bank, txn):
-        return _publish_mixing(bank, txn, validate(Mixing, bank.manifest.mixing.model_dump() | changes), BY_HAND)
+        return _publish_settings(bank, txn, change(bank.manifest), BY_HAND, None)
 
 
-def _publish_mixing(bank: Bank, txn: Transaction, mixing: Mixing, tuning: dict[str, Any] | None) -> Bank:
-    old = bank.manifest
-    if (mixing, tuning, txn.manifest.calibration) == (old.mixing, old.tuning, old.calibration):
+def _publish_settings(
+    bank: Bank,
+    txn: Transaction,
+    settings: MethodSettings,
+    tuning: dict[str, Any] | None,
+    calibration: Calibration | None,
+) -> Bank:
+    old, new = bank.manifest, txn.manifest
+    new.use(settings)
+    new.tuning, new.calibration = tuning, calibration or old.calibration
+    if old.calibration and not calibration and new.method != old.method:
+        new.calibration = old.calibration.of_familiarity_alone()
+    if all(getattr(old, name) == getattr(new, name) for name in ("method", "settings", "tuning", "calibration")):
         return bank
-    txn.manifest.mixing, txn.manifest.tuning = mixing, tuning
     return txn.publish("settings", "set mixing") if tuning in (None, BY_HAND) else txn.publish("tune")
 
 
@@ -98,7 +111,7 @@ def rollback(
             return bank
         check_files(target, [one for one in target.manifest.segments if one.name not in bank.segments])
         carried_over = txn.manifest.model_dump(
-            include={"version", "oldest", "removed", "ledger", "history", "lost", "homes"}
+            include={"version", "oldest", "removed", "ledger", "history", "lost", "homes", "erased_up_to"}
         )
         carried_over["restores"] = target.version
         txn.manifest = target.manifest.model_copy(deep=True, update=carried_over)
@@ -115,12 +128,19 @@ def _before_last_edit(bank: Bank) -> int:
     return current.version - 1
 
 
-def compact(where: Where | Bank) -> Compacted:
-    """Erase removed and replaced images from the files, merge each shard's segments, and drop all older versions."""
+def compact(where: Where | Bank, erase_elsewhere: Callable[[Bank], None] | None = None) -> Compacted:
+    """Erase removed and replaced images from the files, merge each shard's segments, and drop all older versions.
+
+    `erase_elsewhere` is called first, under the writer's lock, if anything has been removed since it last was.
+    """
     with editing(where) as (bank, txn):
         manifest, before = txn.manifest, info(bank)["bytes"]
         check_files(bank, manifest.segments)  # an older version may hold the only intact copy of something
-        stale = [record for record in manifest.segments if not record.key_checksums]
+        cleaned = _strip_uploads(txn)
+        if erase_elsewhere and manifest.erased_up_to != manifest.ledger:
+            erase_elsewhere(bank)
+            manifest.erased_up_to, cleaned = manifest.ledger, True
+        stale = [record for record in manifest.segments if not record.key_checksums or record.centred_by]
         for shard in range(manifest.shards):
             loose = [
                 record
@@ -128,9 +148,9 @@ def compact(where: Where | Bank) -> Compacted:
                 if record.shard == shard and (txn.tombstones(record) or not transaction.is_full(record.stored.entries))
             ]
             if len(loose) > 1 or any(map(txn.tombstones, loose)):
-                stale += [record for record in loose if record.key_checksums]
+                stale += [record for record in loose if record not in stale]
         tidy = len(bank.head.kept) == 1 and manifest.history is not None and not manifest.removed
-        if tidy and not stale and not (bank.location / LOST_AND_FOUND).exists():
+        if tidy and not (stale or cleaned) and not (bank.location / LOST_AND_FOUND).exists():
             return Compacted(bank.version, 0, 0)
         txn.rewrite(stale)
         manifest.oldest, manifest.removed = manifest.version, {}
@@ -139,6 +159,29 @@ def compact(where: Where | Bank) -> Compacted:
     with editing(where):
         pass  # raises if anything that was to be erased could not be
     return Compacted(after.version, len(bank.head.kept), max(0, before - info(after)["bytes"]))
+
+
+def _strip_uploads(txn: Transaction) -> bool:
+    """Take the metadata out of the files that an older format kept whole. Return whether any had some."""
+    rule, any_changed = txn.manifest.pixel_rule, False
+
+    def stripped(upload: str) -> bytes:
+        data = read_upload(txn.location, upload)
+        try:
+            return without_metadata(data, rule)
+        except (InputError, OSError):  # it is no image that today's memcap reads
+            return data
+
+    for record in [record for record in txn.manifest.segments if record.uploads]:
+        live = txn.live(record)
+        rows = live.images(["upload", "hash"]).to_pylist()
+        new_names = {row["upload"]: digest(stripped(row["upload"])) for row in rows if row["upload"] == row["hash"]}
+        if files := {new: partial(stripped, old) for old, new in new_names.items() if new != old}:
+            uploads = [new_names.get(row["upload"], row["upload"]) for row in rows]
+            txn.manifest.segments.remove(record)
+            txn.rewrite([], [Slice.of(BufferedSegment.with_uploads(live, files, uploads))])
+            any_changed = True
+    return any_changed
 
 
 def reshard(where: Where | Bank, shards: int) -> Bank:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from memcap_ray.core.storage import digest
+from memcap_ray.text.splitting import split_captions
 
 
 class Kind(StrEnum):
@@ -99,6 +100,8 @@ IMAGE_SCHEMA = pa.schema(
         "sketch": pa.binary(),
         "upload": pa.string(),
         "pixels": pa.large_binary(),  # null once it is written: the file has then moved to `pixels/`
+        "tokens": pa.list_(pa.int64()),  # this and the next are its `SplitCaptions`, made as it is written
+        "terms": pa.list_(pa.int64()),
         "serial": pa.int64(),
         "entries": pa.int32(),
     }
@@ -139,6 +142,20 @@ def from_row(row: dict) -> BankImage:
     vector = np.frombuffer(row.get("vector", b""), "<f2")
     fields.update(kind=Kind(row["kind"]), facts=facts_in(row["facts"]), vector=vector)
     return BankImage(**fields)
+
+
+def with_split_captions(images: pa.Table, tag_separator: str | None) -> pa.Table:
+    """Fill in the split captions of the rows that lack them."""
+    lacking_I = images["tokens"].is_null().to_numpy()
+    if not lacking_I.any():
+        return images
+    split = [split_captions(captions, tag_separator) for captions in images["captions"].filter(lacking_I).to_pylist()]
+    source_I = np.where(lacking_I, len(images) + np.cumsum(lacking_I) - 1, np.arange(len(images)))
+    for name, arrays in zip(("tokens", "terms"), zip(*split, strict=True), strict=True):
+        field = images.field(name)
+        column = pa.chunked_array([*images[name].chunks, pa.array(arrays, field.type)], field.type)
+        images = images.set_column(images.column_names.index(name), field, column.take(source_I))
+    return images
 
 
 def bank_images(table: pa.Table) -> Iterator[BankImage]:

@@ -15,8 +15,9 @@ from typing import Any
 import faiss
 import numpy as np
 
-from memcap_ray.memory.bank.faiss_internals import fp16_view, pair_distances
-from memcap_ray.memory.bank.index import Candidates, IvfIndex
+from memcap_ray.memory.bank.exact import Candidates, pair_distances
+from memcap_ray.memory.bank.faiss_internals import fp16_view
+from memcap_ray.memory.bank.index import IvfIndex
 from memcap_ray.memory.bank.manifest import SearchBudget
 
 MAX_RESULTS = 2048

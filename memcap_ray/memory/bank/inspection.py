@@ -13,13 +13,12 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.data.pixels import USUAL_RULE
 from memcap_ray.encoders.misread import misread_among
-from memcap_ray.memory.bank import index
 from memcap_ray.memory.bank.commits import NUMBERED_FOLDERS
+from memcap_ray.memory.bank.exact import ExactIndex
 from memcap_ray.memory.bank.examples import bank_images
-from memcap_ray.memory.bank.index import load_index
 from memcap_ray.memory.bank.manifest import KEY_INDEX, Damaged, SegmentRecord, VersionGone, read_kept
 from memcap_ray.memory.bank.removing import Ledger
-from memcap_ray.memory.bank.segments import CHUNK_KEYS, FILES, PIXELS, read_upload
+from memcap_ray.memory.bank.segments import CHUNK_KEYS, PIXELS, read_upload
 from memcap_ray.memory.bank.store import Bank
 
 RECALL_K = 16
@@ -33,18 +32,20 @@ class Health:
     """How many were checked, over all the versions."""
     problems: list[str]
     recall: float | None
-    """The recall@16 of the indexes that the mixing searches, weighted by their keys. None if it searches exactly."""
+    """The recall@16 of the indexes that the method searches, weighted by their keys. None if it searches exactly."""
 
 
 def info(where: Where | Bank) -> dict[str, Any]:
     bank = _open(where)
     manifest = bank.manifest
-    shown = {"version", "time", "model", "model_fingerprint", "encoder_fingerprint", "key", "key_width", "scale"}
+    shown = {"version", "time", "model", "model_fingerprint", "encoder_fingerprint", "method", "tag_separator"}
     size = sum((bank.location / folder).bytes_inside() for folder in (*NUMBERED_FOLDERS, PIXELS))
     return {
         "location": str(bank.location),
         **manifest.counts.model_dump(),
-        **manifest.model_dump(mode="json", include=shown | {"shards", "mixing", "tuning", "calibration"}),
+        **manifest.model_dump(mode="json", include=shown | {"shards", "tuning", "calibration"}),
+        **(manifest.word_index.model_dump(exclude={"transform"}) if manifest.word_index else {}),
+        "mixing": manifest.method_settings,
         "oldest_version": bank.head.oldest,
         "history": bank.head.history or 0,
         "awaiting_compaction": bool(manifest.removed),
@@ -122,7 +123,11 @@ class Audit:
 
     def segment(self, bank: Bank, record: SegmentRecord) -> list[str]:
         read = bank.segments[record.name].audit
-        return [problem for kind in FILES for problem in self.problems(f"{record.name}.{kind}", partial(read, kind))]
+        return [
+            problem
+            for kind in record.checksums
+            for problem in self.problems(f"{record.name}.{kind}", partial(read, kind))
+        ]
 
     def uploads(self, bank: Bank, record: SegmentRecord) -> dict[str, list[str]]:
         """Return the problems of each upload that the segment's live images name. The segment must be intact."""
@@ -130,7 +135,8 @@ class Audit:
         return {name: self.problems(name, partial(read_upload, bank.location, name)) for name in names}
 
     def files(self, bank: Bank, records: Sequence[SegmentRecord]) -> Iterator[str]:
-        yield from self.problems(bank.manifest.transform, bank.transform_bytes)
+        if index := bank.manifest.word_index:
+            yield from self.problems(index.transform, bank.transform_bytes)
         for record in records:
             yield from self.segment(bank, record) or chain(*self.uploads(bank, record).values())
 
@@ -150,6 +156,8 @@ class Audit:
 
 def _recall(bank: Bank, record: SegmentRecord) -> float:
     """Measure an index's recall. The queries are of images left out of the search, as an unseen image's are."""
+    from memcap_ray.memory.bank.index import load_index  # only a large bank loads FAISS
+
     segment, budget = bank.segments[record.name], bank.manifest.budget(record)
     approximate = load_index(segment, record, kind := bank.manifest.searched_index)
     keys_ND, sizes_I = approximate.keys_ND, segment.images(["entries"])["entries"].to_numpy()
@@ -160,7 +168,7 @@ def _recall(bank: Bank, record: SegmentRecord) -> float:
 
     nearest = []
     for start in range(0, len(keys_ND), CHUNK_KEYS):
-        chunk = index.ExactIndex(keys_ND[start : start + CHUNK_KEYS])
+        chunk = ExactIndex(keys_ND[start : start + CHUNK_KEYS])
         nearest.append(chunk.search(queries_QD, RECALL_K, chunk.selector(~held_out_N[start : start + CHUNK_KEYS]))[0])
     true_QK = np.sort(np.concatenate(nearest, axis=1))[:, :RECALL_K]
     found_QK = approximate.search(queries_QD, RECALL_K, approximate.selector(~held_out_N), budget)[0]

@@ -17,7 +17,7 @@ from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.pixels import USUAL_RULE, PixelRule
 from memcap_ray.memory.bank import upgrades
-from memcap_ray.memory.settings import Calibration, KeyRecipe, Mixing
+from memcap_ray.memory.settings import Calibration, KeyRecipe, MethodSettings
 
 MAX_SHARDS = 4096
 DEFAULT_HISTORY = 40
@@ -59,6 +59,7 @@ class SearchBudget(NamedTuple):
 class Counts(BaseModel):
     images: int = 0
     entries: int = 0
+    """The word index's keys or, without one, the words."""
     corrections: int = 0
     texts: int = 0
     """Captions with no image. Like the corrections, they are counted among the images too."""
@@ -81,33 +82,50 @@ class SegmentRecord(BaseModel):
     stored: Counts
     """What the files hold, live or not."""
     checksums: dict[str, str]
+    """Of each file that it has."""
     superseded: list[int] = []
     """The rows of its image table that a later segment replaces in this version."""
     uploads: int | None = None
     """How many of its images have a file in `pixels/`. None for an older format's, which may hold pixels itself."""
     key_checksums: bool = False
     """Whether each key has a checksum of its own. Without them, a reader has to verify all the keys at once."""
+    centred_by: str | None = None
+    """For a segment of format 3 whose keys are its words' vectors: the transform that holds their mean."""
 
     def tombstones(self, removed: dict[str, list[int]]) -> list[int]:
         return sorted({*self.superseded, *removed.get(self.name, ())})
 
 
-class KeySpace(BaseModel):
-    """The model and key recipe that the keys were made with. Only a rebuild changes them."""
+class WordIndex(BaseModel):
+    """Fei's keys for every word of the examples. They are derived for one model, and only his method reads them."""
 
-    model: str
-    """Where the model was at the time."""
-    model_fingerprint: str
-    encoder_fingerprint: str
-    pixel_rule: PixelRule = USUAL_RULE
-    """The encoder's, by which the bank's own images are compared and shown."""
     key: KeyRecipe = KeyRecipe()
     key_width: int = Field(ge=1)
     scale: float = Field(gt=0)
     """The typical squared distance between neighbours, which is the unit of the temperature."""
+    transform: str = ""
+    """The key transform's file, named by the version that wrote it and, last, by its checksum."""
 
 
-class BankManifest(KeySpace, Manifest):
+class Provenance(BaseModel):
+    """What the bank's vectors, words and keys were made with. Only a rebuild changes it."""
+
+    model: str
+    """Where the bank's own model was at the time."""
+    model_fingerprint: str
+    encoder_fingerprint: str
+    image_fingerprint: str | None = None
+    """Of the part of the encoder that gives the whole-image vector. Any model that shares it can use the bank."""
+    pixel_rule: PixelRule = USUAL_RULE
+    """The encoder's, by which the bank's own images are compared and shown."""
+    tag_separator: str | None = None
+    """What parts the tags, if the captions are lists of them."""
+    has_word_vectors: bool = False
+    """Whether the text tower's vector of each word is kept, so that captioning need not load that tower."""
+    word_index: WordIndex | None = None
+
+
+class BankManifest(Provenance, Manifest):
     KIND = "bank"
     FORMAT = 4
     IN_A_RUN = "memory"
@@ -119,18 +137,16 @@ class BankManifest(KeySpace, Manifest):
     """What made this version, in words. It never names an image, since it outlives compaction."""
     restores: int | None = None
     """For a rollback, the version that it published again."""
-    tag_separator: str | None = None
-    """What parts the tags, if the captions are lists of them. Only a rebuild changes it."""
-    transform: str = ""
-    """The key transform's file, named by the version that wrote it and, last, by its checksum."""
     image_width: int | None = None
     """None until the first image arrives."""
     shards: int = Field(2, ge=1, le=MAX_SHARDS)
     exact: bool = False
     """Search even the large segments exactly."""
-    mixing: Mixing = Mixing()
+    method: str = "mixture"
+    settings: dict[str, dict[str, Any]] = {}
+    """By method. To the bank they are opaque, but for `nearest_images`, which tells it what to index."""
     tuning: dict[str, Any] | None = None
-    """The record of how `mixing` was chosen."""
+    """The record of how the method and its settings were chosen."""
     calibration: Calibration | None = None
     counts: Counts = Counts()
     """What was live when this version was published."""
@@ -145,6 +161,8 @@ class BankManifest(KeySpace, Manifest):
     """The file of digests by which a routine add recognises a removed image."""
     history: int | None = Field(None, ge=0)
     """How many versions are kept, the newest included. 0 keeps all, as does None, which an older format gives."""
+    erased_up_to: str | None = None
+    """The ledger as it was when a compaction last erased its images from the files that memcap wrote elsewhere."""
     homes: list[str] = []
     """Each place at which the bank has been edited, by which the files of a project that has moved are found again."""
     lost: list[int] = []
@@ -174,14 +192,31 @@ class BankManifest(KeySpace, Manifest):
 
     @property
     def searched_index(self) -> str:
-        """The kind of index in which the mixing finds its neighbours."""
-        return IMAGE_INDEX if self.mixing.nearest_images else KEY_INDEX
+        """The kind of index in which the bank's method finds its neighbours."""
+        searches_keys = self.word_index and not self.method_settings.get("nearest_images")
+        return KEY_INDEX if searches_keys else IMAGE_INDEX
+
+    @property
+    def method_settings(self) -> dict[str, Any]:
+        return self.settings.get(self.method, {})
+
+    def use(self, settings: MethodSettings) -> None:
+        """Make these settings' method the bank's."""
+        self.method = settings.METHOD
+        self.settings = self.settings | {settings.METHOD: settings.model_dump(mode="json")}
+
+    @property
+    def transforms(self) -> set[str]:
+        """The files in `transforms/` that this version reads."""
+        names = {self.word_index and self.word_index.transform, *(record.centred_by for record in self.segments)}
+        return {name for name in names if name}
 
     def indexes(self, stored: Counts) -> list[str]:
         """The kinds of index that a segment of this size may have. What has no index is searched exactly."""
         if self.exact or not stored.is_large():
             return []
-        return [KEY_INDEX, IMAGE_INDEX] if stored.images >= IMAGE_INDEX_FROM else [KEY_INDEX]
+        of_keys = [KEY_INDEX] if self.word_index else []
+        return [*of_keys, IMAGE_INDEX] if stored.images >= IMAGE_INDEX_FROM else of_keys
 
     def budget(self, record: SegmentRecord) -> SearchBudget:
         huge = [one.name for one in self.segments if one.stored.entries >= SHARED_FROM]

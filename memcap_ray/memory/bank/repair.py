@@ -100,11 +100,11 @@ def _newest_intact(location: Location) -> tuple[BankManifest, bytes]:
 
 def _matches_files(location: Location, candidate: BankManifest) -> bool:
     try:
-        for name in filter(None, (candidate.transform, candidate.ledger)):
+        for name in filter(None, (*candidate.transforms, candidate.ledger)):
             manifest.read_file(location / name, manifest.named_checksum(name))
         for record in candidate.segments:
             for kind in record.checksums:
-                Segment(location / "segments", record.name, record.checksums).audit(kind)
+                Segment.of(location, record).audit(kind)
     except Damaged:
         return False
     return candidate.counts.images == sum(
@@ -120,7 +120,8 @@ def repair(location: Location, encode: Encode, report: Repaired | None = None) -
     report = report or restore_manifest(location)
     with commits.writing(location, repairing=True):
         bank, audit = Bank(location), Audit()
-        bank.transform_bytes()
+        if bank.manifest.word_index:
+            bank.transform_bytes()
         txn = Transaction(location, bank.manifest)
         _restore_uploads(bank, report)
         problems = audit.versions(bank)
@@ -165,7 +166,7 @@ def _ledger_of_hidden_rows(bank: Bank, problems: dict[int, list[str]]) -> Ledger
     ledger = Ledger(set())
     sound = [Bank(bank.location, version).manifest for version, found in problems.items() if not found]
     for name, record in commits.segment_records(sound).items():
-        table = Segment(bank.location / "segments", name, record.checksums).images(["source", "id", "hash", "kind"])
+        table = Segment.of(bank.location, record).images(["source", "id", "hash", "kind"])
         for row in table.take(np.array(bank.head.removed.get(name, []), np.int64)).to_pylist():
             ledger.bar_identity(row["source"], row["id"])
             ledger.bar_record(row)
@@ -202,7 +203,7 @@ def _mend_segments(bank: Bank, txn: Transaction, audit: Audit, encode: Encode, r
         names = whole.images(["upload"])["upload"].to_pylist() if record.uploads else []
         if bad := {name for name in names if name and digest(_bytes(bank.location / PIXELS / name)) != name}:
             bad_I = np.array([name in bad for name in names])
-            bare = BufferedSegment.without_uploads(whole.where(bad_I))
+            bare = BufferedSegment.with_uploads(whole.where(bad_I), {}, [None] * int(bad_I.sum()))
             txn.manifest.segments.remove(record)
             txn.rewrite([], [whole.where(~bad_I), Slice.of(bare)])
             for image_id in bare.images(["id"])["id"].to_pylist():
@@ -243,10 +244,12 @@ def _intact_images(bank: Bank, record: SegmentRecord) -> list[Slice]:
     try:
         segment, live = bank.segments[record.name], bank.live(record)
         segment.verified(IMAGES)
+        if not bank.manifest.word_index:
+            return [live]
         bad_N = key_crcs(segment.keys()) != segment.crcs_N
     except Damaged:
         return []
-    if segment.keys().shape[1] != bank.manifest.key_width:
+    if segment.keys().shape[1] != bank.manifest.word_index.key_width:
         return []
     before_N = np.append(0, np.cumsum(bad_N))
     return [live.where(before_N[live.starts_I + live.sizes_I] == before_N[live.starts_I])]

@@ -1,32 +1,44 @@
-"""A segment: some images, their entries and their keys, in three immutable files.
+"""A segment: a table of some examples and, where the bank has them, their word index and their words' vectors.
 
-Nothing is used unverified. A table is checked against its file's checksum when it is first read. The keys may be many
-gigabytes of which a search reads little, so each has a CRC-32 of its own in the entries' table.
+Its files never change, and nothing is used unverified. A table is checked against its file's checksum when it is first
+read. The keys may be many gigabytes of which a search reads little, so each has a CRC-32 of its own in the entries'
+table.
 
 Shapes: N entries, I images, D key width, G whole-image width.
 """
 
 import json
 import zlib
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import compress
 from types import MappingProxyType
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.memory.bank import cache, upgrades
-from memcap_ray.memory.bank.examples import IMAGE_SCHEMA, BankImage, to_row
-from memcap_ray.memory.bank.manifest import Damaged, VersionGone, read_file, read_head, read_kept
+from memcap_ray.memory.bank.examples import IMAGE_SCHEMA, BankImage, to_row, with_split_captions
+from memcap_ray.memory.bank.manifest import (
+    Damaged,
+    Provenance,
+    SegmentRecord,
+    VersionGone,
+    named_checksum,
+    read_file,
+    read_head,
+    read_kept,
+)
 
-IMAGES, ENTRIES, KEYS = FILES = ("images.parquet", "entries.parquet", "keys.safetensors")
+IMAGES, ENTRIES, KEYS, WORDS = "images.parquet", "entries.parquet", "keys.safetensors", "words.parquet"
 PIXELS = "pixels"
 """The folder of uploaded files, each named by its content hash. No merge copies them."""
 
@@ -35,47 +47,55 @@ ENTRY_SCHEMA = pa.schema(
     {"token": pa.int64(), "spelling": pa.string(), "caption": pa.int32(), "position": pa.int32(), "crc": pa.uint32()}
 )
 CHUNK_KEYS = 16_384
+_PARQUET = {"compression": "zstd", "write_statistics": False, "write_page_checksum": True}
+
+
+WORD_SCHEMA = pa.schema({"token": pa.int64(), "vector": pa.binary()})
 
 
 @dataclass(frozen=True)
-class Entries:
-    images: list[BankImage]
+class WordKeys:
+    """Some images' part of the word index: an entry for each token of their captions."""
+
     keys_ND: np.ndarray
     """fp16."""
     tokens_N: np.ndarray
     """int64, negative for a word outside the model's vocabulary."""
-    spellings: list[str]
+    spellings: np.ndarray
     image_N: np.ndarray
-    """A row of `images`."""
+    """The place of the entry's image among them."""
     caption_N: np.ndarray
-    """A row of that image's captions."""
+    """The place of its caption among that image's."""
     position_N: np.ndarray
 
+
+@dataclass(frozen=True)
+class Entries:
+    """Records for a bank, with what it derives from them."""
+
+    images: list[BankImage]
+    word_keys: WordKeys | None = None
+    word_vectors: Mapping[int, np.ndarray] = field(default_factory=dict)
+    """The text tower's vector of each word, by its number."""
+
     def of_images(self, rows: Sequence[int]) -> Self:
-        """Return the entries of these rows of `images`, which are in rising order."""
-        kept_N = np.isin(self.image_N, rows)
-        return type(self)(
-            [self.images[row] for row in rows],
-            self.keys_ND[kept_N],
-            self.tokens_N[kept_N],
-            list(compress(self.spellings, kept_N)),
-            np.searchsorted(rows, self.image_N[kept_N]),
-            self.caption_N[kept_N],
-            self.position_N[kept_N],
-        )
+        """Keep these rows of `images`, which are in rising order."""
+        keys = self.word_keys
+        if keys:
+            kept = WordKeys(*(column[np.isin(keys.image_N, rows)] for column in vars(keys).values()))
+            keys = replace(kept, image_N=np.searchsorted(rows, kept.image_N))
+        return replace(self, images=[self.images[row] for row in rows], word_keys=keys)
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        firsts = np.cumsum([0, *(len(part.images) for part in parts)])
-        return cls(
-            [image for part in parts for image in part.images],
-            np.concatenate([part.keys_ND for part in parts]),
-            np.concatenate([part.tokens_N for part in parts]),
-            [spelling for part in parts for spelling in part.spellings],
-            np.concatenate([part.image_N + first for part, first in zip(parts, firsts, strict=False)]),
-            np.concatenate([part.caption_N for part in parts]),
-            np.concatenate([part.position_N for part in parts]),
-        )
+        images: list[BankImage] = []
+        keys, vectors = [], dict[int, np.ndarray]()
+        for part in parts:
+            if part.word_keys:
+                keys.append(vars(replace(part.word_keys, image_N=part.word_keys.image_N + len(images))).values())
+            images += part.images
+            vectors |= part.word_vectors
+        return cls(images, WordKeys(*map(np.concatenate, zip(*keys, strict=True))) if keys else None, vectors)
 
 
 def key_crcs(keys_ND: np.ndarray) -> np.ndarray:
@@ -104,14 +124,20 @@ class Segment:
     files: Mapping[str, Callable[[], bytes]] = MappingProxyType({})
     """The uploads, by content hash, that its images name and that have yet to be read into the bank."""
 
-    def __init__(self, folder: Location, name: str, checksums: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, folder: Location, name: str, checksums: dict[str, str] | None = None, centred_by: str | None = None
+    ) -> None:
         """Name a segment's files. Without `checksums`, its tables are checked only by Parquet's page checksums."""
-        self.folder, self.name, self.checksums = folder, name, checksums or {}
+        self.folder, self.name, self.checksums, self.centred_by = folder, name, checksums or {}, centred_by
         self._mapped: dict[str, pa.Buffer] = {}
         self._verified: set[str] = set()
 
-    def __reduce__(self) -> tuple[type, tuple[Location, str, dict[str, str]]]:
-        return Segment, (self.folder, self.name, self.checksums)
+    @classmethod
+    def of(cls, bank: Location, record: SegmentRecord) -> Self:
+        return cls(bank / "segments", record.name, record.checksums, record.centred_by)
+
+    def __reduce__(self) -> tuple[type, tuple[Location, str, dict[str, str], str | None]]:
+        return Segment, (self.folder, self.name, self.checksums, self.centred_by)
 
     def file(self, kind: str) -> Location:
         return self.folder / f"{self.name}.{kind}"
@@ -182,6 +208,23 @@ class Segment:
         """The files in `pixels/` that its images name, live or not."""
         return set(self.images(["upload"])["upload"].drop_null().to_pylist())
 
+    def word_vectors(self) -> Mapping[int, np.ndarray]:
+        """Return the stored vector of each word. They only save work, so damaged ones are passed over."""
+        return self._stored_word_vectors
+
+    @cached_property
+    def _stored_word_vectors(self) -> Mapping[int, np.ndarray]:
+        try:
+            if self.centred_by:
+                transform = read_file(self.folder.parent / self.centred_by, named_checksum(self.centred_by))
+                tokens_N = self._table(ENTRIES, ["token"])["token"].to_numpy()
+                return upgrades.word_vectors(tokens_N, self._keys_in(self.verified(KEYS)), transform)
+            rows = self._table(WORDS, WORD_SCHEMA.names).to_pylist() if WORDS in self.checksums else []
+        except Damaged as error:
+            log.warning("Warning: %s, so its words are encoded again. `memcap memory rebuild` mends it", error.args[0])
+            return {}
+        return {row["token"]: np.frombuffer(row["vector"], "<f2") for row in rows}
+
     def entries(self) -> pa.Table:
         return self._table(ENTRIES, ENTRY_SCHEMA.names[:-1]).append_column("crc", pa.array(self.crcs_N))
 
@@ -198,8 +241,10 @@ class Segment:
             raise self._damaged(KEYS, f"has {len(keys_ND)} keys, not {len(self.crcs_N)}")
         return keys_ND
 
-    def key_width(self) -> int:
-        """Read the keys' width. In object storage it comes from their header, since a job's driver needs no more."""
+    def key_width(self) -> int | None:
+        """Read the keys' width, if it has any. In object storage a job's driver reads only their header."""
+        if KEYS not in self.checksums:
+            return None
         if self.folder.is_local:
             return self.keys().shape[1]
         with self.file(KEYS).open() as file, self.folder.naming_outages():
@@ -219,17 +264,32 @@ class Segment:
             raise self._damaged(KEYS, "fails its checksum")
         return keys_ND
 
-    def write(self, slices: Sequence["Slice"], bank: Location | None = None) -> None:
-        """Store the slices one after another, streaming the keys. Given the `bank`, pixels go to its `pixels/`."""
-        options = {"compression": "zstd", "write_statistics": False, "write_page_checksum": True}
-        images = pa.concat_tables(part.images() for part in slices)
+    def write(self, slices: Sequence["Slice"], provenance: Provenance, bank: Location | None = None) -> None:
+        """Store the slices one after another. Given the `bank`, pixels go to its `pixels/`."""
+        images = with_split_captions(pa.concat_tables(part.images() for part in slices), provenance.tag_separator)
+        self._write_images(images, slices, bank)
+        kinds = [IMAGES]
+        if provenance.word_index:
+            self._write_word_keys(slices)
+            kinds += [ENTRIES, KEYS]
+        if provenance.has_word_vectors:
+            known = ChainMap(*(dict(segment.word_vectors()) for segment in {part.segment for part in slices}))
+            tokens = [
+                token for token in sorted(pc.unique(pc.list_flatten(images["tokens"])).to_pylist()) if token in known
+            ]
+            vectors = [known[token].astype("<f2").tobytes() for token in tokens]
+            self.file(WORDS).write_table(pa.table([tokens, vectors], schema=WORD_SCHEMA), **_PARQUET)
+            kinds.append(WORDS)
+        self.checksums = {kind: digest(memoryview(self.data(kind))) for kind in kinds}
+
+    def _write_images(self, images: pa.Table, slices: Sequence["Slice"], bank: Location | None) -> None:
         pixels = images["pixels"].drop_null() if bank else []
         if len(pixels):
             pairs = zip(images["pixels"], images["upload"].to_pylist(), strict=True)
             uploads = [digest(one.as_py()) if one.is_valid else upload for one, upload in pairs]
             changed = {"pixels": pa.nulls(len(images), pa.large_binary()), "upload": uploads}
             images = pa.table(dict(zip(images.column_names, images.columns, strict=True)) | changed, IMAGE_SCHEMA)
-        self.file(IMAGES).write_table(images, **options)
+        self.file(IMAGES).write_table(images, **_PARQUET)
         for one in pixels:  # after the table, which tells the clean-up whose they are should this writer die
             assert bank
             write_upload(bank, one.as_py())
@@ -239,8 +299,10 @@ class Segment:
                 raise InputError("an image's file changed while it was being stored; the bank is as it was")
             assert bank
             write_upload(bank, data)
+
+    def _write_word_keys(self, slices: Sequence["Slice"]) -> None:
         entries = pa.concat_tables(part.entries() for part in slices)
-        self.file(ENTRIES).write_table(entries, use_dictionary=ENTRY_SCHEMA.names[:-1], **options)
+        self.file(ENTRIES).write_table(entries, use_dictionary=ENTRY_SCHEMA.names[:-1], **_PARQUET)
         count, width = sum(part.size for part in slices), slices[0].segment.keys().shape[1]
         header = json.dumps({"keys": {"dtype": "F16", "shape": [count, width], "data_offsets": [0, 2 * count * width]}})
         header += " " * (-(8 + len(header)) % 64)
@@ -249,32 +311,38 @@ class Segment:
             for part in slices:
                 for keys_ND in part.key_chunks():
                     file.write(keys_ND.tobytes())
-        self.checksums = {kind: digest(memoryview(self.data(kind))) for kind in FILES}
 
 
 class BufferedSegment(Segment):
     """A segment that is held in memory and not yet written."""
 
     def __init__(self, entries: Entries) -> None:
-        order_N = np.lexsort((entries.position_N, entries.caption_N, entries.image_N))
-        sizes_I = np.bincount(np.asarray(entries.image_N, np.int64), minlength=len(entries.images))
-        rows = list(map(to_row, entries.images, sizes_I.tolist()))
+        keys, self._word_vectors = entries.word_keys, entries.word_vectors
+        self._keys_ND = np.zeros((0, 0), "<f2")
+        if keys:
+            order_N = np.lexsort((keys.position_N, keys.caption_N, keys.image_N))
+            sizes = np.bincount(np.asarray(keys.image_N, np.int64), minlength=len(entries.images)).tolist()
+            keys_ND = np.ascontiguousarray(keys.keys_ND, "<f2")
+            columns = [keys.tokens_N, keys.spellings, keys.caption_N, keys.position_N, key_crcs(keys_ND)]
+            self._entries, self._keys_ND = pa.table(columns, schema=ENTRY_SCHEMA).take(order_N), keys_ND[order_N]
+        else:
+            sizes = [sum(len(caption.split()) + 1 for caption in image.captions) for image in entries.images]
         self.files = {str(image.upload): image.pixels for image in entries.images if callable(image.pixels)}
-        self._images = pa.Table.from_pylist(rows, IMAGE_SCHEMA)
-        keys_ND = np.ascontiguousarray(entries.keys_ND, "<f2")
-        columns = [entries.tokens_N, entries.spellings, entries.caption_N, entries.position_N, key_crcs(keys_ND)]
-        self._entries = pa.table(columns, schema=ENTRY_SCHEMA).take(order_N)
-        self._keys_ND = keys_ND[order_N]
+        self._images = pa.Table.from_pylist(list(map(to_row, entries.images, sizes)), IMAGE_SCHEMA)
         if not (np.isfinite(self._keys_ND).all() and all(np.isfinite(one.vector).all() for one in entries.images)):
             raise InputError("the model gave keys or image vectors that are not finite: has its training diverged?")
 
     @classmethod
-    def without_uploads(cls, part: "Slice") -> Self:
-        """A copy of the slice whose images name no file in `pixels/`."""
-        copy, images = cls.__new__(cls), part.images()
-        copy._images = images.set_column(IMAGE_SCHEMA.names.index("upload"), "upload", pa.nulls(len(images), "string"))
-        copy._entries, copy._keys_ND = part.entries(), np.concatenate(list(part.key_chunks()))
+    def with_uploads(cls, part: "Slice", files: Mapping[str, Callable[[], bytes]], uploads: list[str | None]) -> Self:
+        """Copy a slice, with its images naming these files in `pixels/`. `files` reads those that are new."""
+        copy, place = cls(Entries([], word_vectors=part.segment.word_vectors())), IMAGE_SCHEMA.names.index("upload")
+        copy._images, copy.files = part.images().set_column(place, "upload", pa.array(uploads, pa.string())), files
+        if part.segment.key_width():
+            copy._entries, copy._keys_ND = part.entries(), np.concatenate(list(part.key_chunks()))
         return copy
+
+    def word_vectors(self) -> Mapping[int, np.ndarray]:
+        return self._word_vectors
 
     def images(self, columns: Sequence[str] | None = None, by_page: bool = False) -> pa.Table:
         return self._images.select(columns or IMAGE_SCHEMA.names)
@@ -285,8 +353,8 @@ class BufferedSegment(Segment):
     def keys(self) -> np.ndarray:
         return self._keys_ND
 
-    def key_width(self) -> int:
-        return self._keys_ND.shape[1]
+    def key_width(self) -> int | None:
+        return self._keys_ND.shape[1] or None
 
     def check_keys(self, keys_ND: np.ndarray, rows_N: np.ndarray) -> np.ndarray:
         return keys_ND

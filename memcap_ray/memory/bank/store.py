@@ -1,7 +1,7 @@
 """Opening one version of a bank for reading, and creating an empty bank."""
 
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Self
@@ -21,7 +21,7 @@ from memcap_ray.memory.bank.manifest import (
     MAX_SHARDS,
     BankManifest,
     Damaged,
-    KeySpace,
+    Provenance,
     SegmentRecord,
     named_checksum,
     read_file,
@@ -29,8 +29,11 @@ from memcap_ray.memory.bank.manifest import (
     read_manifest,
     read_version,
 )
-from memcap_ray.memory.bank.segments import FILES, Segment, Slice, read_upload
-from memcap_ray.memory.settings import Mixing
+from memcap_ray.memory.bank.segments import Segment, Slice, read_upload
+from memcap_ray.memory.settings import MethodSettings
+
+Hidden = tuple[tuple[str, tuple[int, ...]], ...]
+"""The rows, by segment, that a snapshot passes over as if they had been removed."""
 
 
 class Bank:
@@ -40,8 +43,8 @@ class Bank:
     raises `VersionGone` if it has been deleted by then.
     """
 
-    def __init__(self, where: Where, version: int | None = None) -> None:
-        self.location = Location(where)
+    def __init__(self, where: Where, version: int | None = None, hidden: Hidden = ()) -> None:
+        self.location, self.hidden = Location(where), hidden
         while True:
             self.head = read_head(self.location)
             """The newest version at the time of opening. It says which versions are kept, and what is removed."""
@@ -72,41 +75,55 @@ class Bank:
             past = read_version(self.location, version)
             since = {one.name: head.removed[one.name] for one in past.segments if one.name in head.removed}
             self.manifest = past.model_copy(update={"removed": past.removed | since})
+        if self.hidden:
+            removed = self.manifest.removed
+            hiding = {name: [*removed.get(name, ()), *rows] for name, rows in self.hidden}
+            self.manifest = self.manifest.model_copy(update={"removed": removed | hiding})
         folder, self._transform = self.location / "segments", None
-        self.segments = {one.name: Segment(folder, one.name, one.checksums) for one in self.manifest.segments}
+        self.segments = {one.name: Segment.of(self.location, one) for one in self.manifest.segments}
         # Whoever needs a damaged file reports it, and `verify` lists them all.
         with suppress(Damaged):
-            self._transform = self.transform_bytes()
+            self._transform = self.transform_bytes() if self.manifest.word_index else None
         if not self.location.is_local:
             cache.prune(folder, {one.name for one in head.segments} | self.segments.keys(), head.version)
             return
         for segment in self.segments.values():
-            for kind in FILES:
+            for kind in segment.checksums:
                 with suppress(Damaged):
                     segment.data(kind)
 
-    def __reduce__(self) -> tuple[type, tuple[Location, int]]:
-        return Bank, (self.location, self.version)
+    def __reduce__(self) -> tuple[type, tuple[Location, int, Hidden]]:
+        return Bank, (self.location, self.version, self.hidden)
+
+    def hiding(self, hashes: Collection[str]) -> "Bank":
+        """Return this version without the images that have these content hashes, so that it can be scored on them."""
+        wanted, hidden = pa.array(list(hashes), pa.string()), []
+        for record in self.manifest.segments:
+            live = self.live(record)
+            matches_I = pc.is_in(live.images(["hash"])["hash"], wanted).to_numpy()
+            if matches_I.any():
+                hidden.append((record.name, tuple(live.rows_I[matches_I].tolist())))
+        return Bank(self.location, self.version, tuple(hidden)) if hidden else self
 
     @classmethod
     def create(
         cls,
         where: Where,
-        key_space: KeySpace,
-        transform: bytes,
+        provenance: Provenance,
+        transform: bytes | None = None,
         shards: int = 2,
-        mixing: Mixing = Mixing(),  # noqa: B008
+        settings: MethodSettings | None = None,
         exact: bool = False,
     ) -> Self:
-        """Create an empty bank. `transform` is the key transform's bytes."""
+        """Create an empty bank. `transform` is the bytes of its word index's key transform."""
         location = Location(where)
         check_shards(shards)
         with commits.writing(location, new=True):
-            name = commits.write_transform(location, 1, transform)
-            manifest = BankManifest(
-                **vars(key_space), version=1, transform=name, shards=shards, mixing=mixing, exact=exact
-            )
-            commits.publish(location, manifest.model_copy(update={"history": DEFAULT_HISTORY}), "build", "create")
+            provenance = commits.write_transform(location, 1, provenance, transform)
+            manifest = BankManifest(**vars(provenance), version=1, shards=shards, exact=exact, history=DEFAULT_HISTORY)
+            if settings:
+                manifest.use(settings)
+            commits.publish(location, manifest, "build", "create")
             return cls(location)
 
     @property
@@ -130,11 +147,12 @@ class Bank:
         return self if self.is_latest() else Bank(self.location)
 
     def transform_bytes(self) -> bytes:
-        name = self.manifest.transform
+        assert self.manifest.word_index
+        name = self.manifest.word_index.transform
         return self._transform or read_file(self.location / name, named_checksum(name))
 
     def check_model(self, fingerprint: str, where: Where) -> None:
-        """Refuse any model but the one that made the keys, since its queries would not match them."""
+        """Refuse any model but the bank's own, for work that stores or tunes what only that one can make."""
         if fingerprint != self.manifest.model_fingerprint:
             raise InputError(
                 f"the bank at {self.location} was built with another model ({self.manifest.model}, fingerprint "
@@ -143,9 +161,13 @@ class Bank:
             )
 
     def shares_keys_with(self, other: "Bank") -> bool:
-        """Whether a key made for the other version means the same in this one."""
-        same_model = self.manifest.model_fingerprint == other.manifest.model_fingerprint
-        return same_model and named_checksum(self.manifest.transform) == named_checksum(other.manifest.transform)
+        """Whether an entry that was made for the other version means the same in this one."""
+
+        def meaning(manifest: BankManifest) -> tuple[object, ...]:
+            transform = manifest.word_index and named_checksum(manifest.word_index.transform)
+            return manifest.model_fingerprint, manifest.tag_separator, transform
+
+        return meaning(self.manifest) == meaning(other.manifest)
 
     def tombstones(self, record: SegmentRecord) -> list[int]:
         """Return the rows of a segment's image table that are removed or superseded in this version."""

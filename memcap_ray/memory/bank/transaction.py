@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from memcap_ray.core.storage import Location, Where
-from memcap_ray.memory.bank import commits, index
+from memcap_ray.memory.bank import commits
 from memcap_ray.memory.bank.examples import CORRECTIONS, UNTAUGHT, Kind, of_kinds
 from memcap_ray.memory.bank.manifest import (
     DEFAULT_HISTORY,
@@ -40,9 +40,11 @@ class Merge:
 
     def __call__(self) -> SegmentRecord:
         target, stored = self.target, count(self.slices)
-        target.write(self.slices, bank=target.folder.parent)
+        target.write(self.slices, self.manifest, bank=target.folder.parent)
         # Indexing the keys is most of a merge, and the nearest-image search has no use for it.
         for kind in {self.manifest.searched_index, IMAGE_INDEX}.intersection(self.manifest.indexes(stored)):
+            from memcap_ray.memory.bank import index  # only a large segment loads FAISS
+
             index.write_index(target, kind, index.IvfIndex.build(index.indexed_vectors(target, kind)))
         return SegmentRecord(
             name=target.name,
@@ -117,8 +119,7 @@ class Transaction:
 
     def segment(self, record: SegmentRecord) -> Segment:
         """Open a segment. It is cached, so that its files are verified once."""
-        folder = self.location / "segments"
-        return self._segments.setdefault(record.name, Segment(folder, record.name, record.checksums))
+        return self._segments.setdefault(record.name, Segment.of(self.location, record))
 
     def tombstones(self, record: SegmentRecord) -> list[int]:
         return record.tombstones(self.manifest.removed)

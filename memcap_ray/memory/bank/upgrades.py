@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import safetensors.numpy
 
 from memcap_ray.memory.bank.examples import IMAGE_SCHEMA, Kind
 
@@ -11,6 +13,23 @@ ReadColumns = Callable[[Sequence[str]], pa.Table]
 """Reads those of the columns that a segment's table has."""
 
 _KINDS_OF_VERSION = {"set": "settings", "create": "build"}
+_WEIGHT_WITHOUT_GATE = 0.4
+_NGRAM_CONSTANTS = {
+    "ridge": 0.1,
+    "kernel_width": 3.0,
+    "caption_ridge": 1.0,
+    "caption_weight": 1.5,
+    "text_sharpness": 50.0,
+    "fit_sharpness": 10.0,
+    "tilt": 0.5,
+    "smoothing": 0.02,
+    "same_word": 3.0,
+    "most_alike": 0.9,
+    "least_alike": 0.12,
+    "repeat_penalty": 3.0,
+    "match_weight": 0.3,
+}
+"""Those of the n-gram method in format 3, which did not store them."""
 
 
 def manifest_fields(fields: dict[str, Any]) -> dict[str, Any]:
@@ -21,7 +40,41 @@ def manifest_fields(fields: dict[str, Any]) -> dict[str, Any]:
         upgraded["restores"] = int(rest[-1])
     # Its own place was not recorded, but a run puts it beside the model.
     run, _, name = fields["model"].rpartition("/")
-    return upgraded | {"homes": [f"{run}/memory"] if name == "model" else []}
+    upgraded["homes"] = [f"{run}/memory"] if name == "model" else []
+
+    mixing = dict(fields["mixing"])
+    vote = dict(mixing.get("consensus") or {})
+    gate, quotes, ngram = mixing.pop("gate", None), vote.pop("quotes", 0), mixing.pop("ngram", None)
+    mixing["consensus"] = vote or None
+    if ngram:
+        del mixing["weight"]
+        segments = [record | {"centred_by": fields["transform"]} for record in fields["segments"]]
+        upgraded |= {
+            "method": "ngram",
+            "settings": {"ngram": mixing | {"ngram": _NGRAM_CONSTANTS | ngram}},
+            "segments": segments,
+        }
+        upgraded["has_word_vectors"] = True
+    else:
+        index = {name: fields[name] for name in ("key", "key_width", "scale", "transform")}
+        if gate:  # its weight was the gate's greatest
+            mixing["weight"] = min(mixing["weight"], _WEIGHT_WITHOUT_GATE)
+        upgraded |= {"settings": {"mixture": mixing}, "word_index": index}
+    if gate or quotes:
+        upgraded["tuning"] = {"outdated": "a gate" if gate else "quoting"}
+    return upgraded
+
+
+def word_vectors(tokens_N: np.ndarray, keys_ND: np.ndarray, transform: bytes) -> dict[int, np.ndarray]:
+    """Recover the words' vectors from a segment of format 3, which stored them as keys, less their mean."""
+    tokens_U, first_U = np.unique(tokens_N, return_index=True)
+    vectors_UG = (keys_ND[first_U] + safetensors.numpy.load(transform)["mean"]).astype(np.float16)
+    return {token: vector_G for token, vector_G in zip(tokens_U.tolist(), vectors_UG, strict=True) if token < 0}
+
+
+def was_imported_by_run(dataset: str, homes: Sequence[str]) -> bool:
+    """Return whether a record from before tables owned their rows came from the dataset of the bank's own run."""
+    return any(dataset == f"{home.rpartition('/')[0]}/dataset" for home in homes)
 
 
 def missing_column(name: str, read: ReadColumns) -> pa.Array:

@@ -5,13 +5,11 @@ Shapes: Q queries, D key width, G whole-image width.
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
 from memcap_ray.core.storage import Where
-from memcap_ray.encoders.base import IDENTICAL
 from memcap_ray.memory.bank.manifest import VersionGone
 from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
@@ -31,7 +29,9 @@ class Datastore:
     def __init__(self, shards: int, call: CallShards) -> None:
         self._numbers, self._call = range(shards), call
         self.retrievers: dict[Hashable, Any] = {}
-        """By device, what `retriever_for` has uploaded of it."""
+        """By device, what `whole_bank_retriever` has uploaded of it."""
+        self.word_indexes: dict[str, Any] = {}
+        """By a model's fingerprint, what `word_index_for` has opened or derived."""
 
     def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
         return list(self._call(method, dict.fromkeys(self._numbers, arguments)).values())
@@ -67,12 +67,16 @@ class Datastore:
         known = dict(zip(handles, self._ask_owners("similar_images", handles, among), strict=True))
         return [
             [
-                replace(known[handle], similarity=1 - distance / 2, handle=handle)
+                known[handle]._replace(similarity=1 - distance / 2, handle=handle)
                 for handle, distance in zip(*row, strict=True)
                 if handle >= 0
             ]
             for row in zip(hits.entries_QK.tolist(), hits.distances_QK.tolist(), strict=True)
         ]
+
+    def word_vectors(self, tokens: Sequence[int]) -> dict[int, np.ndarray]:
+        """The stored vectors of those of these words that the bank has one for."""
+        return {token: vector for shard in self._ask_all("word_vectors", tokens) for token, vector in shard.items()}
 
     def holds(self, hashes: Sequence[str]) -> list[bool]:
         """Whether a live image has each content hash."""
@@ -138,29 +142,6 @@ class BufferedDatastore(Datastore):
 
     def __init__(self, entries: Entries) -> None:
         super().__init__(1, _in_process([Shard.of(entries)]))
-
-
-class LeaveOneOut(Datastore):
-    """Hides each query's own image and its exact copies, so that a bank can be tuned and scored on its own examples.
-
-    That holds for the searches by image alone, so the mixing must have `nearest_images`.
-    """
-
-    COPIES = 8
-
-    def __init__(self, inner: Datastore) -> None:
-        super().__init__(len(inner._numbers), inner._call)
-        self.inner = inner
-
-    def nearest_images(self, images_QG: np.ndarray, k: int, among: Among = "images") -> Hits:
-        hits = super().nearest_images(images_QG, k + self.COPIES, among)
-        own_QK = hits.distances_QK <= 2 * (1 - IDENTICAL)
-        others = replace(
-            hits,
-            distances_QK=np.where(own_QK, np.float32(np.inf), hits.distances_QK),
-            entries_QK=np.where(own_QK, -1, hits.entries_QK),
-        )
-        return merge_hits([others], len(images_QG), k)
 
 
 def _in_process(shards: Sequence[Shard]) -> CallShards:

@@ -5,16 +5,14 @@ The order of ties depends on the entries alone, not on where they lie.
 Shapes: N vectors, Q queries, K neighbours, C candidates, D width.
 """
 
-import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
 from memcap_ray.memory.bank.examples import Kind
-from memcap_ray.text.lexicon import UNKNOWN, Piece
-from memcap_ray.text.words import fold
+from memcap_ray.text.splitting import SplitCaptions
 
 Among = Literal["images", "corrections", "texts"]
 """Which records a search by whole-image vector sees: the images that teach, the pinned ones, or the texts."""
@@ -23,17 +21,6 @@ Among = Literal["images", "corrections", "texts"]
 def unit(vectors_ND: np.ndarray) -> np.ndarray:
     vectors_ND = vectors_ND.astype(np.float32, copy=False)
     return vectors_ND / np.maximum(np.linalg.norm(vectors_ND, axis=-1, keepdims=True), 1e-12)
-
-
-def stored_token(piece: Piece) -> int:
-    """The value that the bank keeps for a piece of a caption.
-
-    A word outside the model's vocabulary is a negative hash of the word. Every shard then agrees on it without
-    sharing a table of new words.
-    """
-    if piece.token != UNKNOWN:
-        return piece.token
-    return -1 - int.from_bytes(hashlib.blake2b(fold(piece.spelling).encode(), digest_size=7).digest())
 
 
 @dataclass(frozen=True)
@@ -77,23 +64,25 @@ class Source:
     text_only: bool = False
 
 
-@dataclass(frozen=True)
-class SimilarImage:
+class SimilarImage(NamedTuple):
+    """A record of the bank, as a search by whole-image vector found it."""
+
     source: str
     image_id: str
     captions: list[str]
     similarity: float
     """Cosine similarity of the whole-image vectors."""
-    kind: Kind = Kind.EXAMPLE
-    sketch: bytes | None = field(default=None, repr=False)
-    """A correction's pixels in miniature."""
-    vector: np.ndarray = field(default_factory=lambda: np.zeros(0), compare=False, repr=False)
+    kind: Kind
+    vector: np.ndarray
     """The whole-image vector, at length 1."""
-    handle: int = field(default=-1, compare=False, repr=False)
+    split: SplitCaptions
+    facts: dict[str, str]
+    hash: str = ""
+    handle: int = -1
     """For `Datastore.image_entries`."""
-    hash: str = field(default="", compare=False, repr=False)
-    upload: str | None = field(default=None, compare=False, repr=False)
-    """A correction's file in the bank."""
+    sketch: bytes | None = None
+    upload: str | None = None
+    """These two are given only for a correction: its pixels in miniature, and its file in the bank."""
 
     @property
     def text_only(self) -> bool:

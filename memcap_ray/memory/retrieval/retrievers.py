@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from memcap_ray.memory.retrieval.device import DeviceIndex
-from memcap_ray.memory.retrieval.neighbours import Among, ImageEntries
+from memcap_ray.memory.retrieval.neighbours import ImageEntries
 from memcap_ray.text.lexicon import UNKNOWN
 
 if TYPE_CHECKING:
@@ -89,12 +89,8 @@ class Retriever(Protocol):
         ...
 
 
-def retriever_for(
-    datastore: "Datastore", device: torch.device, nearest_images: int | None = None, texts: bool = False
-) -> Retriever:
-    """Search the nearest images' words or else the whole bank: on the model's GPU if it fits, or in its shards."""
-    if nearest_images:
-        return NearestImagesRetriever(datastore, nearest_images, texts)
+def whole_bank_retriever(datastore: "Datastore", device: torch.device) -> Retriever:
+    """Search every key: on the model's GPU if they fit there, or else in the shards."""
     if device not in datastore.retrievers:
         blocks = datastore.local_blocks() if device.type == "cuda" else []
         needed = sum(block.key_bytes for _, block in blocks if device not in block.on_device)
@@ -124,25 +120,16 @@ class _ShardSearch:
         return Neighbours(*(torch.tensor(array, device=queries.keys_RD.device) for array in arrays))
 
 
-class NearestImagesRetriever(NamedTuple):
-    """Fetches the entries of each image's nearest bank images once, and searches only those, on the model's device.
+def nearest_images_search(datastore: "Datastore", nearest: list[list[int]], known: int, device: torch.device) -> Search:
+    """Fetch the entries of each image's nearest bank images once, by their handles, and search only those.
 
     SK-MT and Subset kNN-MT do this for translation. A word then costs no call to the shards, whatever the bank's size.
     """
-
-    datastore: "Datastore"
-    images: int
-    texts: bool = False
-    """Whether as many captions with no image join them."""
-
-    def open(self, images_BG: Tensor, known: int) -> Search:
-        groups: list[Among] = ["images", "texts"] if self.texts else ["images"]
-        found = (self.datastore.nearest_images(images_BG.cpu().numpy(), self.images, among) for among in groups)
-        nearest = np.hstack([hits.entries_QK for hits in found]).tolist()
-        handles = sorted({handle for row in nearest for handle in row} - {-1})
-        fetched = dict(zip(handles, self.datastore.image_entries(handles), strict=True))
-        by_image = [[fetched[handle] for handle in row if handle >= 0] for row in nearest]
-        return _NearestImagesSearch(by_image, ExtendedVocabulary(known), images_BG.device)
+    handles = sorted({handle for row in nearest for handle in row})
+    fetched = dict(zip(handles, datastore.image_entries(handles), strict=True))
+    return _NearestImagesSearch(
+        [[fetched[handle] for handle in row] for row in nearest], ExtendedVocabulary(known), device
+    )
 
 
 class _NearestImagesSearch:
@@ -217,7 +204,8 @@ class DeviceRetriever:
         for first_entry, block in blocks:
             if device not in block.on_device:
                 block.on_device[device] = DeviceIndex(block.read_keys(), device)
-            stored_N, live_N = block.tokens(np.arange(len(block.image_N))), block.searched_I[block.image_N]
+            entries = block.entries()
+            stored_N, live_N = entries.tokens(np.arange(len(entries.image_N))), block.searched_I[entries.image_N]
             parts.append(DevicePart(block.on_device[device], stored_N, live_N, first_entry))
         return cls(parts, device)
 

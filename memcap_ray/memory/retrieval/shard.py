@@ -4,13 +4,14 @@ Shapes: Q queries, D key width, G whole-image width.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from memcap_ray.memory.bank.manifest import BankManifest
+from memcap_ray.memory.bank.manifest import KEY_INDEX, BankManifest
 from memcap_ray.memory.bank.segments import BufferedSegment, Entries, Slice
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.block import Block
@@ -30,7 +31,7 @@ class Shard:
         self.number, self.version = number, bank.version
         loaded = previous._loaded if previous else {}
         self._loaded: dict[Hashable, Block] = {}
-        small = []
+        small, make_block = [], partial(Block, gpu=gpu, tag_separator=bank.manifest.tag_separator)
         for record in bank.manifest.segments:
             tombstones = bank.tombstones(record)
             if record.shard != number or len(tombstones) == record.stored.images:
@@ -39,13 +40,13 @@ class Shard:
                 small.append(record)
                 continue
             segment, indexes = bank.segments[record.name], bank.manifest.indexes(record.stored)
-            block = loaded.get(record.name) or Block([Slice.of(segment)], record, indexes, gpu)
+            block = loaded.get(record.name) or make_block([Slice.of(segment)], record, indexes)
             self._loaded[record.name] = block.in_version(tombstones, bank.manifest.budget(record))
         if small:
             # Removed images stay in it, hidden, so that a removal loads and uploads nothing.
             pool, firsts = tuple(one.name for one in small), accumulate((one.stored.images for one in small), initial=0)
             hidden = [first + row for one, first in zip(small, firsts, strict=False) for row in bank.tombstones(one)]
-            block = loaded.get(pool) or Block([Slice.of(bank.segments[name]) for name in pool], gpu=gpu)
+            block = loaded.get(pool) or make_block([Slice.of(bank.segments[name]) for name in pool])
             self._loaded[pool] = block.in_version(hidden, block.budget)
         self._blocks = list(self._loaded.values())
         self._load(bank.manifest)
@@ -94,17 +95,22 @@ class Shard:
 
     def _load(self, manifest: BankManifest) -> None:
         """Load the indexes that this version's captions use, so that none waits for them."""
-        mixing = manifest.mixing
         for block in self._blocks:
-            if mixing.nearest_images:
+            block.image_index()
+            block.word_vectors()
+            if manifest.word_index:
+                block.entries()
                 block.stored_keys()
-            else:
+            if manifest.searched_index == KEY_INDEX:
                 block.key_index()
-            if mixing.nearest_images or mixing.consensus or manifest.calibration:
-                block.image_index()
             for among, rows in block.subsets.items():
                 if len(rows):
                     block.subset_index(among)
+
+    def word_vectors(self, tokens: Sequence[int]) -> dict[int, np.ndarray]:
+        """Return the stored vectors of those of these words that the shard has."""
+        tables = [block.word_vectors() for block in self._blocks]
+        return {token: table[token] for table in tables for token in tokens if token in table}
 
     def holds(self, hashes: Sequence[str]) -> list[bool]:
         return [any(one in block.hashes for block in self._blocks) for one in hashes]

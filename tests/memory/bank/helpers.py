@@ -7,13 +7,16 @@ import numpy as np
 
 from memcap_ray.core.storage import digest
 from memcap_ray.memory.bank.examples import BankImage, Kind
-from memcap_ray.memory.bank.manifest import KeySpace
-from memcap_ray.memory.bank.segments import Entries
+from memcap_ray.memory.bank.manifest import Provenance, WordIndex
+from memcap_ray.memory.bank.segments import Entries, WordKeys
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
+from memcap_ray.methods.mixture import Mixing
 
 WIDTH = 6
-KEY_SPACE = KeySpace(model="model", model_fingerprint="m", encoder_fingerprint="e", key_width=WIDTH, scale=1.0)
+PROVENANCE = Provenance(
+    model="model", model_fingerprint="m", encoder_fingerprint="e", word_index=WordIndex(key_width=WIDTH, scale=1.0)
+)
 
 
 def vector(text, width=WIDTH):
@@ -45,7 +48,9 @@ def rows(images):
 
 def entries(*images):
     keys, tokens, spellings, *places = zip(*rows(images), strict=True)
-    return Entries(list(images), np.stack(keys), np.array(tokens), list(spellings), *map(np.array, places))
+    return Entries(
+        list(images), WordKeys(np.stack(keys), np.array(tokens), np.array(spellings, object), *map(np.array, places))
+    )
 
 
 def scenery(count, start=0):
@@ -56,8 +61,8 @@ def scenery(count, start=0):
     ]
 
 
-def new_bank(folder, **settings):
-    return Bank.create(folder, KEY_SPACE, b"transform", **settings)
+def new_bank(folder, **layout):
+    return Bank.create(folder, PROVENANCE, b"transform", **{"settings": Mixing()} | layout)
 
 
 QUERIES = np.stack([vector(text) for text in ["a", "a red", "dog", "x", "y", "z"]]).astype(np.float32)

@@ -16,7 +16,7 @@ from memcap_ray.core.storage import Location
 from memcap_ray.memory.bank import commits, edits
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
-from memcap_ray.memory.settings import Mixing
+from memcap_ray.methods.mixture import Mixing
 from tests.memory.bank.helpers import assert_brute_force, contents, entries, files, image, new_bank, scenery, uploaded
 
 # The forked writers below touch neither BLAS nor FAISS, whose thread pools do not survive a fork.
@@ -85,7 +85,7 @@ def test_a_writer_killed_at_any_step_leaves_the_old_or_the_new_version(small, tm
         seen.add(version)
         assert contents(copy) == expected[version][0]
         assert edits.verify(copy).problems == []
-        edits.set_mixing(copy, Mixing())  # changes nothing, but clears up
+        edits.set_method(copy, Mixing())  # changes nothing, but clears up
         assert shape(copy) == expected[version][1]
     assert seen == {3, 4}
 

@@ -19,9 +19,10 @@ from memcap_ray.memory.bank.manifest import Damaged
 from memcap_ray.memory.bank.repair import _live_rows, repair
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
-from memcap_ray.memory.settings import Mixing
+from memcap_ray.methods.mixture import Mixing
+from memcap_ray.pipeline.memory import stored_settings
 from tests.memory.bank.helpers import (
-    KEY_SPACE,
+    PROVENANCE,
     QUERIES,
     answers,
     contents,
@@ -41,7 +42,7 @@ def state(folder, version=None):
     # Every entry, rounded: a repair may move some from an index to exact search, which rounds and ties differently.
     hits = answers(LocalDatastore(bank), 500, QUERIES[:2])
     found = [sorted((round(one[0], 3), *one[1:]) for one in some) for some in hits]
-    return images, found, bank.manifest.mixing, bank.transform_bytes()
+    return images, found, stored_settings(bank), bank.transform_bytes()
 
 
 COMMANDS = {
@@ -55,9 +56,9 @@ COMMANDS = {
     "refused rollback": lambda folder: edits.rollback(folder, 99),
     "compact": lambda folder: edits.compact(folder).version,
     "reshard": lambda folder: edits.reshard(folder, 3).version,
-    "set": lambda folder: edits.set_mixing(folder, Mixing(k=2)).version,
+    "set": lambda folder: edits.set_method(folder, Mixing(k=2)).version,
     "bound the history": lambda folder: edits.set_history(folder, 3).version,
-    "build": lambda folder: Bank.create(folder, KEY_SPACE, b"other"),
+    "build": lambda folder: Bank.create(folder, PROVENANCE, b"other"),
 }
 
 
@@ -90,7 +91,7 @@ def sound(tmp_path_factory):
         edits.add(
             folder, entries(uploaded("fix", "a wombat", kind=Kind.TEACHING_CORRECTION), image("3.jpg", "other words"))
         )
-        edits.set_mixing(folder, Mixing(k=5))
+        edits.set_method(folder, Mixing(k=5))
         expected = {}
         for command in COMMANDS:
             copy = shutil.copytree(folder, folder.with_name(command))

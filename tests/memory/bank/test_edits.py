@@ -11,9 +11,10 @@ from memcap_ray.memory.bank import edits, transaction
 from memcap_ray.memory.bank.examples import Kind
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
-from memcap_ray.memory.settings import Mixing
+from memcap_ray.methods.mixture import Mixing
+from memcap_ray.pipeline.memory import stored_settings
 from tests.memory.bank.helpers import (
-    KEY_SPACE,
+    PROVENANCE,
     answers,
     assert_brute_force,
     contents,
@@ -47,11 +48,15 @@ def test_other_pixels_under_a_known_id_need_replace(folder):
     assert Bank(folder).image("set", "3.jpg").hash == other.hash
 
 
+def with_keys(given, keys_ND):
+    return replace(given, word_keys=replace(given.word_keys, keys_ND=keys_ND))
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda one: replace(one, keys_ND=one.keys_ND[:, :3]), "keys are 6 wide"),
-        (lambda one: replace(one, keys_ND=one.keys_ND * np.nan), "not finite"),
+        (lambda one: with_keys(one, one.word_keys.keys_ND[:, :3]), "keys are 6 wide"),
+        (lambda one: with_keys(one, one.word_keys.keys_ND * np.nan), "not finite"),
         (lambda one: replace(one, images=[one.images[0]] * 2), "given twice"),
         (lambda one: replace(one, images=[*one.images, image("mute")]), "no caption"),
         (lambda one: replace(one, images=[replace(i, vector=vector("v", 9)) for i in one.images]), "4 wide"),
@@ -166,10 +171,10 @@ def test_segments_are_bounded_and_full_ones_are_left_alone(tmp_path, monkeypatch
 
 
 def test_mixing_is_versioned(folder):
-    tuned = Mixing(k=4, weight=0.9, gate={"bias": 1.0})
-    assert edits.set_mixing(folder, tuned, {"CIDEr": 1.5}).manifest.mixing == tuned
-    assert edits.set_mixing(folder, tuned, {"CIDEr": 1.5}).version == 3
-    assert edits.rollback(folder).manifest.mixing == Mixing()
+    tuned = Mixing(k=4, weight=0.9)
+    assert stored_settings(edits.set_method(folder, tuned, {"CIDEr": 1.5})) == tuned
+    assert edits.set_method(folder, tuned, {"CIDEr": 1.5}).version == 3
+    assert stored_settings(edits.rollback(folder)) == Mixing()
     assert [version["action"] for version in edits.log(folder)] == ["create", "add: 30 added", "tune", "rollback to 2"]
 
 
@@ -186,11 +191,21 @@ def test_another_model_a_newer_format_and_an_occupied_folder_are_refused(folder,
     with pytest.raises(InputError, match=r"built with another model \(model,.*not with elsewhere"):
         Bank(folder).check_model("other", "elsewhere")
     with pytest.raises(InputError, match="already a bank"):
-        Bank.create(folder, KEY_SPACE, b"")
+        Bank.create(folder, PROVENANCE, b"")
     with pytest.raises(InputError, match="not an empty folder"):
-        Bank.create(tmp_path, KEY_SPACE, b"")
+        Bank.create(tmp_path, PROVENANCE, b"")
     manifest = folder / "manifest.json"
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 99}))
     for use in (Bank, edits.compact):
         with pytest.raises(InputError, match="has format 99"):
             use(folder)
+
+
+def test_each_rollback_undoes_one_more_edit(folder):
+    for name in ("first", "second"):
+        edits.add(folder, entries(image(name)))
+    assert [edits.rollback(folder).manifest.counts.images for _ in range(2)] == [31, 30]
+    edits.add(folder, entries(image("third")))
+    assert [edits.rollback(folder).manifest.counts.images for _ in range(2)] == [30, 0]
+    with pytest.raises(InputError, match="no edit to undo"):
+        edits.rollback(folder)

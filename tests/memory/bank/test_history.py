@@ -22,7 +22,7 @@ def test_every_kept_version_is_whole_and_no_other_file_stays(folder):
             edits.add(folder, entries(uploaded(f"upload{step}"), image("1.jpg", f"words {step}")))
         seen[Bank(folder).version] = contents(folder)
         kept = [Bank(folder, version) for version in Bank(folder).head.kept]
-        needed = {"manifest.json", kept[0].manifest.transform, *(f"versions/{one.version:06d}.json" for one in kept)}
+        needed = {"manifest.json", *kept[0].manifest.transforms, *(f"versions/{one.version:06d}.json" for one in kept)}
         for bank in kept:
             needed |= {f"segments/{one.name}.{kind}" for one in bank.manifest.segments for kind in one.checksums}
             needed |= {f"pixels/{name}" for segment in bank.segments.values() for name in segment.uploads()}

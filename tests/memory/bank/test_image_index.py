@@ -8,8 +8,9 @@ from memcap_ray.memory.bank.examples import Kind
 from memcap_ray.memory.bank.manifest import Damaged
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import BufferedDatastore, LocalDatastore
-from memcap_ray.memory.settings import Mixing
+from memcap_ray.methods.mixture import Mixing
 from tests.memory.bank.helpers import assert_brute_force, entries, image, new_bank, scenery, vector
+from tests.support import change_settings
 
 IMAGES = [*scenery(300), image("fix", kind=Kind.TEACHING_CORRECTION)]
 ASKED = np.stack([vector(name, 4) for name in ("7.jpg", "fix", "x", "y")])
@@ -18,7 +19,7 @@ ASKED = np.stack([vector(name, 4) for name in ("7.jpg", "fix", "x", "y")])
 @pytest.fixture
 def indexed(tmp_path, early_index, monkeypatch):
     monkeypatch.setattr(manifest, "IMAGE_INDEX_FROM", 64)
-    new_bank(tmp_path, mixing=Mixing(nearest_images=8))
+    new_bank(tmp_path, settings=Mixing(nearest_images=8))
     edits.add(tmp_path, entries(*IMAGES))
     return tmp_path
 
@@ -42,7 +43,7 @@ def test_the_keys_are_indexed_only_once_the_whole_bank_is_searched(indexed):
 
     similar(LocalDatastore(Bank(indexed)))
     assert kinds() == {"images.faiss"}
-    assert_brute_force(LocalDatastore(edits.change_mixing(indexed, {"nearest_images": None})), IMAGES, 3)
+    assert_brute_force(LocalDatastore(change_settings(indexed, {"nearest_images": None})), IMAGES, 3)
     assert kinds() == {"images.faiss", "index.faiss"}
 
 

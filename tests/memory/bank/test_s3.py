@@ -15,7 +15,7 @@ from memcap_ray.memory.bank.manifest import Damaged, VersionGone
 from memcap_ray.memory.bank.repair import repair
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
-from memcap_ray.memory.settings import Mixing
+from memcap_ray.methods.mixture import Mixing
 from tests.memory.bank.helpers import assert_brute_force, contents, entries, image, new_bank, scenery, uploaded
 from tests.support import upload
 
@@ -93,7 +93,7 @@ def test_a_writer_that_stops_at_any_request_leaves_the_old_or_the_new_version(lo
                 pass
         seen.add(version := Bank(bank).version)
         assert contents(bank) == contents(expected[version]) and edits.verify(bank).problems == []
-        edits.set_mixing(bank, Mixing())  # changes nothing, but clears up
+        edits.set_method(bank, Mixing())  # changes nothing, but clears up
         assert shape(bank) == shape(expected[version])
     assert seen == {3, 4}
 
@@ -108,7 +108,7 @@ def test_a_writer_that_stalls_at_any_request_and_loses_its_lease_harms_nothing(l
             if next(countdown) == 0:
                 lapse(bank)
                 theirs = entries(uploaded("rival"))
-                elsewhere(lambda: edits.add(bank, theirs) if rival == "edits" else edits.set_mixing(bank, Mixing()))
+                elsewhere(lambda: edits.add(bank, theirs) if rival == "edits" else edits.set_method(bank, Mixing()))
 
         with pytest.MonkeyPatch.context() as patch:
             before_each_write(patch, stall)

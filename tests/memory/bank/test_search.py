@@ -11,6 +11,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.memory.bank import edits, index
 from memcap_ray.memory.bank.examples import Kind
 from memcap_ray.memory.bank.gpu_index import GpuIvfIndex
+from memcap_ray.memory.bank.segments import WordKeys
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import BufferedDatastore, Datastore, LocalDatastore, Shard
 from memcap_ray.memory.retrieval.device import DeviceIndex
@@ -155,14 +156,14 @@ def test_a_bank_opens_from_object_storage_and_is_left_untouched(early_index, fol
 def test_entries_may_come_in_any_order(tmp_path):
     images = scenery(5)
     tidy = entries(*images)
-    columns = {name: value[::-1] for name, value in vars(tidy).items() if name != "images"}
+    columns = {"word_keys": WordKeys(*(column[::-1] for column in vars(tidy.word_keys).values()))}
     assert answers(BufferedDatastore(replace(tidy, **columns)), 9) == answers(BufferedDatastore(tidy), 9)
 
 
 @pytest.mark.parametrize("index_from", [64, 10_000])
 def test_a_gpu_shard_uploads_as_it_loads_and_not_again_after_a_removal(tmp_path, monkeypatch, index_from):
     monkeypatch.setattr("memcap_ray.memory.bank.manifest.INDEX_FROM", index_from)
-    monkeypatch.setattr("memcap_ray.memory.retrieval.block.faiss_has_gpu", lambda: True)
+    monkeypatch.setattr("memcap_ray.memory.bank.gpu_index.faiss_has_gpu", iter([True, False, False]).__next__)
     new_bank(tmp_path / "bank", shards=1)
     edits.add(tmp_path / "bank", entries(*scenery(30)))
     before = Shard(Bank(tmp_path / "bank"), 0, gpu=True)

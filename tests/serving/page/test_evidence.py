@@ -9,8 +9,9 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from memcap_ray import Captioner
-from memcap_ray.memory.bank.edits import set_mixing
-from memcap_ray.memory.settings import Consensus, Mixing
+from memcap_ray.memory.bank.edits import set_method
+from memcap_ray.memory.settings import Consensus
+from memcap_ray.methods.mixture import Mixing
 from memcap_ray.serving.routes import page
 from tests.browser import MARKUP, carrying, notice, upload
 from tests.support import copy_of
@@ -37,7 +38,7 @@ def test_the_policy_lets_nothing_run_but_the_pages_own_script():
 
 
 def test_by_keyboard_each_word_shows_the_evidence_that_python_gives(visit, model, own_bank, photos):
-    set_mixing(own_bank, Mixing(k=8, weight=0.5, consensus=Consensus(images=7, beams=3)))
+    set_method(own_bank, Mixing(k=8, weight=0.5, consensus=Consensus(images=7, beams=3)))
     truth, tab = Captioner.load(model.source, own_bank).explain(photos[0]), visit(model, own_bank)
     with tab.expect_file_chooser() as chooser:
         tab.get_by_role("button", name="Choose an image").press("Enter")

@@ -1,0 +1,212 @@
+"""Bulk captioning. Workers only read: the driver keeps the journal and writes the output."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from memcap_ray.building.extraction import CLUSTER_FROM_IMAGES
+from memcap_ray.bulk.files import caption_files, checksum_of
+from memcap_ray.bulk.folders import ImageFile
+from memcap_ray.bulk.formats import Row, Writer
+from memcap_ray.bulk.journal import Settings, open_journal
+from memcap_ray.bulk.sidecars import Outcome, Sidecars
+from memcap_ray.bulk.tables import Table
+from memcap_ray.bulk.worklist import FILE_FIELDS, Worklist, open_worklist
+from memcap_ray.core.batches import batched
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import Progress, log
+from memcap_ray.core.storage import Location, Where, durable
+from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.inference import decode_config, warn_of_settings
+from memcap_ray.memory.bank.outputs import Output, note_output
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.reader import Memory, check_usable
+from memcap_ray.memory.retrieval.datastore import Datastore
+from memcap_ray.models.store import Model
+from memcap_ray.runtime import Runtime, Work
+
+BATCH_IMAGES = (16, 256)
+"""The least and most images in a batch. A kill loses the batches under way; a large folder wants few of them."""
+WAVE_BATCHES = 1024
+"""Ray Data gets this many batches at a time, which bounds the driver's memory. Each wave loads the model afresh."""
+SPREAD_FROM_IMAGES = 256
+"""This process finishes fewer images than this sooner than workers could start."""
+SHOWN_ERRORS = 10
+_FILES = pa.schema(dict.fromkeys(FILE_FIELDS, pa.string()))
+
+
+@dataclass(frozen=True)
+class Summary:
+    out: str
+    images: int
+    captioned: int
+    """By this run."""
+    kept: int
+    """From an earlier run or, for sidecar files, there already."""
+    errors: int
+    unfamiliar: list[str]
+    """The names of the images that are like none in the bank."""
+    truncated: list[str]
+    """The names of the images whose captions were cut off at `max_tokens`."""
+
+
+def caption_to_file(
+    paths: Sequence[str] | Table,
+    out: Where,
+    write: Writer,
+    source: str,
+    memory: Where | None,
+    decode: dict[str, Any],
+    evidence: bool = False,
+    overwrite: bool = False,
+    runtime: Runtime | None = None,
+) -> Summary:
+    """Write the caption of each image under `paths` to `out`, doing only what earlier runs have not."""
+    job = _Job(source, memory, decode, evidence, runtime or Runtime())
+    with open_journal(paths, durable(out), job.settings, overwrite) as journal:
+        job.note(journal.out)
+        summary = job.run(journal.images, str(journal.out), journal.record)
+        journal.finish(write)
+    return summary
+
+
+def caption_to_sidecars(
+    paths: Sequence[str] | Table,
+    format: str,
+    existing: str,
+    source: str,
+    memory: Where | None,
+    decode: dict[str, Any],
+    runtime: Runtime | None = None,
+) -> Summary:
+    """Write each image's caption beside it, doing only what earlier runs have not."""
+    job = _Job(source, memory, decode, False, runtime or Runtime())
+    table = Location(paths.path) if isinstance(paths, Table) else None
+    tag_separator = job.bank.manifest.tag_separator if job.bank else None
+    sidecars = Sidecars(format, existing, job.settings.digest, tag_separator, table)
+
+    def store(outcomes: Sequence[Outcome]) -> list[Outcome]:
+        return sidecars.store([(file, _for_sidecar(file, row, "max_tokens" in decode)) for file, row in outcomes])
+
+    with open_worklist(paths) as images:
+        for files in images.pending(4096):
+            images.record([(file, {}) for file in files if not file.problem and sidecars.is_done(file)])
+        images.refuse_sharing(sidecars.target)
+        for path in [paths.path] if isinstance(paths, Table) else paths:
+            job.note(Location(path))
+        summary = job.run(images, f".{format.partition('-')[0]} files", store, shown_errors=None)
+    sidecars.close()
+    return summary
+
+
+def _for_sidecar(file: ImageFile, row: Row, may_be_cut: bool) -> Row:
+    """A sidecar has no place for a flag, so it gets no caption that would need one, unless the user set the length."""
+    if row.get("unfamiliar"):
+        return {"caption": "", "unfamiliar": True}
+    if row.get("truncated") and not may_be_cut:
+        return {"error": f"the caption of {file.location} was cut off, so it was not written: give --max-tokens"}
+    return row
+
+
+class _Job:
+    def __init__(
+        self, source: str, memory: Where | None, decode: dict[str, Any], evidence: bool, runtime: Runtime
+    ) -> None:
+        self.bank, self.runtime = Bank(memory) if memory else None, runtime
+        model = Model.load(source, "cpu", runtime.precision)  # on the CPU: the GPUs are for the workers
+        self.source, self.settings = model.source, _settings(model, self.bank, decode, evidence)
+        warn_of_settings(model, decode, self.bank)
+
+    def note(self, place: Location) -> None:
+        if self.bank:
+            note_output(self.bank.location, Output("captions", str(place)))
+
+    def run(
+        self,
+        images: Worklist,
+        out: str,
+        store: Callable[[Sequence[Outcome]], Sequence[Outcome]],
+        shown_errors: int | None = SHOWN_ERRORS,
+    ) -> Summary:
+        """Caption the pending images. `store` gets each batch's outcomes, and may turn some into errors.
+
+        A job whose output does not list the errors shows them all, with `shown_errors` None.
+        """
+        total, kept, _ = images.count()
+        left, memory = total - kept, self.bank.location if self.bank else None
+        log.info("Captioning %d image%s%s", left, "s" * (left != 1), f"; {kept} more are already done" if kept else "")
+        size = min(max(left // WAVE_BATCHES, BATCH_IMAGES[0]), BATCH_IMAGES[1])
+        progress, captioned, errors = Progress("Captioned", left), 0, 0
+        first = next((file.location for files in images.pending(64) for file in files if not file.problem), None)
+        work = Work(left, SPREAD_FROM_IMAGES, CLUSTER_FROM_IMAGES, [self.source, memory, first], encodes_pixels=True)
+        with self.runtime.mapper(work) as mapper, self.runtime.shards(self.bank if left else None) as open_shards:
+            worker = partial(_Worker, self.source, self.runtime.precision, memory, open_shards, self.settings)
+            for wave in images.pending(size * WAVE_BATCHES):
+                batches = [pa.Table.from_pylist(batch, _FILES) for batch in batched(map(vars, wave), size)]
+                for done in mapper.map(worker, batches):
+                    outcomes = store(list(zip(_files(done), map(json.loads, done["result"].to_pylist()), strict=True)))
+                    images.record(outcomes)
+                    progress.advance(len(outcomes))
+                    captioned += sum(bool(row.get("caption")) for _, row in outcomes)
+                    for error in (row["error"] for _, row in outcomes if "error" in row):
+                        errors += 1
+                        if shown_errors is None or errors <= shown_errors:
+                            log.warning("%s", error)
+        return Summary(out, total, captioned, kept, errors, images.flagged("unfamiliar"), images.flagged("truncated"))
+
+
+def _settings(model: Model, bank: Bank | None, decode: dict[str, Any], evidence: bool) -> Settings:
+    if bank:
+        check_usable(model, bank)
+    config = decode_config(model, decode)
+    return Settings(
+        model=model.fingerprint,
+        bank_version=bank.version if bank else None,
+        bank=bank.digest if bank else None,
+        decode=config.model_dump(mode="json"),
+        evidence=evidence,
+    )
+
+
+def _files(batch: pa.Table) -> list[ImageFile]:
+    return [ImageFile(**row) for row in batch.select(_FILES.names).to_pylist()]
+
+
+class _Worker:
+    """Captions files with the bank's version at the job's start, which only a removal or a compaction can change."""
+
+    def __init__(
+        self,
+        source: str,
+        precision: str,
+        memory: Location | None,
+        open_shards: Callable[[Bank], Datastore],
+        settings: Settings,
+        device: str | None,
+    ) -> None:
+        model, bank = Model.load(source, device, precision), Bank(memory, settings.bank_version) if memory else None
+        if changes := _settings(model, bank, settings.decode, settings.evidence).differences(settings):
+            raise InputError(f"the model or the bank changed while the job ran ({'; '.join(changes)})")
+        self.model, self.memory = model, Memory.of(model, bank, open_shards(bank)) if bank else None
+        self.config, self.evidence = DecodeConfig(**settings.decode), settings.evidence
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        """Add each file's result, as the JSON that the journal stores."""
+        files = _files(batch)
+        groups = batched(files, 1 if self.config.depends_on_batch else len(files))
+        return batch.append_column("result", pa.array(json.dumps(row) for group in groups for row in self._rows(group)))
+
+    def _rows(self, files: list[ImageFile]) -> list[Row]:
+        # The checksums come first, so that a photo which is replaced meanwhile fails the check and does not pass it.
+        checksums = [checksum_of(file) for file in files]
+        results = caption_files(self.model, files, self.config, self.memory, self.evidence)
+        return [
+            {"error": result}
+            if isinstance(result, str)
+            else result.to_dict(self.evidence) | {"image_checksum": checksum}
+            for result, checksum in zip(results, checksums, strict=True)
+        ]

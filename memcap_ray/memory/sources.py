@@ -1,0 +1,48 @@
+"""Getting the features of a bank's records again: from a dataset that has stored them, or else from their pixels."""
+
+from collections.abc import Iterable, Sequence
+
+from memcap_ray.core.errors import InputError
+from memcap_ray.core.manifest import MANIFEST
+from memcap_ray.core.progress import Progress
+from memcap_ray.data.dataset import Dataset
+from memcap_ray.encoders.base import Features
+from memcap_ray.encoders.store import FeatureStore
+from memcap_ray.memory.bank.examples import BankImage, Kind
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.models.store import Model
+
+
+def recorded_datasets(bank: Bank, recorded: Iterable[str]) -> list[Dataset]:
+    """Open those of the datasets that are still there, or have moved along with the bank."""
+    places = (place for folder in sorted(set(recorded)) for place in bank.places(folder))
+    return [Dataset(place) for place in dict.fromkeys(places) if (place / MANIFEST).exists()]
+
+
+def features_of_records(
+    model: Model, bank: Bank, images: Sequence[BankImage], datasets: Sequence[Dataset] = ()
+) -> list[Features]:
+    """`datasets` are searched before those that the records name."""
+    features: dict[str, Features] = {}
+    for dataset in [*datasets, *recorded_datasets(bank, (image.dataset for image in images))]:
+        store = FeatureStore(dataset, model.manifest.encoder_fingerprint)
+        hashes = list(({image.hash for image in images} - features.keys()) & store.addresses.keys())
+        features |= zip(hashes, store.read(hashes), strict=True)
+    missing = {image.hash: image for image in images if image.hash not in features}
+    progress = Progress("Encoded", len(missing))
+    for content_hash, image in missing.items():
+        features[content_hash] = features_from_pixels(model, bank, image)
+        progress.advance(1)
+    return [features[image.hash] for image in images]
+
+
+def features_from_pixels(model: Model, bank: Bank, image: BankImage) -> Features:
+    if image.kind == Kind.TEXT:
+        return model.text_features(image.captions)[0]
+    if not (data := bank.pixels(image) or bank.original_file(image.location, image.hash)):
+        raise InputError(
+            f"cannot encode image {image.id!r} from {image.source!r} again: it is no longer in the dataset "
+            f"{image.dataset or '(none)'} or the file {image.location or '(none)'}. Name a dataset that has it "
+            "with --data, or remove it from the bank"
+        )
+    return model.encode([model.load_image(data, image.id)])[0]

@@ -1,0 +1,81 @@
+"""Where the long jobs run, and at what precision. This one runs them in this process, and `RayRuntime` spreads them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, TypeVar
+
+import pyarrow as pa
+
+from memcap_ray.core.precision import chosen_precision
+from memcap_ray.core.storage import Location, Where
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.retrieval.datastore import Datastore, LocalDatastore
+from memcap_ray.models.store import Model, default_device
+from memcap_ray.tracking import Tracker
+from memcap_ray.training.job import Job
+from memcap_ray.training.loop import train
+from memcap_ray.training.state import Workers
+
+T = TypeVar("T")
+
+WorkerClass = Callable[[str | None], Callable[[pa.Table], pa.Table]]
+"""Is called once in each process, with its device or None for the default. What it returns does one batch."""
+
+
+class Mapper(NamedTuple):
+    map: Callable[[WorkerClass, Sequence[pa.Table]], Iterator[pa.Table]]
+    """Yields the worker's rows for every batch, in any order."""
+    is_remote: bool
+
+
+class Work(NamedTuple):
+    """What a runtime needs to know to choose where some work runs."""
+
+    amount: int
+    worth_workers: int
+    """The amount from which workers on a running cluster repay their start."""
+    worth_a_cluster: int
+    """The amount from which starting a cluster does too."""
+    reads: Sequence[Where | None] = ()
+    writes: Sequence[Where] = ()
+    encodes_pixels: bool = False
+    gpu: bool | None = None
+    """False for work that has no use for a GPU, and True for work that needs one."""
+
+
+def _map_here(worker: WorkerClass, batches: Sequence[pa.Table]) -> Iterator[pa.Table]:
+    return map(worker(None), batches) if batches else iter(())
+
+
+class Runtime:
+    def __init__(self, precision: str | None = None) -> None:
+        self.precision = chosen_precision(precision)
+
+    def load(self, model: Where | Model) -> Model:
+        """Load a model, on a GPU if there is one."""
+        return model if isinstance(model, Model) else Model.load(model, None, self.precision)
+
+    def joined(self, writes: Where, *reads: Where | None) -> AbstractContextManager[object]:
+        """Join the user's running cluster, if there is one, and check that its nodes share this storage."""
+        return nullcontext()
+
+    def started(self) -> AbstractContextManager[object]:
+        """Have a cluster running, if this runtime uses one, so that several stages share it."""
+        return nullcontext()
+
+    def mapper(self, work: Work) -> AbstractContextManager[Mapper]:
+        return nullcontext(Mapper(_map_here, is_remote=False))
+
+    def train(self, job: Job, tracker: Tracker) -> None:
+        train(job, Workers("cpu" if job.settings.train.gpu is False else default_device()), tracker.metrics)
+
+    def shards(self, bank: Bank | None) -> AbstractContextManager[Callable[[Bank], Datastore]]:
+        """Yield the function that opens this bank for searching. A job may give it to its workers."""
+        return nullcontext(LocalDatastore)
+
+    def decode(
+        self, work: Callable[[Model, Memory | None], T], model: Model, memory: Memory | None, *reads: Location
+    ) -> T:
+        """Call `work`, which decodes images of the datasets in `reads`."""
+        return work(model, memory)

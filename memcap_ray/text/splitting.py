@@ -1,0 +1,53 @@
+"""A record's captions as arrays of numbers. They are made once, and a bank stores them.
+
+A word's number is a hash of it, so every shard agrees on it without sharing a table.
+
+Shapes: N tokens, M terms.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from memcap_ray.text.lexicon import END, UNKNOWN, OpenVocabulary, Piece
+from memcap_ray.text.tags import split_tags
+from memcap_ray.text.words import fold, plain_words
+
+
+class SplitCaptions(NamedTuple):
+    """Both arrays have END after each caption."""
+
+    tokens_N: np.ndarray
+    """The words and marks as they were typed, from which a caption can be composed."""
+    terms_M: np.ndarray
+    """The words alone, which are what a metric or a vote compares."""
+
+
+@lru_cache(1 << 16)
+def word_number(word: str) -> int:
+    """Return a negative number that is the same for a word in any case."""
+    return -1 - int.from_bytes(hashlib.blake2b(fold(word).encode(), digest_size=7).digest())
+
+
+def stored_token(piece: Piece) -> int:
+    """Return what a bank keeps for a piece of a caption: its token or, if the model lacks the word, its number."""
+    return word_number(piece.spelling) if piece.token == UNKNOWN else piece.token
+
+
+def terms(text: str, tag_separator: str | None = None) -> list[str]:
+    """Return the units that are compared, in lower case: a list's tags, or else the words."""
+    return [fold(tag) for tag in split_tags(text, tag_separator)] if tag_separator else plain_words(text)
+
+
+def term_numbers(captions: Sequence[str], tag_separator: str | None) -> np.ndarray:
+    numbered = ([*map(word_number, terms(caption, tag_separator)), END] for caption in captions)
+    return np.array([number for numbers in numbered for number in numbers], np.int64)
+
+
+def split_captions(captions: Sequence[str], tag_separator: str | None = None) -> SplitCaptions:
+    lexicon = OpenVocabulary(tag_separator)
+    tokens = [stored_token(piece) for caption in captions for piece in lexicon.unspaced_pieces(caption)]
+    return SplitCaptions(np.array(tokens, np.int64), term_numbers(captions, tag_separator))
