@@ -7,6 +7,7 @@ Shapes: N keys, Q queries, K neighbours, D key width.
 """
 
 import argparse
+import os
 import sys
 import tempfile
 import time
@@ -25,11 +26,10 @@ from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.search import beam_search, sample
 from memcap_ray.encoders.config import EncoderConfig, load_encoder
 from memcap_ray.memory.keys import KeyTransform
-from memcap_ray.memory.mixing import MemoryDecoder
+from memcap_ray.memory.mixing import MemoryDecoder, Mix
 from memcap_ray.memory.retrieval.device import DeviceIndex
 from memcap_ray.memory.retrieval.retrievers import DevicePart, DeviceRetriever
 from memcap_ray.memory.settings import KeyRecipe
-from memcap_ray.methods.mixture import Mixing
 from memcap_ray.models.config import PretrainedConfig
 from memcap_ray.models.decoder import Captions
 from memcap_ray.models.store import Model
@@ -162,7 +162,8 @@ def decoding(name: str, remembers: bool, setup: Setup, on_gpu: bool) -> Work:
         tokens_N = np.random.default_rng(0).integers(4, len(vocabulary), count)
         retriever = DeviceRetriever([DevicePart(keys, tokens_N, np.ones(count, bool), 0)], device)
         transform = KeyTransform(KeyRecipe(), np.zeros(width, np.float32), None, width, width)
-        decoder = MemoryDecoder(decoder, retriever.open(regions.image_BG, len(vocabulary)), transform, Mixing(k=16))
+        search = retriever.open(regions.image_BG, len(vocabulary))
+        decoder = MemoryDecoder(decoder, search, transform, Mix(k=16, temperature=0.3, weight=0.3))
     return lambda: [one.tokens for one in beam_search(decoder, regions, SENTENCE)]
 
 
@@ -195,6 +196,22 @@ def searching(kind: str, setup: Setup, on_gpu: bool) -> Work:
     return lambda: np.sort(index.search(queries_QD, 16, live)[0])[:, :16]
 
 
+def from_examples(setup: Setup, on_gpu: bool) -> Work:
+    """Caption files with what `run auto` makes of a few examples: the path that most users take."""
+    import pyarrow as pa
+
+    from memcap_ray import Captioner
+    from memcap_ray.data.scenes import ScenesConfig, generate_scenes
+
+    scenes = generate_scenes(ScenesConfig(train=40, val=2, test=24, max_objects=1), setup.folder / "scenes", "scenes")
+    rows = [{"image": example.image, "caption": example.captions[0]} for example in scenes.examples("train")]
+    out, settings = setup.folder / "auto", {"method": "ngram", "encoder.backbone": checkpoint(setup, "tiny_siglip")}
+    if on_gpu:
+        Captioner.from_examples(pa.Table.from_pylist(rows), out=out, settings=settings, precision="fp32")
+    captioner = Captioner.load(memory=out / "memory", device=device_of(setup, on_gpu), precision="fp32")
+    return partial(captioner.caption, [example.image for example in scenes.examples("test")])
+
+
 def on_ray(setup: Setup, on_gpu: bool) -> Work:
     """Run every stage with Ray's workers on the GPUs, and serve the result with its shards there.
 
@@ -203,6 +220,7 @@ def on_ray(setup: Setup, on_gpu: bool) -> Work:
     import httpx
 
     from memcap_ray import Captioner
+    from memcap_ray.cluster.ray_runtime import RayRuntime
     from memcap_ray.cluster.runtime import cluster
     from memcap_ray.core.config import load_config
     from memcap_ray.data.dataset import Dataset
@@ -220,7 +238,7 @@ def on_ray(setup: Setup, on_gpu: bool) -> Work:
     def train_and_serve() -> list[str]:
         settings = [f"out={out}", "train.epochs=4", "scst.epochs=1", "evaluate.meteor=false"]
         with cluster():
-            run(load_config(RunConfig, "scenes", settings))
+            run(load_config(RunConfig, "scenes", settings), RayRuntime())
             config = ServeConfig(model=model, memory=bank, shard_gpus=0.25 * (setup.device != "cpu"))
             with serving(config, "127.0.0.1", 8765) as url, httpx.Client(timeout=120, trust_env=False) as http:
                 return [http.post(f"{url}/v1/caption", content=one.read_bytes()).json()["caption"] for one in files()]
@@ -242,6 +260,7 @@ def checks() -> Iterator[Check]:
     yield Check("decoding, pretrained", pretrained, share_equal, 0.8)
     yield Check("search, torch", partial(searching, "torch"), recall, 0.99)
     yield Check("search, FAISS", partial(searching, "faiss"), recall, 0.9)
+    yield Check("a bank from examples, by the n-gram method", from_examples, share_equal, 0.8)
     yield Check("Ray, every stage and serving", on_ray, share_equal, 0.9, warm_up=False)
 
 
@@ -282,6 +301,7 @@ def main() -> None:
     where = "the CPU" if options.device == "cpu" else torch.cuda.get_device_name()
     print(f"| On {where} | Result | Agreement with the CPU | Seconds | On the CPU |\n|---|---|---|---:|---:|")
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
         setup = Setup(options.device, Path(folder), options.device == "cpu")
         passed = [run_check(one, setup) for one in checks() if one.name.startswith(tuple(options.only) or "")]
     sys.exit(not all(passed))

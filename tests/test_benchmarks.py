@@ -38,9 +38,8 @@ def test_the_gpu_check_runs_on_a_cpu_and_skips_by_name_what_is_not_installed():
     command = [sys.executable, "-c", script, "--device", "cpu"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
     results = [line.split(" | ")[1] for line in done.stdout.splitlines()[2:] if line.startswith("|")]
-    assert done.returncode == 0 and results == ["ok"] * 15 + ["skipped: ray is not installed"], (
-        done.stdout + done.stderr
-    )
+    skipped = [f"skipped: {library} is not installed" for library in ("mlflow", "ray")]
+    assert done.returncode == 0 and results == ["ok"] * 15 + skipped, done.stdout + done.stderr
 
 
 def test_loras_packed_loss_is_the_mean_over_each_caption_read_alone(pretrained_model, files):
