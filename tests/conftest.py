@@ -69,6 +69,17 @@ def bucket(s3_server, monkeypatch, tmp_path):
     return support.Location(f"s3://{BUCKET}/{uuid.uuid4().hex[:8]}")
 
 
+@pytest.fixture
+def s3_proxy(bucket, s3_server, monkeypatch):
+    """Stands between memcap and the `bucket`."""
+    from tests.s3_proxy import S3Proxy
+
+    with S3Proxy(s3_server.url).running() as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", proxy.url)
+        yield proxy
+
+
 @pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
     """Sentence scenes, with their features stored."""

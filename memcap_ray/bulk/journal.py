@@ -15,7 +15,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-import filelock
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
@@ -27,6 +26,7 @@ from memcap_ray.bulk.worklist import Worklist, open_worklist
 from memcap_ray.core.batches import batched
 from memcap_ray.core.drafts import copy_owner
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.locks import job_lock
 from memcap_ray.core.manifest import Manifest
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, digest
@@ -78,10 +78,7 @@ def open_journal(
         journal.images = stack.enter_context(open_worklist(paths))
         if out.is_local:
             _make_private(journal.folder, out)
-            try:
-                stack.enter_context(filelock.FileLock(journal.folder.path / ".lock", timeout=0))
-            except filelock.Timeout:
-                raise InputError(f"another job is writing {out}: wait for it, or choose another --out") from None
+        stack.enter_context(job_lock(journal.folder / ".lock", out))
         journal.folder.clear_drafts()
         journal.resume()
         yield journal

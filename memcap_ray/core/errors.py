@@ -13,5 +13,9 @@ class StorageError(MemcapError):
     """Object storage is not answering. It is no InputError or OSError, so that nothing takes it for a damaged file."""
 
 
+class NoConditionalWrites(InputError):
+    """An S3 server ignores or rejects the conditions of a write, so nothing there can be locked."""
+
+
 class NoCaption(InputError):
     """One image cannot be given a caption. The other images of its batch or its job can."""

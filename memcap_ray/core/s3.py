@@ -79,17 +79,6 @@ def put_if(uri: str, data: bytes, etag: str | None) -> str | None:
     return None
 
 
-def swap(uri: str, data: bytes, etag: str | None) -> str | None:
-    """As `put_if`, for data that no other writer would write.
-
-    A write whose answer was lost is sent again, and then fails its own condition. That counts as written.
-    """
-    if written := put_if(uri, data, etag):
-        return written
-    found = get(uri)
-    return found.etag if found and found.data == data else None
-
-
 @contextmanager
 def _request(uri: str, *expected: str) -> Iterator[tuple[Any, dict[str, str]]]:
     """Yield the client and the object's address. An error with an `expected` code ends the block quietly."""

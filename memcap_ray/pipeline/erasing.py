@@ -1,13 +1,11 @@
 """Erasing removed images: from the bank's files, and from all else that memcap wrote of them and can reach."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from memcap_ray.core.errors import MemcapError
+from memcap_ray.core.locks import OutputBusy, job_lock
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.ownership import OwnFolder
 from memcap_ray.core.storage import Location, Where
@@ -147,9 +145,9 @@ def _erase_progress(out: Location, receipt: Erasure) -> None:
     if not (parts := [file for file in folder.children() if file.name.endswith(".parquet")]):
         return
     try:
-        with FileLock(folder.path / ".lock", timeout=0) if folder.is_local else nullcontext():
+        with job_lock(folder / ".lock", out):
             for part in parts:
                 part.delete()
         receipt.erased.append(str(folder))
-    except (Timeout, OSError) as error:
-        receipt.out_of_reach.append(f"{folder}: {'a job is writing there' if isinstance(error, Timeout) else error}")
+    except (OutputBusy, OSError) as error:
+        receipt.out_of_reach.append(f"{folder}: {'a job is writing there' if isinstance(error, OutputBusy) else error}")

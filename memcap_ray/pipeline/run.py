@@ -7,9 +7,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.locks import job_lock
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.ownership import RECORD, OwnFolder
 from memcap_ray.core.progress import log
@@ -169,7 +168,7 @@ def start(
     if config.memory.mixing and config.model.kind != "auto":
         settings_of("ngram" if config.model.kind == "ngram" else "mixture", config.memory.mixing)
     reads = config.data.dataset, config.train.init, None if (out / "dataset").exists() else config.data.images
-    with runtime.joined(out, *reads), _lock(out), _claimed(config, out, evaluates):
+    with runtime.joined(out, *reads), job_lock(out / ".run.lock", out), _claimed(config, out, evaluates):
         dataset = data_stage(config, out)
         config, method = config.model_copy(update={"encoder": with_pixel_rule(config.encoder, dataset)}), None
         if config.model.kind == "auto" and "train" in dataset.manifest.splits:
@@ -200,27 +199,6 @@ def _claimed(config: RunConfig, out: Location, evaluates: bool) -> Iterator[None
     finally:
         if not any((out / name).exists() for name in (*folders, "memory")) and not out.names():
             (out / RECORD).unlink()
-
-
-@contextmanager
-def _lock(out: Location) -> Iterator[None]:
-    """Refuse a second job in `out`. The system frees the lock of a killed job. Object storage has no locks."""
-    if not out.is_local:
-        yield
-        return
-    file, new_folders = out.path / ".run.lock", [one for one in (out.path, *out.path.parents) if not one.exists()]
-    try:
-        held = FileLock(file, timeout=0).acquire()
-    except Timeout:
-        raise InputError(f"another job is writing to {out}: wait for it, or give another folder as out=") from None
-    with held:
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # a job that wrote nothing leaves no empty folder
-                file.unlink()
-                for folder in new_folders:
-                    folder.rmdir()
 
 
 def _can_score(dataset: Dataset, split: str) -> bool:
