@@ -11,7 +11,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.data.dataset import Dataset, Example
 from memcap_ray.data.pixels import USUAL_RULE
-from memcap_ray.encoders.config import EncoderConfig, load_encoder, load_matching_encoder
+from memcap_ray.encoders.config import EncoderConfig, encoder_fingerprint, load_matching_encoder
 from memcap_ray.encoders.store import FeatureStore, encode_examples, sync_with_source
 from memcap_ray.models.store import default_device
 from memcap_ray.runtime import Runtime, Work
@@ -40,7 +40,7 @@ def extract(
             f"reads images by another ({config.pixels.describe()}): import it with the model's, or make a model for "
             "it with `memcap run`"
         )
-    store = FeatureStore(dataset, fingerprint or load_encoder(config, "cpu", runtime.precision).fingerprint)
+    store = FeatureStore(dataset, fingerprint or encoder_fingerprint(config))
     config = sync_with_source(store, config, from_model=fingerprint is not None)
     wanted = dataset.examples() if examples is None else examples
     missing = {example.hash: example for example in wanted if example.hash not in store.addresses}

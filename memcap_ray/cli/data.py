@@ -117,6 +117,7 @@ def show(
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.data.summary import contact_sheet, is_contact_sheet, summarise, summary_text
     from memcap_ray.encoders.builtin import CELL, GRID
+    from memcap_ray.encoders.config import USUAL_SIZE
     from memcap_ray.recipe import RunConfig
 
     recipe, opened = load_config(RunConfig, config, overrides or ()), Dataset(dataset)
@@ -127,7 +128,7 @@ def show(
         raise InputError(f"{sheet} is not a contact sheet, and memcap will not replace it: name another with --out")
     if limit:
         page = contact_sheet(
-            opened, GRID * CELL if recipe.encoder.kind == "builtin" else recipe.encoder.image_size, limit
+            opened, GRID * CELL if recipe.encoder.kind == "builtin" else recipe.encoder.image_size or USUAL_SIZE, limit
         )
         try:
             sheet.write_text(page)

@@ -1,95 +1,89 @@
 """A Hugging Face vision model as a backbone, and regions pooled from its feature map: on a grid, or over boxes.
 
-Shapes: B images, M regions, D width, H x W feature map, N cells along one side.
+Once the model has been converted for the CPU, nothing here imports torch or transformers.
+
+Shapes: B images, S the side of an image, M regions, D width, H x W feature map, N cells along one side.
 """
 
-import inspect
 import json
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import product
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-import transformers
 from PIL import Image
-from safetensors import SafetensorError
 
-from memcap_ray.core.errors import InputError
+from memcap_ray.core.cache import remembered
+from memcap_ray.core.precision import chosen_precision
 from memcap_ray.core.storage import digest
-from memcap_ray.encoders.base import Features, grid_boxes
-from memcap_ray.encoders.precision import AUTO, autocast, convert_encoder, draft_side, resolve_precision
+from memcap_ray.encoders.base import Features, cell_spans, draft_side, grid_boxes, probe_images
+from memcap_ray.encoders.hub import find_checkpoint
+from memcap_ray.encoders.runtimes.base import Network, Runner
+from memcap_ray.encoders.runtimes.choice import load_runner, network_folder
 
-_CPU_BATCH = 4
-"""A larger batch's activations do not stay in a CPU's cache."""
-
-
-@contextmanager
-def hub_errors(name: str) -> Iterator[None]:
-    """Silence transformers' logging, and turn a failure to load into an InputError."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"cannot load the Hugging Face model {name}: {str(error).strip().splitlines()[0]}") from None
-
-
-def weights_digest(module: torch.nn.Module) -> str:
-    """Hash a module's weights."""
-    tensors = sorted(module.state_dict().items())
-    # Values alone, in any order: transformers renames parameters between releases.
-    return digest(*sorted(digest(tensor.float().contiguous().numpy().tobytes()) for _, tensor in tensors))
+if TYPE_CHECKING:
+    from memcap_ray.encoders.networks import ImageNetwork
 
 
 class Backbone:
-    """Maps images to a feature map and a whole-image vector."""
+    """Maps images to a feature map and a whole-image vector. Its fingerprint is known before its weights are loaded."""
 
     def __init__(
-        self, name: str, image_size: int, device: str = "cpu", precision: str | None = None, pooled: bool = True
+        self,
+        name: str,
+        image_size: int,
+        device: str = "cpu",
+        precision: str | None = None,
+        pooled: bool = True,
+        head_grid: int = 0,
     ) -> None:
-        self.name, self.image_size, self.device = name, image_size, torch.device(device)
-        self.precision = resolve_precision(precision, self.device, AUTO.get(name, ()))
+        self.checkpoint, self.image_size, self.device = find_checkpoint(name), image_size, device
+        self.precision = chosen_precision(precision)
         self.min_side = draft_side(self.precision, image_size)
-        # Seeded, because a head that the checkpoint lacks (ViT's pooler) is drawn at random and is fingerprinted.
-        with hub_errors(name), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
-            processor = transformers.AutoImageProcessor.from_pretrained(name)
-        self.model = getattr(model, "vision_model", model).eval()  # CLIP and SigLIP hold a text tower too
-        settings = getattr(processor, "data_config", None) or {"mean": processor.image_mean, "std": processor.image_std}
-        self.mean, self.std = (np.array(settings[key], np.float32) for key in ("mean", "std"))
-        self.pooled = pooled and self.model.config.model_type == "siglip_vision_model"
+        self._options = pooled, head_grid
+        self._folder = network_folder("image", self.checkpoint.identity, image_size, *self._options)
+        about = remembered(self._folder / "about.json", self._describe)
+        self.mean, self.std = np.array(about["mean"], np.float32), np.array(about["std"], np.float32)
+        self.pooled: bool = about["pooled"]
         """Whether the image's vector comes from a pooling head that was trained to match the text tower."""
         preprocessing = json.dumps([image_size, self.mean.tolist(), self.std.tolist(), *["pooled"] * self.pooled])
-        self.fingerprint = digest(weights_digest(self.model), preprocessing)
-        resizable = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
-        self.options = {"interpolate_pos_encoding": True} if resizable else {}
-        convert_encoder(self.model, self.precision)
-        self.model.to(self.device)
+        self.fingerprint = digest(about["weights"], preprocessing)
 
-    @torch.inference_mode()
-    def __call__(self, images: Sequence[Image.Image]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return `maps_BDHW` and `whole_BD`: SigLIP's pooled vector, a class token, or else the map's mean."""
-        size = (self.image_size, self.image_size)
-        pixels_BHW3 = np.stack([np.asarray(image.resize(size, Image.Resampling.BICUBIC)) for image in images])
-        scaled = torch.from_numpy((pixels_BHW3.astype(np.float32) / 255 - self.mean) / self.std)
-        parts = (
-            scaled.permute(0, 3, 1, 2).to(self.device).split(_CPU_BATCH if self.device.type == "cpu" else len(images))
+    @cached_property
+    def _module(self) -> "ImageNetwork":
+        from memcap_ray.encoders.networks import ImageNetwork
+
+        return ImageNetwork(self.checkpoint, *self._options)
+
+    def _describe(self) -> dict[str, Any]:
+        from transformers import AutoImageProcessor
+
+        from memcap_ray.encoders.networks import weights_digest
+
+        about = {"weights": weights_digest(self._module.model), "pooled": self._module.pooled}
+        processor = self.checkpoint.load(AutoImageProcessor)
+        scaling = getattr(processor, "data_config", None) or {"mean": processor.image_mean, "std": processor.image_std}
+        return about | {key: scaling[key] for key in ("mean", "std")}
+
+    @cached_property
+    def runner(self) -> Runner:
+        network = Network(
+            self.checkpoint.path, self._folder, lambda: self._module, lambda: self._pixels(probe_images())
         )
-        try:
-            with autocast(self.precision, self.device):
-                outputs = [self.model(pixel_values=part, **self.options) for part in parts]
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{self.name} cannot be the backbone for {self.image_size} px images: {error}") from None
-        hidden = torch.cat([output.last_hidden_state for output in outputs]).float()
-        if hidden.ndim == 4:
-            return hidden, hidden.mean((2, 3))
-        side = math.isqrt(hidden.shape[1])  # class and register tokens come first, and are fewer than two rows
-        maps_BDHW = hidden[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
-        if self.pooled:
-            return maps_BDHW, torch.cat([output.pooler_output for output in outputs]).float()
-        return maps_BDHW, hidden[:, 0] if hidden.shape[1] > side * side else maps_BDHW.mean((2, 3))
+        runner = load_runner(network, self.device, self.precision)
+        vars(self).pop("_module", None)  # a converted network has no more use for it
+        return runner
+
+    def _pixels(self, images: Sequence[Image.Image]) -> np.ndarray:
+        size = (self.image_size, self.image_size)
+        pixels_BSS3 = np.stack([np.asarray(image.resize(size, Image.Resampling.BICUBIC)) for image in images])
+        pixels_B3SS = pixels_BSS3.transpose(0, 3, 1, 2).astype(np.float32, order="C")
+        return (pixels_B3SS / 255 - self.mean.reshape(-1, 1, 1)) / self.std.reshape(-1, 1, 1)
+
+    def __call__(self, images: Sequence[Image.Image]) -> list[np.ndarray]:
+        """Return `maps_BHWD`, `whole_BD` and, with a `head_grid`, its cells as SigLIP's head pools them."""
+        return self.runner(self._pixels(images))
 
 
 class GridEncoder:
@@ -101,34 +95,33 @@ class GridEncoder:
         self.fingerprint = digest(f"grid {grid}", self.backbone.fingerprint)
 
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
-        maps_BDHW, whole_BD = self.backbone(images)
-        cells_BMD = torch.nn.functional.adaptive_avg_pool2d(maps_BDHW, self.grid).flatten(2).transpose(1, 2)
-        regions_BMD = torch.cat([whole_BD[:, None], cells_BMD], 1).cpu().numpy()
+        maps_BHWD, whole_BD = self.backbone(images)
+        spans = product(*(cell_spans(side, self.grid) for side in maps_BHWD.shape[1:3]))
+        regions_BMD = np.stack([whole_BD, *(maps_BHWD[:, rows, columns].mean((1, 2)) for rows, columns in spans)], 1)
         return [Features.of(regions_MD, regions_MD[0], self.boxes_M4) for regions_MD in regions_BMD]
 
 
 WHOLE_PHRASE = "whole image"
 
 
-def pool_boxes(map_DHW: torch.Tensor, boxes_M4: np.ndarray) -> torch.Tensor:
+def pool_boxes(map_HWD: np.ndarray, boxes_M4: np.ndarray) -> np.ndarray:
     """Average the feature map over each box, weighting each cell by its overlap with the box."""
-    left, top, right, bottom = torch.as_tensor(boxes_M4, dtype=map_DHW.dtype, device=map_DHW.device).T
-    rows_MH, columns_MW = _cell_weights(top, bottom, map_DHW.shape[1]), _cell_weights(left, right, map_DHW.shape[2])
-    return (rows_MH[:, :, None] * columns_MW[:, None]).flatten(1) @ map_DHW.flatten(1).T
+    height, width, _ = map_HWD.shape
+    left, top, right, bottom = np.asarray(boxes_M4, np.float32).T
+    rows_MH, columns_MW = _cell_weights(top, bottom, height), _cell_weights(left, right, width)
+    return np.tensordot(rows_MH[:, :, None] * columns_MW[:, None], map_HWD)
 
 
-def _cell_weights(start_M: torch.Tensor, end_M: torch.Tensor, cells: int) -> torch.Tensor:
-    edges_N = torch.arange(cells, device=start_M.device)
+def _cell_weights(start_M: np.ndarray, end_M: np.ndarray, cells: int) -> np.ndarray:
+    edges_N = np.arange(cells, dtype=np.float32)
     sliver = 1e-3  # a box with no extent takes the cell that it lies in
-    first_M1 = (start_M * cells).clamp(0, cells - sliver)[:, None]
-    last_M1 = torch.maximum((end_M * cells)[:, None], first_M1 + sliver)
-    overlap_MN = (torch.minimum(last_M1, edges_N + 1) - torch.maximum(first_M1, edges_N)).clamp(min=0)
-    return overlap_MN / overlap_MN.sum(1, keepdim=True)
+    first_M1 = (start_M * cells).clip(0, cells - sliver)[:, None]
+    last_M1 = np.maximum((end_M * cells)[:, None], first_M1 + sliver)
+    overlap_MN = (np.minimum(last_M1, edges_N + 1) - np.maximum(first_M1, edges_N)).clip(min=0)
+    return overlap_MN / overlap_MN.sum(1, keepdims=True)
 
 
-def region_features(
-    whole_D: torch.Tensor, vectors_MD: torch.Tensor, boxes_M4: np.ndarray, phrases: list[str]
-) -> Features:
+def region_features(whole_D: np.ndarray, vectors_MD: np.ndarray, boxes_M4: np.ndarray, phrases: list[str]) -> Features:
     """Make features with the whole image as the first region, followed by the boxes."""
-    regions_MD = torch.cat([whole_D[None], vectors_MD]).cpu().numpy()
+    regions_MD = np.concatenate([whole_D[None], vectors_MD])
     return Features.of(regions_MD, regions_MD[0], np.concatenate([grid_boxes(1), boxes_M4]), [WHOLE_PHRASE, *phrases])

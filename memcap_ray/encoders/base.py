@@ -3,6 +3,7 @@
 Features also hold a tiny thumbnail, which rules out most near-duplicates without reading any pixels.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from typing import Protocol
 import numpy as np
 from PIL import Image
 
+from memcap_ray.core.precision import Precision
 from memcap_ray.data.images import ImageInput, load_image
 from memcap_ray.data.pixels import USUAL_RULE
 
@@ -70,6 +72,26 @@ def load_for(encoder: object, source: ImageInput, name: str | None = None, full_
     return load_image(
         source, name, full_size, getattr(encoder, "min_side", None), getattr(encoder, "pixel_rule", USUAL_RULE)
     )
+
+
+def draft_side(precision: Precision, image_size: int) -> int | None:
+    """Return `load_image`'s `min_side` for a model that sees this size. fp32, the reference, reads every pixel."""
+    return None if precision == "fp32" else 2 * image_size
+
+
+def probe_images() -> list[Image.Image]:
+    """Return pictures on which to compare runtimes: shapes on white, as in a shop, and textures at several scales."""
+    random, size = np.random.RandomState(0), (256, 256)
+    coarse, *finer = (
+        Image.fromarray(random.randint(0, 256, (side, side, 3), np.uint8)).resize(size) for side in (4, 16, 64)
+    )
+    shape = Image.effect_mandelbrot(size, (-2.5, -2, 1.5, 2), 50).point(lambda level: 255 * (level == 0))
+    return [Image.composite(coarse, Image.new("RGB", size, "white"), shape), *finer]
+
+
+def cell_spans(side: int, cells: int) -> list[slice]:
+    """Split one side of a feature map into cells, as adaptive pooling does. Neighbours may share a row."""
+    return [slice(cell * side // cells, math.ceil((cell + 1) * side / cells)) for cell in range(cells)]
 
 
 def grid_boxes(side: int) -> np.ndarray:

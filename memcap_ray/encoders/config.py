@@ -12,7 +12,9 @@ from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.pixels import USUAL_RULE, PixelRule
 from memcap_ray.encoders.base import Encoder
+from memcap_ray.encoders.hub import find_checkpoint
 
+USUAL_SIZE = 224
 DEFAULT_REGIONS = {"detector": 16, "densecap": 50, "visual_genome": 50, "bottom_up": 100}
 
 
@@ -21,9 +23,9 @@ class EncoderConfig(Section):
         "grid"
     )
     backbone: str = "facebook/dinov2-small"
-    """A Hugging Face vision model, by name or folder."""
-    image_size: int = Field(224, ge=16, le=2048)
-    """Images are resized to this square, whole: nothing is cropped away."""
+    """A Hugging Face vision model's NAME or NAME@REVISION, or a folder. A model stores the revision that it used."""
+    image_size: int | None = Field(None, ge=16, le=2048)
+    """Images are resized to this square, and nothing is cropped away. By default a SigLIP's own size, or else 224."""
     pixels: PixelRule = USUAL_RULE
     """How deep and many-banded images are read. A run takes it from its dataset, and its model then keeps it."""
     grid: int = Field(4, ge=1, le=64)
@@ -77,8 +79,35 @@ class EncoderConfig(Section):
         return self.kind in ("grid", "builtin", "detector", "pretrained", "custom")
 
     @property
+    def has_backbone(self) -> bool:
+        if self.kind == "detector":
+            return self.vectors == "backbone"
+        return self.kind in ("grid", "densecap", "visual_genome", "pretrained")
+
+    @property
+    def side(self) -> int:
+        """The image size in effect. To find a SigLIP's own, its config is downloaded."""
+        if self.image_size or not self.has_backbone:
+            return self.image_size or USUAL_SIZE
+        model = find_checkpoint(self.backbone).config
+        if model.get("model_type") not in ("siglip", "siglip_vision_model"):
+            return USUAL_SIZE
+        return int(model.get("vision_config", model).get("image_size", USUAL_SIZE))
+
+    @property
     def max_regions(self) -> int:
         return self.regions or DEFAULT_REGIONS[self.kind]
+
+
+def with_image_size(config: EncoderConfig) -> EncoderConfig:
+    return config.model_copy(update={"image_size": config.side})
+
+
+def pinned(config: EncoderConfig) -> EncoderConfig:
+    """Return the config to store with a model: it names its image size, and the commit of each model on the hub."""
+    used = {"backbone": config.has_backbone, "detector": config.kind == "detector"}
+    names = {key: find_checkpoint(getattr(config, key)).name for key in used if used[key]}
+    return with_image_size(config.model_copy(update=names))
 
 
 def with_pixel_rule(config: EncoderConfig, dataset: Dataset) -> EncoderConfig:
@@ -95,6 +124,18 @@ def vision_tower_config(config: EncoderConfig, captioner: str) -> EncoderConfig:
 
 def load_encoder(config: EncoderConfig, device: str = "cpu", precision: str | None = None) -> Encoder:
     """Build the encoder that the config describes. Built-in and custom ones have no precision to choose."""
+    encoder = _unloaded_encoder(config, device, precision)
+    if config.has_backbone:
+        encoder.backbone.runner  # type: ignore[attr-defined]  # noqa: B018  # so that a failure is no image's fault
+    return encoder
+
+
+def encoder_fingerprint(config: EncoderConfig) -> str:
+    """Return the encoder's fingerprint. A backbone that this machine has used before is not loaded for it."""
+    return _unloaded_encoder(config, "cpu", "fp32").fingerprint
+
+
+def _unloaded_encoder(config: EncoderConfig, device: str, precision: str | None) -> Encoder:
     encoder = _build_encoder(config, device, precision)
     if config.pixels != USUAL_RULE:
         encoder.pixel_rule = config.pixels  # type: ignore[attr-defined]
@@ -103,7 +144,7 @@ def load_encoder(config: EncoderConfig, device: str = "cpu", precision: str | No
 
 
 def _build_encoder(config: EncoderConfig, device: str, precision: str | None) -> Encoder:
-    # Imported on demand: transformers takes seconds to load, and the built-in encoder does without it.
+    # Imported on demand: torch and transformers take seconds to load, and most kinds do without them.
     if config.kind == "builtin":
         from memcap_ray.encoders.builtin import BuiltinEncoder
 
@@ -120,7 +161,7 @@ def _build_encoder(config: EncoderConfig, device: str, precision: str | None) ->
         return BottomUpEncoder(str(config.source), config.source_tag, config.max_regions)
     from memcap_ray.encoders.backbone import Backbone, GridEncoder
 
-    backbone = partial(Backbone, config.backbone, config.image_size, device, precision, config.pooled)
+    backbone = partial(Backbone, config.backbone, config.side, device, precision, config.pooled)
     if config.kind == "pretrained":
         from memcap_ray.encoders.pretrained import VisionTowerEncoder, load_pretrained
 
@@ -128,7 +169,7 @@ def _build_encoder(config: EncoderConfig, device: str, precision: str | None) ->
     if config.phrases:
         from memcap_ray.encoders.phrases import PhraseEncoder
 
-        return PhraseEncoder(backbone(), config.grid, config.phrases)
+        return PhraseEncoder(backbone(head_grid=config.grid), config.grid, config.phrases)
     if config.kind == "detector":
         from memcap_ray.encoders.detector import Detector, DetectorEncoder
 

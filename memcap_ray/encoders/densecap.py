@@ -58,9 +58,9 @@ class DenseCaptionEncoder(ImportedEncoder):
             except InputError as error:
                 results[index] = error
         if ready:
-            maps_BDHW, whole_BD = self.backbone([image for image, _, _ in ready.values()])
+            maps_BHWD, whole_BD = self.backbone([image for image, _, _ in ready.values()])
             for row, (index, (_, boxes_M4, phrases)) in enumerate(ready.items()):
-                results[index] = region_features(whole_BD[row], pool_boxes(maps_BDHW[row], boxes_M4), boxes_M4, phrases)
+                results[index] = region_features(whole_BD[row], pool_boxes(maps_BHWD[row], boxes_M4), boxes_M4, phrases)
         return [results[index] for index in range(len(examples))]
 
     def _prepare(self, example: Example, entries: list[DenseCaptions]) -> tuple[Image.Image, np.ndarray, list[str]]:

@@ -15,9 +15,11 @@ from torchvision.ops import box_convert, nms
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import digest
-from memcap_ray.encoders.backbone import Backbone, hub_errors, pool_boxes, region_features, weights_digest
-from memcap_ray.encoders.base import Features
-from memcap_ray.encoders.precision import autocast, convert_encoder, draft_side, resolve_precision
+from memcap_ray.encoders.backbone import Backbone, pool_boxes, region_features
+from memcap_ray.encoders.base import Features, draft_side
+from memcap_ray.encoders.hub import find_checkpoint
+from memcap_ray.encoders.networks import load_model, weights_digest
+from memcap_ray.encoders.precision import autocast, resolve_precision
 
 NMS_IOU = 0.7
 """Non-maximum suppression drops a box whose IoU with a better one is above this."""
@@ -28,11 +30,14 @@ class Detections(NamedTuple):
 
     boxes_M4: np.ndarray
     labels: list[str | None]
-    states_MD: torch.Tensor
+    states_MD: np.ndarray
 
 
 class Detector:
-    """Maps images to their best boxes, after non-maximum suppression."""
+    """Maps images to their best boxes, after non-maximum suppression.
+
+    It always runs on torch: its time goes on convolutions, which the conversion to int8 leaves as they are.
+    """
 
     def __init__(
         self,
@@ -46,11 +51,9 @@ class Detector:
         self.name, self.image_size, self.max_regions, self.min_score = name, image_size, max_regions, min_score
         self.device = torch.device(device)
         self.precision = resolve_precision(precision, self.device)
-        with hub_errors(name), torch.random.fork_rng(devices=[]):
-            # Weights that the checkpoint lacks are drawn at random, and are fingerprinted.
-            torch.default_generator.manual_seed(0)
-            model = transformers.AutoModelForObjectDetection.from_pretrained(name, dtype=torch.float32)
-            processor = transformers.AutoImageProcessor.from_pretrained(name)
+        checkpoint = find_checkpoint(name)
+        model = load_model(checkpoint, transformers.AutoModelForObjectDetection)
+        processor = checkpoint.load(transformers.AutoImageProcessor)
         scaling = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
         self.mean, self.std = (np.array(values, np.float32) for values in scaling)
         self.labels = {
@@ -59,8 +62,7 @@ class Detector:
         }
         settings = [image_size, max_regions, min_score, sorted(self.labels.items())]
         self.fingerprint = digest(weights_digest(model), json.dumps([settings, self.mean.tolist(), self.std.tolist()]))
-        convert_encoder(model.base_model, self.precision)  # not the heads, which cost little and place the boxes
-        self.model = model.eval().to(self.device)
+        self.model = model.to(self.device)
 
     @torch.inference_mode()
     def __call__(self, images: Sequence[Image.Image]) -> list[Detections]:
@@ -86,7 +88,7 @@ class Detector:
         kept_M = nms(boxes_Q4, scores_Q, NMS_IOU)[: self.max_regions]
         guesses = zip(classes_Q[kept_M].tolist(), scores_Q[kept_M].tolist(), strict=True)
         labels = [self.labels.get(index) if score >= self.min_score else None for index, score in guesses]
-        return Detections(boxes_Q4[kept_M].numpy(), labels, states_QD[kept_M])
+        return Detections(boxes_Q4[kept_M].numpy(), labels, states_QD[kept_M].numpy())
 
 
 class DetectorEncoder:
@@ -101,11 +103,11 @@ class DetectorEncoder:
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
         detections = self.detector(images)
         if self.backbone:
-            maps_BDHW, whole_BD = self.backbone(images)
-            vectors = [pool_boxes(map_DHW, one.boxes_M4) for map_DHW, one in zip(maps_BDHW, detections, strict=True)]
+            maps_BHWD, whole_BD = self.backbone(images)
+            vectors = [pool_boxes(map_HWD, one.boxes_M4) for map_HWD, one in zip(maps_BHWD, detections, strict=True)]
         else:
             vectors = [one.states_MD for one in detections]
-            whole_BD = torch.stack([states_MD.mean(0) for states_MD in vectors])
+            whole_BD = np.stack([states_MD.mean(0) for states_MD in vectors])
         return [
             region_features(whole_D, vectors_MD, one.boxes_M4, describe_boxes(image, one.boxes_M4, one.labels))
             for image, one, whole_D, vectors_MD in zip(images, detections, whole_BD, vectors, strict=True)

@@ -1,24 +1,21 @@
 """Regions with phrases and no detector: each cell of a grid retrieves its phrase through SigLIP's text tower.
 
-Shapes: B images, M regions, D width, H x W feature map, P phrases.
+Shapes: B images, M regions, D width, P phrases.
 """
 
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import groupby, product
+from itertools import groupby
 
 import numpy as np
-import torch
 from PIL import Image
-from torch.nn.functional import normalize
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import digest
 from memcap_ray.encoders.backbone import Backbone
 from memcap_ray.encoders.base import Features, grid_boxes
-from memcap_ray.encoders.precision import autocast
 from memcap_ray.encoders.text import load_text_tower
 from memcap_ray.text.words import is_punctuation, join, sentences
 
@@ -52,33 +49,28 @@ class PhraseEncoder:
 
     def __init__(self, backbone: Backbone, grid: int, phrases: Sequence[str]) -> None:
         if not backbone.pooled:
-            raise InputError(f"encoder.phrases needs a SigLIP backbone with its pooled vector, not {backbone.name}")
+            raise InputError(
+                f"encoder.phrases needs a SigLIP backbone with its pooled vector, not {backbone.checkpoint.path}"
+            )
         self.backbone, self.grid, self.phrases, self.min_side = backbone, grid, phrases, backbone.min_side
         self.boxes_M4 = np.concatenate([grid_boxes(1), grid_boxes(grid)])
         self.fingerprint = digest(f"phrases {grid}", json.dumps(list(phrases)), backbone.fingerprint)
 
     @cached_property
-    def _phrases_PD(self) -> torch.Tensor:
+    def _phrases_PD(self) -> np.ndarray:
         backbone = self.backbone
-        tower = load_text_tower(backbone.name, str(backbone.device), backbone.precision)
-        vectors_PD = torch.tensor(tower(self.phrases), device=backbone.device)
-        return normalize(vectors_PD - vectors_PD.mean(0))  # or a vague phrase would be nearest to everything
+        vectors_PD = load_text_tower(backbone.checkpoint.name, backbone.device, backbone.precision)(self.phrases)
+        centred_PD = vectors_PD - vectors_PD.mean(0)  # or a vague phrase would be nearest to everything
+        return centred_PD / np.linalg.norm(centred_PD, axis=1, keepdims=True).clip(min=1e-12)
 
-    @torch.inference_mode()
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
-        maps_BDHW, whole_BD = self.backbone(images)
-        side, grid = maps_BDHW.shape[2], self.grid
-        spans = [slice(place * side // grid, -(-(place + 1) * side // grid)) for place in range(grid)]
-        with autocast(self.backbone.precision, self.backbone.device):
-            cells = [
-                self.backbone.model.head(maps_BDHW[:, :, rows, columns].flatten(2).mT).float()
-                for rows, columns in product(spans, spans)
-            ]
-        regions_BMD, found = torch.stack([whole_BD, *cells], 1), []
-        for regions_MD, scores_MP in zip(regions_BMD.cpu().numpy(), regions_BMD @ self._phrases_PD.T, strict=True):
-            chosen: list[int] = []
-            for scores_P in scores_MP:  # every cell also shows the scene, so each takes a phrase that is still free
-                ranked = scores_P.topk(min(len(chosen) + 1, len(scores_P))).indices.tolist()
-                chosen.append(next((one for one in ranked if one not in chosen), ranked[0]))
-            found.append(Features.of(regions_MD, regions_MD[0], self.boxes_M4, [self.phrases[one] for one in chosen]))
-        return found
+        _, whole_BD, cells_BMD = self.backbone(images)
+        regions_BMD = np.concatenate([whole_BD[:, None], cells_BMD], 1)
+        return [Features.of(each_MD, each_MD[0], self.boxes_M4, self._retrieve(each_MD)) for each_MD in regions_BMD]
+
+    def _retrieve(self, regions_MD: np.ndarray) -> list[str]:
+        """Every cell also shows the scene, so each takes the best phrase that is still free."""
+        chosen: list[int] = []
+        for ranked_P in np.argsort(-(regions_MD @ self._phrases_PD.T), axis=1):
+            chosen.append(next((phrase for phrase in ranked_P if phrase not in chosen), ranked_P[0]))
+        return [self.phrases[phrase] for phrase in chosen]

@@ -3,31 +3,33 @@
 The encoder and the decoder share one loaded copy. The tower is most of the model's cost, so its output is stored like
 any other features.
 
-Shapes: B images, M image tokens, D the language model's width.
+Shapes: B images, S the side of an image, M image tokens, D the language model's width.
 """
 
-import hashlib
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import numpy as np
 import torch
 import transformers
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.precision import Precision
 from memcap_ray.core.storage import digest
-from memcap_ray.encoders.backbone import Backbone, hub_errors
-from memcap_ray.encoders.base import Features, grid_boxes
-from memcap_ray.encoders.precision import AUTO, convert_encoder, draft_side, resolve_precision
+from memcap_ray.encoders.backbone import Backbone
+from memcap_ray.encoders.base import Features, draft_side, grid_boxes, probe_images
+from memcap_ray.encoders.hub import Checkpoint, files_checksum, find_checkpoint, hub_errors
+from memcap_ray.encoders.precision import resolve_precision
+from memcap_ray.encoders.runtimes.base import Network
+from memcap_ray.encoders.runtimes.choice import load_runner, network_folder
 
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "idefics3": {"do_image_splitting": False},
@@ -39,6 +41,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
 Each gives a causal language model a fixed number of image tokens. Splitting would encode 17 tiles of each image.
 """
 LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3")
+_BATCH_IMAGES = 16
 _FILES = (".json", ".safetensors", ".txt", ".model", ".jinja")
 
 
@@ -74,42 +77,27 @@ class Pretrained:
 
 def load_pretrained(name: str, device: str = "cpu", precision: str | None = None) -> Pretrained:
     """Load a model by name or folder."""
-    resolved = resolve_precision(precision, torch.device(device), AUTO.get(name.partition("@")[0], ()))
+    resolved = resolve_precision(precision, torch.device(device))
     return _load(*_find(name), "cuda" if device == "cuda:0" else device, resolved)
-
-
-def is_siglip(name: str) -> bool:
-    """Return whether this name or folder is a SigLIP. It downloads only the model's config."""
-    with hub_errors(name):
-        return bool(json.loads(_config_file(name).read_bytes()).get("model_type") == "siglip")
-
-
-@lru_cache
-def _config_file(name: str) -> Path:
-    if not name:
-        raise InputError("hf: needs a model's name, as in hf:HuggingFaceTB/SmolVLM-256M-Instruct")
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder / "config.json"
-    repository, _, revision = name.partition("@")
-    return Path(huggingface_hub.hf_hub_download(repository, "config.json", revision=revision or None))
 
 
 @lru_cache
 def _find(name: str) -> tuple[str, Path]:
     """Resolve a name to its pinned revision and its local folder, downloading it if need be."""
+    checkpoint = find_checkpoint(name)
+    _check(name, checkpoint.config)  # before gigabytes are downloaded for nothing
+    if not checkpoint.commit:
+        folder = Path(name).expanduser().resolve()
+        return str(folder), folder
+    wanted = [f"*{suffix}" for suffix in _FILES]
     with hub_errors(name):
-        _check(name, config := _config_file(name))  # before gigabytes are downloaded for nothing
-        if (folder := Path(name).expanduser()).is_dir():
-            return str(folder.resolve()), folder.resolve()
-        repository, wanted, found = name.partition("@")[0], [f"*{suffix}" for suffix in _FILES], config.parent.name
-        folder = Path(
-            huggingface_hub.snapshot_download(repository, revision=found, allow_patterns=wanted, ignore_patterns="*/*")
+        snapshot = huggingface_hub.snapshot_download(
+            checkpoint.path, revision=checkpoint.commit, allow_patterns=wanted, ignore_patterns="*/*"
         )
-    return f"{repository}@{folder.name}", folder
+    return checkpoint.name, Path(snapshot)
 
 
-def _check(name: str, file: Path) -> None:
-    config = json.loads(file.read_bytes())
+def _check(name: str, config: dict[str, Any]) -> None:
     kind, language = config.get("model_type"), (config.get("text_config") or {}).get("model_type", "llama")
     if kind not in ARCHITECTURES:
         raise InputError(
@@ -123,16 +111,11 @@ def _check(name: str, file: Path) -> None:
 @lru_cache(1)
 def _load(name: str, folder: Path, device: str, precision: Precision) -> Pretrained:
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    with hub_errors(name):
-        model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, use_safetensors=True)
-        processor = transformers.AutoProcessor.from_pretrained(folder)
-    if precision == "int8":
-        convert_encoder(model.get_encoder("image"), precision)
-    checksums = []
-    for file in sorted(file for file in folder.iterdir() if file.suffix in _FILES):
-        with file.open("rb") as stream:
-            checksums.append(hashlib.file_digest(stream, "sha256").hexdigest())
-    return Pretrained(name, digest(*checksums), model.to(device).eval().requires_grad_(False), processor, precision)
+    files = Checkpoint(str(folder))
+    model = files.load(transformers.AutoModelForImageTextToText, dtype=dtype, use_safetensors=True)
+    processor = files.load(transformers.AutoProcessor)
+    checksum = files_checksum(sorted(file for file in folder.iterdir() if file.suffix in _FILES))
+    return Pretrained(name, checksum, model.to(device).eval().requires_grad_(False), processor, precision)
 
 
 _REMAINDER_SCALE = 1024.0
@@ -149,30 +132,58 @@ def join_fp16(halves: Tensor) -> Tensor:
     return rounded + remainder / _REMAINDER_SCALE
 
 
+class CaptionerNetwork(nn.Module):
+    """Maps `pixels_B3SS` to the language model's image tokens, `vectors_BMD`."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.dtype, self.vision = model.dtype, model.get_encoder("image")
+        self.connector = getattr(model.base_model, "connector", None)
+        self.whole = None if self.connector else model.base_model
+        self.eval()
+
+    def forward(self, pixels_B3SS: Tensor) -> tuple[Tensor]:
+        pixels_B3SS = pixels_B3SS.to(self.dtype)
+        if self.whole:
+            return (torch.stack(list(self.whole.get_image_features(pixel_values=pixels_B3SS).pooler_output)),)
+        assert self.connector
+        # Idefics3's own method searches for padding, which cannot be exported. One square tile has none.
+        side = pixels_B3SS.shape[-1] // self.vision.patch_size
+        patches = self.vision.embeddings(pixels_B3SS, pixels_B3SS.new_ones(len(pixels_B3SS), side, side).bool())
+        return (self.connector(self.vision.post_layernorm(self.vision.encoder(patches).last_hidden_state)),)
+
+
 class VisionTowerEncoder:
     def __init__(self, pretrained: Pretrained, backbone: Backbone) -> None:
-        self.pretrained, self.backbone, image_size = pretrained, backbone, backbone.image_size
-        precision, self.options = self.pretrained.precision, self.pretrained.image_options
-        self.min_side = draft_side(precision, max(image_size, self.pretrained.model.config.vision_config.image_size))
-        if precision != "fp32" and "do_image_splitting" in self.options:
+        self.pretrained, self.backbone, model = pretrained, backbone, pretrained.model
+        self.options = pretrained.image_options
+        self.min_side = draft_side(backbone.precision, max(backbone.image_size, model.config.vision_config.image_size))
+        self.fingerprint = digest("tower 1", pretrained.checksum, backbone.fingerprint)
+        network = Network(
+            f"the vision tower of {pretrained.name.partition('@')[0]}",
+            network_folder("captioner", pretrained.checksum),
+            lambda: CaptionerNetwork(model),
+            lambda: self._pixels(probe_images()),
+        )
+        # A model that was loaded in bf16 runs as it is.
+        self.runner = load_runner(
+            network, backbone.device, "fp32" if model.dtype != torch.float32 else backbone.precision
+        )
+        if "do_image_splitting" in self.options and {self.runner.precision, pretrained.precision} != {"fp32"}:
             # These processors first scale an image to the size that they would split, and then down to one tile.
             self.options = self.options | {"do_resize": False}
-        self.fingerprint = digest("tower 1", self.pretrained.checksum, self.backbone.fingerprint)
 
-    @torch.inference_mode()
+    def _pixels(self, images: Sequence[Image.Image]) -> np.ndarray:
+        """Process the images one at a time, since the processor may enlarge each on its way."""
+        process = partial(self.pretrained.processor.image_processor, return_tensors="pt", **self.options)
+        return np.concatenate([process(images=[[image]])["pixel_values"].flatten(0, -4).numpy() for image in images])
+
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
-        model, found = self.pretrained.model, []
-        # On a CPU a batch is no faster, and the processor may enlarge each image on its way.
-        for batch in batched(images, 1 if model.device.type == "cpu" else 16):
-            pixels = self.pretrained.processor.image_processor(
-                images=[[image] for image in batch], return_tensors="pt", **self.options
-            ).to(model.device, model.dtype)
-            given = {name: value for name, value in pixels.items() if name.startswith("pixel_")}
-            output = model.get_image_features(**given).pooler_output
-            found += [split_fp16(vectors_MD).cpu().numpy() for vectors_MD in output]
-        side = math.isqrt(len(found[0]))
+        outputs = (self.runner(self._pixels(batch))[0] for batch in batched(images, _BATCH_IMAGES))
+        tokens = [split_fp16(torch.from_numpy(vectors_MD)).numpy() for output in outputs for vectors_MD in output]
+        side = math.isqrt(len(tokens[0]))
         # A processor that crops shows the model only part of the image, and the grid would then be misplaced.
         whole = not getattr(self.pretrained.processor.image_processor, "do_center_crop", False)
-        boxes_M4 = grid_boxes(side) if whole and side * side == len(found[0]) else None
-        images_BG = self.backbone(images)[1].half().cpu().numpy()
-        return [Features.of(*pair, boxes_M4) for pair in zip(found, images_BG, strict=True)]
+        boxes_M4 = grid_boxes(side) if whole and side * side == len(tokens[0]) else None
+        images_BG = self.backbone(images)[1]
+        return [Features.of(*pair, boxes_M4) for pair in zip(tokens, images_BG, strict=True)]

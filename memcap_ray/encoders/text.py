@@ -1,43 +1,84 @@
 """SigLIP's text tower, which puts a word or a caption in the same space as its whole-image vectors.
 
-Shapes: C captions, G whole-image width.
+Once it has been converted for the CPU, nothing here imports torch or transformers.
+
+Shapes: C captions, N tokens, G whole-image width.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-import transformers
+from tokenizers import Tokenizer
 
 from memcap_ray.core.batches import batched
+from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress
-from memcap_ray.encoders.backbone import hub_errors
-from memcap_ray.encoders.precision import AUTO, autocast, convert_encoder, resolve_precision
+from memcap_ray.core.storage import Location
+from memcap_ray.encoders.hub import Checkpoint, find_checkpoint
+from memcap_ray.encoders.runtimes.base import Network
+from memcap_ray.encoders.runtimes.choice import load_runner, network_folder
+
+if TYPE_CHECKING:
+    from memcap_ray.encoders.networks import TextNetwork
+
+Tokenize = Callable[[list[str]], list[list[int]]]
+_PROBES = ("red", "harbour", "t-shirt", "two dogs run on the beach.")
 
 
 class TextTower:
     def __init__(self, name: str, device: str = "cpu", precision: str | None = None) -> None:
-        self.device = torch.device(device)
-        self.precision = resolve_precision(precision, self.device, AUTO.get(name, ()))
-        with hub_errors(name):
-            self.model = transformers.SiglipTextModel.from_pretrained(name, dtype=torch.float32).eval()
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        convert_encoder(self.model, self.precision)
-        self.model.to(self.device)
+        checkpoint = find_checkpoint(name)
+        folder = network_folder("text", checkpoint.identity)
+        self._tokenize = _load_tokenizer(checkpoint, folder / "tokenizer.json")
+        build = cache(partial(_build, checkpoint))
+        network = Network(f"the text tower of {checkpoint.path}", folder, build, partial(self._tokens, _PROBES))
+        self.runner = load_runner(network, device, precision)
+        self._batch_size = 32 if device == "cpu" else 256
 
-    @torch.inference_mode()
+    def _tokens(self, texts: Sequence[str]) -> np.ndarray:
+        return np.array(self._tokenize([text.lower() for text in texts]), np.int64)  # it was trained on lower case
+
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
-        """Return `vectors_CG`, each of length 1."""
-        # It was trained on lower case, padded to its full length with no mask, and pools the last position.
-        options = {"padding": "max_length", "truncation": True, "max_length": self.model.config.max_position_embeddings}
-        found, progress = [], Progress("Encoded words and captions", len(texts))
-        for batch in batched(texts, 12 if self.device.type == "cpu" else 256):
-            tokens = self.tokenizer([text.lower() for text in batch], return_tensors="pt", **options)["input_ids"]
-            with autocast(self.precision, self.device):
-                found.append(self.model(input_ids=tokens.to(self.device)).pooler_output.float())
+        """Return `vectors_CG`, each of length 1. Texts with the same tokens are encoded once."""
+        distinct_CN, row_C = np.unique(self._tokens(texts), axis=0, return_inverse=True)
+        vectors, progress = [], Progress("Encoded words and captions", len(distinct_CN))
+        for batch in batched(distinct_CN, self._batch_size):
+            vectors += self.runner(np.stack(batch))
             progress.advance(len(batch))
-        return torch.nn.functional.normalize(torch.cat(found)).cpu().numpy()
+        vectors_CG = np.concatenate(vectors)[row_C]
+        return vectors_CG / np.linalg.norm(vectors_CG, axis=1, keepdims=True)
 
 
 load_text_tower = lru_cache(1)(TextTower)
+
+
+def _build(checkpoint: Checkpoint) -> "TextNetwork":
+    from memcap_ray.encoders.networks import TextNetwork
+
+    return TextNetwork(checkpoint)
+
+
+def _load_tokenizer(checkpoint: Checkpoint, copy: Path) -> Tokenize:
+    """Return a tokenizer that pads to the tower's full length. `copy` keeps it in a form that needs no transformers."""
+    with suppress(Exception):  # at a missing or damaged file, tokenizers raises a bare Exception
+        return partial(_encode, Tokenizer.from_file(str(copy)))
+    import transformers
+
+    tokenizer = checkpoint.load(transformers.AutoTokenizer)
+    length = checkpoint.load(transformers.SiglipTextConfig).max_position_embeddings
+    if not tokenizer.is_fast:  # as the first SigLIP's, which cleans its text in Python
+        return lambda texts: tokenizer(texts, padding="max_length", truncation=True, max_length=length)["input_ids"]
+    backend = tokenizer.backend_tokenizer
+    backend.enable_truncation(length, direction=tokenizer.truncation_side)
+    backend.enable_padding(direction=tokenizer.padding_side, pad_id=tokenizer.pad_token_id, length=length)
+    with suppress(OSError, InputError):
+        Location(copy).write_text(backend.to_str())
+    return partial(_encode, backend)
+
+
+def _encode(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+    return [tokenizer.encode(text).ids for text in texts]

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
-from memcap_ray.encoders.precision import Fp16Linear
 from memcap_ray.encoders.pretrained import Pretrained
 
 KVCache = list[tuple[Tensor, Tensor]]
@@ -95,17 +94,16 @@ class Decode:
         return mixed_RHTD.transpose(1, 2)
 
 
-def _fused(packed: bool, *linears: nn.Linear) -> nn.Module:
-    """Return one layer whose output is theirs side by side. With `packed`, its weights are fp16."""
-    whole, widths = linears[0], [one.out_features for one in linears]
-    if len(linears) > 1:
-        whole = nn.Linear(whole.in_features, sum(widths), whole.bias is not None, "meta")
-        for name, _ in list(whole.named_parameters()):
-            joined = torch.cat([getattr(one, name) for one in linears])
-            setattr(whole, name, nn.Parameter(joined, requires_grad=False))
-            for one, part in zip(linears, joined.split(widths), strict=True):
-                getattr(one, name).data = part  # so that the weights are held once
-    return Fp16Linear(whole) if packed else whole
+def _fused(*linears: nn.Linear) -> nn.Linear:
+    """Return one layer whose output is theirs side by side."""
+    widths = [linear.out_features for linear in linears]
+    whole = nn.Linear(linears[0].in_features, sum(widths), linears[0].bias is not None, "meta")
+    for name, _ in list(whole.named_parameters()):
+        joined = torch.cat([getattr(linear, name) for linear in linears])
+        setattr(whole, name, nn.Parameter(joined, requires_grad=False))
+        for linear, part in zip(linears, joined.split(widths), strict=True):
+            getattr(linear, name).data = part  # so that the weights are held once
+    return whole
 
 
 def _normed(inputs: Tensor, norm: Any) -> Tensor:
@@ -113,16 +111,16 @@ def _normed(inputs: Tensor, norm: Any) -> Tensor:
 
 
 class _Layer(nn.Module):
-    def __init__(self, layer: Any, packed: bool) -> None:
+    def __init__(self, layer: Any) -> None:
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
         self.number, self.scaling, self.head_width = attention.layer_idx, attention.scaling, attention.head_dim
         self.heads = [one.out_features // self.head_width for one in (attention.q_proj, attention.k_proj)]
         self.norms = layer.input_layernorm, layer.post_attention_layernorm
         self.head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()  # Qwen3
-        self.qkv = _fused(packed, attention.q_proj, attention.k_proj, attention.v_proj)
-        self.gate_up, self.activation = _fused(packed, mlp.gate_proj, mlp.up_proj), mlp.act_fn
-        self.out, self.down = _fused(packed, attention.o_proj), _fused(packed, mlp.down_proj)
+        self.qkv = _fused(attention.q_proj, attention.k_proj, attention.v_proj)
+        self.gate_up, self.activation = _fused(mlp.gate_proj, mlp.up_proj), mlp.act_fn
+        self.out, self.down = attention.o_proj, mlp.down_proj
 
     def forward(self, hidden_RTE: Tensor, cos: Tensor, sin: Tensor, phase: Prefill | Decode) -> Tensor:
         heads = self.qkv(_normed(hidden_RTE, self.norms[0])).unflatten(2, (-1, self.head_width)).transpose(1, 2)
@@ -138,11 +136,10 @@ class _Layer(nn.Module):
 class LanguageModel(nn.Module):
     def __init__(self, pretrained: Pretrained) -> None:
         super().__init__()
-        # At int8 its weights are fp16: in int8 a step is no quicker, and the bank's keys would drift.
-        theirs, packed = pretrained.model.get_decoder(), pretrained.precision == "int8"
+        theirs = pretrained.model.get_decoder()
         self.embedding, self.rotary, self.norm = theirs.get_input_embeddings(), theirs.rotary_emb, theirs.norm
-        self.layers = nn.ModuleList(_Layer(layer, packed) for layer in theirs.layers)
-        self.head = _fused(packed, pretrained.model.get_output_embeddings())
+        self.layers = nn.ModuleList(_Layer(layer) for layer in theirs.layers)
+        self.head = pretrained.model.get_output_embeddings()
         widths = (2 * layer.self_attn.k_proj.out_features for layer in theirs.layers)
         self.token_bytes = sum(widths) * self.embedding.weight.element_size()
         """The size of one token's keys and values."""

@@ -24,7 +24,9 @@ from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where, digest
 from memcap_ray.data.images import ImageInput
 from memcap_ray.encoders.base import Encoder, Features, encode_images, load_for
-from memcap_ray.encoders.config import EncoderConfig, load_encoder, load_matching_encoder, vision_tower_config
+from memcap_ray.encoders.config import EncoderConfig, load_encoder, load_matching_encoder, pinned, vision_tower_config
+from memcap_ray.encoders.hub import find_checkpoint
+from memcap_ray.encoders.text import load_text_tower
 from memcap_ray.models.config import DECODE, SCHEME, SIGLIP, ModelConfig, PretrainedConfig, is_pretrained
 from memcap_ray.models.decoder import Regions, TrainableDecoder
 from memcap_ray.models.imap.model import Imap
@@ -106,13 +108,11 @@ class Model:
         if str(device).startswith("cuda") and not torch.cuda.is_available():
             raise InputError(f"the device {device!r} was asked for, and torch sees no GPU: `memcap doctor` says why")
         if is_pretrained(where):
-            from memcap_ray.encoders.pretrained import is_siglip
-
             config = validate(PretrainedConfig, PretrainedConfig.fields_of(str(where)))
-            if is_siglip(config.name):
+            if find_checkpoint(config.name).is_siglip:
                 kind = ModelConfig(kind="ngram", pretrained=PretrainedConfig(prompt=config.prompt))
                 model = cls.ngram(kind, EncoderConfig(backbone=config.name), DECODE, device, precision)
-                return replace(model, source=config.source)
+                return replace(model, source=config.model_copy(update={"name": model.manifest.encoder.backbone}).source)
             return cls.pretrained(config, EncoderConfig(backbone=IMAGE_BACKBONE), DECODE, device, precision)
         location = Location(where)
         if _HUB_NAME.fullmatch(str(where)) and not location.parent.exists():
@@ -148,7 +148,10 @@ class Model:
         from memcap_ray.models.pretrained import PretrainedDecoder
 
         found = load_pretrained(config.name, device, precision)
-        config, encoder = config.model_copy(update={"name": found.name}), vision_tower_config(encoder, found.name)
+        config, encoder = (
+            config.model_copy(update={"name": found.name}),
+            pinned(vision_tower_config(encoder, found.name)),
+        )
         decoder, tower = PretrainedDecoder(found, config.prompt), load_encoder(encoder, device, precision)
         manifest = ModelManifest(
             fingerprint=digest(tower.fingerprint, config.prompt),
@@ -181,6 +184,7 @@ class Model:
             raise InputError(
                 f"the n-gram model needs a SigLIP's pooled vector: set encoder.kind=grid encoder.backbone={SIGLIP}"
             )
+        encoder = pinned(encoder)
         loaded = load_encoder(encoder, device, precision)
         width = len(loaded.encode([BLANK])[0].image_G)
         manifest = ModelManifest(
@@ -260,8 +264,6 @@ class Model:
         return {number: self._word_vectors[number] for number in numbered}
 
     def _text_vectors(self, texts: Sequence[str]) -> np.ndarray:
-        from memcap_ray.encoders.text import load_text_tower  # transformers takes seconds to import
-
         tower = load_text_tower(self.manifest.encoder.backbone, str(self.device), self.precision)
         return tower(texts).astype(np.float16)
 
@@ -323,9 +325,7 @@ def has_text_tower(encoder: EncoderConfig) -> bool:
     """Return whether the encoder's whole-image vectors can be compared with text."""
     if encoder.kind not in ("grid", "pretrained") or not encoder.pooled:
         return False
-    from memcap_ray.encoders.pretrained import is_siglip  # transformers takes seconds to import
-
-    return is_siglip(encoder.backbone)
+    return find_checkpoint(encoder.backbone).is_siglip
 
 
 def default_device() -> str:

@@ -17,6 +17,8 @@ def pretrained_stage(config: RunConfig, dataset: Dataset, out: Location, tracker
     if stored and stored.architecture.model.pretrained.name.startswith(f"{wanted.name}@"):
         # A rerun keeps its revision, and so its bank, whatever has been published since.
         wanted = wanted.model_copy(update={"name": stored.architecture.model.pretrained.name})
+    if stored and stored.encoder.backbone.startswith(f"{encoder.backbone}@"):
+        encoder = encoder.model_copy(update={"backbone": stored.encoder.backbone})
     if stored and not stored.encoder.pooled:  # as an earlier release made it
         encoder = encoder.model_copy(update={"pooled": False})
     if config.model.kind == "ngram":

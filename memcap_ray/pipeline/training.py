@@ -10,7 +10,7 @@ from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.encoders.base import Encoder
-from memcap_ray.encoders.config import EncoderConfig
+from memcap_ray.encoders.config import EncoderConfig, with_image_size
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.models.config import is_pretrained
 from memcap_ray.models.decoder import TrainableDecoder
@@ -82,7 +82,7 @@ def wanted_model(config: RunConfig, dataset: Dataset, out: Location) -> Training
     init = Model.load(config.train.init) if config.train.init else None
     if init and init.location in (out / MODEL, out / XE_MODEL):
         raise InputError(f"training would replace train.init, {init.location}: give another folder as out=")
-    encoder = init.manifest.encoder if init else with_phrases(config.encoder, dataset)
+    encoder = init.manifest.encoder if init else with_image_size(with_phrases(config.encoder, dataset))
     model = init.manifest.architecture.model if init else config.model
     settings = Settings(encoder, model, config.train, config.scst, config.decode, config.seed)
     if (out / MODEL / MANIFEST).exists():

@@ -12,7 +12,7 @@ from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.dataset import Dataset, Example
 from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.encoders.config import EncoderConfig
+from memcap_ray.encoders.config import EncoderConfig, pinned
 from memcap_ray.encoders.store import FeatureStore
 from memcap_ray.models.config import ModelConfig
 from memcap_ray.models.decoder import Captions, Regions, TrainableDecoder
@@ -119,7 +119,7 @@ def prepare_job(
     widths = {"region_width": first[0].vectors_MD.shape[1], "image_width": len(first[0].image_G)}
     manifest = ModelManifest(
         architecture=Architecture(model=settings.model, **widths),
-        encoder=settings.encoder,
+        encoder=pinned(settings.encoder),
         encoder_fingerprint=store.fingerprint,
         decode=settings.decode.model_dump(),
         training={"settings": settings.identity(dataset, init), "dataset": str(dataset.location)},

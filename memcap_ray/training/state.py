@@ -12,7 +12,7 @@ from torch import distributed, nn
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
-from memcap_ray.encoders.precision import BF16, autocast, resolve_precision
+from memcap_ray.encoders.precision import autocast, resolve_precision
 from memcap_ray.models.decoder import TrainableDecoder
 from memcap_ray.models.lstm import AttentionLstm
 from memcap_ray.training.config import StageConfig
@@ -46,7 +46,7 @@ class Workers:
     def autocast(self, precision: str = "auto", suits_cpu_bf16: bool = False) -> torch.autocast:
         """Return the context of a forward pass. On a CPU, `auto` is bf16 only for a step that suits it."""
         asked = "auto" if precision == "int8" else precision  # int8 is for inference
-        return autocast(resolve_precision(asked, self.device, BF16 if suits_cpu_bf16 else ()), self.device)
+        return autocast(resolve_precision(asked, self.device, suits_cpu_bf16), self.device)
 
 
 def suits_cpu_bf16(decoder: TrainableDecoder) -> bool:

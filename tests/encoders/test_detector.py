@@ -64,13 +64,13 @@ def test_a_model_that_detects_nothing_is_refused(detector):
 
 
 def test_pooling_equals_the_mean_over_an_enlarged_map():
-    map_DHW = torch.randn(3, 4, 5, generator=torch.Generator().manual_seed(0))
-    enlarged = map_DHW.repeat_interleave(25, 1).repeat_interleave(20, 2)
+    map_HWD = np.random.default_rng(0).standard_normal((4, 5, 3), np.float32)
+    enlarged = map_HWD.repeat(25, 0).repeat(20, 1).astype(float)
     boxes = [(0, 0, 100, 100), (13, 7, 58, 91), (41, 52, 43, 55), (90, 0, 100, 30)]
-    expected = [enlarged[:, top:bottom, left:right].mean((1, 2)) for left, top, right, bottom in boxes]
-    torch.testing.assert_close(pool_boxes(map_DHW, np.array(boxes) / 100), torch.stack(expected))
+    expected = [enlarged[top:bottom, left:right].mean((0, 1)) for left, top, right, bottom in boxes]
+    np.testing.assert_allclose(pool_boxes(map_HWD, np.array(boxes) / 100), expected, atol=1e-5)
     points = np.array([[0.5, 0.3, 0.5, 0.3], [1, 1, 1, 1]])
-    torch.testing.assert_close(pool_boxes(map_DHW, points), torch.stack([map_DHW[:, 1, 2], map_DHW[:, 3, 4]]))
+    np.testing.assert_allclose(pool_boxes(map_HWD, points), [map_HWD[1, 2], map_HWD[3, 4]], atol=1e-5)
 
 
 def test_phrases_say_what_the_pixels_show():

@@ -12,55 +12,22 @@ from memcap_ray.building.extraction import extract
 from memcap_ray.cluster.ray_runtime import RayRuntime
 from memcap_ray.data.images import load_image
 from memcap_ray.data.scenes import ScenesConfig, generate_scenes
-from memcap_ray.encoders import precision as precisions
 from memcap_ray.encoders.config import EncoderConfig, load_encoder
-from memcap_ray.encoders.precision import AUTO, Fp16Linear, Int8Linear, native_precisions, resolve_precision
+from memcap_ray.encoders.precision import resolve_precision
 from memcap_ray.memory.keys import read_captions
 from memcap_ray.memory.retrieval.neighbours import unit
 from memcap_ray.models.store import Model
 from memcap_ray.runtime import Runtime
 from tests import support
 
-CPU = torch.device("cpu")
-needs_int8 = pytest.mark.skipif("int8" not in native_precisions(CPU), reason="int8 needs an x86 CPU with AVX2")
-quick = pytest.mark.parametrize("precision", ["bf16", pytest.param("int8", marks=needs_int8)])
+quick = pytest.mark.parametrize("precision", ["bf16", "int8"])
 
 
-@needs_int8
-@pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize(("packed", "error"), [(Int8Linear, 0.03), (Fp16Linear, 0.001)])
-def test_torchs_private_kernels_still_multiply_each_row_on_its_own(packed, error, bias):
-    torch.manual_seed(0)
-    linear = torch.nn.Linear(96, 40, bias).requires_grad_(False)
-    rows = torch.randn(2, 5, 96) * torch.logspace(-2, 3, 5)[:, None]
-    rows[..., 7] *= 30  # as in a transformer
-    rows[0, 0] = 0
-    layer, truth = packed(linear), linear(rows)
-    assert ((layer(rows) - truth).norm(dim=2) <= error * truth.norm(dim=2) + 1e-6).all()
-    torch.testing.assert_close(layer(rows[:1, 1:2]), layer(rows)[:1, 1:2])
-
-
-@pytest.mark.parametrize(
-    ("instructions", "dinov2", "siglip", "captioner"),
-    [
-        ([], "fp32", "fp32", "fp32"),
-        (["avx2"], "fp32", "int8", "int8"),
-        (["avx2", "avx_vnni"], "int8", "int8", "int8"),
-        (["avx2", "avx512_vnni", "avx512_bf16"], "bf16", "bf16", "int8"),
-    ],
-)
-def test_auto_follows_the_cpu_for_the_models_that_were_scored(monkeypatch, instructions, dinov2, siglip, captioner):
-    monkeypatch.setattr(precisions, "_has", instructions.__contains__)
-    assert [resolve_precision("auto", CPU, choices) for choices in AUTO.values()] == [dinov2, siglip, captioner]
-    assert resolve_precision("auto", CPU) == "fp32"
-
-
-def test_a_precision_that_cannot_be_used_is_refused(cli, model, monkeypatch):
+def test_a_precision_that_cannot_be_used_is_refused(cli, model):
     result = cli("caption", "a.jpg", "--model", model.source, "--precision", "fp8")
     assert result.code == 2 and "one of auto, fp32, bf16, int8" in result.err
-    monkeypatch.setattr(precisions, "_has", lambda instructions: False)
-    with pytest.raises(InputError, match="AVX2"):
-        resolve_precision("int8", CPU)
+    with pytest.raises(InputError, match="int8 is for CPUs"):
+        resolve_precision("int8", torch.device("meta"))
 
 
 @quick

@@ -3,22 +3,19 @@
 A segment's files never change and their names are never used twice, so a copy cannot be out of date.
 """
 
-import os
 import tempfile
 from collections.abc import Collection
 from contextlib import suppress
 
 import pyarrow as pa
 
+from memcap_ray.core.cache import cache_root
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.memory.bank.manifest import file_version
 
-CACHE_VARIABLE = "MEMCAP_CACHE_DIR"
-
 
 def _folder(segments: Location) -> Location:
-    root = os.environ.get(CACHE_VARIABLE) or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/memcap"
-    return Location(root) / "segments" / digest(segments.uri)
+    return Location(cache_root()) / "segments" / digest(segments.uri)
 
 
 def mapped(file: Location, keep: bool = True) -> pa.Buffer:
