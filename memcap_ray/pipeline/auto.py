@@ -37,7 +37,12 @@ _ENGLISH = frozenset(["a", "an", "the", "of", "on", "with", "is", "are", "and", 
 
 def is_split_by_hash(dataset: Dataset) -> bool:
     """Return whether memcap itself dealt the examples into splits, since their source named none."""
-    return all(example.split == hashed_split(example.group or example.id) for example in dataset.examples())
+    split_of_file: dict[str, str] = {}
+    for example in dataset.examples():
+        own = hashed_split(example.group or example.id)
+        if example.split not in (own, split_of_file.setdefault(example.hash, own)):  # a copy follows its first
+            return False
+    return True
 
 
 def keep_few_together(dataset: Dataset) -> Dataset:
