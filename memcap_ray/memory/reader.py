@@ -21,7 +21,7 @@ from memcap_ray.models.config import is_pretrained
 from memcap_ray.models.store import Model, ModelManifest
 
 _COPIES = 8
-"""How many more images a search asks for when it will leave some out."""
+"""How many more images a search first asks for when it will leave some out."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,23 @@ class Memory:
         images_QG = np.stack([image.image_G for image in features])
         if not self.leaves_one_out:
             return self.datastore.similar_images(images_QG, k, among)
-        nearest = self.datastore.similar_images(images_QG, k + _COPIES, among)
-        return [[record for record in records if record.similarity < IDENTICAL][:k] for records in nearest]
+        others = self._without_copies(images_QG, k, among)
+        if among == "images" and not all(others) and not self.bank.manifest.counts.texts:
+            raise InputError(
+                f"the examples in {self.bank.location} are all one picture, so none can be tuned or scored by the "
+                "others: add examples of other pictures"
+            )
+        return others
+
+    def _without_copies(self, images_QG: np.ndarray, k: int, among: Among) -> list[list[SimilarImage]]:
+        """Ask for more until each image has k others, or the bank has no more. A table may repeat one photo often."""
+        wanted = k + _COPIES
+        while True:
+            nearest = self.datastore.similar_images(images_QG, wanted, among)
+            others = [[record for record in records if record.similarity < IDENTICAL][:k] for records in nearest]
+            if all(len(kept) == k or len(records) < wanted for kept, records in zip(others, nearest, strict=True)):
+                return others
+            wanted *= 4
 
     def corrections(self, features: Sequence[Features]) -> list[Match | None]:
         """For each image, the correction that answers for it."""
