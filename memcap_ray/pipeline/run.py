@@ -22,7 +22,7 @@ from memcap_ray.evaluation.report import HTML, JSON, read_report, write_report
 from memcap_ray.evaluation.scoring import PREDICTIONS, evaluate, flat_scores
 from memcap_ray.evaluation.split import Split, scored_examples
 from memcap_ray.inference import method_for
-from memcap_ray.memory.bank.commits import check_editable
+from memcap_ray.memory.bank.commits import check_editable, check_vacant
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import MethodSettings
@@ -165,6 +165,8 @@ def start(
     out, started = durable(config.out or "runs/memcap"), time.monotonic()
     if builds_memory and config.memory.enabled:
         check_editable(out / "memory")
+        if not (out / "memory" / MANIFEST).exists():
+            check_vacant(out / "memory")
     if config.memory.mixing and config.model.kind != "auto":
         settings_of("ngram" if config.model.kind == "ngram" else "mixture", config.memory.mixing)
     reads = config.data.dataset, config.train.init, None if (out / "dataset").exists() else config.data.images
