@@ -1,9 +1,10 @@
 """Correct 50 test images, in a copy of the bank, and measure what that does to them and to the rest.
 
-    python benchmarks/corrections.py MODEL BANK DATASET [--teach]
+    python -m benchmarks.corrections BANK DATASET [--teach] [--pairs N]
 
-A correction is the image's first reference; every third also gets a part number that the model never saw. The copies
-that are tried here are not the ones that a pin is calibrated on. Prints JSON.
+A correction is the image's first reference; every third also gets a part number that the model never saw. Then pairs of
+labels that differ in one word, digit or logo are printed on the test images, and on drawn packets. One of each pair is
+corrected, and neither the other nor its copies may get that caption. Prints JSON.
 """
 
 import argparse
@@ -13,18 +14,20 @@ import shutil
 import statistics
 import tempfile
 import time
-from dataclasses import replace
+from collections.abc import Sequence
+from random import Random
 
 import numpy as np
 from PIL import Image
 
+from benchmarks import lookalikes
 from memcap_ray import Captioner
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.images import load_image
 from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.encoders.base import sketch
 from memcap_ray.inference import caption_features
-from memcap_ray.memory.reader import MemoryReader
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.reader import MemoryReader, model_of
 from memcap_ray.memory.retrieval.neighbours import unit
 from memcap_ray.metrics.cider import cider
 from memcap_ray.models.store import Model
@@ -44,11 +47,6 @@ def copy_of(file: str, scale: float, quality: int) -> bytes:
 def measure(model: Model, bank: str, dataset: Dataset, teach: bool) -> dict[str, object]:
     split, memory = open_split(model, dataset, "test"), MemoryReader.open(model, bank)
     examples, features = split.examples, [one for batch in split.features() for one in batch]
-    # A feature store written in an earlier release has no sketches.
-    features = [
-        replace(one, sketch=one.sketch or sketch(load_image(example.image)))
-        for one, example in zip(features, examples, strict=True)
-    ]
     config, captioner = DecodeConfig(**model.manifest.decode), Captioner(model, memory)
     by_hash = sorted(range(len(examples)), key=lambda row: examples[row].hash)
     chosen, others = by_hash[:CORRECTIONS], by_hash[CORRECTIONS:]
@@ -77,7 +75,9 @@ def measure(model: Model, bank: str, dataset: Dataset, teach: bool) -> dict[str,
         "other_images": len(others),
         "changed": int(changed.sum()),
         "false_pins": {
-            examples[row].id: pinned[one.pinned.id] for row, one in zip(others, after, strict=True) if one.pinned
+            examples[row].id: pinned[caption.pinned.id]
+            for row, caption in zip(others, after, strict=True)
+            if caption.pinned and caption.pinned.kind == "correction"
         },
         "changed_share_of_ten_nearest": float(changed[nearest].mean()),
         "changed_share_of_the_rest": float(np.delete(changed, nearest.ravel()).mean()),
@@ -88,15 +88,33 @@ def measure(model: Model, bank: str, dataset: Dataset, teach: bool) -> dict[str,
     }
 
 
+def measure_labels(captioner: Captioner, photos: Sequence[str], count: int) -> dict[str, str]:
+    random = Random(1)
+    outcomes = [lookalikes.try_pair(captioner, pair, random) for pair in lookalikes.pairs(photos, count, random)]
+    missed, wrong, replaced = map(sum, zip(*outcomes, strict=True))
+    return {
+        "copies_taken": f"{2 * count - missed} of {2 * count}",
+        "wrong_answers": f"{wrong} of {3 * count}",
+        "replaced": f"{replaced} of {count}",
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    for name in ("model", "bank", "dataset"):
+    for name in ("bank", "dataset"):
         parser.add_argument(name)
     parser.add_argument("--teach", action="store_true")
+    parser.add_argument("--pairs", type=int, default=300, help="of labels, on photos and again on drawings")
     options = parser.parse_args()
+    model, dataset = Model.load(model_of(Bank(options.bank))), Dataset(options.dataset)
+    photos = [example.image for example in dataset.examples("test")]
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copytree(options.bank, f"{folder}/bank")
-        print(json.dumps(measure(Model.load(options.model), copy, Dataset(options.dataset), options.teach), indent=2))
+        results = measure(model, copy, dataset, options.teach)
+        captioner = Captioner(model, MemoryReader.open(model, copy))
+        for name, backgrounds in (("labels_on_photos", photos), ("labels_on_drawings", [])):
+            results[name] = measure_labels(captioner, backgrounds, options.pairs)
+    print(json.dumps(results, indent=2))
 
 
 if __name__ == "__main__":

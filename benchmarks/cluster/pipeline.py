@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks.cluster.s3_server import BUCKET
-from benchmarks.cluster.testbed import Node, Testbed
+from benchmarks.cluster.testbed import CHECKOUT, Node, Testbed
 from memcap_ray.core.storage import Location
 from memcap_ray.data.importer import import_dataset
 from memcap_ray.data.scenes import ScenesConfig, generate_scenes
@@ -26,7 +26,7 @@ CONFIG = {
     },
     "train": {"epochs": 2, "batch_images": 16, "learning_rate": 0.02, "workers": 2, "threads": 1},
     "scst": {"epochs": 1, "batch_images": 64, "samples": 2},
-    "memory": {"tune": {"ks": [8], "gate": False}},
+    "memory": {"tune": {"ks": [8], "consensus": []}},
     "decode": {"max_tokens": 24},
     "evaluate": {"meteor": False},
 }
@@ -101,7 +101,8 @@ def on_one_machine(*command: object) -> None:
 
 def on_the_cluster(bed: Testbed, *command: object, watch: Callable[[str], None] = lambda line: None) -> tuple[int, str]:
     """Return the job's exit status and its log, each line of which `watch` sees as it comes."""
-    job, lines = bed.submit("memcap", *command), []
+    program = [CHECKOUT / "jobs/caption_folder.py"] if command[0] == "caption" else ["memcap", command[0]]
+    job, lines = bed.submit(*program, *command[1:]), []
     for line in job.stdout or ():
         lines.append(line)
         print(f"    {line}", end="", file=sys.stderr)

@@ -16,11 +16,11 @@ import psutil
 
 from benchmarks.cluster.s3_server import BUCKET
 from benchmarks.cluster.testbed import Testbed
+from benchmarks.generated import provenance, word_keys
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.storage import digest
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.examples import BankImage
-from memcap_ray.memory.bank.manifest import KeySpace
 from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
 
@@ -42,7 +42,7 @@ def write(bank: str, name: str) -> None:
                 image = BankImage(
                     "test", image_id, digest(image_id), ["a b c"], "", "", keys[0], pixels=image_id.encode()
                 )
-                edits.add(bank, Entries([image], keys, np.arange(3), list("abc"), *np.zeros((2, 3), int), np.arange(3)))
+                edits.add(bank, Entries([image], word_keys(keys, np.arange(3), list("abc"), (1, 1, 3))))
                 added.append(image_id)
             print("done", "remove" if removing else "add", image_id, flush=True)
             if step % 17 == 0:
@@ -54,7 +54,7 @@ def write(bank: str, name: str) -> None:
 
 
 def contest(bed: Testbed, count: int, kills: int) -> None:
-    Bank.create(BANK, KeySpace(model="", model_fingerprint="", encoder_fingerprint="", key_width=WIDTH, scale=1), b"")
+    Bank.create(BANK, provenance(WIDTH), b"-")
     said: list[list[str]] = []
     names, started = (f"w{number}" for number in itertools.count()), time.monotonic()
 

@@ -53,8 +53,9 @@ def simulate(
                 waiting.sort(key=lambda row: captions[row].confidence)
             chosen, waiting = waiting[:ROUND], waiting[ROUND:]
             if number < ROUNDS:
-                given = [features[row] for row in chosen], [references[row][0] for row in chosen]
-                corrections.store(memory, [corrections.draft(model, *given, teach=True, exact=False)])
+                images = [features[row] for row in chosen]
+                drafts = corrections.draft(model, memory().bank, images, [references[row][0] for row in chosen])
+                corrections.store(model, memory, [drafts], corrections.Request(teach=True))
     return {name: np.stack(rounds) for name, rounds in scores.items()}
 
 

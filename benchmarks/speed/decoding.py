@@ -7,6 +7,7 @@ from dataclasses import replace
 import faiss
 import numpy as np
 
+import memcap_ray.memory.bank.index  # noqa: F401  # it has FAISS use BLAS for all but the smallest batches
 from benchmarks.speed.stored import open_run, searching
 from benchmarks.speed.timing import Row, Setup, against, race
 from memcap_ray.decoding.config import DecodeConfig
@@ -23,14 +24,14 @@ IMAGES = 500
 
 class OneFlatIndex(Datastore):
     def __init__(self, search: LocalDatastore) -> None:
-        """`memcap_ray.memory.bank.index` has had FAISS use BLAS for all but the smallest batches."""
         super().__init__(len(search.shards), search._call)
-        self.index = faiss.IndexFlatL2(search.bank.manifest.key_width)
+        self.bank = search.bank
+        self.index = faiss.IndexFlatL2(search.bank.manifest.word_index.key_width)
         tokens, entries = [], []
         for first, block in search.local_blocks():
-            rows = np.flatnonzero(block.live_I[block.image_N])
+            rows = np.flatnonzero(block.searched_I[block.entries().image_N])
             self.index.add(block.stored_keys().keys_ND[rows].astype(np.float32))
-            tokens.append(block.tokens(rows))
+            tokens.append(block.entries().tokens(rows))
             entries.append(first + rows)
         self.tokens, self.entries = np.concatenate(tokens), np.concatenate(entries)
 
@@ -44,7 +45,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     split, search = open_split(model, dataset, "val", IMAGES), LocalDatastore(bank)
     features, config = next(split.features(IMAGES)), DecodeConfig(**model.manifest.decode | {"beam": 3})
     mixing = searching(bank)
-    memory = replace(Memory.of(model, bank, search), mixing=mixing)
+    memory = Memory.of(model, bank, search).using(mixing)
 
     def captions(memory: Memory | None) -> list[str]:
         return [one.caption for one in caption_features(model, features, config, memory)]

@@ -11,11 +11,10 @@ from benchmarks.speed.timing import Row, Setup, against, race
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.search import beam_search
 from memcap_ray.memory.keys import KeyTransform
-from memcap_ray.memory.mixing import MemoryDecoder
+from memcap_ray.memory.mixing import MemoryDecoder, Mix
 from memcap_ray.memory.retrieval.device import DeviceIndex
 from memcap_ray.memory.retrieval.retrievers import DevicePart, DeviceRetriever
 from memcap_ray.memory.settings import KeyRecipe
-from memcap_ray.methods.mixture import Mixing
 
 SENTENCE = DecodeConfig(max_tokens=12)
 """Random weights never end a caption, so this is its length."""
@@ -28,7 +27,8 @@ def memory(name: str, count: int, images: int = 128) -> Row:
     tokens = np.random.default_rng(0).integers(4, len(vocabulary), count)
     retriever = DeviceRetriever([DevicePart(keys, tokens, np.ones(count, bool), 0)], device)
     transform = KeyTransform(KeyRecipe(), np.zeros(width, np.float32), None, width, width)
-    mixed = MemoryDecoder(decoder, retriever.open(regions.image_BG, len(vocabulary)), transform, Mixing(k=64))
+    search = retriever.open(regions.image_BG, len(vocabulary))
+    mixed = MemoryDecoder(decoder, search, transform, Mix(k=64, temperature=0.3, weight=0.3))
     ours, alone = race(*(partial(beam_search, one, regions, SENTENCE) for one in (mixed, decoder)), warm_up=2)
     what = f"Beam 3, {name}, {images} images, exact search of {count:,} keys on the GPU / no memory"
     return Row(what, ours / alone, against(ours, alone))

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.generated import provenance, word_keys
 from benchmarks.speed.timing import Row, Setup, against
 from memcap_ray.core.storage import digest
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.examples import BankImage, Kind
-from memcap_ray.memory.bank.manifest import KeySpace
 from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
 
@@ -26,16 +26,12 @@ def entries(names: list[str], pixels: bytes | None = None, kind: Kind = Kind.EXA
         BankImage("made", name, digest(pixels or name), ["word " * TOKENS], "", "", vector, kind, pixels)
         for name, vector in zip(names, vectors, strict=True)
     ]
-    places = np.unravel_index(np.arange(count), (len(names), 1, TOKENS))
-    return Entries(
-        images, random.normal(size=(count, WIDTH)), random.integers(4, 999, count), ["word"] * count, *places
-    )
+    keys_ND, tokens_N = random.normal(size=(count, WIDTH)), random.integers(4, 999, count)
+    return Entries(images, word_keys(keys_ND, tokens_N, ["word"] * count, (len(names), 1, TOKENS)))
 
 
 def new_bank(folder: Path) -> Path:
-    Bank.create(
-        folder, KeySpace(model="", model_fingerprint="", encoder_fingerprint="", key_width=WIDTH, scale=1), b"-"
-    )
+    Bank.create(folder, provenance(WIDTH), b"-")
     return folder
 
 

@@ -8,12 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.generated import provenance
 from benchmarks.speed.timing import Row, Setup, race
-from memcap_ray.core.storage import Location
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.examples import BankImage
 from memcap_ray.memory.bank.listing import list_records
-from memcap_ray.memory.bank.manifest import KeySpace
 from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
 
@@ -21,9 +20,8 @@ IMAGES, PARTS, IMAGE_WIDTH = 1_000_000, 2, 384
 
 
 def build(folder: Path) -> Bank:
-    """An image has one key, since a listing reads none."""
-    space = KeySpace(model="", model_fingerprint="", encoder_fingerprint="", key_width=4, scale=1)
-    Bank.create(Location(folder), space, b"-", shards=8, exact=True)
+    """It has no word index, since a listing reads no key."""
+    Bank.create(folder, provenance(key_width=None), shards=8, exact=True)
     random, count = np.random.default_rng(0), IMAGES // PARTS
     for part in range(PARTS):
         vectors_IG = random.standard_normal((count, IMAGE_WIDTH), np.float32).astype(np.float16)
@@ -34,10 +32,7 @@ def build(folder: Path) -> Bank:
             )
             for row, text in enumerate(captions)
         ]
-        zeros_I = np.zeros(count, np.int32)
-        edits.add(
-            folder, Entries(images, np.ones((count, 4)), zeros_I, ["a"] * count, np.arange(count), zeros_I, zeros_I)
-        )
+        edits.add(folder, Entries(images))
     return Bank(folder)
 
 

@@ -26,14 +26,14 @@ from memcap_ray.encoders.config import EncoderConfig, load_encoder
 from memcap_ray.memory.bank.segments import unit_vectors
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.keys import KeyTransform
-from memcap_ray.memory.mixing import MemoryDecoder
+from memcap_ray.memory.mixing import MemoryDecoder, Mix
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from memcap_ray.memory.retrieval.neighbours import unit
-from memcap_ray.memory.retrieval.retrievers import NearestImagesRetriever
+from memcap_ray.memory.retrieval.retrievers import nearest_images_search
 from memcap_ray.memory.settings import KeyRecipe
-from memcap_ray.methods.mixture import Mixing
 
 KEYS, WIDTH, NEAREST, ROUNDS = (1_000_000, 50_000_000), 32, 16, 30
+MIX = Mix(k=32, temperature=0.3, weight=0.3)
 _seeds = itertools.count(10**6)
 
 
@@ -46,8 +46,10 @@ def race_captions(datastores: list[LocalDatastore], images: int, encoder: Encode
         if encoder:
             encoder.encode(photos)
         batch = replace(regions, image_BG=torch.stack([next(unseen) for _ in range(images)]))
-        search = NearestImagesRetriever(datastore, NEAREST).open(batch.image_BG, len(vocabulary))
-        beam_search(MemoryDecoder(decoder, search, transform, Mixing()), batch, SENTENCE)
+        similar = datastore.similar_images(batch.image_BG.numpy(), NEAREST)
+        handles = [[record.handle for record in records] for records in similar]
+        search = nearest_images_search(datastore, handles, len(vocabulary), torch.device("cpu"))
+        beam_search(MemoryDecoder(decoder, search, transform, MIX), batch, SENTENCE)
 
     # New images each time, so that their neighbours' keys have not been read before.
     unseen = iter(scale.keys(images * (ROUNDS + 1) * len(datastores), next(_seeds), scale.IMAGE_WIDTH))

@@ -4,13 +4,12 @@ Each search gets its own fixed weight and temperature, tuned on validation, and 
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from benchmarks.speed.stored import open_run, searching
 from benchmarks.speed.timing import Row, Setup, against, race
 from memcap_ray.evaluation.scoring import caption_split
-from memcap_ray.evaluation.tuning import USUAL_NEAREST_IMAGES, Tuner
+from memcap_ray.evaluation.tuning import Tuner
 from memcap_ray.inference import caption_features, decode_config
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import TuneConfig
@@ -18,31 +17,30 @@ from memcap_ray.metrics.cider import cider
 from memcap_ray.metrics.coco import paired_bootstrap
 from memcap_ray.pipeline.splits import open_split
 
-IMAGES, TIMED_IMAGES = 500, 128
-GRID = TuneConfig(weights=(0.2, 0.5, 0.8, 0.99), temperatures=(0.1, 0.3), ks=(), gate=False)
+IMAGES, TIMED_IMAGES, NEAREST_IMAGES = 500, 128, (16, 64)
+GRID = TuneConfig(weights=(0.2, 0.5, 0.8, 0.99), temperatures=(0.1, 0.3), ks=(), consensus=())
 
 
 def measure(setup: Setup) -> Iterator[Row]:
     model, bank, dataset = open_run(setup)
     validation, test = open_split(model, dataset, "val", IMAGES), open_split(model, dataset, "test")
-    memory, tuned = replace(Memory.of(model, bank), mixing=searching(bank)), {}
-    for count in (None, *USUAL_NEAREST_IMAGES):
-        tuner = Tuner(model, memory, [validation], GRID.model_copy(update={"nearest_images": (count,)}))
-        tuner.tune()
-        best = max((trial for trial in tuner.trials.values() if trial.mixing.weight), key=lambda trial: trial.score)
-        tuned[count] = replace(memory, mixing=best.mixing)
+    memory, tuned = Memory.of(model, bank), {}
+    for count in (None, *NEAREST_IMAGES):
+        grid = GRID.model_copy(update={"nearest_images": (count,)})
+        tuned[count] = memory.using(Tuner(model, memory, [validation], searching(bank), grid).tune().settings)
 
     features, config = next(validation.features(TIMED_IMAGES)), decode_config(model, {"beam": 3})
     alone, *seconds = race(
         *(partial(caption_features, model, features, config, one) for one in (None, *tuned.values()))
     )
-    size = f"{len(features)} images, {bank.manifest.counts.entries:,} keys of width {bank.manifest.key_width}"
+    keys = f"{bank.manifest.counts.entries:,} keys of width {bank.manifest.word_index.key_width}"
+    size = f"{len(features)} images, {keys}"
     for count, ours in zip(tuned, seconds, strict=True):
         what = f"Beam 3, {f'{count} nearest images' if count else 'the whole bank'} / no memory"
         yield Row(what, ours / alone, f"{against(ours, alone)}; {size}", at_most=1.25 if count else None)
 
     none, whole, *others = (cider(caption_split(model, test, one), test.references) for one in (None, *tuned.values()))
-    for count, ours in zip(USUAL_NEAREST_IMAGES, others, strict=True):
+    for count, ours in zip(NEAREST_IMAGES, others, strict=True):
         lost, low, high = paired_bootstrap(whole, ours)
         detail = f"{ours.mean():.1f} against {whole.mean():.1f}; {low:+.1f} to {high:+.1f}; no memory {none.mean():.1f}"
         yield Row(f"Test CIDEr lost with {count} nearest images", lost, detail, at_most=1)

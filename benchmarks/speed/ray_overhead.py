@@ -15,7 +15,8 @@ from benchmarks.speed.timing import Row, Setup, race
 from memcap_ray.building.extraction import FILE_IMAGES, extract
 from memcap_ray.cluster.jobs.training import train_on_cluster
 from memcap_ray.cluster.pool import ACTORS_PER_NODE
-from memcap_ray.cluster.resources import plan
+from memcap_ray.cluster.ray_runtime import RayRuntime
+from memcap_ray.cluster.resources import planned
 from memcap_ray.cluster.runtime import cluster
 from memcap_ray.core.batches import batched
 from memcap_ray.core.config import load_config
@@ -25,6 +26,7 @@ from memcap_ray.data.images import load_image
 from memcap_ray.models.store import Model
 from memcap_ray.pipeline.training import pending_job
 from memcap_ray.recipe import RunConfig
+from memcap_ray.runtime import Runtime
 from memcap_ray.training.feed import load_here
 from memcap_ray.training.job import Job
 from memcap_ray.training.loop import CURVE_EVERY_STEPS
@@ -87,9 +89,10 @@ def ray_training(job: Job, clock: Clock) -> float:
 def ray_extraction(model: Model, dataset: Dataset, folder: Path) -> float:
     """Each worker writes two files. Its first includes starting up, so the second is what is timed."""
     with cluster():
-        workers = plan(per_node=ACTORS_PER_NODE).workers
+        with planned(per_node=ACTORS_PER_NODE) as plan:
+            workers = plan.workers
         fresh = Dataset.write(folder, "fresh", dataset.sample("all", 2 * workers * FILE_IMAGES[0]))
-        store = extract(fresh, model.manifest.encoder, model.manifest.encoder_fingerprint)
+        store = extract(fresh, model.manifest.encoder, model.manifest.encoder_fingerprint, runtime=RayRuntime())
     written = sorted(file.stat().st_mtime for file in store.location.path.glob("*.parquet"))
     return workers * FILE_IMAGES[0] / ((sum(written[workers:]) - sum(written[:workers])) / workers)
 
@@ -107,7 +110,8 @@ def measure(setup: Setup) -> Iterator[Row]:
     train = f"train={{epochs: 1, images: {STEPS * batch}, batch_images: {batch}, validation_images: 2, workers: 1}}"
     sections = {"encoder": model.manifest.encoder, "model": model.manifest.architecture.model}
     config = load_config(RunConfig, None, [train]).model_copy(update=sections)
-    job, clock = pending_job(config, dataset, Location(setup.scratch)), Clock(setup.scratch / "steps.jsonl")
+    job = pending_job(config, dataset, Location(setup.scratch), Runtime())
+    clock = Clock(setup.scratch / "steps.jsonl")
     yield between("Training", "steps", lambda: bare_training(job, model.device), lambda: ray_training(job, clock))
 
     files, fresh = [one.image for one in dataset.sample("train", FILE_IMAGES[0])], setup.scratch / "fresh"

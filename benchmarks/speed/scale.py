@@ -14,12 +14,12 @@ import numpy as np
 import psutil
 import torch
 
+from benchmarks.generated import provenance, word_keys
 from benchmarks.speed.timing import Row, Setup, against, race
 from memcap_ray.memory.bank import commits
 from memcap_ray.memory.bank.adding import add_segments
 from memcap_ray.memory.bank.examples import BankImage
 from memcap_ray.memory.bank.inspection import info
-from memcap_ray.memory.bank.manifest import KeySpace
 from memcap_ray.memory.bank.segments import BufferedSegment, Entries, Segment, Slice
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
@@ -51,18 +51,17 @@ def entries(part: int, width: int) -> Entries:
         )
         for row, vector in enumerate(keys(PART_IMAGES, 1 + part, IMAGE_WIDTH).half().numpy())
     ]
-    places = np.unravel_index(np.arange(PART_KEYS), (PART_IMAGES, CAPTIONS, TOKENS))
-    return Entries(images, keys(PART_KEYS, 1 + part, width).half().numpy(), tokens, spellings, *places)
+    keys_ND = keys(PART_KEYS, 1 + part, width).numpy()
+    return Entries(images, word_keys(keys_ND, tokens, spellings, (PART_IMAGES, CAPTIONS, TOKENS)))
 
 
 def build(folder: Path, count: int, width: int = WIDTH, nearest_images: int | None = None) -> float:
     """As a job does: entries are staged, then merged and indexed. Gives the seconds that the second half took."""
-    key_space = KeySpace(model="", model_fingerprint="", encoder_fingerprint="", key_width=width, scale=1)
-    bank = Bank.create(folder, key_space, b"", mixing=Mixing(nearest_images=nearest_images))
+    bank = Bank.create(folder, provenance(width), b"-", settings=Mixing(nearest_images=nearest_images))
     with commits.staging(bank.location) as staged:
         parts = [Segment(staged, str(part)) for part in range(count // PART_KEYS)]
         for number, part in enumerate(parts):
-            part.write([Slice.of(BufferedSegment(entries(number, width)))])
+            part.write([Slice.of(BufferedSegment(entries(number, width)))], bank.manifest)
         started = time.perf_counter()
         add_segments(bank, parts)
         return time.perf_counter() - started

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
 import ray
 import torch
@@ -30,7 +29,7 @@ def batch_seconds(setup: Setup, threads: int, actors: bool) -> float:
         search = ShardActors(bank.location).latest()
         search.wait_until_loaded(600)
         time.sleep(SETTLE_SECONDS)
-    memory = replace(Memory.of(model, bank, search), mixing=searching(bank))
+    memory = Memory.of(model, bank, search).using(searching(bank))
     return race(lambda: [caption_features(model, one, config, memory) for one in batches], rounds=9)[0] / len(batches)
 
 

@@ -43,7 +43,7 @@ def compare(name: str, reference: Callable[..., torch.Tensor], device: str, imag
 
     def step(loss: Loss, cpu_bf16: bool = False) -> None:
         decoder.zero_grad()
-        with Workers(device).autocast(cpu_bf16):
+        with Workers(device).autocast(suits_cpu_bf16=cpu_bf16):
             value = loss()
         value.backward()
 

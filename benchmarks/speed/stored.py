@@ -7,7 +7,6 @@ from memcap_ray.data.dataset import Dataset
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.methods.mixture import Mixing
 from memcap_ray.models.store import Model
-from memcap_ray.pipeline.memory import stored_settings
 
 
 def open_run(setup: Setup) -> tuple[Model, Bank, Dataset]:
@@ -19,6 +18,5 @@ def open_run(setup: Setup) -> tuple[Model, Bank, Dataset]:
 
 def searching(bank: Bank) -> Mixing:
     """Its mixing over the whole bank, with no vote, which would widen the search, and never at weight 0."""
-    return stored_settings(bank).model_copy(
-        update={"consensus": None, "nearest_images": None, "weight": stored_settings(bank).weight or 0.2}
-    )
+    stored = Mixing(**bank.manifest.settings.get(Mixing.METHOD, {}))
+    return Mixing(k=stored.k, temperature=stored.temperature, weight=stored.weight or 0.2)
