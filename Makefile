@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install lock docs demo test lint gpu-check
+.PHONY: install lock docs demo test test-cluster lint gpu-check
 
 install: $(VENV)/.installed
 
@@ -29,7 +29,11 @@ demo: install
 	$(BIN)/memcap demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m "not cluster" --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# The tests that start Ray. Each cluster takes all the cores, so they run one at a time.
+test-cluster: install
+	$(BIN)/pytest -m cluster
 
 # PYTHON_FOR_GPU may be any Python that has torch: a check whose library it lacks is skipped.
 gpu-check: $(if $(PYTHON_FOR_GPU),,install)

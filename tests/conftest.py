@@ -19,6 +19,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark every test that uses the shared Ray cluster, before `-m` selects by the marks."""
+    for item in items:
+        if "ray_cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.cluster)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all the modules of torch, Ray and transformers
 
@@ -127,6 +135,20 @@ def siglip(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def real_siglip():
+    """The default backbone's name, once its weights are on this machine."""
+    from huggingface_hub import snapshot_download
+
+    from memcap_ray.models.config import SIGLIP
+
+    try:
+        snapshot_download(SIGLIP, allow_patterns=["*.json", "*.model", "*.safetensors"])
+    except Exception as error:  # the hub's client passes on whatever its HTTP library raises
+        pytest.skip(f"the weights of {SIGLIP} cannot be had: {type(error).__name__}")
+    return SIGLIP
+
+
+@pytest.fixture(scope="session")
 def ngram_model(siglip, pretrained_model, tmp_path_factory):
     """Its fallback is the tiny pretrained captioner."""
     from memcap_ray.encoders.config import EncoderConfig
@@ -164,6 +186,16 @@ def bank(model, tmp_path_factory):
 @pytest.fixture
 def own_bank(bank, tmp_path):
     return shutil.copytree(bank.path, tmp_path / "memory")
+
+
+@pytest.fixture
+def project(cli, siglip, tmp_path, monkeypatch):
+    """A user's folder, which is the working one: a table of 12 photos, on which `run auto` has yet to be run."""
+    from tests.project import Project
+
+    (tmp_path / "shop").mkdir()
+    monkeypatch.chdir(tmp_path / "shop")
+    return Project(cli, siglip)
 
 
 @pytest.fixture(scope="module")

@@ -26,6 +26,21 @@ def test_perfect_captions_get_full_marks_as_text_and_as_json(tmp_path):
     assert run(*arguments).split()[:2] == ["CIDEr", "1000.00"]
 
 
+def test_each_tag_of_a_list_is_one_unit_whatever_parts_them(tmp_path):
+    truth = ["red,high heels,studio,side", "blue,still life,flat,icon", "green,high tide,coast,dawn"]
+
+    def scores(said):
+        for name, captions in (("said.json", said), ("truth.json", truth)):
+            rows = [{"image_id": id, "caption": text} for id, text in enumerate(captions)]
+            (tmp_path / name).write_text(json.dumps(rows if captions is said else {"annotations": rows}))
+        return json.loads(run(tmp_path / "said.json", tmp_path / "truth.json", "--no-meteor", "--json"))
+
+    respaced = scores([text.replace(",", "; ").title() for text in truth])
+    assert (respaced["tokenizer"], respaced["CIDEr"]) == ("tags", pytest.approx(1000))
+    half_a_tag = scores([truth[0].replace("high heels", "high tide"), *truth[1:]])
+    assert half_a_tag["BLEU-1"] == pytest.approx(100 * 11 / 12)
+
+
 @pytest.mark.shared_data
 @pytest.mark.skipif(not shutil.which("java"), reason="needs Java")
 def test_a_third_partys_scores_are_reproduced(shared_data):

@@ -5,6 +5,8 @@ import pytest
 
 from benchmarks.cluster.testbed import CHECKOUT, why_not
 
+pytestmark = pytest.mark.cluster
+
 
 def test_every_stage_runs_on_nodes_that_share_no_files_and_equals_one_machine():
     if reason := why_not():

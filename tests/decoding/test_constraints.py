@@ -52,6 +52,13 @@ def test_every_model_keeps_a_prefix_and_required_words_that_it_never_saw(caption
         assert 0 <= one.confidence <= 1
 
 
+def test_a_prefixs_capitals_stay_in_the_prefix(captioner, files):
+    for file, usual in zip(files[:3], captioner.caption(files[:3]), strict=True):
+        shouted = " ".join(word for word in plain_words(usual)[-2:] if word.isascii() and word.isalpha()).upper()
+        rest = captioner.caption(file, prefix=f"Lot {shouted}").removeprefix(f"Lot {shouted}")
+        assert not any(word in rest for word in shouted.split() if len(word) > 1)
+
+
 def test_a_prefix_may_hold_a_joiner(captioner, files):
     assert captioner.caption(files[0], prefix="کفش\u200cها").startswith("کفش\u200cها")
 
@@ -73,6 +80,7 @@ def test_a_correction_answers_only_if_it_meets_the_constraints(model, own_bank, 
     captioner = Captioner.load(model.location, own_bank)
     captioner.correct(files[0], "Acme part on sale.")
     assert captioner.caption(files[0], prefix="Acme") == "Acme part on sale."
+    assert captioner.caption(files[0], prefix="ACME", require="Sale") == "Acme part on sale."
     assert "sale" not in captioner.caption(files[0], ban="sale")
 
 

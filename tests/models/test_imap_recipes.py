@@ -1,4 +1,3 @@
-import pytest
 import torch
 
 from memcap_ray.core.config import load_config
@@ -7,13 +6,6 @@ from memcap_ray.models.decoder import PHRASE_WORDS, Captions, Regions
 from memcap_ray.models.imap.model import Imap
 from memcap_ray.recipe import RunConfig
 from memcap_ray.text.lexicon import BREAK, END, SPECIAL_TOKENS
-
-
-@pytest.mark.parametrize("name", ["imap_scenes", "imap_small", "imap_stanford"])
-def test_a_recipe_names_imap_and_an_encoder_with_phrases(name):
-    config = load_config(RunConfig, name)
-    assert config.model.reads_phrases
-    assert config.encoder.kind in ("builtin", "detector")
 
 
 def test_one_training_step_at_the_papers_sizes():

@@ -11,6 +11,7 @@ import torch
 from mlflow import MlflowClient
 
 from memcap_ray.data.dataset import Dataset
+from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.models.store import Model
@@ -107,7 +108,7 @@ def test_a_rerun_changes_nothing_and_other_settings_are_refused(run, cli):
     assert stamps() == before
 
 
-def test_a_second_job_in_the_same_folder_is_refused_and_changes_nothing(ray_cluster, scenes, cli, tmp_path):
+def test_a_second_job_in_the_same_folder_is_refused_and_changes_nothing(scenes, cli, tmp_path):
     def files():
         return {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
 
@@ -155,7 +156,7 @@ def test_the_scale_study_plots_nested_banks(run, cli):
     assert "memory-scale.png" in {one.path for one in client.list_artifacts(study.info.run_id)}
 
 
-def test_growing_teaches_a_new_shape_and_leaves_the_weights_alone(ray_cluster, model, make_bank, cli, tmp_path):
+def test_growing_teaches_a_new_shape_and_leaves_the_weights_alone(model, make_bank, cli, tmp_path):
     bank = make_bank(model, tmp_path / "bank", key=KeyRecipe(kind="image_aware"))
     stars = make_scenes(tmp_path / "stars", "stars", train=80, val=10, test=0, max_objects=1, required_shape="star")
     result = json.loads(
@@ -163,6 +164,8 @@ def test_growing_teaches_a_new_shape_and_leaves_the_weights_alone(ray_cluster, m
     )
     assert result["added"]["added"] == 80
     assert result["before"]["diagnostics"]["objects_covered"] == 0 < result["after"]["diagnostics"]["objects_covered"]
+    assert all("weight 0 " not in result[when]["settings"] for when in ("before", "after"))
+    assert [version["action"].partition(":")[0] for version in edits.log(bank)][-3:] == ["tune", "add", "tune"]
     _, [job] = tracked("memory grow", bank)
     assert job.data.metrics["after/CIDEr"] > job.data.metrics["before/CIDEr"]
     assert job.data.tags["weights_checksum_before"] == job.data.tags["weights_checksum_after"] == model.fingerprint

@@ -14,6 +14,8 @@ from mlflow import MlflowClient
 
 from tests.support import TINY
 
+pytestmark = pytest.mark.cluster
+
 
 def ray_daemon(job):
     with suppress(psutil.Error):
