@@ -4,12 +4,13 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log
@@ -23,7 +24,7 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.reader import Memory, check_usable
 from memcap_ray.models.store import TRAINED_ON, VOCABULARY, WEIGHTS, Model
-from memcap_ray.tracking import Tracker, import_mlflow, without_password
+from memcap_ray.tracking import Tracker, import_mlflow, patient_requests, without_password
 
 _OUTPUTS = {
     "caption": "string",
@@ -84,9 +85,8 @@ def register(name: str, source: str, memory: Where | None) -> str:
     settings = {"name": name, "model": model.source, "memory": bank and bank.location}
     with tempfile.TemporaryDirectory() as scratch, Tracker.start("register", settings, memory or source) as tracker:
         if not tracker.run_id:
-            raise MemcapError(
-                f"nothing was registered, since MLflow at {without_password(tracker.uri)} is out of reach"
-            )
+            where = without_password(tracker.uri)
+            raise MemcapError(f"nothing was registered, since MLflow at {where} made no run: {tracker.problem}")
         data = Location(scratch) / "captioner"
         _copy_model(model, data / "model")
         facts = {"model_fingerprint": model.fingerprint}
@@ -95,7 +95,8 @@ def register(name: str, source: str, memory: Where | None) -> str:
         code = shutil.copytree(
             Path(__file__).parent, Path(scratch) / "memcap_ray", ignore=shutil.ignore_patterns("__pycache__")
         )
-        uri = _log(name, data.path, code, tracker, facts)
+        with patient_requests():
+            uri = _log(name, data.path, code, tracker, facts)
     if bank:
         note_output(bank.location, Output("copy", f"{uri} at {without_password(tracker.uri)}"))
     return uri
@@ -132,10 +133,14 @@ def _signature() -> Any:
 
 
 def _requirements() -> Iterator[str]:
-    """Yield memcap's dependencies, pinned as they are installed here."""
+    """Yield memcap's dependencies, each for the platforms that need it. Those installed here are pinned."""
     for requirement in map(Requirement, metadata.requires("memcap") or ()):
-        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
-            yield f"{requirement.name}=={metadata.version(requirement.name).partition('+')[0]}"
+        if "extra" in str(requirement.marker):
+            continue
+        if not requirement.marker or requirement.marker.evaluate():
+            with suppress(metadata.PackageNotFoundError):  # such as faiss-gpu, where faiss-cpu took its place
+                requirement.specifier = SpecifierSet(f"=={metadata.version(requirement.name).partition('+')[0]}")
+        yield str(requirement)
 
 
 def _local_weights(model: Model) -> list[str]:

@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
@@ -33,17 +33,19 @@ _QUOTING_ARTIFACTS = {"samples.json": '{"columns": [], "data": []}', "report.jso
 """What each is replaced by. Only earlier releases logged the report."""
 _SQLITE = "sqlite:///"
 # Variables that the user has set win. MLflow's own defaults retry a dead server for minutes.
+_QUICK_REQUESTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "5"}
 _MLFLOW_DEFAULTS = {
+    **_QUICK_REQUESTS,
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "true",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # it would print every failed batch, with the server's password
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "5",
     # Python waits for MLflow's backlog at exit. With one request in 2 s, a server that times out builds up none.
     "MLFLOW_ASYNC_LOGGING_BUFFERING_SECONDS": "2",
 }
+_defaulted: set[str] = set()
+"""The variables that memcap set, and not the user."""
 
 
 def tracking_uri() -> str:
@@ -68,7 +70,9 @@ class Tracker:
         self._connection: Future[None] | None = None
         self._pending: set[Future[None]] = set()
         self._table_lock = threading.Lock()
-        self._owns_run = self._warned = False
+        self._owns_run = False
+        self.problem: str | None = None
+        """Why the first record that was lost could not be sent."""
 
     @classmethod
     def start(cls, job_name: str, config: Mapping[str, Any], folder: Where) -> Self:
@@ -186,7 +190,21 @@ class Tracker:
         return bool(self.run_id and self._client)
 
     def _experiment_id(self) -> str:
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "memcap"
+        """Return the experiment that MLflow's variables name, or else memcap's. A new name is created."""
+        name, number = os.environ.get("MLFLOW_EXPERIMENT_NAME"), os.environ.get("MLFLOW_EXPERIMENT_ID")
+        experiment = self._client.get_experiment(number) if number else self._experiment_named(name or "memcap")
+        if name and experiment.name != name:
+            raise MemcapError(
+                f"MLFLOW_EXPERIMENT_ID={number} is {experiment.name!r}, and not MLFLOW_EXPERIMENT_NAME={name}"
+            )
+        if experiment.lifecycle_stage == "deleted":
+            raise MemcapError(
+                f"the experiment {experiment.name!r} has been deleted: run `mlflow experiments restore "
+                f"--experiment-id {experiment.experiment_id}`, or name another in MLFLOW_EXPERIMENT_NAME"
+            )
+        return str(experiment.experiment_id)
+
+    def _experiment_named(self, name: str) -> Any:
         if not self._client.get_experiment_by_name(name):
             # MLflow would put a local store's files under whichever folder the job ran in.
             local = self.uri.startswith(_SQLITE)
@@ -196,7 +214,7 @@ class Tracker:
             except Exception:
                 if not self._client.get_experiment_by_name(name):  # another job may have just created it
                     raise
-        return str(self._client.get_experiment_by_name(name).experiment_id)
+        return self._client.get_experiment_by_name(name)
 
     def _log_batch(self, argument: str, entity: str, values: Mapping[str, object], *fields: int) -> None:
         if not values or not self._connected():
@@ -226,10 +244,10 @@ class Tracker:
         return done
 
     def _warn(self, cause: object) -> None:
-        if not self._warned:
-            self._warned = True
-            where, reason = without_password(self.uri), without_password(" ".join(str(cause).split()))[:300]
-            log.warning("Cannot log to MLflow at %s; the job goes on, but records will be missing (%s)", where, reason)
+        if self.problem is None:
+            self.problem = without_password(" ".join(str(cause).split()))[:300]
+            message = "Cannot log to MLflow at %s; the job goes on, but records will be missing (%s)"
+            log.warning(message, without_password(self.uri), self.problem)
 
 
 def erase_samples(uri: str, banks: Sequence[str]) -> list[str]:
@@ -273,12 +291,25 @@ def _git_commit(folder: Path) -> str | None:
 
 
 def import_mlflow() -> Any:
-    for name, value in _MLFLOW_DEFAULTS.items():
-        os.environ.setdefault(name, value)
+    unset = {name: value for name, value in _MLFLOW_DEFAULTS.items() if name not in os.environ}
+    os.environ.update(unset)
+    _defaulted.update(unset)
     import mlflow
 
     logging.getLogger("alembic").setLevel(logging.WARNING)
     return mlflow
+
+
+@contextmanager
+def patient_requests() -> Iterator[None]:
+    """Give requests MLflow's own timeout and retries inside the block, as the upload of a model needs."""
+    variables = import_mlflow().environment_variables
+    lifted = {name: os.environ[name] for name in _QUICK_REQUESTS if name in _defaulted}
+    os.environ.update({name: str(getattr(variables, name).default) for name in lifted})
+    try:
+        yield
+    finally:
+        os.environ.update(lifted)
 
 
 def _valid_key(key: str) -> str:

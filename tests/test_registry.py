@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -6,8 +7,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from packaging.requirements import Requirement
 
-from memcap_ray import Captioner
+from memcap_ray import Captioner, registry, tracking
 from memcap_ray.tracking import import_mlflow
 
 LOAD = """
@@ -44,7 +46,11 @@ def test_a_registered_model_captions_alike_in_a_new_process_with_its_folders_gon
 
     mlflow = import_mlflow()
     folder = Path(mlflow.artifacts.download_artifacts("models:/shop/1", dst_path=str(tmp_path / "copy")))
-    assert "memcap" not in (folder / "requirements.txt").read_text()
+    requirements = list(map(Requirement, (folder / "requirements.txt").read_text().splitlines()))
+    for system, machine, faiss in ("linux", "x86_64", "faiss-gpu"), ("darwin", "arm64", "faiss-cpu"):
+        platform = {"sys_platform": system, "platform_machine": machine}
+        names = {each.name for each in requirements if not each.marker or each.marker.evaluate(platform)}
+        assert names & {"memcap", "pytest", "torch", "faiss-gpu", "faiss-cpu"} == {"torch", faiss}
     assert not any(b"withdrawn-id" in file.read_bytes() for file in (folder / "data").rglob("*") if file.is_file())
     shutil.rmtree(folder / "code/memcap_ray")  # which this process has imported already
     image = Path(files[2]).read_bytes()
@@ -58,3 +64,22 @@ def test_a_registered_model_captions_alike_in_a_new_process_with_its_folders_gon
 def test_bad_input_is_named(cli, bank, arguments, message):
     result = cli("register", *arguments, *[bank][: len(arguments) - 1])
     assert result.code == 2 and message in result.err
+
+
+def test_a_deleted_experiment_is_called_that(cli, bank, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "gone")
+    client = import_mlflow().MlflowClient(tracking.tracking_uri())
+    client.delete_experiment(number := client.create_experiment("gone"))
+    result = cli("register", "shop", "--memory", bank)
+    assert result.code == 1 and f"mlflow experiments restore --experiment-id {number}" in result.err
+
+
+@pytest.mark.parametrize(("users", "during", "after"), [(None, "120", "5"), ("9", "9", "9")])
+def test_an_upload_gets_mlflows_timeout_unless_the_user_set_one(model, monkeypatch, users, during, after):
+    variable = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+    monkeypatch.setattr(tracking, "_defaulted", set())
+    monkeypatch.delenv(variable, raising=False)
+    if users:
+        monkeypatch.setenv(variable, users)
+    monkeypatch.setattr(registry, "_log", lambda *_: os.environ[variable])
+    assert (registry.register("shop", model.source, None), os.environ[variable]) == (during, after)

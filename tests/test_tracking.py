@@ -167,3 +167,12 @@ def test_a_run_names_its_code_and_its_datasets(client, scenes, tmp_path, monkeyp
     assert (used.dataset.name, used.dataset.digest) == (scenes.name, scenes.manifest.fingerprint)
     assert tracking.import_mlflow().data.get_source(used).uri == str(scenes.location)
     assert ([tag.value for tag in used.tags], warnings) == (["training"], [])
+
+
+def test_the_experiment_may_be_given_by_its_id(client, tmp_path, monkeypatch, warnings):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", number := client.create_experiment("by id"))
+    with Tracker.start("train", {}, tmp_path) as tracker:
+        assert client.get_run(tracker.run_id).info.experiment_id == number
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "another")
+    with Tracker.start("train", {}, tmp_path) as tracker:
+        assert tracker.run_id is None and "is 'by id', and not" in warnings[0]
