@@ -6,6 +6,7 @@ from functools import partial
 import pyarrow as pa
 
 from memcap_ray.core.batches import batched
+from memcap_ray.core.cpu import thread_count
 from memcap_ray.core.disk import require_room
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
@@ -57,9 +58,12 @@ def extract(
     reads = config.source, next(iter(missing.values())).image
     # One worker would do no more than this process.
     with runtime.mapper(Work(len(missing), size + 1, CLUSTER_FROM_IMAGES, reads, [store.location], True)) as mapper:
-        worker = partial(_Extractor, config, FeatureStore(dataset, store.fingerprint), runtime.precision)
+        # In this process the worker counts each batch of images. On a pool, the driver counts whole files.
+        counter = None if mapper.is_remote else progress
+        worker = partial(_Extractor, config, FeatureStore(dataset, store.fingerprint), runtime.precision, counter)
         for done in mapper.map(worker, batches):
-            progress.advance(len(done))
+            if mapper.is_remote:
+                progress.advance(len(done))
             problems += done["problem"].drop_null().to_pylist()
             if progress.done == len(done):  # the first file shows what the rest will take
                 each = sum(done["bytes"].to_pylist()) / len(done)
@@ -73,19 +77,22 @@ def extract(
 class _Extractor:
     """Writes one file of features for each batch. Returns a row for each image, with its size and any problem."""
 
-    def __init__(self, config: EncoderConfig, store: FeatureStore, precision: str, device: str | None) -> None:
-        self.shows_progress, device = device is None, device or default_device()  # a pool's driver counts whole files
+    def __init__(
+        self, config: EncoderConfig, store: FeatureStore, precision: str, progress: Progress | None, device: str | None
+    ) -> None:
+        self.progress, device = progress, device or default_device()
         self.encoder, self.store = load_matching_encoder(config, store.fingerprint, device, precision), store
-        self.batch_size = 8 if device == "cpu" else 64
+        self.batch_size = max(8, thread_count()) if device == "cpu" else 64
 
     def __call__(self, images: pa.Table) -> pa.Table:
-        features, problems, progress = {}, [], Progress("Extracted", len(images) * self.shows_progress)
+        features, problems = {}, []
         for batch in batched((Example(**row, captions=[], split="") for row in images.to_pylist()), self.batch_size):
             for example, result in zip(batch, encode_examples(self.encoder, batch), strict=True):
                 problems.append(str(result) if isinstance(result, InputError) else None)
                 if not isinstance(result, InputError):
                     features[example.hash] = result
-            progress.advance(len(batch))
+            if self.progress:
+                self.progress.advance(len(batch))
         if features:
             self.store.write(features)
         sizes = [features[key].vectors_MD.nbytes if key in features else 0 for key in images["hash"].to_pylist()]

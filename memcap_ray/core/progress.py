@@ -6,6 +6,8 @@ import time
 
 log = logging.getLogger("memcap")
 
+_LEAST_SECONDS_FOR_A_RATE = 1
+
 
 def show_progress() -> None:
     """Print memcap's messages. Commands and Ray workers call this; the library alone stays quiet."""
@@ -16,12 +18,15 @@ def show_progress() -> None:
 
 
 class Progress:
-    """A counter that logs a line now and then, which reads as well in a job's log as in a terminal."""
+    """A counter that logs a line now and then, which reads as well in a job's log as in a terminal.
+
+    The first line comes after a fifth of `every_seconds`, and the pauses double from there.
+    """
 
     def __init__(self, what: str, total: int, every_seconds: float = 15) -> None:
         self.what, self.total, self.every_seconds = what, total, every_seconds
         self.done = 0
-        self._shown = time.monotonic()
+        self._shown, self._pause = time.monotonic(), every_seconds / 5
         self._first: tuple[float, int] | None = None
         """The rate counts from the first result, which also waited for workers and models to start."""
 
@@ -29,11 +34,19 @@ class Progress:
         self.done += count
         now = time.monotonic()
         since, before = self._first = self._first or (now, self.done)
-        if not 0 < self.done < self.total or now - self._shown < self.every_seconds:
+        if not 0 < self.done < self.total or now - self._shown < self._pause:
             return
-        self._shown, pace = now, ""
-        if self.done > before and now - since >= self.every_seconds / 2:
+        pace = ""
+        if self.done > before and now - since >= _LEAST_SECONDS_FOR_A_RATE:
             each = (now - since) / (self.done - before)
             rate = f"{1 / each:.1f} a second" if each <= 1 else f"{each:.1f} s each"
-            pace = f", {rate}, {(self.total - self.done) * each / 60:.1f} min left"
+            pace = f", {rate}, {duration_text((self.total - self.done) * each)} left"
+            self._pause = min(2 * self._pause, self.every_seconds)
+        self._shown = now
         log.info("%s: %d of %d%s", self.what, self.done, self.total, pace)
+
+
+def duration_text(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
