@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from memcap_ray.core.systems import require_supported_system
+
 if TYPE_CHECKING:
     from memcap_ray.captioner import Captioner
     from memcap_ray.core.errors import InputError, MemcapError
@@ -14,6 +16,8 @@ _MODULES = {"Captioner": "captioner", "InputError": "core.errors", "MemcapError"
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `memcap --help` and the data commands never wait for torch.
+    if name == "Captioner":
+        require_supported_system()
     if name in _MODULES:
         return getattr(import_module(f"memcap_ray.{_MODULES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

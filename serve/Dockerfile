@@ -4,10 +4,11 @@
 #   docker run --shm-size 1g -p 127.0.0.1:8000:8000 -e MEMCAP_API_TOKEN --user "$(id -u)" -v "$PWD/runs/demo:/data" memcap
 #
 # It listens on every interface of its container, so it does not start without a token.
+# Add `-v memcap-home:/home/memcap` to keep the downloaded and converted models, or each start makes them again.
 # It is also the image for every pod of serve/rayservice.yaml and jobs/rayjob.yaml.
 FROM python:3.11-slim
 
-# KubeRay's probes call wget, and scoring runs on Java.
+# KubeRay's probes call wget, and scoring runs on Java. A GPU needs no C compiler: see memcap_ray/core/devices.py.
 RUN apt-get update && apt-get install -y --no-install-recommends wget default-jre-headless && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml constraints.txt README.md LICENSE /source/

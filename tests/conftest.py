@@ -36,6 +36,7 @@ def _own_surroundings(tmp_path_factory):
     """No test joins the user's cluster or writes to the user's tracker or cache."""
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.pop("MEMCAP_PRECISION", None)
+    os.environ.pop("MEMCAP_DEVICE", None)
     os.environ["MEMCAP_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db"
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"

@@ -11,6 +11,7 @@ import typer
 from memcap_ray.cli.options import (
     AsJson,
     Beam,
+    DeviceOption,
     Encoding,
     ImageColumn,
     LengthPenalty,
@@ -74,6 +75,7 @@ def caption(
     max_tokens: MaxTokens = None,
     max_sentences: MaxSentences = None,
     precision: PrecisionOption = None,
+    device: DeviceOption = None,
     prefix: Annotated[str | None, typer.Option(metavar="TEXT", help="Begin every caption with this.")] = None,
     require: Annotated[
         list[str] | None, typer.Option(metavar="WORD", help="A word or phrase that it must have.")

@@ -15,7 +15,7 @@ def doctor(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check the GPUs, FAISS, Java, the cluster, and that every node reaches the storage. Exits with 1 on a problem."""
+    """Check the GPUs, the CPU, FAISS, Java, the cluster, and every node's storage. Exits with 1 on a problem."""
     from memcap_ray.cluster.doctor import diagnose
 
     findings = []

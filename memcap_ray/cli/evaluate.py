@@ -10,6 +10,7 @@ from memcap_ray.cli.options import (
     BanksModel,
     Beam,
     DataFolder,
+    DeviceOption,
     LengthPenalty,
     MaxSentences,
     MaxTokens,
@@ -42,6 +43,7 @@ def evaluate(
     max_sentences: MaxSentences = None,
     meteor: Annotated[bool, typer.Option(help="METEOR takes about 20 s and 1.5 GB to start.")] = True,
     precision: PrecisionOption = None,
+    device: DeviceOption = None,
 ) -> None:
     """Score a split with its controls and, given a bank, the memory's gain. Saves the captions as COCO results."""
     from urllib.parse import quote

@@ -12,6 +12,7 @@ from memcap_ray.cli import caption, data, doctor, evaluate, memory, register, ru
 from memcap_ray.cli.repeats import NoRepeats
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import show_progress
+from memcap_ray.core.systems import require_supported_system
 
 app = typer.Typer(
     help="An image captioner that can be taught, corrected and asked for its evidence without retraining.",
@@ -86,6 +87,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line. Bad input exits with 2 and a failed job with 1, in both cases with one message."""
     show_progress()
     try:
+        require_supported_system()
         with _sigterm_as_interrupt():
             app(arguments, prog_name="memcap")
     except (MemcapError, OSError) as error:

@@ -1,9 +1,12 @@
 """The arguments and options that several commands share."""
 
 import json
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from memcap_ray.core.devices import DEVICE_VARIABLE, named_device
 
 if TYPE_CHECKING:
     from memcap_ray.runtime import Runtime
@@ -26,6 +29,15 @@ def _each_key_once(overrides: list[str] | None) -> list[str] | None:
 
     refuse_lost_overrides(overrides or ())
     return overrides
+
+
+def _use_device(context: typer.Context, device: str | None) -> None:
+    """Set the variable while the command runs, so that every stage and worker of it sees the choice."""
+    if not device:
+        return
+    before = os.environ.get(DEVICE_VARIABLE, "")
+    os.environ[DEVICE_VARIABLE] = named_device(device) or "auto"
+    context.call_on_close(lambda: os.environ.update({DEVICE_VARIABLE: before}))
 
 
 def column(help: str) -> Any:
@@ -53,6 +65,10 @@ SplitName = Annotated[str, typer.Option("--split", help="train, val, test or all
 PrecisionOption = Annotated[
     str | None,
     typer.Option("--precision", help="auto, fp32, bf16 or int8. Default: MEMCAP_PRECISION, or auto."),
+]
+DeviceOption = Annotated[
+    str | None,
+    typer.Option("--device", help="auto, cpu, cuda or cuda:N. Default: MEMCAP_DEVICE, or auto.", callback=_use_device),
 ]
 NearestImages = Annotated[
     int | None,

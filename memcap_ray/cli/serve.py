@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from memcap_ray.cli.options import MemoryFolder, ModelOrDefault, PrecisionOption, Prompt, chosen_model, given
+from memcap_ray.cli.options import (
+    DeviceOption,
+    MemoryFolder,
+    ModelOrDefault,
+    PrecisionOption,
+    Prompt,
+    chosen_model,
+    given,
+)
 from memcap_ray.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -38,6 +46,7 @@ def serve(
     ] = None,
     shard_gpus: Annotated[float, typer.Option(min=0, max=1, help="The share of a GPU for each shard actor.")] = 0,
     precision: PrecisionOption = None,
+    device: DeviceOption = None,
     min_replicas: Annotated[
         int, typer.Option(min=1, help="Always run this many copies of the model, on several nodes if there are any.")
     ] = 1,

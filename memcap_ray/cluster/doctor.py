@@ -6,6 +6,7 @@ Each check tries the real thing, and says how to mend a failure.
 import os
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from importlib import metadata
@@ -15,13 +16,18 @@ import ray
 
 from memcap_ray.cluster.runtime import cluster
 from memcap_ray.cluster.sharing import Finding, ask_nodes, check_storage, node_name
+from memcap_ray.core.cache import CACHE_VARIABLE, cache_folder
+from memcap_ray.core.cpu import cpu_name
+from memcap_ray.core.devices import try_kernels
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.storage import Location, Where
+from memcap_ray.encoders.runtimes.choice import available_runners
 
 
 def diagnose(paths: Sequence[Where]) -> Iterator[Finding]:
     """Run every check. `paths` are the folders that jobs will read or write, which need not exist yet."""
     yield check_gpus()
+    yield check_cpu()
     yield check_faiss()
     yield check_java()
     with ExitStack() as stack:
@@ -59,8 +65,7 @@ def check_gpus() -> Finding:
     names = []
     for index in range(torch.cuda.device_count()):
         try:
-            ones = torch.ones(8, 8, device=f"cuda:{index}")
-            (ones @ ones).sum().item()
+            try_kernels(f"cuda:{index}")
         except RuntimeError as error:
             fix = "free it if it is busy (see nvidia-smi), or install a torch that is built for this card"
             return Finding("GPU", f"GPU {index} cannot compute: {str(error).splitlines()[0]}", fix)
@@ -86,6 +91,21 @@ def _no_cuda(built_for: str | None) -> Finding:
         return Finding("GPU", f"torch is built without CUDA, so it cannot use {said}", "install a CUDA build of torch")
     fix = f"upgrade the NVIDIA driver to one for CUDA {built_for}, or install a torch built for this driver's CUDA"
     return Finding("GPU", f"torch cannot use {said}", fix)
+
+
+def check_cpu() -> Finding:
+    """Check what the towers need to run quickly on this CPU: a runtime, and a cache for their converted form."""
+    runners, folder = available_runners(), cache_folder()
+    if not runners:
+        return Finding("CPU", "ONNX Runtime is missing, so encoders run slowly", "pip install onnxruntime onnxscript")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        problem = f"cannot write to {folder} ({error.strerror}), so encoders run slowly"
+        return Finding("CPU", problem, f"set {CACHE_VARIABLE} to a folder that can be written")
+    choices = ", ".join(f"{runner.runtime} in {runner.precision}" for runner in runners)
+    return Finding("CPU", f"{cpu_name()}, where encoders take the quickest of: {choices}")
 
 
 def check_faiss() -> Finding:
@@ -120,4 +140,4 @@ def check_java() -> Finding:
 
 def _software(elsewhere: bool) -> list[Finding]:
     """The driver has checked its own node, which then only shows that its workers can import memcap."""
-    return [check_gpus(), check_faiss()] if elsewhere else []
+    return [check_gpus(), check_cpu(), check_faiss()] if elsewhere else []

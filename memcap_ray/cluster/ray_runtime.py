@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar
 
+from memcap_ray.core.devices import named_device
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
@@ -52,7 +53,8 @@ class RayRuntime(Runtime):
             enough = 1  # that cluster may have the only GPUs
         else:
             enough = work.worth_workers if _has_cluster() else work.worth_a_cluster
-        if work.amount < enough:
+        names_one_gpu = (named_device() or "").startswith("cuda:")  # a private cluster would take them all
+        if work.amount < enough or (names_one_gpu and not _has_users_cluster()):
             with super().mapper(work) as here:
                 yield here
             return

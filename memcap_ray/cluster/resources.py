@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
+from memcap_ray.core.devices import gpu_problem, named_device
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
 
@@ -51,12 +52,10 @@ class Plan:
 
 def assigned_device() -> str:
     """Return the device of this Ray worker. Ray leaves every GPU visible to one that reserved none."""
-    import torch
-
     if not ray.get_gpu_ids():
         return "cpu"
-    if not torch.cuda.is_available():
-        log.warning("Warning: this node declares a GPU that torch cannot use, so its CPU works. See `memcap doctor`")
+    if problem := gpu_problem("cuda"):
+        log.warning("Warning: this node declares a GPU, but %s, so its CPU works. See `memcap doctor`", problem)
         return "cpu"
     return "cuda"
 
@@ -66,7 +65,8 @@ def live_nodes() -> list[Node]:
 
 
 def declared_gpus() -> int:
-    return int(sum(node.get("GPU", 0) for node in live_nodes()))
+    """Return how many GPUs the cluster has or, if the user asked for the CPU, none."""
+    return 0 if named_device() == "cpu" else int(sum(node.get("GPU", 0) for node in live_nodes()))
 
 
 def room(bundle: Node, wanted: int) -> int:

@@ -68,7 +68,8 @@ class _AsyncStopCheck:
     def all_finished(self, live_S: Tensor) -> bool:
         if not live_S.is_cuda:
             return not live_S.any()
-        self.pending.append((live_S.any().to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()))
+        stream = torch.cuda.current_stream(live_S.device)  # the copy runs there, whichever GPU is the current one
+        self.pending.append((live_S.any().to("cpu", non_blocking=True), stream.record_event()))
         while self.pending and (len(self.pending) > _MAX_PENDING_STEPS or self.pending[0][1].query()):
             any_live, copied = self.pending.popleft()
             copied.synchronize()

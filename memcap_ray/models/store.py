@@ -17,6 +17,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from memcap_ray.core.config import validate
+from memcap_ray.core.devices import choose_device
 from memcap_ray.core.errors import InputError, NoCaption
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.precision import Precision, chosen_precision
@@ -103,10 +104,8 @@ class Model:
 
     @classmethod
     def load(cls, where: Where, device: str | None = "cpu", precision: str | None = None) -> "Model":
-        """Load a model's folder, or hf:NAME. `device=None` takes a GPU when there is one."""
-        device, precision = device or default_device(), chosen_precision(precision)
-        if str(device).startswith("cuda") and not torch.cuda.is_available():
-            raise InputError(f"the device {device!r} was asked for, and torch sees no GPU: `memcap doctor` says why")
+        """Load a model's folder, or hf:NAME. `device=None` takes MEMCAP_DEVICE, or else a GPU if one works."""
+        device, precision = choose_device(device), chosen_precision(precision)
         if is_pretrained(where):
             config = validate(PretrainedConfig, PretrainedConfig.fields_of(str(where)))
             if find_checkpoint(config.name).is_siglip:
@@ -329,7 +328,8 @@ def has_text_tower(encoder: EncoderConfig) -> bool:
 
 
 def default_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    """Return the device in MEMCAP_DEVICE, or else a GPU if one works, or else the CPU."""
+    return choose_device()
 
 
 def save_model(

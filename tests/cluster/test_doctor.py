@@ -10,7 +10,7 @@ import typer
 from typer.testing import CliRunner
 
 from memcap_ray.cli.doctor import doctor
-from memcap_ray.cluster.doctor import check_faiss, check_gpus, check_java
+from memcap_ray.cluster.doctor import check_cpu, check_faiss, check_gpus, check_java
 from memcap_ray.cluster.sharing import check_storage
 from memcap_ray.core.storage import Location
 from memcap_ray.data.scenes import ScenesConfig, generate_scenes
@@ -19,6 +19,13 @@ from memcap_ray.data.scenes import ScenesConfig, generate_scenes
 def test_missing_java_has_a_fix(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "install a Java runtime" in check_java().fix
+
+
+def test_a_cache_that_cannot_be_written_has_a_fix(monkeypatch, tmp_path):
+    assert not check_cpu().fix
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MEMCAP_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert "MEMCAP_CACHE_DIR" in check_cpu().fix
 
 
 def test_faiss_that_does_not_load_or_is_installed_twice_has_a_fix(monkeypatch):
@@ -57,7 +64,15 @@ def test_the_command_checks_each_part_and_leaves_nothing(ray_cluster, tmp_path):
     app.command()(doctor)
     done = CliRunner().invoke(app, [str(tmp_path / "new/run"), str(moved.location), "--json"], catch_exceptions=False)
     found = {one["check"]: one for one in json.loads(done.stdout)}
-    assert list(found) == ["GPU", "FAISS", "Java", "Ray", f"Storage {tmp_path}/new/run", f"Storage {moved.location}"]
+    assert list(found) == [
+        "GPU",
+        "CPU",
+        "FAISS",
+        "Java",
+        "Ray",
+        f"Storage {tmp_path}/new/run",
+        f"Storage {moved.location}",
+    ]
     assert found["FAISS"]["ok"] and found["Ray"]["ok"] and found[f"Storage {tmp_path}/new/run"]["ok"]
     assert done.exit_code == 1 and "import the dataset again" in found[f"Storage {moved.location}"]["fix"]
     assert set(tmp_path.rglob("*")) == before

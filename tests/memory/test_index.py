@@ -1,6 +1,10 @@
+import threading
+import weakref
+
 import numpy as np
 import pytest
 
+from memcap_ray.memory.bank import gpu_index
 from memcap_ray.memory.bank.exact import ExactIndex, pair_distances
 from memcap_ray.memory.bank.faiss_internals import fp16_view
 from memcap_ray.memory.bank.gpu_index import GpuIvfIndex
@@ -66,3 +70,15 @@ def test_the_gpus_lists_find_as_much_as_the_stored_ones_and_never_a_removed_key(
         np.testing.assert_allclose(found, np.take_along_axis(true, rows, 1), rtol=1e-4)
         recalls.append((found <= np.sort(true)[:, 15:16] * 1.0001).mean())
     assert recalls[1] >= recalls[0] > 0.85
+
+
+def test_a_gpu_index_is_not_freed_while_another_thread_uses_the_gpu():
+    keys = np.random.default_rng(0).standard_normal((256, 16)).astype(np.float16)
+    held = [GpuIvfIndex(IvfIndex.build(keys))]
+    lists, freeing = weakref.ref(held[0].moved), threading.Thread(target=held.clear)
+    with gpu_index._in_use:
+        freeing.start()
+        freeing.join(0.2)
+        assert lists() is not None
+    freeing.join()
+    assert lists() is None

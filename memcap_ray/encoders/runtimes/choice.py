@@ -30,7 +30,7 @@ def network_folder(*settings: object) -> Path:
 def load_runner(network: Network, device: str = "cpu", precision: str | None = None) -> Runner:
     """Return the network ready to run. torch takes it on a GPU, in fp32, and wherever no other runtime can."""
     precision = chosen_precision(precision)
-    candidates = {kind.precision: kind for kind in _candidates()} if device == "cpu" else {}
+    candidates = {kind.precision: kind for kind in available_runners()} if device == "cpu" else {}
     if device == "cpu" and precision == "int8" and precision not in candidates:
         raise InputError("the precision int8 needs ONNX Runtime: pip install onnxruntime onnxscript")
     try:
@@ -50,7 +50,7 @@ def load_runner(network: Network, device: str = "cpu", precision: str | None = N
     return TorchRunner(network.build(), device, precision)
 
 
-def _candidates() -> list[type[ConvertedRunner]]:
+def available_runners() -> list[type[ConvertedRunner]]:
     """Return the runtimes that are installed and that this CPU has the instructions for, the most exact first."""
     installed = [kind for kind in _RUNNERS if find_spec(kind.package) and find_spec("onnxscript")]
     return [kind for kind in installed if kind.precision != "bf16" or has_bf16()]

@@ -26,8 +26,11 @@ _KEYS_AT_ONCE = 16_384
 _SCRATCH_BYTES = 1 << 28
 """FAISS's default is 1.5 GB for each process, and several shard actors may share a GPU."""
 _ALONE = SearchBudget()
-_in_use = threading.Lock()
-"""FAISS's GPU resources serve one thread at a time, and a shard loads the next version beside its searches."""
+_in_use = threading.RLock()
+"""FAISS's GPU resources serve one thread at a time, and a shard loads the next version beside its searches.
+
+It is reentrant because the garbage collector may free an index in a thread that holds it.
+"""
 
 
 def faiss_has_gpu() -> bool:
@@ -59,6 +62,10 @@ class GpuIvfIndex(IvfIndex):
             rotated = self.rotation.apply(self.keys.reconstruct_n(start, min(_KEYS_AT_ONCE, count - start)))
             with _in_use:
                 self.moved.add(rotated)
+
+    def __del__(self) -> None:
+        with _in_use:  # freeing the lists returns their memory to the shared resources
+            vars(self).pop("moved", None)
 
     def selector(self, live_N: np.ndarray) -> Any:
         """FAISS cannot filter on a GPU. So a removal uploads nothing: its keys are dropped from the shortlist."""
