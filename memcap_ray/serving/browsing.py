@@ -12,8 +12,11 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.serving.access import Admitted, BankToRead, Right
 from memcap_ray.serving.engine import Engine
 from memcap_ray.serving.errors import BAD_BANK, BANK_PROBLEMS, problems, unavailable_on_error
+from memcap_ray.serving.history import undoable_version
 from memcap_ray.serving.schemas import (
     BankName,
+    Change,
+    Changes,
     History,
     Id,
     Listed,
@@ -25,6 +28,7 @@ from memcap_ray.serving.schemas import (
 )
 
 LONGEST_SIDE = 256
+SHOWN_CHANGES = 5
 
 
 def browsing_routes(engine: Engine) -> APIRouter:
@@ -35,14 +39,34 @@ def browsing_routes(engine: Engine) -> APIRouter:
     def newest(name: str) -> Bank:
         return engine.memory(name).newest().bank
 
-    def page(name: str, which: WhichRecords) -> Listing:
+    def listable(name: str) -> Bank:
         bank = newest(name)
         if engine.config.redact:
             raise HTTPException(403, "this server redacts, so it does not list its bank's records")
+        return bank
+
+    def compare(name: str, version: int) -> Changes:
+        bank = listable(name)
+        if not {version - 1, version} <= set(bank.head.kept):
+            raise HTTPException(404, f"the bank does not keep both version {version} and the one before it")
         with unavailable_on_error():
-            found = listing.list_records(bank, **which.model_dump(exclude={"bank"}))
-        records = [Listed(**{key: getattr(one, key) for key in Listed.model_fields}) for one in found.records]
-        return Listing(bank_version=found.bank_version, total=found.total, records=records)
+            compared = listing.changes(Bank(bank.location, version - 1), Bank(bank.location, version), SHOWN_CHANGES)
+        changes = [
+            Change(
+                before=_listed(change.before) if change.before else None,
+                after=_listed(change.after) if change.after else None,
+            )
+            for change in compared.changes
+        ]
+        return Changes(total=compared.total, changes=changes)
+
+    def page(name: str, which: WhichRecords) -> Listing:
+        bank = listable(name)
+        with unavailable_on_error():
+            matches = listing.list_records(bank, **which.model_dump(exclude={"bank"}))
+        return Listing(
+            bank_version=matches.bank_version, total=matches.total, records=list(map(_listed, matches.records))
+        )
 
     bank_problems = {**BANK_PROBLEMS, 503: f"The {BAD_BANK}"}
     list_problems = {
@@ -73,8 +97,17 @@ def browsing_routes(engine: Engine) -> APIRouter:
         """The versions that can be rolled back to, the oldest first."""
         opened = newest(name)
         with unavailable_on_error():
-            versions = inspection.log(opened)
-        return History(versions=[Version(**{key: one[key] for key in Version.model_fields}) for one in versions])
+            log, undoable = inspection.log(opened), undoable_version(opened)
+        versions = [Version(**{key: entry[key] for key in Version.model_fields}) for entry in log]
+        return History(versions=versions, undoable=undoable)
+
+    change_problems = {**list_problems, 404: f"{BANK_PROBLEMS[404]} Or this version, or the one before, is not kept."}
+
+    @router.get("/versions/{version}", responses=problems(change_problems))
+    async def show_changes(name: BankToRead, version: int, bank: BankName = None) -> Changes:
+        """The records that a version added, changed or took back."""
+        async with few_listings:
+            return await asyncio.to_thread(compare, name, version)
 
     def picture(name: str, image_id: str, source: str | None) -> bytes | None:
         if engine.config.redact:
@@ -108,3 +141,8 @@ def browsing_routes(engine: Engine) -> APIRouter:
         return Response(data, media_type="image/jpeg", headers={"Cache-Control": "no-store"})  # it may be removed
 
     return router
+
+
+def _listed(record: listing.Record) -> Listed:
+    """Leave out the path of the record's file."""
+    return Listed(**{key: getattr(record, key) for key in Listed.model_fields})

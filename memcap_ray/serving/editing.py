@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request
 from starlette.exceptions import HTTPException
@@ -84,32 +84,58 @@ class Editor:
         with self._writing:
             verify_image(data, name or "the image", self._pixel_rule)
             data = NamedBytes(data, name)
-            known_id = image_id or digest(data)[:16]
-            if not example.pin:
-                return self._add(data, caption, known_id, example.replace)
-            # Given no id, a correction takes that of the image's earlier one, and the answer would tell it.
-            return self._correct(data, caption, known_id if self._redact else image_id, example)
+            if example.pin:
+                return self._correct(data, caption, image_id, example)
+            return self._add(data, caption, image_id or digest(data)[:16], example.replace)
 
     def correct_many(self, images: list[Upload], fixes: Fixes) -> Corrected:
         if len(images) != len(fixes.caption):
             raise InputError(f"the form has {len(images)} images and {len(fixes.caption)} captions: give one for each")
-        names = [image.name or f"image {place}" for place, image in enumerate(images, 1)]
-        files: dict[bytes, tuple[str, str]] = {}
         with self._writing:
-            for image, name, caption in zip(images, names, fixes.caption, strict=True):
-                verify_image(image.data, name, self._pixel_rule)
-                try:
-                    caption = checked_caption(caption)
-                    first, text = files.setdefault(NamedBytes(*image), (name, caption))
-                    if text != caption:
-                        raise InputError(f"it is the same file as {first}, with another caption")
-                except InputError as error:
-                    raise InputError(f"{name}: {error}") from None
-            captions, how = [text for _, text in files.values()], fixes.model_dump(exclude={"caption"})
-            done = self._edit(lambda: self._captioner.correct_many(list(files), captions, **how))
-        rows = [] if self._redact else [list(files).index(image.data) for image in images]
-        lists = {key: [getattr(done, key)[row] for row in rows] for key in ("ids", "lookalikes", "overlaps")}
-        return Corrected(model=self._engine.model.fingerprint, bank_version=done.bank_version, **lists)
+            errors = self._errors_of(images, fixes.caption)
+            places = [place for place, error in enumerate(errors) if error is None]
+            if len(places) < len(images) and not fixes.partial:
+                raise InputError("; ".join(filter(None, errors)))
+            files, captions = [NamedBytes(*images[at]) for at in places], [fixes.caption[at] for at in places]
+            how = fixes.model_dump(include={"teach", "exact", "replace"})
+            done = self._edit(lambda: self._captioner.correct_many(files, captions, **how))
+
+        def for_each_image(values: list[Any], refused: Any) -> list[Any]:
+            by_place = dict(zip(places, values, strict=True))
+            return [] if self._redact else [by_place.get(place, refused) for place in range(len(images))]
+
+        return Corrected(
+            model=self._engine.model.fingerprint,
+            bank_version=done.bank_version,
+            ids=for_each_image(done.ids, None),
+            lookalikes=for_each_image(done.lookalikes, []),
+            overlaps=for_each_image(done.overlaps, None),
+            skipped=[places[row] for row in done.skipped],
+            errors=errors,
+        )
+
+    def _errors_of(self, images: list[Upload], captions: list[str]) -> list[str | None]:
+        """Return why each image cannot be corrected, or None. Of one file's two captions, neither is preferred."""
+        names = [image.name or f"image {number}" for number, image in enumerate(images, 1)]
+
+        def check(place: int) -> None:
+            data, name = images[place].data, names[place]
+            verify_image(data, name, self._pixel_rule)
+            try:
+                caption = checked_caption(captions[place])
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from None
+            for other, image in enumerate(images):
+                if image.data == data and captions[other].strip() != caption:
+                    raise InputError(f"{name}: image {other + 1} of the form is the same file, with another caption")
+
+        errors: list[str | None] = [None] * len(images)
+        for place in range(len(images)):
+            try:
+                check(place)
+            except InputError as error:
+                errors[place] = str(error)
+        return errors
 
     def roll_back(self, to: Rollback) -> Edit:
         model = self._engine.model
@@ -142,7 +168,7 @@ class Editor:
     def _correct(self, data: bytes, caption: str, image_id: str | None, how: Example) -> Stored:
         done = self._edit(lambda: self._captioner.correct(data, caption, image_id, teach=how.teach, exact=how.exact))
         return Stored(
-            id=done.id,
+            id=image_id if self._redact else done.id,  # given none, it may have taken an earlier correction's
             source=corrections.SOURCE,
             model=self._engine.model.fingerprint,
             bank_version=done.bank_version,
@@ -222,7 +248,7 @@ def editing_routes(engine: Engine, uploads: Uploads) -> APIRouter:
     async def add_corrections(
         request: Request, editor: Annotated[Editor, Depends(authorised)], bank: BankName = None
     ) -> Corrected:
-        """Correct several images' captions in one version: all of them, or none."""
+        """Correct several images' captions in one version: all of them or none, unless `partial` is set."""
         return await editor.in_turn(editor.correct_many, *await read_edit(request, uploads, Fixes, MAX_IMAGES))
 
     @router.post(

@@ -120,10 +120,10 @@ class Example(Schema):
     """Make it a correction: this image and its copies get exactly this caption."""
     replace: bool = False
     """Without `pin`: take the place of another image with this id, or put back one that was removed."""
-    teach: bool = False
-    """With `pin`: let similar images learn from it too."""
-    exact: bool = False
-    """With `pin`: for exactly these pixels, and for no copy."""
+    teach: bool | None = None
+    """With `pin`: let similar images learn from it too. Left out, it stays as the picture's correction has it."""
+    exact: bool | None = None
+    """With `pin`: for exactly these pixels, and for no copy. Left out, it stays too."""
 
 
 class Fixes(Schema):
@@ -131,15 +131,19 @@ class Fixes(Schema):
 
     caption: list[Annotated[str, Field(max_length=MAX_CAPTION)]]
     """One for each image, in their order."""
-    teach: bool = False
-    """Let similar images learn from them too."""
-    exact: bool = False
-    """For exactly these pixels, and for no copies."""
+    teach: bool | None = None
+    """Let similar images learn from them too. Left out, it stays as each picture's correction has it."""
+    exact: bool | None = None
+    """For exactly these pixels, and for no copies. Left out, it stays too."""
+    replace: bool = False
+    """Put back the images that were removed from the bank, in place of skipping them."""
+    partial: bool = False
+    """Store the good ones even if others are bad, and give each bad one's reason in `errors`."""
 
 
 class WhichRecords(WhichBank):
     search: str | None = Field(None, max_length=MAX_CAPTION)
-    """What a caption, the id or the name must hold, in any case."""
+    """Words that the captions, the id or the name must hold, in any order and case, with or without accents."""
     corrections: bool = False
     """List only the corrections."""
     offset: int = Field(0, ge=0)
@@ -178,6 +182,22 @@ class Version(Schema):
 
 class History(Schema):
     versions: list[Version]
+    undoable: int | None
+    """The last addition or correction that is still in effect. Rolling back to the version before it undoes it."""
+
+
+class Change(Schema):
+    """One record, which is null in the version that does not hold it."""
+
+    before: Listed | None
+    after: Listed | None
+
+
+class Changes(Schema):
+    total: int
+    """How many records differ from the version before. Those that have since been removed are not counted."""
+    changes: list[Change]
+    """The first few."""
 
 
 class Rollback(WhichBank):
@@ -200,24 +220,30 @@ class Edit(Schema):
 
 
 class Stored(Edit):
-    id: str
+    id: str | None
+    """Null for a correction that was given no id, when the server redacts."""
     source: str
     before: str | None = None
     """Only with `pin`: the image's caption just before."""
     after: str | None = None
     """Only with `pin`: its caption now."""
     lookalikes: list[str] = Field(default_factory=list)
-    """Only with `pin`: other images in the bank that would get this caption too. Empty when the server redacts."""
+    """Only with `pin`: the bank's examples that are copies, and so get it too. Empty when the server redacts."""
     overlaps: str | None = None
-    """Only with `pin`: the earlier correction that it passed for, which stays. Null when the server redacts."""
+    """Only with `pin`: an earlier correction of the picture that stays. Null when the server redacts."""
 
 
 class Corrected(Edit):
-    """Each list has an item for each image, as `Stored` has it. They are empty when the server redacts."""
+    """`ids`, `lookalikes` and `overlaps` have an item for each image. They are empty when the server redacts."""
 
-    ids: list[str]
+    ids: list[str | None]
+    """Null for an image that was not stored."""
     lookalikes: list[list[str]]
     overlaps: list[str | None]
+    skipped: list[int]
+    """The places, from 0, of the images that were left out because they had been removed from the bank."""
+    errors: list[str | None]
+    """For each image, why it was refused. Only with `partial` can an answer have any."""
 
 
 class Removed(Schema):

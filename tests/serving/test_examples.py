@@ -303,7 +303,7 @@ def test_redaction_keeps_the_numbers_and_nothing_of_other_records(http, client_o
         store(discreet, Path(held.image), caption="A twin", id="twin", pin=True),
         discreet.delete(f"{EXAMPLES}/twin", headers=KEY),
     ]
-    assert [one.status_code for one in responses] == [200, 200, 404, 409, 409, 200, 200]
+    assert [one.status_code for one in responses] == [200, 200, 404, 409, 200, 200, 200]
     assert responses[0].json()["pinned"]["id"] is None and responses[1].json()["redacted"]
     assert not [one.id for one in Bank(folder).images() if any(one.id in response.text for response in responses)]
 
@@ -318,7 +318,7 @@ def test_several_corrections_are_one_version_or_none(http, folder, photos):
     for images, captions, message in [
         (photos[:2], ["One"], "2 images and 1 captions"),
         (photos[:2], ["One", "..."], f"{photos[1].name}: a caption needs at least one word"),
-        ([photos[0], photos[0]], ["One", "Two"], "the same file as"),
+        ([photos[0], photos[0]], ["One", "Two"], "image 2 of the form is the same file, with another caption"),
         ([photos[0], folder / "manifest.json"], ["One", "Two"], "cannot read manifest.json"),
         (photos[:1] * 65, ["One"] * 65, "Too many files"),
     ]:
@@ -332,6 +332,67 @@ def test_several_corrections_are_one_version_or_none(http, folder, photos):
     assert store(http, photos[2], caption="No pin", teach=True).status_code == 400
 
 
+def test_with_partial_a_bad_image_keeps_no_other_out(http, folder, photos):
+    version, images = Bank(folder).version, [folder / "manifest.json", *photos[:3], photos[2]]
+    done = correct_all(http, images, ["A", "Good", "Bad \0", "One", "Other"], partial=True).json()
+    assert [error is None for error in done["errors"]] == [bool(image_id) for image_id in done["ids"]]
+    assert [error is None for error in done["errors"]] == [False, True, False, False, False]
+    assert (done["bank_version"], Bank(folder).manifest.counts.corrections) == (version + 1, 1)
+    assert correct_all(http, images[:1], ["A"], partial=True).json()["bank_version"] == version + 1
+
+
+def test_a_removed_image_is_skipped_unless_it_is_to_be_put_back(http, photos):
+    http.delete(f"{EXAMPLES}/{store(http, photos[1], caption='Gone', pin=True).json()['id']}")
+    done = correct_all(http, photos[:3], ["...", "Two", "Three"], partial=True).json()
+    assert (done["skipped"], done["ids"][1]) == ([1], None) and "pinned" not in caption(http, photos[1])
+    assert correct_all(http, photos[1:2], ["Two"], replace=True).json()["skipped"] == []
+    assert caption(http, photos[1])["caption"] == "Two"
+
+
+def test_an_edit_keeps_what_it_does_not_mention(http, photos):
+    def held():
+        [record] = http.get(EXAMPLES, params={"corrections": True}).json()["records"]
+        return *record["captions"], record["teaches"], record["exact"]
+
+    store(http, photos[0], caption="Frist", pin=True, teach=True, exact=True)
+    store(http, photos[0], caption="First", pin=True)
+    assert held() == ("First", True, True)
+    correct_all(http, photos[:1], ["Second"], teach=False)
+    assert held() == ("Second", False, True)
+
+
+def test_under_redaction_a_copys_correction_replaces_the_originals(client_of, model, folder, photos):
+    discreet, local = (
+        client_of("right", model=model.source, memory=str(folder), redact=True),
+        Captioner.load(model.source, folder),
+    )
+    local.correct(photos[0], "Old", id="patient-7")
+    form = {"files": {"image": support.copy_of(photos[0], 0.5, 90)}, "data": {"caption": "New", "pin": True}}
+    assert discreet.post(EXAMPLES, **form).json()["id"] is None
+    assert (local.caption(photos[0]), local.list_memory(corrections=True).total) == ("New", 1)
+
+
+def test_the_history_names_what_each_version_changed_and_undo_passes_over_what_was_removed(http, folder, photos):
+    def changed(version):
+        changes = http.get(f"/v1/memory/versions/{version}").json()["changes"]
+        return [[record and record["captions"][0] for record in change.values()] for change in changes]
+
+    def undoable():
+        return http.get("/v1/memory/versions").json()["undoable"]
+
+    texts = [(0, "First"), (0, "Second"), (1, "Secret")]
+    *_, secret = [store(http, photos[number], caption=text, pin=True).json() for number, text in texts]
+    assert [changed(version) for version in (3, 4, 5)] == [[[None, "First"]], [["First", "Second"]], [[None, "Secret"]]]
+    assert (undoable(), http.get("/v1/memory/versions/2").json()["total"]) == (5, 96)
+    http.delete(f"{EXAMPLES}/{secret['id']}")
+    assert (undoable(), changed(5), changed(6)) == (4, [], [])
+    http.post("/v1/memory/rollback?version=3")
+    assert (undoable(), changed(7)) == (3, [["Second", "First"]])
+    edits.set_mixing(folder, Mixing(k=2, weight=0.5))
+    assert undoable() is None  # going back would undo that too
+    assert [http.get(f"/v1/memory/versions/{version}").status_code for version in (1, 99)] == [404, 404]
+
+
 def test_the_listing_is_pythons_without_paths_and_is_off_when_redacted(http, client_of, model, folder):
     local = Captioner.load(model.source, folder).list_memory("RED", offset=2, limit=3)
     listed = http.get(EXAMPLES, params={"search": "RED", "offset": 2, "limit": 3}).json()
@@ -340,7 +401,8 @@ def test_the_listing_is_pythons_without_paths_and_is_off_when_redacted(http, cli
         listed == {"bank_version": local.bank_version, "total": local.total, "records": records} and len(records) == 3
     )
     assert "the options are bank, search, corrections" in http.get(f"{EXAMPLES}?q=a").json()["error"]
-    assert client_of(model=model.source, memory=str(folder), redact=True).get(EXAMPLES).status_code == 403
+    discreet = client_of(model=model.source, memory=str(folder), redact=True)
+    assert discreet.get(EXAMPLES).status_code == discreet.get("/v1/memory/versions/2").status_code == 403
     assert client_of(model=model.source).get(EXAMPLES).status_code == 404
 
 

@@ -40,7 +40,7 @@ def walk(http, token, bank, photo, record_id):
     return {
         (method, path): http.request(
             method,
-            path.format(id=record_id, model=bank),
+            path.format(id=record_id, model=bank, version=3),
             params=options.get(path, {}) | ({"bank": bank} if bank else {}),
             headers={"Authorization": ""} | bearer(token),
             **(bodies.get(path, {}) if method == "POST" else {}),
