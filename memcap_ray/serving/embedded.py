@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.progress import log
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.serving import heap
 from memcap_ray.serving.address import cannot_listen, check_address, family_of, url
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.engine import Engine
@@ -50,6 +51,7 @@ def serving(config: ServeConfig, host: str, port: int) -> Iterator[str]:
         try:
             if problem := service.problem(config.shard_timeout):
                 raise MemcapError(problem)
+            heap.release_loaded_files()
             service.start_upkeep()
             with answering(service.api, listening):
                 yield url(host, listening.getsockname()[1])
