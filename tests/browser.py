@@ -27,14 +27,17 @@ def chromium():
 
 @contextmanager
 def watched_tab(browser, home):
-    """Fails if a script throws, breaks the content policy, asks for anything outside `home`, or injects markup."""
-    tab, faults = browser.new_page(), []
-    tab.on("pageerror", lambda error: faults.append(str(error)))
-    tab.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-    tab.on("request", lambda one: one.url.startswith((home, "blob:", "data:")) or faults.append(one.url))
-    yield tab
-    assert not faults and not tab.locator("#injected, img[src=x]").count()
-    tab.close()
+    """Fails if a script throws, breaks the content policy, asks for anything outside `home`, or injects markup.
+
+    That holds for every other tab that is opened in its `context` too.
+    """
+    context, faults = browser.new_context(has_touch=True), []
+    context.on("weberror", lambda failure: faults.append(failure.error.stack))
+    context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+    context.on("request", lambda sent: sent.url.startswith((home, "blob:", "data:")) or faults.append(sent.url))
+    yield context.new_page()
+    assert not faults and not any(tab.locator("#injected, img[src=x]").count() for tab in context.pages), faults
+    context.close()
 
 
 def give_token(tab, token=TOKEN):

@@ -1,4 +1,4 @@
-"""Time the Review view in Chromium with a long queue, against a running `memcap serve`.
+"""Time the Review view in Chromium with a long queue, against a running `memcap serve` that has no token.
 
     python -m benchmarks.review.page URL FOLDER
 
@@ -38,10 +38,11 @@ def main(url: str, folder: str) -> None:
         tab.goto(url)
         started = time.perf_counter()
         tab.set_input_files("#folder", folder)
+        tab.get_by_role("button", name="Start now").click()
         expect(tab.locator("#gridPager")).to_contain_text(re.compile(r"of ([2-9]\d\d|\d,\d+)"))  # enough for the keys
         review(tab, "while captioning")
         expect(tab.locator("#tally")).not_to_contain_text("being captioned")
-        print(f"{tab.locator('#tally b').inner_text()} captioned in {time.perf_counter() - started:.0f} s")
+        print(f"{tab.locator('#tally b').inner_text().rpartition(' ')[2]} images captioned in {time.perf_counter() - started:.0f} s")
         started = time.perf_counter()
         tab.reload()
         expect(tab.locator(".tile").first).to_be_visible()

@@ -6,8 +6,9 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from starlette.exceptions import HTTPException
 
-from memcap_ray.memory.bank import inspection, listing
+from memcap_ray.memory.bank import listing
 from memcap_ray.memory.bank.commits import can_write
+from memcap_ray.memory.bank.manifest import BankManifest, read_kept
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.serving.access import Admitted, BankToRead, Right
 from memcap_ray.serving.engine import Engine
@@ -97,9 +98,8 @@ def browsing_routes(engine: Engine) -> APIRouter:
         """The versions that can be rolled back to, the oldest first."""
         opened = newest(name)
         with unavailable_on_error():
-            log, undoable = inspection.log(opened), undoable_version(opened)
-        versions = [Version(**{key: entry[key] for key in Version.model_fields}) for entry in log]
-        return History(versions=versions, undoable=undoable)
+            manifests, undoable = read_kept(opened.location, opened.head), undoable_version(opened)
+        return History(versions=list(map(_version, manifests)), undoable=undoable)
 
     change_problems = {**list_problems, 404: f"{BANK_PROBLEMS[404]} Or this version, or the one before, is not kept."}
 
@@ -141,6 +141,12 @@ def browsing_routes(engine: Engine) -> APIRouter:
         return Response(data, media_type="image/jpeg", headers={"Cache-Control": "no-store"})  # it may be removed
 
     return router
+
+
+def _version(manifest: BankManifest) -> Version:
+    facts = manifest.model_dump(include={"version", "time", "action"})
+    counts = manifest.counts.model_dump(include={"images", "corrections"})
+    return Version(**facts, **counts, kind=manifest.kind_of_edit)
 
 
 def _listed(record: listing.Record) -> Listed:

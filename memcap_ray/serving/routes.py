@@ -32,17 +32,12 @@ from memcap_ray.serving.uploads import Uploads
 
 HEALTH_SECONDS = 3
 _PAGE_FILES = (
-    "page.css",
-    "notices.js",
-    "session.js",
-    "server.js",
-    "edits.js",
-    "queue.js",
-    "review.js",
-    "bank.js",
-    "single.js",
-    "page.js",
+    *("page.css", "notices.js", "webstore.js", "session.js", "server.js", "files.js", "edits.js"),
+    *(f"review/{name}.js" for name in ("shelf", "journal", "item", "captioning", "queue", "holdings", "teaching")),
+    *(f"review/{name}.js" for name in ("card", "grid", "zoom", "export", "view")),
+    *("history.js", "bank.js", "unsaved.js", "form.js", "single.js", "page.js"),
 )
+"""They are joined into one script in this order, so each may use at once only what those before it define."""
 
 
 def create_api(engine: Engine, submit: Submit, tokens: Mapping[str, BankTokens]) -> FastAPI:

@@ -10,6 +10,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_NAME
 from memcap_ray.decoding.config import CONSTRAINTS, DecodeConfig
 from memcap_ray.memory.bank.listing import PAGE
+from memcap_ray.memory.bank.manifest import EditKind
 from memcap_ray.memory.consensus import Vote
 from memcap_ray.memory.evidence import Word
 from memcap_ray.memory.settings import KeyRecipe
@@ -175,7 +176,9 @@ class Listing(Schema):
 class Version(Schema):
     version: int
     time: str
+    kind: EditKind
     action: str
+    """The same in words."""
     images: int
     corrections: int
 

@@ -7,22 +7,17 @@ function whyReadOnly() {
   return `Edits are off. They need a bank that can be written to, and a server started with ${tokenVariable} set.`;
 }
 
-/** Ask in a dialog, in which Enter confirms. Resolves to whether the user did. */
-function confirmed({ title, text, verb }) {
+/** Ask in a dialog, in which Enter confirms. `choice` is shown under the text. Resolves to whether the user confirmed. */
+async function confirmed({ title, text, verb, choice = null }) {
   const dialog = el("dialog.panel", { "aria-label": title },
     el("h2", {}, title),
     el("p", {}, text),
+    choice,
     el("div.tools", {},
       button("Cancel", () => dialog.close()),
       el("button.button.primary", { autofocus: "", onclick: () => dialog.close("yes") }, verb)));
-  document.body.append(dialog);
-  dialog.showModal();
-  return new Promise((resolve) => {
-    dialog.addEventListener("close", () => {
-      dialog.remove();
-      resolve(dialog.returnValue === "yes");
-    });
-  });
+  await showDialog(dialog);
+  return dialog.returnValue === "yes";
 }
 
 /** Send an edit and return the answer. A `question` is put to the user first, and null means that they backed out. */
@@ -58,8 +53,8 @@ async function removeRecord({ source, id, kind, caption }, refresh) {
 }
 
 async function isAbsent(source, id) {
-  const found = await askRecords({ search: id, limit: LONGEST_LIST }).catch(() => null);
-  return found?.total < LONGEST_LIST && !found.records.some((one) => one.source === source && one.id === id);
+  const listing = await askRecords({ search: id, limit: LONGEST_LIST }).catch(() => null);
+  return listing?.total < LONGEST_LIST && !listing.records.some((record) => record.source === source && record.id === id);
 }
 
 /** A field for a caption. Enter calls `submit`, and Shift with Enter breaks the line. */

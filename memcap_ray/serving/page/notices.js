@@ -20,6 +20,14 @@ function notify(topic, message, { failed = false, retry = null } = {}) {
   if (!failed) setTimeout(dismiss, 1000 * NOTICE_SECONDS);
 }
 
+/** Resolves once the dialog has been closed. */
+async function showDialog(dialog) {
+  document.body.append(dialog);
+  dialog.showModal();
+  await new Promise((resolve) => dialog.addEventListener("close", resolve));
+  dialog.remove();
+}
+
 const button = (label, onclick, attributes = {}) => el("button.button", { type: "button", onclick, ...attributes }, label);
 const inQuotes = (text) => ["“", el("bdi", {}, text), "”"];
 

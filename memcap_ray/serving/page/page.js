@@ -2,7 +2,7 @@
 
 const views = {
   review: new ReviewView(explain),
-  bank: new BankView(() => views.review.wentBack()),
+  bank: new BankView(),
   evidence: new EvidenceView(),
 };
 let current = null;
@@ -21,16 +21,21 @@ async function explain(file, name, corrected) {
   reveal("evidence").open(file, name, corrected);
 }
 
-async function enqueue(named) {
+/** `folders` has a list of [path, file] pairs for each folder or single file. */
+async function enqueue(folders) {
   await restored;
-  reveal("review").add(named);
+  if (current !== "review") reveal("review").show();
+  await views.review.add(folders);
 }
 
 /** One image that is dropped or pasted is explained, unless a review is under way. Anything more joins the queue. */
-function take(named) {
-  const reviewing = current === "review" && views.review.queue.items.size > 0;
-  return named.length === 1 && !named[0][0].includes("/") && !reviewing ? explain(named[0][1]) : enqueue(named);
+function take(folders) {
+  const [first, ...others] = folders.flat();
+  const reviewing = current === "review" && views.review.queue.items.length > 0;
+  return first && !others.length && !first[0].includes("/") && !reviewing ? explain(first[1]) : enqueue(folders);
 }
+
+const eachAlone = (files) => [...files].map((file) => [[file.name, file]]);
 
 function followAddress() {
   const name = location.hash.slice(1);
@@ -40,11 +45,15 @@ function followAddress() {
 for (const chooser of document.querySelectorAll("[data-chooses]")) {
   chooser.addEventListener("click", () => ui[chooser.dataset.chooses].click());
 }
-for (const input of [ui.file, ui.files, ui.folder]) {
-  input.addEventListener("change", () => {
-    const named = [...input.files].map((file) => [file.webkitRelativePath || file.name, file]);
-    if (named.length) input === ui.file ? explain(named[0][1]) : enqueue(named);
-    input.value = ""; // so that the same file can be chosen again
+const choosers = {
+  file: ([file]) => explain(file),
+  files: (files) => enqueue(eachAlone(files)),
+  folder: (files) => enqueue([files.map((file) => [file.webkitRelativePath, file])]),
+};
+for (const [id, chosen] of Object.entries(choosers)) {
+  ui[id].addEventListener("change", ({ target }) => {
+    if (target.files.length) chosen([...target.files]);
+    target.value = ""; // so that the same file can be chosen again
   });
 }
 document.addEventListener("paste", (event) => {
@@ -52,7 +61,7 @@ document.addEventListener("paste", (event) => {
   // Text that is copied from a spreadsheet comes with a picture of itself.
   if (!files.length || (types.includes("text/plain") && event.target.closest?.("textarea, input"))) return;
   event.preventDefault();
-  take([...files].map((file) => [file.name, file]));
+  take(eachAlone(files));
 });
 for (const kind of ["dragover", "dragleave", "drop"]) {
   document.addEventListener(kind, (event) => {

@@ -2,7 +2,6 @@
 
 const ANSWER_SECONDS = 180;
 const LONGEST_LIST = 1000;
-const TOO_LARGE = `it is larger than ${limits.bytes / 2 ** 20} MiB`;
 /** What a proxy means by these, since its own answers have no message of ours. */
 const PLAIN_ERRORS = {
   413: "a proxy found the upload too large",
@@ -94,16 +93,4 @@ async function offerBanks() {
   fill(ui.banks, [...new Set([...names, bankName])].map((name) => el("option", { selected: name === bankName }, name)));
   ui.banks.hidden = ui.banks.length < 2;
   ui.banks.addEventListener("change", () => open(ui.banks.value, "assign"));
-}
-
-const CRC_TABLE = Uint32Array.from({ length: 256 }, (_, byte) => {
-  for (let bit = 0; bit < 8; bit++) byte = (byte >>> 1) ^ (byte & 1 ? 0xedb88320 : 0);
-  return byte;
-});
-
-/** Of text or bytes, in hexadecimal. The browser's own hashes are not there over plain HTTP. */
-function crc32(data) {
-  const bytes = typeof data === "string" ? new TextEncoder().encode(data) : new Uint8Array(data);
-  const crc = bytes.reduce((state, byte) => (state >>> 8) ^ CRC_TABLE[(state ^ byte) & 255], -1);
-  return (~crc >>> 0).toString(16).padStart(8, "0");
 }

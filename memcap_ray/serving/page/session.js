@@ -10,25 +10,16 @@ const base = location.origin + location.pathname.replace(/\/?$/, "/");
 
 /** The token lasts as long as its tab, so that a reload keeps it and the next user of the browser does not. */
 class Session {
-  #key = `memcap token ${base}`;
+  #store = new WebStore("sessionStorage", base);
   #asking = null;
-  token = this.#stored()?.getItem(this.#key) ?? "";
+  token = this.#store.get("token") ?? "";
 
   constructor() {
     ui.signOut.hidden = !this.token;
     ui.signOut.addEventListener("click", () => {
-      this.#stored()?.removeItem(this.#key);
+      this.#store.delete("token");
       location.reload();
     });
-  }
-
-  /** A browser that is set to keep no site's data throws here. */
-  #stored() {
-    try {
-      return sessionStorage;
-    } catch {
-      return null;
-    }
   }
 
   get headers() {
@@ -53,7 +44,7 @@ class Session {
     ui.token.focus();
     await new Promise((resolve) => (ui.signIn.onsubmit = (event) => resolve(event.preventDefault())));
     this.token = ui.token.value.trim();
-    this.#stored()?.setItem(this.#key, this.token);
+    this.#store.set("token", this.token);
     this.#asking = null;
     document.body.classList.remove("locked");
     ui.signOut.hidden = false;

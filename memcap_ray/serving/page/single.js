@@ -1,70 +1,81 @@
-// The Evidence view: one image with its two captions, and a form that belongs to that image alone.
+// The Evidence view: one image, with its captions with and without the memory.
 
 const PICTURE_SIDE = 960;
 /** How long the caption with memory is held back for the one without, which may be a much slower model's. */
 const PAIRING_MILLISECONDS = 1500;
+const BAD_FILE_STATUSES = [400, 413];
 
 class EvidenceView {
-  #shown = null;
+  shown = null;
+  /** The last image before it that the server did not refuse. */
+  #previous = null;
+  unsaved = new UnsavedTexts(() => {
+    this.shown?.form.followUnsaved();
+    this.unsaved.draw(this.shown?.form.key);
+  });
 
   /** `corrected` is told of each correction that is made to it here. */
   open(file, name = file.name, corrected = () => {}) {
-    if (file.size > limits.bytes) return notify("caption", `No caption for ${name}: ${TOO_LARGE}.`, { failed: true });
-    const typing = this.#shown?.form.contains(document.activeElement);
-    const image = (this.#shown = new ShownImage(file, name, () => this.#shown === image, corrected));
-    ui.imageTools.hidden = false;
-    fill(ui.imageName, name);
-    image.refresh();
-    if (typing) image.field.focus();
+    notify("file", file.size > limits.bytes && `No caption for ${name}: ${TOO_LARGE}.`, { failed: true });
+    if (file.size > limits.bytes) return this.show();
+    const typing = this.shown?.form.node.contains(document.activeElement);
+    if (!this.shown?.isRefused) this.#previous = this.shown;
+    this.#display(new ShownImage(this, file, name, corrected));
+    if (typing) this.shown.form.field.focus();
   }
 
   show() {
-    return this.#shown ? this.#shown.refresh() : readMemory().catch(() => null);
+    this.unsaved.changed();
+    return this.shown ? this.shown.refresh() : readMemory().catch(() => null);
+  }
+
+  /** The file on show cannot be read. Unless something was typed for it, the image before comes back, and this returns true. */
+  refuse(error) {
+    notify("file", `No caption: ${error.message}`, { failed: true });
+    if (!this.#previous || this.shown.form.isTyped) return false;
+    this.#display(this.#previous);
+    this.#previous = null;
+    return true;
+  }
+
+  #display(image) {
+    this.shown = image;
+    ui.imageTools.hidden = false;
+    fill(ui.imageName, image.name);
+    image.showAsLoading();
+    this.show();
   }
 }
 
 class ShownImage {
-  field = captionField("Correct it", () => this.form.requestSubmit());
-  #pin = el("input", { type: "checkbox", checked: "", onchange: () => this.#label() });
-  #teach = el("input", { type: "checkbox" });
-  #exact = el("input", { type: "checkbox" });
-  #options = el("span.tools", {},
-    el("label.faint", {}, this.#teach, "Teach similar images too"),
-    el("label.faint", { title: "For product shots that differ in a detail" }, this.#exact, "Not for copies"));
-  #submit = el("button.button.primary", {}, "Save");
-  #held = el("ul.held");
-  form = el("form.footer", { onsubmit: (event) => this.#save(event) },
-    el("span.label", { "aria-hidden": "true" }, "Correct it"),
-    this.field,
-    el("div.tools", {},
-      el("label.faint", {}, this.#pin, "Pin this text (untick to add an example)"),
-      this.#options, el("span.grow"), this.#submit),
-    this.#held);
-  /** The answer with memory, and a promise of it. The answer without memory and the picture never change. */
-  #answer = null;
+  isRefused = false;
+  #view;
+  /** The promise of the answer with memory. The answer without memory and the picture never change. */
   #loading = null;
   #alone = null;
   #picture = null;
-  #saving = false;
 
-  constructor(file, name, isShown, corrected) {
-    Object.assign(this, { file, name, isShown, corrected });
-    /** How the ids of this image's examples begin. Each goes on with its caption's checksum, so that none replaces another. */
-    this.prefix = file.arrayBuffer().then((bytes) => `${file.size.toString(36)}-${crc32(bytes)}-`, () => "unread-");
-    this.#place(this.#placeholder(`Reading ${name}…`));
+  constructor(view, file, name, corrected) {
+    this.#view = view;
+    Object.assign(this, { file, name, corrected, fingerprint: fingerprintOf(file).then((read) => read ?? `unread ${name}`) });
+    this.form = new CorrectionForm(this, view.unsaved);
+  }
+
+  showAsLoading() {
+    this.#place(this.#placeholder(`Reading ${this.name}…`));
   }
 
   /** Caption the image afresh. What is shown is always the server's answer, never the typed text. */
   async refresh() {
-    if (!this.isShown()) return readMemory().catch(() => null);
+    if (this.#view.shown !== this) return readMemory().catch(() => null);
     ui.result.ariaBusy = "true";
     const loading = (this.#loading = Promise.allSettled([this.#remembered()]));
-    const isCurrent = () => loading === this.#loading && this.isShown();
+    const isCurrent = () => loading === this.#loading && this.#view.shown === this;
     const [remembered] = await loading;
-    if (loading === this.#loading) this.#answer = remembered.value?.[0];
     if (!isCurrent()) return;
-    const early = this.#answer && setTimeout(() => isCurrent() && this.#draw({}, remembered), PAIRING_MILLISECONDS);
-    const [unaided] = await Promise.allSettled([this.#alone ?? this.#ask(false)]);
+    const hasAnswer = Boolean(remembered.value?.answer);
+    const early = hasAnswer && setTimeout(() => isCurrent() && this.#draw({}, remembered), PAIRING_MILLISECONDS);
+    const [unaided] = await Promise.allSettled([this.#alone ?? this.#askAlone(hasAnswer)]);
     clearTimeout(early);
     this.#alone = unaided.value;
     if (isCurrent()) this.#draw(unaided, remembered);
@@ -76,25 +87,33 @@ class ShownImage {
     return answer;
   }
 
-  /** The answer with memory, and the examples that this page has added for the image. */
-  async #remembered() {
-    if (!(await readMemory())) return [];
-    return Promise.all([this.#ask(true), !memory.redacted && askRecords({ search: await this.prefix })]);
+  /** Resolves to false for a model that has no words but its bank's, which is why else a sound image is refused. */
+  #askAlone(isSound) {
+    return this.#ask(false).catch((error) => (isSound && error.status === 400 ? false : Promise.reject(error)));
   }
 
-  #label() {
-    this.#options.hidden = !this.#pin.checked;
-    fill(this.#submit, this.#saving ? "Saving…" : this.#pin.checked ? "Save" : "Add as an example");
+  /** The answer with memory, the image's correction, and the examples that this page has added for it. */
+  async #remembered() {
+    if (!(await readMemory())) return {};
+    const search = async (query) => (memory.redacted ? [] : (await askRecords({ ...query, limit: LONGEST_LIST })).records);
+    const [answer, examples] = await Promise.all([this.#ask(true), search({ search: `${await this.fingerprint}-` })]);
+    if (answer.pinned?.kind !== "correction") return { answer, examples };
+    const { id } = answer.pinned;
+    const listed = (await search({ search: id, corrections: true })).find((record) => record.id === id);
+    return { answer, examples, correction: listed ?? { source: "corrections", id, kind: "correction", captions: [answer.caption] } };
   }
 
   #draw(unaided, remembered) {
-    const [alone, answer, examples] = [unaided.value, ...(remembered.value ?? [])];
+    const [alone, { answer, correction, examples = [] }] = [unaided.value || null, remembered.value ?? {}];
     const error = remembered.reason ?? unaided.reason;
     const lacking = answer ? "caption without memory" : alone ? "caption with memory" : "caption";
     ui.result.ariaBusy = "false";
-    notify("caption", error && `No ${lacking}: ${error.message}`, { failed: true, retry: error?.passing && (() => this.refresh()) });
-    this.#drawHeld(answer, examples ? examples.records : []);
-    if (!answer && !alone) return this.#place(this.#placeholder(`${this.name} has no caption.`, error.passing));
+    this.isRefused = !answer && !alone && BAD_FILE_STATUSES.includes(error.status);
+    const retry = error?.passing && (() => this.refresh());
+    notify("caption", error && !this.isRefused && `No ${lacking}: ${error.message}`, { failed: true, retry });
+    if (this.isRefused && this.#view.refuse(error)) return;
+    this.form.showStored(correction, examples);
+    if (!answer && !alone) return this.#place(this.#placeholder(`${this.name} has no caption.`, error.passing || this.form.isTyped));
     const remove = memory?.editable && ((record) => removeRecord(record, () => this.refresh()));
     this.#place(() => viewer({
       picture: this.#picture,
@@ -108,7 +127,7 @@ class ShownImage {
   }
 
   #footer() {
-    return memory && (memory.editable ? this.form : el("p.footer.faint", {}, whyReadOnly()));
+    return memory && (memory.editable ? this.form.node : el("p.footer.faint", {}, whyReadOnly()));
   }
 
   #placeholder(text, editable = true) {
@@ -118,67 +137,9 @@ class ShownImage {
   /** Show what `make` gives. The form moves into it, with what was typed and with the focus. */
   #place(make) {
     const focused = document.activeElement;
-    const typing = this.form.contains(focused);
+    const typing = this.form.node.contains(focused);
     fill(ui.result, make());
-    if (typing) (focused.isConnected ? focused : this.field).focus({ preventScroll: true });
+    if (typing) (focused.isConnected ? focused : this.form.field).focus({ preventScroll: true });
     else if (!document.querySelector("dialog")) ui.result.querySelector(".word[tabindex='0']")?.focus({ preventScroll: true });
-  }
-
-  /** List what the bank holds for this image, each with its own button. */
-  #drawHeld(answer, examples) {
-    const records = examples.map(({ source, id, kind, captions }) => ({ source, id, kind, caption: captions[0] }));
-    const { pinned } = answer ?? {};
-    if (pinned?.id) records.unshift({ source: "corrections", id: pinned.id, kind: "correction", caption: answer.caption });
-    const row = (record) =>
-      el("li.tools", {},
-        el("span.faint.grow", {}, record.kind === "correction" ? "Saving a correction replaces " : "Its example ", inQuotes(record.caption)),
-        el("button.link", { type: "button", onclick: () => removeRecord(record, () => this.refresh()) }, removalLabel(record.kind)));
-    const hidden = "This server was started with --redact, which hides the ids that Withdraw needs. Use memcap memory remove on the bank.";
-    const hadFocus = this.#held.contains(document.activeElement);
-    fill(this.#held, records.map(row), pinned && !pinned.id && memory.editable && el("li.faint", {}, hidden));
-    if (hadFocus) this.field.focus({ preventScroll: true });
-  }
-
-  async #save(event) {
-    event.preventDefault();
-    if (this.#saving) return notify(this, `The last edit of ${this.name} is still under way. It has ${EDIT_SECONDS} s in all.`);
-    const pin = this.#pin.checked;
-    this.#saving = true;
-    this.#label();
-    try {
-      notify(this, await (pin ? this.#correct(this.field.value) : this.#addExample(this.field.value)));
-    } catch (error) {
-      notify(this, editFailure(`The ${pin ? "correction of" : "example for"} ${this.name}`, error), { failed: true });
-    }
-    this.#saving = false;
-    this.#label();
-    await this.refresh();
-  }
-
-  #post(fields, question) {
-    return sendEdit("v1/memory/examples", { method: "POST", body: formOf({ image: this.file, ...fields }) }, question);
-  }
-
-  async #correct(caption) {
-    const [teach, exact] = [this.#teach.checked, this.#exact.checked];
-    await this.#loading;
-    // A copy's correction replaces the original's, unless the user says that this is no copy.
-    const id = exact ? null : this.#answer?.pinned?.id;
-    const stored = await this.#post({ caption, pin: true, id, teach, exact });
-    if (stored) this.corrected({ id: stored.id, text: stored.after, teach, exact, version: stored.bank_version });
-    const alike = stored?.lookalikes.length;
-    return stored && [
-      `Corrected ${this.name} in version ${stored.bank_version}. It was `, inQuotes(stored.before),
-      alike > 0 && ` ${counted(alike, "lookalike")} in the bank would get this caption too, unless you tick “Not for copies”.`,
-      stored.overlaps && ` The image that it resembles keeps its own correction, ${stored.overlaps}.`,
-    ];
-  }
-
-  async #addExample(caption) {
-    const fields = { caption, id: (await this.prefix) + crc32(caption.trim()) };
-    const putBack = { title: "Put this image back?", text: `${this.name} was removed from the bank earlier.`, verb: "Put it back" };
-    const stored = await this.#post(fields)
-      .catch((error) => (error.status === 409 ? this.#post({ ...fields, replace: true }, putBack) : Promise.reject(error)));
-    return stored && `Added ${this.name} as an example in version ${stored.bank_version}.`;
   }
 }

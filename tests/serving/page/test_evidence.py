@@ -13,6 +13,7 @@ from memcap_ray.memory.bank.edits import set_method
 from memcap_ray.memory.settings import Consensus
 from memcap_ray.methods.mixture import Mixing
 from memcap_ray.serving.routes import page
+from memcap_ray.serving.schemas import MAX_BODY_BYTES
 from tests.browser import MARKUP, carrying, notice, upload
 from tests.support import copy_of
 
@@ -149,6 +150,65 @@ def test_examples_are_all_kept_and_each_removal_names_what_it_removes(visit, mod
     save(tab, "First")
     tab.get_by_role("button", name="Put it back").click()
     expect(tab.locator(".held li")).to_have_count(3)
+
+
+def test_the_form_shows_what_is_stored_and_a_new_spelling_keeps_it(visit, model, own_bank, photos):
+    captioner, tab = Captioner.load(model.source, own_bank), visit(model, own_bank)
+    captioner.correct(photos[0], "Frist", teach=True, exact=True)
+    tab.set_input_files("#file", photos[0])
+    expect(tab.get_by_label("Correct it")).to_have_value("Frist")
+    expect(tab.locator("#result input:checked")).to_have_count(3)
+    for text, teaches in ("First", True), ("Second", False):
+        tab.get_by_label("Teach similar images too").set_checked(teaches)
+        save(tab, text)
+        expect(tab.locator(".first .caption")).to_have_text(text)
+        [record] = captioner.list_memory(corrections=True).records
+        assert (record.teaches, record.exact) == (teaches, True)
+
+
+def test_under_redaction_a_copys_correction_replaces_the_originals_and_keeps_its_kind(visit, model, own_bank, photos):
+    captioner, tab = Captioner.load(model.source, own_bank), visit(model, own_bank, redact=True)
+    captioner.correct(photos[0], "Old", teach=True)
+    tab.set_input_files("#file", upload("half.jpg", copy_of(photos[0], 0.5, 90)))
+    expect(tab.get_by_label("Teach similar images too")).to_have_js_property("indeterminate", True)
+    save(tab, "New")
+    expect(tab.locator(".first .caption")).to_have_text("New")
+    [record] = captioner.list_memory(corrections=True).records
+    assert (captioner.caption(photos[0]), record.teaches) == ("New", True)
+
+
+def test_typed_text_outlasts_a_bad_file_another_image_and_a_reload(visit, model, own_bank, photos, tmp_path):
+    tab = visit(model, own_bank)
+    field = tab.get_by_label("Correct it")
+    tab.set_input_files("#file", photos[0])
+    field.fill("Long in the typing")
+    (heavy := tmp_path / "heavy.png").write_bytes(bytes(MAX_BODY_BYTES + 1))
+    Image.new("1", (10_000, 9_000)).save(wide := tmp_path / "wide.png")
+    for file, reason in (upload("bad.png", b"no picture"), "not an image"), (heavy, "32 MiB"), (wide, "pixels"):
+        tab.set_input_files("#file", file)
+        expect(tab.get_by_role("alert")).to_contain_text(reason)
+        expect(tab.locator("#imageName")).to_have_text(photos[0].name)
+        expect(field).to_have_value("Long in the typing")
+
+    tab.set_input_files("#file", photos[1])
+    expect(tab.locator("#unsaved")).to_contain_text(f"“Long in the typing” for {photos[0].name}")
+    expect(field).to_have_value("")
+    tab.reload()
+    expect(tab.locator("#unsaved")).to_contain_text("Long in the typing")
+    tab.set_input_files("#file", photos[0])
+    expect(field).to_have_value("Long in the typing")
+    field.press("Enter")
+    expect(tab.locator(".first .caption")).to_have_text("Long in the typing")
+    tab.set_input_files("#file", photos[1])
+    expect(tab.locator(".first .badge")).to_contain_text("confidence")
+    expect(tab.locator("#unsaved li")).to_have_count(0)
+
+
+def test_an_examples_own_image_is_not_taken_for_a_correction(visit, model, own_bank, scenes):
+    tab = visit(model, own_bank)
+    tab.set_input_files("#file", next(scenes.examples("train")).image)
+    expect(tab.locator(".first .badge")).to_have_text("an example’s own caption")
+    expect(tab.locator(".held li")).to_have_count(0)
 
 
 def test_a_copys_correction_replaces_the_originals_unless_it_is_said_to_be_no_copy(visit, model, own_bank, photos):

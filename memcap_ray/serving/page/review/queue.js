@@ -1,159 +1,111 @@
-// The images under review: finding them, keeping them across reloads, captioning them, and writing them out.
+// The images under review: adding them, finding their files, and clearing them.
 
-const CAPTIONED_AT_ONCE = 4;
-const STORED_TOGETHER = 50;
-const GRID_PICTURE_SIDE = 320;
-const LONGEST_PAUSE_SECONDS = 16;
-
-/**
- * An item has the image's `key` and `name`; the server's `answer` or `error`; the user's `review` (accepted, edited or
- * skipped), `text` and unfinished `draft`; and what was last `sent` to the bank.
- */
 class Queue {
-  items = new Map();
-  files = new Map();
-  #waiting = new Set();
-  #workers = 0;
-  #database = null;
+  shelf = new Shelf((change) => this.#follow(change));
+  journal = new Journal(this.shelf);
+  #items = new Map();
+  /** The files that were added in this tab, which it has even if the browser could not store them. */
+  #files = new Map();
+  #captioning = new Captioning(this);
+  #adding = Promise.resolve();
 
-  /** `changed` is called whenever an item has been captioned. */
+  /** `changed(change)` is called after each change to the shelf, in this tab or another. */
   constructor(changed) {
     this.changed = changed;
   }
 
   async restore() {
-    try {
-      const opening = indexedDB.open(`memcap ${isDefault ? base : urlOf("")}`);
-      opening.onupgradeneeded = () => ["items", "files"].forEach((name) => opening.result.createObjectStore(name, { keyPath: "key" }));
-      this.#database = await resultOf(opening);
-      const all = (name) => resultOf(this.#database.transaction(name).objectStore(name).getAll());
-      for (const item of await all("items")) this.items.set(item.key, item);
-      for (const { key, file } of await all("files")) this.files.set(key, file);
-    } catch (error) {
-      notify("storage", `This browser will not keep your review across a reload: ${error.message}`, { failed: true });
+    await this.shelf.open();
+    this.journal.dropOutdatedDrafts();
+  }
+
+  get items() {
+    return [...this.#items.values()];
+  }
+
+  item(key) {
+    return this.#items.get(key);
+  }
+
+  async fileOf(item) {
+    return this.#files.get(item.key) ?? this.shelf.file(item.key);
+  }
+
+  #follow(change) {
+    const { put = {}, remove = {} } = change;
+    if (put.journal || remove.journal) this.journal.invalidate();
+    for (const key of [...(put.images ?? []).map((image) => image.key), ...(put.journal ?? []).map((entry) => entry.image)]) {
+      if (!this.#items.has(key)) this.#items.set(key, new Item(key, this.shelf, this.journal));
     }
-    this.caption([...this.items.values()].filter((item) => item.stale));
-  }
-
-  /** Add [name, file] pairs. An image that is in the queue already keeps its review. */
-  async add(named) {
-    const entries = named.map(([name, file]) => ({ key: JSON.stringify([name, file.size, file.lastModified]), name, file }));
-    const unstored = entries.filter(({ key }) => !this.files.has(key));
-    for (const { key, name, file } of entries) {
-      this.files.set(key, file);
-      if (!this.items.has(key)) this.items.set(key, { key, name, luck: Math.random(), stale: true });
+    for (const key of (remove.images ?? []).filter((key) => !this.journal.images.has(key))) {
+      this.#items.delete(key);
+      this.#files.delete(key);
     }
-    this.caption(entries.map(({ key }) => this.items.get(key)).filter((item) => item.stale || item.error));
-    for (let at = 0; at < unstored.length; at += STORED_TOGETHER) {
-      const some = unstored.slice(at, at + STORED_TOGETHER).filter(({ key }) => this.items.has(key));
-      if (!(await this.#write("files", (store) => some.forEach((one) => store.put(one))))) break;
-    }
+    if (put.images || put.answers) this.#captioning.start();
+    this.changed(change);
   }
 
-  save(...items) {
-    const kept = items.filter((item) => this.items.get(item.key) === item);
-    return this.#write("items", (store) => kept.forEach((item) => store.put(item)));
+  /**
+   * Add lists of [path, file] pairs, one list for each folder. An image that is in the queue already keeps its review.
+   * Resolves to the new names of the folders that had to be given one.
+   */
+  add(folders) {
+    const adding = this.#adding.then(() => this.#add(folders));
+    this.#adding = adding.catch(() => {});
+    return adding;
   }
 
-  clear() {
-    for (const held of [this.items, this.files, this.#waiting]) held.clear();
-    return Promise.all(["items", "files"].map((name) => this.#write(name, (store) => store.clear())));
-  }
-
-  /** Resolves to whether it was stored. */
-  #write(name, change) {
-    if (!this.#database) return false;
-    const transaction = this.#database.transaction(name, "readwrite");
-    change(transaction.objectStore(name));
-    return new Promise((resolve) => {
-      transaction.oncomplete = () => resolve(true);
-      transaction.onabort = () => {
-        const lost = name === "files" ? "all the images. After a reload, add their folder again" : "your review. Export it before a reload";
-        notify("storage", `The browser could not keep ${lost}.`, { failed: true });
-        resolve(false);
-      };
-    });
-  }
-
-  caption(items) {
-    for (const item of items) this.#waiting.add(Object.assign(item, { stale: true }));
-    this.save(...items);
-    while (this.#workers < CAPTIONED_AT_ONCE && this.#waiting.size) this.#work();
-  }
-
-  async #work() {
-    this.#workers++;
-    for (const item of this.#waiting) {
-      this.#waiting.delete(item);
-      const outcome = await this.#ask(item);
-      // Meanwhile the user may have acted on the caption that it had.
-      const untouched = !isApproved(item) && item.draft == null;
-      Object.assign(item, untouched && outcome, { stale: false });
-      this.save(item);
-      this.changed();
-    }
-    this.#workers--;
-  }
-
-  /** While the server is busy or away, it waits and asks again. */
-  async #ask(item) {
-    for (let pause = 1; this.items.has(item.key); pause = Math.min(2 * pause, LONGEST_PAUSE_SECONDS)) {
-      const file = this.files.get(item.key);
-      const problem = await problemWith(file);
-      if (problem) return { error: problem };
-      try {
-        const { thumbnail: picture, ...answer } = await askCaption(file, { thumbnail: GRID_PICTURE_SIDE });
-        notify("captioning", null);
-        return { answer, picture, error: null };
-      } catch (error) {
-        if (!error.passing || error.status === 500) return { error: error.message };
-        notify("captioning", `Captioning is paused, and will go on by itself: ${error.message}`, { failed: true });
-        await new Promise((resolve) => setTimeout(resolve, 1000 * pause));
+  async #add(folders) {
+    const byPath = Map.groupBy(this.items, (item) => item.image.path);
+    const names = new Set(this.items.map((item) => item.name));
+    const [images, files, renamed, failed] = [[], [], [], []];
+    for (const folder of folders) {
+      const unknown = [];
+      for (const [path, file] of folder) {
+        const same = await this.#sameImage(file, byPath.get(path) ?? []);
+        if (same) images.push(same.image);
+        if (same?.error) failed.push(same);
+        if (same) files.push({ key: same.key, file });
+        else unknown.push([path, file]);
+      }
+      // The browser does not say where a folder lies, so two folders may give their files the same paths.
+      let copy = 1;
+      while (unknown.some(([path]) => names.has(numbered(path, copy)))) copy++;
+      if (copy > 1) renamed.push(numbered(unknown[0][0], copy).split("/")[0]);
+      for (const [path, file] of unknown) {
+        const image = { key: randomKey(), path, name: numbered(path, copy), luck: Math.random() };
+        names.add(image.name);
+        images.push(image);
+        files.push({ key: image.key, file });
       }
     }
-    return {};
+    for (const { key, file } of files) this.#files.set(key, file);
+    if (images.length) this.shelf.addImages(images, files);
+    this.captionAgain(failed);
+    return renamed;
+  }
+
+  /** Of the items with this file's path, the one that is this file, or else one whose own file is lost. */
+  async #sameImage(file, namesakes) {
+    const fingerprint = namesakes.length > 0 && (await fingerprintOf(file));
+    const theirs = await Promise.all(namesakes.map(async (item) => item.outcome?.fingerprint ?? fingerprintOf(await this.fileOf(item))));
+    return namesakes[theirs.indexOf(fingerprint)] ?? namesakes[theirs.indexOf(null)];
+  }
+
+  captionAgain(items) {
+    const answers = items.filter((item) => !item.isPending).map((item) => ({ ...item.outcome, key: item.key, stale: true }));
+    if (answers.length) this.shelf.change({ put: { answers } });
+  }
+
+  /** Only the entries that this tab knows of are removed. */
+  clear(items) {
+    const [keys, journal] = [items.map((item) => item.key), items.flatMap((item) => item.entries.map((entry) => entry.key))];
+    this.shelf.change({ remove: { images: keys, files: keys, answers: keys, receipts: keys, journal } });
   }
 }
 
-const resultOf = (request) =>
-  new Promise((resolve, reject) => Object.assign(request, { onsuccess: () => resolve(request.result), onerror: () => reject(request.error) }));
-
-const isApproved = (item) => item.review === "accepted" || item.review === "edited";
-const textOf = (item) => (isApproved(item) ? item.text : item.answer?.caption ?? "");
-
-/** Why a file cannot be sent, or null. The browser would report a file that has gone as a fault of the network. */
-async function problemWith(file) {
-  if (file?.size > limits.bytes) return TOO_LARGE;
-  const readable = await file?.slice(0, 1).arrayBuffer().catch(() => null);
-  return readable ? null : "its file cannot be read any more; add its folder again";
-}
-
-/** Every file of a drop as a [name, file] pair, with those in its folders. Call it while the event is being handled. */
-async function droppedFiles({ items }) {
-  async function within(entry) {
-    if (entry.isFile) return [[entry.fullPath.slice(1), await new Promise((...ends) => entry.file(...ends))]];
-    const [reader, found] = [entry.createReader(), []];
-    for (let some; (some = await new Promise((...ends) => reader.readEntries(...ends))).length; ) {
-      found.push(...(await Promise.all(some.map(within))).flat());
-    }
-    return found;
-  }
-  const given = [...items].filter((item) => item.kind === "file").map((item) => [item.webkitGetAsEntry(), item.getAsFile()]);
-  return (await Promise.all(given.map(([entry, file]) => (entry?.isDirectory ? within(entry) : [[file.name, file]])))).flat();
-}
-
-/** As a bulk job writes it. `memory correct --table` leaves out a row while its caption matches its checksum. */
-function csvOf(items) {
-  const cell = (value) => {
-    const text = String(value ?? "");
-    const formula = /^[=+\-@]/.test(text.normalize("NFKC").trimStart());
-    return `"${formula ? "'" : ""}${text.replaceAll('"', '""')}"`;
-  };
-  const checksum = (text) => `k${crc32(text.normalize("NFC").trim().split(/\s+/).join(" "))}`;
-  const row = (item) => [
-    item.name, textOf(item), item.review ?? "unreviewed", item.answer?.confidence, item.answer?.unfamiliar, item.error,
-    isApproved(item) ? "" : checksum(textOf(item)),
-  ];
-  const header = ["image", "caption", "review", "confidence", "unfamiliar", "error", "checksum"];
-  return `\ufeff${[header, ...items.map(row)].map((cells) => `${cells.map(cell).join(",")}\r\n`).join("")}`;
+/** As a file manager names a second copy: "photos (2)/a.jpg", or "a (2).jpg" for a file in no folder. */
+function numbered(path, copy) {
+  if (copy === 1) return path;
+  return path.includes("/") ? path.replace("/", ` (${copy})/`) : path.replace(/(\.[^.]*)?$/, ` (${copy})$1`);
 }
