@@ -11,6 +11,8 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 from memcap_ray import Captioner
@@ -26,11 +28,14 @@ from memcap_ray.memory.settings import Consensus, KeyRecipe
 from memcap_ray.methods.mixture import Mixing
 from memcap_ray.models.store import Model
 from memcap_ray.serving import editing, uploads
+from memcap_ray.serving.chat import ChatRequest
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.engine import Engine
 from memcap_ray.serving.routes import create_api
+from memcap_ray.serving.schemas import CaptionOptions, Example, Fixes, Rollback, WhichRecords, WhichSource
 from memcap_ray.serving.tokens import BankTokens
 from tests import support
+from tests.serving.walk import chat_about
 
 EXAMPLES = "/v1/memory/examples"
 KEY = {"Authorization": "Bearer right"}
@@ -134,6 +139,40 @@ def test_a_bad_edit_gets_one_message_and_changes_nothing(http, folder, photos, t
 )
 def test_options_that_cannot_be_met_are_the_clients_error(http, photos, options):
     assert http.post("/v1/caption", content=photos[0].read_bytes(), params=options).status_code in (400, 422)
+
+
+ODD_TEXT = st.sampled_from(["", " ", "0", "-1", "2", "true", "nan", "1e999", "9" * 30, "\0", "é", "a b c", "..", "'"])
+ODD_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | ODD_TEXT,
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(list(CaptionOptions.model_fields)), inner)
+    ),
+    max_leaves=3,
+)
+
+
+def test_no_odd_value_is_taken_for_the_servers_fault(http, photos):
+    image = photos[0].read_bytes()
+    forms = {EXAMPLES: Example, "/v1/memory/corrections": Fixes}
+    queries = {("POST", "/v1/caption"): CaptionOptions, ("GET", EXAMPLES): WhichRecords}
+    queries |= {("POST", "/v1/memory/rollback"): Rollback, ("DELETE", f"{EXAMPLES}/a"): WhichSource}
+
+    def fields_of(schema, values=ODD_TEXT):
+        return st.dictionaries(st.sampled_from(list(schema.model_fields)), values, min_size=1, max_size=2)
+
+    @settings(max_examples=25)
+    @given(st.data())
+    def check(data):
+        chat = {"messages": chat_about(photos[0])} | data.draw(fields_of(ChatRequest, ODD_JSON))
+        responses = [http.post("/v1/chat/completions", json=chat)]
+        for (method, path), schema in queries.items():
+            responses.append(http.request(method, path, params=data.draw(fields_of(schema)), content=image))
+        for path, schema in forms.items():
+            form = {"caption": "A ring"} | data.draw(fields_of(schema))
+            responses.append(http.post(path, files={"image": image}, data=form))
+        assert [response.url for response in responses if response.is_server_error] == []
+
+    check()
 
 
 def test_what_was_not_stored_is_never_acknowledged(http, folder, photos):
