@@ -42,7 +42,7 @@ def main(url: str, folder: str) -> None:
         expect(tab.locator("#gridPager")).to_contain_text(re.compile(r"of ([2-9]\d\d|\d,\d+)"))  # enough for the keys
         review(tab, "while captioning")
         expect(tab.locator("#tally")).not_to_contain_text("being captioned")
-        print(f"{tab.locator('#tally b').inner_text().rpartition(' ')[2]} images captioned in {time.perf_counter() - started:.0f} s")
+        print(f"Captioning: {time.perf_counter() - started:.0f} s, to {tab.locator('#tally').inner_text()}")
         started = time.perf_counter()
         tab.reload()
         expect(tab.locator(".tile").first).to_be_visible()

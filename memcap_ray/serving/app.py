@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from functools import partial
 from typing import Any
 
 import ray
@@ -46,8 +45,7 @@ class Replica:
             check_address(running.host, tokens)
         torch.set_num_threads(config.threads or _share_of_cores(config.max_replicas))
         supervisor = RemoteSupervisor(lambda: serve.get_deployment_actor("supervisor"), config.shard_timeout)
-        load_engine = partial(replica_engine, config, supervisor, assigned_device())
-        self._service = await asyncio.to_thread(Service, load_engine, tokens)
+        self._service = Service(await asyncio.to_thread(replica_engine, config, supervisor, assigned_device()), tokens)
         if problem := await self.problem(LOAD_SECONDS):
             log.warning("The memory is not ready: %s", problem)
         self._service.start_upkeep(*([supervisor.rebalance] if config.shard_replicas > 1 else []))

@@ -5,7 +5,6 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 import uvicorn
@@ -47,7 +46,7 @@ def serving(config: ServeConfig, host: str, port: int) -> Iterator[str]:
     with listener(host, port) as listening:
         if config.threads:
             torch.set_num_threads(config.threads)
-        service = Service(partial(Engine, config), tokens)
+        service = Service(Engine(config), tokens)
         try:
             if problem := service.problem(config.shard_timeout):
                 raise MemcapError(problem)

@@ -18,11 +18,11 @@ UPKEEP_SECONDS = 2
 
 
 class Service:
-    def __init__(self, load_engine: Callable[[], Engine], tokens: Mapping[str, BankTokens]) -> None:
+    def __init__(self, engine: Engine, tokens: Mapping[str, BankTokens]) -> None:
+        self.engine = engine
         # One thread for all batches: each thread that calls torch gets its own OpenMP team and its own heap.
         self._worker = ThreadPoolExecutor(1)
-        self.engine = self._worker.submit(load_engine).result()
-        self.api = create_api(self.engine, Batcher(self._caption, self.engine.config.batch_size).submit, tokens)
+        self.api = create_api(engine, Batcher(self._caption, engine.config.batch_size).submit, tokens)
         self._stopped = threading.Event()
 
     def problem(self, timeout: float) -> str | None:

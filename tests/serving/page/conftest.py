@@ -2,7 +2,6 @@
 
 import shutil
 from contextlib import ExitStack
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -36,7 +35,7 @@ def visit(site, tmp_path):
     def serve_and_open(model, memory=None, token=TOKEN, signs_in=True, **settings):
         config = ServeConfig(model=model.source, memory=memory, **settings)
         tokens = {"default": BankTokens(token, CAPTION_TOKEN) if token else BankTokens()}
-        service = Service(partial(Engine, config), tokens)
+        service = Service(Engine(config), tokens)
         services.callback(service.stop)
         site.app.mount(f"/{tmp_path.name}", service.api)
         tab.engine = service.engine
