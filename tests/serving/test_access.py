@@ -2,12 +2,14 @@
 
 import shutil
 
+import httpx
 import pytest
 from fastapi.testclient import TestClient
 
 from memcap_ray import Captioner
 from memcap_ray.core.errors import InputError
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.serving import embedded
 from memcap_ray.serving.address import check_address
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.tokens import BankTokens
@@ -132,6 +134,15 @@ def test_with_no_token_every_route_refuses_another_machine_or_site(client_of, mo
     http = TestClient(app, "http://127.0.0.1:8000", headers=headers, client=(client, 5000))
     responses = walk(http, None, None, photos[0], RECORD_ID)
     assert statuses(responses) == dict.fromkeys(every_route(), 403) and not secrets_in(responses)
+
+
+def test_with_no_token_what_a_proxy_forwards_from_another_machine_is_refused(model):
+    with (
+        embedded.serving(ServeConfig(model=model.source), "127.0.0.1", 0) as url,
+        httpx.Client(trust_env=False) as http,
+    ):
+        assert http.get(f"{url}/v1/models").status_code == 200
+        assert http.get(f"{url}/v1/models", headers={"X-Forwarded-For": "192.0.2.7"}).status_code == 403
 
 
 @pytest.mark.parametrize("host", ["localhost:8000", "LOCALHOST", "127.0.0.2:9", "[::1]:8000"])

@@ -41,7 +41,8 @@ def test_what_is_wrong_is_refused_before_anything_starts(
             ([model.location, "--port", taken.getsockname()[1]], "already in use"),
             ([model.location, "--host", "0.0.0.0"], "set MEMCAP_API_TOKEN to"),
         ]:
-            result = cli("serve", *flags, "--port", free_port(), "--model", *arguments)
+            port = [] if "--port" in arguments else ["--port", free_port()]
+            result = cli("serve", *flags, *port, "--model", *arguments)
             assert (result.code, result.out) == (2, "") and message in result.err and result.err.count("\n") == 1
 
 
