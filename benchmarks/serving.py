@@ -274,9 +274,11 @@ def is_kept(http: httpx.Client, image_id: str, kind: str, file: Path, version: i
     thumbnail = http.get(f"{EXAMPLES}/{image_id}/thumbnail")
     if not response.is_success or thumbnail.is_server_error:
         return None
+    answer = response.json()
+    is_corrected = answer["caption"] == f"Edit {image_id}" and answer.get("pinned", {}).get("kind") == "correction"
     return bool(
-        response.json()["bank_version"] >= version
-        and (response.json()["caption"] == f"Edit {image_id}" and "pinned" in response.json()) == (kind == "correct")
+        answer["bank_version"] >= version
+        and is_corrected == (kind == "correct")
         and thumbnail.is_success == (kind != "remove")
     )
 
