@@ -22,10 +22,11 @@ from memcap_ray.serving.config import ServeConfig
 
 @pytest.mark.parametrize("flags", [[], ["--ray"]], ids=["embedded", "ray"])
 def test_what_is_wrong_is_refused_before_anything_starts(
-    cli, model, imap_model, bank, free_port, tmp_path, monkeypatch, flags
+    cli, model, ngram_bank, free_port, tmp_path, monkeypatch, flags
 ):
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was started"))
+    monkeypatch.setattr(embedded, "answering", lambda *_: pytest.fail("the embedded server was started"))
     imported = shutil.copytree(model.location.path, tmp_path / "imported")
     encoder = EncoderConfig(kind="bottom_up", source="features.tsv")
     model.manifest.model_copy(update={"encoder": encoder}).write(Location(imported))
@@ -34,7 +35,7 @@ def test_what_is_wrong_is_refused_before_anything_starts(
         for arguments, message in [
             ([tmp_path / "none"], "there is no model at"),
             ([model.location, "--memory", tmp_path / "none"], "there is no bank at"),
-            ([imap_model.location, "--memory", bank], "was built with another model"),
+            ([model.location, "--memory", ngram_bank], "was built with another model"),
             ([imported], "cannot read pixels"),
             ([model.location, "--prompt", "What?"], "--prompt is for an hf:NAME model"),
             ([model.location, "--shard-gpus", 0.5], "shard_gpus is for shard actors"),
