@@ -427,7 +427,7 @@ def test_the_history_names_what_each_version_changed_and_undo_passes_over_what_w
     assert (undoable(), changed(5), changed(6)) == (4, [], [])
     http.post("/v1/memory/rollback?version=3")
     assert (undoable(), changed(7)) == (3, [["Second", "First"]])
-    edits.set_mixing(folder, Mixing(k=2, weight=0.5))
+    edits.set_method(folder, Mixing(k=2, weight=0.5))
     assert undoable() is None  # going back would undo that too
     assert [http.get(f"/v1/memory/versions/{version}").status_code for version in (1, 99)] == [404, 404]
 

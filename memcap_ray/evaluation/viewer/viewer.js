@@ -13,7 +13,7 @@ function viewer({ picture, answer, alone, records, remembers = Boolean(answer), 
   let stripped = null;
   // An unfamiliar image has no caption, and so no words.
   const lines = [answer, alone].filter(Boolean).map((said) =>
-    said.words ? captionLine(said, (word) => pick(said, word)) : { said, text: el("p.note", {}, "No caption."), buttons: new Map() });
+    said.caption ? captionLine(said, (word) => pick(said, word)) : { said, text: el("p.note", {}, "No caption."), buttons: new Map() });
 
   function look(words, what) {
     const regions = meanRegions(words);
@@ -47,7 +47,7 @@ function viewer({ picture, answer, alone, records, remembers = Boolean(answer), 
   const captions = lines.map(({ said, text, buttons }) => {
     const title = said === answer ? "With memory" : remembers ? "Without memory" : "Caption";
     text.ariaLabel = `${title}: pick a word with the arrow keys`;
-    if (answer?.words && alone?.words) markDifferences(buttons, said === answer ? alone : answer);
+    if (answer?.caption && alone?.caption) markDifferences(buttons, said === answer ? alone : answer);
     return el(said === lines[0].said ? "div.said.first" : "div.said", {},
       el("header", {}, el("h2.label", {}, title), badges(said), said === answer && legend), text);
   });

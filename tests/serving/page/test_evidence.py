@@ -292,9 +292,10 @@ def test_a_pretrained_models_word_shows_each_of_its_tokens(
     bank = str(make_bank(pretrained_model, tmp_path / "tiny", dataset=scenes, limit=4, mixing=Mixing(k=4, weight=0.9)))
     captioner = Captioner.load(pretrained_model.source, bank)
     captioner.add(photos[:1], ["A zeppelin above Köln"])
-    truth, tab = captioner.explain(photos[0]), visit(pretrained_model, bank)
+    copy = copy_of(photos[0], 1, 90)  # the example itself would have its caption quoted, and not decoded
+    truth, tab = captioner.explain(copy), visit(pretrained_model, bank)
     place, word = next((place, word) for place, word in enumerate(truth.words) if len(word.tokens) > 1)
-    tab.set_input_files("#file", photos[0])
+    tab.set_input_files("#file", upload("copy.jpg", copy))
     tab.locator(".first .word:not(.stop)").nth(place).click()
     expect(tab.locator(".pieces .chip")).to_have_text([token.token.strip() or "space" for token in word.tokens])
     tab.locator(".chip").first.press("ArrowRight")
