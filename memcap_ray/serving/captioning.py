@@ -17,12 +17,12 @@ from memcap_ray.serving.uploads import IMAGE_BODY, UPLOAD_PROBLEMS, Admission, U
 Submit = Callable[[Job], Awaitable[Outcome]]
 """Puts a job in the engine's next batch."""
 
+NO_CAPTION_CAUSE = "The rules leave nothing to say of this image, or it needs a fallback model that is not there."
 CAPTION_PROBLEMS = {
     **UPLOAD_PROBLEMS,
     **BANK_PROBLEMS,
     400: f"{UPLOAD_PROBLEMS[400]} Or the options cannot be met.",
-    422: "An option is unknown or out of range.",
-    500: "The fallback model, which this image needs, did not load. Or the server failed, and its log says why.",
+    422: f"An option is unknown or out of range. Or: {NO_CAPTION_CAUSE}",
     503: f"The server is overloaded, a shard is not answering, or the {BAD_BANK}",
 }
 

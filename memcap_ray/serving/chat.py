@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from memcap_ray.core.errors import InputError
 from memcap_ray.inference import decode_config
 from memcap_ray.serving.access import Admitted, Caller, Right
-from memcap_ray.serving.captioning import CAPTION_PROBLEMS, Captions
+from memcap_ray.serving.captioning import CAPTION_PROBLEMS, NO_CAPTION_CAUSE, Captions
 from memcap_ray.serving.engine import Engine
 from memcap_ray.serving.errors import ACCESS_PROBLEMS, BANK_PROBLEMS, OPENAI_TAG, problems
 from memcap_ray.serving.schemas import Answer, CaptionOptions, Schema
@@ -212,11 +212,11 @@ def chat_routes(engine: Engine, captions: Captions, uploads: Uploads) -> APIRout
         """The bank that a request with this `model` would use."""
         return ServedModel(id=_bank_for(model, caller), created=started)
 
-    causes = {status: cause for status, cause in CAPTION_PROBLEMS.items() if status != 422}
-    causes[400] = "The request is not valid, or has no readable image in a data URL."
+    bad_request = "The request is not valid, or has no readable image in a data URL."
+    causes = CAPTION_PROBLEMS | {400: bad_request, 422: NO_CAPTION_CAUSE}
     responses: dict[int | str, dict[str, Any]] = problems(causes, ChatProblem) | {
         200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}},
-        500: {"model": ChatProblem, "description": CAPTION_PROBLEMS[500]},
+        500: {"model": ChatProblem, "description": "The server failed. Its log says why."},
     }
     body = {"required": True, "content": {"application/json": {"schema": _BODY}}}
 

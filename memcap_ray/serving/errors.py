@@ -74,8 +74,8 @@ def _status(request: Request, error: Exception) -> tuple[int, str, Mapping[str, 
     match error:
         case NoSuchBank():
             return 404, str(error), None
-        case NoCaption():  # it is no fault of the request, and trying again would not help
-            return 500, str(error), None
+        case NoCaption():  # the image is sound, and trying again would not help
+            return 422, str(error), None
         case InputError():
             return 400, str(error), None
         case Unavailable():

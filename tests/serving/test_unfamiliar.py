@@ -17,6 +17,7 @@ def test_with_no_fallback_it_gets_a_flag_and_no_caption(client_of, ngram_model_w
     http = client_of(model=ngram_model_with(fallback=False).source, memory=narrow_bank, redact=redact)
     answer = http.post("/v1/caption?evidence=true", content=photos[1].read_bytes()).json()
     assert (answer["caption"], answer["unfamiliar"], answer["confidence"]) == ("", True, 0)
+    assert http.post("/v1/caption?memory=false", content=photos[1].read_bytes()).status_code == 422
 
     request = {"messages": chat_about(photos[1])}
     chat = http.post("/v1/chat/completions", json=request).json()
@@ -46,6 +47,6 @@ def test_a_broken_fallback_fails_only_the_image_that_needs_it(
 
     http, image = client_of("token", **settings), photos[1].read_bytes()
     failed = http.post("/v1/caption", content=image)
-    assert failed.status_code == 500 and "fallback model" in failed.json()["error"]
+    assert failed.status_code == 422 and "fallback model" in failed.json()["error"]
     assert http.post("/v1/memory/examples", files={"image": image}, data={"caption": "Mine", "pin": True}).is_success
     assert http.post("/v1/caption", content=image).json()["caption"] == "Mine"

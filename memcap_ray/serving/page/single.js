@@ -4,6 +4,7 @@ const PICTURE_SIDE = 960;
 /** How long the caption with memory is held back for the one without, which may be a much slower model's. */
 const PAIRING_MILLISECONDS = 1500;
 const BAD_FILE_STATUSES = [400, 413];
+const NO_CAPTION_STATUS = 422;
 
 class EvidenceView {
   shown = null;
@@ -87,9 +88,9 @@ class ShownImage {
     return answer;
   }
 
-  /** Resolves to false for a model that has no words but its bank's, which is why else a sound image is refused. */
-  #askAlone(isSound) {
-    return this.#ask(false).catch((error) => (isSound && error.status === 400 ? false : Promise.reject(error)));
+  /** Resolves to false for a model that has no words but its bank's, as long as the bank has answered. */
+  #askAlone(hasAnswer) {
+    return this.#ask(false).catch((error) => (hasAnswer && error.status === NO_CAPTION_STATUS ? false : Promise.reject(error)));
   }
 
   /** The answer with memory, the image's correction, and the examples that this page has added for it. */
@@ -113,7 +114,7 @@ class ShownImage {
     notify("caption", error && !this.isRefused && `No ${lacking}: ${error.message}`, { failed: true, retry });
     if (this.isRefused && this.#view.refuse(error)) return;
     this.form.showStored(correction, examples);
-    if (!answer && !alone) return this.#place(this.#placeholder(`${this.name} has no caption.`, error.passing || this.form.isTyped));
+    if (!answer && !alone) return this.#place(this.#placeholder(`${this.name} has no caption.`, !this.isRefused || this.form.isTyped));
     const remove = memory?.editable && ((record) => removeRecord(record, () => this.refresh()));
     this.#place(() => viewer({
       picture: this.#picture,
