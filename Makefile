@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install lock docs demo test test-cluster lint gpu-check
+.PHONY: install lock docs demo test test-cluster test-lowest lint gpu-check
 
 install: $(VENV)/.installed
 
@@ -34,6 +34,16 @@ test: install
 # The tests that start Ray. Each cluster takes all the cores, so they run one at a time.
 test-cluster: install
 	$(BIN)/pytest -m cluster
+
+# Test the lowest releases that pyproject.toml allows, in an environment of their own. TESTS may name some of the tests.
+LOWEST ?= build/lowest
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet uv
+	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --extra dicom --no-annotate \
+		pyproject.toml >$(LOWEST)/lowest.txt
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/lowest.txt --editable '.[dev]'
+	$(LOWEST)/bin/pytest -m "not cluster" $(TESTS)
 
 # PYTHON_FOR_GPU may be any Python that has torch: a check whose library it lacks is skipped.
 gpu-check: $(if $(PYTHON_FOR_GPU),,install)
