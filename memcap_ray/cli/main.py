@@ -1,7 +1,10 @@
 """The `memcap` command. Commands import what they need when they run, so that `--help` is quick."""
 
+import atexit
+import gc
 import signal
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
@@ -13,6 +16,8 @@ from memcap_ray.cli.repeats import NoRepeats
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import show_progress
 from memcap_ray.core.systems import require_supported_system
+
+_START_SECONDS = 5
 
 app = typer.Typer(
     help="An image captioner that can be taught, corrected and asked for its evidence without retraining.",
@@ -83,8 +88,22 @@ def _sigterm_as_interrupt() -> Iterator[None]:
             sys.exit(128 + signal.SIGTERM)
 
 
+def _start_quickly() -> None:
+    """Spare the garbage collector the libraries' million objects, which took a fifth of a short command's time.
+
+    It would walk them again and again while they are imported, and once more at exit.
+    """
+    gc.disable()
+    resume = threading.Timer(_START_SECONDS, gc.enable)
+    resume.daemon = True
+    resume.start()
+    atexit.register(gc.freeze)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line. Bad input exits with 2 and a failed job with 1, in both cases with one message."""
+    if arguments is None:  # the process is this command's own
+        _start_quickly()
     show_progress()
     try:
         require_supported_system()

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
@@ -23,6 +22,8 @@ from memcap_ray.encoders.runtimes.base import Network
 from memcap_ray.encoders.runtimes.choice import load_runner, network_folder
 
 if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
     from memcap_ray.encoders.networks import TextNetwork
 
 Tokenize = Callable[[list[str]], list[list[int]]]
@@ -64,6 +65,8 @@ def _build(checkpoint: Checkpoint) -> "TextNetwork":
 
 def _load_tokenizer(checkpoint: Checkpoint, copy: Path) -> Tokenize:
     """Return a tokenizer that pads to the tower's full length. `copy` keeps it in a form that needs no transformers."""
+    from tokenizers import Tokenizer
+
     with suppress(Exception):  # at a missing or damaged file, tokenizers raises a bare Exception
         return partial(_encode, Tokenizer.from_file(str(copy)))
     import transformers
@@ -80,5 +83,5 @@ def _load_tokenizer(checkpoint: Checkpoint, copy: Path) -> Tokenize:
     return partial(_encode, backend)
 
 
-def _encode(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+def _encode(tokenizer: "Tokenizer", texts: list[str]) -> list[list[int]]:
     return [tokenizer.encode(text).ids for text in texts]
