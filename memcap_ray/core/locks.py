@@ -41,7 +41,7 @@ def job_lock(file: Location, output: Location) -> AbstractContextManager[None]:
         return _job_lock_on_disk(file, output)
     if file.is_s3:
         return _job_lock_in_s3(file, output)
-    file.resolve()  # refuses storage that cannot be used at all
+    output.check_supported()
     _warn_unlocked(output)
     return nullcontext()
 

@@ -17,15 +17,20 @@ import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 
 from memcap_ray.core import drafts, s3
-from memcap_ray.core.errors import InputError
+from memcap_ray.core.errors import InputError, StorageError
+from memcap_ray.core.s3_file_system import S3Handler
 
 _ONE_REQUEST_BYTES = 1 << 23
-_OUTAGE = re.compile(r"AWS Error (NETWORK_CONNECTION|INTERNAL_FAILURE|SERVICE_UNAVAILABLE|SLOW_DOWN|.*HTTP status 5)")
+_GOOGLE_OUTAGE = re.compile(r"google::cloud::Status\((UNAVAILABLE|DEADLINE_EXCEEDED|INTERNAL|RESOURCE_EXHAUSTED)")
 """How pyarrow, which has one class for all errors of input and output, says that the fault is the server's."""
+_UNSUPPORTED_STORES = {
+    **dict.fromkeys(("az", "azure", "abfs", "abfss", "adl", "wasb", "wasbs"), "Azure storage"),
+    **dict.fromkeys(("hdfs", "viewfs", "webhdfs"), "HDFS"),
+}
 
 
 class Location:
-    """An absolute local path, or a URI that pyarrow's file systems understand, such as `s3://bucket/key`."""
+    """An absolute local path, or a URI in object storage: `s3://bucket/key` or `gs://bucket/key`."""
 
     def __init__(self, where: "Where") -> None:
         text = str(where).removeprefix("file://")
@@ -79,8 +84,18 @@ class Location:
         """Return the pyarrow file system and the path within it."""
         if self.is_local:
             return pafs.LocalFileSystem(), self.uri
-        scheme, _, path = self.uri.partition("://")
-        return _file_system(f"{scheme}://{path.partition('/')[0]}", s3.endpoint()), posixpath.normpath(path)
+        self.check_supported()
+        scheme, _, path = self.object_uri.partition("://")
+        return _file_system(scheme, path.partition("/")[0]), path
+
+    def check_supported(self) -> None:
+        """Refuse, by its name, a well-known kind of storage that memcap has no client for."""
+        scheme = self.uri.partition("://")[0]
+        if store := _UNSUPPORTED_STORES.get(scheme):
+            raise InputError(
+                f"cannot use {self}: memcap does not support {store}. Mount it as a file system, or copy the files "
+                "to a disk, s3:// or gs://"
+            )
 
     @property
     def object_uri(self) -> str:
@@ -90,13 +105,15 @@ class Location:
 
     @contextmanager
     def naming_outages(self) -> Iterator[None]:
-        """Raise `StorageError` where pyarrow reports that the server is not answering."""
+        """Raise `StorageError` where pyarrow reports that Google's storage is not answering, as S3's client does."""
         try:
             yield
         except OSError as error:
-            if self.is_local or not (found := _OUTAGE.search(str(error))):
+            if not _GOOGLE_OUTAGE.search(str(error)):
                 raise
-            raise s3.outage(self.uri, str(error)[found.start() :]) from None
+            raise StorageError(
+                f"Google Cloud Storage is not answering for {self}: try again when it is back ({error})"
+            ) from None
 
     def _info(self) -> pafs.FileInfo:
         fs, path = self.resolve()
@@ -111,7 +128,8 @@ class Location:
 
     def is_versioned(self) -> bool:
         """Return whether the storage keeps this file's old contents, even once it is deleted."""
-        return self.is_s3 and s3.is_versioned(self.object_uri)
+        head = s3.head(self.object_uri) if self.is_s3 else None
+        return head is not None and head.is_versioned
 
     def size(self) -> int:
         return int(self._info().size)
@@ -180,13 +198,13 @@ class Location:
     def read_bytes(self, limit: int | None = None) -> bytes:
         """Read the whole file. One of more than `limit` bytes is refused before any of it is read."""
         with self._reading():
-            if limit is not None or not self.is_s3:
+            if not self.is_s3:
                 with self.open() as file:
                     if limit is not None and file.size() > limit:
                         raise InputError(f"cannot read {self}: it has more than {limit:,} bytes")
                     return bytes(file.read())
-            if found := s3.get(self.object_uri):
-                return found.data
+            if stored := s3.get(self.object_uri, limit=limit):
+                return stored.data
             raise FileNotFoundError
 
     def copy_to(self, target: "Location") -> None:
@@ -290,11 +308,15 @@ Where = str | os.PathLike | Location
 
 
 @lru_cache
-def _file_system(root: str, endpoint: str | None) -> pafs.FileSystem:
+def _file_system(scheme: str, bucket: str) -> pafs.FileSystem:
+    if scheme == "s3":
+        return pafs.PyFileSystem(S3Handler())
+    if scheme not in ("gs", "gcs"):
+        raise InputError(f"cannot open {scheme}://{bucket}: give a path, or a URI that starts with s3:// or gs://")
     try:
-        return pafs.FileSystem.from_uri(root)[0]
+        return pafs.FileSystem.from_uri(f"{scheme}://{bucket}")[0]
     except (pa.ArrowInvalid, OSError) as error:
-        raise InputError(f"cannot open {root}: {error}") from None
+        raise InputError(f"cannot open {scheme}://{bucket}: {error}") from None
 
 
 def digest(*parts: bytes | memoryview | str) -> str:

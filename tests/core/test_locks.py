@@ -68,6 +68,18 @@ def test_a_job_goes_on_with_a_warning_where_the_server_ignores_conditions(bucket
     assert not (bucket / ".lock").exists()
 
 
+def test_a_job_goes_on_with_a_warning_where_the_server_rejects_conditions(bucket, s3_proxy, caplog):
+    s3_proxy.intercept = lambda request: s3_error(501, "NotImplemented") if request.is_conditional else None
+    with job_lock(bucket / ".lock", bucket):
+        assert f"the storage of {bucket} has no locks" in caplog.text
+
+
+def test_a_job_goes_on_with_a_warning_in_googles_storage(caplog):
+    out = Location("gs://bucket/out")
+    with job_lock(out / ".lock", out):
+        assert f"the storage of {out} has no locks" in caplog.text
+
+
 def test_a_second_run_in_s3_is_refused(bucket, scenes, cli):
     with job_lock(bucket / ".run.lock", bucket):
         refused = cli("run", "scenes", f"data.dataset={scenes.location}", f"out={bucket}")

@@ -2,19 +2,22 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 import pytest
-from pyarrow.fs import FileSelector
+from pyarrow.fs import FileSelector, GcsFileSystem
 
 from memcap_ray import Captioner, InputError
-from memcap_ray.core import s3
+from memcap_ray.core import s3, storage
+from memcap_ray.core.errors import StorageError
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.importer import import_dataset
 from memcap_ray.encoders.store import FeatureStore
 from tests import support
+from tests.s3_proxy import s3_error
 from tests.support import upload
 
 
@@ -56,6 +59,14 @@ def test_a_large_file_goes_up_in_parts_and_is_never_copied_on_the_server(bucket)
     assert stored.data == data and stored.etag.endswith('-3"')  # the ETag of a multipart upload counts its parts
 
 
+def test_a_limit_on_a_files_size_costs_no_second_request(bucket, s3_proxy):
+    (file := bucket / "photo").write_bytes(b"12345")
+    assert file.read_bytes(limit=5) == b"12345"
+    assert [request.method for request in s3_proxy.requests] == ["PUT", "GET"]
+    with pytest.raises(InputError, match=f"cannot read {file}: it has more than 4 bytes"):
+        file.read_bytes(limit=4)
+
+
 def test_the_server_honours_conditional_writes(bucket):
     uri = (bucket / "file").uri
     assert s3.put_if(uri, b"0", '"0123"') is None and s3.get(uri) is None
@@ -94,6 +105,42 @@ def test_the_same_commands_give_the_same_bank_there_as_on_a_disk(bucket, model, 
 def test_a_store_without_conditional_writes_is_refused_before_any_work(cli, model, scenes):
     done = cli("memory", "build", "gs://bucket/bank", "--model", model.source, "--data", scenes.location)
     assert done.code == 2 and "can be read but not written" in done.err
+
+
+@pytest.mark.parametrize(
+    ("uri", "message"),
+    [
+        ("abfss://box@account.dfs.core.windows.net/pets", "does not support Azure storage"),
+        ("az://box/pets", "does not support Azure storage"),
+        ("hdfs://localhost:8020/pets", "does not support HDFS"),
+    ],
+)
+def test_a_store_with_no_client_is_refused_by_name(uri, message, cli, model, scenes, tmp_path):
+    with pytest.raises(InputError, match=message):
+        import_dataset(f"{uri}/captions.csv", tmp_path)
+    for command in (
+        ["memory", "build", uri, "--model", model.source, "--data", scenes.location],
+        ["train", "scenes", f"out={uri}"],
+        ["caption", uri, "--model", model.source],
+    ):
+        refused = cli(*command)
+        assert refused.code == 2 and message in refused.err
+
+
+def test_an_unknown_scheme_is_refused():
+    with pytest.raises(InputError, match="cannot open s4://bucket: give a path, or a URI that starts with s3://"):
+        Location("s4://bucket/a.csv").read_bytes()
+
+
+def test_an_outage_of_googles_storage_is_not_taken_for_damage(s3_proxy, monkeypatch):
+    s3_proxy.intercept = lambda request: s3_error(503, "Unavailable")
+    address = s3_proxy.url.removeprefix("http://")
+    google = GcsFileSystem(
+        anonymous=True, scheme="http", endpoint_override=address, retry_time_limit=timedelta(milliseconds=10)
+    )
+    monkeypatch.setattr(storage, "_file_system", lambda *_: google)
+    with pytest.raises(StorageError, match="Google Cloud Storage is not answering for gs://bucket/table"):
+        Location("gs://bucket/table").read_table()
 
 
 def test_a_missing_bucket_is_named(bucket, tmp_path):

@@ -21,6 +21,7 @@ from memcap_ray.cluster.runtime import cluster, environment, own_signal_handlers
 from memcap_ray.cluster.sharing import other_nodes, require_shared
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log, show_progress
+from memcap_ray.core.storage import Location
 from memcap_ray.tracking import TIMEOUT_SECONDS, Tracker
 from memcap_ray.training.job import Job
 from memcap_ray.training.loop import TrainingStopped, train
@@ -71,18 +72,25 @@ def _launch(job: Job, plan: Plan, tracker: "Tracker | _Relay") -> None:
             # Ray Train cannot place a worker that asks for nothing.
             resources_per_worker={"CPU": plan.cpus, "GPU": plan.gpus, "memory": 2**20},
         ),
-        run_config=ray.train.RunConfig(
-            name=f"ray-{uuid.uuid4().hex[:8]}",  # a name used before would resume Ray's record of that launch
-            storage_path=str(job.checkpoints),
-            failure_config=ray.train.FailureConfig(job.settings.train.max_failures, controller_failure_limit=0),
-            worker_runtime_env=TORCH_WORKER,
-            logging_config=ray.train.LoggingConfig(log_level="WARNING"),
-        ),
+        run_config=run_config(job.checkpoints, job.settings.train.max_failures),
     )
     with own_signal_handlers(), environment(_DEFAULTS | os.environ):
         stopped = trainer.fit().return_value
     if stopped:
         raise stopped
+
+
+def run_config(checkpoints: Location, max_failures: int) -> ray.train.RunConfig:
+    """Ray Train keeps its records beside our checkpoints. Given their URI, it would make an S3 client of its own."""
+    file_system, path = checkpoints.resolve()
+    return ray.train.RunConfig(
+        name=f"ray-{uuid.uuid4().hex[:8]}",  # a name used before would resume Ray's record of that launch
+        storage_path=path,
+        storage_filesystem=file_system,
+        failure_config=ray.train.FailureConfig(max_failures, controller_failure_limit=0),
+        worker_runtime_env=TORCH_WORKER,
+        logging_config=ray.train.LoggingConfig(log_level="WARNING"),
+    )
 
 
 def _has_cuda() -> bool:

@@ -64,6 +64,7 @@ def can_write(location: Location) -> bool:
 
 
 def check_editable(location: Location) -> None:
+    location.check_supported()
     if not (location.is_local or location.is_s3):
         raise InputError(
             f"a bank at {location} can be read but not written: of object stores, only s3:// has the conditional "

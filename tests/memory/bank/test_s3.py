@@ -17,6 +17,7 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from memcap_ray.methods.mixture import Mixing
 from tests.memory.bank.helpers import assert_brute_force, contents, entries, image, new_bank, scenery, uploaded
+from tests.s3_proxy import s3_error
 from tests.support import upload
 
 EDITS = {
@@ -130,6 +131,28 @@ def test_a_commit_whose_answer_is_lost_is_acknowledged(remote, monkeypatch):
     assert edits.add(remote, entries(image("new"))).version == 4
 
 
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_is_stored_though_each_of_its_writes_first_gets_a_conflict(local, remote, s3_proxy, name):
+    writes = itertools.count()
+
+    def conflict(request):
+        if request.method in ("PUT", "DELETE") and next(writes) % 2 == 0:
+            return s3_error(409, "ConditionalRequestConflict")
+        return None
+
+    s3_proxy.intercept = conflict
+    EDITS[name](remote)
+    EDITS[name](local)
+    assert Bank(remote).version == 4 and contents(remote) == contents(local)
+
+
+def test_a_server_that_rejects_conditions_is_refused(remote, s3_proxy):
+    s3_proxy.intercept = lambda request: s3_error(501, "NotImplemented") if request.is_conditional else None
+    with pytest.raises(InputError, match="has no conditional writes"):
+        edits.compact(remote)
+    assert Bank(remote).version == 3
+
+
 def test_writers_take_turns_while_a_reader_sees_whole_versions(remote):
     def write(images):
         for one in images:
@@ -204,7 +227,6 @@ def test_a_server_that_stops_is_named_is_not_taken_for_damage_and_loses_nothing(
     edits.add(remote, entries(uploaded("acknowledged")))
     expected = contents(remote)
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    s3._client.cache_clear()
     try:
         with monkeypatch.context() as patch, pytest.raises(StorageError, match="may have been stored"):
             before_each_write(patch, lambda uri: uri.endswith("manifest.json") and s3_server.stop())
@@ -215,7 +237,6 @@ def test_a_server_that_stops_is_named_is_not_taken_for_damage_and_loses_nothing(
     finally:
         s3_server.stop()
         s3_server.start()
-        s3._client.cache_clear()
     lapse(remote)
     assert contents(remote) == expected and edits.verify(remote).problems == []
     assert edits.remove(remote, ["1.jpg"]).version == 5
