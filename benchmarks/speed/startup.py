@@ -1,14 +1,16 @@
-"""How long the command takes to say what it can do."""
+"""How long the command takes to say what it can do and, with `--data`, to caption one photo."""
 
-import subprocess
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 
-from benchmarks.speed.timing import Row, Setup, race
+from benchmarks.speed.examples import bank_of, compared, median_costs, memcap, new_photos, python
+from benchmarks.speed.timing import Row, Setup
 
 
 def measure(setup: Setup) -> Iterator[Row]:
-    command = [Path(sys.executable).with_name("memcap"), "--help"]
-    [seconds] = race(lambda: subprocess.run(command, check=True, capture_output=True), rounds=9)
-    yield Row("`memcap --help`, seconds", seconds, at_most=0.5)
+    [helping] = median_costs(lambda: memcap(setup, ["--help"]))
+    yield Row("`memcap --help`, seconds", helping.seconds, at_most=0.5)
+    if setup.data:
+        arguments = ["caption", new_photos(setup, 1), "--memory", bank_of(setup)]
+        ours, theirs = median_costs(lambda: memcap(setup, arguments), lambda: python(setup, "import torch"))
+        what = "One photo, the whole command: time over `import torch`"
+        yield Row(what, ours.seconds / theirs.seconds, compared(ours, theirs), at_most=1.5)

@@ -17,6 +17,9 @@ class Setup(NamedTuple):
     gguf: Path | None
     banks: Path | None
     scratch: Path
+    data: Path | None = None
+    baseline: Path | None = None
+    folder_photos: int = 500
 
 
 class Row(NamedTuple):
