@@ -17,6 +17,7 @@ from PIL import Image
 from memcap_ray.core.cache import remembered
 from memcap_ray.core.precision import chosen_precision
 from memcap_ray.core.storage import digest
+from memcap_ray.core.threads import map_ahead
 from memcap_ray.encoders.base import Features, cell_spans, draft_side, grid_boxes, probe_images
 from memcap_ray.encoders.hub import find_checkpoint
 from memcap_ray.encoders.runtimes.base import Network, Runner
@@ -76,8 +77,10 @@ class Backbone:
         return runner
 
     def _pixels(self, images: Sequence[Image.Image]) -> np.ndarray:
-        size = (self.image_size, self.image_size)
-        pixels_BSS3 = np.stack([np.asarray(image.resize(size, Image.Resampling.BICUBIC)) for image in images])
+        def resize(image: Image.Image) -> np.ndarray:
+            return np.asarray(image.resize((self.image_size, self.image_size), Image.Resampling.BICUBIC))
+
+        pixels_BSS3 = np.stack(list(map_ahead(resize, images)))
         pixels_B3SS = pixels_BSS3.transpose(0, 3, 1, 2).astype(np.float32, order="C")
         return (pixels_B3SS / 255 - self.mean.reshape(-1, 1, 1)) / self.std.reshape(-1, 1, 1)
 

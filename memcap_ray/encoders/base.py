@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from memcap_ray.core.precision import Precision
+from memcap_ray.core.threads import map_ahead
 from memcap_ray.data.images import ImageInput, load_image
 from memcap_ray.data.pixels import USUAL_RULE
 
@@ -63,8 +64,8 @@ class Encoder(Protocol):
 
 def encode_images(encoder: Encoder, images: Sequence[Image.Image]) -> list[Features]:
     """Encode the images, and attach each one's thumbnail."""
-    found = encoder.encode(images) if images else []
-    return [replace(one, sketch=sketch(image)) for one, image in zip(found, images, strict=True)]
+    encoded, sketches = encoder.encode(images) if images else [], map_ahead(sketch, images)
+    return [replace(features, sketch=thumbnail) for features, thumbnail in zip(encoded, sketches, strict=True)]
 
 
 def load_for(encoder: object, source: ImageInput, name: str | None = None, full_size: bool = False) -> Image.Image:

@@ -19,11 +19,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from PIL import Image
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, digest
+from memcap_ray.core.threads import map_ahead
 from memcap_ray.data.dataset import Dataset, Example, open_parquet
 from memcap_ray.encoders.base import Encoder, Features, encode_images, load_for
 from memcap_ray.encoders.config import EncoderConfig
@@ -227,18 +229,18 @@ def encode_examples(encoder: Encoder, examples: Sequence[Example]) -> list[Featu
     """Return each example's features or its error, for any kind of encoder. A bad image fails alone."""
     if isinstance(encoder, ImportedEncoder):
         return encoder.encode_examples(examples)
-    results: dict[int, Features | InputError] = {}
-    images = {}
-    for index, example in enumerate(examples):
+
+    def load(example: Example) -> Image.Image | InputError:
+        if not example.image:
+            return InputError(f"image {example.id} has no file, so only encoder.kind=bottom_up can serve it")
         try:
-            if not example.image:
-                raise InputError(f"image {example.id} has no file, so only encoder.kind=bottom_up can serve it")
-            images[index] = load_for(encoder, example.image)
+            return load_for(encoder, example.image)
         except InputError as error:
-            results[index] = error
-    if images:
-        results.update(zip(images, encode_images(encoder, list(images.values())), strict=True))
-    return [results[index] for index in range(len(examples))]
+            return error
+
+    loaded = list(map_ahead(load, examples))
+    features = iter(encode_images(encoder, [image for image in loaded if not isinstance(image, InputError)]))
+    return [image if isinstance(image, InputError) else next(features) for image in loaded]
 
 
 RECORD = "source.json"
