@@ -5,6 +5,8 @@ Finding a folder or a pinned name imports none of Hugging Face's libraries, whic
 
 import hashlib
 import json
+import logging
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,6 +17,7 @@ from typing import Any
 
 from memcap_ray.core.cache import cache_folder, remembered
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import log
 from memcap_ray.core.storage import digest
 
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -54,9 +57,12 @@ class Checkpoint:
     def load(self, part: Any, **options: Any) -> Any:
         """Call a transformers class's `from_pretrained`. Code that comes with the model is never run."""
         import transformers
+        from huggingface_hub.utils import enable_progress_bars
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+        if log.isEnabledFor(logging.INFO) and not os.environ.get("HF_HUB_DISABLE_PROGRESS_BARS"):
+            enable_progress_bars()  # those of downloads, which the hub's client shows only in a terminal
         path = self.path if self.commit else Path(self.path).expanduser()
         with hub_errors(self.name):
             return part.from_pretrained(path, revision=self.commit or "main", trust_remote_code=False, **options)

@@ -17,6 +17,7 @@ import huggingface_hub
 import numpy as np
 import torch
 import transformers
+from huggingface_hub.utils import disable_progress_bars
 from PIL import Image
 from torch import Tensor, nn
 
@@ -90,7 +91,7 @@ def _find(name: str) -> tuple[str, Path]:
         folder = Path(name).expanduser().resolve()
         return str(folder), folder
     wanted = [f"*{suffix}" for suffix in _FILES]
-    with hub_errors(name):
+    with hub_errors(name), disable_progress_bars():  # it would show one even when it has every file
         snapshot = huggingface_hub.snapshot_download(
             checkpoint.path, revision=checkpoint.commit, allow_patterns=wanted, ignore_patterns="*/*"
         )
