@@ -12,13 +12,15 @@ from memcap_ray.building.extraction import extract
 from memcap_ray.cluster.ray_runtime import RayRuntime
 from memcap_ray.data.images import load_image
 from memcap_ray.data.scenes import ScenesConfig, generate_scenes
+from memcap_ray.encoders.base import probe_images
 from memcap_ray.encoders.config import EncoderConfig, load_encoder
 from memcap_ray.encoders.precision import resolve_precision
+from memcap_ray.encoders.pretrained import join_fp16
 from memcap_ray.memory.keys import read_captions
 from memcap_ray.memory.retrieval.neighbours import unit
 from memcap_ray.models.store import Model
 from memcap_ray.runtime import Runtime
-from tests import support
+from tests import support, tiny_hub
 
 quick = pytest.mark.parametrize("precision", ["bf16", "int8"])
 
@@ -39,6 +41,21 @@ def test_features_are_near_float32s_under_the_same_fingerprint(tiny, pictures, n
     for ours, theirs in zip(other.encode(pictures), exact.encode(pictures), strict=True):
         assert (unit(ours.vectors_MD) * unit(theirs.vectors_MD)).sum(1).min() > 0.99
         assert name == "resnet" or not np.array_equal(ours.vectors_MD, theirs.vectors_MD)
+
+
+def test_cells_that_siglips_head_pools_are_near_float32s(siglip, pictures):
+    config = EncoderConfig(backbone=siglip, grid=2, phrases=("red", "ring"))
+    ours, theirs = (load_encoder(config, "cpu", precision).encode(pictures)[0] for precision in ("int8", "fp32"))
+    assert (unit(ours.vectors_MD) * unit(theirs.vectors_MD)).sum(1).min() > 0.99
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "llava"])
+def test_a_captioners_image_tokens_in_int8_are_near_float32s(tiny, tmp_path, kind):
+    captioner, picture = str(tiny_hub.captioner(tmp_path, kind)), probe_images()[0]
+    config = EncoderConfig(kind="pretrained", captioner=captioner, backbone=tiny("vit"), image_size=32)
+    encoders = [load_encoder(config, "cpu", precision) for precision in ("int8", "fp32")]
+    ours, theirs = (join_fp16(torch.tensor(encoder.encode([picture])[0].vectors_MD)) for encoder in encoders)
+    assert encoders[0].runner.runtime == "ONNX Runtime" and torch.cosine_similarity(ours, theirs).mean() > 0.98
 
 
 @quick

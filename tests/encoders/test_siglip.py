@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -51,3 +52,12 @@ def test_each_region_retrieves_another_phrase_and_the_whole_image_the_best(sigli
     vectors_PG = TextTower(siglip)(phrases)
     assert features.phrases[0] == phrases[(unit(vectors_PG - vectors_PG.mean(0)) @ features.image_G).argmax()]
     assert len(set(features.phrases)) == 1 + grid**2
+
+
+def test_a_tokenizer_that_works_in_python_is_used_as_it_is(siglip, tmp_path):
+    folder = shutil.copytree(siglip, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    (tokenize := transformers.ByT5Tokenizer()).save_pretrained(folder)
+    tokens = tokenize(["ring"], padding="max_length", max_length=16, return_tensors="pt")["input_ids"]
+    with torch.no_grad():
+        expected = transformers.SiglipTextModel.from_pretrained(folder)(input_ids=tokens).pooler_output
+    np.testing.assert_allclose(TextTower(str(folder))(["Ring"]), unit(expected.numpy()), atol=1e-5)

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -32,7 +31,7 @@ class ConvertedRunner(ABC):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.session = cache(self.open)
+        self._sessions: dict[tuple[int, int], Session] = {}
 
     @classmethod
     @abstractmethod
@@ -42,6 +41,11 @@ class ConvertedRunner(ABC):
     @abstractmethod
     def open(self, callers: int, threads: int) -> Session:
         """Load the network for this many callers at once, each of which gets this many threads."""
+
+    def session(self, callers: int, threads: int) -> Session:
+        if (callers, threads) not in self._sessions:
+            self._sessions[callers, threads] = self.open(callers, threads)
+        return self._sessions[callers, threads]
 
     def __call__(self, inputs: np.ndarray) -> list[np.ndarray]:
         rows, threads = np.ascontiguousarray(inputs)[:, None], thread_count()
