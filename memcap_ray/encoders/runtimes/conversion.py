@@ -84,7 +84,7 @@ def _conversion_errors() -> Iterator[None]:
     except (OSError, MemoryError):
         raise
     except Exception as error:  # the exporter and the runtimes have no common class of errors
-        raise ConversionError(repr(error.__cause__ or error)[:200]) from error
+        raise ConversionError(repr(error.__cause__ or error)[:500]) from error
 
 
 def _try(runner: ConvertedRunner, probe: np.ndarray, expected: Sequence[np.ndarray]) -> Trial:
