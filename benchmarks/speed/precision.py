@@ -28,7 +28,7 @@ def scores(bank: Where, precision: str, validation: Sequence[Photo]) -> np.ndarr
 
 def loss(what: str, reference: np.ndarray, quick: np.ndarray) -> Row:
     _, low, high = paired_bootstrap(reference, quick)
-    detail = f"{quick.mean():.1f} against {reference.mean():.1f}, a change of {low:+.1f} to {high:+.1f} (95%); "
+    detail = f"{quick.mean():.1f} against {reference.mean():.1f}, a loss of {low:+.1f} to {high:+.1f} (95%); "
     detail += f"{np.isclose(reference, quick).sum()} of {len(quick)} images score the same"
     return Row(f"% of CIDEr lost: {what}", float(100 * (1 - quick.mean() / reference.mean())), detail, at_most=1)
 

@@ -41,7 +41,8 @@ def tokens():
 
 
 @pytest.fixture
-def network(tmp_path):
+def network(tmp_path, monkeypatch):
+    monkeypatch.setattr(quantization, "_EXACT_LAYERS", 0)
     torch.manual_seed(0)
     module = Linear(96, 40)
     return Network("the layer", tmp_path / "network", lambda: module, tokens)
@@ -68,6 +69,13 @@ def test_each_token_is_near_torchs_and_the_same_in_any_batch_on_any_threads(netw
     monkeypatch.setattr(converted, "thread_count", lambda: 2)
     np.testing.assert_array_equal(runner(tokens())[0], outputs)
     np.testing.assert_array_equal(runner(tokens()[1:2])[0], outputs[1:2])
+
+
+def test_the_largest_inputs_do_not_overflow_the_kernels_sums(network, monkeypatch):
+    monkeypatch.setattr(quantization, "_GROUP", 1)  # unrotated, every input below is at the highest level
+    rows = np.ones((1, 5, 96), np.float32) * np.array([1, -1, 1, -1, 1], np.float32)[:, None]
+    [expected], [outputs] = (load_runner(network, "cpu", precision)(rows) for precision in ("fp32", "int8"))
+    np.testing.assert_allclose(outputs, expected, atol=0.02)
 
 
 def test_a_conversion_is_kept_and_a_damaged_one_is_made_again(network):

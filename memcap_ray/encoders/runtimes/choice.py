@@ -18,7 +18,7 @@ from memcap_ray.encoders.runtimes.on_onnxruntime import OnnxInt8Runner, OnnxRunn
 from memcap_ray.encoders.runtimes.on_openvino import OpenVinoRunner
 
 _RUNNERS: list[type[ConvertedRunner]] = [OnnxRunner, OpenVinoRunner, OnnxInt8Runner]
-CONVERSION_VERSION = 1
+CONVERSION_VERSION = 2
 """Raise it when a network, or the way that it is converted or described, changes."""
 
 

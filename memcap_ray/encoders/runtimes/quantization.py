@@ -17,9 +17,9 @@ import scipy.linalg
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 _GROUP = 32
-_INPUT_LEVELS, _ZERO_POINT = 127, 128
-_WEIGHT_LEVELS = 63
-"""Without VNNI, x86 adds pairs of products in 16 bits, which 8-bit weights would overflow."""
+_LEVELS, _ZERO_POINT = 127, 128
+_EXACT_LAYERS = 4
+"""The first block's attention stays in float32. In SigLIP it is 3% of the work, and would cause 30% of the error."""
 _MICROSOFT = "com.microsoft"
 _LARGE_TABLE = 10_000_000
 
@@ -29,9 +29,10 @@ def quantized(graph: ir.Model) -> ir.Model:
     graph = graph.clone()
     graph.opset_imports[_MICROSOFT] = 1
     inputs: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}  # the query, key and value layers share theirs
+    linear_layers = [node for node in graph.graph if node.op_type == "MatMul" and _matrix(node.inputs[1]) is not None]
     for node in list(graph.graph):
         tape = _Tape(graph.graph)
-        if node.op_type == "MatMul" and (weights_IO := _matrix(node.inputs[1])) is not None:
+        if node in linear_layers[_EXACT_LAYERS:] and (weights_IO := _matrix(node.inputs[1])) is not None:
             rows, rotation_GG = node.inputs[0], _hadamard(math.gcd(len(weights_IO), _GROUP))
             assert rows
             if rows not in inputs:
@@ -73,7 +74,7 @@ def _quantize_rows(tape: _Tape, rows: ir.Value, rotation_GG: np.ndarray) -> tupl
     rotated_RI = tape.apply("Reshape", rotated, [count, width])
     most_R1, least_R1 = (tape.apply(reduction, rotated_RI, [1]) for reduction in ("ReduceMax", "ReduceMin"))
     largest_R1 = tape.apply("Max", most_R1, tape.apply("Neg", least_R1), np.float32(1e-30))
-    scales_R1 = tape.apply("Div", largest_R1, np.float32(_INPUT_LEVELS))
+    scales_R1 = tape.apply("Div", largest_R1, np.float32(_LEVELS))
     scales_R, zero_points_R = tape.apply("Reshape", scales_R1, [count]), np.full(count, _ZERO_POINT, np.uint8)
     return tape.apply("QuantizeLinear", rotated_RI, scales_R, zero_points_R, axis=0), scales_R1
 
@@ -83,10 +84,20 @@ def _multiply(
 ) -> ir.Value:
     groups = weights_IO.reshape(-1, len(rotation_GG), weights_IO.shape[1])
     rotated_IO = (rotation_GG.T @ groups).reshape(weights_IO.shape)
-    scales_O = np.abs(rotated_IO).max(0).clip(min=1e-30) / _WEIGHT_LEVELS
-    levels_IO = np.rint(rotated_IO / scales_O).astype(np.int8)
+    levels_IO, scales_O = quantize_weights(rotated_IO)
     operands = rows_RI, levels_IO, np.float32(1), scales_O, np.uint8(_ZERO_POINT)
     return tape.apply("Mul", tape.apply("MatMulIntegerToFloat", *operands, domain=_MICROSOFT), scales_R1)
+
+
+def quantize_weights(weights_IO: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weights in int8, and their `scales_O`.
+
+    Without VNNI, x86 adds each two neighbouring products in 16 bits. So the sum of such a pair of weights must fit in
+    8 bits too. That leaves half again as many levels as the usual remedy, 7 bits for every weight.
+    """
+    pair_sums = np.add.reduceat(weights_IO, np.arange(0, len(weights_IO), 2))
+    scales_O = np.maximum(np.abs(weights_IO).max(0), np.abs(pair_sums).max(0)).clip(min=1e-30) / _LEVELS
+    return np.rint(weights_IO / scales_O).astype(np.int8), scales_O
 
 
 def _hadamard(size: int) -> np.ndarray:
