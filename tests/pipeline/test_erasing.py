@@ -67,6 +67,18 @@ def test_running_again_on_the_same_table_brings_nothing_back(run):
     assert holders(SECRET) == {"titles.csv"} and len(run.held()) == 11 and Path("run/report.html").exists()
 
 
+def test_a_row_that_is_deleted_from_the_table_is_erased_too(run):
+    run.command("caption", "photos", "--memory", BANK, "--out", "captions.csv")
+    title, content_hash = run.titles.pop("0.png"), digest(Path(PHOTO).read_bytes())
+    run.run()
+    receipt = json.loads(run.command("memory", "compact", BANK, "--json").out)
+    assert holders(SECRET, content_hash) == {"captions.csv"}
+    assert [line for line in receipt["out_of_reach"] if "captions.csv" in line]
+    run.titles["0.png"] = title
+    run.run()
+    assert run.captioner.caption(PHOTO) == title
+
+
 def test_the_text_of_a_correction_is_erased_with_its_image(run):
     photo = draw("new/portrait.png", "orange", "star")
     run.command("memory", "correct", BANK, "--image", photo, "--caption", "Bartholomew at home", "--teach")

@@ -126,6 +126,8 @@ def add_segments(
         for record, rows_I, _ in bank.locate(serials, ["id"]):
             records[record.name].superseded = sorted([*record.superseded, *rows_I.tolist()])
         txn.rewrite(_segments_to_merge(txn, new), new, run)
+        if dropped:  # a new ledger tells the next compaction to erase what memcap wrote elsewhere
+            Ledger.read(bank).write(txn)
         summary = ", ".join(f"{tally[verdict]} {verdict}" for verdict in (*STORED, "dropped") if verdict in tally)
         kind: EditKind = "correct" if transaction.count(new).corrections else "add"
         return Added(txn.publish(kind, f"{kind}: {summary}").version, **tally)
