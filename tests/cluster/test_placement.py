@@ -21,6 +21,8 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.launch import fit_gpus
 
+pytestmark = pytest.mark.cluster
+
 
 @pytest.mark.parametrize("gpus", [1, 2, 8])
 def test_every_job_runs_or_is_refused(gpus, model, bank):

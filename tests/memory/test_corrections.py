@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -16,7 +17,7 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import MemoryReader
 from memcap_ray.memory.settings import Consensus
 from memcap_ray.methods.mixture import Mixing
-from tests.support import copy_of
+from tests.support import copy_of, make_scenes
 
 MIXINGS = [
     Mixing(k=4, weight=0.99, temperature=0.05),
@@ -83,7 +84,8 @@ def test_an_exact_pin_tells_one_pixel_apart_in_any_lossless_format_and_wins_over
     assert captioner.caption(first) == "First again." and captioner.list_memory(corrections=True).total == 3
 
 
-def test_stored_features_find_their_pins_with_and_without_the_file(model, own_bank, scenes, monkeypatch):
+def test_stored_features_find_their_pins_with_and_without_the_file(model, own_bank, tmp_path):
+    scenes = make_scenes(tmp_path / "scenes", train=2, val=2, test=2, seed=5)
     captioner, [first, second, *_] = Captioner.load(model.source, own_bank), scenes.examples("test")
     captioner.correct(first.image, "Own.", exact=True)
     captioner.correct(copy_of(second.image, 0.7, 80), "Of a copy.")
@@ -91,7 +93,8 @@ def test_stored_features_find_their_pins_with_and_without_the_file(model, own_ba
         "Own.",
         "Of a copy.",
     ]
-    monkeypatch.setattr("memcap_ray.memory.copies.Location", lambda _: scenes.location / "moved")
+    for example in (first, second):
+        Path(example.image).unlink()
     assert [bool(one.pinned) for one in captioner.explain_ids(scenes.location, [first.id, second.id])] == [True, False]
 
 
