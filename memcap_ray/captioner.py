@@ -29,9 +29,12 @@ from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.entries import encode_entries, transform_of, writer_model
 from memcap_ray.memory.evidence import Caption
+from memcap_ray.memory.facts import checked_facts
 from memcap_ray.memory.reader import Memory, MemoryReader, model_of, warn_if_weight_is_zero
 from memcap_ray.memory.records import bank_image, bank_text, checked_caption, file_bytes
 from memcap_ray.models.store import Model
+
+Facts = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
 
 @dataclass(frozen=True)
@@ -98,25 +101,30 @@ class Captioner:
         return cls.load(folder / "model", folder / "memory", precision=precision)
 
     @overload
-    def caption(self, images: ImageInput, **decode: Any) -> str: ...
+    def caption(self, images: ImageInput, *, facts: Facts = None, **decode: Any) -> str: ...
     @overload
-    def caption(self, images: Sequence[ImageInput], **decode: Any) -> list[str]: ...
-    def caption(self, images: Any, **decode: Any) -> str | list[str]:
+    def caption(self, images: Sequence[ImageInput], *, facts: Facts = None, **decode: Any) -> list[str]: ...
+    def caption(self, images: Any, *, facts: Facts = None, **decode: Any) -> str | list[str]:
         """A caption for one image (a path, bytes or a Pillow image), or a list of them for a list.
 
-        Keywords change the model's decoding settings, as in `beam=5`, `prefix="Puma"` or `ban=["sale"]`.
+        `facts` is what you know of them, such as `{"brand": "Puma"}`: one mapping for all, or a list with one for each.
+        Other keywords change the decoding settings, as in `beam=5`, `unsure="keep"`, `prefix="Puma"` or `ban=["sale"]`.
         """
-        texts = [one.caption for one in self._describe(_listed(images), False, decode)]
+        texts = [caption.caption for caption in self._describe(_listed(images), facts, False, decode)]
         return texts[0] if isinstance(images, ImageInput) else texts
 
     @overload
-    def explain(self, images: ImageInput, *, evidence: bool = True, **decode: Any) -> Caption: ...
+    def explain(self, images: ImageInput, *, facts: Facts = None, evidence: bool = True, **decode: Any) -> Caption: ...
     @overload
-    def explain(self, images: Sequence[ImageInput], *, evidence: bool = True, **decode: Any) -> list[Caption]: ...
-    def explain(self, images: Any, *, evidence: bool = True, **decode: Any) -> Caption | list[Caption]:
+    def explain(
+        self, images: Sequence[ImageInput], *, facts: Facts = None, evidence: bool = True, **decode: Any
+    ) -> list[Caption]: ...
+    def explain(
+        self, images: Any, *, facts: Facts = None, evidence: bool = True, **decode: Any
+    ) -> Caption | list[Caption]:
         """As `caption`, with each one's confidence and, unless `evidence` is off, the evidence for each word."""
-        found = self._describe(_listed(images), evidence, decode)
-        return found[0] if isinstance(images, ImageInput) else found
+        captions = self._describe(_listed(images), facts, evidence, decode)
+        return captions[0] if isinstance(images, ImageInput) else captions
 
     def explain_ids(self, dataset: Where, ids: Sequence[str], **decode: Any) -> list[Caption]:
         """As `explain`, from a dataset's stored features: the only way for a model trained on imported ones."""
@@ -131,6 +139,7 @@ class Captioner:
         ids: Sequence[str | int] | None = None,
         source: str = "examples",
         replace: bool = False,
+        facts: Facts = None,
     ) -> adding.Added:
         """Add images to the bank, each with one caption or a list. An id defaults to the image's content hash."""
         memory = self._editable()
@@ -143,7 +152,8 @@ class Captioner:
         if not images:
             return adding.Added(memory.bank.version)
         texts = [[checked_caption(text) for text in ([one] if isinstance(one, str) else one)] for one in captions]
-        features, rule = self._encode(images, self._writer()), self._model.manifest.encoder.pixels
+        features = self._encode(images, self._writer(), self._facts_of_each(facts, len(images)))
+        rule = self._model.manifest.encoder.pixels
         records = [
             bank_image(image, source, str(ids[row]) if ids else None, texts[row], features[row], rule)
             for row, image in enumerate(images)
@@ -171,6 +181,7 @@ class Captioner:
         *,
         teach: bool | None = None,
         exact: bool | None = None,
+        facts: Facts = None,
     ) -> Correction:
         """Pin a caption, so that this image and its resized or recompressed copies get exactly this text.
 
@@ -178,9 +189,10 @@ class Captioner:
         Left out, each stays as an earlier correction of the picture has it, or else is off.
         """
         self._editable()
-        caption, features = checked_caption(caption), self._encode(_listed([image]))
+        caption, given = checked_caption(caption), self._facts_of_each(facts, 1)
+        features = self._encode(_listed([image]), facts=given)
         before, writer = self._before(features), self._writer()
-        for_bank = features if writer is self._model else self._encode([image], writer)
+        for_bank = features if writer is self._model else self._encode([image], writer, given)
         done = self._store([self._draft(for_bank, [caption])], corrections.Request(teach, exact, id, restore=True))
         after = self._from_features(features)[0].caption
         return Correction(str(done.ids[0]), before, after, done.bank_version, done.lookalikes[0], done.overlaps[0])
@@ -193,6 +205,7 @@ class Captioner:
         teach: bool | None = None,
         exact: bool | None = None,
         replace: bool = False,
+        facts: Facts = None,
     ) -> corrections.Corrections:
         """As `correct` for each image, in one version: all of them, or none.
 
@@ -206,12 +219,13 @@ class Captioner:
         if not images:
             return corrections.Corrections(version, [], [], [], [])
         drafts, progress = [], Progress("Read", len(images))
-        for some in batched(
-            zip(_listed(images), list(map(checked_caption, captions)), strict=True), 2 * ENCODED_TOGETHER
-        ):
-            features = self._encode([image for image, _ in some], self._writer())
-            drafts.append(self._draft(features, [text for _, text in some]))
-            progress.advance(len(some))
+        rows = zip(
+            _listed(images), list(map(checked_caption, captions)), self._facts_of_each(facts, len(images)), strict=True
+        )
+        for batch in batched(rows, 2 * ENCODED_TOGETHER):
+            sources, texts, given = zip(*batch, strict=True)
+            drafts.append(self._draft(self._encode(sources, self._writer(), given), texts))
+            progress.advance(len(batch))
         return self._store(drafts, corrections.Request(teach, exact, restore=replace))
 
     def list_memory(
@@ -233,9 +247,20 @@ class Captioner:
         self._writer_model = writer_model(self._editable().bank, self._writer_model)
         return self._writer_model
 
-    def _encode(self, images: Sequence[ImageInput], model: Model | None = None) -> list[Features]:
+    def _encode(
+        self, images: Sequence[ImageInput], model: Model | None = None, facts: Sequence[Mapping[str, str]] = ()
+    ) -> list[Features]:
         with self._model_lock:
-            return all_encoded(encode_images(model or self._model, images))
+            return all_encoded(encode_images(model or self._model, images, facts=facts))
+
+    def _facts_of_each(self, facts: Facts, images: int) -> list[dict[str, str]]:
+        if facts is None:
+            return [{}] * images
+        rows = [facts] * images if isinstance(facts, Mapping) else facts
+        if not isinstance(rows, Sequence) or len(rows) != images or not all(isinstance(row, Mapping) for row in rows):
+            raise InputError("`facts` is one mapping from names to values, or a list with one for each image")
+        known = self._memory().bank.manifest.facts if self._memory else []
+        return [checked_facts(row, known) for row in rows]
 
     def _before(self, features: Sequence[Features]) -> str:
         try:
@@ -259,10 +284,15 @@ class Captioner:
         with self._model_lock:
             return encode_entries(self._writer_model, bank.manifest, transform_of(bank), records, features, bank)
 
-    def _describe(self, images: Sequence[ImageInput], evidence: bool, decode: dict[str, Any]) -> list[Caption]:
+    def _describe(
+        self, images: Sequence[ImageInput], facts: Facts, evidence: bool, decode: dict[str, Any]
+    ) -> list[Caption]:
         self._warn_of(decode, depth=4)
-        batches = batched(images, 8 * ENCODED_TOGETHER)
-        return [one for batch in batches for one in self._from_features(self._encode(batch), evidence, decode)]
+        captions = []
+        for batch in batched(zip(images, self._facts_of_each(facts, len(images)), strict=True), 8 * ENCODED_TOGETHER):
+            sources, given = zip(*batch, strict=True)
+            captions += self._from_features(self._encode(sources, facts=given), evidence, decode)
+        return captions
 
     def _warn_of(self, decode: dict[str, Any], depth: int) -> None:
         bank = self._memory().bank if self._memory and "beam" in decode else None

@@ -1,6 +1,7 @@
 """The one way from an image to its caption. Python, the CLI, bulk jobs, evaluation, tuning and the server all call it.
 
-image -> encoder -> similar examples -> its own caption? -> familiar? -> a method's candidates -> choice -> confidence
+image, facts -> encoder -> similar examples -> its own caption? -> familiar? -> a method's candidates -> a choice
+             -> each word's rating -> the unsure words left out -> a caption with its confidence and evidence
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 from PIL import Image
 
-from memcap_ray.choosing import Choice, choose, propose, search_config
+from memcap_ray.choosing import choose, judges_needed, propose, search_config
 from memcap_ray.core.batches import batched
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError, NoCaption
@@ -21,19 +22,19 @@ from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.constraints import beam_for
 from memcap_ray.encoders.base import Features
 from memcap_ray.encoders.store import FeatureStore, sync_with_source
-from memcap_ray.memory import confidence
+from memcap_ray.finishing import finish, raters_of, unrated, unsure_mode, with_remaining_words
+from memcap_ray.memory import confidence, steering
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.evidence import Caption, Pin, Word, quoted_words, with_evidence
-from memcap_ray.memory.pins import find_example
+from memcap_ray.memory.evidence import Caption, Pin, quoted_words, with_evidence
+from memcap_ray.memory.facts import GivenFacts, agree, known_facts
+from memcap_ray.memory.pins import EXAMPLES_CHECKED, find_example
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.memory.settings import MethodSettings
 from memcap_ray.methods import default_method, method_named, settings_of
 from memcap_ray.methods.base import Method, Query
 from memcap_ray.models.store import Model
-from memcap_ray.text.lexicon import SPECIAL_TOKENS
 from memcap_ray.text.tags import edit_tags
-from memcap_ray.text.words import has_phrase, is_punctuation
 
 ENCODED_TOGETHER = 16
 BATCH_ROWS = 384
@@ -49,12 +50,13 @@ def caption_features(
     own_captions: bool = True,
 ) -> list[Caption]:
     """Caption encoded images. One that is in the bank gets its own caption, unless `own_captions` is off."""
+    unsure_mode(config, memory.bank.manifest if memory else None)
     if memory is None:
         return _without_memory(model, features, config, evidence)
     method, settings = method_for(model, memory)
     captions: list[Caption] = []
     for batch in batched(features, batch_size(model, memory, settings, config, evidence)):
-        queries = dict(enumerate(look_up(memory, batch, similar_needed(settings))))
+        queries = dict(enumerate(look_up(memory, batch, similar_needed(settings, memory))))
         answers = _own_captions(queries, config, memory, evidence) if own_captions else {}
         rest = {row: query for row, query in queries.items() if row not in answers}
         familiar = {row: query for row, query in rest.items() if is_familiar(query, memory, settings)}
@@ -78,17 +80,24 @@ def method_for(model: Model, memory: Memory) -> tuple[type[Method], MethodSettin
     return method_named(name), settings_of(name, fields).in_effect(memory.leaves_one_out)
 
 
-def similar_needed(settings: MethodSettings) -> int:
+def similar_needed(settings: MethodSettings, memory: Memory) -> int:
     voters = settings.consensus.images if settings.consensus else 0
-    return max(settings.nearest_images or 0, voters, confidence.SIMILAR_IMAGES)
+    pooled = (similar_needed(settings_of(name, fields), memory) for name, fields in settings.pooled.items())
+    return max(settings.nearest_images or 0, voters, *pooled, judges_needed(memory))
 
 
 def look_up(memory: Memory, features: Sequence[Features], count: int) -> list[Query]:
     """Find each image's similar examples. This is the only search for them; all that follows reads its result."""
-    images = memory.similar_images(features, count)
-    has_texts = memory.bank.manifest.counts.texts
-    texts = memory.similar_images(features, count, "texts") if has_texts else [[] for _ in features]
-    return list(map(Query, features, images, texts))
+    manifest = memory.bank.manifest
+    given = [known_facts(image.facts, manifest.facts) for image in features]
+    nearest = memory.similar_images(features, max(count, steering.LOOKED_UP) if any(given) else count)
+    texts = memory.similar_images(features, count, "texts") if manifest.counts.texts else [[] for _ in features]
+    queries = []
+    for image, values, images, matching_texts in zip(features, given, nearest, texts, strict=True):
+        examples = steering.steered(images, values, manifest.facts, count)
+        facts = GivenFacts(values, manifest.facts, [*examples, *images], manifest.tag_separator)
+        queries.append(Query(image, examples, matching_texts, facts, images[:EXAMPLES_CHECKED]))
+    return queries
 
 
 def batch_size(
@@ -102,7 +111,7 @@ def batch_size(
 def is_familiar(query: Query, memory: Memory, settings: MethodSettings) -> bool:
     if not memory.calibration and not method_named(settings.METHOD).needs_examples(settings):
         return True  # nothing has been measured, and the decoder can speak by itself
-    return confidence.is_familiar(query.similar(1), memory.calibration)
+    return confidence.is_familiar([*query.lookalikes[:1], *query.texts[:1]], memory.calibration)
 
 
 def _own_captions(
@@ -113,7 +122,9 @@ def _own_captions(
     for (row, query), correction in zip(queries.items(), corrections, strict=True):
         record = correction.record if correction else None
         if not (record or config.sample):
-            record = find_example(query.features, query.images, memory.bank)
+            record = find_example(query.features, query.lookalikes, memory.bank)
+        if record and not agree(record.facts, query.facts.values):  # the same photo stands for another product
+            continue
         if record and (caption := _pinned(record, config, memory.bank.manifest.tag_separator, evidence)):
             captions[row] = caption
     return captions
@@ -130,41 +141,27 @@ def _pinned(record: SimilarImage, config: DecodeConfig, tag_separator: str | Non
         return None
     pin = Pin(record.image_id, record.similarity, "correction" if record.kind.is_correction else "example")
     caption = Caption(text, pinned=pin)
-    return _with_words(caption, quoted_words(record, own, tag_separator)) if evidence else caption
+    if not evidence:
+        return caption
+    reason = f"from your {pin.kind} for this image"
+    words = [replace(word, confidence=1.0, reason=reason) for word in quoted_words(record, own, tag_separator)]
+    return with_remaining_words(caption, words)
 
 
 def _captions(method: Method, settings: MethodSettings, config: DecodeConfig, evidence: bool) -> list[Caption]:
-    captions = []
-    for choice in choose(method, propose(method, settings, config, evidence), settings, config):
-        if not choice.winner.text and config.has_rules:
-            raise NoCaption("the banned words leave nothing to say of this image")
-        sure = round(_confidence(choice, method, settings), 3)
-        caption = Caption(choice.winner.text, confidence=sure, truncated=choice.winner.truncated)
-        if evidence:
-            caption = replace(_with_words(caption, choice.winner.explain()), consensus=choice.vote())
-        captions.append(caption)
+    choices = [choose(ballot, settings, config) for ballot in propose(method, settings, config, evidence)]
+    memory, captions = method.memory, []
+    raters = raters_of(method.model, memory, choices, config) if memory else [None] * len(choices)
+    for choice, rater in zip(choices, raters, strict=True):
+        # A decoder's own probability says something. That of a few examples' words would be near 1 for any image.
+        sure = 0.0 if method.needs_examples(settings) else confidence.mean_probability(choice.winner.log_probs)
+        if not (memory and rater):
+            captions.append(unrated(choice, config, evidence, sure))
+            continue
+        caption, signals = finish(rater, memory.calibration, unsure_mode(config, memory.bank.manifest), evidence)
+        sure = confidence.confidence(memory.calibration, signals) if memory.calibration else sure
+        captions.append(replace(caption, confidence=round(sure, 3) if caption.caption else 0.0))
     return captions
-
-
-def _confidence(choice: Choice, method: Method, settings: MethodSettings) -> float:
-    if calibration := method.memory.calibration if method.memory else None:
-        return confidence.confidence(calibration, choice.signals())
-    # A decoder's own probability says something. That of a few examples' words would be near 1 for any image.
-    return 0.0 if method.needs_examples(settings) else confidence.mean_probability(choice.winner.log_probs)
-
-
-def _with_words(caption: Caption, words: list[Word]) -> Caption:
-    """Attach the evidence of the words that the caption still has after any editing."""
-
-    def remains(word: str) -> bool:
-        return (
-            word in SPECIAL_TOKENS
-            or is_punctuation(word)
-            or word in caption.caption
-            or has_phrase(caption.caption, word)
-        )
-
-    return with_evidence(caption, [word for word in words if remains(word.word)])
 
 
 def _unfamiliar(model: Model, features: Sequence[Features], config: DecodeConfig, evidence: bool) -> list[Caption]:
@@ -181,7 +178,7 @@ def _without_memory(model: Model, features: Sequence[Features], config: DecodeCo
         if len(sources) < len(features):
             raise NoCaption("the memory holds nothing like this image, and the fallback model needs its file")
         features = all_encoded(encode_images(speaker, sources))
-    method = default_method(speaker)
+    method, config = default_method(speaker), config.model_copy(update={"unsure": None})
     settings = method.Settings()
     batches = batched(map(Query, features), batch_size(speaker, None, settings, config, evidence))
     return [one for batch in batches for one in _captions(method(speaker, None, batch), settings, config, evidence)]
@@ -193,9 +190,10 @@ def caption_images(
     config: DecodeConfig,
     memory: Memory | None = None,
     evidence: bool = False,
+    facts: Sequence[Mapping[str, str]] = (),
 ) -> list[Caption | Exception]:
     """Each image's caption, or the error that it caused. One bad image does not cost the others theirs."""
-    encoded = encode_images(model, sources)
+    encoded = encode_images(model, sources, facts=facts)
     good = [one for one in encoded if isinstance(one, Features)]
     captions = iter(_caption_or_isolate(model, good, config, memory, evidence))
     return [one if isinstance(one, Exception) else next(captions) for one in encoded]
@@ -213,7 +211,10 @@ def _caption_or_isolate(
 
 
 def encode_images(
-    model: Model, sources: Sequence[ImageInput], names: Sequence[str | None] = ()
+    model: Model,
+    sources: Sequence[ImageInput],
+    names: Sequence[str | None] = (),
+    facts: Sequence[Mapping[str, str]] = (),
 ) -> list[Features | Exception]:
     """Each image's features, or its error. Few are held at once, since small files can decode to gigabytes.
 
@@ -226,7 +227,7 @@ def encode_images(
     def encode(images: dict[int, Image.Image]) -> None:
         try:
             for row, features in zip(images, model.encode(list(images.values())), strict=True):
-                found[row] = replace(features, source=sources[row])
+                found[row] = replace(features, source=sources[row], facts=facts[row] if facts else {})
         except Exception as error:
             if len(images) == 1:
                 found.update(dict.fromkeys(images, error))

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from importlib import metadata
 from pathlib import Path
@@ -23,6 +23,7 @@ from memcap_ray.memory.bank.outputs import OUTPUTS, Output, note_output
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.reader import Memory, check_usable
+from memcap_ray.memory.settings import Fact
 from memcap_ray.models.store import TRAINED_ON, VOCABULARY, WEIGHTS, Model
 from memcap_ray.tracking import Tracker, import_mlflow, patient_requests, without_password
 
@@ -51,8 +52,9 @@ class PyfuncCaptioner:
                 results[row] = _outputs(error)
         for config, rows in alike.items():
             images = [bytes(records[row]["image"] or b"") for row in rows]
+            facts = [{key: cell for key, cell in records[row].items() if isinstance(cell, str)} for row in rows]
             try:
-                found = caption_images(self._model, images, config, self._memory)
+                found = caption_images(self._model, images, config, self._memory, facts=facts)
             except TooLong as error:
                 found = [error] * len(rows)
             results |= dict(zip(rows, map(_outputs, found), strict=True))
@@ -89,20 +91,20 @@ def register(name: str, source: str, memory: Where | None) -> str:
             raise MemcapError(f"nothing was registered, since MLflow at {where} made no run: {tracker.problem}")
         data = Location(scratch) / "captioner"
         _copy_model(model, data / "model")
-        facts = {"model_fingerprint": model.fingerprint}
-        facts |= {"bank_version": str(_copy_bank(bank.location, data / "memory"))} if bank else {}
-        tracker.tags(facts)
+        tags = {"model_fingerprint": model.fingerprint}
+        tags |= {"bank_version": str(_copy_bank(bank.location, data / "memory"))} if bank else {}
+        tracker.tags(tags)
         code = shutil.copytree(
             Path(__file__).parent, Path(scratch) / "memcap_ray", ignore=shutil.ignore_patterns("__pycache__")
         )
         with patient_requests():
-            uri = _log(name, data.path, code, tracker, facts)
+            uri = _log(name, data.path, code, tracker, tags, _signature(bank.manifest.facts if bank else []))
     if bank:
         note_output(bank.location, Output("copy", f"{uri} at {without_password(tracker.uri)}"))
     return uri
 
 
-def _log(name: str, data: Path, code: Path, tracker: Tracker, facts: dict[str, str]) -> str:
+def _log(name: str, data: Path, code: Path, tracker: Tracker, tags: dict[str, str], signature: Any) -> str:
     mlflow = import_mlflow()
     mlflow.set_tracking_uri(tracker.uri)
     try:
@@ -114,21 +116,22 @@ def _log(name: str, data: Path, code: Path, tracker: Tracker, facts: dict[str, s
                 data_path=str(data),
                 code_paths=[str(code)],  # no package index has memcap, and one could have another of that name
                 pip_requirements=list(_requirements()),
-                signature=_signature(),
-                metadata=facts,
+                signature=signature,
+                metadata=tags,
             )
-        version = mlflow.register_model(logged.model_uri, name, tags=facts).version
+        version = mlflow.register_model(logged.model_uri, name, tags=tags).version
     except mlflow.MlflowException as error:
         kind = InputError if error.error_code == "INVALID_PARAMETER_VALUE" else MemcapError
         raise kind(f"MLflow did not register {name!r}: {without_password(error.message)}") from None
     return f"models:/{name}/{version}"
 
 
-def _signature() -> Any:
+def _signature(facts: Sequence[Fact]) -> Any:
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, Schema
 
-    inputs = [ColSpec("binary", "image"), *(ColSpec("string", name, required=False) for name in CONSTRAINTS)]
+    optional = dict.fromkeys([*CONSTRAINTS, *(fact.name for fact in facts)])
+    inputs = [ColSpec("binary", "image"), *(ColSpec("string", name, required=False) for name in optional)]
     return ModelSignature(Schema(inputs), Schema([ColSpec(kind, name) for name, kind in _OUTPUTS.items()]))
 
 

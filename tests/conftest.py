@@ -42,6 +42,14 @@ def _own_surroundings(tmp_path_factory):
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_real_challenger():
+    """The scenes' captions are English prose, for which `run auto` would try the real pretrained captioner."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("memcap_ray.pipeline.auto.PRETRAINED_UP_TO", 0)
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     folder = Path(__file__).parents[2] / "shared" / "data"

@@ -113,7 +113,14 @@ def similar_image(captions, vector=(1.0,), similarity=1.0, name="example", facts
 
     captions = list(captions)
     return SimilarImage(
-        "set", name, captions, similarity, Kind.EXAMPLE, np.array(vector), split_captions(captions), facts or {}
+        "set",
+        name,
+        captions,
+        similarity,
+        Kind.EXAMPLE,
+        np.array(vector),
+        split_captions(captions, None, facts),
+        facts or {},
     )
 
 

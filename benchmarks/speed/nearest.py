@@ -13,6 +13,7 @@ from memcap_ray.evaluation.tuning import Tuner
 from memcap_ray.inference import caption_features, decode_config
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import TuneConfig
+from memcap_ray.methods.mixture import Mixture
 from memcap_ray.metrics.cider import cider
 from memcap_ray.metrics.coco import paired_bootstrap
 from memcap_ray.pipeline.splits import open_split
@@ -27,7 +28,9 @@ def measure(setup: Setup) -> Iterator[Row]:
     memory, tuned = Memory.of(model, bank), {}
     for count in (None, *NEAREST_IMAGES):
         grid = GRID.model_copy(update={"nearest_images": (count,)})
-        tuned[count] = memory.using(Tuner(model, memory, [validation], searching(bank), grid).tune().settings)
+        tuned[count] = memory.using(
+            Tuner(model, memory, [validation]).tune(searching(bank), Mixture.steps(memory, grid)).settings
+        )
 
     features, config = next(validation.features(TIMED_IMAGES)), decode_config(model, {"beam": 3})
     alone, *seconds = race(

@@ -21,6 +21,7 @@ from memcap_ray.memory.bank.segments import BufferedSegment, Segment, Slice
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.entries import encode_entries
 from memcap_ray.memory.keys import KeyTransform
+from memcap_ray.memory.reader import shares_image_encoder
 from memcap_ray.memory.sources import features_from_pixels
 from memcap_ray.models.store import Model
 from memcap_ray.runtime import Runtime, Work
@@ -113,7 +114,7 @@ class _EntryWriter:
             raise InputError(f"the model at {self.model.source} was replaced while the job ran")
         self.encoding, self.folder = encoding, folder
         old = encoding.bank.manifest if encoding.bank else None
-        same_words = old and old.has_word_vectors and old.encoder_fingerprint == encoding.provenance.encoder_fingerprint
+        same_words = old and old.has_word_vectors and encoding.bank and shares_image_encoder(self.model, encoding.bank)
         self.known_words = encoding.bank if same_words else None
 
     def __call__(self, task: pa.Table) -> pa.Table:

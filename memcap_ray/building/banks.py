@@ -41,10 +41,11 @@ from memcap_ray.memory.bank.store import Bank, check_shards
 from memcap_ray.memory.bank.transaction import Transaction, editing
 from memcap_ray.memory.confidence import own_familiarity_threshold
 from memcap_ray.memory.entries import encode_entries, transform_of, writer_model
+from memcap_ray.memory.facts import known_facts
 from memcap_ray.memory.keys import KeyTransform, read_captions
 from memcap_ray.memory.reader import model_of, shares_image_encoder
 from memcap_ray.memory.records import TEXT_SOURCE, bank_text, text_identity
-from memcap_ray.memory.settings import Calibration, KeyRecipe, MethodSettings
+from memcap_ray.memory.settings import Calibration, Fact, KeyRecipe, MethodSettings
 from memcap_ray.memory.sources import features_of_records, recorded_datasets
 from memcap_ray.methods import default_method, method_named, settings_of
 from memcap_ray.models.store import Model
@@ -70,6 +71,8 @@ def build_bank(
     exact: bool = False,
     runtime: Runtime | None = None,
     owned: bool = False,
+    facts: Sequence[Fact] = (),
+    omits_unsure: bool = False,
 ) -> Bank:
     """Build a bank from a dataset's split. It appears whole or not at all, and never replaces another.
 
@@ -78,15 +81,18 @@ def build_bank(
     location, runtime = Location(where), runtime or Runtime()
     check_shards(shards)
     commits.check_vacant(location)
-    loaded, examples = runtime.load(model), captioned_examples(dataset, split, limit)
+    loaded, examples = runtime.load(model), captioned_examples(dataset, split, limit, facts)
     settings = settings or default_method(loaded).Settings()
     with runtime.joined(location, loaded.source, dataset.location), commits.staging(location) as folder:
         places = _features(loaded, dataset, examples, runtime)
         sample = heapq.nsmallest(SAMPLE_IMAGES, examples, key=lambda example: (example.hash, example.id))
         batches = _batches(dataset, sample, places, owned), _batches(dataset, examples, places, owned)
-        encoding, parts = _encode_all(loaded, settings, recipe, *batches, None, folder, runtime, [dataset])
+        encoding, parts = _encode_all(
+            loaded, settings, recipe, *batches, None, folder, runtime, [dataset], omits_unsure
+        )
         with commits.writing(location, new=True):
             txn = Transaction(location, BankManifest(**vars(encoding.provenance), shards=shards, exact=exact))
+            txn.manifest.facts, txn.manifest.omits_unsure = list(facts), omits_unsure
             txn.manifest.use(settings)
             if method_named(settings.METHOD).needs_examples(settings):
                 txn.manifest.calibration = _familiarity(parts)
@@ -105,7 +111,8 @@ def add_dataset(
 ) -> Added:
     """Add a split's new and changed images to a bank. With none, nothing is encoded and no cluster is started."""
     bank, runtime = Bank(where), runtime or Runtime()
-    loaded, examples = writer_model(bank, runtime.load(model)), captioned_examples(dataset, split, limit)
+    loaded = writer_model(bank, runtime.load(model))
+    examples = captioned_examples(dataset, split, limit, bank.manifest.facts)
     verdicts = triage(bank, [_candidate(dataset, example) for example in examples], replace)
     wanted = [example for example, verdict in zip(examples, verdicts, strict=True) if verdict in STORED]
     return _with_others(_store(bank, loaded, dataset, wanted, runtime, replace), Counter(verdicts))
@@ -132,7 +139,7 @@ def follow_table(
     bank.check_model(model.fingerprint, model.source)
     held = _held_rows(bank)
     ledger, changes, wanted = Ledger.read(bank), Counter[str](), []
-    for example in captioned_examples(dataset, split, limit):
+    for example in captioned_examples(dataset, split, limit, bank.manifest.facts):
         row = held.get(serial(dataset.name, example.id))
         if row is None and ledger.bars(dataset.name, example.id, example.hash):
             changes["skipped"] += 1
@@ -270,7 +277,9 @@ def rebuild_bank(
 
         needs_features = method_named(settings.METHOD).READS_WORD_INDEX or not same_vectors or _has_old_records(source)
         sample, batches = _live_batches(source, loaded, datasets if needs_features else None, runtime)
-        encoding, parts = _encode_all(loaded, settings, recipe, sample, batches, source, folder, runtime, datasets)
+        encoding, parts = _encode_all(
+            loaded, settings, recipe, sample, batches, source, folder, runtime, datasets, old.omits_unsure
+        )
         _fill(txn, encoding, parts, runtime)
         for image in () if in_place else source.images():
             if image.upload:
@@ -281,7 +290,7 @@ def rebuild_bank(
         if not (same_model and same_keys and old.method == settings.METHOD):
             txn.manifest.tuning = None
             if old.calibration and same_vectors:
-                txn.manifest.calibration = old.calibration.of_familiarity_alone()
+                txn.manifest.calibration = old.calibration.for_another_method()
             elif old.calibration or method_named(settings.METHOD).needs_examples(settings):
                 txn.manifest.calibration = _familiarity(parts)
         rebuilt = txn.publish("rebuild")
@@ -348,7 +357,8 @@ def provenance_of(
     )
 
 
-def captioned_examples(dataset: Dataset, split: str, limit: int | None) -> list[Example]:
+def captioned_examples(dataset: Dataset, split: str, limit: int | None, facts: Sequence[Fact]) -> list[Example]:
+    """Return the examples that have a caption, each with only these of its facts."""
     if limit is not None and limit < 1:
         raise InputError(f"the limit must be at least 1 image, not {limit}")
     examples = dataset.sample(split, limit)
@@ -357,7 +367,9 @@ def captioned_examples(dataset: Dataset, split: str, limit: int | None) -> list[
         raise InputError(f"the {split!r} split of {dataset.location} has no captions to remember")
     if len(captioned) < len(examples):
         log.info("Leaving out %d images that have no caption", len(examples) - len(captioned))
-    return captioned
+    return [
+        replace(example, facts=known_facts(example.facts, facts)) if example.facts else example for example in captioned
+    ]
 
 
 def _candidate(dataset: Dataset, example: Example) -> Candidate:
@@ -442,6 +454,7 @@ def _encode_all(
     folder: Location,
     runtime: Runtime,
     datasets: Sequence[Dataset],
+    omits_unsure: bool,
 ) -> tuple[Encoding, list[Segment]]:
     """Learn from the sample how the bank is to be encoded, and then make all the batches' entries."""
     method, count = method_named(settings.METHOD), sum(map(len, batches))
@@ -459,6 +472,7 @@ def _encode_all(
         # The keys are written twice: once by the workers, and again as they are merged.
         require_room(folder, 2 * 2 * transform.width * len(contexts.tokens_N) * count / len(images), "the bank's keys")
     provenance = provenance_of(model, settings, transform, [text for image in images for text in image.captions])
+    provenance.has_word_vectors |= omits_unsure and model.has_text_tower  # they tell what can be seen
     encoding = Encoding(provenance, transform, source)
     if contexts and transform and len(images) == count:  # the sample is the whole, and has been read
         return encoding, [BufferedSegment(Entries(images, contexts.word_keys(transform)))]

@@ -33,7 +33,7 @@ def _coco(images: Sequence[str] | Table, results: Iterable[Result]) -> Iterator[
     typed_ids = images.verbatim.ids if isinstance(images, Table) else {}
     seen: dict[str, str] = {}
     for row, location, source in results:
-        if not row["caption"]:  # it is unfamiliar, and an empty caption would be scored as a wrong one
+        if not (row["caption"] or row.get("unsure")):  # it is unfamiliar, which is not to be scored as wrong
             continue
         name = row["image"].removeprefix(root)
         id = source.id if has_ids else name

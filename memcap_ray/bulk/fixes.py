@@ -16,13 +16,15 @@ from memcap_ray.data.readers.records import CANCELLED
 from memcap_ray.memory.corrections import MAX_CORRECTIONS
 from memcap_ray.memory.records import checked_caption
 
-_OWN_COLUMNS = ("checksum", "imagechecksum", "error", "unfamiliar", "annotationid")
+_OWN_COLUMNS = ("checksum", "imagechecksum", "error", "unfamiliar", "unsure", "annotationid")
 
 
 @dataclass(frozen=True)
 class Fixes:
     images: list[str]
     captions: list[str]
+    facts: list[dict[str, str]]
+    """Each row's other cells."""
     unedited: int
     """How many rows of a bulk output are as memcap wrote them, and so are left out."""
 
@@ -53,14 +55,19 @@ def read_fixes(path: str, images: str | None, options: ImportOptions) -> Fixes:
         raise InputError(f"{path} has {count}, so nothing was corrected:{listed}")
     if not rows:
         raise InputError(f"{path} lists no image")
-    return Fixes([str(one[1]) for one in fixes.values()], [one[2] for one in fixes.values()], len(rows) - len(edited))
+    return Fixes(
+        images=[str(location) for _, location, _ in fixes.values()],
+        captions=[caption for *_, caption in fixes.values()],
+        facts=[row.facts or {} for row, *_ in fixes.values()],
+        unedited=len(rows) - len(edited),
+    )
 
 
 def _is_unedited(row: Row) -> bool:
     extras = row.extras or {}
     is_task = "annotationid" in extras or row.file.format.startswith("Label Studio")
     is_unreviewed_task = is_task and row.lacking in ("", CANCELLED)
-    had_no_caption = extras.get("error") or extras.get("unfamiliar", "").lower() == "true"
+    had_no_caption = extras.get("error") or extras.get("unsure") or extras.get("unfamiliar", "").lower() == "true"
     if not row.captions and (had_no_caption or is_unreviewed_task):
         return True
     return extras.get("checksum") == caption_checksum(" ".join(row.captions))

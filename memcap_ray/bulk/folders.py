@@ -29,7 +29,7 @@ class ImageFile:
     constraints: str = ""
     """Its own prefix, required words and banned words, as JSON. They are part of its stamp."""
     facts_json: str = ""
-    """The other cells of its row in a table. As JSON, it can be hashed, stored and sent to a worker."""
+    """Its row's values of the bank's facts, which are part of its stamp too. JSON can be hashed and stored."""
 
     @property
     def facts(self) -> dict[str, str]:

@@ -19,7 +19,7 @@ Row = dict[str, Any]
 COLUMNS = pa.schema(
     dict.fromkeys(("image", "caption", "error", "pinned", "model"), pa.string())
     | {"bank_version": pa.int64(), "confidence": pa.float64(), "unfamiliar": pa.bool_(), "truncated": pa.bool_()}
-    | dict.fromkeys(("image_checksum", "checksum"), pa.string())
+    | dict.fromkeys(("unsure", "image_checksum", "checksum"), pa.string())
 )
 NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
@@ -68,6 +68,8 @@ class Header:
 def our_cell(row: Row, name: str) -> Any:
     if name == "checksum":
         return caption_checksum(row.get("caption") or "")
+    if name == "unsure":
+        return "; ".join(gap["text"] for gap in row.get(name) or ()) or None
     if name == "evidence":
         rest = {key: value for key, value in row.items() if key not in COLUMNS.names}
         return to_json(rest) if rest else None

@@ -21,6 +21,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location, Where, durable
 from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.finishing import unsure_mode
 from memcap_ray.inference import decode_config, warn_of_settings
 from memcap_ray.memory.bank.outputs import Output, note_output
 from memcap_ray.memory.bank.store import Bank
@@ -52,6 +53,8 @@ class Summary:
     """The names of the images that are like none in the bank."""
     truncated: list[str]
     """The names of the images whose captions were cut off at `max_tokens`."""
+    unsure: list[str]
+    """The names of the images of which nothing could be said surely, so that their captions are empty."""
 
 
 def caption_to_file(
@@ -64,9 +67,10 @@ def caption_to_file(
     evidence: bool = False,
     overwrite: bool = False,
     runtime: Runtime | None = None,
+    facts: dict[str, str] | None = None,
 ) -> Summary:
     """Write the caption of each image under `paths` to `out`, doing only what earlier runs have not."""
-    job = _Job(source, memory, decode, evidence, runtime or Runtime())
+    job = _Job(source, memory, decode, evidence, runtime or Runtime(), facts or {})
     with open_journal(paths, durable(out), job.settings, overwrite) as journal:
         job.note(journal.out)
         summary = job.run(journal.images, str(journal.out), journal.record)
@@ -82,9 +86,10 @@ def caption_to_sidecars(
     memory: Where | None,
     decode: dict[str, Any],
     runtime: Runtime | None = None,
+    facts: dict[str, str] | None = None,
 ) -> Summary:
     """Write each image's caption beside it, doing only what earlier runs have not."""
-    job = _Job(source, memory, decode, False, runtime or Runtime())
+    job = _Job(source, memory, decode, False, runtime or Runtime(), facts or {})
     table = Location(paths.path) if isinstance(paths, Table) else None
     tag_separator = job.bank.manifest.tag_separator if job.bank else None
     sidecars = Sidecars(format, existing, job.settings.digest, tag_separator, table)
@@ -107,6 +112,8 @@ def _for_sidecar(file: ImageFile, row: Row, may_be_cut: bool) -> Row:
     """A sidecar has no place for a flag, so it gets no caption that would need one, unless the user set the length."""
     if row.get("unfamiliar"):
         return {"caption": "", "unfamiliar": True}
+    if row.get("unsure") and not row["caption"]:
+        return {"caption": "", "unsure": row["unsure"]}
     if row.get("truncated") and not may_be_cut:
         return {"error": f"the caption of {file.location} was cut off, so it was not written: give --max-tokens"}
     return row
@@ -114,11 +121,17 @@ def _for_sidecar(file: ImageFile, row: Row, may_be_cut: bool) -> Row:
 
 class _Job:
     def __init__(
-        self, source: str, memory: Where | None, decode: dict[str, Any], evidence: bool, runtime: Runtime
+        self,
+        source: str,
+        memory: Where | None,
+        decode: dict[str, Any],
+        evidence: bool,
+        runtime: Runtime,
+        facts: dict[str, str],
     ) -> None:
         self.bank, self.runtime = Bank(memory) if memory else None, runtime
         model = Model.load(source, "cpu", runtime.precision)  # on the CPU: the GPUs are for the workers
-        self.source, self.settings = model.source, _settings(model, self.bank, decode, evidence)
+        self.source, self.settings = model.source, _settings(model, self.bank, decode, evidence, facts)
         warn_of_settings(model, decode, self.bank)
 
     def note(self, place: Location) -> None:
@@ -156,19 +169,24 @@ class _Job:
                         errors += 1
                         if shown_errors is None or errors <= shown_errors:
                             log.warning("%s", error)
-        return Summary(out, total, captioned, kept, errors, images.flagged("unfamiliar"), images.flagged("truncated"))
+        flagged = images.flagged("unfamiliar"), images.flagged("truncated"), images.left_empty()
+        return Summary(out, total, captioned, kept, errors, *flagged)
 
 
-def _settings(model: Model, bank: Bank | None, decode: dict[str, Any], evidence: bool) -> Settings:
+def _settings(
+    model: Model, bank: Bank | None, decode: dict[str, Any], evidence: bool, facts: dict[str, str]
+) -> Settings:
     if bank:
         check_usable(model, bank)
     config = decode_config(model, decode)
+    unsure_mode(config, bank.manifest if bank else None)
     return Settings(
         model=model.fingerprint,
         bank_version=bank.version if bank else None,
         bank=bank.digest if bank else None,
         decode=config.model_dump(mode="json"),
         evidence=evidence,
+        facts=facts,
     )
 
 
@@ -189,10 +207,10 @@ class _Worker:
         device: str | None,
     ) -> None:
         model, bank = Model.load(source, device, precision), Bank(memory, settings.bank_version) if memory else None
-        if changes := _settings(model, bank, settings.decode, settings.evidence).differences(settings):
+        if changes := _settings(model, bank, settings.decode, settings.evidence, settings.facts).differences(settings):
             raise InputError(f"the model or the bank changed while the job ran ({'; '.join(changes)})")
         self.model, self.memory = model, Memory.of(model, bank, open_shards(bank)) if bank else None
-        self.config, self.evidence = DecodeConfig(**settings.decode), settings.evidence
+        self.config, self.evidence, self.facts = DecodeConfig(**settings.decode), settings.evidence, settings.facts
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         """Add each file's result, as the JSON that the journal stores."""
@@ -203,7 +221,7 @@ class _Worker:
     def _rows(self, files: list[ImageFile]) -> list[Row]:
         # The checksums come first, so that a photo which is replaced meanwhile fails the check and does not pass it.
         checksums = [checksum_of(file) for file in files]
-        results = caption_files(self.model, files, self.config, self.memory, self.evidence)
+        results = caption_files(self.model, files, self.config, self.memory, self.evidence, self.facts)
         return [
             {"error": result}
             if isinstance(result, str)

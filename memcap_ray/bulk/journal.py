@@ -44,17 +44,20 @@ class Settings(BaseModel):
     """A digest of that version's manifest, since numbers alone would not tell two banks apart."""
     decode: dict[str, Any]
     evidence: bool
+    facts: dict[str, str] = {}
+    """Those that were given for every image."""
 
     @property
     def digest(self) -> str:
         return digest(json.dumps(self.model_dump(), sort_keys=True))
 
     def differences(self, earlier: "Settings") -> list[str]:
-        def facts(one: Settings) -> dict[str, Any]:
-            bank = f"version {one.bank_version} ({one.bank[:8]})" if one.bank else "none"
-            return {"model": one.model[:12], "bank": bank, "evidence": one.evidence, **one.decode}
+        def shown(settings: Settings) -> dict[str, Any]:
+            bank = f"version {settings.bank_version} ({settings.bank[:8]})" if settings.bank else "none"
+            given = {"evidence": settings.evidence, "facts": settings.facts or None, **settings.decode}
+            return {"model": settings.model[:12], "bank": bank, **given}
 
-        old, new = facts(earlier), facts(self)
+        old, new = shown(earlier), shown(self)
         return [f"{key} was {old.get(key)}, is {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]
 
 

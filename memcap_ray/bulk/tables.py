@@ -11,9 +11,11 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import log
 from memcap_ray.data.listings import read_image_table
 from memcap_ray.data.readers.column_names import listed
-from memcap_ray.data.readers.facts import in_agreement, without_blanks
+from memcap_ray.data.readers.facts import in_agreement
 from memcap_ray.data.readers.verbatim import Cells, Verbatim
 from memcap_ray.decoding.config import DecodeConfig, phrases_in
+from memcap_ray.memory.facts import known_facts
+from memcap_ray.memory.settings import Fact
 
 
 class TableRow(NamedTuple):
@@ -57,8 +59,12 @@ def read_table(
     image_column: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
+    known: Sequence[Fact] = (),
 ) -> Table:
-    """`columns` names the columns for each of prefix, require and ban. Every row is checked before any is captioned."""
+    """`columns` names the columns for each of prefix, require and ban. The columns of `known` facts are found by name.
+
+    Every row is checked before any is captioned.
+    """
     files: dict[str, tuple[ImageFile, str]] = {}
     entries, verbatim = read_image_table(path, images, columns, image_column, encoding, sheet)
     by_place: dict[str, list[TableRow]] = {place: [] for place in verbatim.records}
@@ -75,8 +81,8 @@ def read_table(
             raise row.error(str(error)) from None
         url = ImageFile(row.image, row.image, problem=f"cannot read {row.image}: memcap fetches no URL")
         file = image_file(row.image, location) if location else url
-        if location and (known := without_blanks(facts[str(location)])):
-            file = replace(file, facts_json=json.dumps(known))
+        if location and (values := known_facts(facts[str(location)], known)):
+            file = replace(file, facts_json=json.dumps(values), stamp=f"{file.stamp} {json.dumps(values)}")
         if changes:
             constraints = json.dumps(changes, sort_keys=True)
             file = replace(file, constraints=constraints, stamp=f"{file.stamp} {constraints}")
@@ -87,9 +93,18 @@ def read_table(
             by_place.setdefault(row.place, []).append(
                 TableRow(row.place, verbatim.records.get(row.place, {}), file, row.id)
             )
+    _say_which_facts([file for file, _ in files.values()], known)
     if bare := sum(not found for found in by_place.values()):
         log.info("Rows that name no image, and get no caption: %d", bare)
     rows = [
         row for place, found in by_place.items() for row in found or [TableRow(place, verbatim.records[place], None)]
     ]
     return Table(path, [file for file, _ in files.values()], rows, verbatim)
+
+
+def _say_which_facts(files: Sequence[ImageFile], known: Sequence[Fact]) -> None:
+    given = {name for file in files for name in file.facts}
+    if given:
+        log.info("Facts from the table: %s", listed([fact.name for fact in known if fact.name in given]))
+    if lacking := [fact.name for fact in known if fact.name not in given]:
+        log.info("The table does not give %s, so that is seen in the photo or left out", listed(lacking))

@@ -113,6 +113,12 @@ class Worklist:
         query = "SELECT name FROM images WHERE instr(result, ?) ORDER BY argument, name"
         return [name for (name,) in self._database.execute(query, (f'"{flag}": true',))]
 
+    def left_empty(self) -> list[str]:
+        """Return the names of the images whose every word was too unsure to say."""
+        is_empty = "json_extract(result, '$.caption') = '' AND json_extract(result, '$.unsure') IS NOT NULL"
+        query = f"SELECT name FROM images WHERE {is_empty} ORDER BY argument, name"
+        return [name for (name,) in self._database.execute(query)]
+
 
 def _listed(paths: Sequence[str] | Table) -> Iterator[tuple[int, ImageFile]]:
     """Yield each image with the place of its argument, or of its row, which orders the output."""

@@ -3,7 +3,7 @@
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,6 +13,7 @@ from memcap_ray.cli.options import (
     Beam,
     DeviceOption,
     Encoding,
+    FactOption,
     ImageColumn,
     LengthPenalty,
     MaxSentences,
@@ -26,6 +27,7 @@ from memcap_ray.cli.options import (
     TrigramPenalty,
     chosen_model,
     column,
+    facts_of,
     given,
     print_json,
     runtime,
@@ -76,6 +78,10 @@ def caption(
     max_sentences: MaxSentences = None,
     precision: PrecisionOption = None,
     device: DeviceOption = None,
+    fact: FactOption = None,
+    unsure: Annotated[
+        str | None, typer.Option(help="omit, mark or keep unsure words. A bank from `run auto` omits them by default.")
+    ] = None,
     prefix: Annotated[str | None, typer.Option(metavar="TEXT", help="Begin every caption with this.")] = None,
     require: Annotated[
         list[str] | None, typer.Option(metavar="WORD", help="A word or phrase that it must have.")
@@ -116,13 +122,16 @@ def caption(
         beam=beam, sample=sample or None, temperature=temperature, seed=seed, trigram_penalty=trigram_penalty
     )
     decode |= given(length_penalty=length_penalty, max_tokens=max_tokens, max_sentences=max_sentences)
-    decode |= given(prefix=prefix, require=require, ban=ban)
+    decode |= given(prefix=prefix, require=require, ban=ban, unsure=unsure)
     validate(DecodeConfig, decode)
+    facts = facts_of(fact, memory)
     wanted: Sequence[str] | Table = paths or []
     if table is not None:
         from memcap_ray.bulk.tables import read_table
+        from memcap_ray.memory.bank.store import Bank
 
-        wanted = read_table(table, images, columns, decode, image_column, encoding, sheet)
+        known = Bank(memory).manifest.facts if memory else []
+        wanted = read_table(table, images, columns, decode, image_column, encoding, sheet, known)
     if out is not None:
         from memcap_ray.bulk.exports import EXPORTS
         from memcap_ray.bulk.writers import table_writer
@@ -132,19 +141,24 @@ def caption(
         from memcap_ray.bulk.job import caption_to_file
 
         source = chosen_model(model, memory, prompt)
-        done = caption_to_file(wanted, out, write, source, memory, decode, evidence, overwrite, runtime(precision))
-        _warn_of_flags(done.unfamiliar, done.truncated)
+        done = caption_to_file(
+            wanted, out, write, source, memory, decode, evidence, overwrite, runtime(precision), facts
+        )
+        _warn_of_flags(done.unfamiliar, done.truncated, done.unsure)
         failed = _print_summary(done, "kept from earlier runs", as_json)
     elif format:
         from memcap_ray.bulk.job import caption_to_sidecars
 
         source = chosen_model(model, memory, prompt)
-        done = caption_to_sidecars(wanted, format, existing or "skip", source, memory, decode, runtime(precision))
-        _warn_of_flags(done.unfamiliar, done.truncated, ", which get no sidecar")
+        done = caption_to_sidecars(
+            wanted, format, existing or "skip", source, memory, decode, runtime(precision), facts
+        )
+        _warn_of_flags(done.unfamiliar, done.truncated, done.unsure, ", which get no sidecar")
         failed = _print_summary(done, "skipped", as_json)
     else:
         source = chosen_model(model, memory, prompt)
-        failed = _print(_caption_here(wanted, data, source, memory, decode, evidence, precision), evidence, as_json)
+        results = _caption_here(wanted, data, source, memory, decode, facts, evidence, precision)
+        failed = _print(results, evidence, as_json)
     if failed:
         raise typer.Exit(2)
 
@@ -181,16 +195,17 @@ def _print_summary(done: "Summary", kept: str, as_json: bool) -> bool:
     if as_json:
         print_json(asdict(done))
     else:
-        flags = {"unfamiliar": done.unfamiliar, "cut off": done.truncated}
+        flags = {"unfamiliar": done.unfamiliar, "cut off": done.truncated, "too unsure": done.unsure}
         flagged = "".join(f", {len(names)} {flag}" for flag, names in flags.items() if names)
         print(f"{done.out}: {done.captioned} captioned, {done.kept} {kept}, {done.errors} failed{flagged}")
     return done.errors > 0
 
 
-def _warn_of_flags(unfamiliar: list[str], truncated: list[str], consequence: str = "") -> None:
+def _warn_of_flags(unfamiliar: list[str], truncated: list[str], unsure: list[str], consequence: str = "") -> None:
     headings = {
         f"Unfamiliar images{consequence} (the memory holds nothing like them)": unfamiliar,
         "Captions that were cut off, and that a higher --max-tokens would let finish": truncated,
+        f"Images of which nothing is sure{consequence} (--unsure keep would give a guess)": unsure,
     }
     for heading, names in headings.items():
         if names:
@@ -203,6 +218,7 @@ def _caption_here(
     source: str,
     memory: str | None,
     decode: dict[str, Any],
+    facts: dict[str, str],
     evidence: bool,
     precision: str | None,
 ) -> "Iterator[tuple[str, Caption | str]]":
@@ -234,14 +250,18 @@ def _caption_here(
     batches: Iterable[Any] = stored_features(model, data, paths) if data else batched(files, ENCODED_TOGETHER)
     for batch in batches:
         now = newest() if newest else None
-        found = (caption_features if data else caption_files)(model, batch, config, now, evidence)
-        yield from ((next(remaining), one) for one in found)
-        progress.advance(len(found))
+        if data:
+            batch = [replace(image, facts={**image.facts, **facts}) for image in batch]
+            results: Sequence[Caption | str] = caption_features(model, batch, config, now, evidence)
+        else:
+            results = caption_files(model, batch, config, now, evidence, facts)
+        yield from ((next(remaining), result) for result in results)
+        progress.advance(len(results))
 
 
 def _print(results: "Iterable[tuple[str, Caption | str]]", evidence: bool, as_json: bool) -> bool:
     """Print the results, and return whether any image failed."""
-    failed, unfamiliar, truncated = False, [], []
+    failed, unfamiliar, truncated, unsure = False, [], [], []
     for name, result in results:
         row = {"error": result} if isinstance(result, str) else result.to_dict(evidence)
         if isinstance(result, str):
@@ -251,12 +271,14 @@ def _print(results: "Iterable[tuple[str, Caption | str]]", evidence: bool, as_js
             unfamiliar.append(name)
         if row.get("truncated"):
             truncated.append(name)
+        if row.get("unsure") and not row["caption"]:
+            unsure.append(name)
         if as_json:
             print_json({"image": name, **row})
         elif not isinstance(result, str):
             print(f"{name}\t{' '.join(result.caption.split())}" + (f"\n{evidence_text(result)}\n" if evidence else ""))
         sys.stdout.flush()
-    _warn_of_flags(unfamiliar, truncated)
+    _warn_of_flags(unfamiliar, truncated, unsure)
     return failed
 
 
@@ -278,7 +300,23 @@ def evidence_text(caption: "Caption") -> str:
         lines.insert(0, f"Pinned by {pin.kind} {pin.id} (similarity {pin.similarity:.3f})")
     if caption.consensus:
         lines[:0] = _consensus_lines(caption.consensus, caption.caption)
-    return "\n".join([*lines, f"Confidence {caption.confidence:.2f}" + ", unfamiliar" * caption.unfamiliar])
+    overall = f"Confidence {caption.confidence:.2f}" + ", unfamiliar" * caption.unfamiliar
+    return "\n".join([*_plain_reasons(caption), *lines, overall])
+
+
+def _plain_reasons(caption: "Caption") -> list[str]:
+    lines = []
+    for word in () if caption.pinned else caption.words or ():
+        if word.reason:
+            lines.append(
+                f"{word.word}: {word.reason}" + ("" if word.confidence is None else f" ({word.confidence:.0%} sure)")
+            )
+    for gap in caption.unsure or ():
+        others = [filler for filler in gap.fillers if filler != gap.text]
+        lines.append(
+            f"Unsure: {gap.text} ({gap.confidence:.0%} sure)" + (f"; or {' / '.join(others)}" if others else "")
+        )
+    return [*lines, ""] if lines else []
 
 
 def _cited(one: "Neighbour | Voter") -> str:

@@ -107,3 +107,21 @@ def given(**options: Any) -> dict[str, Any]:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, ensure_ascii=False), flush=True)
+
+
+FactOption = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="What you know, such as brand=Puma. May be repeated.")
+]
+
+
+def facts_of(options: list[str] | None, bank: str | None) -> dict[str, str]:
+    """Check each --fact against the bank's facts."""
+    if not options:
+        return {}
+    from memcap_ray.core.errors import InputError
+    from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.memory.facts import checked_facts, parsed_facts
+
+    if bank is None:
+        raise InputError("--fact needs a bank that has facts: add --memory")
+    return checked_facts(parsed_facts(options), Bank(bank).manifest.facts)

@@ -11,6 +11,7 @@ from memcap_ray.cli.options import (
     BanksModel,
     DataFolder,
     Encoding,
+    FactOption,
     ImageColumn,
     NearestImages,
     Sheet,
@@ -18,6 +19,7 @@ from memcap_ray.cli.options import (
     TableImages,
     chosen_model,
     column,
+    facts_of,
     given,
     print_json,
     runtime,
@@ -35,7 +37,7 @@ def tune(
     vote: Annotated[bool, typer.Option(help="Try letting similar images vote. The paper does not.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Choose the method's settings by the CIDEr of its captions, calibrate their confidence, and store both."""
+    """Choose the settings that caption held-back images best, calibrate the confidence, and store both."""
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.evaluation.tuning import describe
     from memcap_ray.memory.settings import TuneConfig
@@ -134,12 +136,13 @@ def correct(
     caption_column: Annotated[str | None, column("Its column of captions, if it has an unusual name.")] = None,
     sheet: Sheet = None,
     encoding: Encoding = None,
+    fact: FactOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Give an image, and its resized or recompressed copies, exactly this caption. No other caption changes."""
     layout = given(image_column=image_column, caption_column=caption_column, sheet=sheet, encoding=encoding)
-    if table is not None and given(image=image, caption=caption, id=id):
-        raise InputError("--table takes the place of --image, --caption and --id")
+    if table is not None and given(image=image, caption=caption, id=id, fact=fact):
+        raise InputError("--table takes the place of --image, --caption, --id and --fact")
     if table is not None:
         return _correct_table(
             bank, model, table, images, layout, {"teach": teach, "exact": exact, "replace": replace}, as_json
@@ -150,7 +153,9 @@ def correct(
         raise InputError("--images, --encoding, --sheet and the column options are for a table: add --table")
     from memcap_ray.captioner import Captioner
 
-    correction = Captioner.load(chosen_model(model, bank), bank).correct(image, caption, id, teach=teach, exact=exact)
+    facts = facts_of(fact, bank)
+    captioner = Captioner.load(chosen_model(model, bank), bank)
+    correction = captioner.correct(image, caption, id, teach=teach, exact=exact, facts=facts)
     _warn_of_copies(image, correction.lookalikes, correction.overlaps)
     if as_json:
         print_json(asdict(correction))
@@ -171,10 +176,12 @@ def _correct_table(
     from memcap_ray.captioner import Captioner
     from memcap_ray.data.config import ImportOptions
     from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.memory.facts import known_facts
 
-    source, rule = chosen_model(model, bank), Bank(bank).manifest.pixel_rule
-    fixes = read_fixes(table, images, ImportOptions(**layout, **rule.model_dump()))
-    done = Captioner.load(source, bank).correct_many(fixes.images, fixes.captions, **how)
+    source, manifest = chosen_model(model, bank), Bank(bank).manifest
+    fixes = read_fixes(table, images, ImportOptions(**layout, **manifest.pixel_rule.model_dump()))
+    facts = [known_facts(row, manifest.facts) for row in fixes.facts]
+    done = Captioner.load(source, bank).correct_many(fixes.images, fixes.captions, **how, facts=facts)
     for file, lookalikes, overlaps in zip(fixes.images, done.lookalikes, done.overlaps, strict=True):
         _warn_of_copies(file, lookalikes, overlaps)
     for place in done.skipped:

@@ -31,7 +31,11 @@ SPELLINGS = {
 
 def hashed_split(key: str) -> str:
     """Choose a split by hash: 80% train, 10% val and 10% test. Adding images therefore never moves one."""
-    return {8: "val", 9: "test"}.get(int(digest("split ", key), 16) % 10, "train")
+    return {8: "val", 9: "test"}.get(hashed_number(key) % 10, "train")
+
+
+def hashed_number(key: str) -> int:
+    return int(digest("split ", key), 16)
 
 
 def split_in_name(file_name: str) -> str | None:

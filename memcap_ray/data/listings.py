@@ -85,9 +85,7 @@ def read_whole_table(
     path: str, images: str | None, options: ImportOptions, extra_columns: tuple[str, ...]
 ) -> tuple[list[Row], list[tuple[str, str]]]:
     """Read a table of images and captions to its end. Return the rows, and the place and problem of each bad one."""
-    file = _file(
-        path, options.model_copy(update={"split": "train", "facts": ()}), None if images is None else Location(images)
-    )
+    file = _file(path, options.model_copy(update={"split": "train"}), None if images is None else Location(images))
     bad_rows: list[tuple[str, str]] = []
     file.extra_columns, file.bad_rows, file.keeps_lines = extra_columns, bad_rows, True
     return _rows(file), bad_rows

@@ -1,6 +1,6 @@
 """The settings of beam search and sampling."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -43,6 +43,8 @@ class DecodeConfig(Section):
     """Words or phrases that the caption must have, in any case and order."""
     ban: Annotated[tuple[Phrase, ...] | None, _listed] = Field(None, max_length=MAX_BANNED)
     """Words or phrases that it must not have."""
+    unsure: Literal["omit", "mark", "keep"] | None = None
+    """What becomes of unsure words. By default a bank from `run auto` omits them, and any other keeps them."""
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:

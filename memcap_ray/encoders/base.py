@@ -5,7 +5,7 @@ Features also hold a tiny thumbnail, which rules out most near-duplicates withou
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -37,6 +37,8 @@ class Features:
     """Where the pixels can be read again, by a pin or by a fallback model's encoder. It is not stored."""
     hash: str | None = field(default=None, compare=False, repr=False)
     """That file's content hash, for features that come from a dataset."""
+    facts: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """What the user knows of the image, such as its brand. It is not stored."""
 
     @classmethod
     def of(

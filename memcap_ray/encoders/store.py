@@ -162,7 +162,10 @@ class FeatureStore:
     def of_examples(self, examples: Sequence[Example]) -> list[Features]:
         """As `read`, and each names its image's file."""
         pairs = zip(examples, self.read([example.hash for example in examples]), strict=True)
-        return [replace(one, source=example.image or None, hash=example.hash) for example, one in pairs]
+        return [
+            replace(features, source=example.image or None, hash=example.hash, facts=example.facts)
+            for example, features in pairs
+        ]
 
     def phrases(self, hashes: set[str]) -> Iterator[str]:
         """Yield every region phrase of these images."""

@@ -1,4 +1,4 @@
-"""The controls that a score is compared with: copying from the nearest images, one constant caption, and shuffling.
+"""The controls that a score is compared with: copying, a constant caption, pasting the facts, and shuffling.
 
 Shapes: I images.
 """
@@ -8,13 +8,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from memcap_ray.evaluation.split import Split
+from memcap_ray.memory.facts import known_facts
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
-from memcap_ray.metrics.cider import CiderD
+from memcap_ray.memory.settings import Fact
+from memcap_ray.metrics.cider import CiderD, most_typical
 from memcap_ray.text.words import plain_words
 
 COPYING_IMAGES = (1, 3, 5, 10, 20, 40)
-_CONSTANT_CANDIDATES, _CONSTANT_JUDGES = 500, 500
+_CONSTANT_SAMPLE = 500
 
 
 def nearest_images(split: Split, memory: Memory, count: int = max(COPYING_IMAGES)) -> list[list[SimilarImage]]:
@@ -44,16 +46,20 @@ def consensus_captions(similar: Sequence[Sequence[SimilarImage]]) -> list[str]:
     return chosen
 
 
-def best_constant_caption(training: Sequence[Sequence[str]]) -> str:
-    """The training caption that scores best when given for every other training image."""
-    judges = [[plain_words(text) for text in texts] for texts in training[:_CONSTANT_JUDGES]]
-    candidates = judges[:_CONSTANT_CANDIDATES]
-    cider, totals = CiderD(judges), np.zeros(len(candidates))
-    hypotheses = [texts[0] for texts in candidates]
-    for row, references in enumerate(judges):
-        scores = cider.score(hypotheses, [references] * len(hypotheses))
-        totals += np.where(np.arange(len(scores)) == row, 0, scores)
-    return training[int(totals.argmax())][0]
+def constant_captions(split: Split) -> list[str] | None:
+    """Give every image the training caption that scores best for the other training images, but never its own."""
+    if "train" not in split.dataset.manifest.splits:
+        return None
+    training = [example for example in split.dataset.sample("train", _CONSTANT_SAMPLE) if example.captions]
+    best = [training[row] for row in most_typical([example.captions for example in training])[:2]]
+    others = ([typical for typical in best if typical.hash != example.hash] for example in split.examples)
+    return [typical[0].captions[0] if typical else "" for typical in others] if best else None
+
+
+def pasted_facts(split: Split, facts: Sequence[Fact], tag_separator: str | None) -> list[str]:
+    """Write each image's facts one after another, in the order in which the captions say them."""
+    values = (known_facts(example.facts, facts) for example in split.examples)
+    return [(tag_separator or " ").join(given[fact.name] for fact in facts if fact.name in given) for given in values]
 
 
 def shuffled(captions: Sequence[str], seed: int = 0) -> list[str]:

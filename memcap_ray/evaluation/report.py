@@ -17,6 +17,7 @@ from memcap_ray.data.images import data_uri, thumbnail
 from memcap_ray.data.pixels import PixelRule
 from memcap_ray.evaluation.split import Split
 from memcap_ray.evaluation.summary import accepted_rows, review_notes, score_notes, score_rows
+from memcap_ray.evaluation.verdict import truth_rows, verdict
 from memcap_ray.evaluation.viewer import render
 from memcap_ray.inference import caption_features, decode_config
 from memcap_ray.memory.bank.store import Bank
@@ -56,6 +57,8 @@ def write_report(folder: Location, report: dict[str, Any], model: Model, split: 
         "img-src data:",
         title=folder.name,
         report=report,
+        verdict=verdict(report),
+        truth=truth_rows(report),
         rows=score_rows(report),
         notes=score_notes(report),
         accepted=accepted_rows(report["review"]),
@@ -76,7 +79,11 @@ def _evidence(ids: list[str], model: Model, split: Split, memory: Memory | None)
         {"id": example.id, "picture": _picture(example, model.manifest.encoder.pixels)} for example in examples
     ]
     if model.has_decoder:
-        for sample, alone in zip(samples, caption_features(model, features, config, evidence=True), strict=True):
+        for sample, alone in zip(
+            samples,
+            caption_features(model, features, config.model_copy(update={"unsure": None}), evidence=True),
+            strict=True,
+        ):
             sample["alone"] = _rounded(alone)
     if memory is None:
         return {"samples": samples, "thumbnails": []}

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from memcap_ray.evaluation.truth import Measured, binomial_interval
 from memcap_ray.memory.confidence import word_overlap
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.text.splitting import terms
@@ -19,7 +20,8 @@ ACCEPTED_SHARES = (0.1, 0.25, 0.5, 0.75, 1.0)
 SHOWN_WORDS = 10
 
 
-def review(captions: Sequence[Caption], references: Sequence[Sequence[str]], cider_I: np.ndarray) -> dict[str, Any]:
+def review(captions: Sequence[Caption], references: Sequence[Sequence[str]], measured: Measured) -> dict[str, Any]:
+    """Each threshold has a 95% lower bound on the share of the captions that it accepts which have no false word."""
     confidence_I = np.array([one.confidence for one in captions])
     separator = separator_of_references(references)
     overlap_I = np.array(
@@ -29,8 +31,16 @@ def review(captions: Sequence[Caption], references: Sequence[Sequence[str]], cid
     accepted = []
     for threshold in dict.fromkeys(thresholds):
         kept_I = confidence_I >= threshold
-        means = {"share": kept_I, "CIDEr": cider_I[kept_I], "word_overlap": overlap_I[kept_I]}
-        accepted.append({"confidence": threshold} | {name: float(values.mean()) for name, values in means.items()})
+        right_I = measured.no_false_word[kept_I]
+        means = {
+            "share": kept_I,
+            "CIDEr": measured.CIDEr[kept_I],
+            "word_overlap": overlap_I[kept_I],
+            "no_false_word": right_I,
+        }
+        row = {name: float(values.mean()) for name, values in means.items()}
+        at_least, _ = binomial_interval(int(right_I.sum()), len(right_I), tail=0.05)
+        accepted.append({"confidence": threshold, **row, "no_false_word_at_least": at_least})
     unfamiliar = sum(one.unfamiliar for one in captions)
     return {
         "accepted": accepted,

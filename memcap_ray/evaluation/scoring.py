@@ -6,6 +6,7 @@ Shapes: I images.
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,21 +18,26 @@ from memcap_ray.data.dataset import Example
 from memcap_ray.data.scenes import coverage
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.evaluation.controls import (
-    best_constant_caption,
     best_copying,
     consensus_captions,
+    constant_captions,
     nearest_images,
+    pasted_facts,
     shuffled,
 )
 from memcap_ray.evaluation.review import review
 from memcap_ray.evaluation.split import Split
+from memcap_ray.evaluation.truth import Measured
+from memcap_ray.finishing import unsure_mode
 from memcap_ray.inference import caption_features, decode_config
 from memcap_ray.memory.confidence import FEW_IMAGES
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.reader import Memory
 from memcap_ray.metrics import diagnostics
+from memcap_ray.metrics.cider import bounded
 from memcap_ray.metrics.coco import Scorer, paired_bootstrap
 from memcap_ray.models.store import Model
+from memcap_ray.text.tags import separator_of_references
 
 PREDICTIONS = ("predictions.json", "predictions-no-memory.json")
 
@@ -93,17 +99,17 @@ def evaluate(
     """
     log.info("Evaluating on the %d %s images of %s", len(split.examples), split.name, split.dataset.name)
 
-    def decode_both(model: Model, memory: Memory | None) -> tuple[list[Caption], list[str] | None]:
-        decoded = decode_split(model, split, memory, decode)
-        if not (memory and model.has_decoder):
-            return decoded, None
-        return decoded, no_memory or caption_split(model, split, None, decode)
-
-    decoded, no_memory = place(decode_both, model, memory, split.dataset.location)
-    captions = [one.caption for one in decoded]
-    leaves_one_out = bool(memory and memory.leaves_one_out)
+    work = partial(_decode_all, split, decode, no_memory)
+    decoded, no_memory, other_ways = place(work, model, memory, split.dataset.location)
+    captions = [caption.caption for caption in decoded]
+    manifest = memory.bank.manifest if memory else None
+    facts, separator = manifest.facts if manifest else [], separator_of_references(split.references)
     with Scorer(split.references) as scorer:
-        scored = scorer.score(captions, meteor)
+
+        def measure(texts: Sequence[str]) -> Measured:
+            return Measured.of(texts, split.examples, scorer.cider(texts), facts, separator)
+
+        scored, ours = scorer.score(captions, meteor), measure(captions)
         scores: dict[str, Any] = {
             **scored.overall,
             "tokenizer": scored.tokenizer,
@@ -111,28 +117,68 @@ def evaluate(
             "split": split.name,
             "images": len(captions),
             "diagnostics": diagnose(captions, split.examples),
-            # With one left out, these controls would be made of the very references that score them.
-            "controls": {} if leaves_one_out else _blind_controls(scorer, captions, split),
-            "review": review(decoded, split.references, scored.per_image_cider),
+            "review": review(decoded, split.references, ours),
             "warnings": [],
         }
         if no_memory:
             alone = scorer.score(no_memory, meteor)
             scores["no_memory"] = {**alone.overall, "diagnostics": diagnose(no_memory, split.examples)}
             scores["gain"] = _gain(scored.per_image_cider, alone.per_image_cider)
+
+        # It is the captions from the photo alone, with every word said, that show whether the image is looked at.
+        unaided = other_ways.get("photo_alone_all_words") or other_ways.get("photo_alone")
+        unaided = unaided or other_ways.get("all_words") or captions
+        control_texts = {"shuffled_images": shuffled(unaided), "best_constant": constant_captions(split)}
         if memory:
             scores |= {"bank_version": memory.bank.version, "leaves_one_out": memory.leaves_one_out}
             if memory.bank.manifest.counts.searched > memory.bank.manifest.counts.texts:
-                scores["copying_images"], control_I = _copying(scorer, split, memory)
-                scores["controls"]["nearest_images"] = float(control_I.mean())
-                scores["gain_over_nearest_images"] = _gain(scored.per_image_cider, control_I)
-    scores |= _leaks(model, split, None if leaves_one_out else memory)
+                scores["copying_images"], control_texts["nearest_images"] = _copying(scorer, split, memory)
+        if split.has_facts(facts):
+            control_texts["pasted_facts"] = pasted_facts(split, facts, separator)
+        controls = {name: measure(texts) for name, texts in control_texts.items() if texts}
+        scores["controls"] = {name: float(control.CIDEr.mean()) for name, control in controls.items()}
+        if "nearest_images" in controls:
+            scores["gain_over_nearest_images"] = _gain(ours.CIDEr, controls["nearest_images"].CIDEr)
+        blind_I = controls.pop("shuffled_images").CIDEr
+        scores["looks_at_images"] = paired_bootstrap(bounded(scorer.cider(unaided)), bounded(blind_I)).low > 0
+
+        measured = {name: measure(texts) for name, texts in other_ways.items()}
+        if memory and "variants" in measured:
+            has_variant_I = np.array([example.hash in memory.variants for example in split.examples])
+            measured["variants"] = measured["variants"].among(has_variant_I)
+        scores["truth"] = {name: results.summary() for name, results in {"default": ours, **measured}.items()}
+        scores["truth"] |= {name: control.summary(ours) for name, control in controls.items()}
+        scores["facts"] = [fact.model_dump() for fact in facts] if split.has_facts(facts) else []
+    scores |= _leaks(model, split, None if memory and memory.leaves_one_out else memory)
     if memory and memory.calibration and memory.calibration.coefficients is None:
         scores["warnings"].append(
             "the confidence has not been measured, so it is 0: that takes tuning on at least "
             f"{FEW_IMAGES} different images, whose captions are not all the same"
         )
     return Evaluation(scores, split.examples, captions, no_memory)
+
+
+def _decode_all(
+    split: Split, decode: DecodeConfig | None, no_memory: list[str] | None, model: Model, memory: Memory | None
+) -> tuple[list[Caption], list[str] | None, dict[str, list[str]]]:
+    """Return the captions that a user gets, those of the model alone, and those of the other ways to use the bank."""
+    config = decode or decode_config(model)
+    decoded, other_ways = decode_split(model, split, memory, config), {}
+    if memory is None:
+        return decoded, None, {}
+    all_words = config.model_copy(update={"unsure": "keep"})
+    omits = unsure_mode(config, memory.bank.manifest) != "keep"
+    if omits:
+        other_ways["all_words"] = caption_split(model, split, memory, all_words)
+    if split.has_facts(memory.bank.manifest.facts):
+        other_ways["photo_alone"] = caption_split(model, split.without_facts(), memory, config)
+        if omits:
+            other_ways["photo_alone_all_words"] = caption_split(model, split.without_facts(), memory, all_words)
+    if any(example.hash in memory.variants for example in split.examples):
+        other_ways["variants"] = caption_split(model, split, memory.leaving_one_out(), config)
+    if model.has_decoder:
+        no_memory = no_memory or caption_split(model, split, None, config.model_copy(update={"unsure": None}))
+    return decoded, no_memory if model.has_decoder else None, other_ways
 
 
 def diagnose(captions: Sequence[str], examples: Sequence[Example]) -> dict[str, float]:
@@ -151,23 +197,14 @@ def _gain(ours_I: np.ndarray, theirs_I: np.ndarray) -> dict[str, Any]:
     return {"CIDEr": mean, "interval": [low, high]}
 
 
-def _blind_controls(scorer: Scorer, captions: list[str], split: Split) -> dict[str, float]:
-    controls = {"shuffled_images": float(scorer.cider(shuffled(captions)).mean())}
-    if "train" in split.dataset.manifest.splits:
-        training = [example.captions for example in split.dataset.sample("train", 500) if example.captions]
-        if training:
-            controls["best_constant"] = float(scorer.cider([best_constant_caption(training)] * len(captions)).mean())
-    return controls
-
-
-def _copying(scorer: Scorer, split: Split, memory: Memory) -> tuple[int, np.ndarray]:
-    """Score the nearest-images control, with the number of them that was best when the bank was tuned on this dataset.
+def _copying(scorer: Scorer, split: Split, memory: Memory) -> tuple[int, list[str]]:
+    """Copy from the nearest images, with the number of them that was best when the bank was tuned on this dataset.
 
     Failing that, it gets the number that does best on this very split, which can only favour it.
     """
-    if count := (memory.bank.manifest.tuning or {}).get("copying_images", {}).get(split.dataset.name):
-        return count, scorer.cider(consensus_captions(nearest_images(split, memory, count)))
-    return best_copying(nearest_images(split, memory), scorer.cider)
+    count = (memory.bank.manifest.tuning or {}).get("copying_images", {}).get(split.dataset.name)
+    count = count or best_copying(nearest_images(split, memory), scorer.cider)[0]
+    return count, consensus_captions(nearest_images(split, memory, count))
 
 
 def _leaks(model: Model, split: Split, memory: Memory | None) -> dict[str, Any]:

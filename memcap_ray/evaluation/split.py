@@ -1,13 +1,15 @@
 """A split's images, captions and stored features, ready to be decoded and scored."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.data.dataset import Dataset, Example
 from memcap_ray.encoders.base import Features
 from memcap_ray.encoders.store import FeatureStore
+from memcap_ray.memory.facts import known_facts
+from memcap_ray.memory.settings import Fact
 
 
 @dataclass
@@ -20,6 +22,12 @@ class Split:
     @property
     def references(self) -> list[list[str]]:
         return [example.captions for example in self.examples]
+
+    def without_facts(self) -> "Split":
+        return replace(self, examples=[replace(example, facts={}) for example in self.examples])
+
+    def has_facts(self, facts: Sequence[Fact]) -> bool:
+        return any(known_facts(example.facts, facts) for example in self.examples)
 
     def features(self, size: int = 512) -> Iterator[list[Features]]:
         """Yield the features in the examples' order, `size` at a time."""

@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from memcap_ray.evaluation.verdict import truth_rows, verdict
+
 METRICS = ("CIDEr", "BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L")
 _CONTROLS = {
     "nearest_images": "Control: copying the nearest images",
     "best_constant": "Control: best constant caption",
+    "pasted_facts": "Control: pasting the facts",
     "shuffled_images": "Control: shuffled images",
 }
 
@@ -27,9 +30,8 @@ def score_rows(scores: Mapping[str, Any]) -> list[list[str]]:
 
 
 def score_notes(scores: Mapping[str, Any]) -> list[str]:
-    how = ", each left out of the bank in turn (as in tuning, so the score is a little high)" * scores.get(
-        "leaves_one_out", False
-    )
+    how = ", each left out of the bank in turn" * scores.get("leaves_one_out", False)
+    how += " (as in tuning, so the score is a little high)" * scores.get("was_tuned_on", False)
     notes = [
         f"{scores['images']} {scores['split']} images of {scores['dataset']}{how}; tokenizer: {scores['tokenizer']}"
     ]
@@ -48,10 +50,11 @@ def score_notes(scores: Mapping[str, Any]) -> list[str]:
 def accepted_rows(review: Mapping[str, Any]) -> list[list[str]]:
     """Return a header, then the quality of the captions that each confidence threshold accepts."""
     rows = [
-        [f"{one['confidence']:.3f}", f"{one['share']:.0%}", f"{one['CIDEr']:.1f}", f"{one['word_overlap']:.0%}"]
-        for one in review["accepted"]
+        [f"{row['confidence']:.3f}", f"{row['share']:.0%}", f"{row['CIDEr']:.1f}"]
+        + [f"{row[name]:.0%}" for name in ("word_overlap", "no_false_word", "no_false_word_at_least")]
+        for row in review["accepted"]
     ]
-    return [["Confidence from", "Accepted", "CIDEr", "Words right"], *rows]
+    return [["Confidence from", "Accepted", "CIDEr", "Words right", "No false word", "At least"], *rows]
 
 
 def review_notes(review: Mapping[str, Any]) -> list[str]:
@@ -73,7 +76,8 @@ def text_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def score_text(scores: Mapping[str, Any]) -> str:
-    lines = [text_table(score_rows(scores)), "", *score_notes(scores)]
+    lines = [*verdict(scores), "", text_table(truth_rows(scores)), ""] if "truth" in scores else []
+    lines += [text_table(score_rows(scores)), "", *score_notes(scores)]
     if review := scores.get("review"):
         lines += ["", text_table(accepted_rows(review)), "", *review_notes(review)]
     return "\n".join(lines).rstrip()

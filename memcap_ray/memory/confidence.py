@@ -7,17 +7,17 @@ Shapes: B captions, S signals, I similar examples, G whole-image width.
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from memcap_ray.memory.consensus import Electorate
+from memcap_ray.memory.ratings import logit
 from memcap_ray.memory.retrieval.neighbours import SimilarImage, unit
 from memcap_ray.memory.settings import Calibration
 from memcap_ray.text.splitting import term_numbers, terms
 
-SIMILAR_IMAGES = 32
-"""How many examples a caption is compared with."""
 FAMILIAR_TEXT = 0.08
 """A caption with no image makes an image familiar from this cosine. SigLIP 2 gives a fitting one about 0.14."""
 FEW_IMAGES = 10
@@ -39,11 +39,18 @@ def mean_probability(log_probs: Sequence[float]) -> float:
     return math.exp(np.maximum(log_probs or [0.0], _LOWEST_LOG_PROBABILITY).mean())
 
 
-def signals(caption: str, log_probs: Sequence[float], electorate: Electorate) -> dict[str, float]:
+def signals(
+    caption: str,
+    log_probs: Sequence[float],
+    word_chances: Sequence[float],
+    electorate: Electorate,
+    similar: Sequence[SimilarImage],
+) -> dict[str, float]:
     """Compute the regression's inputs. A word's support is the weight of the examples whose captions have it."""
     distinct = list(dict.fromkeys(term_numbers([caption], electorate.tag_separator)[:-1].tolist())) or [0]
     support = (electorate.holders(np.array(distinct)) @ electorate.shares_R).clip(0, 1)
-    nearest = [image.similarity for image in electorate.similar[:8]]
+    nearest = [image.similarity for image in similar[:8]]
+    expected_overlap = 2 * sum(word_chances) / (len(word_chances) + electorate.usual_length)
     return {
         "bias": 1.0,
         "similarity": -math.log(max(1 - nearest[0], 0) + 0.02),
@@ -54,37 +61,43 @@ def signals(caption: str, log_probs: Sequence[float], electorate: Electorate) ->
         "mean_support": float(support.mean()),
         "least_support": float(support.min()),
         "first_support": float(support[0]),  # no word before it narrows the choice, and in a title it is the brand
+        "expected_overlap": float(logit(np.array(expected_overlap))),
     }
 
 
-def confidence(calibration: Calibration, found: dict[str, float]) -> float:
+def probability(coefficients: Mapping[str, float], inputs: Mapping[str, Any]) -> Any:
+    """Apply a logistic regression to some signals, each a number or an array."""
+    return (1 + np.tanh(sum(coefficients.get(name, 0) * value for name, value in inputs.items()) / 2)) / 2
+
+
+def confidence(calibration: Calibration, inputs: Mapping[str, float]) -> float:
     if calibration.coefficients is None:
         return 0.0
-    logit = sum(calibration.coefficients.get(name, 0) * value for name, value in found.items())
-    return min((1 + math.tanh(logit / 2)) / 2, calibration.ceiling)
+    return min(float(probability(calibration.coefficients, inputs)), calibration.ceiling)
 
 
-def fit_confidence(rows: Sequence[dict[str, float]], overlaps_B: np.ndarray) -> dict[str, float]:
-    """Fit the logistic regression, and return its coefficients for the signals as they come.
+def fit_logistic(inputs: Mapping[str, np.ndarray], targets_B: np.ndarray) -> dict[str, float]:
+    """Fit a logistic regression, and return its coefficients for the signals as they come. The first is the bias.
 
     More of any signal is better, so no coefficient may be negative. On few images, noise would otherwise make one so.
     """
     from scipy.optimize import minimize  # slow to import, and only tuning needs it
 
-    raw_BS = np.array([list(row.values()) for row in rows])
+    raw_BS = np.column_stack(list(inputs.values())).astype(np.float64)
     mean_S, spread_S = raw_BS.mean(0), np.maximum(raw_BS.std(0), 0.01)
     mean_S[0], spread_S[0] = 0, 1
     inputs_BS, penalty_S = (raw_BS - mean_S) / spread_S, np.append(0.1, np.full(len(mean_S) - 1, _SHRINKAGE))
 
-    def loss(fitted_S: np.ndarray) -> float:
+    def loss_and_gradient(fitted_S: np.ndarray) -> tuple[float, np.ndarray]:
         logits_B = inputs_BS @ fitted_S
-        return (np.logaddexp(0, logits_B) - overlaps_B * logits_B).sum() + penalty_S @ fitted_S**2 / 2
+        loss = (np.logaddexp(0, logits_B) - targets_B * logits_B).sum() + penalty_S @ fitted_S**2 / 2
+        return loss, ((1 + np.tanh(logits_B / 2)) / 2 - targets_B) @ inputs_BS + penalty_S * fitted_S
 
     bounds = [(None, None), *[(0, None)] * (len(mean_S) - 1)]
-    fitted_S = minimize(loss, np.zeros(len(mean_S)), bounds=bounds).x
+    fitted_S = minimize(loss_and_gradient, np.zeros(len(mean_S)), jac=True, bounds=bounds).x
     fitted_S /= spread_S
     fitted_S[0] -= fitted_S @ mean_S
-    return {name: round(value, 5) for name, value in zip(rows[0], fitted_S.tolist(), strict=True)}
+    return {name: round(value, 5) for name, value in zip(inputs, fitted_S.tolist(), strict=True)}
 
 
 def familiarity_threshold(images_BG: np.ndarray, nearest_B: np.ndarray) -> float:

@@ -14,6 +14,7 @@ from itertools import compress
 
 import numpy as np
 
+from memcap_ray.memory.facts import GivenFacts
 from memcap_ray.memory.regression import ridge_weights
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.text.lexicon import END
@@ -57,7 +58,7 @@ def vote_weights(similar: Sequence[SimilarImage]) -> np.ndarray:
         for group_I in (text_I, ~text_I):
             weights_I[group_I] = vote_weights(list(compress(similar, group_I))) / 2
         return weights_I
-    vectors_IG, similarities_I = np.stack([image.vector for image in similar]), [image.similarity for image in similar]
+    vectors_IG, similarities_I = np.stack([image.point for image in similar]), [image.similarity for image in similar]
     return ridge_weights(vectors_IG, np.array(similarities_I))
 
 
@@ -103,22 +104,44 @@ class Electorate:
     """An image's similar examples with their weights. The vote and the confidence both consult it."""
 
     def __init__(
-        self, similar: Sequence[SimilarImage], weights_I: np.ndarray | None = None, tag_separator: str | None = None
+        self,
+        similar: Sequence[SimilarImage],
+        weights_I: np.ndarray | None = None,
+        tag_separator: str | None = None,
+        facts: GivenFacts | None = None,
     ) -> None:
+        """With `facts`, the examples' captions are read as if they had those values."""
         self.similar, self.tag_separator = similar, tag_separator
         self.weights_I = vote_weights(similar) if weights_I is None else weights_I
         counts_I = np.array([len(image.captions) for image in similar])
         self.shares_R = np.repeat(self.weights_I / counts_I, counts_I)
         """An example's captions share its weight."""
-        self.terms_M = np.concatenate([image.split.terms_M for image in similar])
+        self.terms_M = (facts or GivenFacts({})).restated_terms(similar)
 
     @cached_property
     def _ngrams(self) -> Ngrams:
         return Ngrams(self.terms_M)
 
+    @cached_property
+    def usual_length(self) -> float:
+        """The mean number of words in the examples' captions."""
+        return max(len(self.terms_M) / len(self.shares_R) - 1, 1.0)
+
+    @cached_property
+    def _own_captions(self) -> dict[str, tuple[SimilarImage, int]]:
+        return {text: (image, place) for image in self.similar for place, text in enumerate(image.captions)}
+
+    def terms_of(self, text: str) -> np.ndarray:
+        """Return a caption's terms and then END. One that is an example's own has been split already."""
+        if text not in self._own_captions:
+            return term_numbers([text], self.tag_separator)
+        image, place = self._own_captions[text]
+        starts = np.append(0, np.flatnonzero(image.split.terms_M == END) + 1)
+        return image.split.terms_M[starts[place] : starts[place + 1]]
+
     def agreement(self, candidates: Sequence[str]) -> np.ndarray:
         """Score each candidate: its weighted cosine with the examples' n-grams, discounted for another length."""
-        ours, theirs = Ngrams(term_numbers(candidates, self.tag_separator)), self._ngrams
+        ours, theirs = Ngrams(np.concatenate(list(map(self.terms_of, candidates)))), self._ngrams
         grams_U = np.unique(ours.gram_E)
         discount_CR = np.exp(-np.square(ours.lengths_S[:, None] - theirs.lengths_S) / (2 * LENGTH_SIGMA**2))
         return (ours.table(grams_U) @ theirs.table(grams_U).T * discount_CR) @ self.shares_R / ORDERS

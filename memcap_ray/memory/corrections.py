@@ -83,6 +83,7 @@ class _Plan(NamedTuple):
     replaces_original: SimilarImage | None
     """The earlier correction that it replaces, if its image is a copy of that one's."""
     overlaps: str | None
+    earlier_facts: dict[str, str]
 
 
 class _StalePlan(Exception):
@@ -186,7 +187,9 @@ def _plan(memory: Memory, images: Images, request: Request) -> dict[int, _Plan]:
         )
         original = earlier if match and not match.same_pixels else None
         overlaps = match.record.image_id if match and not earlier else None
-        plans[place] = _Plan(checked_text("an id", image_id), kind, original, overlaps)
+        plans[place] = _Plan(
+            checked_text("an id", image_id), kind, original, overlaps, earlier.facts if earlier else {}
+        )
         planned_ids.add(image_id)
     return plans
 
@@ -203,7 +206,7 @@ def _replaces(record: BankImage, match: Match, request: Request, given_hashes: s
 
 def _record_for(plan: _Plan, record: BankImage, features: Features, bank: Bank) -> BankImage:
     """Of an original and its copy, keep the larger. Only that can tell the small print of a later lookalike."""
-    record = replace(record, id=plan.id, kind=plan.kind)
+    record = replace(record, id=plan.id, kind=plan.kind, facts=record.facts or plan.earlier_facts)
     original, rule = plan.replaces_original, bank.manifest.pixel_rule
     if original and not plan.kind.is_exact and (data := stored_file(original, bank)):
         assert features.source is not None

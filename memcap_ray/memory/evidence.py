@@ -14,6 +14,8 @@ from memcap_ray.memory.consensus import Vote
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.text.lexicon import SPECIAL_TOKENS, Lexicon, OpenVocabulary, Piece
 
+GAP_MARK = "[?]"
+
 
 @dataclass
 class Neighbour:
@@ -56,6 +58,23 @@ class Word:
     regions: list[Region]
     """The most attended, first."""
     tokens: list[Token]
+    confidence: float | None = None
+    """The chance that the word is right, if the bank has been tuned."""
+    reason: str | None = None
+    """Why it was said, in plain words."""
+
+
+@dataclass
+class Gap:
+    """Words that are too unsure to say."""
+
+    start: int
+    end: int
+    """Its characters in the caption: none if it was left out, the mark if it was marked, or else its own."""
+    text: str
+    confidence: float
+    fillers: list[str]
+    """The likeliest words for the place, the best first. Only `unsure="mark"` gives them."""
 
 
 @dataclass
@@ -82,6 +101,8 @@ class Caption:
     """Whether the bank holds nothing like the image. The confidence is then 0, and there may be no caption."""
     truncated: bool = False
     """Whether the caption was cut off at `max_tokens`."""
+    unsure: list[Gap] | None = None
+    """None if it has no unsure words, or if they cannot be told."""
 
     def to_dict(self, evidence: bool = True) -> dict[str, Any]:
         shown = self if evidence else replace(self, words=None, ends=None, consensus=None)
@@ -103,10 +124,14 @@ def cite(record: SimilarImage, caption: str, position: int, token: str, share: f
     return Neighbour(record.source, record.image_id, caption, position, token, distance, share, record.text_only)
 
 
+def whole_image() -> list[Region]:
+    return [Region(0, 1.0, [0.0, 0.0, 1.0, 1.0], None)]
+
+
 def whole_image_words(lexicon: Lexicon, pieces: Sequence[Piece], tokens: Sequence[Token]) -> list[Word]:
     """Group tokens into words, for a method that looks at the image as a whole."""
     return [
-        Word(word, sentence, [Region(0, 1.0, [0.0, 0.0, 1.0, 1.0], None)], [tokens[place] for place in places])
+        Word(word, sentence, whole_image(), [tokens[place] for place in places])
         for word, sentence, places in lexicon.spans(pieces)
     ]
 

@@ -1,8 +1,8 @@
 """Opening a bank for captioning: one version as a `Memory`, and a reader that follows the newest version."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,8 @@ class Memory:
     calibration: Calibration | None
     leaves_one_out: bool = False
     """Whether an image is hidden from itself, with its exact copies, so that the bank can be scored on its own."""
+    variants: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """The images that are then hidden from each one as well, all by content hash."""
 
     @classmethod
     def of(cls, model: Model, bank: Bank, datastore: Datastore | None = None) -> "Memory":
@@ -40,34 +42,44 @@ class Memory:
         check_usable(model, bank)
         manifest, calibration = bank.manifest, bank.manifest.calibration
         if calibration and model.fingerprint != manifest.model_fingerprint:
-            calibration = calibration.of_familiarity_alone()
+            calibration = calibration.for_another_method()
         return cls(bank, datastore or LocalDatastore(bank), manifest.method, manifest.method_settings, calibration)
 
     def using(self, settings: MethodSettings) -> "Memory":
         """Return the same examples with another method, or other settings."""
         return replace(self, method=settings.METHOD, settings=settings.model_dump())
 
-    def leaving_one_out(self) -> "Memory":
-        return replace(self, leaves_one_out=True)
+    def leaving_one_out(self, variants: Mapping[str, Collection[str]] | None = None) -> "Memory":
+        return replace(self, leaves_one_out=True, variants=variants or {})
+
+    def hides(self, record: SimilarImage, image: Features) -> bool:
+        """Return whether a record is this very image or a variant of it, while each image is left out in turn."""
+        is_related = record.hash == image.hash or record.hash in self.variants.get(image.hash or "", ())
+        return self.leaves_one_out and (is_related or record.similarity >= IDENTICAL)
 
     def similar_images(self, features: Sequence[Features], k: int, among: Among = "images") -> list[list[SimilarImage]]:
         images_QG = np.stack([image.image_G for image in features])
         if not self.leaves_one_out:
             return self.datastore.similar_images(images_QG, k, among)
-        others = self._without_copies(images_QG, k, among)
+        others = self._without_hidden(features, images_QG, k, among)
         if among == "images" and not all(others) and not self.bank.manifest.counts.texts:
             raise InputError(
-                f"the examples in {self.bank.location} are all one picture, so none can be tuned or scored by the "
-                "others: add examples of other pictures"
+                f"the examples in {self.bank.location} are all one picture or its variants, so none can be "
+                "tuned or scored by the others: add examples of other pictures"
             )
         return others
 
-    def _without_copies(self, images_QG: np.ndarray, k: int, among: Among) -> list[list[SimilarImage]]:
+    def _without_hidden(
+        self, features: Sequence[Features], images_QG: np.ndarray, k: int, among: Among
+    ) -> list[list[SimilarImage]]:
         """Ask for more until each image has k others, or the bank has no more. A table may repeat one photo often."""
         wanted = k + _COPIES
         while True:
             nearest = self.datastore.similar_images(images_QG, wanted, among)
-            others = [[record for record in records if record.similarity < IDENTICAL][:k] for records in nearest]
+            others = [
+                [record for record in records if not self.hides(record, image)][:k]
+                for image, records in zip(features, nearest, strict=True)
+            ]
             if all(len(kept) == k or len(records) < wanted for kept, records in zip(others, nearest, strict=True)):
                 return others
             wanted *= 4

@@ -13,6 +13,7 @@ from memcap_ray.data.pixels import USUAL_RULE, PixelRule
 from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_NAME, NOT_TEXT
 from memcap_ray.encoders.base import Features
 from memcap_ray.memory.bank.examples import BankImage, Kind, default_id
+from memcap_ray.memory.evidence import GAP_MARK
 from memcap_ray.memory.stripping import as_png, without_metadata
 from memcap_ray.text.words import sentences
 
@@ -31,6 +32,8 @@ def checked_text(what: str, text: str, limit: int = MAX_NAME) -> str:
 def checked_caption(caption: str) -> str:
     if not sentences(text := checked_text("a caption", caption, MAX_CAPTION)):
         raise InputError(f"a caption needs at least one word, and {caption!r} has none")
+    if GAP_MARK in text:
+        raise InputError(f"{caption!r} still has a gap: fill in or delete each {GAP_MARK}")
     return text
 
 
@@ -63,6 +66,7 @@ def bank_image(
         vector=features.image_G,
         sketch=features.sketch,
         added=now(),
+        facts=dict(features.facts),
         name=NOT_TEXT.sub("", name or "")[:MAX_NAME] or None,
     )
     if not location:

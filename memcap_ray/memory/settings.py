@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from memcap_ray.core.config import Section
 
@@ -30,6 +30,8 @@ class Consensus(Section):
     """How many candidates a method is asked for."""
     likelihood: float = Field(0.0, ge=0)
     """The method's own score for a candidate, times this, is added to its agreement."""
+    lead: float = Field(0.0, ge=-1, le=1)
+    """How far ahead of a pooled method's candidates the method's own start."""
 
 
 class MethodSettings(Section):
@@ -42,6 +44,8 @@ class MethodSettings(Section):
     """None takes the method's first choice."""
     nearest_images: int | None = Field(None, ge=1, le=1024)
     """How many of the most similar images the method draws on."""
+    pooled: dict[str, dict[str, JsonValue]] = {}  # noqa: RUF012
+    """Other methods, with their settings, whose candidates join the vote."""
 
     def in_effect(self, leaves_one_out: bool) -> "MethodSettings":
         """Return the settings that are really used. `leaves_one_out` says that the bank holds the images themselves."""
@@ -64,19 +68,33 @@ class TuneConfig(Section):
     """The searches to try; null is the whole bank. By default the bank's own or, for a huge bank, 16 and 64."""
 
 
+class Fact(Section):
+    """A column of the examples' table that their captions use."""
+
+    name: str
+    share: float = Field(ge=0, le=1)
+    """Of the examples with a value, the share whose captions say it."""
+    weight: float = Field(0.0, ge=0)
+    """How much nearer an example counts for sharing the value, in units of the images' cosine."""
+
+
 class Calibration(Section):
-    """What has been learnt about when to trust a caption."""
+    """What has been learnt about when to trust a caption, and each word of it."""
 
     coefficients: dict[str, float] | None = None
     """Of a logistic regression from the signals in `memory/confidence.py` to the share of words that are right.
 
     None if that has not been measured, or cannot be from so few examples. The confidence is then 0.
     """
+    word_coefficients: dict[str, float] | None = None
+    """The same from the signals in `memory/ratings.py` to the chance that one word is right."""
+    titles: bool = False
+    """Whether the captions are titles or tags, from which single words can be left out, rather than sentences."""
     ceiling: float = 1.0
     """No confidence is higher, since few examples cannot show more."""
     familiar_from: float | None = None
     """An image is unfamiliar if no image in the bank is this similar to it."""
 
-    def of_familiarity_alone(self) -> "Calibration":
-        """Return what still holds for another method or model on the same image vectors."""
-        return Calibration(familiar_from=self.familiar_from)
+    def for_another_method(self) -> "Calibration":
+        """Return what still holds for another method or model. The examples rate a word, whoever proposed it."""
+        return self.model_copy(update={"coefficients": None})

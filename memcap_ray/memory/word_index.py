@@ -29,7 +29,7 @@ class OpenWordIndex:
 
 def word_index_for(model: Model, memory: Memory) -> OpenWordIndex:
     """The index is kept with the memory's datastore, so it is opened or derived once for each version."""
-    opened = memory.datastore.word_indexes
+    opened = memory.datastore.derived
     if model.fingerprint not in opened:
         manifest = memory.bank.manifest
         if manifest.word_index and manifest.model_fingerprint == model.fingerprint:

@@ -7,12 +7,13 @@ from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.memory.settings import MethodSettings
 from memcap_ray.methods.base import Method
+from memcap_ray.methods.constant import Constant
 from memcap_ray.methods.copying import Copying
 from memcap_ray.methods.mixture import Mixture
 from memcap_ray.methods.ngram import NgramMethod
 from memcap_ray.models.store import Model
 
-METHODS: list[type[Method]] = [Mixture, NgramMethod, Copying]
+METHODS: list[type[Method]] = [Mixture, NgramMethod, Copying, Constant]
 """A model's default method is the first that it can run."""
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.base import Features
 from memcap_ray.memory.evidence import Word
+from memcap_ray.memory.facts import GivenFacts
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.memory.settings import MethodSettings, TuneConfig
@@ -27,9 +28,12 @@ Step = Sequence[Mapping[str, Any]]
 class Query:
     features: Features
     images: Sequence[SimilarImage] = ()
-    """The bank's most similar images, the nearest first."""
+    """The bank's most similar images, the nearest first. Facts count towards that, if any are given."""
     texts: Sequence[SimilarImage] = ()
     """Its captions with no image that match this one best."""
+    facts: GivenFacts = field(default_factory=lambda: GivenFacts({}))
+    lookalikes: Sequence[SimilarImage] = ()
+    """The nearest few by the image alone. They say whether it is familiar, or is itself in the bank."""
 
     def similar(self, count: int) -> list[SimilarImage]:
         return [*self.images[:count], *self.texts[:count]]
@@ -45,6 +49,8 @@ class Candidate:
     log_probs: Sequence[float] = ()
     """Of the tokens that the method chose, if it has probabilities."""
     truncated: bool = False
+    is_pooled: bool = False
+    """Whether it came from another method than the bank's own."""
     explain: Callable[[], list[Word]] = field(default=list, repr=False)
     """Gives the evidence. It is called only for the winner, and only if evidence was asked for."""
 
@@ -73,6 +79,7 @@ class Method(ABC):
         """Return a proposal for each query, with up to `config.beam` candidates if it searches for them.
 
         A method should keep to the prefix and the required and banned words. If it does not, its text is edited to.
+        The same holds for the query's facts.
         """
 
     @classmethod

@@ -22,6 +22,19 @@ class CopyingSettings(MethodSettings):
     consensus: Consensus | None = Consensus()
 
 
+def copy_of(record: SimilarImage, caption: str, config: DecodeConfig, tag_separator: str | None) -> Candidate:
+    text, truncated = caption, False
+    if config.max_sentences or record.split.tokens_N.size > config.max_tokens:
+        lexicon = OpenVocabulary(tag_separator)
+        pieces = lexicon.pieces(caption)[:-1]
+        kept = first_sentences(lexicon, pieces, config.max_sentences)
+        truncated = len(kept) > config.max_tokens
+        if truncated or len(kept) < len(pieces):
+            text = lexicon.render(kept[: config.max_tokens])
+    explain = partial(quoted_words, record, caption, tag_separator)
+    return Candidate(text, score=record.similarity, truncated=truncated, explain=explain)
+
+
 class Copying(Method):
     Settings = CopyingSettings
 
@@ -32,25 +45,17 @@ class Copying(Method):
         # A correction is the exact caption of its own image alone, so it is copied only if nothing else can be.
         similar = query.similar(len(query.images) + len(query.texts))
         examples = [record for record in similar if not record.kind.is_correction] or similar
-        allowed = [record for record in examples if any(map(config.allows, record.captions))] or examples
+        allowed = examples
+        if config.has_rules:
+            allowed = [record for record in examples if any(map(config.allows, record.captions))] or examples
         nearest = [
             record
             for text_only in (False, True)
             for record in [record for record in allowed if record.text_only == text_only][: settings.nearest_images]
         ]
-        return [self._copy(record, caption, config) for record in nearest for caption in record.captions]
-
-    def _copy(self, record: SimilarImage, caption: str, config: DecodeConfig) -> Candidate:
-        text, truncated = caption, False
-        if config.max_sentences or record.split.tokens_N.size > config.max_tokens:
-            lexicon = OpenVocabulary(self.tag_separator)
-            pieces = lexicon.pieces(caption)[:-1]
-            kept = first_sentences(lexicon, pieces, config.max_sentences)
-            truncated = len(kept) > config.max_tokens
-            if truncated or len(kept) < len(pieces):
-                text = lexicon.render(kept[: config.max_tokens])
-        explain = partial(quoted_words, record, caption, self.tag_separator)
-        return Candidate(text, score=record.similarity, truncated=truncated, explain=explain)
+        return [
+            copy_of(record, caption, config, self.tag_separator) for record in nearest for caption in record.captions
+        ]
 
     @classmethod
     def steps(cls, memory: Memory, config: TuneConfig) -> Sequence[Step]:

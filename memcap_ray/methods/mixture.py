@@ -110,7 +110,7 @@ class Mixture(Method):
             ]
             spelt = speller.spell(hypothesis, spellings, [[source.caption for source in some] for some in cited])
             explain = partial(self._explain, hypothesis, spelt.pieces, features, settings)
-            return Candidate(spelt.text, hypothesis.score, 0.0, spelt.log_probs, spelt.truncated, explain)
+            return Candidate(spelt.text, hypothesis.score, 0.0, spelt.log_probs, spelt.truncated, explain=explain)
 
         return [
             Proposal([candidate(*pair, query.features) for pair in zip(hypotheses, entries, strict=True)])

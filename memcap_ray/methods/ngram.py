@@ -13,6 +13,8 @@ u1, u2 and u3 are the words before that use, and a use counts only if like(s1, u
 wording is the examples', but "blue" may stand for "black". estimated(w) is the probability, by kernel ridge regression,
 that the caption has w. The last term needs no example of w on such a picture.
 
+A given fact is one word with no vector, which stands wherever an example says its own value of that fact.
+
 Shapes: I similar examples, N the uses of words in their captions, U their distinct words, G SigLIP's width, R rows,
 K words that may come next, T tokens so far, V the batch's vocabulary.
 """
@@ -21,6 +23,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -36,18 +39,17 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.regression import ridge_weights
 from memcap_ray.memory.retrieval.neighbours import SimilarImage, unit
 from memcap_ray.memory.settings import Consensus, MethodSettings, TuneConfig
-from memcap_ray.memory.word_vectors import word_vectors
+from memcap_ray.memory.word_vectors import WordVectors, word_vectors
+from memcap_ray.memory.wording import STOP_TOKENS, Wording
 from memcap_ray.methods.base import Candidate, Method, Proposal, Step
 from memcap_ray.methods.spelling import Speller
 from memcap_ray.models import decoder
 from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import END, SPECIAL_TOKENS, START, OpenVocabulary, Piece
-from memcap_ray.text.splitting import stored_token, word_number
-from memcap_ray.text.words import EXCLAMATIONS, FULL_STOPS
+from memcap_ray.text.splitting import stored_token
 
 _COUNTS = 3
 """A word has been said no, one or more times."""
-_STOPS = [END, *map(word_number, FULL_STOPS + EXCLAMATIONS)]
 
 
 class Ngram(Section):
@@ -99,6 +101,8 @@ class Use(NamedTuple):
     example: SimilarImage
     caption: str
     position: int
+    fact: str | None
+    """The image's own value, if the example says one of the given facts there."""
 
 
 class Neighbourhood:
@@ -111,12 +115,13 @@ class Neighbourhood:
         self,
         image_G: np.ndarray,
         similar: Sequence[SimilarImage],
-        vectors: Mapping[int, np.ndarray],
+        vectors: WordVectors,
         given: Sequence[int],
         settings: Ngram,
+        slots: Mapping[int, str] | None = None,
     ) -> None:
-        """`vectors` has each word's text vector, and `given` the user's words, both by stored token."""
-        self.similar, self.settings = similar, settings
+        """`given` has the user's words by stored token, and `slots` the spelling of each given fact's token."""
+        self.similar, self.settings, self.slots = similar, settings, slots or {}
         self._number_words(given)
         self._centre_vectors(image_G, vectors)
         self.weights_I, wording_I = self._example_weights()
@@ -125,26 +130,19 @@ class Neighbourhood:
         self._likeness = cache(partial(_likeness, self.vectors_UG, settings))
 
     def _number_words(self, given: Sequence[int]) -> None:
-        stored_N = np.concatenate([example.split.tokens_N for example in self.similar])
-        sizes_I = [len(example.split.tokens_N) for example in self.similar]
-        self.example_N = np.repeat(np.arange(len(sizes_I)), sizes_I)
-        self.stored_U, self.word_N = np.unique(stored_N, return_inverse=True)
+        wording = Wording(self.similar, self.slots)
+        self.example_N, self.caption_N, self.position_N = wording.example_N, wording.caption_N, wording.position_N
+        self.stored_U, self.word_N = wording.tokens_U, wording.word_N
         tokens = dict.fromkeys([*self.stored_U.tolist(), START, *given])
         self.numbers = {token: number for number, token in enumerate(tokens)}
-        self.caption_N = np.cumsum(np.append(0, stored_N[:-1] == END))
-        self.position_N = np.arange(len(stored_N)) - self.caption_N.searchsorted(self.caption_N)
         captions_I = np.array([len(example.captions) for example in self.similar])
         self.first_caption_I = np.cumsum(captions_I) - captions_I
         self.part_N = 1 / captions_I[self.example_N]
         """An example's captions share its weight."""
 
-    def _centre_vectors(self, image_G: np.ndarray, vectors: Mapping[int, np.ndarray]) -> None:
+    def _centre_vectors(self, image_G: np.ndarray, vectors: WordVectors) -> None:
         """Centring leaves what tells these words, or these images, apart. A token that is no word has no direction."""
-        is_word_U = np.array([token in vectors for token in self.numbers])
-        words_UG = np.zeros((len(is_word_U), len(image_G)), np.float32)
-        words_UG[is_word_U] = np.reshape(
-            [vectors[token] for token in self.numbers if token in vectors], (-1, len(image_G))
-        )
+        words_UG, is_word_U = vectors.of(np.array(list(self.numbers)))
         in_examples_U = is_word_U & (np.arange(len(is_word_U)) < len(self.stored_U))
         mean_G = words_UG[in_examples_U].sum(0) / max(1, in_examples_U.sum())
         self.vectors_UG = unit(words_UG - mean_G) * is_word_U[:, None]
@@ -168,7 +166,7 @@ class Neighbourhood:
             if group_I is text_I:
                 weights_I[group_I] = share * _softmax(settings.text_sharpness * near_I)
             else:
-                images_IG = np.stack([example.vector for example in self.similar])[group_I]
+                images_IG = np.stack([example.point for example in compress(self.similar, group_I)])
                 fitted_I = ridge_weights(images_IG, near_I, settings.kernel_width, settings.ridge, intercept=True)
                 weights_I[group_I] = share * fitted_I
             flat_I[group_I] = share * _softmax(near_I / max(2 * near_I.std(), 1e-4))
@@ -198,12 +196,13 @@ class Neighbourhood:
         self.order_N = self.word_N.argsort(kind="stable")
         self.runs_U = self.word_N[self.order_N].searchsorted(np.arange(len(self.stored_U)))
         self.share_N = (wording_I[self.example_N] * self.part_N)[self.order_N].astype(np.float32)
+        words_before_N = np.arange(len(self.word_N)) - self.caption_N.searchsorted(self.caption_N)
         self.before_3N = [
-            np.where(self.position_N >= back, np.roll(self.word_N, back), self.numbers[START])[self.order_N]
+            np.where(words_before_N >= back, np.roll(self.word_N, back), self.numbers[START])[self.order_N]
             for back in (1, 2, 3)
         ]
         # A caption or a sentence ends only on a word that ends one in an example, or on one of the user's.
-        self.is_stop_U = np.isin(self.stored_U, _STOPS)
+        self.is_stop_U = np.isin(self.stored_U, STOP_TOKENS)
         self.may_end_U = np.arange(len(self.numbers)) >= len(self.stored_U)
         self.may_end_U[np.roll(self.word_N, 1)[self.is_stop_U[self.word_N]]] = True
         self.may_end_U[[self.numbers[token] for token in given]] = True
@@ -234,7 +233,8 @@ class Neighbourhood:
     def use(self, number: int) -> Use:
         example = self.example_N[number]
         caption = self.similar[example].captions[self.caption_N[number] - self.first_caption_I[example]]
-        return Use(self.similar[example], caption, int(self.position_N[number]))
+        fact = self.slots.get(int(self.stored_U[self.word_N[number]]))
+        return Use(self.similar[example], caption, int(self.position_N[number]), fact)
 
     def match(self, words: Sequence[int]) -> float:
         """Return what the vote adds for a caption of these words."""
@@ -325,10 +325,14 @@ class NgramMethod(Method):
         lexicon, shared = OpenVocabulary(self.tag_separator), {token: token for token in range(len(SPECIAL_TOKENS))}
         speller = Speller(lexicon, config, lambda piece: shared.setdefault(stored_token(piece), len(shared)))
         similar = [query.similar(settings.nearest_images) for query in self.queries]
-        vectors = word_vectors(self.model, self.memory, [one for some in similar for one in some], speller.given)
+        given_words = [piece.spelling for piece in speller.given]
+        asked_for = " ".join([config.prefix or "", *(config.require or ())]).strip()
+        vectors = word_vectors(self.model, self.memory, list(chain(*similar)), given_words)
         given = list(map(stored_token, speller.given))
         models = [
-            Neighbourhood(query.features.image_G, examples, vectors, given, settings.ngram)
+            Neighbourhood(
+                query.features.image_G, examples, vectors, given, settings.ngram, query.facts.slots(asked_for)
+            )
             for query, examples in zip(self.queries, similar, strict=True)
         ]
         batch = _BatchDecoder(models, shared, settings)
@@ -337,16 +341,26 @@ class NgramMethod(Method):
             beams = [hypotheses[:1] for hypotheses in beams]
         pieces_of = cache(lexicon.unspaced_pieces)
 
+        @cache  # beams share their beginnings
+        def source(model: Neighbourhood, use_number: int | None) -> tuple[str | None, list[str]]:
+            """Return how a use spells its word, and its caption."""
+            if use_number is None:
+                return None, []
+            use = model.use(use_number)
+            return use.fact or pieces_of(use.caption)[use.position].spelling, [use.caption]
+
         def candidate(hypothesis: Hypothesis, model: Neighbourhood, words_V: np.ndarray) -> Candidate:
             words = words_V[hypothesis.tokens].tolist()
-            uses = [_best_use(model, *_recalled(hypothesis, place), word) for place, word in enumerate(words)]
-            spellings = [pieces_of(use.caption)[use.position].spelling if use else None for use in uses]
+            sources = [
+                source(model, _best_use(*_recalled(hypothesis, place), word)) for place, word in enumerate(words)
+            ]
+            spellings = [spelling for spelling, _ in sources]
             if hypothesis.tokens[-1] == END:
                 spellings[-1] = SPECIAL_TOKENS[END]
-            spelt = speller.spell(hypothesis, spellings, [[use.caption] if use else [] for use in uses])
+            spelt = speller.spell(hypothesis, spellings, [captions for _, captions in sources])
             bonus = model.match(words[: len(spelt.pieces)])
             explain = partial(_explain, model, hypothesis, spelt.pieces, lexicon)
-            return Candidate(spelt.text, hypothesis.score, bonus, spelt.log_probs, spelt.truncated, explain)
+            return Candidate(spelt.text, hypothesis.score, bonus, spelt.log_probs, spelt.truncated, explain=explain)
 
         return [
             Proposal(
@@ -383,10 +397,10 @@ def _recalled(hypothesis: Hypothesis, place: int) -> tuple[NextWords, int]:
     return hypothesis.traces[place].recall[hypothesis.rows[place]]
 
 
-def _best_use(model: Neighbourhood, following: NextWords, row: int, word: int) -> Use | None:
+def _best_use(following: NextWords, row: int, word: int) -> int | None:
     words = following.words_RK[row].tolist()
     if word in words and following.probabilities_RK[row, words.index(word)]:
-        return model.use(following.uses_RK[row, words.index(word)])
+        return int(following.uses_RK[row, words.index(word)])
     return None
 
 
@@ -401,7 +415,8 @@ def _explain(model: Neighbourhood, hypothesis: Hypothesis, pieces: list[Piece], 
         ):
             if share:
                 use = model.use(number)
-                neighbours.append(cite(*use, lexicon.label(pieces_of(use.caption)[use.position].spelling), share))
+                label = lexicon.label(use.fact or pieces_of(use.caption)[use.position].spelling)
+                neighbours.append(cite(use.example, use.caption, use.position, label, share))
         p = math.exp(hypothesis.log_probs[place])
         tokens.append(Token(lexicon.label(piece.spelling), p, 0.0, p_memory=p, weight=1.0, neighbours=neighbours))
     return whole_image_words(lexicon, pieces, tokens)

@@ -20,6 +20,8 @@ SIGMA = 6.0
 # An n-gram's key is the number of its first n-1 tokens, then its last token: exact for any vocabulary, unlike a hash.
 _SHIFT = 32
 _LOW = (1 << _SHIFT) - 1
+_FAINT = 5.0
+"""To `bounded`, a CIDEr below this is hardly better than 0."""
 
 
 class CiderD:
@@ -164,3 +166,25 @@ def _find(table: np.ndarray, keys: np.ndarray) -> np.ndarray:
 def _ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """`range(start, start + size)` for each pair, end to end."""
     return np.repeat(starts - sizes.cumsum() + sizes, sizes) + np.arange(sizes.sum())
+
+
+def most_typical(references: Sequence[Sequence[str]]) -> list[int]:
+    """Order some images by how well each one's first caption scores when it is given for all the others."""
+    if not references:
+        return []
+    separator = separator_of_references(references)
+    judges = [[terms(text, separator) for text in texts] for texts in references]
+    metric, totals = CiderD(judges), np.zeros(len(judges))
+    hypotheses = [texts[0] for texts in judges]
+    for row, texts in enumerate(judges):
+        scores = metric.score(hypotheses, [texts] * len(hypotheses))
+        totals += np.where(np.arange(len(scores)) == row, 0, scores)
+    return np.argsort(-totals, kind="stable").tolist()
+
+
+def bounded(cider_I: np.ndarray) -> np.ndarray:
+    """Turn each image's CIDEr into a score from 0 to 100, by its logarithm.
+
+    Mean CIDEr is too noisy to choose by on a few hundred images: one exact match outweighs fifty near misses.
+    """
+    return 100 * np.log1p(np.maximum(cider_I, 0) / _FAINT) / np.log1p(1000 / _FAINT)

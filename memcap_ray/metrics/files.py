@@ -126,9 +126,13 @@ def _same_file(path: str, other: str) -> bool:
 
 
 def _read_table(file: Location) -> list[_Image]:
-    """Read a table such as `caption --out` writes. An image that failed, or is unfamiliar, has no prediction."""
-    rows, problems = read_whole_table(str(file), None, ImportOptions(), ())
-    said = [_Image(row.id, row.image, captions) for row in rows if (captions := list(filter(None, row.captions)))]
+    """Read a table such as `caption --out` writes. An image that failed, or is unfamiliar, has no prediction.
+
+    One whose every word was left out as unsure has the empty one.
+    """
+    rows, problems = read_whole_table(str(file), None, ImportOptions(facts=()), ("unsure",))
+    texts = (list(filter(None, row.captions)) or [""] * bool((row.extras or {}).get("unsure")) for row in rows)
+    said = [_Image(row.id, row.image, captions) for row, captions in zip(rows, texts, strict=True) if captions]
     if problems:
         raise InputError(f"{file}, {': '.join(problems[0])}")
     if repeated := [image.id for image in said if len(image.captions) > 1]:

@@ -332,6 +332,14 @@ def default_device() -> str:
     return choose_device()
 
 
+def copy_model(source: Location, target: Location) -> None:
+    """Replace the model in `target`. As in saving one, the manifest goes first and comes back last."""
+    (target / MANIFEST).delete()
+    for name in (WEIGHTS, VOCABULARY, TRAINED_ON, MANIFEST):
+        if (source / name).exists():
+            (source / name).copy_to(target / name)
+
+
 def save_model(
     location: Location,
     manifest: ModelManifest,

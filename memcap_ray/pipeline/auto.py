@@ -1,37 +1,66 @@
-"""`model.kind=auto`: choosing a run's method from its examples, and saying why.
+"""`run auto`: from a table of examples to the captioner that does best on them, chosen by measuring.
 
-Shapes: I examples, G whole-image width.
+The methods that need no more than the images' vectors race first. A model that must be trained or downloaded then
+challenges their winner, in a folder of its own, and takes the run's place only if it wins.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from memcap_ray.building.banks import rebuild_bank
 from memcap_ray.building.extraction import extract
+from memcap_ray.core.batches import batched
 from memcap_ray.core.config import validate
+from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset, Example, hashed_split
-from memcap_ray.memory.retrieval.neighbours import unit
-from memcap_ray.methods import merged, method_named
-from memcap_ray.metrics.cider import cider
-from memcap_ray.models.store import ModelManifest
+from memcap_ray.evaluation.race import Entrant
+from memcap_ray.evaluation.scoring import caption_split
+from memcap_ray.evaluation.tuning import describe
+from memcap_ray.inference import decode_config
+from memcap_ray.memory.bank.edits import set_method
+from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.settings import Fact, MethodSettings
+from memcap_ray.methods import default_method, merged, method_named, settings_of
+from memcap_ray.metrics.cider import bounded, cider
+from memcap_ray.models.store import Model, ModelManifest, copy_model, has_text_tower
+from memcap_ray.pipeline import fact_finding, variants
+from memcap_ray.pipeline.memory import (
+    all_entrants,
+    log_result,
+    remember,
+    run_race,
+    stored_settings,
+    tune_bank,
+    tuning_split,
+    wants_tuning,
+)
+from memcap_ray.pipeline.pretrained import pretrained_stage
+from memcap_ray.pipeline.splits import open_memory, split_of
+from memcap_ray.pipeline.training import train_stage
 from memcap_ray.recipe import RunConfig
 from memcap_ray.runtime import Runtime
 from memcap_ray.text.words import plain_words
+from memcap_ray.tracking import Tracker
 from memcap_ray.training.loop import MODEL
 
+CHALLENGER = "challenger"
 HOLD_OUT_FROM = 300
 """With fewer examples, a tenth of them is too few to score on, and too many to spare."""
 TRAIN_FROM = 1000
 CAPTIONS_SEEN, EPOCHS = 45_000, (8, 60)
 """The LSTM trains for as many epochs, within this range, as show it that many captions."""
-REPETITIVE_FROM = 45.0
-"""The CIDEr of copying the most similar other example, from which the examples' own words are enough."""
+PRETRAINED_UP_TO = 2000
+"""A pretrained captioner takes too long to read more examples than this, unless it is asked for."""
+HEAT_IMAGES, HEAT_SHARE = 12, 0.75
+"""With no memory, on this many images, a pretrained captioner must reach this share of the leader's score to go on."""
 SCORED_IMAGES = 2000
-_PROBED = 300
+_MODELS = ("ngram", "pretrained", "lstm")
+_SAMPLE = 300
 _ENGLISH = frozenset(["a", "an", "the", "of", "on", "with", "is", "are", "and", "to"])
 
 
@@ -54,76 +83,206 @@ def keep_few_together(dataset: Dataset) -> Dataset:
     return Dataset.write(dataset.location, dataset.name, examples, dataset.manifest.pixels)
 
 
-def choose_method(config: RunConfig, dataset: Dataset, out: Location, runtime: Runtime) -> tuple[RunConfig, str]:
-    """Return the config with its kind of model filled in, and the reason in a sentence."""
-    count = min(config.memory.images or dataset.count("train"), dataset.count("train"))
-    examples = [one for one in dataset.sample("train", min(count, _PROBED)) if one.captions]
-    kind: str
-    if config.method:
-        kind, why = config.method, f"method={config.method} asks for it"
-    elif count >= TRAIN_FROM and "val" in dataset.manifest.splits:
-        kind, why = "lstm", f"{count:,} examples are enough to train a small model, which then does best"
-    elif (
-        count < TRAIN_FROM
-        and _is_english_prose(examples)
-        and (score := _copying_cider(config, dataset, examples, runtime)) < REPETITIVE_FROM
-    ):
-        kind = "pretrained"
-        why = f"the {count:,} examples are varied English sentences, too few to cover new images"
-        why += f" (copying from one to another scores a CIDEr of {score:.0f})"
-    else:
-        lack = "are too few to train on" if count < TRAIN_FROM else "have no validation split to train by"
-        kind, why = "ngram", f"the {count:,} examples {lack}, but their words can be put together anew"
+def first_config(config: RunConfig, dataset: Dataset, out: Location) -> RunConfig:
+    """Return the config of the model that the run starts with: the one asked for, the stored one, or SigLIP alone."""
     stored = ModelManifest.read(out / MODEL) if (out / MODEL / MANIFEST).exists() and not config.overwrite else None
-    if stored and not config.method and (earlier := stored.architecture.model.kind) != kind and earlier in _NAMES:
-        kind, why = earlier, f"{out} already holds one; overwrite=true chooses afresh"
-    name = _NAMES.get(kind) or f"the method {method_named(kind).Settings.METHOD}"
-    return _configured(config, kind, examples, count, stored), f"{name}, because {why}"
+    if config.method not in (None, *_MODELS):
+        method_named(config.method or "")
+    if config.method:
+        kind = config.method if config.method in _MODELS else "ngram"
+    elif stored and stored.architecture.model.kind in _MODELS:
+        kind = stored.architecture.model.kind
+    else:
+        kind = "ngram" if has_text_tower(config.encoder) or not _can_train(config, dataset) else "lstm"
+    return _configured(config, kind, dataset, stored)
 
 
-_NAMES = {
-    "ngram": "an n-gram memory over SigLIP, with no training",
-    "pretrained": "a pretrained captioner with a memory, with no training",
-    "lstm": "a trained LSTM with a memory",
-}
+def _count(config: RunConfig, dataset: Dataset) -> int:
+    return min(config.memory.images or dataset.count("train"), dataset.count("train"))
 
 
-def _configured(
-    config: RunConfig, kind: str, examples: list[Example], count: int, stored: ModelManifest | None
-) -> RunConfig:
-    """Give the config this kind of model, and settings that suit it where the user has set none.
+def _can_train(config: RunConfig, dataset: Dataset) -> bool:
+    return _count(config, dataset) >= TRAIN_FROM and "val" in dataset.manifest.splits
 
-    `examples` is a sample of the `count` that there are.
-    """
-    suited: dict[str, Any] = {"model": {}, "decode": {"beam": 3 if kind == "lstm" else 1}}
-    longest = max((len(plain_words(text)) for one in examples for text in one.captions), default=0)
-    suited["decode"]["max_tokens"] = min(max(64, 2 * longest), 400)
-    suited["evaluate"] = {"images": SCORED_IMAGES}
+
+def _configured(config: RunConfig, kind: str, dataset: Dataset, stored: ModelManifest | None = None) -> RunConfig:
+    """Give the config this kind of model, and settings that suit it where the user has set none."""
+    sample = [example for example in dataset.sample("train", _SAMPLE) if example.captions]
+    longest = max((len(plain_words(text)) for example in sample for text in example.captions), default=0)
+    suited: dict[str, Any] = {
+        "model": {"fallback": kind == "pretrained"},  # the others know only the examples' words
+        "decode": {"beam": 3 if kind == "lstm" else 1, "max_tokens": min(max(64, 2 * longest), 400)},
+        "evaluate": {"images": 100 if kind == "pretrained" else SCORED_IMAGES},
+        "memory": {"mixing": {} if kind == "ngram" else {"nearest_images": 64}},
+    }
     if stored and (trained_with := stored.training.get("settings")):  # a table that has changed does not outdate it
-        suited["model"] = {"min_count": trained_with["model"]["min_count"]}
+        suited["model"]["min_count"] = trained_with["model"]["min_count"]
         suited["train"] = {"epochs": trained_with["train"]["epochs"]}
     elif kind == "lstm":
-        captions = max(1, count * sum(len(one.captions) for one in examples) // max(1, len(examples)))
-        suited["model"] = {"min_count": int(np.clip(captions // 6000, 1, 5))}  # in a small set, a rare word is a brand
+        each = sum(len(example.captions) for example in sample) / max(1, len(sample))
+        captions = max(1, int(each * _count(config, dataset)))
+        suited["model"]["min_count"] = int(np.clip(captions // 6000, 1, 5))  # in a small set, a rare word is a brand
         suited["train"] = {"epochs": int(np.clip(round(CAPTIONS_SEEN / captions), *EPOCHS))}
-    suited["model"]["fallback"] = kind == "pretrained"  # the others know only the examples' words
     if kind == "pretrained":
         tune: dict[str, Any] = {"images": 64, "weights": [0.2, 0.4, 0.7], "temperatures": [], "ks": []}
-        tune["consensus"] = [{"beams": 5, "likelihood": 0.1}]
-        suited |= {"memory": {"mixing": {"weight": 0.4}, "tune": tune}, "evaluate": {"images": 100}}
+        suited["memory"]["tune"] = tune | {"consensus": [{"beams": 5, "likelihood": 0.1}]}
     fields = merged(suited, config.model_dump(exclude_unset=True))
-    fields["model"]["kind"], fields["method"] = kind if kind in _NAMES else "ngram", kind
+    fields["model"]["kind"] = kind
     return validate(RunConfig, fields)
 
 
-def _is_english_prose(examples: list[Example]) -> bool:
-    words = [word for one in examples for text in one.captions for word in plain_words(text)]
-    return len(examples) > 1 and 8 * sum(word in _ENGLISH for word in words) >= len(words)
+@dataclass
+class Auto:
+    asked: RunConfig
+    """As the user gave it."""
+    config: RunConfig
+    """For the run's model as it now is."""
+    out: Location
+    dataset: Dataset
+    tracker: Tracker
+    runtime: Runtime
 
+    def captioner(self) -> tuple[Model, Bank]:
+        """Make the run's model and bank, or bring them up to date with the table."""
+        model = None if self.config.model.is_trained else self._model(self.config, self.out)
+        split = "all" if self._remembers_held_back() else "train"
+        facts = self._read_table(model)
+        model = model or self._model(self.config, self.out)
 
-def _copying_cider(config: RunConfig, dataset: Dataset, examples: list[Example], runtime: Runtime) -> float:
-    """Score each example's captions against the first caption of the most similar other one."""
-    features = extract(dataset, config.encoder, None, examples, runtime).of_examples(examples)
-    units_IG = unit(np.stack([one.image_G for one in features]))
-    nearest_I = (units_IG @ units_IG.T - 3 * np.eye(len(examples))).argmax(1)
-    return float(cider([examples[row].captions[0] for row in nearest_I], [one.captions for one in examples]).mean())
+        config, where = self.config.memory, self.out / "memory"
+        start = self._start(self.config, model)
+        was_interrupted = (self.out / CHALLENGER).exists()  # perhaps between taking a challenger's model and its bank
+        bank = remember(
+            config,
+            start,
+            model,
+            self.dataset,
+            split,
+            where,
+            self.config.overwrite or was_interrupted,
+            self.runtime,
+            facts,
+        )
+        is_other_method = self.asked.method and bank.manifest.method != start.METHOD
+        if not config.tune.enabled:
+            bank = bank if stored_settings(bank) == start else set_method(bank, start)
+        elif wants_tuning(bank, model) or is_other_method or was_interrupted or self.config.overwrite:
+            entrants = [Entrant(start)] if self.asked.method else all_entrants(model, start)
+            if challengers := [] if self.asked.method or model.has_decoder else self._challengers():
+                (self.out / CHALLENGER / "started").write_bytes(b"")
+            bank = tune_bank(where, model, [self.dataset], "val", config.tune, self.tracker, self.runtime, entrants)
+            for kind in challengers:
+                if not model.has_decoder:
+                    model, bank = self._challenge(kind, model, bank)
+        else:
+            log.info("The bank at %s is already tuned: %s", where, describe(stored_settings(bank)))
+        (self.out / CHALLENGER).delete()
+        self.tracker.tags({"memory": where, "bank_version": bank.version, "model": model.source})
+        self.tracker.tags({"model_fingerprint": model.fingerprint})
+        return model, bank
+
+    def _remembers_held_back(self) -> bool:
+        """The rows that memcap itself holds back are remembered too. They are hidden only while they are scored."""
+        return not (self.config.data.split or self.config.memory.images) and is_split_by_hash(self.dataset)
+
+    def _model(self, config: RunConfig, out: Location) -> Model:
+        if config.model.is_trained:
+            return train_stage(config, self.dataset, out, self.tracker, self.runtime, follows_table=True)
+        return pretrained_stage(config, self.dataset, out, self.tracker, self.runtime)
+
+    def _start(self, config: RunConfig, model: Model) -> MethodSettings:
+        name = self.asked.method if self.asked.method not in (None, *_MODELS) else None
+        return settings_of(name or default_method(model).Settings.METHOD, config.memory.mixing)
+
+    def _read_table(self, model: Model | None) -> list[Fact]:
+        """Group the variants among the run's own examples, and return the facts that the captions use."""
+        encoder = model.manifest.encoder if model else self.config.encoder
+        fingerprint = model.manifest.encoder_fingerprint if model else None
+
+        def vectors(examples: list[Example]) -> np.ndarray:
+            store = extract(self.dataset, encoder, fingerprint, examples, self.runtime)
+            return np.stack([image.image_G for batch in batched(examples, 512) for image in store.of_examples(batch)])
+
+        is_own = not (self.config.data.dataset or self.config.memory.images)
+        if is_own and self.dataset.count() <= variants.MOST_COMPARED:
+            by_hash, examples = is_split_by_hash(self.dataset), list(self.dataset.examples())
+            grouped = variants.grouped(examples, vectors(examples))
+            if joined := sum(new.group != old.group for new, old in zip(grouped, examples, strict=True)):
+                log.info("%d examples are variants or near-duplicates of others, and are scored as one item", joined)
+                if by_hash:
+                    grouped = [replace(example, split=hashed_split(example.group or example.id)) for example in grouped]
+                self.dataset = Dataset.write(
+                    self.dataset.location, self.dataset.name, grouped, self.dataset.manifest.pixels
+                )
+        limit = min(fact_finding.SAMPLE, _count(self.config, self.dataset))
+        sample = [example for example in self.dataset.sample("train", limit) if example.captions]
+        if self.config.data.facts is not None:
+            sample = [
+                replace(example, facts=fact_finding.named(example.facts, self.config.data.facts)) for example in sample
+            ]
+        if not any(example.facts for example in sample):
+            return []
+        return fact_finding.find_facts(sample, vectors(sample), are_named=self.config.data.facts is not None)
+
+    def _challengers(self) -> list[str]:
+        words = [
+            word
+            for example in self.dataset.sample("train", _SAMPLE)
+            for word in plain_words(" ".join(example.captions))
+        ]
+        is_english_prose = 8 * sum(word in _ENGLISH for word in words) >= len(words)
+        kinds = ["pretrained"] * (is_english_prose and _count(self.config, self.dataset) <= PRETRAINED_UP_TO)
+        return kinds + ["lstm"] * _can_train(self.config, self.dataset)
+
+    def _challenge(self, kind: str, model: Model, bank: Bank) -> tuple[Model, Bank]:
+        """Race a model with a decoder against the bank's method. Return the model and bank that the run then has."""
+        folder = self.out / CHALLENGER / kind
+        config = _configured(self.asked, kind, self.dataset)
+        config = config.model_copy(
+            update={"overwrite": True, "memory": config.memory.model_copy(update={"mixing": {"nearest_images": 64}})}
+        )
+        log.info("Trying %s against it", "a pretrained captioner" if kind == "pretrained" else "a trained LSTM")
+        try:
+            challenger = self._model(config, folder)
+        except MemcapError as error:
+            if kind != "pretrained":
+                raise
+            log.warning("Warning: the pretrained captioner stays out of the race, as it cannot be loaded: %s", error)
+            return model, bank
+        if kind == "pretrained" and not self._passes_heat(challenger, model, bank):
+            return model, bank
+
+        start, datasets = self._start(config, challenger), [self.dataset]
+        (folder / "memory").delete()
+        trial_bank = rebuild_bank(
+            bank.location, challenger, config.memory.key, folder / "memory", datasets, start, self.runtime
+        )
+        entrants = [Entrant(stored_settings(bank), is_tuned=True), Entrant(start)]
+        result = run_race(trial_bank, challenger, datasets, "val", config.memory.tune, self.runtime, entrants)
+        if result.settings.METHOD != start.METHOD:
+            log.info("It lost, so the run keeps %s", describe(stored_settings(bank)))
+            return model, bank
+
+        log_result(result, self.tracker)
+        result.record["earlier_race"] = (bank.manifest.tuning or {}).get("race")
+        copy_model(folder / MODEL, self.out / MODEL)
+        self.config, winner = config, self.runtime.load(self.out / MODEL)
+        bank = rebuild_bank(bank.location, winner, config.memory.key, None, datasets, result.settings, self.runtime)
+        return winner, set_method(bank, result.settings, result.record, result.calibration)
+
+    def _passes_heat(self, challenger: Model, model: Model, bank: Bank) -> bool:
+        """Compare the two on a few images, from the photo alone, before the challenger reads every example."""
+        held_back = tuning_split(model, self.dataset, "val", bank, self.config.memory.tune.images, self.runtime)
+        heat = replace(held_back, examples=held_back.examples[:HEAT_IMAGES]).without_facts()
+        with open_memory(model, bank, [heat], self.runtime) as memory:
+            ours = caption_split(model, heat, memory, decode_config(model, {"unsure": "keep"}))
+        theirs = caption_split(challenger, split_of(challenger, self.dataset, "val", heat.examples, self.runtime), None)
+        unscored = [""] * (len(held_back.examples) - len(ours))  # their references tell CIDEr which words are rare
+        leader, newcomer = (
+            bounded(cider([*captions, *unscored], held_back.references)[: len(ours)]).mean()
+            for captions in (ours, theirs)
+        )
+        passes = newcomer >= HEAT_SHARE * leader
+        outcome = "goes on to read the examples" if passes else "is dropped"
+        log.info("On %d images it scores %.1f alone, against %.1f, and %s", len(ours), newcomer, leader, outcome)
+        return passes

@@ -15,6 +15,7 @@ from memcap_ray.memory.bank import commits, edits
 from memcap_ray.memory.bank.outputs import Output, note_output, noted_outputs
 from memcap_ray.memory.bank.removing import Ledger
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.pipeline.auto import CHALLENGER
 from memcap_ray.tracking import Tracker, erase_samples, tracking_uri, without_password
 
 IsErased = Callable[[str, Example], bool]
@@ -94,6 +95,9 @@ def erase_from_dataset(dataset: Dataset, is_erased: IsErased) -> int:
 def _erase_elsewhere(bank: Bank, receipt: Erasure) -> None:
     run, outputs = bank.location.parent, noted_outputs(bank.location)
     is_run = bank.location.name == "memory"
+    if is_run and (run / CHALLENGER / "started").exists():  # an interrupted race left it
+        (run / CHALLENGER).delete()
+        receipt.erased.append(str(run / CHALLENGER))
     if is_run and (run / "dataset" / MANIFEST).exists():
         count = erase_from_dataset(Dataset(run / "dataset"), _removed_from(bank))
         receipt.erased += [f"{run / 'dataset'}: the rows and features of {count} images"] if count else []
@@ -112,7 +116,7 @@ def _erase_elsewhere(bank: Bank, receipt: Erasure) -> None:
             _erase_progress(place, receipt)
             if place.exists():
                 receipt.out_of_reach.append(f"{place}: captions that were written for you")
-        if output.kind == "copy":
+        if output.kind == "copy" and (not Location(output.place).is_local or Location(output.place).exists()):
             receipt.out_of_reach.append(f"{output.place}: a copy of the bank")
 
     # An address that is only in the bank's files is never contacted, but a store on this machine can be opened.
@@ -150,4 +154,5 @@ def _erase_progress(out: Location, receipt: Erasure) -> None:
                 part.delete()
         receipt.erased.append(str(folder))
     except (OutputBusy, OSError) as error:
-        receipt.out_of_reach.append(f"{folder}: {'a job is writing there' if isinstance(error, OutputBusy) else error}")
+        why = "a job is writing there, so delete it when that ends" if isinstance(error, OutputBusy) else error
+        receipt.out_of_reach.append(f"{folder}: {why}")

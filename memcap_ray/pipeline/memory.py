@@ -19,17 +19,16 @@ from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.data.dataset import Dataset, Example
-from memcap_ray.evaluation.controls import best_copying, nearest_images
-from memcap_ray.evaluation.scoring import caption_split, evaluate, flat_scores
+from memcap_ray.evaluation.race import Entrant, Result, race
+from memcap_ray.evaluation.scoring import evaluate, flat_scores
 from memcap_ray.evaluation.split import Split
-from memcap_ray.evaluation.tuning import Trial, Tuner, describe
+from memcap_ray.evaluation.tuning import describe
 from memcap_ray.inference import method_for
-from memcap_ray.memory.bank.edits import reshard, set_method
+from memcap_ray.memory.bank.edits import reshard, set_facts, set_method
 from memcap_ray.memory.bank.examples import serial
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.reader import Memory
-from memcap_ray.memory.settings import Calibration, MethodSettings, TuneConfig
-from memcap_ray.methods import method_named, settings_of
+from memcap_ray.memory.settings import Fact, MethodSettings, TuneConfig
+from memcap_ray.methods import METHODS, method_named, settings_of
 from memcap_ray.models.store import Model
 from memcap_ray.pipeline.splits import open_memory, open_split, split_of
 from memcap_ray.recipe import MemoryConfig
@@ -61,27 +60,46 @@ def memory_stage(
     tracker: Tracker,
     runtime: Runtime,
 ) -> Bank:
-    """Build and tune the run's bank. An existing one follows the table, and keeps its corrections."""
-    if (where / MANIFEST).exists():
-        bank = _updated(Bank(where), config, settings, model, dataset, split, overwrite, runtime)
-    else:
-        layout = config.shards, config.key, settings, config.images, config.exact
-        bank = build_bank(where, model, dataset, split, *layout, runtime, owned=True)
+    """Build and tune a recipe's bank."""
+    bank = remember(config, settings, model, dataset, split, where, overwrite, runtime)
     if not config.tune.enabled:
         bank = bank if stored_settings(bank) == settings else set_method(bank, settings)
-    elif _wants_tuning(bank, model) or bank.manifest.method != settings.METHOD:
-        bank = tune_bank(where, model, [dataset], "val", config.tune, tracker, runtime, settings)
+    elif wants_tuning(bank, model) or bank.manifest.method != settings.METHOD:
+        bank = tune_bank(where, model, [dataset], "val", config.tune, tracker, runtime, [Entrant(settings)])
     else:
         log.info("The bank at %s is already tuned: %s", where, describe(stored_settings(bank)))
     tracker.tags({"memory": where, "bank_version": bank.version})
     return bank
 
 
+def remember(
+    config: MemoryConfig,
+    settings: MethodSettings,
+    model: Model,
+    dataset: Dataset,
+    split: str,
+    where: Location,
+    overwrite: bool,
+    runtime: Runtime,
+    facts: Sequence[Fact] | None = None,
+) -> Bank:
+    """Build the run's bank. An existing one follows the table, and keeps its corrections. `run auto` gives `facts`."""
+    is_auto = facts is not None
+    if not (where / MANIFEST).exists():
+        layout = config.shards, config.key, settings, config.images, config.exact
+        return build_bank(where, model, dataset, split, *layout, runtime, True, facts or (), omits_unsure=is_auto)
+    bank = Bank(where)
+    names = [{fact.name for fact in some} for some in (facts or (), bank.manifest.facts)]
+    if is_auto and (names[0] != names[1] or not bank.manifest.omits_unsure):
+        bank = set_facts(bank, facts or ())
+    return _updated(bank, config, settings, model, dataset, split, overwrite, runtime)
+
+
 def stored_settings(bank: Bank) -> MethodSettings:
     return settings_of(bank.manifest.method, bank.manifest.method_settings)
 
 
-def _wants_tuning(bank: Bank, model: Model) -> bool:
+def wants_tuning(bank: Bank, model: Model) -> bool:
     """A model that was not trained has only its bank, so that is tuned again once it has grown or shrunk by half."""
     tuning, images = bank.manifest.tuning, bank.manifest.counts.searched
     if tuning is None or "outdated" in tuning:
@@ -105,7 +123,8 @@ def _updated(
     if other_key and not overwrite:
         raise InputError(f"the bank at {bank.location} has another memory.key: rebuild it with overwrite=true")
     other_model = overwrite and manifest.model_fingerprint != model.fingerprint
-    lacks_words = method.READS_WORD_VECTORS and not manifest.has_word_vectors
+    reads_words = method.READS_WORD_VECTORS or (manifest.omits_unsure and model.has_text_tower)
+    lacks_words = reads_words and not manifest.has_word_vectors
     if other_model:
         drop_outdated_rows(bank, dataset)
     if other_key or other_model or lacks_words:
@@ -130,49 +149,58 @@ def tune_bank(
     config: TuneConfig,
     tracker: Tracker,
     runtime: Runtime,
-    start: MethodSettings | None = None,
+    entrants: Sequence[Entrant] = (),
 ) -> Bank:
-    """Store the settings that caption these datasets' split best, and their calibration.
+    """Store the method and settings that caption these datasets' split best, and their calibration.
 
-    It begins from `start`, or else from the bank's own method and settings.
+    By default a bank of `run auto` races every method that its model can run, and any other tunes its own.
     """
     bank = Bank(where)
+    if not entrants:
+        own = stored_settings(bank)
+        entrants = all_entrants(model, own) if bank.manifest.omits_unsure else [Entrant(own)]
+    result = run_race(bank, model, datasets, split, config, runtime, entrants)
+    log_result(result, tracker)
+    return set_method(bank, result.settings, result.record, result.calibration)
+
+
+def all_entrants(model: Model, start: MethodSettings) -> list[Entrant]:
+    """Enter each method that the model can run, the cheapest first. `start` is where its own method begins."""
+    runnable = [method for method in reversed(METHODS) if not method.why_not(model)]
+    alone = start.model_copy(update={"pooled": type(start)().pooled})
+    return [Entrant(alone if isinstance(start, method.Settings) else method.Settings()) for method in runnable]
+
+
+def run_race(
+    bank: Bank,
+    model: Model,
+    datasets: Sequence[Dataset],
+    split: str,
+    config: TuneConfig,
+    runtime: Runtime,
+    entrants: Sequence[Entrant],
+) -> Result:
     bank.check_model(model.fingerprint, model.source)
-    splits = [_tuning_split(model, dataset, split, bank, config.images, runtime) for dataset in datasets]
-    images = sum(len(one.examples) for one in splits)
+    splits = [tuning_split(model, dataset, split, bank, config.images, runtime) for dataset in datasets]
+    images = sum(len(held_back.examples) for held_back in splits)
     with open_memory(model, bank, splits, runtime) as memory:
         log.info("Tuning on %d images%s", images, ", each left out of the bank in turn" * memory.leaves_one_out)
-        work = partial(_tune, splits, start or stored_settings(bank), config)
-        best, record, calibration = runtime.decode(work, model, memory, *(one.location for one in datasets))
-    record |= {
-        "datasets": [dataset.name for dataset in datasets],
-        "split": split,
-        "images": [len(one.examples) for one in splits],
-        "bank_images": bank.manifest.counts.searched,
-        "left_out": images * memory.leaves_one_out,
-    }
-    log.info("Chose %s", describe(best.settings))
-    tracker.table("tuning", record["trials"])
-    tracker.metrics(flat_scores({name: record[name] for name in ("CIDEr", "CIDEr_no_memory")}, "tune/"))
-    return set_method(bank, best.settings, record, calibration)
+        work = partial(race, splits, entrants, config)
+        result = runtime.decode(work, model, memory, *(dataset.location for dataset in datasets))
+    result.record.update(
+        datasets=[dataset.name for dataset in datasets],
+        split=split,
+        images=[len(held_back.examples) for held_back in splits],
+        bank_images=bank.manifest.counts.searched,
+        left_out=images * memory.leaves_one_out,
+    )
+    return result
 
 
-def _tune(
-    splits: Sequence[Split], start: MethodSettings, config: TuneConfig, model: Model, memory: Memory | None
-) -> tuple[Trial, dict[str, Any], Calibration | None]:
-    assert memory
-    tuner = Tuner(model, memory, splits, start, config)
-    best, pairs = tuner.tune(), list(zip(splits, tuner.scorers, strict=True))
-    alone = [scorer.score(caption_split(model, split, None)) for split, scorer in pairs if model.has_decoder]
-    record = {
-        "CIDEr": best.score,
-        "CIDEr_no_memory": Trial(start, alone).score if alone else None,
-        "copying_images": {
-            split.dataset.name: best_copying(nearest_images(split, memory), scorer.score)[0] for split, scorer in pairs
-        },
-        "trials": [trial.to_dict() for trial in tuner.trials.values()],
-    }
-    return best, record, tuner.calibrate(best.settings)
+def log_result(result: Result, tracker: Tracker) -> None:
+    log.info("Chose %s", describe(result.settings))
+    tracker.table("tuning", result.record["trials"])
+    tracker.metrics(flat_scores({name: result.record[name] for name in ("CIDEr", "CIDEr_no_memory")}, "tune/"))
 
 
 def own_examples(dataset: Dataset, bank: Bank, limit: int | None) -> list[Example]:
@@ -183,23 +211,21 @@ def own_examples(dataset: Dataset, bank: Bank, limit: int | None) -> list[Exampl
     return list(compress(examples, (example.hash in held for example in examples)))
 
 
-def _tuning_split(model: Model, dataset: Dataset, name: str, bank: Bank, limit: int, runtime: Runtime) -> Split:
+def tuning_split(model: Model, dataset: Dataset, name: str, bank: Bank, limit: int, runtime: Runtime) -> Split:
     """Open the split. If it is small or missing, and the model was not trained, the bank's examples fill it up."""
     if model.is_trained:
         return open_split(model, dataset, name, limit, runtime)
+    examples = tuning_examples(dataset, name, bank, limit)
+    if len(examples) < 2:
+        return open_split(model, dataset, name, limit, runtime)
+    return split_of(model, dataset, name, examples, runtime)
+
+
+def tuning_examples(dataset: Dataset, name: str, bank: Bank, limit: int) -> list[Example]:
     enough, has_split = min(limit, ENOUGH_IMAGES), name != "val" or name in dataset.manifest.splits
     given = [example for example in dataset.sample(name, enough) if example.captions] if has_split else []
-    own = (
-        [example for example in own_examples(dataset, bank, enough) if example not in given]
-        if len(given) < enough
-        else []
-    )
-    examples = [*given, *own][:enough]
-    return (
-        split_of(model, dataset, name, examples, runtime)
-        if len(examples) > 1
-        else open_split(model, dataset, name, limit, runtime)
-    )
+    own = own_examples(dataset, bank, enough) if len(given) < enough else []
+    return [*given, *(example for example in own if example not in given)][:enough]
 
 
 def grow_bank(

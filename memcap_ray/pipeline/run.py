@@ -21,16 +21,16 @@ from memcap_ray.encoders.config import with_pixel_rule
 from memcap_ray.evaluation.report import HTML, JSON, read_report, write_report
 from memcap_ray.evaluation.scoring import PREDICTIONS, evaluate, flat_scores
 from memcap_ray.evaluation.split import Split, scored_examples
+from memcap_ray.evaluation.tuning import describe
 from memcap_ray.inference import method_for
 from memcap_ray.memory.bank.commits import check_editable, check_vacant
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
-from memcap_ray.memory.settings import MethodSettings
-from memcap_ray.methods import METHODS, default_method, method_named, settings_of
+from memcap_ray.methods import default_method, settings_of
 from memcap_ray.models.store import Model, ModelManifest
-from memcap_ray.pipeline.auto import choose_method, is_split_by_hash, keep_few_together
+from memcap_ray.pipeline.auto import CHALLENGER, Auto, first_config, is_split_by_hash, keep_few_together
 from memcap_ray.pipeline.erasing import IsErased, erase_from_dataset, erased_by, log_samples
-from memcap_ray.pipeline.memory import memory_stage, own_examples
+from memcap_ray.pipeline.memory import memory_stage, own_examples, tuning_examples
 from memcap_ray.pipeline.pretrained import pretrained_stage
 from memcap_ray.pipeline.splits import open_memory, open_split, split_of
 from memcap_ray.pipeline.training import check_config, train_stage, wanted_model
@@ -39,7 +39,9 @@ from memcap_ray.runtime import Runtime
 from memcap_ray.tracking import Tracker
 from memcap_ray.training.loop import MODEL, XE_MODEL
 
-_LEFT_OUT_IMAGES = 1000
+_LEFT_OUT_IMAGES = 500
+_FRESH_IMAGES = 80
+"""With fewer images than this that tuning has not seen, a report scores those that it has seen too."""
 
 
 @dataclass
@@ -52,14 +54,28 @@ class Run:
     tracker: Tracker
     runtime: Runtime
     seconds: dict[str, float]
-    method: str | None = None
-    """What `model.kind=auto` chose, and why."""
+    asked: RunConfig
+    """The config as the user gave it. With `model.kind=auto`, `config` is that of the model that the run has."""
+
+    @property
+    def is_auto(self) -> bool:
+        return self.asked.model.kind == "auto"
 
     @contextmanager
     def _timed(self, stage: str) -> Iterator[None]:
         started = time.monotonic()
         yield
         self.seconds[stage] = round(time.monotonic() - started, 1)
+
+    def captioner(self) -> tuple[Model, Bank | None]:
+        if not self.is_auto:
+            model = self.train()
+            return model, self.build_memory(model)
+        with self._timed("model and memory"):
+            auto = Auto(self.asked, self.config, self.out, self.dataset, self.tracker, self.runtime)
+            model, bank = auto.captioner()
+        self.config, self.dataset = auto.config, auto.dataset
+        return model, bank
 
     def train(self) -> Model:
         if not self.config.model.is_trained:
@@ -73,37 +89,39 @@ class Run:
             return None
         with self._timed("memory"):
             config, where, overwrite = self.config.memory, self.out / "memory", self.config.overwrite
-            settings, split = self._method_settings(model), self.remembered_split()
+            settings = settings_of(default_method(model).Settings.METHOD, config.mixing)
             return memory_stage(
-                config, settings, model, self.dataset, split, where, overwrite, self.tracker, self.runtime
+                config, settings, model, self.dataset, "train", where, overwrite, self.tracker, self.runtime
             )
-
-    def _method_settings(self, model: Model) -> MethodSettings:
-        names = [method.Settings.METHOD for method in METHODS]
-        method = method_named(self.config.method) if self.config.method in names else default_method(model)
-        return settings_of(method.Settings.METHOD, self.config.memory.mixing)
-
-    def remembered_split(self) -> str:
-        """`run auto` remembers the rows that it holds back too. They are hidden only while they are scored."""
-        holds_back = self.method and not (self.config.data.split or self.config.memory.images)
-        return "all" if holds_back and is_split_by_hash(self.dataset) else "train"
 
     def split(self, model: Model) -> Split:
         return open_split(model, self.dataset, self.config.evaluate.split, self.config.evaluate.images, self.runtime)
 
-    def _scored(self, model: Model, bank: Bank | None) -> Split:
-        """Return what the report scores: the split or, with none, the bank's own examples."""
-        if bank and not _can_score(self.dataset, self.config.evaluate.split):
-            examples = own_examples(
-                self.dataset, bank, min(self.config.evaluate.images or _LEFT_OUT_IMAGES, _LEFT_OUT_IMAGES)
+    def _scored(self, model: Model, bank: Bank | None) -> tuple[Split, bool]:
+        """Return what the report scores, and whether it was tuned on.
+
+        That is the split. A model that was not trained can be scored on the bank's own examples too, so they fill up a
+        small split that memcap dealt itself, and stand in for a missing one.
+        """
+        limit, name = min(self.config.evaluate.images or _LEFT_OUT_IMAGES, _LEFT_OUT_IMAGES), self.config.evaluate.split
+        has_split = _can_score(self.dataset, name)
+        examples = scored_examples(self.dataset, name, self.config.evaluate.images) if has_split or not bank else []
+        fills_up = not has_split or (self.is_auto and name == "test" and is_split_by_hash(self.dataset))
+        was_tuned_on = False
+        if bank and fills_up and not model.is_trained and len(examples) < limit:
+            tuned_on = tuning_examples(self.dataset, "val", bank, self.config.memory.tune.images)
+            own, tuned_ids = (
+                own_examples(self.dataset, bank, limit + len(tuned_on)),
+                {example.id for example in tuned_on},
             )
-            return split_of(model, self.dataset, "train", examples, self.runtime)
-        split = self.split(model)
-        if self.method:  # a photo that was renamed may have left the training split after the model learnt it
-            seen = model.trained_on([example.hash for example in split.examples])
-            unseen = [example for example, was_seen in zip(split.examples, seen, strict=True) if not was_seen]
-            split.examples = unseen if len(unseen) > 1 else split.examples
-        return split
+            fresh = [example for example in own if example.id not in tuned_ids]
+            was_tuned_on = len(examples) + len(fresh) < min(_FRESH_IMAGES, limit)
+            examples = [*examples, *(own if was_tuned_on else fresh)][:limit]
+        if self.is_auto:  # a photo that was renamed may have left the training split after the model learnt it
+            seen = model.trained_on([example.hash for example in examples])
+            unseen = [example for example, was_seen in zip(examples, seen, strict=True) if not was_seen]
+            examples = unseen if len(unseen) > 1 else examples
+        return split_of(model, self.dataset, name if has_split else "train", examples, self.runtime), was_tuned_on
 
     def report(self, model: Model, bank: Bank | None, studies: dict[str, Any] | None = None) -> dict[str, Any]:
         """Evaluate and write the report, unless the one in `out` is for the same model, bank and data."""
@@ -115,18 +133,19 @@ class Run:
             self.config.evaluate.model_dump(),
         ]
         report = read_report(self.out)
-        current = report.get("subject") == subject and "review" in report and (self.out / HTML).exists()
+        current = report.get("subject") == subject and "truth" in report and (self.out / HTML).exists()
         if current and not studies:
             log.info("The report at %s is up to date", self.out / HTML)
         else:
-            split = self._scored(model, bank)
+            split, was_tuned_on = self._scored(model, bank)
             with open_memory(model, bank, [split], self.runtime) if bank else nullcontext() as memory:
                 with self._timed("evaluate"):
                     if not current:
                         report = self._evaluate(model, split, memory) | {"subject": subject, "seconds": self.seconds}
+                        report["was_tuned_on"] = was_tuned_on
                 report |= studies or {}
                 write_report(self.out, report, model, split, memory)
-        scores = {key: value for key, value in report.items() if key not in ("config", "training", "mixing")}
+        scores = {key: value for key, value in report.items() if key not in ("config", "training", "mixing", "race")}
         self.tracker.metrics(flat_scores(scores, f"{report['split']}/"))
         log_samples(self.tracker, report["samples"], bank)
         self.tracker.tags({"report": self.out / HTML, "predictions": report["predictions"]})
@@ -136,7 +155,8 @@ class Run:
         evaluation = evaluate(model, split, memory, meteor=self.config.evaluate.meteor, place=self.runtime.decode)
         evaluation.save_predictions(self.out)
         return evaluation.scores | {
-            "method": self.method,
+            "method": describe(method_for(model, memory)[1]) if memory and self.is_auto else None,
+            "race": memory and (memory.bank.manifest.tuning or {}).get("race"),
             "model": model.source,
             "memory": memory and str(memory.bank.location),
             "mixing": memory and method_for(model, memory)[1].model_dump(),
@@ -172,25 +192,25 @@ def start(
     reads = config.data.dataset, config.train.init, None if (out / "dataset").exists() else config.data.images
     with runtime.joined(out, *reads), job_lock(out / ".run.lock", out), _claimed(config, out, evaluates):
         dataset = data_stage(config, out)
-        config, method = config.model_copy(update={"encoder": with_pixel_rule(config.encoder, dataset)}), None
-        if config.model.kind == "auto" and "train" in dataset.manifest.splits:
-            config, method = choose_method(config, dataset, out, runtime)
-            log.info("Chose %s", method)
+        asked = config = config.model_copy(update={"encoder": with_pixel_rule(config.encoder, dataset)})
+        is_auto = asked.model.kind == "auto"
+        if is_auto and "train" in dataset.manifest.splits:
+            config = first_config(asked, dataset, out)
         _check_splits(config, dataset, config.evaluate.split if evaluates else None)
-        if trains and config.model.is_trained:
+        if trains and config.model.is_trained and not is_auto:
             wanted_model(config, dataset, out)
         seconds = {"data": round(time.monotonic() - started, 1)}
         # The papers' recipes train on Ray Train. Other runs start a cluster only for a stage that outgrows a process.
-        workers = runtime.started() if config.model.is_trained and not method else nullcontext()
+        workers = runtime.started() if config.model.is_trained and not is_auto else nullcontext()
         with Tracker.start(job, config.model_dump(mode="json"), out) as tracker, workers:
             tracker.dataset(dataset, "training")
-            yield Run(config, out, dataset, tracker, runtime, seconds, method)
+            yield Run(config, out, dataset, tracker, runtime, seconds, asked)
 
 
 @contextmanager
 def _claimed(config: RunConfig, out: Location, evaluates: bool) -> Iterator[None]:
     """Refuse a folder in which the run would replace something that memcap did not make."""
-    folders = [MODEL, XE_MODEL, "checkpoints", *([] if config.data.dataset else ["dataset"])]
+    folders = [MODEL, XE_MODEL, "checkpoints", CHALLENGER, *([] if config.data.dataset else ["dataset"])]
     OwnFolder(out).check([JSON, HTML, *PREDICTIONS] if evaluates else [])
     OwnFolder(out).claim(folders)
     out.clear_drafts()
@@ -232,8 +252,7 @@ def train(config: RunConfig, runtime: Runtime) -> Model:
 
 def run(config: RunConfig, runtime: Runtime) -> tuple[Location, dict[str, Any]]:
     with start("run", config, runtime) as job:
-        model = job.train()
-        return job.out, job.report(model, job.build_memory(model))
+        return job.out, job.report(*job.captioner())
 
 
 def data_stage(config: RunConfig, out: Location) -> Dataset:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 
 from memcap_ray.building.extraction import extract
 from memcap_ray.data.dataset import Dataset, Example
@@ -34,11 +35,12 @@ def split_of(
 def open_memory(model: Model, bank: Bank, scored: Sequence[Split], runtime: Runtime) -> Iterator[Memory]:
     """Open a bank so that the scored images gain nothing from being in it.
 
-    Held-back images are hidden. Training images may be all that the bank has, so each is left out in turn.
+    Held-back images are hidden. Training images may be all that the bank has, so each is left out in turn, with its
+    variants. So is every image for a bank of `run auto`, which remembers its held-back rows too.
     """
     check_usable(model, bank)
     examples = [example for split in scored for example in split.examples]
-    leaves_one_out = any(example.split == "train" for example in examples)
+    leaves_one_out = bank.manifest.omits_unsure or any(example.split == "train" for example in examples)
     if not leaves_one_out:
         hashes = {example.hash for example in examples}
         for split in scored:
@@ -49,5 +51,21 @@ def open_memory(model: Model, bank: Bank, scored: Sequence[Split], runtime: Runt
         bank = bank if leaves_one_out else unseeing
     with runtime.shards(bank) as open_shards:
         memory = Memory.of(model, bank, open_shards(bank))
+        variants = _variants(scored, memory) if leaves_one_out else {}
         is_held = leaves_one_out and any(memory.datastore.holds([example.hash for example in examples]))
-        yield memory.leaving_one_out() if is_held else memory
+        yield memory.leaving_one_out(variants) if is_held or variants else memory
+
+
+def _variants(scored: Sequence[Split], memory: Memory) -> dict[str, set[str]]:
+    """Return the other images of each scored image's group that are in the bank, all by content hash."""
+    variants = {}
+    for split in scored:
+        members: dict[str | None, list[str]] = {example.group: [] for example in split.examples if example.group}
+        for example in split.dataset.examples() if members else ():
+            members.get(example.group, []).append(example.hash)
+        hashes = [content_hash for group in members.values() for content_hash in group]
+        held = set(compress(hashes, memory.datastore.holds(hashes)))
+        for example in split.examples:
+            if others := held.intersection(members.get(example.group, ())) - {example.hash}:
+                variants[example.hash] = others
+    return variants

@@ -134,8 +134,7 @@ def memory_scale(config: RunConfig, runtime: Runtime) -> str:
     with start("study memory-scale", config, runtime) as run:
         OwnFolder(run.out).check(["memory-scale.png"])
         OwnFolder(run.out).claim(["memory-scale-bank"])
-        model = run.train()
-        bank = run.build_memory(model)
+        model, bank = run.captioner()
         assert bank is not None
         rows = _scale_rows(run, model, bank)
         OwnFolder(run.out).write("memory-scale.png", scale_plot(rows))

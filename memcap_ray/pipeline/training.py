@@ -71,14 +71,16 @@ def with_phrases(encoder: EncoderConfig, dataset: Dataset) -> EncoderConfig:
     return encoder.model_copy(update={"phrases": phrases})
 
 
-def keeps_model_for_other_data(config: RunConfig, out: Location) -> bool:
-    """`run auto` leaves it to the bank to follow its table. Nor do images that were erased outdate a model."""
+def _has_erased_images(config: RunConfig, out: Location) -> bool:
     has_erased = (out / "memory" / MANIFEST).exists() and Bank(out / "memory").manifest.erased_up_to
-    return config.method is not None or bool(has_erased and not config.data.dataset)
+    return bool(has_erased and not config.data.dataset)
 
 
-def wanted_model(config: RunConfig, dataset: Dataset, out: Location) -> TrainingPlan:
-    """Compare the config with the model in `out`, and refuse to replace another one without `overwrite`."""
+def wanted_model(config: RunConfig, dataset: Dataset, out: Location, follows_table: bool = False) -> TrainingPlan:
+    """Compare the config with the model in `out`, and refuse to replace another one without `overwrite`.
+
+    Other data does not outdate a model whose bank `follows_table`, and nor do images that were erased.
+    """
     init = Model.load(config.train.init) if config.train.init else None
     if init and init.location in (out / MODEL, out / XE_MODEL):
         raise InputError(f"training would replace train.init, {init.location}: give another folder as out=")
@@ -90,7 +92,7 @@ def wanted_model(config: RunConfig, dataset: Dataset, out: Location) -> Training
         changed = _differences(
             stored.training.get("settings", {"model": "pretrained"}), settings.identity(dataset, init)
         )
-        if not config.overwrite and keeps_model_for_other_data(config, out):
+        if not config.overwrite and (follows_table or _has_erased_images(config, out)):
             changed = [key for key in changed if key != "data"]
         if all(key.startswith(_NOT_TRAINED_WITH) for key in changed):
             return TrainingPlan(settings, init, stored)
@@ -102,9 +104,11 @@ def wanted_model(config: RunConfig, dataset: Dataset, out: Location) -> Training
     return TrainingPlan(settings, init, None)
 
 
-def pending_job(config: RunConfig, dataset: Dataset, out: Location, runtime: Runtime | None = None) -> Job | None:
+def pending_job(
+    config: RunConfig, dataset: Dataset, out: Location, runtime: Runtime | None = None, follows_table: bool = False
+) -> Job | None:
     """Extract the features and return the training job, or None when `out` already holds its model."""
-    settings, init, stored = wanted_model(config, dataset, out)
+    settings, init, stored = wanted_model(config, dataset, out, follows_table)
     if stored:
         log.info("The model at %s is already trained", out / MODEL)
         updated = stored.model_copy(deep=True, update={"decode": config.decode.model_dump()})
@@ -120,8 +124,10 @@ def pending_job(config: RunConfig, dataset: Dataset, out: Location, runtime: Run
     return replace(job, precision=(runtime or Runtime()).precision)
 
 
-def train_stage(config: RunConfig, dataset: Dataset, out: Location, tracker: Tracker, runtime: Runtime) -> Model:
-    if job := pending_job(config, dataset, out, runtime):
+def train_stage(
+    config: RunConfig, dataset: Dataset, out: Location, tracker: Tracker, runtime: Runtime, follows_table: bool = False
+) -> Model:
+    if job := pending_job(config, dataset, out, runtime, follows_table):
         runtime.train(job, tracker)
         delete_checkpoints(job)
     model = runtime.load(out / MODEL)

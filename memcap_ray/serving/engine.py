@@ -4,7 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from memcap_ray.encoders.base import Features
 from memcap_ray.inference import caption_features, decode_config, encode_images, settings_without_effect
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.evidence import Caption
+from memcap_ray.memory.facts import checked_facts, parsed_facts
 from memcap_ray.memory.reader import Memory, check_usable
 from memcap_ray.models.store import Model
 from memcap_ray.serving.config import ServeConfig
@@ -144,13 +145,15 @@ class Engine:
         memory: Memory | None,
         degraded: bool,
     ) -> dict[int, Outcome]:
-        features = encoded()
+        features, known = dict(encoded()), memory.bank.manifest.facts if memory else []
         answers: dict[int, Outcome] = {}
         groups: dict[tuple[DecodeConfig, int | None], list[int]] = defaultdict(list)
         for row in (row for row in jobs if row in features):
             try:
                 config = decode_config(self.model, jobs[row].options.decoding())
-            except InputError as error:  # the options clash with the model's own
+                facts = checked_facts(parsed_facts(jobs[row].options.fact or ()), known)
+                features[row] = replace(features[row], facts=facts)
+            except InputError as error:  # the options clash with the model's own, or the bank has no such fact
                 answers[row] = error
             else:
                 groups[config, row if config.depends_on_batch else None].append(row)
@@ -204,6 +207,8 @@ def redacted(caption: dict[str, Any]) -> dict[str, Any]:
     for key in ("words", "ends"):
         if key in caption:
             shown[key] = [_word(word) for word in caption[key]]
+    if "unsure" in caption:  # fillers are pieces of other captions
+        shown["unsure"] = [{**gap, "fillers": []} for gap in caption["unsure"]]
     if "pinned" in caption:
         shown["pinned"] = {"id": None, **_only(caption["pinned"], "similarity", "kind")}
     return shown
@@ -215,7 +220,7 @@ def _word(word: dict[str, Any]) -> dict[str, Any]:
         {**_only(token, "token", "p", "p_model", "p_memory", "weight", "temperature"), "neighbours": []}
         for token in word["tokens"]
     ]
-    return {**_only(word, "word", "sentence", "regions"), "tokens": tokens}
+    return {**_only(word, "word", "sentence", "regions", "confidence", "reason"), "tokens": tokens}
 
 
 def _only(fields: dict[str, Any], *keys: str) -> dict[str, Any]:

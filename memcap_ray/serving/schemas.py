@@ -12,10 +12,12 @@ from memcap_ray.decoding.config import CONSTRAINTS, DecodeConfig
 from memcap_ray.memory.bank.listing import PAGE
 from memcap_ray.memory.bank.manifest import EditKind
 from memcap_ray.memory.consensus import Vote
-from memcap_ray.memory.evidence import Word
-from memcap_ray.memory.settings import KeyRecipe
+from memcap_ray.memory.evidence import Gap, Word
+from memcap_ray.memory.facts import parsed_facts
+from memcap_ray.memory.settings import Fact, KeyRecipe
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_FACTS = 64
 MAX_IMAGES = 64
 """The most corrections in one request."""
 
@@ -61,17 +63,22 @@ class CaptionOptions(WhichBank):
     """A word or phrase that the caption must have. It may be repeated."""
     ban: list[str] | None = None
     """A word or phrase that it must not have. It may be repeated."""
+    fact: list[str] | None = Field(None, max_length=MAX_FACTS)
+    """What you know of the image, as NAME=VALUE, such as brand=Puma. It may be repeated."""
+    unsure: Literal["omit", "mark", "keep"] | None = None
+    """What becomes of unsure words. By default a bank from `run auto` omits them, and any other keeps them."""
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:
         try:
             validate(DecodeConfig, self.model_dump(include=set(CONSTRAINTS)))
+            parsed_facts(self.fact or ())
         except InputError as error:
             raise ValueError(str(error)) from None
         return self
 
     def decoding(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"bank", "evidence", "memory", "thumbnail"}, exclude_none=True)
+        return self.model_dump(exclude={"bank", "evidence", "memory", "thumbnail", "fact"}, exclude_none=True)
 
 
 class Pin(Schema):
@@ -91,6 +98,8 @@ class Answer(Schema):
     """Whether the bank holds nothing like the image. The confidence is then 0, and only a fallback gives a caption."""
     truncated: bool
     """Whether the caption was cut off at `max_tokens`."""
+    unsure: list[Gap] | None = None
+    """Only when some words are too unsure to say."""
     words: list[Word] = Field(default_factory=list)
     """Only with `evidence=true`."""
     ends: list[Word] = Field(default_factory=list)
@@ -276,6 +285,8 @@ class MemorySummary(Schema):
     shards: int
     model_fingerprint: str
     method: str
+    facts: list[Fact]
+    omits_unsure: bool
     key: KeyRecipe | None
     """Null for a bank with no word index."""
     mixing: dict[str, Any]

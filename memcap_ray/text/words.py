@@ -39,6 +39,18 @@ def words(text: str, as_typed: bool = False) -> list[str]:
     return [word for word in (_TYPED if as_typed else _WORD).findall(joined) if not word.isspace()]
 
 
+def typed_spans(text: str) -> tuple[list[str], list[str]]:
+    """Return the words and marks as they were typed, and the white space before each."""
+    found, spaces = [], [""]
+    for word in _TYPED.findall(_CLITIC.sub("", unicodedata.normalize("NFC", text))):
+        if word.isspace():
+            spaces[-1] += word
+        else:
+            found.append(word)
+            spaces.append("")
+    return found, spaces[:-1]
+
+
 def is_punctuation(word: str) -> bool:
     return not _HAS_LETTER.search(word)
 

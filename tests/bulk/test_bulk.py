@@ -238,7 +238,7 @@ def test_waves_cover_every_image_once(job, tmp_path, monkeypatch):
 
 def test_a_worker_that_starts_after_a_removal_refuses(job, model, scenes):
     bank = Bank(job.memory)
-    settings = captioning._settings(model, bank, {}, False)
+    settings = captioning._settings(model, bank, {}, False, {})
     job.captioner.remove(next(scenes.examples("train")).id)
     with pytest.raises(InputError, match="changed while the job ran"):
         captioning._Worker(model.source, "auto", bank.location, LocalDatastore, settings, "cpu")

@@ -12,6 +12,7 @@ from memcap_ray.core.storage import Location
 from memcap_ray.evaluation import report as reporting
 from memcap_ray.evaluation.review import review
 from memcap_ray.evaluation.summary import accepted_rows, score_rows
+from memcap_ray.evaluation.truth import Measured
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.reader import Memory
@@ -36,7 +37,9 @@ def opened(browser, model, scenes, tmp_path):
         report = SCORES | {"images": 12, "split": "test", "dataset": MARKUP, "tokenizer": "PTB", "warnings": [MARKUP]}
         report |= {"controls": {}, "diagnostics": {}, "samples": samples[:3], "config": {"out": MARKUP}, **facts}
         said = [Caption(MARKUP, confidence=0.25), Caption("a ring", confidence=0.75)]
-        report["review"] = review(said, [["a ring"]] * 2, np.array([0.0, 200.0]))
+        measured = Measured(np.array([0.0, 1.0]), np.array([0.0, 1.0]), np.array([0.0, 200.0]))
+        report["review"] = review(said, [["a ring"]] * 2, measured)
+        report |= {"truth": {"default": measured.summary()}, "facts": [{"name": MARKUP}], "looks_at_images": False}
         reporting.write_report(Location(tmp_path), report, model, split, memory)
         assert reporting.read_report(Location(tmp_path)) == report
         tab.goto((tmp_path / "report.html").as_uri())

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from memcap_ray import Captioner
-from memcap_ray.evaluation.controls import best_constant_caption, best_copying, consensus_captions, shuffled
+from memcap_ray.evaluation.controls import best_copying, consensus_captions, shuffled
 from memcap_ray.evaluation.scoring import caption_split, evaluate
 from memcap_ray.evaluation.tuning import Tuner
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import TuneConfig
-from memcap_ray.methods.mixture import Mixing
-from memcap_ray.metrics.cider import cider
+from memcap_ray.methods.mixture import Mixing, Mixture
+from memcap_ray.metrics.cider import cider, most_typical
 from tests.support import make_bank, similar_image, split_of
 
 
@@ -43,10 +43,7 @@ def test_the_controls():
     dogs = [["a dog runs on grass", "a brown dog runs"], ["a brown dog runs on grass"], ["two cats sleep"]]
     similar = [similar_image(texts, name=str(number)) for number, texts in enumerate(dogs)]
     assert consensus_captions([similar, similar[2:]]) == ["a brown dog runs on grass", "two cats sleep"]
-    assert (
-        best_constant_caption([["two cats sleep"], ["a dog runs"], ["a red dog runs far"], ["a dog sits"]])
-        == "a dog runs"
-    )
+    assert most_typical([["two cats sleep"], ["a dog runs"], ["a red dog runs far"], ["a dog sits"]])[0] == 1
     moved = shuffled(list("abcdef"))
     assert sorted(moved) == list("abcdef")
     assert all(new != old for new, old in zip(moved, "abcdef", strict=True))
@@ -61,22 +58,22 @@ def test_the_copying_control_takes_the_number_of_images_that_scores_best(truth, 
 
 def test_every_trial_of_tuning_scores_what_real_decoding_scores(model, bank, scenes):
     memory, split = Memory.of(model, Bank(bank)), split_of(model, scenes, "val")
-    tuner = Tuner(model, memory, [split], Mixing(), TuneConfig(weights=(0.5, 0.99), temperatures=(0.03,), ks=(2, 16)))
-    best = tuner.tune()
+    tuner, config = Tuner(model, memory, [split]), TuneConfig(weights=(0.5, 0.99), temperatures=(0.03,), ks=(2, 16))
+    best = tuner.tune(Mixing(), Mixture.steps(memory, config))
     assert {0.5, 0.99} == {trial.settings.weight for trial in tuner.trials.values()}
     decoded = [
         cider(caption_split(model, split, memory.using(trial.settings)), split.references).mean()
         for trial in tuner.trials.values()
     ]
-    assert [trial.score for trial in tuner.trials.values()] == pytest.approx(decoded)
-    assert best.score == pytest.approx(max(decoded))
+    assert [trial.cider for trial in tuner.trials.values()] == pytest.approx(decoded)
+    assert best.score == max(trial.score for trial in tuner.trials.values())
 
 
 def test_tuning_gives_a_harmful_memory_the_least_say_but_never_none(model, scenes, paragraphs, tmp_path):
     memory = Memory.of(model, Bank(make_bank(model, tmp_path, dataset=paragraphs)))
     config = TuneConfig(weights=(0.99, 0.1), temperatures=(), ks=(), consensus=())
-    tuner = Tuner(model, memory, [split_of(model, scenes, "val")], Mixing(weight=0), config)
-    assert tuner.tune().settings.weight == 0.1
+    tuner = Tuner(model, memory, [split_of(model, scenes, "val")])
+    assert tuner.tune(Mixing(weight=0), Mixture.steps(memory, config)).settings.weight == 0.1
 
 
 @pytest.mark.parametrize("split", ["test", "train"])

@@ -6,6 +6,7 @@ from PIL import Image
 
 from memcap_ray import Captioner
 from memcap_ray.evaluation.review import review, word_errors
+from memcap_ray.evaluation.truth import Measured
 from memcap_ray.memory import confidence
 from memcap_ray.memory.bank.edits import set_method
 from memcap_ray.memory.bank.store import Bank
@@ -22,13 +23,14 @@ def test_the_fit_recovers_the_curve_that_made_the_data():
     random = np.random.default_rng(0)
     rows = [{"bias": 1.0, "near": near, "noise": noise} for near, noise in random.normal(3, 2, (4000, 2)).tolist()]
     truth = np.array([1 / (1 + np.exp(2 - 0.8 * row["near"])) for row in rows])
-    fitted = Calibration(coefficients=confidence.fit_confidence(rows, (random.random(4000) < truth).astype(float)))
+    columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    fitted = Calibration(coefficients=confidence.fit_logistic(columns, (random.random(4000) < truth).astype(float)))
     assert [confidence.confidence(fitted, row) for row in rows] == pytest.approx(truth, abs=0.05)
 
 
 def test_less_of_a_signal_never_raises_the_confidence():
-    rows = [{"bias": 1.0, "support": support} for support in (0.2, 0.4, 0.6, 0.8)]
-    assert confidence.fit_confidence(rows, np.array([0.9, 0.7, 0.3, 0.1]))["support"] == 0
+    columns = {"bias": np.ones(4), "support": np.array([0.2, 0.4, 0.6, 0.8])}
+    assert confidence.fit_logistic(columns, np.array([0.9, 0.7, 0.3, 0.1]))["support"] == 0
 
 
 def test_tuning_calibrates_the_confidence_to_the_share_of_right_words(model, own_bank, scenes, cli):
@@ -61,7 +63,11 @@ def test_the_model_speaks_alone_for_an_unfamiliar_image(model, own_bank, files, 
 def test_the_review_gives_quality_by_threshold_and_the_words_that_go_wrong():
     texts, references = ["red shoe", "red cap", "red cap", "blue hat"], [["red shoe"], ["blue cap"]] * 2
     captions = [Caption(text, confidence=sure) for text, sure in zip(texts, (0.9, 0.7, 0.7, 0.1), strict=True)]
-    accepted = review(captions, references, np.array([400.0, 100, 100, 0]))["accepted"]
+    accepted = review(
+        captions, references, Measured(np.array([1.0, 0, 0, 0]), np.ones(4), np.array([400.0, 100, 100, 0]))
+    )["accepted"]
+    assert [row["no_false_word"] for row in accepted] == [1 / 3, 1 / 4]
+    assert accepted[1]["no_false_word_at_least"] == pytest.approx(1 - 0.95**0.25)
     assert [(one["confidence"], one["share"], one["CIDEr"]) for one in accepted] == [(0.7, 0.75, 200), (0.1, 1, 150)]
     errors = word_errors(texts, references)
     assert {"word": "red", "times": 1, "of": 3} in errors["wrong_words"]

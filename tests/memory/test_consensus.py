@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memcap_ray.choosing import choose
+from memcap_ray.choosing import Ballot, choose
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.memory.consensus import Electorate, vote_weights
 from memcap_ray.memory.retrieval.neighbours import unit
@@ -69,11 +69,12 @@ def test_the_vote_weighs_agreement_against_likelihood():
     proposal = Proposal([Candidate("A cat sits.", -0.5), Candidate("A dog runs.", -1.5)])
 
     def chosen(vote):
-        return choose(method, [proposal], MethodSettings(consensus=vote), DecodeConfig())[0]
+        return choose(Ballot(method, method.queries[0], proposal), MethodSettings(consensus=vote), DecodeConfig())
 
     assert [chosen(vote).winner.text for vote in (None, Consensus(), Consensus(likelihood=1))] == [
         "A cat sits.",
         "A dog runs.",
         "A cat sits.",
     ]
-    assert chosen(Consensus()).vote().first_choice == "A cat sits."
+    choice = chosen(Consensus())
+    assert choice.vote(choice.winner).first_choice == "A cat sits."

@@ -10,7 +10,7 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import TuneConfig
 from memcap_ray.methods import mixture
-from memcap_ray.methods.mixture import Mixing
+from memcap_ray.methods.mixture import Mixing, Mixture
 from tests.support import split_of
 
 
@@ -52,14 +52,15 @@ def test_words_come_only_from_an_images_nearest_whatever_its_batch(model, own_ba
 def test_tuning_compares_the_searches_by_their_real_captions(model, bank, scenes, monkeypatch, settings, huge, tried):
     monkeypatch.setattr("memcap_ray.memory.bank.manifest.HUGE_FROM", 1 if huge else 10**9)
     memory, split = Memory.of(model, Bank(bank)), split_of(model, scenes, "val", 6)
-    tuner = Tuner(
-        model, memory, [split], Mixing(), TuneConfig(weights=[0.8], temperatures=[], ks=[], consensus=[], **settings)
+    tuner, config = (
+        Tuner(model, memory, [split]),
+        TuneConfig(weights=[0.8], temperatures=[], ks=[], consensus=[], **settings),
     )
-    tuner.tune()
+    tuner.tune(Mixing(), Mixture.steps(memory, config))
     assert {trial.settings.nearest_images for trial in tuner.trials.values()} == tried
     for trial in tuner.trials.values():
         found = inference.caption_features(model, next(split.features()), tuner.decode, memory.using(trial.settings))
-        assert tuner.scorers[0].score([one.caption for one in found]).mean() == pytest.approx(trial.score)
+        assert tuner.scorers[0].score([one.caption for one in found]).mean() == pytest.approx(trial.cider)
 
 
 def test_tuning_keeps_the_search_that_was_chosen(own_bank, scenes, cli):

@@ -12,6 +12,7 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.neighbours import unit
 from memcap_ray.memory.settings import Calibration
+from memcap_ray.memory.word_vectors import WordVectors
 from memcap_ray.methods.ngram import Neighbourhood, Ngram, argmax_by_run
 from memcap_ray.pipeline.memory import stored_settings
 from memcap_ray.text.lexicon import END, START
@@ -47,7 +48,7 @@ def greedy(shown, titles, settings):
     image_G, spellings = unit(vector(shown)), {word_number(word): word for title in titles for word in title.split()}
     similar = [similar_image([title], unit(vector(title)), float(unit(vector(title)) @ image_G)) for title in titles]
     vectors = {number: vector(word) for number, word in spellings.items()}
-    model, said = Neighbourhood(image_G, similar, vectors, [], settings), []
+    model, said = Neighbourhood(image_G, similar, WordVectors(vectors, len(AXES)), [], settings), []
     while (token := next(iter(next_words(model, said)))) != END:
         said.append(spellings[token])
     return " ".join(said)
@@ -70,7 +71,7 @@ def test_each_next_words_probability_is_that_of_a_plain_loop_over_the_formulas(s
     ]
     similar = [similar_image(map(" ".join, captions), image, float(image @ image_G)) for image, captions in examples]
     model = Neighbourhood(
-        image_G, similar, {word_number(word): one for word, one in text_vectors.items()}, [], settings
+        image_G, similar, WordVectors({word_number(word): text_vectors[word] for word in text_vectors}, 6), [], settings
     )
     for said in ([], ["a"], ["b", "c"], ["d", "a", "d", "e"]):
         expected = next_word_probabilities(said, image_G, examples, text_vectors, settings)

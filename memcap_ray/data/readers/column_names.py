@@ -29,7 +29,7 @@ _WRITTEN_BACK = re.compile(r"(memcap\d*)caption")
 _ONLY_OURS = {"bankversion", "unfamiliar"}
 _OUTPUT_COLUMNS = (
     *("image", "caption", "error", "pinned", "model", "bankversion", "confidence", "unfamiliar", "truncated"),
-    *("imagechecksum", "checksum", "evidence", "review"),
+    *("imagechecksum", "checksum", "unsure", "evidence", "review"),
 )
 
 

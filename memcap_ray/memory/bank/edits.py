@@ -1,6 +1,6 @@
 """Every edit of a bank. Each publishes at most one version, whole or not at all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from memcap_ray.memory.bank.removing import NotInBank, Receipt, remove
 from memcap_ray.memory.bank.segments import BufferedSegment, Slice, read_upload
 from memcap_ray.memory.bank.store import Bank, check_shards
 from memcap_ray.memory.bank.transaction import Transaction, editing
-from memcap_ray.memory.settings import Calibration, MethodSettings
+from memcap_ray.memory.settings import Calibration, Fact, MethodSettings
 from memcap_ray.memory.stripping import without_metadata
 
 __all__ = [
@@ -81,10 +81,17 @@ def _publish_settings(
     new.use(settings)
     new.tuning, new.calibration = tuning, calibration or old.calibration
     if old.calibration and not calibration and new.method != old.method:
-        new.calibration = old.calibration.of_familiarity_alone()
+        new.calibration = old.calibration.for_another_method()
     if all(getattr(old, name) == getattr(new, name) for name in ("method", "settings", "tuning", "calibration")):
         return bank
     return txn.publish("settings", "set mixing") if tuning in (None, BY_HAND) else txn.publish("tune")
+
+
+def set_facts(where: Where | Bank, facts: Sequence[Fact]) -> Bank:
+    """Make a bank one of `run auto`'s: it has these facts, and leaves out unsure words. It must then be tuned again."""
+    with editing(where) as (_, txn):
+        txn.manifest.facts, txn.manifest.omits_unsure, txn.manifest.tuning = list(facts), True, None
+        return txn.publish("settings", "set facts")
 
 
 def set_history(where: Where | Bank, versions: int) -> Bank:

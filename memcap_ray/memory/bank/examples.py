@@ -78,7 +78,7 @@ class BankImage:
     name: str | None = None
     """The name of the file that it came from, for an image whose id need not say that."""
     facts: dict[str, str] = field(default_factory=dict)
-    """The other cells of its row in the user's table."""
+    """The cells of its row in the user's table that are among the bank's facts."""
     table: str | None = None
     """The name of the run's table that owns it, if one does. The run drops it when its row is deleted."""
 
@@ -100,12 +100,15 @@ IMAGE_SCHEMA = pa.schema(
         "sketch": pa.binary(),
         "upload": pa.string(),
         "pixels": pa.large_binary(),  # null once it is written: the file has then moved to `pixels/`
-        "tokens": pa.list_(pa.int64()),  # this and the next are its `SplitCaptions`, made as it is written
+        "tokens": pa.list_(pa.int64()),  # this and the next three are its `SplitCaptions`, made as it is written
         "terms": pa.list_(pa.int64()),
+        "token_slots": pa.list_(pa.int64()),
+        "term_slots": pa.list_(pa.int64()),
         "serial": pa.int64(),
         "entries": pa.int32(),
     }
 )
+SPLIT_COLUMNS = ["tokens", "terms", "token_slots", "term_slots"]
 
 
 def serial(source: str, image_id: str) -> int:
@@ -149,9 +152,10 @@ def with_split_captions(images: pa.Table, tag_separator: str | None) -> pa.Table
     lacking_I = images["tokens"].is_null().to_numpy()
     if not lacking_I.any():
         return images
-    split = [split_captions(captions, tag_separator) for captions in images["captions"].filter(lacking_I).to_pylist()]
+    rows = images.select(["captions", "facts"]).filter(lacking_I).to_pylist()
+    split = [split_captions(row["captions"], tag_separator, facts_in(row["facts"])) for row in rows]
     source_I = np.where(lacking_I, len(images) + np.cumsum(lacking_I) - 1, np.arange(len(images)))
-    for name, arrays in zip(("tokens", "terms"), zip(*split, strict=True), strict=True):
+    for name, arrays in zip(SPLIT_COLUMNS, zip(*split, strict=True), strict=True):
         field = images.field(name)
         column = pa.chunked_array([*images[name].chunks, pa.array(arrays, field.type)], field.type)
         images = images.set_column(images.column_names.index(name), field, column.take(source_I))

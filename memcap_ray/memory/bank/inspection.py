@@ -39,6 +39,7 @@ def info(where: Where | Bank) -> dict[str, Any]:
     bank = _open(where)
     manifest = bank.manifest
     shown = {"version", "time", "model", "model_fingerprint", "encoder_fingerprint", "method", "tag_separator"}
+    shown |= {"facts", "omits_unsure"}
     size = sum((bank.location / folder).bytes_inside() for folder in (*NUMBERED_FOLDERS, PIXELS))
     return {
         "location": str(bank.location),

@@ -17,7 +17,7 @@ from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.pixels import USUAL_RULE, PixelRule
 from memcap_ray.memory.bank import upgrades
-from memcap_ray.memory.settings import Calibration, KeyRecipe, MethodSettings
+from memcap_ray.memory.settings import Calibration, Fact, KeyRecipe, MethodSettings
 
 MAX_SHARDS = 4096
 DEFAULT_HISTORY = 40
@@ -148,6 +148,10 @@ class BankManifest(Provenance, Manifest):
     tuning: dict[str, Any] | None = None
     """The record of how the method and its settings were chosen."""
     calibration: Calibration | None = None
+    facts: list[Fact] = []
+    """The examples keep their values of these, and of no other column."""
+    omits_unsure: bool = False
+    """Whether unsure words are left out, unless the caller says otherwise."""
     counts: Counts = Counts()
     """What was live when this version was published."""
     segments: list[SegmentRecord] = []

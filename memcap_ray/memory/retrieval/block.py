@@ -13,14 +13,22 @@ import numpy as np
 import pyarrow as pa
 
 from memcap_ray.memory.bank.exact import ExactIndex
-from memcap_ray.memory.bank.examples import CORRECTIONS, UNTAUGHT, Kind, facts_in, of_kinds, with_split_captions
+from memcap_ray.memory.bank.examples import (
+    CORRECTIONS,
+    SPLIT_COLUMNS,
+    UNTAUGHT,
+    Kind,
+    facts_in,
+    of_kinds,
+    with_split_captions,
+)
 from memcap_ray.memory.bank.manifest import IMAGE_INDEX, KEY_INDEX, SearchBudget, SegmentRecord
 from memcap_ray.memory.bank.segments import Slice, unit_vectors
 from memcap_ray.memory.retrieval.entries import BlockEntries, StoredKeys, read_keys
 from memcap_ray.memory.retrieval.neighbours import Among, Hits, ImageEntries, SimilarImage, Source
 from memcap_ray.text.splitting import SplitCaptions
 
-_COLUMNS = ["source", "id", "hash", "captions", "kind", "facts", "tokens", "terms"]
+_COLUMNS = ["source", "id", "hash", "captions", "kind", "facts", *SPLIT_COLUMNS]
 _PIN_COLUMNS = ["sketch", "upload"]
 
 
@@ -150,8 +158,8 @@ class Block:
     def similar_images(self, images_C: np.ndarray, among: Among) -> list[SimilarImage]:
         """Describe these images. Their similarity is left for the caller, who knows the query."""
         table = with_split_captions(self.images.take(images_C), self.tag_separator)  # an older format has none
-        splits = map(SplitCaptions, _arrays(table["tokens"]), _arrays(table["terms"]))
-        rows = table.drop_columns(["tokens", "terms"]).to_pylist()
+        splits = map(SplitCaptions, *(_arrays(table[name]) for name in SPLIT_COLUMNS))
+        rows = table.drop_columns(SPLIT_COLUMNS).to_pylist()
         if among == "images":
             vectors_CG = self.image_index().keys_ND[images_C].astype(np.float32)
         else:

@@ -30,7 +30,7 @@ class Datastore:
         self._numbers, self._call = range(shards), call
         self.retrievers: dict[Hashable, Any] = {}
         """By device, what `whole_bank_retriever` has uploaded of it."""
-        self.word_indexes: dict[str, Any] = {}
+        self.derived: dict[str, Any] = {}
         """By a model's fingerprint, what `word_index_for` has opened or derived."""
 
     def _ask_all(self, method: str, *arguments: Any) -> list[Any]:

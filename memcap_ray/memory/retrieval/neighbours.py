@@ -83,6 +83,13 @@ class SimilarImage(NamedTuple):
     sketch: bytes | None = None
     upload: str | None = None
     """These two are given only for a correction: its pixels in miniature, and its file in the bank."""
+    steered_vector: np.ndarray | None = None
+    """Its image vector joined with its facts', if facts have changed its similarity."""
+
+    @property
+    def point(self) -> np.ndarray:
+        """The vector by which its similarity was measured."""
+        return self.vector if self.steered_vector is None else self.steered_vector
 
     @property
     def text_only(self) -> bool:

@@ -1,0 +1,80 @@
+"""Racing methods on the same held-back images. Each is tuned first, since a poor start says little of a method."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from memcap_ray.evaluation.calibration import calibrate
+from memcap_ray.evaluation.controls import best_copying, nearest_images
+from memcap_ray.evaluation.scoring import caption_split
+from memcap_ray.evaluation.split import Split
+from memcap_ray.evaluation.tuning import Trial, Tuner
+from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.settings import Calibration, Consensus, MethodSettings, TuneConfig
+from memcap_ray.methods import default_method, method_named
+from memcap_ray.metrics.coco import paired_bootstrap
+from memcap_ray.models.store import Model
+
+LEADS = (0.1, 0.03, 0.0, -0.03)
+
+
+@dataclass(frozen=True)
+class Entrant:
+    settings: MethodSettings
+    is_tuned: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    settings: MethodSettings
+    record: dict[str, Any]
+    """How it was chosen. It holds no caption."""
+    calibration: Calibration
+
+
+def race(
+    splits: Sequence[Split], entrants: Sequence[Entrant], config: TuneConfig, model: Model, memory: Memory | None
+) -> Result:
+    """Tune each entrant, try pooling the best two, and calibrate the winner. With one entrant, this is tuning."""
+    assert memory
+    tuner, finishers = Tuner(model, memory, splits), []
+    for entrant in entrants:
+        steps = () if entrant.is_tuned else method_named(entrant.settings.METHOD).steps(memory, config)
+        finishers.append(tuner.tune(entrant.settings, steps))
+    if len(finishers) > 1 and config.consensus != ():
+        finishers += _pooled(tuner, sorted(finishers, key=lambda trial: -trial.score))
+    unbeaten = [trial for trial in finishers if not any(_loses(trial, other) for other in finishers)]
+    winner = max(unbeaten or finishers, key=lambda trial: trial.score)
+
+    scored = list(zip(splits, tuner.scorers, strict=False))  # those after them are the same splits with no facts
+    alone = [scorer.score(caption_split(model, split, None)) for split, scorer in scored if model.has_decoder]
+    record = {
+        "CIDEr": winner.cider,
+        "CIDEr_no_memory": Trial(winner.settings, alone).cider if alone else None,
+        "copying_images": {
+            split.dataset.name: best_copying(nearest_images(split, memory), scorer.score)[0] for split, scorer in scored
+        },
+        "race": [trial.to_dict() | {"won": trial is winner} for trial in finishers],
+        "trials": [trial.to_dict() for trial in tuner.trials.values()],
+    }
+    return Result(winner.settings, record, calibrate(tuner, winner.settings))
+
+
+def _pooled(tuner: Tuner, ranked: Sequence[Trial]) -> list[Trial]:
+    """Pool the best two, with the model's own method as the host, since it may need a word index."""
+    own = default_method(tuner.model).Settings.METHOD
+    host, guest = sorted((trial.settings for trial in ranked[:2]), key=lambda settings: own != settings.METHOD)
+    if host.pooled:
+        return []
+    vote = host.consensus or Consensus(likelihood=1)
+    start = host.model_copy(update={"consensus": vote, "pooled": {guest.METHOD: guest.model_dump(exclude={"pooled"})}})
+    return [tuner.tune(start, [[{"consensus": {"lead": lead}} for lead in LEADS]])]
+
+
+def _loses(trial: Trial, other: Trial) -> bool:
+    """Return whether its plain CIDEr is significantly below the other's, on any split."""
+    pairs = zip(trial.by_image, other.by_image, strict=True)
+    return any(
+        ours.mean() < theirs.mean() and paired_bootstrap(ours, theirs, resamples=1000).high < 0
+        for ours, theirs in pairs
+    )

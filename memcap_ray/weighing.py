@@ -1,0 +1,152 @@
+"""Deciding which words of a caption are too unsure to say, and which candidate then says most that is right.
+
+A word's margin is how far its probability is above what it needs. `text/omission.py` turns margins into cuts.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import compress
+
+from memcap_ray.memory.settings import Calibration
+from memcap_ray.methods.base import Candidate
+from memcap_ray.rating import Rater
+from memcap_ray.text.omission import FALSE, WeighedWord, kept_of_sentence, kept_of_title, kept_tags
+from memcap_ray.text.slots import find_slots
+from memcap_ray.text.splitting import slot_number, word_number
+from memcap_ray.text.typed import PAUSES
+from memcap_ray.text.words import is_punctuation, plain_words
+
+LIKELY, SURE, STRONG = 0.5, 0.6, 0.85
+"""The probabilities that a sentence's words need.
+
+A common word need only be likely, since most such words are a matter of wording. A rare word of the first sentence must
+be sure. A figure needs strong evidence. So does a rare word of a later sentence, which is where a material or a
+guarantee is claimed.
+"""
+RARE_BELOW = 0.1
+"""The share of the similar examples below which a word is rare."""
+TITLE_NEEDS = (0.5, 0.72)
+"""One false word spoils a title. So a word is worth adding to n surer ones only from a probability of n / (n + 1),
+which is kept within this range."""
+_WORD_CREDIT = 0.1
+"""When candidates are compared, what any word that stays is worth besides its margin."""
+_VOTE_WEIGHT = 1 / 6
+
+
+def best_caption(rater: Rater, calibration: Calibration | None, omits: bool) -> "WeighedCaption":
+    """Weigh the vote's winner or, if unsure words are to go, the finalist of which most that is right remains."""
+    finalists = rater.finalists if omits else rater.finalists[:1]
+    chances = rater.probabilities(rater.own_words(candidate for candidate, _ in finalists), calibration)
+    titles = bool(calibration and calibration.titles)
+    weighed = [(WeighedCaption(rater, candidate, chances, titles), total) for candidate, total in finalists]
+    if len(weighed) == 1:
+        return weighed[0][0]
+    return max(weighed, key=lambda pair: pair[0].worth / rater.electorate.usual_length + _VOTE_WEIGHT * pair[1])[0]
+
+
+class WeighedCaption:
+    def __init__(self, rater: Rater, candidate: Candidate, chances: dict[int, float], titles: bool) -> None:
+        """`chances` has the probability of each word that the method chose, by its number. It is empty if unknown."""
+        self.rater, self.candidate, self.titles = rater, candidate, titles
+        self.typed, slots, _ = rater.facts.read(candidate.text)
+        self.facts = {place: name for name, span in slots.items() for place in span}
+        """The name of the fact that each place says."""
+        self.given = self.facts.keys() | self._asked_for()
+        words = list(enumerate(self.typed.words))
+        self._own = [place for place, word in words if place not in self.given and not is_punctuation(word)]
+        self._tokens = [
+            slot_number(self.facts[place]) if place in self.facts else word_number(word) for place, word in words
+        ]
+        is_one_unit = titles or self.typed.tag_separator
+        self._sentences = [range(len(words))] if is_one_unit else self.typed.sentences()
+
+        self.probabilities: list[float | None] = [None] * len(words)
+        """A mark has none, and nor has any word until the bank has been tuned."""
+        for place in self._own:
+            self.probabilities[place] = chances.get(self._tokens[place])
+        for place in self.given:
+            self.probabilities[place] = None if is_punctuation(self.typed.words[place]) else 1.0
+        self._margins = {place: self._margin(place) for place in self._own}
+        self._contradicting = self._contradictions()
+
+    @cached_property
+    def kept(self) -> list[bool]:
+        """Which words stay if the unsure ones are left out."""
+        return self._staying(self._margins | dict.fromkeys(self._contradicting, FALSE))
+
+    @cached_property
+    def allowed(self) -> list[bool]:
+        """Which stay even if they are not: all but those that contradict the facts."""
+        return self._staying(dict.fromkeys(self._own, 1.0) | dict.fromkeys(self._contradicting, FALSE))
+
+    @property
+    def worth(self) -> float:
+        """The sum of the margins of the distinct words that stay."""
+        margins = {self._tokens[place]: margin for place, margin in self._margins.items() if self.kept[place]}
+        return sum(margin + _WORD_CREDIT for margin in margins.values() if margin != FALSE)
+
+    def _margin(self, place: int) -> float:
+        word, token, chance = self.typed.words[place], self._tokens[place], self.probabilities[place]
+        if chance is None:
+            return 0.0
+        if any(map(str.isdigit, word)) and chance < STRONG:  # no other word can make up for a figure
+            return FALSE
+        if self.typed.tag_separator:
+            return chance - SURE
+        if self.titles:
+            surer = sum(other is not None and other > chance for other in self.probabilities)
+            needed = min(max(surer / (surer + 1), TITLE_NEEDS[0]), TITLE_NEEDS[1])
+            return FALSE if token in self._tokens[:place] else chance - needed
+        if self.rater.prevalence(token) >= RARE_BELOW:
+            return chance - LIKELY
+        return chance - (SURE if place in self._sentences[0] else STRONG)
+
+    def _contradictions(self) -> set[int]:
+        """Return the places of other values of the given facts, and of unsure names that are another value's."""
+        facts = self.rater.facts
+        if not facts:
+            return set()
+        places = {place for span in facts.contradictions(self.candidate.text) for place in span} - self.given
+        starts = set() if self.titles else {span.start for span in self._sentences}
+        for place in (place for place in self._own if place not in starts and self.typed.words[place][0].isupper()):
+            token = self._tokens[place]
+            if self.probabilities[place] is None:  # with no ratings, only the word for the thing itself is trusted
+                is_unsure = token not in self.rater.wording.last_words
+            else:
+                is_unsure = self._margins[place] < 0 and token not in self._tokens[:place]
+            holders = list(compress(self.rater.electorate.similar, self.rater.holders(token))) if is_unsure else []
+            if is_unsure and facts.belongs_to_another(holders):
+                places.add(place)
+        return places
+
+    def _staying(self, margins: dict[int, float]) -> list[bool]:
+        if min(margins.values(), default=0) >= 0:
+            return [True] * len(self._tokens)
+        keep = kept_tags if self.typed.tag_separator else kept_of_title if self.titles else kept_of_sentence
+        words = [replace(word, margin=margins.get(place, 0.0)) for place, word in enumerate(self._usage)]
+        return [stays for span in self._sentences for stays in keep(words[span.start : span.stop])]
+
+    @cached_property
+    def _usage(self) -> Sequence[WeighedWord]:
+        """Each word, with how the examples use it."""
+        wording, words, usage = self.rater.wording, self.typed.words, []
+        for place, pair in enumerate(zip([0, *self._tokens], self._tokens, strict=False)):
+            ends_clause = self.titles or (place + 1 < len(words) and words[place + 1] in PAUSES)
+            may_end = pair in wording.endings or (ends_clause and pair[1] in wording.last_words)
+            joined = self.titles and pair in wording.fixed_pairs
+            usage.append(WeighedWord(words[place], 0.0, place in self.given, may_end, joined))
+        return usage
+
+    def _asked_for(self) -> set[int]:
+        """Return the places of the prefix and of the required words."""
+        config, places = self.rater.config, set[int]()
+        left = len(plain_words(config.prefix)) if config.prefix else 0
+        for place, word in enumerate(self.typed.words):
+            if left <= 0:
+                break
+            places.add(place)
+            left -= len(plain_words(word))
+        for phrase in config.require or ():
+            places.update(*find_slots(self.typed.words, {"": phrase}).values())
+        return places
