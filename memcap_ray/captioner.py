@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self, overload
 
 from memcap_ray.core.batches import batched
-from memcap_ray.core.errors import InputError, NoCaption
+from memcap_ray.core.errors import EndpointDown, EndpointRefused, InputError, NoCaption
 from memcap_ray.core.progress import Progress
 from memcap_ray.core.storage import Where, digest
 from memcap_ray.data.images import ImageInput
@@ -30,7 +30,7 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.entries import encode_entries, transform_of, writer_model
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.facts import checked_facts
-from memcap_ray.memory.reader import Memory, MemoryReader, model_of, warn_if_weight_is_zero
+from memcap_ray.memory.reader import Memory, MemoryReader, load_model, model_of, warn_if_weight_is_zero
 from memcap_ray.memory.records import bank_image, bank_text, checked_caption, file_bytes
 from memcap_ray.models.store import Model
 
@@ -73,12 +73,13 @@ class Captioner:
     ) -> Self:
         """Load a model and its bank from folders or object-storage URIs. By default a GPU is used if there is one.
 
-        With no `model`, it is the bank's own. `precision` is auto, fp32, bf16 or int8; by default that in
-        MEMCAP_PRECISION, or else auto.
+        `model` may be hf:NAME or openai:NAME, and by default is the bank's own. `precision` is auto, fp32, bf16 or
+        int8; by default that in MEMCAP_PRECISION, or else auto.
         """
         if model is None and memory is None:
             raise InputError("say what to load: a model, a memory, or both")
-        loaded = Model.load(model or model_of(Bank(memory or "")), device, precision)
+        bank = None if memory is None else Bank(memory)
+        loaded = load_model(model or model_of(bank or Bank("")), bank, device, precision)
         return cls(loaded, None if memory is None else MemoryReader.open(loaded, memory))
 
     @classmethod
@@ -265,7 +266,11 @@ class Captioner:
     def _before(self, features: Sequence[Features]) -> str:
         try:
             return self._from_features(features)[0].caption
-        except NoCaption:  # an image that could not be captioned can still be corrected
+        except (
+            NoCaption,
+            EndpointDown,
+            EndpointRefused,
+        ):  # the image can still be corrected
             return ""
 
     def _draft(self, features: Sequence[Features], captions: Sequence[str]) -> corrections.Drafts:
@@ -305,7 +310,11 @@ class Captioner:
         config = decode_config(self._model, decode)
         memory = self._memory() if self._memory else None
         with self._model_lock:
-            return caption_features(self._model, features, config, memory, evidence)
+            captions = caption_features(self._model, features, config, memory, evidence)
+        for caption, image in zip(captions, features, strict=True):
+            if error := caption.as_error(image.source):
+                raise error
+        return captions
 
     def _editable(self) -> Memory:
         if self._memory is None:

@@ -98,7 +98,7 @@ def _pooled(own: Proposal, other: Proposal, settings: MethodSettings) -> Proposa
         replace(candidate, score=first.score, bonus=first.bonus + extra - max(extras), is_pooled=True)
         for candidate, extra in zip(other.candidates, extras, strict=True)
     ]
-    return Proposal([*own.candidates, *levelled], own.voters or other.voters)
+    return Proposal([*own.candidates, *levelled], own.voters or other.voters, own.failure)
 
 
 def choose(ballot: Ballot, settings: MethodSettings, config: DecodeConfig) -> Choice:

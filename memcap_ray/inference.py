@@ -31,8 +31,12 @@ from memcap_ray.memory.pins import EXAMPLES_CHECKED, find_example
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.memory.settings import MethodSettings
+from memcap_ray.memory.word_index import MOST_DERIVED_IMAGES
 from memcap_ray.methods import default_method, method_named, settings_of
 from memcap_ray.methods.base import Method, Query
+from memcap_ray.methods.mixture import Mixing
+from memcap_ray.methods.prompted import Prompting
+from memcap_ray.models.connection import requests_in_flight
 from memcap_ray.models.store import Model
 from memcap_ray.text.tags import edit_tags
 
@@ -74,8 +78,10 @@ def method_for(model: Model, memory: Memory) -> tuple[type[Method], MethodSettin
     """Return the memory's method and its settings or, if this model cannot run that, the model's default method."""
     name, fields = memory.method, memory.settings
     is_guest = model.fingerprint != memory.bank.manifest.model_fingerprint
-    if method_named(name).why_not(model) or (is_guest and model.has_decoder):  # a decoder is brought to be used
-        name = default_method(model).Settings.METHOD
+    if method_named(name).why_not(model) or (is_guest and model.speaks):  # a captioner is brought to be used
+        # Deriving a word index reads every example, so that is left to the banks that were made for Fei's method.
+        has_keys = name == Mixing.METHOD and memory.bank.manifest.counts.images <= MOST_DERIVED_IMAGES
+        name = Prompting.METHOD if model.chat and not has_keys else default_method(model).Settings.METHOD
         fields = fields if name == memory.method else memory.bank.manifest.settings.get(name, {})
     return method_named(name), settings_of(name, fields).in_effect(memory.leaves_one_out)
 
@@ -98,6 +104,11 @@ def look_up(memory: Memory, features: Sequence[Features], count: int) -> list[Qu
         facts = GivenFacts(values, manifest.facts, [*examples, *images], manifest.tag_separator)
         queries.append(Query(image, examples, matching_texts, facts, images[:EXAMPLES_CHECKED]))
     return queries
+
+
+def files_together(model: Model) -> int:
+    """Return how many files to caption at once. An endpoint is kept busy while the slowest answers are awaited."""
+    return max(ENCODED_TOGETHER, 4 * requests_in_flight()) if model.endpoint else ENCODED_TOGETHER
 
 
 def batch_size(
@@ -153,8 +164,12 @@ def _captions(method: Method, settings: MethodSettings, config: DecodeConfig, ev
     memory, captions = method.memory, []
     raters = raters_of(method.model, memory, choices, config) if memory else [None] * len(choices)
     for choice, rater in zip(choices, raters, strict=True):
+        if (failure := choice.ballot.proposal.failure) and not choice.winner.text:
+            captions.append(Caption("", confidence=0.0, failure=failure))
+            continue
         # A decoder's own probability says something. That of a few examples' words would be near 1 for any image.
-        sure = 0.0 if method.needs_examples(settings) else confidence.mean_probability(choice.winner.log_probs)
+        is_known = choice.winner.log_probs and not method.needs_examples(settings)
+        sure = confidence.mean_probability(choice.winner.log_probs) if is_known else 0.0
         if not (memory and rater):
             captions.append(unrated(choice, config, evidence, sure))
             continue
@@ -203,7 +218,8 @@ def _caption_or_isolate(
     model: Model, features: Sequence[Features], config: DecodeConfig, memory: Memory | None, evidence: bool
 ) -> Sequence[Caption | Exception]:
     try:
-        return caption_features(model, features, config, memory, evidence)
+        captions = caption_features(model, features, config, memory, evidence)
+        return [caption.as_error(image.source) or caption for caption, image in zip(captions, features, strict=True)]
     except NoCaption as error:
         if len(features) == 1:
             return [error]

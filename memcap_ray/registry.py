@@ -22,7 +22,7 @@ from memcap_ray.memory.bank import commits, edits
 from memcap_ray.memory.bank.outputs import OUTPUTS, Output, note_output
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.evidence import Caption
-from memcap_ray.memory.reader import Memory, check_usable
+from memcap_ray.memory.reader import Memory, check_usable, load_model
 from memcap_ray.memory.settings import Fact
 from memcap_ray.models.store import TRAINED_ON, VOCABULARY, WEIGHTS, Model
 from memcap_ray.tracking import Tracker, import_mlflow, patient_requests, without_password
@@ -79,7 +79,8 @@ def _load_pyfunc(data_path: str) -> PyfuncCaptioner:
 
 def register(name: str, source: str, memory: Where | None) -> str:
     """Log a copy of the model and of the bank's newest version, and register it. Return its models:/ URI."""
-    model, bank = Model.load(source), Bank(memory) if memory else None
+    bank = Bank(memory) if memory else None
+    model = load_model(source, bank)
     if bank:
         check_usable(model, bank)
     for folder in _local_weights(model):

@@ -33,10 +33,12 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_surroundings(tmp_path_factory):
-    """No test joins the user's cluster or writes to the user's tracker or cache."""
+    """No test joins the user's cluster, calls the user's endpoint, or writes to the user's tracker or cache."""
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.pop("MEMCAP_PRECISION", None)
     os.environ.pop("MEMCAP_DEVICE", None)
+    for name in [name for name in os.environ if "OPENAI_" in name]:
+        del os.environ[name]
     os.environ["MEMCAP_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db"
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -96,6 +98,18 @@ def s3_proxy(bucket, s3_server, monkeypatch):
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         monkeypatch.setenv("AWS_ENDPOINT_URL_S3", proxy.url)
         yield proxy
+
+
+@pytest.fixture
+def endpoint(monkeypatch, tmp_path):
+    """A stand-in for an OpenAI-compatible server, at which `openai:NAME` is aimed. No answer is cached yet."""
+    from benchmarks.models.stand_in import StandIn
+
+    with StandIn().running() as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.address)
+        monkeypatch.setattr("memcap_ray.models.answer_cache.answers_folder", lambda: tmp_path / "answers")
+        monkeypatch.setattr("memcap_ray.models.connection.FIRST_PAUSE", 0.001)
+        yield server
 
 
 @pytest.fixture(scope="session")

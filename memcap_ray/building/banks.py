@@ -48,6 +48,7 @@ from memcap_ray.memory.records import TEXT_SOURCE, bank_text, text_identity
 from memcap_ray.memory.settings import Calibration, Fact, KeyRecipe, MethodSettings
 from memcap_ray.memory.sources import features_of_records, recorded_datasets
 from memcap_ray.methods import default_method, method_named, settings_of
+from memcap_ray.methods.prompted import Prompted, Prompting
 from memcap_ray.models.store import Model
 from memcap_ray.runtime import Runtime
 from memcap_ray.text.tags import STYLE_SAMPLE, tag_separator
@@ -98,6 +99,17 @@ def build_bank(
                 txn.manifest.calibration = _familiarity(parts)
             _fill(txn, encoding, parts, runtime)
             return txn.publish("build")
+
+
+def empty_bank(
+    where: Where, model: Model, shards: int = 2, exact: bool = False, nearest_images: int | None = None
+) -> Bank:
+    """Start a bank with no examples. Its method is prompting, the only one that has something to say without any."""
+    if lack := Prompted.why_not(model):
+        raise InputError(f"a bank for {model.source} cannot start empty, since {lack}: give --data DATASET")
+    commits.check_vacant(Location(where))
+    settings = settings_of(Prompting.METHOD, {"nearest_images": nearest_images} if nearest_images else {})
+    return Bank.create(where, provenance_of(model, settings, None, ()), None, shards, settings, exact)
 
 
 def add_dataset(

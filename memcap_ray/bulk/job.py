@@ -22,11 +22,12 @@ from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location, Where, durable
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.finishing import unsure_mode
-from memcap_ray.inference import decode_config, warn_of_settings
+from memcap_ray.inference import decode_config, files_together, warn_of_settings
 from memcap_ray.memory.bank.outputs import Output, note_output
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.reader import Memory, check_usable
+from memcap_ray.memory.reader import Memory, check_usable, load_model
 from memcap_ray.memory.retrieval.datastore import Datastore
+from memcap_ray.models.endpoint import announced, metered
 from memcap_ray.models.store import Model
 from memcap_ray.runtime import Runtime, Work
 
@@ -130,7 +131,8 @@ class _Job:
         facts: dict[str, str],
     ) -> None:
         self.bank, self.runtime = Bank(memory) if memory else None, runtime
-        model = Model.load(source, "cpu", runtime.precision)  # on the CPU: the GPUs are for the workers
+        model = load_model(source, self.bank, "cpu", runtime.precision)  # on the CPU: the GPUs are for the workers
+        self.endpoint, self.files_together = model.endpoint, files_together(model)
         self.source, self.settings = model.source, _settings(model, self.bank, decode, evidence, facts)
         warn_of_settings(model, decode, self.bank)
 
@@ -153,16 +155,25 @@ class _Job:
         left, memory = total - kept, self.bank.location if self.bank else None
         log.info("Captioning %d image%s%s", left, "s" * (left != 1), f"; {kept} more are already done" if kept else "")
         size = min(max(left // WAVE_BATCHES, BATCH_IMAGES[0]), BATCH_IMAGES[1])
+        size = max(size, self.files_together) if self.endpoint else size
         progress, captioned, errors = Progress("Captioned", left), 0, 0
         first = next((file.location for files in images.pending(64) for file in files if not file.problem), None)
         work = Work(left, SPREAD_FROM_IMAGES, CLUSTER_FROM_IMAGES, [self.source, memory, first], encodes_pixels=True)
-        with self.runtime.mapper(work) as mapper, self.runtime.shards(self.bank if left else None) as open_shards:
-            worker = partial(_Worker, self.source, self.runtime.precision, memory, open_shards, self.settings)
+        with (
+            metered(self.endpoint, "Captioning", left),
+            self.runtime.mapper(work) as mapper,
+            self.runtime.shards(self.bank if left else None) as open_shards,
+        ):
+            worker = partial(
+                _Worker, self.source, self.runtime.precision, memory, open_shards, self.settings, announced
+            )
             for wave in images.pending(size * WAVE_BATCHES):
                 batches = [pa.Table.from_pylist(batch, _FILES) for batch in batched(map(vars, wave), size)]
                 for done in mapper.map(worker, batches):
                     outcomes = store(list(zip(_files(done), map(json.loads, done["result"].to_pylist()), strict=True)))
                     images.record(outcomes)
+                    if self.endpoint:
+                        self.endpoint.usage.update(json.loads(done["usage"][0].as_py()))
                     progress.advance(len(outcomes))
                     captioned += sum(bool(row.get("caption")) for _, row in outcomes)
                     for error in (row["error"] for _, row in outcomes if "error" in row):
@@ -204,19 +215,27 @@ class _Worker:
         memory: Location | None,
         open_shards: Callable[[Bank], Datastore],
         settings: Settings,
+        told: set[tuple[str, str]],
         device: str | None,
     ) -> None:
-        model, bank = Model.load(source, device, precision), Bank(memory, settings.bank_version) if memory else None
+        """`told` has the endpoints that the driver has announced. A worker whose address is another says so."""
+        announced.update(told)
+        bank = Bank(memory, settings.bank_version) if memory else None
+        model = load_model(source, bank, device, precision)
         if changes := _settings(model, bank, settings.decode, settings.evidence, settings.facts).differences(settings):
             raise InputError(f"the model or the bank changed while the job ran ({'; '.join(changes)})")
         self.model, self.memory = model, Memory.of(model, bank, open_shards(bank)) if bank else None
         self.config, self.evidence, self.facts = DecodeConfig(**settings.decode), settings.evidence, settings.facts
 
     def __call__(self, batch: pa.Table) -> pa.Table:
-        """Add each file's result, as the JSON that the journal stores."""
+        """Add each file's result, as the JSON that the journal stores, and what the batch used of an endpoint."""
         files = _files(batch)
         groups = batched(files, 1 if self.config.depends_on_batch else len(files))
-        return batch.append_column("result", pa.array(json.dumps(row) for group in groups for row in self._rows(group)))
+        done = batch.append_column("result", pa.array(json.dumps(row) for group in groups for row in self._rows(group)))
+        if endpoint := self.model.endpoint:
+            done = done.append_column("usage", pa.array([json.dumps(endpoint.usage)] * len(done)))
+            endpoint.usage.clear()
+        return done
 
     def _rows(self, files: list[ImageFile]) -> list[Row]:
         # The checksums come first, so that a photo which is replaced meanwhile fails the check and does not pass it.

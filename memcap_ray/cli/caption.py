@@ -227,19 +227,20 @@ def _caption_here(
     from memcap_ray.bulk.folders import image_files
     from memcap_ray.bulk.tables import Table
     from memcap_ray.inference import (
-        ENCODED_TOGETHER,
         caption_features,
         decode_config,
+        files_together,
         stored_features,
         warn_of_settings,
     )
-    from memcap_ray.memory.reader import MemoryReader, warn_if_weight_is_zero
-    from memcap_ray.models.store import Model
+    from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.memory.reader import MemoryReader, load_model, warn_if_weight_is_zero
+    from memcap_ray.models.endpoint import metered
 
     paths, files = ([], wanted.files) if isinstance(wanted, Table) else (wanted, [])
     for path in [] if data else paths:
         files += sorted(image_files(path, deep=False), key=lambda file: file.name)
-    model = Model.load(source, None, precision)
+    model = load_model(source, Bank(memory) if memory else None, None, precision)
     config = decode_config(model, decode)
     newest = MemoryReader.open(model, memory) if memory else None
     warn_of_settings(model, decode, newest().bank if newest else None)
@@ -247,16 +248,18 @@ def _caption_here(
         warn_if_weight_is_zero(newest().bank)
     names = list(paths) if data else [file.name for file in files]
     progress, remaining = Progress("Captioned", len(names)), iter(names)
-    batches: Iterable[Any] = stored_features(model, data, paths) if data else batched(files, ENCODED_TOGETHER)
-    for batch in batches:
-        now = newest() if newest else None
-        if data:
-            batch = [replace(image, facts={**image.facts, **facts}) for image in batch]
-            results: Sequence[Caption | str] = caption_features(model, batch, config, now, evidence)
-        else:
-            results = caption_files(model, batch, config, now, evidence, facts)
-        yield from ((next(remaining), result) for result in results)
-        progress.advance(len(results))
+    batches: Iterable[Any] = stored_features(model, data, paths) if data else batched(files, files_together(model))
+    with metered(model.endpoint, "Captioning", len(names)):
+        for batch in batches:
+            now = newest() if newest else None
+            if data:
+                batch = [replace(image, facts={**image.facts, **facts}) for image in batch]
+                pairs = zip(caption_features(model, batch, config, now, evidence), batch, strict=True)
+                results = [str(text.as_error(image.source)) if text.failure else text for text, image in pairs]
+            else:
+                results = caption_files(model, batch, config, now, evidence, facts)
+            yield from ((next(remaining), result) for result in results)
+            progress.advance(len(results))
 
 
 def _print(results: "Iterable[tuple[str, Caption | str]]", evidence: bool, as_json: bool) -> bool:

@@ -57,7 +57,7 @@ def evaluate(
     from memcap_ray.inference import decode_config, warn_of_settings
     from memcap_ray.memory.bank.outputs import Output, note_output
     from memcap_ray.memory.bank.store import Bank
-    from memcap_ray.memory.reader import check_usable
+    from memcap_ray.memory.reader import check_usable, load_model
     from memcap_ray.models.config import is_pretrained
     from memcap_ray.pipeline.erasing import log_samples
     from memcap_ray.pipeline.splits import open_memory, open_split
@@ -67,11 +67,12 @@ def evaluate(
         raise InputError("say what to evaluate: --model MODEL, --memory BANK, or both")
     model = chosen_model(model, memory)
     dataset, where = Dataset(data), runtime(precision)
-    loaded = where.load(model)
+    bank = Bank(memory) if memory else None
+    loaded = load_model(model, bank, None, where.precision)
     changes = given(beam=beam, trigram_penalty=trigram_penalty, length_penalty=length_penalty)
     changes |= given(max_tokens=max_tokens, max_sentences=max_sentences)
     decode = decode_config(loaded, changes)
-    if bank := Bank(memory) if memory else None:
+    if bank:
         check_usable(loaded, bank)
     warn_of_settings(loaded, changes, bank)
     scored = open_split(loaded, dataset, split, limit, where)

@@ -12,7 +12,6 @@ from memcap_ray.cli.options import (
     AsJson,
     BankFolder,
     BanksModel,
-    DataFolder,
     Encoding,
     ModelFolder,
     NearestImages,
@@ -42,7 +41,10 @@ MovedData = Annotated[list[str] | None, typer.Option(help="Where a dataset is no
 def build(
     bank: BankFolder,
     model: ModelFolder,
-    data: DataFolder,
+    data: Annotated[
+        str | None,
+        typer.Option("--data", metavar="DATASET", help="An imported dataset. Without it, the bank is empty."),
+    ] = None,
     split: SplitName = "train",
     shards: Annotated[int, typer.Option(min=1, help="How many shards to spread the images over.")] = 2,
     key: Annotated[Key, typer.Option(help="The paper's key, or one that also holds the image.")] = Key.context,
@@ -51,13 +53,15 @@ def build(
     nearest_images: NearestImages = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make a new bank from a dataset's captions."""
-    from memcap_ray.building.banks import build_bank
+    """Make a new bank from a dataset's captions or, for a model that follows prompts, an empty one to teach."""
+    from memcap_ray.building.banks import build_bank, empty_bank
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.memory.settings import USUAL_KEYS
     from memcap_ray.methods import default_method, settings_of
     from memcap_ray.tracking import Tracker
 
+    if data is None:
+        return _show_version(empty_bank(bank, runtime().load(model), shards, exact, nearest_images), as_json)
     dataset, recipe = Dataset(data), USUAL_KEYS[key.value]
     settings = {"model": model, "data": data, "split": split, "shards": shards, "exact": exact, "limit": limit}
     with Tracker.start("memory build", {**settings, "key": recipe.model_dump()}, bank) as tracker:

@@ -44,21 +44,21 @@ def column(help: str) -> Any:
     return typer.Option(metavar="NAME", help=help)
 
 
+_MODEL = "A model's folder, hf:NAME or openai:NAME"
+
 Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a shipped config.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="For example train.epochs=3.", callback=_each_key_once),
 ]
 BankFolder = Annotated[str, typer.Argument(metavar="BANK", help="The bank's folder.", callback=_durable)]
-ModelFolder = Annotated[str, typer.Option("--model", metavar="MODEL", help="A model's folder, or hf:NAME.")]
+ModelFolder = Annotated[str, typer.Option("--model", metavar="MODEL", help=f"{_MODEL}.")]
 ModelOrDefault = Annotated[
     str | None,
-    typer.Option("--model", metavar="MODEL", help="A model's folder, or hf:NAME. Default: the bank's, or SmolVLM."),
+    typer.Option("--model", metavar="MODEL", help=f"{_MODEL}. Default: the bank's, or SmolVLM."),
 ]
-BanksModel = Annotated[
-    str | None, typer.Option("--model", metavar="MODEL", help="A model's folder, or hf:NAME. Default: the bank's.")
-]
-Prompt = Annotated[str | None, typer.Option(help="What to ask an hf: model.")]
+BanksModel = Annotated[str | None, typer.Option("--model", metavar="MODEL", help=f"{_MODEL}. Default: the bank's.")]
+Prompt = Annotated[str | None, typer.Option(help="What to ask an hf: or openai: model.")]
 MemoryFolder = Annotated[str | None, typer.Option("--memory", metavar="BANK", help="A bank to decode with.")]
 DataFolder = Annotated[str, typer.Option("--data", metavar="DATASET", help="An imported dataset's folder.")]
 SplitName = Annotated[str, typer.Option("--split", help="train, val, test or all.")]

@@ -70,7 +70,9 @@ def set_(
     temperature: Annotated[float | None, typer.Option(help="Lower gives the nearest neighbours more say.")] = None,
     k: Annotated[int | None, typer.Option("--k", help="How many neighbours.")] = None,
     nearest_images: NearestImages = None,
-    method: Annotated[str | None, typer.Option(help="Switch to this method: mixture, ngram or copying.")] = None,
+    method: Annotated[
+        str | None, typer.Option(help="Switch to this method: mixture, prompted, ngram or copying.")
+    ] = None,
     history: Annotated[
         int | None, typer.Option(min=0, help="How many versions to keep; 0 keeps all. Older ones are dropped now.")
     ] = None,

@@ -16,6 +16,7 @@ from memcap_ray.core.errors import InputError, MemcapError, StorageError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.data.dataset import Dataset
+from memcap_ray.models.config import is_pretrained
 
 TIMEOUT_SECONDS = 120
 _MIN_FREE_BYTES = 1e9
@@ -46,12 +47,12 @@ def other_nodes() -> list[Node]:
 def require_shared(*places: Where | None, writes: bool = False) -> None:
     """Refuse a job, before it does any work, unless every node can read these files and folders, or write there.
 
-    An empty place, and a model's hf:NAME, are passed over.
+    An empty place, and a model that is given by name, are passed over.
     """
     if not (shared_address() or ray.is_initialized()):
         return  # a private cluster is this machine
     with cluster():
-        for where in (Location(one) for one in places if one and not str(one).startswith("hf:")):
+        for where in (Location(one) for one in places if one and not is_pretrained(one)):
             nodes = [node for node in other_nodes() if (node["NodeID"], where, writes) not in _reached]
             if not nodes or not (writes or where.exists()):  # whoever reads what is missing says so
                 continue

@@ -19,3 +19,11 @@ class NoConditionalWrites(InputError):
 
 class NoCaption(InputError):
     """One image cannot be given a caption. The other images of its batch or its job can."""
+
+
+class EndpointRefused(InputError):
+    """A model's endpoint takes no request, because its address, the key or the model's name is wrong."""
+
+
+class EndpointDown(MemcapError):
+    """A model's endpoint could not be reached, or stayed busy, however often it was tried."""

@@ -122,6 +122,11 @@ def vision_tower_config(config: EncoderConfig, captioner: str) -> EncoderConfig:
     return EncoderConfig(kind="pretrained", captioner=captioner, **kept)
 
 
+def without_vision_tower(config: EncoderConfig) -> EncoderConfig:
+    """Return the config of an encoder that gives the same whole-image vector, and runs no captioner."""
+    return config.model_copy(update={"kind": "grid", "captioner": None}) if config.kind == "pretrained" else config
+
+
 def load_encoder(config: EncoderConfig, device: str = "cpu", precision: str | None = None) -> Encoder:
     """Build the encoder that the config describes. Built-in and custom ones have no precision to choose."""
     encoder = _unloaded_encoder(config, device, precision)

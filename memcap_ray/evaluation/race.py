@@ -47,7 +47,7 @@ def race(
     winner = max(unbeaten or finishers, key=lambda trial: trial.score)
 
     scored = list(zip(splits, tuner.scorers, strict=False))  # those after them are the same splits with no facts
-    alone = [scorer.score(caption_split(model, split, None)) for split, scorer in scored if model.has_decoder]
+    alone = [scorer.score(caption_split(model, split, None)) for split, scorer in scored if model.speaks]
     record = {
         "CIDEr": winner.cider,
         "CIDEr_no_memory": Trial(winner.settings, alone).cider if alone else None,

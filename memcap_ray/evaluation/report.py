@@ -78,7 +78,7 @@ def _evidence(ids: list[str], model: Model, split: Split, memory: Memory | None)
     samples: list[dict[str, Any]] = [
         {"id": example.id, "picture": _picture(example, model.manifest.encoder.pixels)} for example in examples
     ]
-    if model.has_decoder:
+    if model.speaks:
         for sample, alone in zip(
             samples,
             caption_features(model, features, config.model_copy(update={"unsure": None}), evidence=True),

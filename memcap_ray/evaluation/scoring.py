@@ -36,6 +36,7 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.metrics import diagnostics
 from memcap_ray.metrics.cider import bounded
 from memcap_ray.metrics.coco import Scorer, paired_bootstrap
+from memcap_ray.models.endpoint import Usage, metered
 from memcap_ray.models.store import Model
 from memcap_ray.text.tags import separator_of_references
 
@@ -99,8 +100,8 @@ def evaluate(
     """
     log.info("Evaluating on the %d %s images of %s", len(split.examples), split.name, split.dataset.name)
 
-    work = partial(_decode_all, split, decode, no_memory)
-    decoded, no_memory, other_ways = place(work, model, memory, split.dataset.location)
+    work = partial(_decode_metered, split, decode, no_memory)
+    (decoded, no_memory, other_ways), usage = place(work, model, memory, split.dataset.location)
     captions = [caption.caption for caption in decoded]
     manifest = memory.bank.manifest if memory else None
     facts, separator = manifest.facts if manifest else [], separator_of_references(split.references)
@@ -119,6 +120,7 @@ def evaluate(
             "diagnostics": diagnose(captions, split.examples),
             "review": review(decoded, split.references, ours),
             "warnings": [],
+            **({"endpoint_usage": dict(usage)} if usage else {}),
         }
         if no_memory:
             alone = scorer.score(no_memory, meteor)
@@ -158,6 +160,17 @@ def evaluate(
     return Evaluation(scores, split.examples, captions, no_memory)
 
 
+def _decode_metered(
+    split: Split, decode: DecodeConfig | None, no_memory: list[str] | None, model: Model, memory: Memory | None
+) -> tuple[tuple[list[Caption], list[str] | None, dict[str, list[str]]], Usage]:
+    """An image has one prompt for each way of captioning it. Whether unsure words are kept changes no prompt."""
+    prompts = len(split.examples)
+    if memory:
+        prompts *= 2 + split.has_facts(memory.bank.manifest.facts) + bool(memory.variants)
+    with metered(model.endpoint, "Scoring", prompts) as usage:
+        return _decode_all(split, decode, no_memory, model, memory), usage
+
+
 def _decode_all(
     split: Split, decode: DecodeConfig | None, no_memory: list[str] | None, model: Model, memory: Memory | None
 ) -> tuple[list[Caption], list[str] | None, dict[str, list[str]]]:
@@ -176,9 +189,9 @@ def _decode_all(
             other_ways["photo_alone_all_words"] = caption_split(model, split.without_facts(), memory, all_words)
     if any(example.hash in memory.variants for example in split.examples):
         other_ways["variants"] = caption_split(model, split, memory.leaving_one_out(), config)
-    if model.has_decoder:
+    if model.speaks:
         no_memory = no_memory or caption_split(model, split, None, config.model_copy(update={"unsure": None}))
-    return decoded, no_memory if model.has_decoder else None, other_ways
+    return decoded, no_memory if model.speaks else None, other_ways
 
 
 def diagnose(captions: Sequence[str], examples: Sequence[Example]) -> dict[str, float]:

@@ -6,10 +6,13 @@ p_memory = the shares of the neighbours whose `token` is this one
 p = weight * p_memory + (1 - weight) * p_model
 """
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, Literal
 
+from memcap_ray.core.errors import NoCaption
+from memcap_ray.core.storage import Location
 from memcap_ray.memory.consensus import Vote
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.text.lexicon import SPECIAL_TOKENS, Lexicon, OpenVocabulary, Piece
@@ -103,6 +106,13 @@ class Caption:
     """Whether the caption was cut off at `max_tokens`."""
     unsure: list[Gap] | None = None
     """None if it has no unsure words, or if they cannot be told."""
+    failure: str | None = None
+    """Why the model gave no caption. Scoring counts that as an empty one, and a user gets `as_error` in its place."""
+
+    def as_error(self, image: object = None) -> NoCaption | None:
+        """`image` is named in the message if it is a path."""
+        name = image if isinstance(image, str | os.PathLike | Location) else "the image"
+        return NoCaption(f"cannot caption {name}: {self.failure}") if self.failure else None
 
     def to_dict(self, evidence: bool = True) -> dict[str, Any]:
         shown = self if evidence else replace(self, words=None, ends=None, consensus=None)

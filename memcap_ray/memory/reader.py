@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.encoders.base import IDENTICAL, Features
+from memcap_ray.encoders.config import EncoderConfig
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.pins import CORRECTIONS_CHECKED, Match, find_correction
 from memcap_ray.memory.retrieval.datastore import Datastore, LocalDatastore
 from memcap_ray.memory.retrieval.neighbours import Among, SimilarImage
 from memcap_ray.memory.settings import Calibration, MethodSettings
-from memcap_ray.models.config import is_pretrained
-from memcap_ray.models.store import Model, ModelManifest
+from memcap_ray.models.config import DECODE, REMOTE_SCHEME, PretrainedConfig, is_pretrained
+from memcap_ray.models.store import Model, ModelManifest, usual_encoder
 
 _COPIES = 8
 """How many more images a search first asks for when it will leave some out."""
@@ -113,6 +115,23 @@ class MemoryReader:
         if (newest := memory.datastore.latest()) is not memory.datastore:
             memory = self.memory = Memory.of(self.model, newest.bank, newest)
         return memory
+
+
+def load_model(source: Where, bank: Bank | None, device: str | None = "cpu", precision: str | None = None) -> Model:
+    """Load a model to caption with. One that is given by name borrows the bank's encoder, so that any bank will do."""
+    if bank is None and str(source).startswith(REMOTE_SCHEME):  # nothing is looked up, so no backbone is needed
+        return Model.load(source, device, precision, EncoderConfig(kind="builtin"))
+    if bank is None or not is_pretrained(source):
+        return Model.load(source, device, precision)
+    if is_pretrained(recorded := bank.manifest.model):
+        encoder = usual_encoder(validate(PretrainedConfig, PretrainedConfig.fields_of(recorded)))
+        return Model.load(source, device, precision, encoder)
+    try:
+        host = ModelManifest.read(Location(model_of(bank)))
+    except InputError:  # the bank's own model has gone, and the usual encoder may still be the same
+        return Model.load(source, device, precision)
+    longest = max(DECODE["max_tokens"], host.decode.get("max_tokens", 0))  # the bank's captions may be paragraphs
+    return Model.load(source, device, precision, host.encoder, DECODE | {"max_tokens": longest})
 
 
 def shares_image_encoder(model: Model, bank: Bank) -> bool:

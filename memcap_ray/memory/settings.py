@@ -53,7 +53,7 @@ class MethodSettings(Section):
 
 
 class TuneConfig(Section):
-    """The values that tuning tries, one setting at a time. But for `images`, they are those of Fei's method."""
+    """The values that tuning tries, one setting at a time. Most are those of Fei's method."""
 
     enabled: bool = True
     images: int = Field(1000, ge=2)
@@ -66,6 +66,10 @@ class TuneConfig(Section):
     """The votes to try. By default the usual ones; [] tries none, since the paper has no vote."""
     nearest_images: tuple[Annotated[int, Field(ge=1, le=1024)] | None, ...] = ()
     """The searches to try; null is the whole bank. By default the bank's own or, for a huge bank, 16 and 64."""
+    prompt_captions: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = (8, 24)
+    """How many of the nearest captions to try in a model's prompt."""
+    prompt_images: tuple[Annotated[int, Field(ge=0, le=16)], ...] = ()
+    """How many of their images to try there too. By default none is shown."""
 
 
 class Fact(Section):

@@ -61,6 +61,8 @@ class Proposal:
     """The method's first choice comes first."""
     voters: tuple[Sequence[SimilarImage], np.ndarray] | None = None
     """Similar examples and their weights, if the method has weighted them in its own way."""
+    failure: str | None = None
+    """Why there is no candidate, if that is an error of this image's: a model refused it, say."""
 
 
 class Method(ABC):

@@ -22,15 +22,19 @@ class CopyingSettings(MethodSettings):
     consensus: Consensus | None = Consensus()
 
 
+def shortened(caption: str, config: DecodeConfig, tag_separator: str | None) -> tuple[str, bool]:
+    """Keep a caption within `max_sentences` and `max_tokens`. Return it, and whether the second cut it off."""
+    lexicon = OpenVocabulary(tag_separator)
+    pieces = lexicon.pieces(caption)[:-1]
+    kept = first_sentences(lexicon, pieces, config.max_sentences)
+    truncated = len(kept) > config.max_tokens
+    return lexicon.render(kept[: config.max_tokens]) if truncated or len(kept) < len(pieces) else caption, truncated
+
+
 def copy_of(record: SimilarImage, caption: str, config: DecodeConfig, tag_separator: str | None) -> Candidate:
     text, truncated = caption, False
     if config.max_sentences or record.split.tokens_N.size > config.max_tokens:
-        lexicon = OpenVocabulary(tag_separator)
-        pieces = lexicon.pieces(caption)[:-1]
-        kept = first_sentences(lexicon, pieces, config.max_sentences)
-        truncated = len(kept) > config.max_tokens
-        if truncated or len(kept) < len(pieces):
-            text = lexicon.render(kept[: config.max_tokens])
+        text, truncated = shortened(caption, config, tag_separator)
     explain = partial(quoted_words, record, caption, tag_separator)
     return Candidate(text, score=record.similarity, truncated=truncated, explain=explain)
 

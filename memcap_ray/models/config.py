@@ -1,17 +1,20 @@
 """The config of each kind of model. It imports no torch, so that the data commands stay quick.
 
-A pretrained model can also be named by one string, wherever a folder can: `hf:NAME[@REVISION][?prompt=TEXT]`.
+A pretrained model can also be named by one string, wherever a folder can: `hf:NAME[@REVISION]` or `openai:NAME`.
+Its settings follow, as in `hf:NAME?tiles=true&prompt=TEXT`.
 """
 
+import re
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from memcap_ray.core.config import Plugin, Section
 from memcap_ray.core.errors import InputError
 
-SCHEME = "hf:"
-PROMPT_MARK = "?prompt="
+SCHEME, REMOTE_SCHEME = "hf:", "openai:"
+_SETTINGS = re.compile(r"\?(?=\w+=)")
+_PROMPT = re.compile(r"[?&]prompt=")
 """All that follows it is the prompt, as typed."""
 DEFAULT_MODEL = f"{SCHEME}HuggingFaceTB/SmolVLM-256M-Instruct"
 SIGLIP = "google/siglip2-base-patch16-224"
@@ -19,35 +22,54 @@ SIGLIP = "google/siglip2-base-patch16-224"
 
 
 def is_pretrained(source: object) -> bool:
-    return str(source).startswith(SCHEME)
+    return str(source).startswith((SCHEME, REMOTE_SCHEME))
 
 
 def with_prompt(source: str, prompt: str) -> str:
     if not is_pretrained(source):
         raise InputError(
-            f"--prompt is for an hf:NAME model, and {source} is a folder, whose settings are fixed. "
-            f"`memcap memory rebuild BANK --model 'hf:NAME{PROMPT_MARK}TEXT'` moves a bank to another prompt"
+            f"--prompt is for an hf: or openai: model, and {source} is a folder, whose settings are fixed. "
+            f"`memcap memory rebuild BANK --model 'hf:NAME?prompt=TEXT'` moves a bank to another prompt"
         )
-    return f"{source.partition(PROMPT_MARK)[0]}{PROMPT_MARK}{prompt}"
+    named = _PROMPT.split(source, maxsplit=1)[0]
+    return f"{named}{'&' if _SETTINGS.search(named) else '?'}prompt={prompt}"
 
 
 DECODE = {"beam": 1, "max_tokens": 64}
-"""The default decoding settings of a model that is given as hf:NAME, and so has no config."""
+"""The default decoding settings of a model that is given by name, and so has no config."""
 
 
 class PretrainedConfig(Section):
     name: str = DEFAULT_MODEL.removeprefix(SCHEME)
-    """A Hugging Face model's NAME or NAME@REVISION, or a folder."""
+    """A Hugging Face model's NAME or NAME@REVISION, a folder, or openai:NAME for one behind OPENAI_BASE_URL."""
     prompt: str = Field("Describe this image in one short sentence.", max_length=2000)
+    tiles: bool = False
+    """Show the model up to 2,048 pixels a side, in tiles if its processor makes them, to read small print."""
+
+    @field_validator("name")
+    @classmethod
+    def _without_scheme(cls, name: str) -> str:
+        if name.strip() == REMOTE_SCHEME:
+            raise ValueError("openai: needs the name by which the endpoint knows the model")
+        return name.removeprefix(SCHEME)
 
     @classmethod
     def fields_of(cls, source: str) -> dict[str, str]:
-        name, has_prompt, prompt = source.removeprefix(SCHEME).partition(PROMPT_MARK)
-        return {"name": name} | ({"prompt": prompt} if has_prompt else {})
+        named, *prompt = _PROMPT.split(source, maxsplit=1)
+        name, *query = _SETTINGS.split(named, maxsplit=1)
+        settings = (setting.partition("=") for settings in query for setting in settings.split("&"))
+        return {key: value for key, _, value in settings} | {"name": name} | ({"prompt": prompt[0]} if prompt else {})
+
+    @property
+    def is_remote(self) -> bool:
+        return self.name.startswith(REMOTE_SCHEME)
 
     @property
     def source(self) -> str:
-        return SCHEME + self.name + ("" if self.prompt == PretrainedConfig().prompt else PROMPT_MARK + self.prompt)
+        changed = self.model_dump(exclude={"name", "prompt"}, exclude_defaults=True)
+        query = "&".join(f"{key}={str(value).lower()}" for key, value in changed.items())
+        source = ("" if self.is_remote else SCHEME) + self.name + (f"?{query}" if query else "")
+        return source if self.prompt == PretrainedConfig().prompt else with_prompt(source, self.prompt)
 
 
 class LstmConfig(Section):

@@ -25,11 +25,21 @@ from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where, digest
 from memcap_ray.data.images import ImageInput
 from memcap_ray.encoders.base import Encoder, Features, encode_images, load_for
-from memcap_ray.encoders.config import EncoderConfig, load_encoder, load_matching_encoder, pinned, vision_tower_config
+from memcap_ray.encoders.config import (
+    EncoderConfig,
+    encoder_fingerprint,
+    load_encoder,
+    load_matching_encoder,
+    pinned,
+    vision_tower_config,
+    without_vision_tower,
+)
 from memcap_ray.encoders.hub import find_checkpoint
 from memcap_ray.encoders.text import load_text_tower
-from memcap_ray.models.config import DECODE, SCHEME, SIGLIP, ModelConfig, PretrainedConfig, is_pretrained
+from memcap_ray.models.chat import Chat
+from memcap_ray.models.config import DECODE, REMOTE_SCHEME, SCHEME, SIGLIP, ModelConfig, PretrainedConfig, is_pretrained
 from memcap_ray.models.decoder import Regions, TrainableDecoder
+from memcap_ray.models.endpoint import Endpoint
 from memcap_ray.models.imap.model import Imap
 from memcap_ray.models.lstm import AttentionLstm
 from memcap_ray.models.transformer import Transformer
@@ -91,28 +101,39 @@ class ModelManifest(Manifest):
 
 @dataclass
 class Model:
-    """An encoder and, unless its captions come from a bank alone, a decoder with its vocabulary."""
+    """An encoder and, unless its captions come from a bank alone, a decoder or a model that follows prompts."""
 
     source: str
-    """The folder or hf:NAME that it was loaded from."""
+    """The folder or name that it was loaded from."""
     manifest: ModelManifest
     language: tuple[Lexicon, TrainableDecoder] | None
     device: torch.device
     precision: Precision = field(default_factory=chosen_precision)
     """That of the encoder and of a pretrained language model. A decoder that memcap trained runs in float32."""
+    chat: Chat | None = None
     _word_vectors: dict[int, np.ndarray] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def load(cls, where: Where, device: str | None = "cpu", precision: str | None = None) -> "Model":
-        """Load a model's folder, or hf:NAME. `device=None` takes MEMCAP_DEVICE, or else a GPU if one works."""
+    def load(
+        cls,
+        where: Where,
+        device: str | None = "cpu",
+        precision: str | None = None,
+        encoder: EncoderConfig | None = None,
+        decode: dict[str, Any] = DECODE,
+    ) -> "Model":
+        """Load a model's folder, hf:NAME or openai:NAME. `device=None` takes MEMCAP_DEVICE, or else any working GPU.
+
+        A captioner that is given by name has no config, so it takes `encoder`, to find similar images, and `decode`.
+        """
         device, precision = choose_device(device), chosen_precision(precision)
         if is_pretrained(where):
             config = validate(PretrainedConfig, PretrainedConfig.fields_of(str(where)))
-            if find_checkpoint(config.name).is_siglip:
+            if not config.is_remote and find_checkpoint(config.name).is_siglip:
                 kind = ModelConfig(kind="ngram", pretrained=PretrainedConfig(prompt=config.prompt))
                 model = cls.ngram(kind, EncoderConfig(backbone=config.name), DECODE, device, precision)
                 return replace(model, source=config.model_copy(update={"name": model.manifest.encoder.backbone}).source)
-            return cls.pretrained(config, EncoderConfig(backbone=IMAGE_BACKBONE), DECODE, device, precision)
+            return cls.pretrained(config, encoder or usual_encoder(config), decode, device, precision)
         location = Location(where)
         if _HUB_NAME.fullmatch(str(where)) and not location.parent.exists():
             raise InputError(f"there is no model at {location}: it does not exist. If it is on the hub, say hf:{where}")
@@ -142,7 +163,9 @@ class Model:
         device: str = "cpu",
         precision: str | None = None,
     ) -> "Model":
-        """Load a Hugging Face captioner. Only the backbone of `encoder` is used, for the whole-image vector."""
+        """Load a captioner that memcap did not train. Of `encoder`, only the whole-image vector is used."""
+        if config.is_remote:
+            return cls._remote(config, encoder, decode, device, precision)
         from memcap_ray.encoders.pretrained import load_pretrained  # transformers takes seconds to import
         from memcap_ray.models.pretrained import PretrainedDecoder
 
@@ -168,6 +191,28 @@ class Model:
         )
         model.encoder = tower
         return model
+
+    @classmethod
+    def _remote(
+        cls,
+        config: PretrainedConfig,
+        encoder: EncoderConfig,
+        decode: dict[str, Any],
+        device: str,
+        precision: str | None,
+    ) -> "Model":
+        """Nothing is sent yet, and the address is no part of the model."""
+        encoder = pinned(without_vision_tower(encoder))
+        image_encoder = encoder_fingerprint(encoder)
+        manifest = ModelManifest(
+            fingerprint=digest(config.source, image_encoder),
+            architecture=Architecture(model=ModelConfig(kind="pretrained", pretrained=config)),
+            encoder=encoder,
+            encoder_fingerprint=image_encoder,
+            decode=decode,
+        )
+        endpoint = Endpoint(config.name.removeprefix(REMOTE_SCHEME), encoder.pixels, config.tiles)
+        return cls(config.source, manifest, None, torch.device(device), chosen_precision(precision), endpoint)
 
     @classmethod
     def ngram(
@@ -202,6 +247,15 @@ class Model:
         return self.language is not None
 
     @property
+    def speaks(self) -> bool:
+        """Whether it can caption with no bank."""
+        return self.has_decoder or self.chat is not None
+
+    @property
+    def endpoint(self) -> Endpoint | None:
+        return self.chat if isinstance(self.chat, Endpoint) else None
+
+    @property
     def vocabulary(self) -> Lexicon:
         assert self.language
         return self.language[0]
@@ -213,7 +267,7 @@ class Model:
 
     @cached_property
     def has_text_tower(self) -> bool:
-        return not self.has_decoder or has_text_tower(self.manifest.encoder)  # a model with no decoder is a SigLIP
+        return not self.speaks or has_text_tower(self.manifest.encoder)  # a model with no words is a SigLIP
 
     @cached_property
     def image_fingerprint(self) -> str:
@@ -230,13 +284,15 @@ class Model:
     def load_parts(self) -> None:
         """Load now what would otherwise be loaded when first needed. A fallback that fails to load fails no more."""
         self.encoder  # noqa: B018
-        if not self.has_decoder and self.manifest.architecture.model.fallback and isinstance(self._fallback, str):
+        if self.endpoint:
+            self.endpoint.announce()
+        if not self.speaks and self.manifest.architecture.model.fallback and isinstance(self._fallback, str):
             log.warning("Warning: %s. Each unfamiliar image will get this error", self._fallback)
 
     @property
     def speaker(self) -> "Model":
-        """The model that captions with no memory: this one or, if it has no decoder, its pretrained fallback."""
-        if self.has_decoder:
+        """The model that captions with no memory: this one or, if it has no words, its pretrained fallback."""
+        if self.speaks:
             return self
         if not self.manifest.architecture.model.fallback:
             raise NoCaption(f"the model at {self.source} has no words of its own, so it needs a bank of examples")
@@ -318,6 +374,12 @@ class Model:
             return [None] * len(hashes)
         seen = self.training_hashes()
         return [key in seen for key in hashes]
+
+
+def usual_encoder(config: PretrainedConfig) -> EncoderConfig:
+    """Return what finds the similar images of a captioner that is given by name, unless it borrows a bank's encoder."""
+    is_backbone = not config.is_remote and find_checkpoint(config.name).is_siglip
+    return EncoderConfig(backbone=config.name if is_backbone else SIGLIP if config.is_remote else IMAGE_BACKBONE)
 
 
 def has_text_tower(encoder: EncoderConfig) -> bool:

@@ -26,7 +26,10 @@ from memcap_ray.memory.bank.edits import set_method
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.settings import Fact, MethodSettings
 from memcap_ray.methods import default_method, merged, method_named, settings_of
+from memcap_ray.methods.mixture import Mixing
+from memcap_ray.methods.prompted import Prompting
 from memcap_ray.metrics.cider import bounded, cider
+from memcap_ray.models.connection import Access
 from memcap_ray.models.store import Model, ModelManifest, copy_model, has_text_tower
 from memcap_ray.pipeline import fact_finding, variants
 from memcap_ray.pipeline.memory import (
@@ -88,7 +91,11 @@ def first_config(config: RunConfig, dataset: Dataset, out: Location) -> RunConfi
     stored = ModelManifest.read(out / MODEL) if (out / MODEL / MANIFEST).exists() and not config.overwrite else None
     if config.method not in (None, *_MODELS):
         method_named(config.method or "")
-    if config.method:
+    if config.model.pretrained.is_remote:
+        Access.from_environment()  # a missing address is refused before any image is read
+    if config.method == Prompting.METHOD:
+        kind = "pretrained"
+    elif config.method:
         kind = config.method if config.method in _MODELS else "ngram"
     elif stored and stored.architecture.model.kind in _MODELS:
         kind = stored.architecture.model.kind
@@ -109,11 +116,12 @@ def _configured(config: RunConfig, kind: str, dataset: Dataset, stored: ModelMan
     """Give the config this kind of model, and settings that suit it where the user has set none."""
     sample = [example for example in dataset.sample("train", _SAMPLE) if example.captions]
     longest = max((len(plain_words(text)) for example in sample for text in example.captions), default=0)
+    is_prompted = kind == "pretrained" and (config.method == Prompting.METHOD or config.model.pretrained.is_remote)
     suited: dict[str, Any] = {
         "model": {"fallback": kind == "pretrained"},  # the others know only the examples' words
         "decode": {"beam": 3 if kind == "lstm" else 1, "max_tokens": min(max(64, 2 * longest), 400)},
         "evaluate": {"images": 100 if kind == "pretrained" else SCORED_IMAGES},
-        "memory": {"mixing": {} if kind == "ngram" else {"nearest_images": 64}},
+        "memory": {"mixing": {} if kind == "ngram" or is_prompted else {"nearest_images": 64}},
     }
     if stored and (trained_with := stored.training.get("settings")):  # a table that has changed does not outdate it
         suited["model"]["min_count"] = trained_with["model"]["min_count"]
@@ -144,6 +152,7 @@ class Auto:
 
     def captioner(self) -> tuple[Model, Bank]:
         """Make the run's model and bank, or bring them up to date with the table."""
+        has_new_captioner = self._names_new_captioner()
         model = None if self.config.model.is_trained else self._model(self.config, self.out)
         split = "all" if self._remembers_held_back() else "train"
         facts = self._read_table(model)
@@ -166,13 +175,19 @@ class Auto:
         is_other_method = self.asked.method and bank.manifest.method != start.METHOD
         if not config.tune.enabled:
             bank = bank if stored_settings(bank) == start else set_method(bank, start)
-        elif wants_tuning(bank, model) or is_other_method or was_interrupted or self.config.overwrite:
+        elif (
+            wants_tuning(bank, model)
+            or is_other_method
+            or was_interrupted
+            or has_new_captioner
+            or self.config.overwrite
+        ):
             entrants = [Entrant(start)] if self.asked.method else all_entrants(model, start)
-            if challengers := [] if self.asked.method or model.has_decoder else self._challengers():
+            if challengers := [] if self.asked.method or model.speaks else self._challengers():
                 (self.out / CHALLENGER / "started").write_bytes(b"")
             bank = tune_bank(where, model, [self.dataset], "val", config.tune, self.tracker, self.runtime, entrants)
             for kind in challengers:
-                if not model.has_decoder:
+                if not model.speaks:
                     model, bank = self._challenge(kind, model, bank)
         else:
             log.info("The bank at %s is already tuned: %s", where, describe(stored_settings(bank)))
@@ -180,6 +195,17 @@ class Auto:
         self.tracker.tags({"memory": where, "bank_version": bank.version, "model": model.source})
         self.tracker.tags({"model_fingerprint": model.fingerprint})
         return model, bank
+
+    @property
+    def _names_captioner(self) -> bool:
+        return "name" in self.asked.model.pretrained.model_fields_set
+
+    def _names_new_captioner(self) -> bool:
+        """Return whether the user names a captioner that was not in this run's last race."""
+        if not self._names_captioner or self.config.overwrite or not (self.out / MODEL / MANIFEST).exists():
+            return False
+        stored = ModelManifest.read(self.out / MODEL).architecture.model
+        return stored.kind == "ngram" and stored.pretrained != self.asked.model.pretrained
 
     def _remembers_held_back(self) -> bool:
         """The rows that memcap itself holds back are remembered too. They are hidden only while they are scored."""
@@ -231,35 +257,35 @@ class Auto:
             for word in plain_words(" ".join(example.captions))
         ]
         is_english_prose = 8 * sum(word in _ENGLISH for word in words) >= len(words)
-        kinds = ["pretrained"] * (is_english_prose and _count(self.config, self.dataset) <= PRETRAINED_UP_TO)
+        suits_default = is_english_prose and _count(self.config, self.dataset) <= PRETRAINED_UP_TO
+        kinds = ["pretrained"] * (self._names_captioner or suits_default)
         return kinds + ["lstm"] * _can_train(self.config, self.dataset)
 
     def _challenge(self, kind: str, model: Model, bank: Bank) -> tuple[Model, Bank]:
-        """Race a model with a decoder against the bank's method. Return the model and bank that the run then has."""
+        """Race another model against the bank's method. Return the model and bank that the run then has."""
         folder = self.out / CHALLENGER / kind
         config = _configured(self.asked, kind, self.dataset)
-        config = config.model_copy(
-            update={"overwrite": True, "memory": config.memory.model_copy(update={"mixing": {"nearest_images": 64}})}
-        )
+        config = config.model_copy(update={"overwrite": True})
         log.info("Trying %s against it", "a pretrained captioner" if kind == "pretrained" else "a trained LSTM")
         try:
             challenger = self._model(config, folder)
+            challenger.load_parts()
         except MemcapError as error:
-            if kind != "pretrained":
+            if kind != "pretrained" or config.model.pretrained.is_remote:
                 raise
             log.warning("Warning: the pretrained captioner stays out of the race, as it cannot be loaded: %s", error)
             return model, bank
-        if kind == "pretrained" and not self._passes_heat(challenger, model, bank):
+        if not (starts := self._starts(challenger, model, bank)):
             return model, bank
 
-        start, datasets = self._start(config, challenger), [self.dataset]
+        datasets = [self.dataset]
         (folder / "memory").delete()
         trial_bank = rebuild_bank(
-            bank.location, challenger, config.memory.key, folder / "memory", datasets, start, self.runtime
+            bank.location, challenger, config.memory.key, folder / "memory", datasets, starts[0], self.runtime
         )
-        entrants = [Entrant(stored_settings(bank), is_tuned=True), Entrant(start)]
+        entrants = [Entrant(stored_settings(bank), is_tuned=True), *map(Entrant, starts)]
         result = run_race(trial_bank, challenger, datasets, "val", config.memory.tune, self.runtime, entrants)
-        if result.settings.METHOD != start.METHOD:
+        if {result.settings.METHOD, *result.settings.pooled}.isdisjoint(start.METHOD for start in starts):
             log.info("It lost, so the run keeps %s", describe(stored_settings(bank)))
             return model, bank
 
@@ -269,6 +295,20 @@ class Auto:
         self.config, winner = config, self.runtime.load(self.out / MODEL)
         bank = rebuild_bank(bank.location, winner, config.memory.key, None, datasets, result.settings, self.runtime)
         return winner, set_method(bank, result.settings, result.record, result.calibration)
+
+    def _starts(self, challenger: Model, model: Model, bank: Bank) -> list[MethodSettings]:
+        """Return the methods with which a challenger races.
+
+        The default captioner is too small to follow examples in a prompt, so only one that the user names tries it.
+        """
+        word_memory = Mixing(nearest_images=64)
+        if challenger.is_trained:
+            return [word_memory]
+        can_read_examples = challenger.has_decoder and _count(self.config, self.dataset) <= PRETRAINED_UP_TO
+        starts: list[MethodSettings] = []
+        if can_read_examples and self._passes_heat(challenger, model, bank):
+            starts.append(word_memory)
+        return [*starts, Prompting()] if challenger.chat and self._names_captioner else starts
 
     def _passes_heat(self, challenger: Model, model: Model, bank: Bank) -> bool:
         """Compare the two on a few images, from the photo alone, before the challenger reads every example."""
@@ -283,6 +323,6 @@ class Auto:
             for captions in (ours, theirs)
         )
         passes = newcomer >= HEAT_SHARE * leader
-        outcome = "goes on to read the examples" if passes else "is dropped"
+        outcome = "goes on to read the examples" if passes else "is given no word memory"
         log.info("On %d images it scores %.1f alone, against %.1f, and %s", len(ours), newcomer, leader, outcome)
         return passes

@@ -15,6 +15,7 @@ from memcap_ray.memory.bank import commits, edits
 from memcap_ray.memory.bank.outputs import Output, note_output, noted_outputs
 from memcap_ray.memory.bank.removing import Ledger
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.models.answer_cache import answers_folder, erase_answers
 from memcap_ray.pipeline.auto import CHALLENGER
 from memcap_ray.tracking import Tracker, erase_samples, tracking_uri, without_password
 
@@ -101,6 +102,8 @@ def _erase_elsewhere(bank: Bank, receipt: Erasure) -> None:
     if is_run and (run / "dataset" / MANIFEST).exists():
         count = erase_from_dataset(Dataset(run / "dataset"), _removed_from(bank))
         receipt.erased += [f"{run / 'dataset'}: the rows and features of {count} images"] if count else []
+    if count := erase_answers(_removed_hashes(bank)):
+        receipt.erased.append(f"{answers_folder()}: {count} of an endpoint's answers")
     receipt.out_of_reach += _sources_of_removed(bank, run / "dataset" if is_run else None)
 
     noted = (place for output in outputs if output.kind == "scores" for place in bank.places(output.place))
@@ -128,6 +131,12 @@ def _erase_elsewhere(bank: Bank, receipt: Erasure) -> None:
             receipt.erased += erase_samples(uri, bank.head.homes)
         except MemcapError as error:
             receipt.out_of_reach.append(f"{without_password(uri)}: the sample captions of this bank's runs ({error})")
+
+
+def _removed_hashes(bank: Bank) -> set[str]:
+    removed = ((name, rows) for name, rows in bank.manifest.removed.items() if name in bank.segments)
+    tables = (bank.segments[name].images(["hash"]).take(rows) for name, rows in removed)
+    return {content_hash for table in tables for content_hash in table["hash"].to_pylist()}
 
 
 def _sources_of_removed(bank: Bank, own_dataset: Location | None) -> Iterator[str]:

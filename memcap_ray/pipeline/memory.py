@@ -27,8 +27,10 @@ from memcap_ray.inference import method_for
 from memcap_ray.memory.bank.edits import reshard, set_facts, set_method
 from memcap_ray.memory.bank.examples import serial
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import Fact, MethodSettings, TuneConfig
 from memcap_ray.methods import METHODS, method_named, settings_of
+from memcap_ray.models.endpoint import metered
 from memcap_ray.models.store import Model
 from memcap_ray.pipeline.splits import open_memory, open_split, split_of
 from memcap_ray.recipe import MemoryConfig
@@ -185,7 +187,7 @@ def run_race(
     images = sum(len(held_back.examples) for held_back in splits)
     with open_memory(model, bank, splits, runtime) as memory:
         log.info("Tuning on %d images%s", images, ", each left out of the bank in turn" * memory.leaves_one_out)
-        work = partial(race, splits, entrants, config)
+        work = partial(_metered_race, splits, entrants, config)
         result = runtime.decode(work, model, memory, *(dataset.location for dataset in datasets))
     result.record.update(
         datasets=[dataset.name for dataset in datasets],
@@ -194,6 +196,19 @@ def run_race(
         bank_images=bank.manifest.counts.searched,
         left_out=images * memory.leaves_one_out,
     )
+    return result
+
+
+def _metered_race(
+    splits: Sequence[Split], entrants: Sequence[Entrant], config: TuneConfig, model: Model, memory: Memory | None
+) -> Result:
+    """Each image is asked about once alone, and once in each trial. With facts, it is tried without them too."""
+    assert memory
+    trials, facts = max(1, len(config.prompt_captions) + len(config.prompt_images)), memory.bank.manifest.facts
+    prompts = sum(len(split.examples) * (1 + trials * (1 + split.has_facts(facts))) for split in splits)
+    with metered(model.endpoint, "Tuning", prompts) as usage:
+        result = race(splits, entrants, config, model, memory)
+    result.record.update({"endpoint_usage": dict(usage)} if usage else {})
     return result
 
 

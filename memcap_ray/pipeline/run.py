@@ -188,7 +188,9 @@ def start(
         if not (out / "memory" / MANIFEST).exists():
             check_vacant(out / "memory")
     if config.memory.mixing and config.model.kind != "auto":
-        settings_of("ngram" if config.model.kind == "ngram" else "mixture", config.memory.mixing)
+        is_remote = config.model.kind == "pretrained" and config.model.pretrained.is_remote
+        own_method = "ngram" if config.model.kind == "ngram" else "prompted" if is_remote else "mixture"
+        settings_of(own_method, config.memory.mixing)
     reads = config.data.dataset, config.train.init, None if (out / "dataset").exists() else config.data.images
     with runtime.joined(out, *reads), job_lock(out / ".run.lock", out), _claimed(config, out, evaluates):
         dataset = data_stage(config, out)

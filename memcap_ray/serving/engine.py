@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
-from memcap_ray.core.errors import InputError
+from memcap_ray.core.errors import EndpointDown, EndpointRefused, InputError
 from memcap_ray.core.progress import log
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.base import Features
@@ -16,7 +16,7 @@ from memcap_ray.inference import caption_features, decode_config, encode_images,
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.facts import checked_facts, parsed_facts
-from memcap_ray.memory.reader import Memory, check_usable
+from memcap_ray.memory.reader import Memory, check_usable, load_model
 from memcap_ray.models.store import Model
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.errors import NO_BANK, NoSuchBank, Unavailable
@@ -42,9 +42,10 @@ class Job:
 
 def load_servable(config: ServeConfig, device: str | None) -> Model:
     """Load the model and all that it may need for a request, once every bank is known to be that model's."""
-    model = Model.load(config.model, device, config.precision)
-    for folder in config.all_banks.values():
-        check_usable(model, Bank(folder))
+    banks = [Bank(folder) for folder in config.all_banks.values()]
+    model = load_model(config.model, next(iter(banks), None), device, config.precision)
+    for bank in banks:
+        check_usable(model, bank)
     model.load_parts()
     return model
 
@@ -190,9 +191,12 @@ def _each_or_its_error(
 ) -> Sequence[Caption | Exception]:
     """Return each image's caption, or the error that it or its options caused. The bank's faults are raised."""
     try:
-        return decode(features)
+        return [caption.as_error() or caption for caption in decode(features)]
     except bank_faults:
         raise
+    except (EndpointDown, EndpointRefused) as error:  # its address is for the log, and not for a client
+        log.error("%s", error)
+        return [Unavailable("the model's endpoint is not answering; the server's log says why")] * len(features)
     except Exception as error:
         if len(features) > 1:  # find whose fault it was
             return [_each_or_its_error(decode, [image], bank_faults)[0] for image in features]

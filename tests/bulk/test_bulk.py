@@ -220,6 +220,19 @@ def test_ray_data_gives_the_same_file_from_the_version_at_the_start(job, ray_clu
     assert (tmp_path / "there.csv").read_bytes() == (tmp_path / "here.csv").read_bytes()
 
 
+def test_ray_data_calls_an_endpoint_and_the_driver_adds_up_its_use(
+    job, ray_cluster, endpoint, files, tmp_path, monkeypatch
+):
+    on_each_node = {"OPENAI_BASE_URL": endpoint.address, "MEMCAP_CACHE_DIR": str(tmp_path / "cache")}
+    monkeypatch.setattr(pool, "TORCH_WORKER", {"env_vars": pool.TORCH_WORKER["env_vars"] | on_each_node})
+    monkeypatch.setattr(captioning, "SPREAD_FROM_IMAGES", 1)
+    done = job.run("out.csv", "--model", "openai:seer", paths=files)
+    assert done.code == 0 and "Ray Data" in done.err, done.err
+    assert "1,200 prompt and 120 completion tokens in 12 requests" in done.err
+    assert all("similar images" in request.text for request in endpoint.requests)
+    assert [text for _, text in captions(tmp_path / "out.csv")] == ["A red ring."] * 12
+
+
 def test_no_job_opens_a_huge_bank_in_its_own_process(job, ray_cluster, cli, scenes, tmp_path, monkeypatch):
     scoring = "evaluate", "--memory", job.memory, "--data", scenes.location, "--no-meteor", "--json", "--out", tmp_path
     wanted, scores = expected(job), json.loads(cli(*scoring).out)
@@ -241,7 +254,7 @@ def test_a_worker_that_starts_after_a_removal_refuses(job, model, scenes):
     settings = captioning._settings(model, bank, {}, False, {})
     job.captioner.remove(next(scenes.examples("train")).id)
     with pytest.raises(InputError, match="changed while the job ran"):
-        captioning._Worker(model.source, "auto", bank.location, LocalDatastore, settings, "cpu")
+        captioning._Worker(model.source, "auto", bank.location, LocalDatastore, settings, set(), "cpu")
 
 
 @pytest.mark.parametrize(
@@ -251,7 +264,7 @@ def test_a_worker_that_starts_after_a_removal_refuses(job, model, scenes):
         ("{image} --out {tmp}/out.csv --evidence", "write .jsonl or .parquet"),
         ("{image} --out {tmp}/folder.csv", "is a folder"),
         ("{image} --overwrite", "add --out"),
-        ("{image} --prompt Describe", "--prompt is for an hf:NAME model"),
+        ("{image} --prompt Describe", "--prompt is for an hf: or openai: model"),
         ("id --data {tmp} --out {tmp}/out.csv", "--out and --format are for image files"),
         ("{tmp}/fotos --out {tmp}/out.csv", "fotos does not exist"),
         ("{tmp}/folder.csv --out {tmp}/out.csv", "has no images"),

@@ -114,7 +114,7 @@ def test_a_pretrained_captioner_is_dropped_after_a_few_images_or_if_it_cannot_be
 ):
     monkeypatch.setattr(auto, "PRETRAINED_UP_TO", 100)
     done, kind = run_auto(f"model.pretrained.name={pretrained_model.manifest.architecture.model.pretrained.name}")
-    assert kind == "ngram" and "and is dropped" in done.err and "features of 12 images" in done.err
+    assert kind == "ngram" and "is given no word memory" in done.err and "features of 12 images" in done.err
     (tmp_path / "empty").mkdir()
     done, kind = run_auto(f"model.pretrained.name={tmp_path / 'empty'}", "overwrite=true")
     assert kind == "ngram" and "stays out of the race" in done.err

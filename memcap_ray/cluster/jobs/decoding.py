@@ -35,9 +35,10 @@ def decode_on_cluster(
         if here["Resources"].get("CPU") and not declared_gpus():
             return work(model, memory)
         require_shared(model.source, memory.bank.location if memory else None, *reads)
-        worker = partial(
-            _Decoder, work, model.source, model.fingerprint, model.precision, _recipe_of(memory) if memory else None
+        load = partial(
+            Model.load, precision=model.precision, encoder=model.manifest.encoder, decode=model.manifest.decode
         )
+        worker = partial(_Decoder, work, model.source, model.fingerprint, load, _recipe_of(memory) if memory else None)
         [done] = run_on_pool(worker, [pa.table({"task": [0]})])
         result: T = cloudpickle.loads(done["result"][0].as_py())
         return result
@@ -60,11 +61,11 @@ class _Decoder:
         work: Callable[[Model, Memory | None], Any],
         source: str,
         fingerprint: str,
-        precision: str,
+        load: Callable[[str, str | None], Model],
         open_memory: Callable[[Model], Memory] | None,
         device: str | None,
     ) -> None:
-        self.work, self.model = work, Model.load(source, device, precision)
+        self.work, self.model = work, load(source, device)
         if self.model.fingerprint != fingerprint:
             raise InputError(f"the model at {source} was replaced while the job ran")
         self.memory = open_memory(self.model) if open_memory else None

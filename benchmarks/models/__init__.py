@@ -1,0 +1,1 @@
+"""Pretrained models and endpoints behind the memory: their scores, and their speed."""
