@@ -51,7 +51,7 @@ class RunConfig(Section):
     precision: Precision | None = None
     """What the encoder, a pretrained model and training compute in. By default MEMCAP_PRECISION, or else auto."""
     method: str | None = None
-    """With `model.kind=auto`, take this in place of a race: ngram, copying, constant, prompted, pretrained or lstm."""
+    """With `model.kind=auto`, take this in place of a race: a method's name, or pretrained or lstm."""
     data: DataConfig = DataConfig()
     encoder: EncoderConfig = EncoderConfig()
     model: ModelConfig = ModelConfig()

@@ -2,7 +2,7 @@
 
 import io
 
-from PIL import Image
+from PIL import Image, ImageChops
 
 from memcap_ray.core.config import load_config
 from memcap_ray.core.storage import Location
@@ -155,4 +155,11 @@ def upload(folder, to):
 def copy_of(file, scale, quality):
     image, data = Image.open(file).convert("RGB"), io.BytesIO()
     image.resize((int(image.width * scale), int(image.height * scale))).save(data, "JPEG", quality=quality)
+    return data.getvalue()
+
+
+def shifted(file):
+    """The same picture moved a little, which makes it a similar image and no copy."""
+    image, data = Image.open(file).convert("RGB"), io.BytesIO()
+    ImageChops.offset(image, image.width // 40).save(data, "PNG")
     return data.getvalue()

@@ -71,7 +71,7 @@ def set_(
     k: Annotated[int | None, typer.Option("--k", help="How many neighbours.")] = None,
     nearest_images: NearestImages = None,
     method: Annotated[
-        str | None, typer.Option(help="Switch to this method: mixture, prompted, ngram or copying.")
+        str | None, typer.Option(help="Switch to this method: mixture, prompted, ngram, sentences or copying.")
     ] = None,
     history: Annotated[
         int | None, typer.Option(min=0, help="How many versions to keep; 0 keeps all. Older ones are dropped now.")

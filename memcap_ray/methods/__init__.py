@@ -12,9 +12,10 @@ from memcap_ray.methods.copying import Copying
 from memcap_ray.methods.mixture import Mixture
 from memcap_ray.methods.ngram import NgramMethod
 from memcap_ray.methods.prompted import Prompted
+from memcap_ray.methods.sentences import Sentences
 from memcap_ray.models.store import Model
 
-METHODS: list[type[Method]] = [Mixture, Prompted, NgramMethod, Copying, Constant]
+METHODS: list[type[Method]] = [Mixture, Prompted, NgramMethod, Copying, Sentences, Constant]
 """A model's default method is the first that it can run."""
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.encoders.base import Features
+from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.evidence import Word
 from memcap_ray.memory.facts import GivenFacts
 from memcap_ray.memory.reader import Memory
@@ -88,6 +89,11 @@ class Method(ABC):
     def why_not(cls, model: Model) -> str | None:
         """Return what this model lacks for the method, if anything."""
         return None
+
+    @classmethod
+    def suits(cls, bank: Bank) -> bool:
+        """Return whether it is worth racing on this bank's captions."""
+        return True
 
     @classmethod
     def needs_examples(cls, settings: Any) -> bool:

@@ -5,6 +5,7 @@ Case and punctuation are ignored. Shares and rates run from 0 to 1, and are 0 wh
 
 from collections.abc import Hashable, Iterable, Sequence
 
+from memcap_ray.text.restating import content_words, restates
 from memcap_ray.text.words import fold, is_punctuation, plain_words, sentences
 
 # English words that need another after them. Those that often end a whole sentence ("looking up", "playing outside",
@@ -38,6 +39,17 @@ def repeated_sentence_rate(captions: Sequence[str]) -> float:
     return _repeats(map(_sentences, captions))
 
 
+def restated_sentence_rate(captions: Sequence[str]) -> float:
+    """The share of all sentences that say again what an earlier one of their caption said, in any words."""
+    restated = []
+    for caption in captions:
+        said = _sentences(caption)
+        contents = list(map(content_words, said))
+        for place, content in enumerate(contents):
+            restated.append(said[place] in said[:place] or any(restates(other, content) for other in contents[:place]))
+    return _ratio(sum(restated), len(restated))
+
+
 def repeated_trigram_rate(captions: Sequence[str]) -> float:
     """The share of all trigrams that already occurred in their own caption. None spans two sentences."""
     return _repeats(
@@ -52,6 +64,7 @@ def diagnose(captions: Sequence[str]) -> dict[str, float]:
     return {
         "distinct_captions": distinct_share(captions),
         "repeated_sentences": repeated_sentence_rate(captions),
+        "restated_sentences": restated_sentence_rate(captions),
         "repeated_trigrams": repeated_trigram_rate(captions),
         "dangling_endings": dangling_rate(captions),
         "sentences_per_caption": _ratio(len(lengths), len(captions)),

@@ -182,7 +182,7 @@ class Auto:
             or has_new_captioner
             or self.config.overwrite
         ):
-            entrants = [Entrant(start)] if self.asked.method else all_entrants(model, start)
+            entrants = [Entrant(start)] if self.asked.method else all_entrants(model, bank, start)
             if challengers := [] if self.asked.method or model.speaks else self._challengers():
                 (self.out / CHALLENGER / "started").write_bytes(b"")
             bank = tune_bank(where, model, [self.dataset], "val", config.tune, self.tracker, self.runtime, entrants)

@@ -160,15 +160,15 @@ def tune_bank(
     bank = Bank(where)
     if not entrants:
         own = stored_settings(bank)
-        entrants = all_entrants(model, own) if bank.manifest.omits_unsure else [Entrant(own)]
+        entrants = all_entrants(model, bank, own) if bank.manifest.omits_unsure else [Entrant(own)]
     result = run_race(bank, model, datasets, split, config, runtime, entrants)
     log_result(result, tracker)
     return set_method(bank, result.settings, result.record, result.calibration)
 
 
-def all_entrants(model: Model, start: MethodSettings) -> list[Entrant]:
+def all_entrants(model: Model, bank: Bank, start: MethodSettings) -> list[Entrant]:
     """Enter each method that the model can run, the cheapest first. `start` is where its own method begins."""
-    runnable = [method for method in reversed(METHODS) if not method.why_not(model)]
+    runnable = [method for method in reversed(METHODS) if not method.why_not(model) and method.suits(bank)]
     alone = start.model_copy(update={"pooled": type(start)().pooled})
     return [Entrant(alone if isinstance(start, method.Settings) else method.Settings()) for method in runnable]
 

@@ -111,6 +111,11 @@ def sentences(text: str) -> list[list[str]]:
     return [sentence for sentence in found if not all(map(is_punctuation, sentence))]
 
 
+def are_paragraphs(captions: Sequence[str]) -> bool:
+    """Return whether most of the captions have several sentences."""
+    return 2 * sum(len(sentences(caption)) > 1 for caption in captions) > len(captions)
+
+
 def exceeds(found: list[list[str]], max_sentences: int, max_words: int) -> bool:
     """Return whether these sentences pass either limit, so that training cuts the caption."""
     return len(found) > max_sentences or any(len(sentence) > max_words for sentence in found)

@@ -1,6 +1,6 @@
 import pytest
 
-from memcap_ray.metrics.diagnostics import diagnose, is_dangling
+from memcap_ray.metrics.diagnostics import diagnose, is_dangling, restated_sentence_rate
 
 
 def test_diagnostics_equal_a_count_by_hand():
@@ -9,6 +9,7 @@ def test_diagnostics_equal_a_count_by_hand():
         {
             "distinct_captions": 3 / 4,
             "repeated_sentences": 1 / 5,
+            "restated_sentences": 2 / 5,
             "repeated_trigrams": 3 / 11,
             "dangling_endings": 1 / 4,
             "sentences_per_caption": 5 / 4,
@@ -27,3 +28,18 @@ def test_dangling(caption):
 @pytest.mark.parametrize("caption", ["", "a dog jumps up", "A crowd looks on.", "a boy next to her", "一只狗。"])
 def test_whole(caption):
     assert not is_dangling(caption)
+
+
+@pytest.mark.parametrize(
+    ("caption", "share"),
+    [
+        ("There is no pleural effusion or pneumothorax. No pneumothorax or large effusions are seen.", 1 / 2),
+        ("The lungs are clear. Heart size is normal. Clear lungs.", 1 / 3),
+        ("It is there. It is there.", 1 / 2),
+        ("The heart is normal. The mediastinum is normal.", 0),
+        ("A sofa. A lamp stands beside the sofa.", 0),
+        ("一只狗在跑。狗在跑。", 1 / 2),
+    ],
+)
+def test_a_repeat_in_other_words_counts(caption, share):
+    assert restated_sentence_rate([caption]) == pytest.approx(share)

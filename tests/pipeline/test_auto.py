@@ -91,7 +91,9 @@ def test_a_challenger_that_wins_takes_the_runs_place_even_if_the_run_is_killed_m
 ):
     monkeypatch.setattr(auto, "TRAIN_FROM", 50)
     monkeypatch.setattr(
-        auto, "all_entrants", lambda model, start: [Entrant(start if model.has_decoder else HOPELESS, is_tuned=True)]
+        auto,
+        "all_entrants",
+        lambda model, bank, start: [Entrant(start if model.has_decoder else HOPELESS, is_tuned=True)],
     )
     settings, bank = (*QUICK_LSTM, "train.epochs=8"), tmp_path / "run" / "memory"
 
