@@ -221,6 +221,14 @@ def project(cli, siglip, tmp_path, monkeypatch):
     return Project(cli, siglip)
 
 
+@pytest.fixture(scope="session")
+def shop(cli, siglip, scenes, tmp_path_factory):
+    """Its facts are Brand and colour. Copy the bank's parent before editing."""
+    from tests.shop import make_shop
+
+    return make_shop(cli, siglip, scenes, tmp_path_factory.mktemp("shop"))
+
+
 @pytest.fixture(scope="module")
 def files(scenes):
     return [example.image for example in scenes.examples("test")]

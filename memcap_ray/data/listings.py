@@ -39,6 +39,11 @@ def _file(path: str, options: ImportOptions, images: Location | None = None) -> 
     )  # text stays as typed
 
 
+def uncaptioned_file(path: str) -> AnnotationFile:
+    """Open a table that lists images, and need have no captions."""
+    return _file(path, _Uncaptioned(split="train"))
+
+
 def _rows(file: AnnotationFile) -> list[Row]:
     rows = list(read_rows(file))
     if file.columns:

@@ -19,7 +19,9 @@ from memcap_ray.memory.bank import commits, edits
 from memcap_ray.memory.bank.manifest import Damaged
 from memcap_ray.memory.bank.removing import NotInBank
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.facts import checked_facts, parsed_facts
 from memcap_ray.memory.records import checked_caption, checked_text
+from memcap_ray.memory.settings import Fact
 from memcap_ray.serving.access import BankToEdit
 from memcap_ray.serving.engine import Engine
 from memcap_ray.serving.errors import BANK_PROBLEMS, Unavailable, problems
@@ -82,23 +84,29 @@ class Editor:
         if (example.teach or example.exact) and not example.pin:
             raise InputError("`teach` and `exact` are for a correction: add pin=true")
         with self._writing:
+            facts = checked_facts(parsed_facts(example.fact), self._memory.newest().bank.manifest.facts)
             verify_image(data, name or "the image", self._pixel_rule)
             data = NamedBytes(data, name)
             if example.pin:
-                return self._correct(data, caption, image_id, example)
-            return self._add(data, caption, image_id or digest(data)[:16], example.replace)
+                return self._correct(data, caption, facts, image_id, example)
+            return self._add(data, caption, facts, image_id or digest(data)[:16], example.replace)
 
     def correct_many(self, images: list[Upload], fixes: Fixes) -> Corrected:
         if len(images) != len(fixes.caption):
             raise InputError(f"the form has {len(images)} images and {len(fixes.caption)} captions: give one for each")
+        if len(fixes.facts) not in (0, len(images)):
+            raise InputError(f"the form has {len(images)} images and {len(fixes.facts)} `facts`: give one for each")
         with self._writing:
-            errors = self._errors_of(images, fixes.caption)
+            known, own_facts = self._memory.newest().bank.manifest.facts, fixes.facts or [{}] * len(images)
+            shared_facts = checked_facts(parsed_facts(fixes.fact), known)
+            errors = self._errors_of(images, fixes.caption, own_facts, known)
             places = [place for place, error in enumerate(errors) if error is None]
             if len(places) < len(images) and not fixes.partial:
                 raise InputError("; ".join(filter(None, errors)))
             files, captions = [NamedBytes(*images[at]) for at in places], [fixes.caption[at] for at in places]
+            facts = [shared_facts | checked_facts(own_facts[at], known) for at in places]
             how = fixes.model_dump(include={"teach", "exact", "replace"})
-            done = self._edit(lambda: self._captioner.correct_many(files, captions, **how))
+            done = self._edit(lambda: self._captioner.correct_many(files, captions, facts=facts, **how))
 
         def for_each_image(values: list[Any], refused: Any) -> list[Any]:
             by_place = dict(zip(places, values, strict=True))
@@ -114,7 +122,9 @@ class Editor:
             errors=errors,
         )
 
-    def _errors_of(self, images: list[Upload], captions: list[str]) -> list[str | None]:
+    def _errors_of(
+        self, images: list[Upload], captions: list[str], facts: list[dict[str, Any]], known: list[Fact]
+    ) -> list[str | None]:
         """Return why each image cannot be corrected, or None. Of one file's two captions, neither is preferred."""
         names = [image.name or f"image {number}" for number, image in enumerate(images, 1)]
 
@@ -123,6 +133,7 @@ class Editor:
             verify_image(data, name, self._pixel_rule)
             try:
                 caption = checked_caption(captions[place])
+                checked_facts(facts[place], known)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
             for other, image in enumerate(images):
@@ -159,14 +170,15 @@ class Editor:
         ]
         return Removal(id=image_id, model=self._engine.model.fingerprint, bank_version=receipt.version, removed=images)
 
-    def _add(self, data: bytes, caption: str, image_id: str, replace: bool) -> Stored:
-        added = self._edit(lambda: self._captioner.add([data], [caption], [image_id], SOURCE, replace))
+    def _add(self, data: bytes, caption: str, facts: dict[str, str], image_id: str, replace: bool) -> Stored:
+        added = self._edit(lambda: self._captioner.add([data], [caption], [image_id], SOURCE, replace, facts))
         if added.skipped:
             raise HTTPException(409, "this image or id was removed from the bank: send replace=true to put it back")
         return Stored(id=image_id, source=SOURCE, model=self._engine.model.fingerprint, bank_version=added.version)
 
-    def _correct(self, data: bytes, caption: str, image_id: str | None, how: Example) -> Stored:
-        done = self._edit(lambda: self._captioner.correct(data, caption, image_id, teach=how.teach, exact=how.exact))
+    def _correct(self, data: bytes, caption: str, facts: dict[str, str], image_id: str | None, how: Example) -> Stored:
+        options = how.model_dump(include={"teach", "exact"})
+        done = self._edit(lambda: self._captioner.correct(data, caption, image_id, facts=facts, **options))
         return Stored(
             id=image_id if self._redact else done.id,  # given none, it may have taken an earlier correction's
             source=corrections.SOURCE,

@@ -11,6 +11,7 @@ from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
 from memcap_ray.data.images import SUFFIXES
 from memcap_ray.data.readers.annotations import MAX_CAPTION
 from memcap_ray.evaluation.viewer import render
+from memcap_ray.memory.facts import MAX_VALUE
 from memcap_ray.serving.access import CHALLENGE, Anyone, Right, admit
 from memcap_ray.serving.browsing import browsing_routes
 from memcap_ray.serving.captioning import Captions, Submit, caption_routes
@@ -25,6 +26,7 @@ from memcap_ray.serving.errors import (
     problems,
     unavailable_on_error,
 )
+from memcap_ray.serving.facts import TABLE_SUFFIXES, fact_routes
 from memcap_ray.serving.metrics import TimeRequests
 from memcap_ray.serving.schemas import MAX_BODY_BYTES, MAX_IMAGES, BankName, Health, Problem
 from memcap_ray.serving.tokens import TOKEN_VARIABLE, BankTokens
@@ -32,9 +34,9 @@ from memcap_ray.serving.uploads import Uploads
 
 HEALTH_SECONDS = 3
 _PAGE_FILES = (
-    *("page.css", "notices.js", "webstore.js", "session.js", "server.js", "files.js", "edits.js"),
-    *(f"review/{name}.js" for name in ("shelf", "journal", "item", "captioning", "queue", "holdings", "teaching")),
-    *(f"review/{name}.js" for name in ("card", "grid", "zoom", "export", "view")),
+    *("page.css", "notices.js", "webstore.js", "session.js", "server.js", "files.js", "edits.js", "facts.js"),
+    *(f"review/{name}.js" for name in ("shelf", "journal", "gaps", "item", "captioning", "queue", "holdings")),
+    *(f"review/{name}.js" for name in ("teaching", "tables", "card", "grid", "zoom", "export", "view")),
     *("history.js", "bank.js", "unsaved.js", "form.js", "single.js", "page.js"),
 )
 """They are joined into one script in this order, so each may use at once only what those before it define."""
@@ -51,6 +53,7 @@ def create_api(engine: Engine, submit: Submit, tokens: Mapping[str, BankTokens])
     for router in (
         caption_routes(captions, uploads),
         chat_routes(engine, captions, uploads),
+        fact_routes(engine, uploads),
         browsing_routes(engine),
         editing_routes(engine, uploads),
         _server_routes(engine),
@@ -114,6 +117,8 @@ def page() -> tuple[str, dict[str, str]]:
         "bytes": MAX_BODY_BYTES,
         "images": MAX_IMAGES,
         "caption": MAX_CAPTION,
+        "fact": MAX_VALUE,
+        "tables": TABLE_SUFFIXES,
     }
     html, policy = render(
         "serving/page/page.html",

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 from fastapi import Path, Query
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, Json, model_validator
 
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
@@ -126,6 +126,8 @@ class Example(Schema):
     caption: str = Field(max_length=MAX_CAPTION)
     id: str | None = Field(None, max_length=MAX_NAME)
     """By default, made from the image's bytes."""
+    fact: list[str] = Field(default_factory=list, max_length=MAX_FACTS)
+    """What you know of the image, as NAME=VALUE. It may be repeated. A correction with none keeps those that it has."""
     pin: bool = False
     """Make it a correction: this image and its copies get exactly this caption."""
     replace: bool = False
@@ -141,6 +143,10 @@ class Fixes(Schema):
 
     caption: list[Annotated[str, Field(max_length=MAX_CAPTION)]]
     """One for each image, in their order."""
+    fact: list[str] = Field(default_factory=list, max_length=MAX_FACTS)
+    """What you know of all the images, as NAME=VALUE. It may be repeated."""
+    facts: list[Json[dict[str, Any]]] = Field(default_factory=list)
+    """A JSON object for each image, in their order, such as {"brand": "Puma"}. Its values go before `fact`'s."""
     teach: bool | None = None
     """Let similar images learn from them too. Left out, it stays as each picture's correction has it."""
     exact: bool | None = None
@@ -173,6 +179,7 @@ class Listed(Schema):
     """Whether it is a correction for exactly its own pixels."""
     name: str | None
     """Its file's name, if it was added singly or as a correction."""
+    facts: dict[str, str]
 
 
 class Listing(Schema):
@@ -294,6 +301,25 @@ class MemorySummary(Schema):
     """Whether this caller can edit the bank."""
     redacted: bool
     """Whether the bank's ids, captions and thumbnails are withheld."""
+
+
+class BankFacts(Schema):
+    facts: list[Fact]
+    omits_unsure: bool
+    """Whether a caption leaves out its unsure words, unless `unsure` says otherwise."""
+
+
+class ImageFacts(Schema):
+    image: str
+    """The path as the table has it, with forward slashes."""
+    facts: dict[str, str]
+    """Under the bank's names. An empty cell, or one on which the image's rows differ, gives none."""
+
+
+class FactTable(Schema):
+    columns: list[str]
+    """The bank's facts that the table has a column for."""
+    images: list[ImageFacts]
 
 
 class Health(Schema):

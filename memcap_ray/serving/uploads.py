@@ -4,9 +4,9 @@ The image's bytes are in the request itself: nothing is fetched or opened by nam
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Container, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_origin
 
 from fastapi import Request
 from pydantic import ValidationError
@@ -19,7 +19,7 @@ from starlette.requests import ClientDisconnect
 from memcap_ray.core.errors import InputError
 from memcap_ray.data.images import MAX_PIXELS
 from memcap_ray.serving.errors import Unavailable
-from memcap_ray.serving.schemas import MAX_BODY_BYTES, MAX_IMAGES, Example, Fixes, Schema
+from memcap_ray.serving.schemas import MAX_BODY_BYTES, MAX_FACTS, MAX_IMAGES, Example, Fixes, Schema
 
 Form = TypeVar("Form", bound=Schema)
 
@@ -74,6 +74,7 @@ def _body_with(fields: dict[str, Any], images: int = 1, **other_forms: Any) -> d
 IMAGE_BODY = _body_with({}, 1, **{kind: {"schema": _BINARY} for kind in ("application/octet-stream", "image/*")})
 EXAMPLE_BODY = _body_with(Example.model_json_schema())
 FIXES_BODY = _body_with(Fixes.model_json_schema(), MAX_IMAGES)
+TABLE_BODY = {**IMAGE_BODY, "content": {"application/octet-stream": {"schema": _BINARY}}}
 
 
 class Uploads:
@@ -143,7 +144,8 @@ async def read_edit(request: Request, uploads: Uploads, kind: type[Form], images
         raise InputError(f"{min(misplaced)!r} is in the URL, and this route takes form fields only")
     if not _is_form(request):
         raise InputError(f"the request is not a multipart form: {_HOW_EXAMPLE}")
-    files, fields = await _read_form(request, await uploads.receive(request), _HOW_EXAMPLE, images)
+    repeatable = [name for name, field in kind.model_fields.items() if get_origin(field.annotation) is list]
+    files, fields = await _read_form(request, await uploads.receive(request), _HOW_EXAMPLE, images, repeatable)
     try:
         return files, kind(**fields)
     except ValidationError as error:
@@ -160,11 +162,13 @@ def _is_form(request: Request) -> bool:
     return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
 
 
-async def _read_form(request: Request, body: bytes, how: str, images: int) -> tuple[list[Upload], dict[str, Any]]:
-    """Return the files and the fields. In a form for several images, `caption` is a list."""
+async def _read_form(
+    request: Request, body: bytes, how: str, images: int, repeatable: Container[str] = ()
+) -> tuple[list[Upload], dict[str, Any]]:
+    """Return the files and the fields. A field that is `repeatable` is a list."""
     try:
         form = await MultiPartParser(
-            request.headers, _in_one_piece(body), max_files=images, max_fields=images + 15
+            request.headers, _in_one_piece(body), max_files=images, max_fields=2 * images + MAX_FACTS + 15
         ).parse()
     except (MultiPartException, FormParserError) as error:
         raise InputError(f"cannot read the form ({str(error).rstrip('.')}): {how}") from None
@@ -176,10 +180,9 @@ async def _read_form(request: Request, body: bytes, how: str, images: int) -> tu
         for name in form.keys() - {"image"}:
             # A browser sends every line break as CR LF.
             values = [one.replace("\r\n", "\n") if isinstance(one, str) else one for one in form.getlist(name)]
-            listed = images > 1 and name == "caption"
-            if len(values) > 1 and not listed:
+            if len(values) > 1 and name not in repeatable:
                 raise InputError(f"the form has the field {name!r} more than once")
-            fields[name] = values if listed else values[0]
+            fields[name] = values if name in repeatable else values[0]
         return [Upload(await file.read(), file.filename or None) for file in files], fields
     finally:
         await form.close()

@@ -2,43 +2,17 @@
 
 import csv
 import json
-import random
 import shutil
-from types import SimpleNamespace
 
 import pytest
 
 from memcap_ray import Captioner, InputError
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.text.words import plain_words
+from tests.shop import MODELS, write_table
 from tests.support import change_settings
 
-MODELS = {"Acme": "Terra", "Red Rock": "Nimbus", "Zenith": "Orbit", "Bolt": "Vega", "Kite": "Lyra"}
 NAMES = {word for pair in MODELS.items() for name in pair for word in plain_words(name)} - {"red"}
-
-
-def write_table(file, rows):
-    with file.open("w", newline="", encoding="utf-8") as opened:
-        writer = csv.DictWriter(opened, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
-    return file
-
-
-@pytest.fixture(scope="module")
-def shop(cli, siglip, scenes, tmp_path_factory):
-    folder, chance, rows = tmp_path_factory.mktemp("shop"), random.Random(0), []
-    for example in scenes.sample("train", 60):
-        brand, [thing] = chance.choice(list(MODELS)), example.truth["objects"]
-        colour = thing["colour"].title()
-        title = f"{brand} {MODELS[brand]} {colour} {thing['shape'].title()} Sticker"
-        cost = f"{chance.random() * 1000:.4f}"
-        rows.append({"image": example.image, "caption": title, "Brand": brand, "colour": colour, "cost": cost})
-    table = write_table(folder / "titles.csv", rows)
-    done = cli("run", "auto", f"data.source={table}", f"out={folder / 'run'}", f"encoder.backbone={siglip}")
-    assert done.code == 0, done.err
-    bank = folder / "run" / "memory"
-    return SimpleNamespace(bank=bank, rows=rows, done=done, captioner=Captioner.load(memory=bank))
 
 
 def test_the_run_says_which_columns_are_facts_and_the_bank_keeps_no_other(shop):

@@ -4,6 +4,7 @@ import re
 import shutil
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -73,6 +74,13 @@ def client_of():
         return client
 
     return make
+
+
+@pytest.fixture
+def own_shop(shop, tmp_path):
+    """A copy of the shop's model and bank."""
+    run = shutil.copytree(shop.bank.parent, tmp_path / "shop-run")
+    return SimpleNamespace(source=str(run / "model"), bank=str(run / "memory"))
 
 
 @pytest.fixture

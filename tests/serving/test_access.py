@@ -8,7 +8,9 @@ from fastapi.testclient import TestClient
 
 from memcap_ray import Captioner
 from memcap_ray.core.errors import InputError
+from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.settings import Fact
 from memcap_ray.serving import embedded
 from memcap_ray.serving.address import check_address
 from memcap_ray.serving.config import ServeConfig
@@ -25,6 +27,7 @@ def banks(model, bank, photos, tmp_path):
     folders = {name: str(shutil.copytree(bank.path, tmp_path / f"{name}-folder")) for name in TOKENS}
     file = shutil.copy(photos[0], tmp_path / FILE_NAME)
     Captioner.load(model.source, folders["acme"]).correct(file, CAPTION, RECORD_ID, teach=True)
+    edits.set_facts(folders["acme"], [Fact(name="brand", share=1)])
     return folders
 
 

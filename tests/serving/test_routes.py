@@ -108,7 +108,7 @@ def test_the_root_is_the_page(http):
 def test_the_description_lists_what_is_served(http):
     described = http.get("/openapi.json").json()
     paths, examples = described["paths"], "/v1/memory/examples"
-    plain = {"/", "/healthz", "/metrics", "/v1/caption", "/v1/memory"}
+    plain = {"/", "/healthz", "/metrics", "/v1/caption", "/v1/facts", "/v1/facts/table", "/v1/memory"}
     plain |= {f"/v1/memory/{name}" for name in ("corrections", "versions", "versions/{version}", "rollback")}
     assert set(paths) == plain | {
         "/v1/models",

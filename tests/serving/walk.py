@@ -33,6 +33,7 @@ def walk(http, token, bank, photo, record_id):
     bodies = {
         "/v1/caption": {"content": photo.read_bytes()},
         "/v1/chat/completions": {"json": chat},
+        "/v1/facts/table": {"content": "image,brand\na.png,Kite"},
         "/v1/memory/corrections": form,
         "/v1/memory/examples": form,
     }

@@ -3,11 +3,38 @@
 const SHOWN_CARDS = 6;
 const MARK_NAMES = new Map([["<end>", "end of caption"], ["<sentence>", "end of sentence"]]);
 
+const GAP_MARK = "[?]";
+
 const nameOf = (text) => MARK_NAMES.get(text) ?? (text.trim() || "space");
 const quoted = (text) => (MARK_NAMES.has(text) ? `the ${nameOf(text)}` : ["“", el("bdi", {}, nameOf(text)), "”"]);
 
-/** What the model and the memory each add to a token's probability, or on average to a word's. */
+/** The gaps that stand in an answer's caption as a mark, from left to right. */
+const markedGaps = ({ caption, unsure }) =>
+  (unsure ?? []).filter(({ start, end }) => [...caption].slice(start, end).join("") === GAP_MARK).sort((first, second) => first.start - second.start);
+
+/** A fact is said because it was given, so the method's figures for its place would only mislead. */
+const tokensBehind = (word) => (word.reason?.startsWith("from your table") ? [] : word.tokens);
+
+/** Why a word was said, in one plain sentence, and then how sure it is. A word that the user gave needs no figure. */
+function reasonFor({ reason, confidence }) {
+  const chance = confidence != null && confidence < 1 && el("span.faint", {}, ` Its chance of being right is ${percent(confidence)}.`);
+  return reason && el("p.reason", {}, `${reason[0].toUpperCase()}${reason.slice(1)}.`, chance);
+}
+
+/** The words that are too unsure, whether the caption has them, marks them or leaves them out. */
+function unsureList({ unsure }) {
+  const row = ({ text, confidence, fillers }) => {
+    const others = fillers.filter((words) => words !== text);
+    return el("li", {},
+      quoted(text), ` is unsure: its chance of being right is ${percent(confidence)}.`,
+      others.length > 0 && [" Similar images suggest ", others.map((words, at) => [at > 0 && ", ", quoted(words)]), "."]);
+  };
+  return unsure && el("ul.doubts.faint", { "aria-label": "Unsure words" }, unsure.map(row));
+}
+
+/** What the model and the memory each add to a token's probability, or on average to a word's. A fact has none. */
 function parts(tokens) {
+  if (!tokens.length) return { model: 0, memory: 0 };
   return {
     model: sum(tokens, (token) => (1 - token.weight) * token.p_model) / tokens.length,
     memory: sum(tokens, (token) => token.weight * token.p_memory) / tokens.length,
@@ -15,7 +42,7 @@ function parts(tokens) {
 }
 
 function shareTable(token) {
-  const added = parts([token]);
+  const [added, isMixed] = [parts([token]), token.temperature != null];
   const row = (who, title, p, weight) =>
     el(`tr.${who}`, {},
       el("th", { scope: "row" }, title),
@@ -23,9 +50,11 @@ function shareTable(token) {
       [decimal(p), `× ${decimal(weight)}`].map((text) => el("td.faint", {}, text)),
       el("td", {}, el("b", {}, decimal(added[who]))));
   return el("table.shares", {},
-    el("tr", {}, el("td", { colspan: 2 }), ["its own", "weight", "adds"].map((text) => el("th", { scope: "col" }, text))),
-    row("model", "Model", token.p_model, 1 - token.weight),
-    token.temperature != null && row("memory", "Memory", token.p_memory, token.weight));
+    el("tr", {},
+      el("td.faint.total", { colspan: 2 }, "Probability of ", quoted(token.token), `: ${decimal(token.p)}`),
+      ["its own", "weight", "adds"].map((text) => el("th", { scope: "col" }, text))),
+    (isMixed || token.weight < 1) && row("model", "Model", token.p_model, 1 - token.weight),
+    (isMixed || token.weight > 0) && row("memory", "Memory", token.p_memory, token.weight));
 }
 
 function neighbourSection(token, records) {

@@ -27,20 +27,21 @@ function viewer({ picture, answer, alone, records, remembers = Boolean(answer), 
     if (stripped !== said) fill(strip, sentenceStrip(lines.find((line) => line.said === said), picture, look));
     stripped = said;
     const tab = (token) => el("button.chip", { type: "button", onclick: () => show(token) }, nameOf(token.token));
-    const tabs = word.tokens.map(tab);
-    const [title, shares] = [el("h2"), el("div")];
+    const tokens = tokensBehind(word);
+    const tabs = tokens.map(tab);
+    const shares = el("div");
     const pieces = tabs.length > 1 && el("div.pieces", { role: "toolbar", "aria-label": "Its tokens" }, tabs);
-    fill(why, el("header", {}, title, pieces), shares);
+    fill(why, el("header", {}, el("h2", {}, "Why ", quoted(word.word)), pieces), reasonFor(word), shares);
     rove(tabs);
 
     function show(token) {
-      tabs.forEach((tab, at) => (tab.ariaPressed = String(word.tokens[at] === token)));
-      fill(title, "Why ", quoted(token.token), " ", el("span.faint", {}, `probability ${decimal(token.p)}`));
+      tabs.forEach((tab, at) => (tab.ariaPressed = String(tokens[at] === token)));
       fill(shares, shareTable(token));
       const withheld = redacted && said === answer && el("p.note", {}, "The memory’s records are not shown here.");
       fill(neighbours, token.neighbours.length ? neighbourSection(token, records) : withheld);
     }
-    show(word.tokens[0]);
+    if (tokens.length) show(tokens[0]);
+    else fill(neighbours);
   }
 
   const legend = el("span.legend", { "aria-hidden": "true" }, el("span.model", {}, "model"), el("span.memory", {}, "memory"));
@@ -49,14 +50,14 @@ function viewer({ picture, answer, alone, records, remembers = Boolean(answer), 
     text.ariaLabel = `${title}: pick a word with the arrow keys`;
     if (answer?.caption && alone?.caption) markDifferences(buttons, said === answer ? alone : answer);
     return el(said === lines[0].said ? "div.said.first" : "div.said", {},
-      el("header", {}, el("h2.label", {}, title), badges(said), said === answer && legend), text);
+      el("header", {}, el("h2.label", {}, title), badges(said), said === answer && legend), text, unsureList(said));
   });
   const root = el("div.viewer", {},
     el("div.panel.top", {}, figure, el("div.side", {}, captions, why, !answer && strip, footer)),
     answer && strip, neighbours, answer?.consensus && consensusSection(answer, records));
 
   // Begin with the word that the memory did most for.
-  const help = ([word]) => sum(word.tokens, (token) => token.p - token.p_model) / word.tokens.length;
+  const help = ([word]) => sum(tokensBehind(word), (token) => token.p - token.p_model) / (word.tokens.length || 1);
   const said = [...lines[0].buttons].filter(([word]) => !MARK_NAMES.has(word.word));
   const best = said.reduce((one, other) => (help(other) > help(one) + 1e-6 ? other : one), said[0]);
   if (best) best[1].click();
@@ -67,8 +68,9 @@ function viewer({ picture, answer, alone, records, remembers = Boolean(answer), 
 /** The caption's own text, in which each word is a button. So is each decision to end a sentence. */
 function captionLine(said, pick) {
   const [caption, buttons, nodes, starts] = [said.caption.normalize("NFC"), new Map(), [], []];
+  const searched = said.unsure ? caption.replaceAll(GAP_MARK, "\0".repeat(GAP_MARK.length)) : caption; // a gap is no word
   const button = (word, text) => {
-    const { model, memory } = parts(word.tokens);
+    const { model, memory } = parts(tokensBehind(word));
     const attributes = { type: "button", "--model": model, "--memory": memory, onclick: () => pick(word) };
     const label = text ? {} : { "aria-label": nameOf(word.word), title: nameOf(word.word) };
     buttons.set(word, el(text ? "button.word" : "button.word.stop", { ...attributes, ...label }, text));
@@ -84,7 +86,7 @@ function captionLine(said, pick) {
   let at = 0;
   said.words.forEach((word, place) => {
     if (said.words[place - 1]?.sentence !== word.sentence) starts.push(at);
-    const found = pattern(word.word).exec(caption.slice(at));
+    const found = pattern(word.word).exec(searched.slice(at));
     if (found?.[0]) {
       addText(caption.slice(at, at + found.index));
       add(button(word, found[0]));

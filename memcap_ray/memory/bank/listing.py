@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.memory.bank.examples import CORRECTIONS, IMAGE_SCHEMA, Kind, of_kinds
+from memcap_ray.memory.bank.examples import CORRECTIONS, IMAGE_SCHEMA, Kind, facts_in, of_kinds
 from memcap_ray.memory.bank.manifest import SegmentRecord
 from memcap_ray.memory.bank.store import Bank
 
 PAGE = 50
 _ORDER = [("added", "descending"), ("source", "ascending"), ("id", "ascending")]
-_SHOWN = ["id", "source", "captions", "added", "location", "kind", "name"]
+_SHOWN = ["id", "source", "captions", "added", "location", "kind", "name", "facts"]
 _ACCENTS = r"[\x{0300}-\x{036F}\x{0591}-\x{05C7}\x{064B}-\x{065F}]"
 """Those of Latin, Greek and Cyrillic, and the optional vowels of Hebrew and Arabic. Other marks are spelling."""
 _PLAIN_LETTERS = {"ß": "ss", "æ": "ae", "œ": "oe", "ø": "o", "ł": "l", "đ": "d", "ı": "i", "ς": "σ", "’": "'"}
@@ -39,6 +39,7 @@ class Record:
     """Its file's name, if it was added singly or as a correction."""
     image: str | None
     """The file that it came from, if any."""
+    facts: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -124,8 +125,8 @@ def _rows_only_in(bank: Bank, other: Bank) -> pa.Table:
 
 
 def _contents(rows: pa.Table) -> pa.ChunkedArray:
-    captions = pc.binary_join(rows["captions"], "\0")
-    return pc.binary_join_element_wise(rows["source"], rows["id"], rows["hash"], rows["kind"], captions, "\0")
+    captions, facts = pc.binary_join(rows["captions"], "\0"), rows["facts"].fill_null("")
+    return pc.binary_join_element_wise(rows["source"], rows["id"], rows["hash"], rows["kind"], facts, captions, "\0")
 
 
 def records_of(rows: pa.Table | None) -> Iterator[Record]:
@@ -142,6 +143,7 @@ def records_of(rows: pa.Table | None) -> Iterator[Record]:
                 kind.is_exact,
                 row["name"],
                 row["location"] or None,
+                facts_in(row["facts"]),
             )
 
 

@@ -53,10 +53,11 @@ class BankView {
     return listing.total ? `${counted(listing.total, "record")}, the newest first.` : "Nothing matches.";
   }
 
-  #card({ source, id, kind, captions, added, teaches, exact, name }) {
-    const facts = [el("b", {}, kindOf({ kind, exact, teaches })), name && ` · ${name}`, added && ` · ${localTime(added)}`];
+  #card({ source, id, kind, captions, added, teaches, exact, name, facts }) {
+    const known = Object.entries(facts).map((pair) => [" · ", el("bdi", {}, pair.join(": "))]);
+    const details = [el("b", {}, kindOf({ kind, exact, teaches })), name && ` · ${name}`, added && ` · ${localTime(added)}`, known];
     const remove = memory.editable && ((record) => removeRecord({ ...record, kind }, () => this.show()));
     const record = { source, image_id: id, caption: captions[0], text_only: kind === "text" };
-    return imageCard(record, captions.join("\n"), facts, { thumbnail: askThumbnail, remove }, false);
+    return imageCard(record, captions.join("\n"), details, { thumbnail: askThumbnail, remove }, false);
   }
 }

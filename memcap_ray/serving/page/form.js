@@ -97,15 +97,17 @@ class CorrectionForm {
   }
 
   #post(fields, question) {
-    return sendEdit("v1/memory/examples", { method: "POST", body: formOf({ image: this.#image.file, ...fields }) }, question);
+    const body = formOf({ image: this.#image.file, fact: factFields(this.#image.origin.facts()), ...fields });
+    return sendEdit("v1/memory/examples", { method: "POST", body }, question);
   }
 
   async #correct(caption) {
     // An empty box that the user has not touched is left out, so that an earlier correction keeps what it has.
     const [teach, exact] = [this.#teach, this.#exact].map((box) => (box.checked || this.#touched.has(box) ? box.checked : null));
+    const signature = signatureOf(this.#image.origin.facts());
     const stored = await this.#post({ caption, pin: true, teach, exact });
     this.#touched.clear();
-    this.#image.corrected({ id: stored.id, text: caption.trim(), teach, exact, version: stored.bank_version });
+    this.#image.origin.corrected({ id: stored.id, text: caption.trim(), signature, teach, exact, version: stored.bank_version });
     const copies = stored.lookalikes.length;
     return [
       `Corrected ${this.#image.name} in version ${stored.bank_version}. `,

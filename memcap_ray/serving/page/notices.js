@@ -5,8 +5,8 @@ const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) 
 const NOTICE_SECONDS = 12;
 const notices = new Map();
 
-/** Show a message at the foot of the window, in place of the last one on this topic. An error stays until dismissed. */
-function notify(topic, message, { failed = false, retry = null } = {}) {
+/** Show a message at the foot of the window, in place of the last one on this topic. An error `stays` until dismissed. */
+function notify(topic, message, { failed = false, stays = failed, retry = null } = {}) {
   notices.get(topic)?.remove();
   notices.delete(topic);
   if (!message) return;
@@ -17,7 +17,7 @@ function notify(topic, message, { failed = false, retry = null } = {}) {
     el("button.link", { type: "button", onclick: dismiss }, "Dismiss"));
   notices.set(topic, notice);
   ui.notices.append(notice);
-  if (!failed) setTimeout(dismiss, 1000 * NOTICE_SECONDS);
+  if (!stays) setTimeout(dismiss, 1000 * NOTICE_SECONDS);
 }
 
 /** Resolves once the dialog has been closed. */

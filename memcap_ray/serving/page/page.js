@@ -16,9 +16,9 @@ function reveal(name) {
   return views[name];
 }
 
-async function explain(file, name, corrected) {
+async function explain(file, name, origin) {
   await restored;
-  reveal("evidence").open(file, name, corrected);
+  reveal("evidence").open(file, name, origin);
 }
 
 /** `folders` has a list of [path, file] pairs for each folder or single file. */
@@ -28,11 +28,12 @@ async function enqueue(folders) {
   await views.review.add(folders);
 }
 
-/** One image that is dropped or pasted is explained, unless a review is under way. Anything more joins the queue. */
+/** One image that is dropped or pasted is explained, unless a review is under way. Anything else is for the queue. */
 function take(folders) {
   const [first, ...others] = folders.flat();
   const reviewing = current === "review" && views.review.queue.items.length > 0;
-  return first && !others.length && !first[0].includes("/") && !reviewing ? explain(first[1]) : enqueue(folders);
+  const isOneImage = first && !others.length && !first[0].includes("/") && !isTable(first[0]);
+  return isOneImage && !reviewing ? explain(first[1]) : enqueue(folders);
 }
 
 const eachAlone = (files) => [...files].map((file) => [[file.name, file]]);
@@ -48,6 +49,7 @@ for (const chooser of document.querySelectorAll("[data-chooses]")) {
 const choosers = {
   file: ([file]) => explain(file),
   files: (files) => enqueue(eachAlone(files)),
+  table: (files) => enqueue(eachAlone(files)),
   folder: (files) => enqueue([files.map((file) => [file.webkitRelativePath, file])]),
 };
 for (const [id, chosen] of Object.entries(choosers)) {

@@ -45,15 +45,14 @@ async function api(path, { seconds = ANSWER_SECONDS, read = (response) => respon
 }
 
 /** A field whose value is a list is repeated, and one that is null is left out. */
-function formOf(fields) {
-  const form = new FormData();
+function formOf(fields, form = new FormData()) {
   for (const [name, values] of Object.entries(fields)) {
     for (const value of [values].flat()) if (value != null) form.append(name, value);
   }
   return form;
 }
 
-const withQuery = (path, query) => `${path}?${new URLSearchParams(query)}`;
+const withQuery = (path, query) => `${path}?${formOf(query, new URLSearchParams())}`;
 const recordPath = (source, id, rest = "") => withQuery(`v1/memory/examples/${encodeURIComponent(id)}${rest}`, { source });
 /** An <img> cannot send the token, so the page fetches the file itself. */
 const askThumbnail = (source, id) => api(recordPath(source, id, "/thumbnail"), { read: (response) => response.blob() });

@@ -15,13 +15,13 @@ class EvidenceView {
     this.unsaved.draw(this.shown?.form.key);
   });
 
-  /** `corrected` is told of each correction that is made to it here. */
-  open(file, name = file.name, corrected = () => {}) {
+  /** The `origin` of an image gives its `facts()`, takes changes to them by `setFacts`, and is told when it is `corrected`. */
+  open(file, name = file.name, origin = looseImage()) {
     notify("file", file.size > limits.bytes && `No caption for ${name}: ${TOO_LARGE}.`, { failed: true });
     if (file.size > limits.bytes) return this.show();
     const typing = this.shown?.form.node.contains(document.activeElement);
     if (!this.shown?.isRefused) this.#previous = this.shown;
-    this.#display(new ShownImage(this, file, name, corrected));
+    this.#display(new ShownImage(this, file, name, origin));
     if (typing) this.shown.form.field.focus();
   }
 
@@ -48,6 +48,12 @@ class EvidenceView {
   }
 }
 
+/** The origin of an image that has no card. */
+function looseImage() {
+  let facts = new Map();
+  return { facts: () => facts, setFacts: (changes) => (facts = withChanges(facts, changes)), corrected: () => {} };
+}
+
 class ShownImage {
   isRefused = false;
   #view;
@@ -56,13 +62,14 @@ class ShownImage {
   #alone = null;
   #picture = null;
 
-  constructor(view, file, name, corrected) {
+  constructor(view, file, name, origin) {
     this.#view = view;
-    Object.assign(this, { file, name, corrected, fingerprint: fingerprintOf(file).then((read) => read ?? `unread ${name}`) });
+    Object.assign(this, { file, name, origin, fingerprint: fingerprintOf(file).then((read) => read ?? `unread ${name}`) });
     this.form = new CorrectionForm(this, view.unsaved);
   }
 
   showAsLoading() {
+    this.#showFacts();
     this.#place(this.#placeholder(`Reading ${this.name}…`));
   }
 
@@ -82,8 +89,20 @@ class ShownImage {
     if (isCurrent()) this.#draw(unaided, remembered);
   }
 
+  #showFacts() {
+    const change = async () => {
+      const answer = await askFacts([{ label: this.name, facts: [this.origin.facts()] }]);
+      if (!answer) return;
+      this.origin.setFacts(answer.changes);
+      await this.refresh();
+    };
+    const control = bankWording.facts.length > 0 && el("button.link", { type: "button", onclick: change }, "Set facts");
+    fill(ui.imageFacts, factList(knownFacts(this.origin.facts())), control);
+  }
+
   async #ask(withMemory) {
-    const answer = await askCaption(this.file, { evidence: true, memory: withMemory, ...(!this.#picture && { thumbnail: PICTURE_SIDE }) });
+    const options = { evidence: true, memory: withMemory, thumbnail: this.#picture ? null : PICTURE_SIDE };
+    const answer = await askCaption(this.file, { ...options, ...(withMemory && wordingOptions(this.origin.facts())) });
     this.#picture ??= answer.thumbnail;
     return answer;
   }
@@ -96,6 +115,7 @@ class ShownImage {
   /** The answer with memory, the image's correction, and the examples that this page has added for it. */
   async #remembered() {
     if (!(await readMemory())) return {};
+    await readBankWording();
     const search = async (query) => (memory.redacted ? [] : (await askRecords({ ...query, limit: LONGEST_LIST })).records);
     const [answer, examples] = await Promise.all([this.#ask(true), search({ search: `${await this.fingerprint}-` })]);
     if (answer.pinned?.kind !== "correction") return { answer, examples };
@@ -109,6 +129,7 @@ class ShownImage {
     const error = remembered.reason ?? unaided.reason;
     const lacking = answer ? "caption without memory" : alone ? "caption with memory" : "caption";
     ui.result.ariaBusy = "false";
+    this.#showFacts();
     this.isRefused = !answer && !alone && BAD_FILE_STATUSES.includes(error.status);
     const retry = error?.passing && (() => this.refresh());
     notify("caption", error && !this.isRefused && `No ${lacking}: ${error.message}`, { failed: true, retry });

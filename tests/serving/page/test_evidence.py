@@ -299,7 +299,7 @@ def test_a_pretrained_models_word_shows_each_of_its_tokens(
     tab.locator(".first .word:not(.stop)").nth(place).click()
     expect(tab.locator(".pieces .chip")).to_have_text([token.token.strip() or "space" for token in word.tokens])
     tab.locator(".chip").first.press("ArrowRight")
-    expect(tab.locator(".why h2")).to_contain_text(f"Why “{word.tokens[1].token.strip()}”")
+    expect(tab.locator(".why .total")).to_contain_text(f"Probability of “{word.tokens[1].token.strip()}”")
     expect(tab.locator(".neighbours .card").first).to_be_visible()
 
 

@@ -8,6 +8,8 @@ class Captioning {
   #queue;
   #running = false;
   #asked = new Set();
+  /** The promise of the bank's wording, which is read once for each run of captions. */
+  #wording = null;
 
   constructor(queue) {
     this.#queue = queue;
@@ -17,6 +19,7 @@ class Captioning {
   async start() {
     if (this.#running || !this.#next()) return;
     this.#running = true;
+    this.#wording = null;
     const work = () => Promise.all(Array.from({ length: CAPTIONED_AT_ONCE }, () => this.#work()));
     await (navigator.locks?.request(this.#queue.shelf.name, work) ?? work());
     this.#running = false;
@@ -30,24 +33,28 @@ class Captioning {
   async #work() {
     for (let item; (item = this.#next()); ) {
       this.#asked.add(item);
-      const outcome = await this.#ask(item);
-      if (item.isPending) this.#queue.shelf.change({ put: { answers: [{ key: item.key, ...outcome }] } });
+      const { facts, signature } = item;
+      const outcome = await this.#ask(item, facts);
+      const isWanted = item.isPending && item.signature === signature;
+      if (isWanted) this.#queue.shelf.change({ put: { answers: [{ key: item.key, signature, ...outcome }] } });
       this.#asked.delete(item);
     }
   }
 
   /** While the server is busy or away, it waits and asks again. */
-  async #ask(item) {
+  async #ask(item, facts) {
     const file = await this.#queue.fileOf(item);
     const fingerprint = (await fingerprintOf(file)) ?? item.outcome?.fingerprint;
     for (let pause = 1; item.isPending; pause = Math.min(2 * pause, LONGEST_PAUSE_SECONDS)) {
       const problem = await problemWith(file);
       if (problem) return { error: problem, fingerprint };
       try {
-        const { thumbnail: picture, ...answer } = await askCaption(file, { thumbnail: GRID_PICTURE_SIDE });
+        await (this.#wording ??= readBankWording());
+        const { thumbnail: picture, ...answer } = await askCaption(file, { thumbnail: GRID_PICTURE_SIDE, ...wordingOptions(facts) });
         notify("captioning", null);
         return { answer, picture, fingerprint };
       } catch (error) {
+        this.#wording = null;
         if (!error.passing || error.status === 500) return { error: error.message, fingerprint };
         notify("captioning", `Captioning is paused, and will go on by itself: ${error.message}`, { failed: true });
         await new Promise((resolve) => setTimeout(resolve, 1000 * pause));

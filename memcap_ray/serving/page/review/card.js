@@ -1,14 +1,15 @@
-// One image's card. To show more on it, add a part to `CARD_PARTS`, and what that part reads to `cardFacts`.
+// One image's card. To show more on it, add a part to `CARD_PARTS`, and what that part reads to `cardContents`.
 
 /** All that a card shows, as plain data. `held` is how the bank holds its text, and `problem` is why it failed. */
-function cardFacts(item, held, problem) {
-  const { name, review, text, answer, isPending, isApproved, earlierTexts } = item;
-  const picture = item.outcome?.picture;
-  return { name, review, text, answer, isPending, isApproved, earlierTexts, picture, held, problem, isEditing: Boolean(item.draft) };
+function cardContents(item, held, problem, isTicked) {
+  const { name, review, text, answer, isPending, isApproved, earlierTexts, nextGap } = item;
+  const [picture, facts, takesFacts] = [item.outcome?.picture, knownFacts(item.facts), bankWording.facts.length > 0];
+  const state = { isPending, isApproved, isTicked, isEditing: Boolean(item.draft), held, problem };
+  return { name, review, text, answer, earlierTexts, nextGap, picture, facts, takesFacts, ...state };
 }
 
-/** Each takes the facts and `act(action, ...details)`, which calls that action of the view for the card's item. */
-const CARD_PARTS = [picturePart, captionPart, earlierTextsPart, problemPart, marksPart, namePart, actionsPart];
+/** Each takes the contents and `act(action, ...details)`, which calls that action of the view for the card's item. */
+const CARD_PARTS = [picturePart, captionPart, fillersPart, earlierTextsPart, problemPart, marksPart, factsPart, namePart, actionsPart];
 
 class Card {
   #parts = CARD_PARTS.map(() => el("div", { hidden: "" }));
@@ -17,7 +18,7 @@ class Card {
 
   constructor(act) {
     this.#act = act;
-    const onclick = ({ target }) => target.closest("button, textarea") || act("choose");
+    const onclick = ({ target }) => target.closest("button, textarea, input") || act("choose");
     this.node = el("li.tile", { onclick }, this.#parts);
   }
 
@@ -26,19 +27,25 @@ class Card {
   }
 
   /** Only the parts that look different are replaced, so the editor keeps its caret while the rest changes. */
-  draw(facts, draft) {
-    const signature = JSON.stringify({ ...facts, picture: facts.picture?.length });
+  draw(contents, draft) {
+    const signature = JSON.stringify({ ...contents, picture: contents.picture?.length });
     if (signature !== this.#drawn) {
       this.#drawn = signature;
-      this.node.className = `tile ${facts.review ?? "unreviewed"}`;
+      this.node.className = `tile ${contents.review ?? "unreviewed"}`;
       CARD_PARTS.forEach((part, at) => {
-        const node = part(facts, this.#act) || el("div", { hidden: "" });
+        const node = part(contents, this.#act) || el("div", { hidden: "" });
         if (node.isEqualNode(this.#parts[at])) return;
         this.#parts[at].replaceWith(node);
         this.#parts[at] = node;
       });
     }
     if (draft && this.editor.value !== draft.text) this.editor.value = draft.text;
+  }
+
+  /** Select the editor's first gap, so that typing fills it. */
+  selectGap() {
+    const at = this.editor?.value.indexOf(GAP_MARK) ?? -1;
+    if (at >= 0) this.editor.setSelectionRange(at, at + GAP_MARK.length);
   }
 }
 
@@ -50,10 +57,30 @@ function picturePart({ picture }, act) {
   return el("button.thumb", attributes, el("img", { src: picture, alt: "" }));
 }
 
-function captionPart({ text, isEditing, isPending, answer }, act) {
+function captionPart({ text, isEditing, isPending, isApproved, answer }, act) {
   if (isEditing) return editorPart(act);
-  if (text) return el("p.quote", { dir: "auto" }, text);
+  if (text) return el("p.quote", { dir: "auto" }, isApproved ? text : withDoubts(text, answer));
   return (isPending || answer) && el("p.faint.lacking", {}, isPending ? "Captioning…" : "No caption. Write one, or skip it.");
+}
+
+/** The text with its gaps highlighted or, from a bank that says every word, with the unsure ones underlined. */
+function withDoubts(text, answer) {
+  if (hasGap(text)) return text.split(GAP_MARK).flatMap((piece, at) => [at > 0 && el("mark.gap", {}, GAP_MARK), piece]);
+  if (text !== answer.caption) return text;
+  const characters = [...text];
+  const spans = (answer.unsure ?? []).filter(({ start, end }) => end > start);
+  const between = (from, to) => characters.slice(from, to).join("");
+  return [
+    between(0, spans[0]?.start),
+    spans.map(({ start, end }, at) => [el("u.unsure", {}, between(start, end)), between(end, spans[at + 1]?.start)]),
+  ];
+}
+
+function fillersPart({ nextGap }, act) {
+  const choice = (key, label) => el("button.chip", { type: "button", onclick: () => act("fill", key) }, el("kbd", {}, key), " ", label);
+  return nextGap && el("div.fillers", { role: "group", "aria-label": "Words for the first gap" },
+    nextGap.fillers.map((words, at) => choice(at + 1, el("bdi", {}, words))),
+    choice(0, el("i", {}, "Leave out")));
 }
 
 function editorPart(act) {
@@ -78,14 +105,20 @@ function marksPart({ answer, review, held }) {
   return el("p.marks", {}, answer && badges(answer), review && el("b.verdict", {}, verdict.join(", ")));
 }
 
-function namePart({ name }) {
-  return el("p.faint.name", {}, name);
+function factsPart({ facts, takesFacts }, act) {
+  return takesFacts && el("div.known", {}, factList(facts), cardButton("Facts", () => act("setFacts")));
+}
+
+function namePart({ name, takesFacts, isTicked }, act) {
+  const onclick = ({ shiftKey }) => act("tick", shiftKey);
+  const box = takesFacts && el("input", { type: "checkbox", "aria-label": "Tick this card", checked: isTicked && "", onclick });
+  return el("p.faint", {}, box, el("span.name", {}, name));
 }
 
 function actionsPart({ text, review, answer, isApproved, isEditing }, act) {
   const whileEditing = { Save: "accept", Cancel: "cancel" };
   const otherwise = {
-    Accept: text && !isApproved && "accept",
+    Accept: text && !isApproved && !hasGap(text) && "accept",
     [text ? "Edit" : "Write"]: "edit",
     Skip: review !== "skipped" && "skip",
     Reopen: review && "reopen",

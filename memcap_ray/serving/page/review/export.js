@@ -3,10 +3,11 @@
 const EXPORTED_COLUMNS = {
   image: (item) => item.name,
   caption: (item) => item.text,
-  review: (item) => item.review ?? "unreviewed",
+  review: (item) => item.review ?? (hasGap(item.text) ? "unfinished" : "unreviewed"),
   confidence: (item) => item.answer?.confidence,
   unfamiliar: (item) => item.answer?.unfamiliar,
   truncated: (item) => item.answer?.truncated,
+  unsure: (item) => (item.isApproved ? "" : item.answer?.unsure?.slice(item.fills.length).map((gap) => gap.text).join("; ")),
   error: (item) => item.error,
   unapproved_typing: (item) => item.typed.length > 0 && item.typed[0].text.trim() !== item.text ? item.typed[0].text : "",
   image_checksum: (item) => item.outcome?.fingerprint?.replace(/.*-/, "k"),
@@ -21,11 +22,16 @@ async function exportQueue(queue) {
   const text = `The export will leave out ${counted(waiting, "image")} whose caption has not come yet.`;
   if (waiting && !(await confirmed({ title: "Export before captioning has finished?", text, verb: "Export the rest" }))) return;
   const items = queue.items.filter(hasRow).sort(ORDERS.name);
-  const rows = items.map((item) => Object.values(EXPORTED_COLUMNS).map((valueOf) => valueOf(item)));
-  const lines = [Object.keys(EXPORTED_COLUMNS), ...rows].map((cells) => `${cells.map(csvCell).join(",")}\r\n`);
+  const factNames = bankWording.facts.filter((name) => !Object.hasOwn(EXPORTED_COLUMNS, name.toLowerCase()));
+  const columns = [...Object.entries(EXPORTED_COLUMNS), ...factNames.map((name) => [name, (item) => item.facts.get(name)])];
+  const rows = items.map((item) => columns.map(([, valueOf]) => valueOf(item)));
+  const lines = [columns.map(([name]) => name), ...rows].map((cells) => `${cells.map(csvCell).join(",")}\r\n`);
   const href = URL.createObjectURL(new Blob(["\ufeff", ...lines], { type: "text/csv" }));
   el("a", { href, download: "captions.csv" }).click();
   URL.revokeObjectURL(href);
+  const unfinished = items.filter((item) => hasGap(item.text)).length;
+  const warning = `The export has ${counted(unfinished, "unfinished caption")}, in which ${GAP_MARK} marks each gap. Do not publish those.`;
+  notify("export", unfinished > 0 && warning, { failed: true });
 }
 
 /** Text that a spreadsheet would run as a formula gets a quote before it. */

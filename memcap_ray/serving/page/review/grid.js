@@ -15,6 +15,8 @@ const FILTERS = {
   skipped: (item) => item.review === "skipped",
   failed: (item, problem) => Boolean(problem),
   unfamiliar: (item) => Boolean(item.answer?.unfamiliar),
+  gaps: (item) => hasGap(item.text),
+  lackingFacts: (item) => knownFacts(item.facts).length < bankWording.facts.length,
   typed: (item) => Boolean(item.draft) || item.typed.length > 0,
 };
 
@@ -22,6 +24,9 @@ class Grid {
   /** The items that passed the filter. One stays even if it passes no longer, until the list is arranged again. */
   listed = [];
   chosen = null;
+  /** The listed items that the user has ticked, to set their facts together. */
+  ticked = new Set();
+  #lastTicked = null;
   /** Whether some cards came too late for their places in the order. */
   isUnsorted = false;
   /** How many of the first items have been on show, and so keep their places. */
@@ -41,6 +46,14 @@ class Grid {
   /** The item this many places from the chosen one, or the one at that end of the list. */
   neighbour(step) {
     return this.listed[Math.max(0, Math.min(this.listed.indexOf(this.chosen) + step, this.listed.length - 1))];
+  }
+
+  /** Tick the item, or untick it. With `asRange`, the same goes for all between it and the one before. */
+  tick(item, asRange) {
+    const ends = [item, asRange && this.listed.includes(this.#lastTicked) ? this.#lastTicked : item].map((end) => this.listed.indexOf(end));
+    const change = this.ticked.has(item) ? "delete" : "add";
+    for (const between of this.listed.slice(Math.min(...ends), Math.max(...ends) + 1)) this.ticked[change](between);
+    this.#lastTicked = item;
   }
 
   get columns() {
@@ -66,6 +79,7 @@ class Grid {
     if (lastOpen && arrivals.some((item) => order(item, lastOpen) < 0)) this.isUnsorted = true;
     this.listed = [...settled, ...(arrivals.length ? [...unseen, ...arrivals].sort(order) : unseen)];
     this.#settled = settled.length;
+    if (this.ticked.size) this.ticked = new Set(this.listed.filter((item) => this.ticked.has(item)));
     if (!present.has(this.chosen)) this.chosen = this.listed[0];
   }
 
@@ -75,8 +89,8 @@ class Grid {
     return items.filter((item) => hasCard(item) && passes(item, problems.get(item)) && words.every((word) => folded(item.name).includes(word)));
   }
 
-  /** Draw the page that has the chosen item. `factsOf(item)` gives what its card shows. */
-  draw(factsOf) {
+  /** Draw the page that has the chosen item. `contentsOf(item)` gives what its card shows. */
+  draw(contentsOf) {
     const place = Math.max(0, this.listed.indexOf(this.chosen));
     const first = place - (place % GRID_PAGE);
     const page = this.listed.slice(first, first + GRID_PAGE);
@@ -88,7 +102,7 @@ class Grid {
     this.#cards = cards;
     page.forEach((item, at) => {
       const card = cards.get(item);
-      card.draw(factsOf(item), item.draft);
+      card.draw(contentsOf(item), item.draft);
       card.node.ariaCurrent = String(item === this.chosen);
       card.node.tabIndex = item === this.chosen ? 0 : -1;
       if (ui.grid.children[at] !== card.node) ui.grid.insertBefore(card.node, ui.grid.children[at] ?? null);
@@ -105,6 +119,10 @@ class Grid {
     const card = this.#cards.get(this.chosen);
     ((editing && card?.editor) || card?.node)?.focus({ preventScroll: true });
     card?.node.scrollIntoView({ block: "nearest" });
+  }
+
+  selectGap() {
+    this.#cards.get(this.chosen)?.selectGap();
   }
 }
 

@@ -1,8 +1,8 @@
 // Which of the approved captions the bank holds. Anyone may change the bank, so the answer comes from the server.
 
 /**
- * An image's receipt has the `text`, `teach` and `exact` that were last sent for it, the correction's `id` if that is
- * known, and the `state` that they were found in at the bank's `version`:
+ * An image's receipt has the `text`, `teach`, `exact` and facts' `signature` that were last sent for it, the correction's
+ * `id` if that is known, and the `state` that they were found in at the bank's `version`:
  *   sent      no answer came, as when the page was reloaded meanwhile
  *   stored    the bank took it
  *   absent    the bank no longer has it
@@ -18,11 +18,14 @@ class Holdings {
     this.#queue = queue;
   }
 
-  /** How the bank holds the item's approved text, as `{teach, exact}`, or null if it does not. */
+  /** How the bank holds the item's approved text with its facts, as `{teach, exact}`, or null if it does not. */
   of(item) {
     if (!item.isApproved) return null;
     const [{ receipt, text }, { version, records }] = [item, this.#listed];
     const record = version >= (receipt?.version ?? 0) ? records.get(correctionId(item)) : undefined;
+    const storedSignature = record && signatureOf(new Map(Object.entries(record.facts)));
+    // The bank drops a value such as "N/A", so facts that were sent count too.
+    if (item.signature && item.signature !== receipt?.signature && item.signature !== storedSignature) return null;
     if (record === undefined) return receipt?.state === "stored" && receipt.text === text ? receipt : null;
     return record?.captions[0] === text ? { teach: record.teaches, exact: record.exact } : null;
   }

@@ -15,7 +15,7 @@ class Item {
 
   /** One tab may type for an image just as another clears it. The text then keeps its card. */
   get #cleared() {
-    const name = this.entries[0]?.name ?? "";
+    const name = this.allEntries[0]?.name ?? "";
     return { key: this.key, name, path: name, luck: 0 };
   }
 
@@ -25,13 +25,16 @@ class Item {
 
   // What the server said
 
-  /** Its `answer` or `error`, with the `picture` and the file's `fingerprint`. It is `stale` while a new one is awaited. */
+  /**
+   * Its `answer` or `error`, with the `picture`, the file's `fingerprint` and the `signature` of the facts that were given.
+   * It is `stale` while a new one is awaited.
+   */
   get outcome() {
     return this.#records.answers.get(this.key) ?? (this.#records.images.has(this.key) ? null : { error: UNREADABLE });
   }
 
   get isPending() {
-    return !this.outcome || Boolean(this.outcome.stale);
+    return !this.outcome || Boolean(this.outcome.stale) || (this.outcome.signature ?? "") !== this.signature;
   }
 
   get answer() {
@@ -52,6 +55,18 @@ class Item {
     return this.#journal.images.get(this.key)?.entries ?? [];
   }
 
+  get allEntries() {
+    return [...this.entries, ...(this.#journal.images.get(this.key)?.factEntries ?? [])];
+  }
+
+  get facts() {
+    return this.#journal.images.get(this.key)?.facts ?? new Map();
+  }
+
+  get signature() {
+    return this.#journal.images.get(this.key)?.signature ?? "";
+  }
+
   get decision() {
     return this.#journal.images.get(this.key)?.decision;
   }
@@ -64,9 +79,25 @@ class Item {
     return this.review === "accepted" || this.review === "edited";
   }
 
-  /** The approved caption, or else the server's. */
+  /** The approved caption, or else the server's with the gaps that have been filled so far. */
   get text() {
-    return this.isApproved ? this.decision.text : this.answer?.caption ?? "";
+    if (this.isApproved) return this.decision.text;
+    return this.answer ? filledCaption(this.answer, this.fills) : "";
+  }
+
+  /** The server's caption, with the gaps that are still open left out. */
+  get textWithoutGaps() {
+    return filledCaption(this.answer, markedGaps(this.answer).map((gap, at) => this.fills[at] ?? ""));
+  }
+
+  /** The words that were picked for the first gaps of the caption that it has now. */
+  get fills() {
+    return this.answer && this.decision?.marked === this.answer.caption ? this.decision.fills : [];
+  }
+
+  /** The gap that a number key would fill. */
+  get nextGap() {
+    return this.answer && !this.isApproved && !this.draft ? markedGaps(this.answer)[this.fills.length] : undefined;
   }
 
   /** The journal's entry for the editor, if that is open. */

@@ -3,9 +3,12 @@
 /**
  * Every entry has its own `key`, a `time`, the `image`'s key and `name`, and a `kind`:
  *   decision     `review` is accepted, edited, skipped, or null for none; `text` is the approved caption
+ *                with no review, `fills` may have the words that were picked for the gaps of the caption `marked`
+ *   facts        `changes` has [name, value] pairs, which are `fromTable` or else typed; an empty value takes a fact away
  *   draft        the editor is open with `text`, which the user has `typed` in a `run` of keys, or only been shown
  *   cancel       the editor was closed
- *   undo, redo   `target` is a decision's key
+ *   undo, redo   `target` is the key of a decision or of facts
+ * Facts that were set together, and the undos and redos of those, have the same `step`.
  */
 class Journal {
   #shelf;
@@ -26,23 +29,42 @@ class Journal {
     return (this.#replayed ??= replay([...this.#shelf.records.journal.values()]));
   }
 
-  /** For each image that has entries: all its `entries`, the oldest first, and the `decision` that is in effect. */
+  /**
+   * For each image that has entries: the `entries` about its caption and the `factEntries`, the oldest first, and the
+   * `decision`, `facts` and their `signature` that are in effect.
+   */
   get images() {
     return this.#state.images;
   }
 
-  /** The decision that `undo` would take back, and the one that `redo` would make again. */
+  /** The entries that an undo would take back, and those that a redo would make again: one decision, or one step's facts. */
   get undoable() {
-    return this.#state.done.at(-1);
+    return lastStep(this.#state.done);
   }
 
   get redoable() {
-    return this.#state.undone.at(-1);
+    return lastStep(this.#state.undone);
   }
 
   decide(item, review, text = null) {
     if (item.review !== review || item.decision?.text !== text) this.#add(item, { kind: "decision", review, text });
     else this.closeDraft(item);
+  }
+
+  /** Put these words into the item's next gap. */
+  fill(item, words) {
+    this.#add(item, { kind: "decision", review: null, text: null, marked: item.answer.caption, fills: [...item.fills, words] });
+  }
+
+  /** `changes` has a Map of facts for each item. A table's facts never replace typed ones. */
+  setFacts(changes, { fromTable = false } = {}) {
+    const step = randomKey();
+    const entries = [...changes].flatMap(([item, facts]) => {
+      const before = fromTable ? this.images.get(item.key)?.tableFacts : item.facts;
+      const changed = [...facts].filter(([name, value]) => value !== (before?.get(name) ?? ""));
+      return changed.length ? [[item, { kind: "facts", step, fromTable, changes: changed }]] : [];
+    });
+    if (entries.length) this.#addAll(entries);
   }
 
   openDraft(item, text) {
@@ -68,14 +90,25 @@ class Journal {
   }
 
   /** `kind` is undo or redo. */
-  revisit(kind, decision) {
-    this.#add({ key: decision.image, name: decision.name }, { kind, target: decision.key });
+  revisit(kind, targets) {
+    this.#addAll(targets.map(({ key, image, name, step }) => [{ key: image, name }, { kind, target: key, step }]));
   }
 
-  #add({ key: image, name }, fields, outdated = []) {
-    const time = Math.max(Date.now(), this.#state.time + 1); // even if the clock is put back
-    this.#shelf.change({ put: { journal: [{ key: randomKey(), time, image, name, ...fields }] }, remove: { journal: outdated } });
+  #add(item, fields, outdated = []) {
+    this.#addAll([[item, fields]], outdated);
   }
+
+  #addAll(pairs, outdated = []) {
+    const time = Math.max(Date.now(), this.#state.time + 1); // even if the clock is put back
+    const journal = pairs.map(([{ key: image, name }, fields], at) => ({ key: randomKey(), time: time + at / pairs.length, image, name, ...fields }));
+    this.#shelf.change({ put: { journal }, remove: { journal: outdated } });
+  }
+}
+
+/** The last entry and the others of its step, the newest first. */
+function lastStep(entries) {
+  const step = entries.at(-1)?.step;
+  return step ? entries.filter((entry) => entry.step === step).reverse() : entries.slice(-1);
 }
 
 /** Every tab that has the same entries comes to the same state, in whatever order they arrived. */
@@ -87,16 +120,26 @@ function replay(entries) {
     if (at >= 0) to.push(...from.splice(at, 1));
   };
   for (const entry of entries) {
-    if (!images.has(entry.image)) images.set(entry.image, { entries: [], decision: null });
-    images.get(entry.image).entries.push(entry);
+    if (!images.has(entry.image)) images.set(entry.image, { entries: [], factEntries: [], decision: null });
+    images.get(entry.image)[entry.step ? "factEntries" : "entries"].push(entry);
     if (entry.kind === "undo") move(entry.target, done, undone);
     if (entry.kind === "redo") move(entry.target, undone, done);
-    if (entry.kind === "decision") {
+    if (entry.kind === "decision" || entry.kind === "facts") {
       done.push(entry);
       undone.length = 0;
     }
   }
-  for (const decision of done) images.get(decision.image).decision = decision;
+  for (const entry of done) {
+    const image = images.get(entry.image);
+    const layer = entry.fromTable ? "tableFacts" : "typedFacts";
+    if (entry.kind === "facts") image[layer] = new Map([...(image[layer] ?? []), ...entry.changes]);
+    else image.decision = entry;
+  }
+  for (const image of images.values()) {
+    if (!image.factEntries.length) continue;
+    image.facts = withChanges(image.tableFacts ?? [], image.typedFacts ?? []);
+    image.signature = signatureOf(image.facts);
+  }
   return { images, done, undone, time: entries.at(-1)?.time ?? 0 };
 }
 

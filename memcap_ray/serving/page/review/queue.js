@@ -41,7 +41,7 @@ class Queue {
       this.#items.delete(key);
       this.#files.delete(key);
     }
-    if (put.images || put.answers) this.#captioning.start();
+    if (put.images || put.answers || put.journal?.[0]?.step) this.#captioning.start();
     this.changed(change);
   }
 
@@ -99,7 +99,7 @@ class Queue {
 
   /** Only the entries that this tab knows of are removed. */
   clear(items) {
-    const [keys, journal] = [items.map((item) => item.key), items.flatMap((item) => item.entries.map((entry) => entry.key))];
+    const [keys, journal] = [items.map((item) => item.key), items.flatMap((item) => item.allEntries.map((entry) => entry.key))];
     this.shelf.change({ remove: { images: keys, files: keys, answers: keys, receipts: keys, journal } });
   }
 }

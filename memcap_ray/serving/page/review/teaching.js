@@ -44,11 +44,12 @@ class Teaching {
   }
 
   async send(how) {
-    const lessons = this.unsent(how).map((item) => ({ item, text: item.text }));
+    const lessons = this.unsent(how).map((item) => ({ item, text: item.text, facts: item.facts }));
     this.progress = { done: 0, total: lessons.length };
     this.progressed();
     notify("sent", null);
     try {
+      await readBankWording();
       const removed = await this.#sendAll(lessons, how);
       if (removed.length && (await confirmed(putBackQuestion(removed)))) await this.#sendAll(removed, { ...how, replace: true });
       const refused = lessons.filter(({ item }) => item.receipt?.state === "refused").map(({ item }) => item);
@@ -66,11 +67,11 @@ class Teaching {
   /** Returns the lessons that were left out because their images had been removed from the bank. */
   async #sendAll(lessons, how) {
     const [sendable, removed] = [[], []];
-    for (const { item, text } of lessons) {
+    for (const { item, text, facts } of lessons) {
       const file = await this.#queue.fileOf(item);
       const error = await problemWith(file);
       if (error) this.#holdings.note([item], () => ({ text, state: "refused", error }));
-      else sendable.push({ item, text, file });
+      else sendable.push({ item, text, facts, file });
     }
     for (const batch of requestsOf(sendable)) removed.push(...(await this.#sendTogether(batch, how)));
     return removed;
@@ -78,11 +79,17 @@ class Teaching {
 
   async #sendTogether(lessons, { teach, exact, replace }) {
     const [items, texts] = [lessons.map(({ item }) => item), lessons.map(({ text }) => text)];
-    const sent = (item, place) => ({ text: texts[place], teach: teach || item.receipt?.teach, exact: exact || item.receipt?.exact });
+    const sent = (item, place) => ({
+      text: texts[place],
+      signature: signatureOf(lessons[place].facts),
+      teach: teach || item.receipt?.teach,
+      exact: exact || item.receipt?.exact,
+    });
     await this.#holdings.note(items, (item, place) => ({ ...sent(item, place), state: "sent", version: memory.version }));
     // What is not asked for is left out, so that an earlier correction keeps it.
     const options = { teach: teach || null, exact: exact || null, replace, partial: true };
-    const body = formOf({ image: lessons.map(({ file }) => file), caption: texts, ...options });
+    const facts = lessons.map((lesson) => JSON.stringify(Object.fromEntries(knownFacts(lesson.facts))));
+    const body = formOf({ image: lessons.map(({ file }) => file), caption: texts, facts, ...options });
     const seconds = EDIT_SECONDS + SECONDS_FOR_AN_IMAGE * lessons.length;
     const { bank_version: version, ids, skipped, errors } = await sendEdit("v1/memory/corrections", { method: "POST", body, seconds });
     for (const place of skipped) errors[place] = WAS_REMOVED;
@@ -104,7 +111,7 @@ function putBackQuestion(lessons) {
 function* requestsOf(lessons) {
   let [batch, bytes] = [[], 0];
   for (const lesson of lessons) {
-    const size = lesson.file.size + 4 * (lesson.text.length + lesson.file.name.length) + 512;
+    const size = lesson.file.size + 4 * (lesson.text.length + lesson.file.name.length + signatureOf(lesson.facts).length) + 640;
     if (batch.length === limits.images || (batch.length && bytes + size > limits.bytes - 1024)) {
       yield batch;
       [batch, bytes] = [[], 0];

@@ -17,16 +17,20 @@ class ReviewView {
   #actions = {
     choose: () => {},
     accept: (item) => this.#accept(item),
+    acceptWithoutGaps: (item) => this.#accept(item, item.nextGap && item.textWithoutGaps),
     skip: (item) => this.#decide(item, "skipped"),
     reopen: (item) => this.queue.journal.decide(item, null),
     edit: (item, text) => (text || !item.draft) && this.queue.journal.openDraft(item, text ?? item.text),
     type: (item, text) => this.queue.journal.type(item, text),
     cancel: (item) => this.queue.journal.closeDraft(item),
+    fill: (item, key) => this.#fill(item, key),
+    tick: (item, asRange) => this.#grid.tick(item, asRange),
+    setFacts: (item) => this.#setFacts(item),
     why: (item) => this.#why(item),
-    zoom: async (item) => item.outcome?.picture && zoom(cardFacts(item), await this.queue.fileOf(item)),
+    zoom: async (item) => item.outcome?.picture && zoom(cardContents(item), await this.queue.fileOf(item)),
   };
 
-  /** `explain(file, name, corrected)` shows an image's evidence. */
+  /** `explain(file, name, origin)` shows an image's evidence. */
   constructor(explain) {
     this.explain = explain;
     for (const control of [ui.order, ui.filter]) control.addEventListener("change", () => this.#arrange());
@@ -39,6 +43,7 @@ class ReviewView {
       redoDecision: () => this.#revisit("redo"),
       teachAll: () => this.#teaching.send(this.#how(true)),
       correctAll: () => this.#teaching.send(this.#how(false)),
+      setFacts: () => this.#grid.chosen && this.#setFacts(this.#grid.chosen, { forMany: true }),
       exportQueue: () => exportQueue(this.queue),
       captionAgain: () => this.#captionAgain(),
       clearQueue: () => this.#clear(),
@@ -48,8 +53,9 @@ class ReviewView {
   }
 
   async restore() {
+    await readBankWording().catch(() => {}); // the summary reports a server that is out of reach
     await this.queue.restore();
-    if (this.queue.journal.images.size) this.#arrange();
+    if (this.queue.items.some((item) => item.entries.length > 0)) this.#arrange();
     this.#watchBank();
   }
 
@@ -67,13 +73,17 @@ class ReviewView {
     setTimeout(() => this.#watchBank(), 1000 * BANK_CHECK_SECONDS);
   }
 
-  /** `folders` has a list of [path, file] pairs for each folder or single file. */
+  /** `folders` has a list of [path, file] pairs for each folder or single file. A table among them gives facts. */
   async add(folders) {
     const isImage = ([path]) => !/(^|\/)\./.test(path) && limits.suffixes.some((suffix) => path.toLowerCase().endsWith(suffix));
-    const others = folders.flat().filter((pair) => !isImage(pair));
+    await readBankWording().catch(() => {});
+    const givesFacts = ([path]) => isTable(path) && (bankWording.facts.length > 0 || !path.includes("/"));
+    const tables = await Promise.all(folders.flat().filter(givesFacts).sort(([first], [second]) => byName(first, second)).map(readTable));
+    const others = folders.flat().filter((pair) => !isImage(pair) && !givesFacts(pair));
     const message = `Passed over ${counted(others.length, "file")} that memcap does not read as images, such as ${others[0]?.[0]}.`;
     notify("added", folders.flat().length ? others.length > 0 && message : "That folder is empty.");
     const [renamed] = await this.queue.add(folders.map((folder) => folder.filter(isImage)));
+    for (const table of tables.filter(Boolean)) applyTable(table, this.queue);
     notify("renamed", renamed && ["The queue has other images with the same paths, so these are listed under ", inQuotes(renamed), "."]);
   }
 
@@ -103,7 +113,7 @@ class ReviewView {
     ui.emptyQueue.hidden = items.length > 0;
     ui.queue.hidden = items.length === 0;
     this.#grid.update(this.#waitsForAll ? [] : items, problems);
-    this.#grid.draw((item) => cardFacts(item, this.#holdings.of(item), problems.get(item)));
+    this.#grid.draw((item) => cardContents(item, this.#holdings.of(item), problems.get(item), this.#grid.ticked.has(item)));
     ui.noMatch.hidden = this.#waitsForAll || this.#grid.listed.length > 0;
     ui.sortAgain.hidden = !this.#grid.isUnsorted;
     ui.waiting.hidden = !this.#waitsForAll;
@@ -115,7 +125,7 @@ class ReviewView {
   #drawTally(items, failed, pending) {
     const count = (test) => items.filter(test).length;
     const counts = ["accepted", "edited", "skipped"].map((review) => [count((item) => item.review === review), review]);
-    counts.push([count((item) => item.draft), "being edited"], [failed, "failed"], [pending, "being captioned"]);
+    counts.push([count((item) => item.draft), "being edited"], [count((item) => !item.review && item.nextGap), "with gaps"], [failed, "failed"], [pending, "being captioned"]);
     const facts = counts.filter(([number]) => number).map(([number, what]) => ` ·\u00a0${number.toLocaleString("en")}\u00a0${what}`);
     const left = `${count((item) => !item.review).toLocaleString("en")} left of ${items.length.toLocaleString("en")}`;
     fill(ui.tally, el("b", {}, left), el("span.faint", {}, facts));
@@ -123,8 +133,11 @@ class ReviewView {
 
   #drawButtons() {
     const { progress } = this.#teaching;
-    ui.undoDecision.disabled = !this.queue.journal.undoable;
-    ui.redoDecision.disabled = !this.queue.journal.redoable;
+    ui.undoDecision.disabled = !this.queue.journal.undoable.length;
+    ui.redoDecision.disabled = !this.queue.journal.redoable.length;
+    for (const node of document.querySelectorAll(".with-facts")) node.hidden = !bankWording.facts.length;
+    for (const node of document.querySelectorAll(".with-gaps")) node.hidden = !bankWording.omitsUnsure;
+    fill(ui.setFacts, this.#grid.ticked.size ? `Set facts on ${this.#grid.ticked.size.toLocaleString("en")}` : "Set facts");
     for (const [node, teach, label] of [[ui.teachAll, true, "Teach"], [ui.correctAll, false, "Only correct"]]) {
       const unsent = this.#teaching.unsent(this.#how(teach)).length;
       Object.assign(node, { textContent: `${label} ${unsent}`, disabled: !unsent || progress });
@@ -143,14 +156,18 @@ class ReviewView {
   #onKey(event) {
     const elsewhere = event.target.closest("input:not([type=checkbox]), textarea, select, dialog");
     if (ui.reviewView.hidden || session.isLocked || elsewhere || event.altKey) return;
-    const onChosen = (action) => () => this.#grid.chosen && this.#act(this.#grid.chosen, action);
+    const onChosen = (...action) => () => this.#grid.chosen && this.#act(this.#grid.chosen, ...action);
+    const takesFacts = bankWording.facts.length > 0;
     const move = (step) => this.#grid.chosen && this.#act(this.#grid.neighbour(step), "choose");
     const withControl = { z: () => this.#revisit(event.shiftKey ? "redo" : "undo"), y: () => this.#revisit("redo") };
     const alone = {
-      a: onChosen("accept"),
+      a: onChosen(event.shiftKey ? "acceptWithoutGaps" : "accept"),
       e: onChosen("edit"),
       enter: !event.target.closest("button, a") && onChosen("edit"),
       s: onChosen("skip"),
+      f: takesFacts && onChosen("setFacts"),
+      x: takesFacts && onChosen("tick", event.shiftKey),
+      ...Object.fromEntries([0, 1, 2, 3, 4, 5].map((key) => [key, onChosen("fill", key)])),
       w: onChosen("why"),
       z: onChosen("zoom"),
       u: () => this.#revisit("undo"),
@@ -167,20 +184,48 @@ class ReviewView {
   }
 
   #act(item, action, ...details) {
+    const opensEditor = action === "edit" && !item.draft;
     this.#grid.chosen = item;
     this.#actions[action](item, ...details);
     if (action === "type") return;
     this.#draw();
-    this.#grid.focus(action === "edit" || (action === "accept" && this.#grid.chosen === item));
+    const wasRefused = action === "accept" && this.#grid.chosen === item;
+    this.#grid.focus(action === "edit" || wasRefused);
+    if (opensEditor || wasRefused) this.#grid.selectGap();
   }
 
   /** Approve what the card shows, which is the editor's text while that is open. */
-  #accept(item) {
-    const text = item.draft ? item.draft.text.trim() : item.text;
-    const hasWord = /[\p{L}\p{N}]/u.test(text);
-    notify("draft", !hasWord && (item.draft ? "A caption needs at least one word." : `${item.name} has no caption to accept.`));
+  #accept(item, text = item.draft ? item.draft.text.trim() : item.text) {
+    const objection = objectionTo(text, item);
+    notify("draft", objection);
     const isUnchanged = item.isApproved && text === item.text;
-    if (hasWord) this.#decide(item, isUnchanged ? item.review : text === item.answer?.caption ? "accepted" : "edited", text);
+    if (!objection) this.#decide(item, isUnchanged ? item.review : text === item.answer?.caption ? "accepted" : "edited", text);
+  }
+
+  /** The keys from 1 pick a filler for the next gap, and 0 leaves it out. */
+  #fill(item, key) {
+    const words = item.nextGap && ["", ...item.nextGap.fillers][key];
+    if (words === undefined) return;
+    this.queue.journal.fill(item, words);
+    notify("draft", null);
+  }
+
+  /** The dialog starts on the ticked cards, or else on this one or, with `forMany`, on all that are listed. */
+  async #setFacts(item, { forMany = false } = {}) {
+    const { ticked, listed } = this.#grid;
+    const scope = (label, items) => ({ label, items, facts: items.map(({ facts }) => facts) });
+    const own = [scope(`On ${item.name}`, [item]), scope(`On all that are listed: ${counted(listed.length, "card")}`, listed)];
+    const scopes = [ticked.size > 0 && scope(`On the ${counted(ticked.size, "ticked card")}`, [...ticked]), ...(forMany ? own.reverse() : own)];
+    const answer = await askFacts(scopes.filter(Boolean), this.queue.items.map(({ facts }) => facts));
+    if (answer) {
+      const items = answer.scope.items.filter(({ key }) => this.queue.item(key));
+      this.queue.journal.setFacts(new Map(items.map((target) => [target, answer.changes])));
+      const approved = items.filter((target) => target.isApproved).length;
+      notify("facts", approved > 0 && `The text of ${counted(approved, "approved caption")} stays as it is. Reopen one to get a new caption.`);
+      if (answer.scope === scopes[0]) this.#grid.ticked.clear();
+    }
+    this.#draw();
+    this.#grid.focus(false);
   }
 
   #decide(item, review, text) {
@@ -188,14 +233,17 @@ class ReviewView {
     this.#grid.chosen = this.#grid.neighbour(1);
   }
 
-  /** Undo or redo the last decision, whichever card and tab it was made on, and go to that card. */
+  /** Undo or redo the last decision or facts, whichever card and tab it was made on, and go to that card. */
   #revisit(kind) {
     const { journal } = this.queue;
-    const decision = kind === "undo" ? journal.undoable : journal.redoable;
-    if (!decision) return;
-    const item = this.queue.item(decision.image);
+    const entries = kind === "undo" ? journal.undoable : journal.redoable;
+    if (!entries.length) return;
+    const item = this.queue.item(entries[0].image);
     const wasHeld = this.#holdings.of(item);
-    journal.revisit(kind, decision);
+    journal.revisit(kind, entries);
+    const what = `${entries[0].fromTable ? "the table’s facts" : "the facts that you set"} for ${counted(entries.length, "card")}`;
+    notify("facts", entries[0].step && `${kind === "undo" ? "Took back" : "Put back"} ${what}.`);
+    if (entries.length > 1) return this.#draw();
     notify("undone", wasHeld && `The bank keeps what it was sent for ${item.name}. Withdraw that under Bank.`);
     if (!this.#grid.listed.includes(item)) {
       [ui.filter.value, ui.nameFilter.value] = ["all", ""];
@@ -210,10 +258,11 @@ class ReviewView {
       this.queue.journal.decide(item, "edited", receipt.text);
       this.#holdings.note([item], () => ({ ...receipt, state: "stored" }));
     };
+    const setFacts = (changes) => this.queue.item(item.key) && this.queue.journal.setFacts(new Map([[item, changes]]));
     const file = await this.queue.fileOf(item);
     const problem = await problemWith(file);
     if (problem) notify("why", `${item.name}: ${problem}`, { failed: true });
-    else this.explain(file, item.name, corrected);
+    else this.explain(file, item.name, { corrected, facts: () => item.facts, setFacts });
   }
 
   #captionAgain() {
@@ -240,4 +289,12 @@ class ReviewView {
     this.queue.clear(this.queue.items.filter((item) => !hasOwnText(item) || isGivenUp(item)));
     if (this.queue.items.length) this.#arrange();
   }
+}
+
+/** Why this text cannot be approved for the item, or null. */
+function objectionTo(text, item) {
+  if (hasGap(text) && item.nextGap) return "The caption still has a gap. Pick a word for it, leave it out with 0, or edit the caption.";
+  if (hasGap(text)) return `The caption still has a gap. Type over each ${GAP_MARK}, or delete it.`;
+  if (/[\p{L}\p{N}]/u.test(text)) return null;
+  return item.draft ? "A caption needs at least one word." : `${item.name} has no caption to accept.`;
 }
