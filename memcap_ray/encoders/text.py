@@ -20,6 +20,7 @@ from memcap_ray.core.storage import Location
 from memcap_ray.encoders.hub import Checkpoint, find_checkpoint
 from memcap_ray.encoders.runtimes.base import Network
 from memcap_ray.encoders.runtimes.choice import load_runner, network_folder
+from memcap_ray.encoders.runtimes.converted import ConvertedRunner
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 Tokenize = Callable[[list[str]], list[list[int]]]
 _PROBES = ("red", "harbour", "t-shirt", "two dogs run on the beach.")
+_FEW_TEXTS = 256
+"""A converted network runs fewer than this one at a time, since for a batch it loads its weights a second time."""
 
 
 class TextTower:
@@ -47,7 +50,8 @@ class TextTower:
         """Return `vectors_CG`, each of length 1. Texts with the same tokens are encoded once."""
         distinct_CN, row_C = np.unique(self._tokens(texts), axis=0, return_inverse=True)
         vectors, progress = [], Progress("Encoded words and captions", len(distinct_CN))
-        for batch in batched(distinct_CN, self._batch_size):
+        one_at_a_time = isinstance(self.runner, ConvertedRunner) and len(distinct_CN) < _FEW_TEXTS
+        for batch in batched(distinct_CN, 1 if one_at_a_time else self._batch_size):
             vectors += self.runner(np.stack(batch))
             progress.advance(len(batch))
         vectors_CG = np.concatenate(vectors)[row_C]

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.progress import log
+from memcap_ray.encoders.text import load_text_tower
 from memcap_ray.serving import heap
 from memcap_ray.serving.batching import Batcher
 from memcap_ray.serving.engine import Engine, Job, Outcome
@@ -15,6 +16,8 @@ from memcap_ray.serving.routes import create_api
 from memcap_ray.serving.tokens import BankTokens
 
 UPKEEP_SECONDS = 2
+IDLE_TOWER_ROUNDS = 30
+"""After this many rounds of upkeep with no new word to encode, the text tower's memory is given back."""
 
 
 class Service:
@@ -24,6 +27,7 @@ class Service:
         self._worker = ThreadPoolExecutor(1)
         self.api = create_api(engine, Batcher(self._caption, engine.config.batch_size).submit, tokens)
         self._stopped = threading.Event()
+        self._tower_uses, self._idle_rounds = load_text_tower.cache_info(), 0
 
     def problem(self, timeout: float) -> str | None:
         """Load every bank, and return why one of them cannot caption, or None if all are ready."""
@@ -33,12 +37,20 @@ class Service:
     def start_upkeep(self, *chores: Callable[[], None]) -> None:
         """Until `stop`, load other writers' edits early, replace lost shards, send the metrics, and do these chores."""
         health_checks = [memory.check_health for memory in self.engine.memories.values()]
-        all_chores = [self._trim_heap, self.engine.metrics.send, *health_checks, *chores]
+        all_chores = [self.release_idle_tower, self._trim_heap, self.engine.metrics.send, *health_checks, *chores]
         threading.Thread(target=self._keep_up, args=(all_chores,), name="upkeep", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
         self._worker.shutdown(wait=False, cancel_futures=True)
+
+    def release_idle_tower(self) -> None:
+        """Only a word that the bank has no vector for needs the text tower, so it is seldom used between edits."""
+        uses = load_text_tower.cache_info()
+        self._idle_rounds = self._idle_rounds + 1 if uses == self._tower_uses else 0
+        self._tower_uses = uses
+        if self._idle_rounds >= IDLE_TOWER_ROUNDS:
+            load_text_tower.cache_clear()
 
     async def _caption(self, jobs: list[Job]) -> list[Outcome]:
         return await asyncio.wrap_future(self._worker.submit(self.engine.caption, jobs))
