@@ -23,7 +23,7 @@ lock:
 	rm -rf build/lock
 
 docs: install
-	$(BIN)/python docs/generate.py
+	$(BIN)/python -m docs.generate
 
 demo: install
 	$(BIN)/memcap demo

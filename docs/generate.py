@@ -1,4 +1,4 @@
-"""Write the reference pages for commands and config keys from the code. `make docs` runs it."""
+"""Write the reference pages from the code, and the tables of results from the recorded figures. See `make docs`."""
 
 import ast
 import inspect
@@ -13,11 +13,13 @@ import typer
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from benchmarks.figures import recorded, with_figures
 from memcap_ray.cli.main import app
 from memcap_ray.recipe import RunConfig
 from memcap_ray.serving.config import ServeConfig
 
-REFERENCE = Path(__file__).parent / "reference"
+DOCS = Path(__file__).parent
+REFERENCE = DOCS / "reference"
 NOTICE = "<!-- `make docs` writes this page from the code. -->"
 
 
@@ -135,7 +137,9 @@ def config_page() -> str:
 
 
 def pages() -> dict[Path, str]:
-    return {REFERENCE / "commands.md": commands_page(), REFERENCE / "config.md": config_page()}
+    with_tables = [DOCS.parent / "README.md", *sorted((DOCS / "results").glob("*.md"))]
+    filled = {page: with_figures(page.read_text(encoding="utf-8"), recorded()) for page in with_tables}
+    return filled | {REFERENCE / "commands.md": commands_page(), REFERENCE / "config.md": config_page()}
 
 
 if __name__ == "__main__":

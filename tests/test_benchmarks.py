@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.own_images import lora
+from benchmarks import figures
 from benchmarks.speed.references import imap_loss, lstm_loss
+from benchmarks.truth import lora
 from memcap_ray.encoders.pretrained import load_pretrained
 from memcap_ray.memory.keys import teacher_batches
 from memcap_ray.models.decoder import Captions
@@ -50,3 +51,16 @@ def test_loras_packed_loss_is_the_mean_over_each_caption_read_alone(pretrained_m
     tokens = [piece.token for texts in captions for text in texts for piece in model.vocabulary.pieces(text)]
     log_probs_NV = torch.cat([model.decoder.log_probs(*one) for one in teacher_batches(model, captions, features)])
     torch.testing.assert_close(packed, -log_probs_NV[range(len(tokens)), tokens].mean(), atol=1e-3, rtol=0)
+
+
+def test_the_tables_that_a_benchmark_prints_take_their_places_in_a_page(tmp_path, monkeypatch):
+    monkeypatch.setattr(figures, "FILE", tmp_path / "figures.json")
+    figures.FILE.write_text("{}")
+    page = (
+        "Text.\n<!-- speed folder, table 2 -->\n| stale |\n<!-- end -->\n<!-- speed folder, table 1 -->\n<!-- end -->"
+    )
+    figures.record("speed folder", "| a |\n| 1 |\nA remark.\n| b |\n| 2 |\n", {"command": "the command"})
+    filled = figures.with_figures(page, figures.recorded())
+    lines = [line for line in filled.splitlines() if line and not line.startswith(("<!--", "```"))]
+    assert lines == ["Text.", "| b |", "| 2 |", "the command", "| a |", "| 1 |"]
+    assert figures.with_figures(filled, figures.recorded()) == filled

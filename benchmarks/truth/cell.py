@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from itertools import compress
 from pathlib import Path
 
 import numpy as np
 from scipy.stats import rankdata
 
-from benchmarks.truth.sets import SOURCES, is_claim
+from benchmarks.truth.sets import is_claim
 from memcap_ray.core.config import load_config
 from memcap_ray.core.ownership import OwnFolder
 from memcap_ray.core.storage import Location
@@ -16,13 +17,14 @@ from memcap_ray.data.dataset import Dataset, Example
 from memcap_ray.evaluation.controls import consensus_captions, nearest_images, pasted_facts
 from memcap_ray.evaluation.scoring import caption_split
 from memcap_ray.evaluation.split import Split
-from memcap_ray.evaluation.tuning import describe
 from memcap_ray.inference import caption_features, decode_config
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.reader import Memory
 from memcap_ray.metrics.cider import Cider, bounded, most_typical
 from memcap_ray.metrics.coco import paired_bootstrap
-from memcap_ray.models.store import Model
+from memcap_ray.models.config import DECODE
+from memcap_ray.models.store import Model, default_device
 from memcap_ray.pipeline.memory import stored_settings
 from memcap_ray.pipeline.run import run
 from memcap_ray.pipeline.splits import split_of
@@ -30,21 +32,25 @@ from memcap_ray.recipe import RunConfig
 from memcap_ray.runtime import Runtime
 from memcap_ray.text.words import plain_words
 
+LORA_VALIDATION = 32
+PRETRAINED_IMAGES = 100
+"""A pretrained captioner is slow on a CPU, so a run that chose it is scored on this many images."""
 
-def run_auto(dataset: Dataset, examples: list[Example], out: Path, *overrides: str) -> dict:
+
+def run_auto(dataset: Dataset, examples: list[Example], facts: Sequence[str], out: Path, *overrides: str) -> dict:
     """Give `run auto` these examples as a user's table would, with no splits and no groups. Return its report."""
     shutil.rmtree(out, ignore_errors=True)
     (out / "dataset").mkdir(parents=True)
     OwnFolder(Location(out)).claim(["dataset"])
     (features := dataset.location.path / "features").mkdir(exist_ok=True)
     (out / "dataset" / "features").symlink_to(features.resolve())
-    known = SOURCES[dataset.name].facts
     rows = (
-        {"image": example.image, "captions": example.captions} | {name: example.facts.get(name) for name in known}
+        {"image": example.image, "captions": example.captions} | {name: example.facts.get(name) for name in facts}
         for example in examples
     )
     (out / "examples.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    settings = [f"data.source={out / 'examples.jsonl'}", f"data.name={dataset.name}", f"out={out}", *overrides]
+    settings = [f"data.source={out / 'examples.jsonl'}", f"data.name={dataset.name}", f"out={out}"]
+    settings += ["evaluate.meteor=false", *overrides]
     return run(load_config(RunConfig, "auto", settings), Runtime())[1]
 
 
@@ -58,33 +64,66 @@ def unseen(dataset: Dataset, examples: list[Example], split: str, limit: int) ->
     return scored[:limit]
 
 
-def results(dataset: Dataset, examples: list[Example], scored: list[Example], out: Path) -> dict:
+def results(
+    dataset: Dataset, examples: list[Example], scored: list[Example], facts: Sequence[str], out: Path, lora: bool
+) -> dict:
     model, bank = Runtime().load(out / "model"), Bank(out / "memory")
+    scored = scored[:PRETRAINED_IMAGES] if _kind(model) == "pretrained" else scored
     memory, split = Memory.of(model, bank), split_of(model, dataset, "scored", scored)
     views = {"facts": split} if bank.manifest.facts else {}
     views["photo"] = split.without_facts()
-    captions = {
-        f"{view}, {mode}": caption_split(model, images, memory, decode_config(model, {"unsure": mode}))
-        for view, images in views.items()
-        for mode in ("omit", "keep")
-    }
+    rated = {view: _with_every_word(model, images, memory) for view, images in views.items()}
+    captions = {f"{view}, omit": caption_split(model, images, memory) for view, images in views.items()}
+    captions |= {f"{view}, keep": [caption.caption for caption in rated[view]] for view in views}
     copied = bank.manifest.tuning["copying_images"][dataset.name]
     captions["copying"] = consensus_captions(nearest_images(split, memory, copied))
     typical = examples[most_typical([example.captions for example in examples[:500]])[0]]
     captions["constant"] = [typical.captions[0]] * len(scored)
     if bank.manifest.facts:
         captions["pasting"] = pasted_facts(split, bank.manifest.facts, None)
+    settings, view = stored_settings(bank), next(iter(views))
+    if settings.METHOD != "ngram" or settings.pooled:
+        captions["ngram"] = _ngram_alone(dataset, examples, scored, facts, out / "ngram")
+    if lora:
+        captions["lora"] = _fine_tuned(dataset, examples, scored)
 
     scorer = Cider(split.references)
     ciders = {name: scorer.score(texts) for name, texts in captions.items()}
-    control = max(("copying", "constant"), key=lambda name: ciders[name].mean())
     return {
-        "method": describe(stored_settings(bank)),
+        "method": " with ".join([settings.METHOD if not model.has_decoder else _kind(model), *settings.pooled]),
+        "view": view,
         "systems": {name: _measured(texts, scored, ciders[name]) for name, texts in captions.items()},
-        "over_control": {name: paired_bootstrap(ciders[name], ciders[control], resamples=2000) for name in ciders},
-        "word_auc": {view: _word_auc(model, images, scored, memory) for view, images in views.items()},
+        "gains": {name: paired_bootstrap(ciders[f"{view}, keep"], ciders[name], resamples=2000) for name in ciders},
+        "word_auc": {view: _word_auc(rated[view], scored) for view in views},
         "captions": captions | {"reference": [example.captions[0] for example in scored]},
     }
+
+
+def _kind(model: Model) -> str:
+    return model.manifest.architecture.model.kind
+
+
+def _ngram_alone(
+    dataset: Dataset, examples: list[Example], scored: list[Example], facts: Sequence[str], out: Path
+) -> list[str]:
+    """Return what the n-gram method says when it is tuned with no race."""
+    if not (out / "report.json").exists():
+        run_auto(dataset, examples, facts, out, "method=ngram")
+    model = Runtime().load(out / "model")
+    split, memory = split_of(model, dataset, "scored", scored), Memory.of(model, Bank(out / "memory"))
+    return caption_split(model, split, memory, decode_config(model, {"unsure": "keep"}))
+
+
+def _fine_tuned(dataset: Dataset, examples: list[Example], scored: list[Example]) -> list[str]:
+    """Return what LoRA says. It gets some validation images too, which choose its settings."""
+    from benchmarks.truth.lora import fine_tune  # it needs peft
+
+    config = load_config(RunConfig, "auto", [f"data.dataset={dataset.location}"])
+    base = Model.pretrained(config.model.pretrained, config.encoder, DECODE, default_device())
+    training, validation, test = (
+        split_of(base, dataset, "lora", rows) for rows in (examples, dataset.sample("val", LORA_VALIDATION), scored)
+    )
+    return caption_split(fine_tune(base, training, validation).model, test, None)
 
 
 def _true_words(example: Example) -> set[str]:
@@ -111,11 +150,19 @@ def _measured(captions: list[str], examples: list[Example], cider_I: np.ndarray)
     }
 
 
-def _word_auc(model: Model, split: Split, examples: list[Example], memory: Memory) -> float:
-    """Return how well the words' confidences tell the right ones from the wrong, when every word is said."""
-    config, confidences, rights = decode_config(model, {"unsure": "keep"}), [], []
-    batches = (caption_features(model, features, config, memory, evidence=True) for features in split.features(32))
-    for caption, example in zip((caption for batch in batches for caption in batch), examples, strict=True):
+def _with_every_word(model: Model, split: Split, memory: Memory) -> list[Caption]:
+    config = decode_config(model, {"unsure": "keep"})
+    batches = (
+        caption_features(model, features, config, memory, evidence=True, own_captions=False)
+        for features in split.features(32)
+    )
+    return [caption for batch in batches for caption in batch]
+
+
+def _word_auc(captions: list[Caption], examples: list[Example]) -> float:
+    """Return how well the words' confidences tell the right ones from the wrong."""
+    confidences, rights = [], []
+    for caption, example in zip(captions, examples, strict=True):
         for word in (word for word in caption.words or () if word.confidence is not None):
             for term in plain_words(word.word):
                 confidences.append(word.confidence)

@@ -21,17 +21,22 @@ _CLAIM = re.compile(rf"\d.*|guarantee.*|{'|'.join(_MATERIALS.split())}")
 class Source:
     table: str
     images: str
-    facts: tuple[str, ...] = ()
 
 
 SOURCES = {
-    "products": Source("products/products.csv", "products/images", ("brand", "gender", "colour")),
-    "furniture": Source("furniture/captions.jsonl", "furniture/images", ("type", "colour")),
+    "products": Source("products/products.csv", "products/images"),
+    "furniture": Source("furniture/captions.jsonl", "furniture/images"),
     "ucm": Source("ucm/dataset.json", "ucm/images"),
     "iu_xray": Source("iu_xray/captions.jsonl", "iu_xray/images"),
     "tell_me_more": Source("tell_me_more/paragraphs.jsonl", "tell_me_more"),
     "flickr8k": Source("flickr8k", "flickr8k/images"),
 }
+CELLS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "products": ("products", ("brand", "gender", "colour")),
+    "products-no-facts": ("products", ()),
+    "furniture": ("furniture", ("type", "colour")),
+} | {name: (name, ()) for name in ("ucm", "iu_xray", "tell_me_more", "flickr8k")}
+"""Each table of examples: its set, and the other columns that it has."""
 
 
 def open_set(name: str, data: Path, work: Path) -> Dataset:

@@ -59,7 +59,7 @@ CAPTIONS_SEEN, EPOCHS = 45_000, (8, 60)
 """The LSTM trains for as many epochs, within this range, as show it that many captions."""
 PRETRAINED_UP_TO = 2000
 """A pretrained captioner takes too long to read more examples than this, unless it is asked for."""
-HEAT_IMAGES, HEAT_SHARE = 12, 0.75
+HEAT_IMAGES, HEAT_SHARE = 12, 0.5
 """With no memory, on this many images, a pretrained captioner must reach this share of the leader's score to go on."""
 SCORED_IMAGES = 2000
 _MODELS = ("ngram", "pretrained", "lstm")
