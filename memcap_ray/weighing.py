@@ -24,6 +24,8 @@ A common word need only be likely, since most such words are a matter of wording
 be sure. A figure needs strong evidence. So does a rare word of a later sentence, which is where a material or a
 guarantee is claimed.
 """
+DOUBTFUL = 0.2
+"""A word below this probability is never said, however sure the rest of its sentence is."""
 RARE_BELOW = 0.1
 """The share of the similar examples below which a word is rare."""
 TITLE_NEEDS = (0.5, 0.72)
@@ -90,7 +92,7 @@ class WeighedCaption:
         word, token, chance = self.typed.words[place], self._tokens[place], self.probabilities[place]
         if chance is None:
             return 0.0
-        if any(map(str.isdigit, word)) and chance < STRONG:  # no other word can make up for a figure
+        if chance < (STRONG if any(map(str.isdigit, word)) else DOUBTFUL):  # no other word can make up for it
             return FALSE
         if self.typed.tag_separator:
             return chance - SURE

@@ -25,6 +25,7 @@ from memcap_ray.cli.options import (
     Sheet,
     TableImages,
     TrigramPenalty,
+    Unsure,
     chosen_model,
     column,
     facts_of,
@@ -79,9 +80,7 @@ def caption(
     precision: PrecisionOption = None,
     device: DeviceOption = None,
     fact: FactOption = None,
-    unsure: Annotated[
-        str | None, typer.Option(help="omit, mark or keep unsure words. A bank from `run auto` omits them by default.")
-    ] = None,
+    unsure: Unsure = None,
     prefix: Annotated[str | None, typer.Option(metavar="TEXT", help="Begin every caption with this.")] = None,
     require: Annotated[
         list[str] | None, typer.Option(metavar="WORD", help="A word or phrase that it must have.")

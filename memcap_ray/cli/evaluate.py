@@ -18,6 +18,7 @@ from memcap_ray.cli.options import (
     PrecisionOption,
     SplitName,
     TrigramPenalty,
+    Unsure,
     chosen_model,
     given,
     print_json,
@@ -41,6 +42,7 @@ def evaluate(
     length_penalty: LengthPenalty = None,
     max_tokens: MaxTokens = None,
     max_sentences: MaxSentences = None,
+    unsure: Unsure = None,
     meteor: Annotated[bool, typer.Option(help="METEOR takes about 20 s and 1.5 GB to start.")] = True,
     precision: PrecisionOption = None,
     device: DeviceOption = None,
@@ -70,7 +72,7 @@ def evaluate(
     bank = Bank(memory) if memory else None
     loaded = load_model(model, bank, None, where.precision)
     changes = given(beam=beam, trigram_penalty=trigram_penalty, length_penalty=length_penalty)
-    changes |= given(max_tokens=max_tokens, max_sentences=max_sentences)
+    changes |= given(max_tokens=max_tokens, max_sentences=max_sentences, unsure=unsure)
     decode = decode_config(loaded, changes)
     if bank:
         check_usable(loaded, bank)

@@ -85,6 +85,9 @@ Beam = Annotated[int | None, typer.Option(help="Beam width; 1 is greedy. By defa
 LengthPenalty = Annotated[float | None, typer.Option(help="Above 1 favours longer captions, and below 1 shorter.")]
 MaxTokens = Annotated[int | None, typer.Option(help="Cut a caption off after this many tokens.")]
 MaxSentences = Annotated[int | None, typer.Option(help="End a caption after this many sentences.")]
+Unsure = Annotated[
+    str | None, typer.Option(help="omit, mark or keep unsure words. A bank from `run auto` omits them by default.")
+]
 TrigramPenalty = Annotated[float | None, typer.Option(help="Penalty for each repeat of a trigram.")]
 
 

@@ -43,8 +43,7 @@ def race(
         finishers.append(tuner.tune(entrant.settings, steps))
     if len(finishers) > 1 and config.consensus != ():
         finishers += _pooled(tuner, sorted(finishers, key=lambda trial: -trial.score))
-    unbeaten = [trial for trial in finishers if not any(_loses(trial, other) for other in finishers)]
-    winner = max(unbeaten or finishers, key=lambda trial: trial.score)
+    winner = winner_of(finishers)
 
     scored = list(zip(splits, tuner.scorers, strict=False))  # those after them are the same splits with no facts
     alone = [scorer.score(caption_split(model, split, None)) for split, scorer in scored if model.speaks]
@@ -60,6 +59,12 @@ def race(
     return Result(winner.settings, record, calibrate(tuner, winner.settings))
 
 
+def winner_of(finishers: Sequence[Trial]) -> Trial:
+    """The best score wins, among those that no other beats significantly. A last resort wins only if alone there."""
+    unbeaten = [trial for trial in finishers if not any(_loses(trial, other) for other in finishers)]
+    return max(unbeaten or finishers, key=lambda trial: (not _is_last_resort(trial), trial.score))
+
+
 def _pooled(tuner: Tuner, ranked: Sequence[Trial]) -> list[Trial]:
     """Pool the best two, with the model's own method as the host, since it may need a word index."""
     own = default_method(tuner.model).Settings.METHOD
@@ -69,6 +74,10 @@ def _pooled(tuner: Tuner, ranked: Sequence[Trial]) -> list[Trial]:
     vote = host.consensus or Consensus(likelihood=1)
     start = host.model_copy(update={"consensus": vote, "pooled": {guest.METHOD: guest.model_dump(exclude={"pooled"})}})
     return [tuner.tune(start, [[{"consensus": {"lead": lead}} for lead in LEADS]])]
+
+
+def _is_last_resort(trial: Trial) -> bool:
+    return method_named(trial.settings.METHOD).IS_LAST_RESORT
 
 
 def _loses(trial: Trial, other: Trial) -> bool:

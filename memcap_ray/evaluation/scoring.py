@@ -151,7 +151,7 @@ def evaluate(
         scores["truth"] = {name: results.summary() for name, results in {"default": ours, **measured}.items()}
         scores["truth"] |= {name: control.summary(ours) for name, control in controls.items()}
         scores["facts"] = [fact.model_dump() for fact in facts] if split.has_facts(facts) else []
-    scores |= _leaks(model, split, None if memory and memory.leaves_one_out else memory)
+    scores |= _leaks(model, split, memory)
     if memory and memory.calibration and memory.calibration.coefficients is None:
         scores["warnings"].append(
             "the confidence has not been measured, so it is 0: that takes tuning on at least "
@@ -222,9 +222,9 @@ def _copying(scorer: Scorer, split: Split, memory: Memory) -> tuple[int, list[st
 
 def _leaks(model: Model, split: Split, memory: Memory | None) -> dict[str, Any]:
     hashes = [example.hash for example in split.examples]
-    counts = {"trained_on": model.trained_on(hashes).count(True)} | (
-        {"in_bank": sum(memory.datastore.holds(hashes))} if memory else {}
-    )
+    counts = {"trained_on": model.trained_on(hashes).count(True)}
+    if memory:
+        counts["in_bank"] = 0 if memory.leaves_one_out else sum(memory.datastore.holds(hashes))
     places = {"trained_on": "were in the model's training data", "in_bank": "are in the bank"}
     warnings = [
         f"{count} of the {len(hashes)} evaluated images {places[name]}, which inflates the scores"

@@ -33,6 +33,7 @@ class ConstantSettings(MethodSettings):
 
 class Constant(Method):
     Settings = ConstantSettings
+    IS_LAST_RESORT = True  # its caption is picked by the very references that it is scored on, which flatters it
 
     def propose(self, settings: ConstantSettings, config: DecodeConfig, evidence: bool) -> list[Proposal]:
         record = self._record(settings.example) if settings.example else None

@@ -155,12 +155,12 @@ def tune_bank(
 ) -> Bank:
     """Store the method and settings that caption these datasets' split best, and their calibration.
 
-    By default a bank of `run auto` races every method that its model can run, and any other tunes its own.
+    By default, a bank whose method won a race has a new race, and any other tunes the method that it has.
     """
     bank = Bank(where)
     if not entrants:
-        own = stored_settings(bank)
-        entrants = all_entrants(model, bank, own) if bank.manifest.omits_unsure else [Entrant(own)]
+        own, won_a_race = stored_settings(bank), len((bank.manifest.tuning or {}).get("race", ())) > 1
+        entrants = all_entrants(model, bank, own) if won_a_race else [Entrant(own)]
     result = run_race(bank, model, datasets, split, config, runtime, entrants)
     log_result(result, tracker)
     return set_method(bank, result.settings, result.record, result.calibration)

@@ -74,6 +74,7 @@ def test_each_image_gets_the_caption_that_python_gives_or_one_error(job, model, 
         "errors": 3,
         "unfamiliar": [],
         "truncated": [],
+        "unsure": [],
     }
     rows = read(tmp_path / name)
     assert captions(tmp_path / name) == expected(job)

@@ -82,13 +82,13 @@ def test_all_but_our_columns_is_as_it_was(caption, library, cli, own_bank):
 
 def test_a_filter_and_a_table_take_in_our_columns_so_that_sorting_moves_them(caption):
     caption(stock(lambda sheet: setattr(sheet.auto_filter, "ref", "A2:D4")), "filter.xlsx")
-    assert openpyxl.load_workbook("filter.xlsx").active.auto_filter.ref == "A2:N4"
-    assert b"$A$2:$N$4" in parts("filter.xlsx")["xl/workbook.xml"]
+    assert openpyxl.load_workbook("filter.xlsx").active.auto_filter.ref == "A2:O4"
+    assert b"$A$2:$O$4" in parts("filter.xlsx")["xl/workbook.xml"]
     caption(stock(lambda sheet: sheet.add_table(Table(displayName="Stock", ref="A2:D4"))), "table.xlsx")
     table = (sheet := openpyxl.load_workbook("table.xlsx").active).tables["Stock"]
     assert (table.ref, table.autoFilter.ref, table.column_names) == (
-        "A2:N4",
-        "A2:N4",
+        "A2:O4",
+        "A2:O4",
         [cell.value for cell in sheet[2]],
     )
 
@@ -96,7 +96,7 @@ def test_a_filter_and_a_table_take_in_our_columns_so_that_sorting_moves_them(cap
 def test_our_columns_show_though_all_the_empty_ones_are_hidden(caption):
     caption(stock(lambda sheet: sheet.column_dimensions.group("E", "XFD", hidden=True)))
     columns = openpyxl.load_workbook("out.xlsx").active.column_dimensions.values()
-    assert [(column.min, column.max) for column in columns if column.hidden] == [(3, 3), (15, 16_384)]
+    assert [(column.min, column.max) for column in columns if column.hidden] == [(3, 3), (16, 16_384)]
 
 
 def test_a_hidden_column_keeps_its_name_and_is_in_no_other_output(caption):

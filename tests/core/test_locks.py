@@ -95,7 +95,7 @@ def test_a_bulk_job_in_s3_keeps_a_second_job_and_an_erasure_away(bucket, own_ban
     edits.remove(own_bank, [first.id])
     with job_lock(progress / ".lock", out):
         assert f"another job is writing to {out}" in cli(*command, "--overwrite").err
-        assert f"{progress}: a job is writing there" in erase(own_bank).out_of_reach
+        assert any(line.startswith(f"{progress}: a job is writing there") for line in erase(own_bank).out_of_reach)
     edits.remove(own_bank, [second.id])
     assert str(progress) in erase(own_bank).erased
     assert progress.names() == ["manifest.json"]

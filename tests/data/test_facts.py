@@ -9,6 +9,7 @@ from memcap_ray.bulk.tables import read_table
 from memcap_ray.core.errors import InputError
 from memcap_ray.data.dataset import SCHEMA, Dataset, export_lines
 from memcap_ray.data.importer import import_dataset
+from memcap_ray.memory.settings import Fact
 from tests.data.test_containers import parquet
 from tests.data.test_exports import sheet_of
 from tests.data.test_tables import text, workbook
@@ -124,7 +125,8 @@ def test_a_hidden_column_is_a_fact_only_if_it_is_named(load):
 @pytest.mark.parametrize("columns", [{}, {"prefix": ["Brand Name"]}])
 def test_each_image_of_a_table_to_caption_carries_its_rows_facts(put, columns):
     put("a.jpg"), put("b.jpg")
-    files = read_table(str(put("a.csv", SOURCES["a.csv"])), None, columns, {}).files
+    known = [Fact(name=name, share=1) for name in FACTS[0]]
+    files = read_table(str(put("a.csv", SOURCES["a.csv"])), None, columns, {}, known=known).files
     assert [file.facts for file in files] == FACTS and len(set(files)) == 2
 
 

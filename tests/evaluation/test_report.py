@@ -13,6 +13,7 @@ from memcap_ray.evaluation import report as reporting
 from memcap_ray.evaluation.review import review
 from memcap_ray.evaluation.summary import accepted_rows, score_rows
 from memcap_ray.evaluation.truth import Measured
+from memcap_ray.evaluation.verdict import truth_rows
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.reader import Memory
@@ -54,8 +55,9 @@ def test_it_shows_scores_curves_and_each_samples_evidence_with_markup_as_text(op
     captioner = Captioner.load(model.source, memory)
     captioner.correct(split_of(model, scenes).examples[1].image, text, id=MARKUP, teach=True)
     tab, report, images = opened(Memory.of(model, Bank(memory)), training={"xe": model.manifest.training["xe"]}, **GAIN)
-    expect(tab.locator(".tiles b")).to_have_text(["71.4", "25.7", "+2.4"])
-    rows = [*score_rows(report), *accepted_rows(report["review"])]
+    shares = (f"{report['truth']['default'][name]['mean']:.0%}" for name in ("no_false_word", "words_said"))
+    expect(tab.locator(".tiles b")).to_have_text([*shares, "71.4", "+2.4"])
+    rows = [*truth_rows(report), *score_rows(report), *accepted_rows(report["review"])]
     expect(tab.locator(".scrolls :is(th, td)")).to_have_text([cell for row in rows for cell in row])
     curve = tab.get_by_alt_text("XE: validation CIDEr")
     expect(curve).not_to_have_js_property("naturalWidth", 0)

@@ -33,7 +33,8 @@ def test_a_small_table_becomes_a_tuned_captioner_with_no_flags_and_no_cluster(
     manifest, report = Bank(out / "memory").manifest, json.loads((out / "report.json").read_text())
     assert (manifest.counts.images, manifest.tuning["left_out"], report["warnings"]) == (14, 14, [])
     assert report["review"]["accepted"][-1]["share"] == 1
-    assert 0 < Captioner.load(out / "model", out / "memory").explain(next(scenes.examples("test")).image).confidence < 1
+    captioner, new = Captioner.load(out / "model", out / "memory"), next(scenes.examples("test"))
+    assert 0 < captioner.explain(new.image, unsure="keep").confidence < 1
     assert report["controls"].keys() == {"nearest_images", "best_constant", "shuffled_images"}
     assert "already tuned" in cli(*command, "model.fallback=false").err
 

@@ -44,7 +44,8 @@ def erase(project, *what, bank=BANK):
 
 def test_all_that_memcap_wrote_is_erased_or_is_on_the_receipt(run):
     run.command("caption", "photos", "--memory", BANK, "--out", "captions.jsonl", "--evidence")
-    run.command("evaluate", "--memory", BANK, "--data", "run/dataset", "--split", "train", "--no-meteor")
+    scored = "--data", "run/dataset", "--split", "train"
+    run.command("evaluate", "--memory", BANK, *scored, "--unsure", "keep", "--no-meteor")
     run.command("data", "show", "run/dataset")
     run.command("memory", "tune", BANK, "--data", "run/dataset")
     run.command("memory", "rebuild", BANK, "--out", "second-bank")

@@ -3,12 +3,14 @@
 import csv
 import json
 import shutil
+from itertools import cycle
 
 import pytest
 
 from memcap_ray import Captioner, InputError
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.text.words import plain_words
+from tests.project import draw
 from tests.shop import MODELS, write_table
 from tests.support import change_settings
 
@@ -135,3 +137,13 @@ def test_the_report_opens_with_a_verdict_against_the_controls(shop):
     assert {"n-grams", "copying", "the"} <= set(methods)
     [winner] = [entrant for entrant in report["race"] if entrant["won"]]
     assert winner["score"] == max(entrant["score"] for entrant in report["race"])
+
+
+def test_sure_small_words_do_not_carry_a_thing_that_no_photo_shows(project):
+    things = [first + second for first in ("ba", "ko", "mi", "tu", "ze") for second in ("lop", "rin", "vek", "dum")]
+    for name, thing in zip(project.titles, cycle(things), strict=False):
+        project.titles[name] = f"There is a {thing} in the middle of the picture."
+    project.run()
+    image = draw("new.png", "red", "circle", seed=99)
+    assert set(things) & set(plain_words(project.captioner.caption(image, unsure="keep")))
+    assert not set(things) & set(plain_words(project.captioner.caption(image)))

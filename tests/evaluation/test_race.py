@@ -1,0 +1,27 @@
+"""Which of the tuned methods wins."""
+
+import numpy as np
+import pytest
+
+from memcap_ray.evaluation.race import winner_of
+from memcap_ray.evaluation.tuning import Trial
+from memcap_ray.methods import settings_of
+
+NOISY, STEADY = np.tile([0.0, 100.0], 20), np.full(40, 45.0)
+
+
+def winner(**ciders):
+    return winner_of([Trial(settings_of(name, {}), [cider_I]) for name, cider_I in ciders.items()]).settings.METHOD
+
+
+def test_a_few_lucky_images_do_not_win_it():
+    assert NOISY.mean() > STEADY.mean() and winner(copying=NOISY, ngram=STEADY) == "ngram"
+
+
+def test_a_method_whose_cider_is_significantly_lower_cannot_win():
+    assert winner(copying=10 * NOISY, ngram=STEADY) == "copying"
+
+
+@pytest.mark.parametrize(("constant", "expected"), [(STEADY + 10, "copying"), (3 * STEADY, "constant")])
+def test_a_constant_caption_wins_only_by_a_significant_lead(constant, expected):
+    assert winner(copying=NOISY, constant=constant) == expected
