@@ -101,7 +101,7 @@ def test_examples_that_are_taught_with_facts_steer_at_once(shop, scenes, files, 
     captioner = Captioner.load(memory=shutil.copytree(shop.bank.parent, tmp_path / "run") / "memory")
     images = [example.image for example in scenes.examples("val")]
     captioner.add(images, ["Fresh Comet Red Circle Sticker"] * len(images), facts={"brand": "Fresh", "colour": "Red"})
-    captions = captioner.caption(files, facts={"brand": "Fresh", "colour": "Blue"})
+    captions = captioner.caption(files, facts={"brand": "Fresh", "colour": "Blue"}, unsure="keep")
     assert sum(caption.startswith("Fresh Comet Blue") for caption in captions) > len(files) * 3 / 4
 
 
