@@ -39,8 +39,12 @@ class Generate:
 
     def __init__(self, dtype: torch.dtype) -> None:
         found = load_pretrained(PretrainedConfig().name, default_device(), "fp32")
-        self.processor, self.text = found.processor, found.chat(PretrainedConfig().prompt)
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(found.model.name_or_path, dtype=dtype)
+        turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": PretrainedConfig().prompt}]}
+        self.processor, self.text = (
+            found.processor,
+            found.processor.apply_chat_template([turn], add_generation_prompt=True),
+        )
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(found.folder, dtype=dtype)
         self.model.to(default_device())
 
     def __call__(self, files: Sequence[str]) -> list[str]:

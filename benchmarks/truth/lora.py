@@ -21,6 +21,7 @@ from memcap_ray.evaluation.scoring import caption_split
 from memcap_ray.evaluation.split import Split
 from memcap_ray.inference import decode_config
 from memcap_ray.metrics.cider import cider
+from memcap_ray.models.model_inputs import ModelInputs
 from memcap_ray.models.pretrained import PretrainedDecoder
 from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import SUBWORD_OFFSET
@@ -90,8 +91,10 @@ def _train(base: Model, training: Split, validation: Split, rate: float):
         optimiser.zero_grad()
         seconds += time.monotonic() - started
         if step * CHECKS // len(batches) > (step - 1) * CHECKS // len(batches):
-            merged = replace(exact, model=_merged(whole), precision=base.encoder.pretrained.precision)
-            model = replace(base, decoder=PretrainedDecoder(merged, settings.prompt).eval())
+            merged = copy.copy(exact)
+            vars(merged)["model"] = _merged(whole)
+            decoder = PretrainedDecoder(ModelInputs(merged, settings, base.manifest.encoder.pixels, stores_tower=True))
+            model = replace(base, language=(decoder.vocabulary, decoder.eval()))
             found = {"rate": rate, "steps": step, "beam": 1, "val_CIDEr": _scored(model, validation, 1)}
             log.info("  LoRA %s", found)
             yield Tuned(model, found, seconds)
@@ -109,18 +112,20 @@ def _merged(whole: torch.nn.Module) -> torch.nn.Module:
 
 def loss(base: Model, language, head, captions, features) -> torch.Tensor:
     """Return the mean loss for each token. An image's captions follow one copy of its prompt, and see no other."""
-    decoder, columns = base.decoder, []
-    prompt, end = decoder.prompt_P.tolist(), int(decoder.ends[-1]) - SUBWORD_OFFSET
+    inputs, columns = base.decoder.inputs, []
+    *prompt, last_of_prompt = inputs.tokens_around_tower((None, inputs.task)).tolist()
+    end = int(torch.tensor(inputs.pretrained.model.generation_config.eos_token_id).flatten()[-1])
     for texts in captions:
         rows = [(token, place, 0, -100) for place, token in enumerate(prompt)]
         for part, text in enumerate(texts, 1):
             tokens = [piece.token - SUBWORD_OFFSET for piece in base.vocabulary.pieces(text)[:-1]]
-            pairs = zip([decoder.last_of_prompt, *tokens], [*tokens, end], strict=True)
+            pairs = zip([last_of_prompt, *tokens], [*tokens, end], strict=True)
             rows += [(token, place, part, target) for place, (token, target) in enumerate(pairs, len(prompt))]
         columns.append(torch.tensor(rows, device=base.device))
     tokens_BL, positions_BL, part_BL, targets_BL = pad_sequence(columns, True, -100).unbind(2)
     inputs_BLH = language.get_input_embeddings()(tokens_BL.clamp(min=0))
-    inputs_BLH[:, decoder.image_M] = join_fp16(base.regions(features).vectors_BMD)
+    images_BMH = join_fp16(torch.stack([torch.tensor(image.vectors_MD) for image in features]))
+    inputs_BLH[:, inputs.image_places()] = images_BMH.to(base.device)
     seen_BLL = ((part_BL[:, None] == 0) | (part_BL[:, None] == part_BL[:, :, None])).tril()
     hidden_BLH = language(
         inputs_embeds=inputs_BLH,

@@ -22,7 +22,7 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.entries import encode_entries
 from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.memory.reader import shares_image_encoder
-from memcap_ray.memory.sources import features_from_pixels
+from memcap_ray.memory.sources import features_from_pixels, with_source
 from memcap_ray.models.store import Model
 from memcap_ray.runtime import Runtime, Work
 
@@ -70,7 +70,7 @@ class ImageBatch:
             dataset = place.dataset if place and image.dataset else image.dataset
             sketch = features[-1].sketch or image.sketch
             renewed.append(replace(image, vector=features[-1].image_G, sketch=sketch, dataset=dataset))
-        return renewed, features
+        return renewed, [with_source(model, bank, *pair) for pair in zip(images, features, strict=True)]
 
 
 @dataclass(frozen=True)

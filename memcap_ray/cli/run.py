@@ -71,16 +71,17 @@ def extract(
 ) -> None:
     """Extract the features that a dataset lacks, and print their folder."""
     from memcap_ray.data.dataset import Dataset
-    from memcap_ray.encoders.config import vision_tower_config, with_pixel_rule
+    from memcap_ray.encoders.config import with_pixel_rule
 
     unread = ("out", "data", "train", "scst", "decode", "memory", "evaluate", "study")
     loaded, opened = _load(config, overrides, unread), Dataset(dataset)
     from memcap_ray.building import extraction
+    from memcap_ray.models.store import captioner_encoder
     from memcap_ray.pipeline.training import with_phrases
     from memcap_ray.tracking import Tracker
 
     if loaded.model.kind == "pretrained":
-        encoder = vision_tower_config(loaded.encoder, loaded.model.pretrained.name)
+        encoder = captioner_encoder(loaded.model.pretrained, loaded.encoder)
     else:
         encoder = with_phrases(loaded.encoder, opened)
     encoder = with_pixel_rule(encoder, opened)

@@ -1,7 +1,7 @@
 """Loading a pretrained image-text-to-text model, and its vision tower as an encoder.
 
-The encoder and the decoder share one loaded copy. The tower is most of the model's cost, so its output is stored like
-any other features.
+The encoder and the decoder share one loaded copy. The tower is most of the model's cost, so where it can run apart, its
+output is stored like any other features.
 
 Shapes: B images, S the side of an image, M image tokens, D the language model's width.
 """
@@ -9,7 +9,8 @@ Shapes: B images, S the side of an image, M image tokens, D the language model's
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ import transformers
 from huggingface_hub.utils import disable_progress_bars
 from PIL import Image
 from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
@@ -32,91 +34,140 @@ from memcap_ray.encoders.precision import resolve_precision
 from memcap_ray.encoders.runtimes.base import Network
 from memcap_ray.encoders.runtimes.choice import load_runner, network_folder
 
-ARCHITECTURES: dict[str, dict[str, Any]] = {
+STORED_TOWERS: dict[str, dict[str, Any]] = {
     "idefics3": {"do_image_splitting": False},
     "smolvlm": {"do_image_splitting": False},
     "llava": {},
 }
-"""The supported architectures, with their processors' options.
+"""The architectures whose vision tower can run apart, with their processors' options for one tile.
 
-Each gives a causal language model a fixed number of image tokens. Splitting would encode 17 tiles of each image.
+Each then gives its language model a fixed number of image tokens. Any other model reads the pixels itself.
 """
-LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3")
 _BATCH_IMAGES = 16
 _FILES = (".json", ".safetensors", ".txt", ".model", ".jinja")
+_OLD_WEIGHTS = "pytorch_model*.bin"
+_ONE_GPU_SHARE = 0.7
+"""Weights that take more than this share of a GPU's free memory are spread over all the devices."""
 
 
 @dataclass(frozen=True, eq=False)
 class Pretrained:
     name: str
     """An absolute folder, or NAME@REVISION with the revision that was found."""
-    checksum: str
-    """A hash of its weights, tokenizer and settings, so a revision that changes none of them has the same one."""
-    model: Any
-    processor: Any
+    folder: Path
+    device: str
     precision: Precision
+    bits: int | None = None
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        files = [file for file in self.folder.iterdir() if file.suffix in _FILES]
+        return sorted(files if _has_safetensors(self.folder) else [*files, *self.folder.glob(_OLD_WEIGHTS)])
+
+    @cached_property
+    def checksum(self) -> str:
+        """A hash of its weights, tokenizer and settings, so a revision that changes none of them has the same one."""
+        return files_checksum(self._files)
+
+    @cached_property
+    def config(self) -> Any:
+        return self._load(transformers.AutoConfig)
+
+    @cached_property
+    def processor(self) -> Any:
+        processor = self._load(transformers.AutoProcessor)
+        # A vision encoder that was joined to a text decoder has no processor of its own.
+        return processor if hasattr(processor, "image_processor") else self._load(transformers.AutoImageProcessor)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = getattr(self.processor, "tokenizer", None) or self._load(transformers.AutoTokenizer)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return tokenizer
 
     @property
-    def image_options(self) -> dict[str, Any]:
-        return ARCHITECTURES[self.model.config.model_type]
+    def is_quantised(self) -> bool:
+        return bool(self.bits or getattr(self.config, "quantization_config", None))
 
-    def chat(self, prompt: str, answer: str | None = None) -> str:
-        """Apply the model's chat template to an image, a prompt and optionally an answer."""
-        turns = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
-        turns += [] if answer is None else [{"role": "assistant", "content": [{"type": "text", "text": answer}]}]
-        with hub_errors(self.name):
-            return str(self.processor.apply_chat_template(turns, add_generation_prompt=answer is None))
+    @property
+    def can_store_tower(self) -> bool:
+        has_template = bool(getattr(self.processor, "chat_template", None))
+        return self.config.model_type in STORED_TOWERS and has_template and not self.is_quantised
 
-    def inputs(self, image: Image.Image, prompt: str) -> Any:
-        """Return the inputs that transformers' `generate` takes for this image and prompt."""
-        text, start = self.chat(prompt), self.processor.tokenizer.bos_token
-        has_start = bool(start and text.startswith(start))
-        return self.processor(
-            text=[text], images=[[image]], add_special_tokens=not has_start, return_tensors="pt", **self.image_options
-        )
+    @cached_property
+    def model(self) -> Any:
+        dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
+        options = {"dtype": dtype, "device_map": self.device if self._fits_device else "auto"}
+        if self.bits:
+            options["quantization_config"] = transformers.BitsAndBytesConfig(
+                load_in_4bit=self.bits == 4,
+                load_in_8bit=self.bits == 8,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_compute_dtype=dtype,
+            )
+        elif self.is_quantised:
+            options["dtype"] = "auto"  # its kernels were made for the type that it was saved in
+        return self._load(transformers.AutoModelForImageTextToText, **options).eval().requires_grad_(False)
+
+    @cached_property
+    def _fits_device(self) -> bool:
+        """A device that was named by its number is never shared with another."""
+        if self.device != "cuda":
+            return True
+        stored_bytes = sum(file.stat().st_size for file in self._files)
+        loaded_bits = self.bits or (16 if self.precision == "bf16" or self.is_quantised else 32)
+        stored_bits = 32 if self.config.dtype == torch.float32 else 16
+        return stored_bytes * loaded_bits / stored_bits <= _ONE_GPU_SHARE * torch.cuda.mem_get_info()[0]
+
+    def _load(self, part: Any, **options: Any) -> Any:
+        return Checkpoint(str(self.folder)).load(part, **options)
 
 
-def load_pretrained(name: str, device: str = "cpu", precision: str | None = None) -> Pretrained:
-    """Load a model by name or folder."""
-    resolved = resolve_precision(precision, torch.device(device))
-    return _load(*_find(name), "cuda" if device == "cuda:0" else device, resolved)
+def load_pretrained(
+    name: str, device: str = "cpu", precision: str | None = None, bits: int | None = None
+) -> Pretrained:
+    """Find a model by name or folder, and download it if need be. Its parts are loaded when they are first used."""
+    if bits and not find_spec("bitsandbytes"):
+        raise InputError(f"loading a model in {bits} bits needs bitsandbytes: pip install bitsandbytes")
+    return _shared(*_find(name), device, resolve_precision(precision, torch.device(device)), bits)
+
+
+_shared = lru_cache(1)(Pretrained)
 
 
 @lru_cache
 def _find(name: str) -> tuple[str, Path]:
-    """Resolve a name to its pinned revision and its local folder, downloading it if need be."""
+    """Resolve a name to its pinned revision and its local folder."""
     checkpoint = find_checkpoint(name)
     _check(name, checkpoint.config)  # before gigabytes are downloaded for nothing
     if not checkpoint.commit:
         folder = Path(name).expanduser().resolve()
         return str(folder), folder
-    wanted = [f"*{suffix}" for suffix in _FILES]
-    with hub_errors(name), disable_progress_bars():  # it would show one even when it has every file
-        snapshot = huggingface_hub.snapshot_download(
-            checkpoint.path, revision=checkpoint.commit, allow_patterns=wanted, ignore_patterns="*/*"
-        )
-    return checkpoint.name, Path(snapshot)
+
+    def download(patterns: list[str]) -> Path:
+        unwanted = ["*/*", "consolidated*"]  # other formats of the same weights
+        with hub_errors(name), disable_progress_bars():  # it would show one even when it has every file
+            snapshot = huggingface_hub.snapshot_download(
+                checkpoint.path, revision=checkpoint.commit, allow_patterns=patterns, ignore_patterns=unwanted
+            )
+        return Path(snapshot)
+
+    folder = download([f"*{suffix}" for suffix in _FILES])
+    return checkpoint.name, folder if _has_safetensors(folder) else download([_OLD_WEIGHTS])
+
+
+def _has_safetensors(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors"))
 
 
 def _check(name: str, config: dict[str, Any]) -> None:
-    kind, language = config.get("model_type"), (config.get("text_config") or {}).get("model_type", "llama")
-    if kind not in ARCHITECTURES:
-        raise InputError(
-            f"{name} has the architecture {kind!r}, which memcap cannot caption with; it takes "
-            f"{', '.join(ARCHITECTURES)}. Another can be plugged in as a custom decoder"
-        )
-    if language not in LANGUAGE_MODELS:
-        raise InputError(f"{name} has the language model {language!r}; memcap takes {', '.join(LANGUAGE_MODELS)}")
-
-
-@lru_cache(1)
-def _load(name: str, folder: Path, device: str, precision: Precision) -> Pretrained:
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    files = Checkpoint(str(folder))
-    model = files.load(transformers.AutoModelForImageTextToText, dtype=dtype, use_safetensors=True)
-    processor = files.load(transformers.AutoProcessor)
-    checksum = files_checksum(sorted(file for file in folder.iterdir() if file.suffix in _FILES))
-    return Pretrained(name, checksum, model.to(device).eval().requires_grad_(False), processor, precision)
+    kind = config.get("model_type")
+    if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return
+    problem = f"has the architecture {kind!r}, which transformers {transformers.__version__} does not caption with"
+    if config.get("auto_map"):
+        problem = "needs code of its own, which memcap does not run"
+    raise InputError(f"{name} {problem}. Behind a server such as vLLM, it can be used as openai:NAME")
 
 
 _REMAINDER_SCALE = 1024.0
@@ -156,19 +207,21 @@ class CaptionerNetwork(nn.Module):
 
 class VisionTowerEncoder:
     def __init__(self, pretrained: Pretrained, backbone: Backbone) -> None:
-        self.pretrained, self.backbone, model = pretrained, backbone, pretrained.model
-        self.options = pretrained.image_options
-        self.min_side = draft_side(backbone.precision, max(backbone.image_size, model.config.vision_config.image_size))
+        self.pretrained, self.backbone, config = pretrained, backbone, pretrained.config
+        if config.model_type not in STORED_TOWERS:
+            raise InputError(f"the vision tower of {pretrained.name} cannot run apart: use encoder.kind=grid")
+        self.options = STORED_TOWERS[config.model_type]
+        self.min_side = draft_side(backbone.precision, max(backbone.image_size, config.vision_config.image_size))
         self.fingerprint = digest("tower 1", pretrained.checksum, backbone.fingerprint)
         network = Network(
             f"the vision tower of {pretrained.name.partition('@')[0]}",
             network_folder("captioner", pretrained.checksum),
-            lambda: CaptionerNetwork(model),
+            lambda: CaptionerNetwork(pretrained.model),
             lambda: self._pixels(probe_images()),
         )
         # A model that was loaded in bf16 runs as it is.
         self.runner = load_runner(
-            network, backbone.device, "fp32" if model.dtype != torch.float32 else backbone.precision
+            network, backbone.device, "fp32" if pretrained.precision == "bf16" else backbone.precision
         )
         if "do_image_splitting" in self.options and {self.runner.precision, pretrained.precision} != {"fp32"}:
             # These processors first scale an image to the size that they would split, and then down to one tile.

@@ -1,10 +1,12 @@
 """Getting the features of a bank's records again: from a dataset that has stored them, or else from their pixels."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import Progress
+from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.encoders.base import Features
 from memcap_ray.encoders.store import FeatureStore
@@ -33,7 +35,21 @@ def features_of_records(
     for content_hash, image in missing.items():
         features[content_hash] = features_from_pixels(model, bank, image)
         progress.advance(1)
-    return [features[image.hash] for image in images]
+    return [with_source(model, bank, image, features[image.hash]) for image in images]
+
+
+def with_source(model: Model, bank: Bank | None, image: BankImage, features: Features) -> Features:
+    """Say where a record's pixels are, for a model that reads them itself. A file is opened only when it does."""
+    if not model.reads_pixels or features.source is not None:
+        return features
+    places = bank.places(image.location) if bank else [Location(image.location)] if image.location else []
+    file = next((place for place in places if place.exists()), None)
+    if not (source := (bank.pixels(image) if bank else None) or file):
+        raise InputError(
+            f"{model.source} reads each example's own file, and that of {image.id!r} from {image.source!r} is gone: "
+            f"put it back at {image.location}, or remove the example from the bank"
+        )
+    return replace(features, source=source)
 
 
 def features_from_pixels(model: Model, bank: Bank, image: BankImage) -> Features:

@@ -19,7 +19,7 @@ from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.constraints import WithNewWords
 from memcap_ray.decoding.search import Hypothesis, search
 from memcap_ray.encoders.base import Features
-from memcap_ray.memory.evidence import Neighbour, Region, Token, Word
+from memcap_ray.memory.evidence import Neighbour, Region, Token, Word, whole_image
 from memcap_ray.memory.mixing import MemoryDecoder, Mix, Recall
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.neighbours import Source
@@ -88,6 +88,8 @@ class Mixture(Method):
 
     def propose(self, settings: Mixing, config: DecodeConfig, evidence: bool) -> list[Proposal]:
         lexicon, decoder = self.model.vocabulary, self.decoder
+        if evidence and hasattr(decoder, "with_attention"):
+            decoder = decoder.with_attention()
         opened = self._open_search(settings) if self.memory and settings.weight else None
         words = opened.vocabulary if opened else ExtendedVocabulary(len(lexicon))
         speller = Speller(lexicon, config, lambda piece: words.number(stored_token(piece)))
@@ -179,6 +181,7 @@ class Mixture(Method):
         cls, model: Model, memory: Memory | None, settings: Mixing, config: DecodeConfig, at_most: int
     ) -> int:
         """Its KV cache and its nearest images' keys may take a quarter of the device's free memory."""
+        at_most = min(at_most, getattr(model.decoder, "most_images", None) or at_most)
         each = getattr(model.decoder, "cache_bytes", lambda beam, tokens: 0)(config.beam, config.max_tokens)
         if memory and settings.nearest_images:
             counts, width = memory.bank.manifest.counts, word_index_for(model, memory).transform.width
@@ -249,6 +252,8 @@ def _neighbours(lexicon: Lexicon, recall: Recall, row: int, sources: dict[int, S
 
 
 def _regions(attention_M: np.ndarray, features: Features) -> list[Region]:
+    if not attention_M.any():  # the model gives no map
+        return whole_image()
     attention_M = attention_M[: len(features.vectors_MD)]
     most_attended = np.argsort(-attention_M, kind="stable")[: max(SHOWN_REGIONS, len(attention_M) // 4)]
     return [

@@ -37,14 +37,24 @@ def with_prompt(source: str, prompt: str) -> str:
 
 DECODE = {"beam": 1, "max_tokens": 64}
 """The default decoding settings of a model that is given by name, and so has no config."""
+USUAL_PROMPTS = ("Describe this image in one short sentence.", "Write a short caption for this photo.")
+"""The default and `run auto`'s. A model with no chat template is asked for a caption in its own way instead."""
 
 
 class PretrainedConfig(Section):
     name: str = DEFAULT_MODEL.removeprefix(SCHEME)
     """A Hugging Face model's NAME or NAME@REVISION, a folder, or openai:NAME for one behind OPENAI_BASE_URL."""
-    prompt: str = Field("Describe this image in one short sentence.", max_length=2000)
+    prompt: str = Field(USUAL_PROMPTS[0], max_length=2000)
     tiles: bool = False
     """Show the model up to 2,048 pixels a side, in tiles if its processor makes them, to read small print."""
+    bits: int | None = None
+    """4 or 8 quantises the weights as they load, with bitsandbytes. A model that was saved quantised needs neither."""
+
+    @model_validator(mode="after")
+    def _can_quantise(self) -> Self:
+        if self.bits not in (None, 4, 8) or (self.bits and self.is_remote):
+            raise ValueError("bits is 4 or 8, and only for a model that runs here")
+        return self
 
     @field_validator("name")
     @classmethod

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +45,9 @@ from memcap_ray.models.lstm import AttentionLstm
 from memcap_ray.models.transformer import Transformer
 from memcap_ray.text.lexicon import Lexicon, Vocabulary
 from memcap_ray.text.splitting import word_number
+
+if TYPE_CHECKING:
+    from memcap_ray.encoders.pretrained import Pretrained
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.@-]+")
 WEIGHTS, VOCABULARY, TRAINED_ON = "weights.safetensors", "vocabulary.json", "trained_on.parquet"
@@ -165,54 +168,31 @@ class Model:
     ) -> "Model":
         """Load a captioner that memcap did not train. Of `encoder`, only the whole-image vector is used."""
         if config.is_remote:
-            return cls._remote(config, encoder, decode, device, precision)
+            encoder = pinned(without_vision_tower(encoder))
+            endpoint = Endpoint(config.name.removeprefix(REMOTE_SCHEME), encoder.pixels, config.tiles)
+            manifest = _pretrained_manifest(config, encoder, decode, config.source)  # the address is no part of it
+            return cls(config.source, manifest, None, torch.device(device), chosen_precision(precision), endpoint)
+
         from memcap_ray.encoders.pretrained import load_pretrained  # transformers takes seconds to import
+        from memcap_ray.models.local_chat import LocalChat
+        from memcap_ray.models.model_inputs import ModelInputs
         from memcap_ray.models.pretrained import PretrainedDecoder
 
-        found = load_pretrained(config.name, device, precision)
-        config, encoder = (
-            config.model_copy(update={"name": found.name}),
-            pinned(vision_tower_config(encoder, found.name)),
-        )
-        decoder, tower = PretrainedDecoder(found, config.prompt), load_encoder(encoder, device, precision)
-        manifest = ModelManifest(
-            fingerprint=digest(tower.fingerprint, config.prompt),
-            architecture=Architecture(model=ModelConfig(kind="pretrained", pretrained=config)),
-            encoder=encoder,
-            encoder_fingerprint=tower.fingerprint,
-            decode=decode,
-        )
-        model = cls(
-            config.source,
-            manifest,
-            (decoder.vocabulary, decoder.eval()),
-            torch.device(device),
-            chosen_precision(precision),
-        )
-        model.encoder = tower
+        pretrained = load_pretrained(config.name, device, precision, config.bits)
+        config = config.model_copy(update={"name": pretrained.name})
+        encoder = pinned(captioner_encoder(config, encoder, pretrained))
+        stores_tower = encoder.kind == "pretrained"
+        decoder = PretrainedDecoder(ModelInputs(pretrained, config, encoder.pixels, stores_tower))
+        # A stored tower's fingerprint has the weights' checksum in it already.
+        identity = [] if stores_tower else [pretrained.checksum, config.model_dump_json(include={"tiles", "bits"})]
+        tower = load_encoder(encoder, device, precision) if stores_tower else None
+        manifest = _pretrained_manifest(config, encoder, decode, "".join([*identity, config.prompt]), tower)
+        chat = LocalChat(decoder, torch.device(device)) if decoder.inputs.follows_prompts else None
+        language = decoder.vocabulary, decoder.eval()
+        model = cls(config.source, manifest, language, torch.device(device), chosen_precision(precision), chat)
+        if tower:
+            model.encoder = tower
         return model
-
-    @classmethod
-    def _remote(
-        cls,
-        config: PretrainedConfig,
-        encoder: EncoderConfig,
-        decode: dict[str, Any],
-        device: str,
-        precision: str | None,
-    ) -> "Model":
-        """Nothing is sent yet, and the address is no part of the model."""
-        encoder = pinned(without_vision_tower(encoder))
-        image_encoder = encoder_fingerprint(encoder)
-        manifest = ModelManifest(
-            fingerprint=digest(config.source, image_encoder),
-            architecture=Architecture(model=ModelConfig(kind="pretrained", pretrained=config)),
-            encoder=encoder,
-            encoder_fingerprint=image_encoder,
-            decode=decode,
-        )
-        endpoint = Endpoint(config.name.removeprefix(REMOTE_SCHEME), encoder.pixels, config.tiles)
-        return cls(config.source, manifest, None, torch.device(device), chosen_precision(precision), endpoint)
 
     @classmethod
     def ngram(
@@ -286,6 +266,8 @@ class Model:
         self.encoder  # noqa: B018
         if self.endpoint:
             self.endpoint.announce()
+        elif self.has_decoder:
+            self.decoder.context_width  # noqa: B018  # which loads a pretrained model's weights
         if not self.speaks and self.manifest.architecture.model.fallback and isinstance(self._fallback, str):
             log.warning("Warning: %s. Each unfamiliar image will get this error", self._fallback)
 
@@ -306,7 +288,9 @@ class Model:
         config = self.manifest.architecture.model.pretrained
         log.info("Loading %s, for images that the memory cannot caption", config.name)
         try:
-            return Model.pretrained(config, self.manifest.encoder, DECODE, str(self.device), self.precision)
+            fallback = Model.pretrained(config, self.manifest.encoder, DECODE, str(self.device), self.precision)
+            fallback.load_parts()
+            return fallback
         except Exception as error:  # the hub's client raises its transport's own errors
             return f"the fallback model for unfamiliar images did not load: {error}"
 
@@ -333,7 +317,7 @@ class Model:
                 f"captions with no image are found through a SigLIP's text tower, and the model at {self.source} has "
                 f"none. `memcap memory rebuild BANK --model {SCHEME}{SIGLIP}` moves a bank to one that has"
             )
-        return [replace(self._blank, image_G=vector_G) for vector_G in self._text_vectors(captions)]
+        return [replace(self._blank, image_G=vector_G, source=BLANK) for vector_G in self._text_vectors(captions)]
 
     @property
     def location(self) -> Location:
@@ -362,7 +346,14 @@ class Model:
         return self.manifest.fingerprint
 
     def regions(self, features: Sequence[Features]) -> Regions:
+        if collate := getattr(self.decoder, "collate", None):
+            return collate(features, self.device)
         return Regions.collate(features, self.vocabulary, self.device)
+
+    @property
+    def reads_pixels(self) -> bool:
+        """Whether its decoder needs an image's file, and not just its features."""
+        return self.has_decoder and not self.is_trained and self.manifest.encoder.kind != "pretrained"
 
     def training_hashes(self) -> set[str]:
         """The content hash of every image that the weights learnt from, in any stage."""
@@ -374,6 +365,37 @@ class Model:
             return [None] * len(hashes)
         seen = self.training_hashes()
         return [key in seen for key in hashes]
+
+
+def _pretrained_manifest(
+    config: PretrainedConfig,
+    encoder: EncoderConfig,
+    decode: dict[str, Any],
+    identity: str,
+    loaded: Encoder | None = None,
+) -> ModelManifest:
+    fingerprint = loaded.fingerprint if loaded else encoder_fingerprint(encoder)
+    return ModelManifest(
+        fingerprint=digest(fingerprint, identity),
+        architecture=Architecture(model=ModelConfig(kind="pretrained", pretrained=config)),
+        encoder=encoder,
+        encoder_fingerprint=fingerprint,
+        decode=decode,
+    )
+
+
+def captioner_encoder(
+    config: PretrainedConfig, encoder: EncoderConfig, loaded: "Pretrained | None" = None
+) -> EncoderConfig:
+    """Return a pretrained captioner's encoder: this one, with the model's vision tower if that can run apart."""
+    if config.is_remote or config.tiles or config.bits or encoder.kind not in ("grid", "pretrained"):
+        return without_vision_tower(encoder)
+    from memcap_ray.encoders.pretrained import load_pretrained
+
+    pretrained = loaded or load_pretrained(config.name)
+    return (
+        vision_tower_config(encoder, pretrained.name) if pretrained.can_store_tower else without_vision_tower(encoder)
+    )
 
 
 def usual_encoder(config: PretrainedConfig) -> EncoderConfig:

@@ -280,6 +280,8 @@ class Subwords:
     def continuations(self) -> list[int]:
         """The tokens that would lengthen the word before them."""
         names = enumerate(self._tokenizer.convert_ids_to_tokens(list(range(self._size))), SUBWORD_OFFSET)
+        if self._tokenizer.tokenize("qzxqz")[-1].startswith("##"):  # WordPiece marks these, and not a word's start
+            return [token for token, name in names if name and name.startswith("##")]
         return [token for token, name in names if name and name[0].isascii() and name[0].isalnum()]
 
     def _spell(self, number: int) -> str:

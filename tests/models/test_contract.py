@@ -39,6 +39,7 @@ def features(any_model, files):
 @torch.no_grad()
 def test_stepping_equals_teacher_forcing(any_model, features):
     decoder, (regions, captions) = any_model.decoder, next(teacher_batches(any_model, TEXTS, features))
+    has_maps = any_model.is_trained  # a pretrained model gives them only when it is asked to
     state, steps = decoder.reorder(decoder.start(regions), captions.image_C), []
     for tokens_C in captions.inputs_CT.T:
         steps.append(decoder.step(state, tokens_C))
@@ -51,8 +52,8 @@ def test_stepping_equals_teacher_forcing(any_model, features):
     torch.testing.assert_close(stepped("context_RH"), decoder.contexts(regions, captions), **CLOSE)
     assert stepped("context_RH").shape[1] == decoder.context_width
     assert stepped("log_probs_RV").shape[1] == len(any_model.vocabulary)
-    assert stepped("attention_RM").shape[1] == regions.mask_BM.shape[1]
-    for shares in (stepped("log_probs_RV").exp(), stepped("attention_RM")):
+    assert stepped("attention_RM").shape[1] == regions.mask_BM.shape[1] * has_maps
+    for shares in (stepped("log_probs_RV").exp(), *[stepped("attention_RM")] * has_maps):
         torch.testing.assert_close(shares.sum(1), torch.ones(len(shares)), **CLOSE)
 
 

@@ -2,54 +2,22 @@ import json
 
 import pytest
 import torch
-import transformers
 
 from memcap_ray import Captioner, InputError
 from memcap_ray.building.banks import build_bank
 from memcap_ray.data.dataset import Dataset
-from memcap_ray.data.images import load_image
-from memcap_ray.decoding.config import DecodeConfig
-from memcap_ray.decoding.search import beam_search
 from memcap_ray.encoders.pretrained import VisionTowerEncoder, join_fp16, split_fp16
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.models import store
 from memcap_ray.models.store import Model
-from memcap_ray.text.lexicon import END, SUBWORD_OFFSET, Subwords, first_sentences
+from memcap_ray.text.lexicon import Subwords, first_sentences
 from tests import support, tiny_hub
 
 
 @pytest.fixture(autouse=True)
 def _tiny_backbone(monkeypatch, pretrained_model):
     monkeypatch.setattr(store, "IMAGE_BACKBONE", pretrained_model.manifest.encoder.backbone)
-
-
-@pytest.fixture(scope="module")
-def images(scenes):
-    first, second, *_ = (load_image(example.image) for example in scenes.examples("test"))
-    return [first, second.resize((200, 90))]
-
-
-@pytest.mark.parametrize(
-    ("kind", "language"), [("idefics3", "llama"), ("smolvlm", "qwen3"), ("llava", "qwen2"), ("llava", "mistral")]
-)
-def test_greedy_equals_the_librarys_generate(kind, language, images, tmp_path):
-    folder = tiny_hub.captioner(tmp_path, kind, language)
-    model = Model.load(f"hf:{folder}?prompt=What & where?")
-    found = beam_search(model.decoder, model.regions(model.encode(images)), DecodeConfig(beam=1, max_tokens=16))
-
-    theirs = transformers.AutoModelForImageTextToText.from_pretrained(folder)
-    processor = transformers.AutoProcessor.from_pretrained(folder)
-    for image, ours in zip(images, found, strict=True):
-        content = [{"type": "image"}, {"type": "text", "text": "What & where?"}]
-        text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-        options = {} if kind == "llava" else {"do_image_splitting": False}
-        inputs = processor(text=[text], images=[[image]], return_tensors="pt", **options)
-        tokens = theirs.generate(**inputs, do_sample=False, max_new_tokens=16)[0, inputs["input_ids"].shape[1] :]
-        assert ours.tokens == [END if token == 2 else SUBWORD_OFFSET + token for token in tokens.tolist()]
-    assert len(set(found[0].tokens)) > 4
-    assert found[0].tokens != found[1].tokens
-    assert model.vocabulary.render(model.vocabulary.pieces("A red ring .")) == "A red ring."
 
 
 def test_stored_tower_features_lose_next_to_nothing():
@@ -85,8 +53,8 @@ def test_a_new_prompt_needs_no_rebuild(pretrained_model, scenes, tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "blip"}, "the architecture 'blip'"),
-        ({"model_type": "llava", "text_config": {"model_type": "gemma2"}}, "the language model 'gemma2'"),
+        ({"model_type": "bert"}, "the architecture 'bert'"),
+        ({"model_type": "novel", "auto_map": {"AutoModel": "theirs.Model"}}, "needs code of its own"),
         ({"model_type": "llava"}, "cannot load the Hugging Face model"),
     ],
 )
