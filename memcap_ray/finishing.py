@@ -129,13 +129,16 @@ def _fillers(rater: Rater, weighed: WeighedCaption, gap: range, calibration: Cal
     """Collect what the other candidates and the examples say at the gap's place, and return the likeliest."""
     facts, typed = rater.facts, weighed.typed
     examples = rater.electorate.similar[:_FILLERS_FROM_EXAMPLES]
-    texts = [candidate.text for candidate in rater.choice.candidates]
-    texts += [facts.put_in_place(example.captions[0]) for example in examples]
+    written = [facts.put_in_place(example.captions[0]) for example in examples]
     said = {word_number(word) for word in compress(typed.words, weighed.kept) if not is_punctuation(word)}
     options = Counter([typed.text_of(gap)] * all(weighed.allowed[place] for place in gap))
-    for text in texts:
-        other = facts.read(text).caption
-        if (span := _same_place(typed, gap, other)) and not facts.contradictions(text):
+    for text in [*(candidate.text for candidate in rater.choice.candidates), *written]:
+        other, slots, _ = facts.read(text)
+        if not (span := _same_place(typed, gap, other)) or facts.contradictions(text):
+            continue
+        repeats_a_fact = any(place in span for slot in slots.values() for place in slot)
+        # A candidate may join the halves of two names, so only words that an example has in a row are offered.
+        if not repeats_a_fact and any(has_phrase(caption, other.text_of(span)) for caption in written):
             options[other.text_of(span)] += 1
     words_of = {
         option: [word for word in TypedCaption(option, typed.tag_separator).words if not is_punctuation(word)]
