@@ -5,12 +5,12 @@ const MARK_NAMES = new Map([["<end>", "end of caption"], ["<sentence>", "end of 
 
 const GAP_MARK = "[?]";
 
+const hasGap = (text) => text.includes(GAP_MARK);
 const nameOf = (text) => MARK_NAMES.get(text) ?? (text.trim() || "space");
 const quoted = (text) => (MARK_NAMES.has(text) ? `the ${nameOf(text)}` : ["“", el("bdi", {}, nameOf(text)), "”"]);
 
 /** The gaps that stand in an answer's caption as a mark, from left to right. */
-const markedGaps = ({ caption, unsure }) =>
-  (unsure ?? []).filter(({ start, end }) => [...caption].slice(start, end).join("") === GAP_MARK).sort((first, second) => first.start - second.start);
+const markedGaps = ({ caption, unsure }) => (unsure && hasGap(caption) ? unsure : []);
 
 /** A fact is said because it was given, so the method's figures for its place would only mislead. */
 const tokensBehind = (word) => (word.reason?.startsWith("from your table") ? [] : word.tokens);
@@ -23,10 +23,10 @@ function reasonFor({ reason, confidence }) {
 
 /** The words that are too unsure, whether the caption has them, marks them or leaves them out. */
 function unsureList({ unsure }) {
-  const row = ({ text, confidence, fillers }) => {
+  const row = ({ start, end, text, confidence, fillers }) => {
     const others = fillers.filter((words) => words !== text);
     return el("li", {},
-      quoted(text), ` is unsure: its chance of being right is ${percent(confidence)}.`,
+      quoted(text), ` is unsure${start === end ? ", and was left out" : ""}: its chance of being right is ${percent(confidence)}.`,
       others.length > 0 && [" Similar images suggest ", others.map((words, at) => [at > 0 && ", ", quoted(words)]), "."]);
   };
   return unsure && el("ul.doubts.faint", { "aria-label": "Unsure words" }, unsure.map(row));

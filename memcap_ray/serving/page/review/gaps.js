@@ -4,8 +4,6 @@ const PAUSE_AT_END = /[,;:，；：、،؛]$/u;
 const PAUSE_AT_START = /^[,;:，；：、،؛]\s*/u;
 const CLOSING_AT_START = /^(?:[,;:，；：、،؛.。।!?！？)\]]|$)/u;
 
-const hasGap = (text) => text.includes(GAP_MARK);
-
 /** The caption with its first gaps filled by `fills`, in which empty text leaves a gap out. */
 function filledCaption(answer, fills) {
   const gaps = markedGaps(answer);
