@@ -9,10 +9,11 @@ import numpy as np
 
 from memcap_ray.choosing import Choice
 from memcap_ray.core.errors import InputError, NoCaption
+from memcap_ray.data.placeholders import GAP_MARK
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.memory import confidence
 from memcap_ray.memory.bank.manifest import BankManifest
-from memcap_ray.memory.evidence import GAP_MARK, Caption, Gap, Word, whole_image, with_evidence
+from memcap_ray.memory.evidence import Caption, Gap, Word, whole_image, with_evidence
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import Calibration
 from memcap_ray.memory.word_vectors import word_vectors

@@ -28,7 +28,7 @@ from memcap_ray.data.import_report import (
     split_origin,
 )
 from memcap_ray.data.pixels import PixelRule
-from memcap_ray.data.placeholders import is_caption
+from memcap_ray.data.placeholders import GAP_MARK, is_caption
 from memcap_ray.data.readers.annotations import AnnotationFile, Row
 from memcap_ray.data.readers.facts import check_named_facts, in_agreement, without_blanks
 from memcap_ray.data.readers.formats import annotation_files, read_rows
@@ -204,12 +204,16 @@ def _merge_folders(by_folder: list[list[Row]], images: Location | None, options:
 
 
 def _usable(rows: list[Row], skipped: list[Skip], options: ImportOptions) -> list[Row]:
-    """Drop the rows that have no caption or are on no split list. Bad images stay, to be counted later."""
-    kept, blanks = [], 0
+    """Drop the rows that have no finished caption or are on no split list. Bad images stay, to be counted later."""
+    kept, blanks, unfinished = [], 0, 0
     for row in rows:
         blanks += len(row.captions)
         row.captions[:] = filter(is_caption, row.captions)
         blanks -= len(row.captions)
+        if with_gaps := sum(GAP_MARK in caption for caption in row.captions):
+            unfinished += with_gaps
+            finished = [caption for caption in row.captions if GAP_MARK not in caption]
+            row = row._replace(captions=finished, lacking=f"its caption still has a {GAP_MARK}")
         if not row.captions and (options.no_images or not row.fault):
             skipped.append(Skip(row.id, row.image, f"{row.lacking or 'it has no caption'} ({row.file}, {row.place})"))
         elif row.split == UNLISTED:
@@ -218,6 +222,8 @@ def _usable(rows: list[Row], skipped: list[Skip], options: ImportOptions) -> lis
             kept.append(row)
     if blanks:
         log.warning("Blank captions left out, counting a lone dash or a camera's default text: %d", blanks)
+    if unfinished:
+        log.warning("Captions left out because a %s still marks a gap in them: %d", GAP_MARK, unfinished)
     unsplit = next((row for row in kept if not row.split and not row.fault), None)
     if unsplit and any(row.split for row in kept):
         raise unsplit.error("this image has no split, but others have; give it one, or use --split for them all")

@@ -4,6 +4,9 @@ import re
 
 import regex
 
+GAP_MARK = "[?]"
+"""Stands for unsure words. A caption that has it is unfinished, and is never learnt from."""
+
 _MEANINGFUL = regex.compile(r"[\p{L}\p{N}\p{So}\p{Extended_Pictographic}]")
 # The letter case matters: "Olympus digital camera" may be a shop's title.
 _CAMERA_TEXT = re.compile(

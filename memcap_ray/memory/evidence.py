@@ -17,8 +17,6 @@ from memcap_ray.memory.consensus import Vote
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.text.lexicon import SPECIAL_TOKENS, Lexicon, OpenVocabulary, Piece
 
-GAP_MARK = "[?]"
-
 
 @dataclass
 class Neighbour:

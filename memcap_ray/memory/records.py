@@ -10,10 +10,10 @@ from memcap_ray.core.manifest import now
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.images import ImageInput, NamedBytes, load_image, read_image_file
 from memcap_ray.data.pixels import USUAL_RULE, PixelRule
+from memcap_ray.data.placeholders import GAP_MARK
 from memcap_ray.data.readers.annotations import MAX_CAPTION, MAX_NAME, NOT_TEXT
 from memcap_ray.encoders.base import Features
 from memcap_ray.memory.bank.examples import BankImage, Kind, default_id
-from memcap_ray.memory.evidence import GAP_MARK
 from memcap_ray.memory.stripping import as_png, without_metadata
 from memcap_ray.text.words import sentences
 

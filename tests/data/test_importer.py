@@ -22,6 +22,14 @@ def test_rows_merge_and_the_hash_is_of_the_file(put, tmp_path):
     assert example.hash == hashlib.sha256(image.read_bytes()).hexdigest()[:32]
 
 
+def test_a_caption_with_a_gap_is_left_out_and_counted(cli, put, tmp_path):
+    put("0.png"), put("1.png")
+    source = put("a.jsonl", [*rows(1), *({"image": name, "caption": "[?] Pet"} for name in ("0.png", "1.png"))])
+    done = cli("data", "import", source, "--out", tmp_path / "out")
+    assert [example.captions for example in Dataset(tmp_path / "out").examples()] == [["Pet 0"]]
+    assert "still marks a gap in them: 2" in done.err and "its caption still has a [?]" in done.err
+
+
 def test_the_fingerprint_follows_the_contents_and_the_name_does_not(put, tmp_path):
     def manifest(content):
         return import_dataset(put("captions.jsonl", content), tmp_path / "out").manifest

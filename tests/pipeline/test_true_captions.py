@@ -59,6 +59,12 @@ def test_what_no_photo_shows_is_left_out_marked_or_kept(shop, files):
     assert gap.confidence < 0.6 and 1 < len(gap.fillers) == len(set(gap.fillers)) <= 5
 
 
+def test_a_filler_is_the_unsure_text_or_words_that_an_example_has_in_a_row(shop, files):
+    gaps = [gap for caption in shop.captioner.explain(files, unsure="mark") for gap in caption.unsure]
+    others = {filler for gap in gaps for filler in gap.fillers if filler != gap.text}
+    assert others and all(any(filler in row["caption"] for row in shop.rows) for filler in others)
+
+
 def test_a_caption_with_a_gap_cannot_be_taught(shop, files):
     with pytest.raises(InputError, match="still has a gap"):
         shop.captioner.correct(files[0], "[?] Red Sticker")
