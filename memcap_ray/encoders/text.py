@@ -5,6 +5,7 @@ Once it has been converted for the CPU, nothing here imports torch or transforme
 Shapes: C captions, N tokens, G whole-image width.
 """
 
+import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
@@ -37,7 +38,7 @@ class TextTower:
     def __init__(self, name: str, device: str = "cpu", precision: str | None = None) -> None:
         checkpoint = find_checkpoint(name)
         folder = network_folder("text", checkpoint.identity)
-        self._tokenize = _load_tokenizer(checkpoint, folder / "tokenizer.json")
+        self._tokenize = _load_tokenizer(checkpoint, folder / "compact-tokenizer.json")
         build = cache(partial(_build, checkpoint))
         network = Network(f"the text tower of {checkpoint.path}", folder, build, partial(self._tokens, _PROBES))
         self.runner = load_runner(network, device, precision)
@@ -83,8 +84,17 @@ def _load_tokenizer(checkpoint: Checkpoint, copy: Path) -> Tokenize:
     backend.enable_truncation(length, direction=tokenizer.truncation_side)
     backend.enable_padding(direction=tokenizer.padding_side, pad_id=tokenizer.pad_token_id, length=length)
     with suppress(OSError, InputError):
-        Location(copy).write_text(backend.to_str())
+        Location(copy).write_text(_compact_json(backend))
     return partial(_encode, backend)
+
+
+def _compact_json(tokenizer: "Tokenizer") -> str:
+    """Write each merge as one string, where no token has a space. As pairs, SigLIP 2's take 200 MB more to read."""
+    description = json.loads(tokenizer.to_str())
+    merges = description["model"].get("merges", [])
+    if merges and all(isinstance(pair, list) and " " not in "".join(pair) for pair in merges):
+        description["model"]["merges"] = [" ".join(pair) for pair in merges]
+    return json.dumps(description, ensure_ascii=False)
 
 
 def _encode(tokenizer: "Tokenizer", texts: list[str]) -> list[list[int]]:

@@ -25,7 +25,8 @@ def test_the_image_and_text_vectors_are_siglips_own(siglip, files):
         expected = transformers.AutoModel.from_pretrained(siglip)(input_ids=tokens["input_ids"], **pixels)
     [features] = load_encoder(EncoderConfig(backbone=siglip)).encode([image])
     np.testing.assert_allclose(unit(features.image_G), expected.image_embeds[0], atol=2e-3)
-    np.testing.assert_allclose(TextTower(siglip)(texts), expected.text_embeds, atol=1e-5)
+    for _ in range(2):  # the second tower reads the tokenizer's copy in the cache
+        np.testing.assert_allclose(TextTower(siglip)(texts), expected.text_embeds, atol=1e-5)
 
 
 def test_a_model_of_format_2_keeps_the_mean_of_its_patches(siglip, files, tmp_path):
