@@ -8,7 +8,7 @@ import pytest
 from docs.generate import pages
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SOURCE_PATH = re.compile(
     r"(?<![\w/.=-])(?:[\w/]+\.py\b|(?:memcap_ray|tests|benchmarks|configs|jobs|serve|examples|docs)/[\w/.-]*)"
 )
