@@ -21,7 +21,6 @@ from memcap_ray.data.dataset import Dataset, Example, hashed_split
 from memcap_ray.evaluation.race import Entrant
 from memcap_ray.evaluation.scoring import caption_split
 from memcap_ray.evaluation.tuning import describe
-from memcap_ray.inference import decode_config
 from memcap_ray.memory.bank.edits import set_method
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.settings import Fact, MethodSettings
@@ -43,7 +42,7 @@ from memcap_ray.pipeline.memory import (
     wants_tuning,
 )
 from memcap_ray.pipeline.pretrained import pretrained_stage
-from memcap_ray.pipeline.splits import open_memory, split_of
+from memcap_ray.pipeline.splits import split_of
 from memcap_ray.pipeline.training import train_stage
 from memcap_ray.recipe import RunConfig
 from memcap_ray.runtime import Runtime
@@ -59,7 +58,7 @@ CAPTIONS_SEEN, EPOCHS = 45_000, (8, 60)
 """The LSTM trains for as many epochs, within this range, as show it that many captions."""
 PRETRAINED_UP_TO = 2000
 """A pretrained captioner takes too long to read more examples than this, unless it is asked for."""
-HEAT_IMAGES, HEAT_SHARE = 12, 0.5
+HEAT_IMAGES, HEAT_SHARE = 12, 0.4
 """With no memory, on this many images, a pretrained captioner must reach this share of the leader's score to go on."""
 SCORED_IMAGES = 2000
 _MODELS = ("ngram", "pretrained", "lstm")
@@ -311,18 +310,17 @@ class Auto:
         return [*starts, Prompting()] if challenger.chat and self._names_captioner else starts
 
     def _passes_heat(self, challenger: Model, model: Model, bank: Bank) -> bool:
-        """Compare the two on a few images, from the photo alone, before the challenger reads every example."""
+        """Score the challenger on a few images, before it reads every example.
+
+        The leader's score is that of its race. On so few images it would add as much noise again.
+        """
         held_back = tuning_split(model, self.dataset, "val", bank, self.config.memory.tune.images, self.runtime)
-        heat = replace(held_back, examples=held_back.examples[:HEAT_IMAGES]).without_facts()
-        with open_memory(model, bank, [heat], self.runtime) as memory:
-            ours = caption_split(model, heat, memory, decode_config(model, {"unsure": "keep"}))
-        theirs = caption_split(challenger, split_of(challenger, self.dataset, "val", heat.examples, self.runtime), None)
-        unscored = [""] * (len(held_back.examples) - len(ours))  # their references tell CIDEr which words are rare
-        leader, newcomer = (
-            bounded(cider([*captions, *unscored], held_back.references)[: len(ours)]).mean()
-            for captions in (ours, theirs)
-        )
+        heat = split_of(challenger, self.dataset, "val", held_back.examples[:HEAT_IMAGES], self.runtime)
+        captions = caption_split(challenger, heat.without_facts(), None)
+        unscored = [""] * (len(held_back.examples) - len(captions))  # their references tell CIDEr which words are rare
+        newcomer = bounded(cider([*captions, *unscored], held_back.references)[: len(captions)]).mean()
+        leader = next(trial["score"] for trial in (bank.manifest.tuning or {})["race"] if trial["won"])
         passes = newcomer >= HEAT_SHARE * leader
         outcome = "goes on to read the examples" if passes else "is given no word memory"
-        log.info("On %d images it scores %.1f alone, against %.1f, and %s", len(ours), newcomer, leader, outcome)
+        log.info("On %d images it scores %.1f alone, against %.1f, and %s", len(captions), newcomer, leader, outcome)
         return passes
