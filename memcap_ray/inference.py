@@ -108,7 +108,7 @@ def look_up(memory: Memory, features: Sequence[Features], count: int) -> list[Qu
 
 def files_together(model: Model) -> int:
     """Return how many files to caption at once. An endpoint is kept busy while the slowest answers are awaited."""
-    return max(ENCODED_TOGETHER, 4 * requests_in_flight()) if model.endpoint else ENCODED_TOGETHER
+    return max(ENCODED_TOGETHER, 8 * requests_in_flight()) if model.endpoint else ENCODED_TOGETHER
 
 
 def batch_size(
@@ -291,6 +291,9 @@ def settings_without_effect(model: Model, changes: Mapping[str, Any], bank: Bank
     if config.sample:
         return [f"{key} has no effect with sample" for key in ("beam", "length_penalty") if key in given]
     warnings = [f"{key} has no effect without sample" for key in ("temperature", "seed") if key in given]
+    if model.endpoint:
+        unused = (key for key in ("beam", "length_penalty", "trigram_penalty") if key in given)
+        return warnings + [f"{key} has no effect on a model behind an endpoint" for key in unused]
     settings = settings_of(bank.manifest.method, bank.manifest.method_settings) if bank else MethodSettings()
     if "beam" in given and (beam := search_config(settings.in_effect(False), config, None).beam) > config.beam:
         need = "the required words need" if beam == beam_for(config) else "the bank's vote among captions needs"

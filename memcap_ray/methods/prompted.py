@@ -23,9 +23,6 @@ from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import END, OpenVocabulary
 from memcap_ray.text.replies import caption_in
 
-_CITED = 3
-"""The most examples that a word's evidence names."""
-
 
 class Prompting(MethodSettings):
     METHOD = "prompted"
@@ -71,7 +68,7 @@ class Prompted(Method):
         return Proposal([Candidate(text, log_probs=log_probs, truncated=was_cut or lost_its_end, explain=explain)])
 
     def _explain(self, text: str, log_probs: Sequence[float], examples: Sequence[SimilarImage]) -> list[Word]:
-        """Each word cites the prompt's examples that have it. They have no share, since nothing was mixed."""
+        """Each word cites the prompt's examples that have it. Their weight is 0, since nothing was mixed."""
         lexicon, tokens = OpenVocabulary(self.tag_separator), []
         labels = [
             [lexicon.label(piece.spelling) for piece in lexicon.unspaced_pieces(example.captions[0])]
@@ -81,11 +78,13 @@ class Prompted(Method):
         for place, piece in enumerate(pieces):
             label, chance = lexicon.label(piece.spelling), math.exp(log_probs[place]) if place < len(log_probs) else 1.0
             neighbours = [
-                cite(example, example.captions[0], own_labels.index(label), label, share=0.0)
+                cite(example, example.captions[0], own_labels.index(label), label, 1 / len(examples))
                 for example, own_labels in zip(examples, labels, strict=True)
                 if label in own_labels and piece.token != END
             ]
-            tokens.append(Token(label, chance, chance, neighbours=neighbours[:_CITED]))
+            tokens.append(
+                Token(label, chance, chance, sum(neighbour.share for neighbour in neighbours), neighbours=neighbours)
+            )
         return whole_image_words(lexicon, pieces, tokens)
 
     @classmethod

@@ -11,8 +11,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from memcap_ray.core.cache import cache_folder
-from memcap_ray.core.errors import InputError
-from memcap_ray.core.storage import Location
 from memcap_ray.models.chat import Answer
 
 
@@ -32,10 +30,11 @@ def stored_answer(key: str) -> Answer | None:
 
 
 def store_answer(key: str, answer: Answer, image_hashes: Sequence[str]) -> None:
-    """Where the cache cannot be written, the answer is asked for again next time."""
-    with suppress(OSError, InputError):
+    """Nothing waits for the disk: if the file is damaged or cannot be written, the answer is asked for again."""
+    with suppress(OSError):
         answers_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        Location(_file(key)).write_text(json.dumps({"answer": asdict(answer), "images": list(image_hashes)}))
+        _file(key).parent.mkdir(exist_ok=True)
+        _file(key).write_text(json.dumps({"images": list(image_hashes), "answer": asdict(answer)}))
 
 
 def erase_answers(image_hashes: Collection[str]) -> int:

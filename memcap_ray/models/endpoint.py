@@ -6,7 +6,6 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -21,6 +20,7 @@ from memcap_ray.data.pixels import PixelRule
 from memcap_ray.models.answer_cache import store_answer, stored_answer
 from memcap_ray.models.chat import Answer, Prompt, Sampling, checked, shown_image, source_of
 from memcap_ray.models.connection import Access, Connection, requests_in_flight
+from memcap_ray.models.overlap import send_all
 from memcap_ray.text.replies import has_reasoning
 
 PREAMBLE_TOKENS, REASONING_TOKENS = 24, 4096
@@ -54,14 +54,9 @@ class Endpoint:
 
     def answer(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Answer]:
         self.announce()
-        stop, pool = threading.Event(), ThreadPoolExecutor(requests_in_flight(), "memcap-endpoint")
-        try:
-            return list(pool.map(partial(self._answer_or_failure, sampling=sampling, stop=stop), prompts))
-        finally:
-            stop.set()
-            pool.shutdown(wait=False, cancel_futures=True)
+        return send_all(partial(self._answer_or_failure, sampling), prompts)
 
-    def _answer_or_failure(self, prompt: Prompt, sampling: Sampling, stop: threading.Event) -> Answer:
+    def _answer_or_failure(self, sampling: Sampling, prompt: Prompt, stop: threading.Event) -> Answer:
         try:
             answer = self._answer(prompt, sampling, stop)
         except EndpointRefused:

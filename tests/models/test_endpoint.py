@@ -70,7 +70,7 @@ def test_each_failure_is_its_own_images_and_a_rerun_pays_only_for_those(endpoint
     assert sorted(map(width_of, endpoint.requests)) == [41, 42, 43, 44, 45]
 
 
-def test_requests_overlap_up_to_the_limit_and_no_further(endpoint, photos, monkeypatch):
+def test_requests_overlap_up_to_the_limit_and_no_further(endpoint, cli, photos, tmp_path, monkeypatch):
     monkeypatch.setenv("MEMCAP_OPENAI_REQUESTS", "4")
     together, places = threading.Barrier(4), threading.Semaphore(4)
 
@@ -83,6 +83,10 @@ def test_requests_overlap_up_to_the_limit_and_no_further(endpoint, photos, monke
 
     endpoint.reply = reply
     assert Captioner.load(MODEL).caption(photos) == [f"Number {width}." for width in range(40, 48)]
+    (table := tmp_path / "rows.csv").write_text("\n".join(["image,sku", *(f"{file},S{file.stem}" for file in photos)]))
+    done = cli("caption", "--table", table, "--prefix-column", "sku", "--model", MODEL)  # each has rules of its own
+    captions = [line.partition("\t")[2] for line in done.out.splitlines()]
+    assert captions == [f"S{width} Number {width}." for width in range(40, 48)]
 
 
 @pytest.mark.parametrize(
