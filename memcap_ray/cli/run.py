@@ -71,7 +71,7 @@ def extract(
 ) -> None:
     """Extract the features that a dataset lacks, and print their folder."""
     from memcap_ray.data.dataset import Dataset
-    from memcap_ray.encoders.config import with_pixel_rule
+    from memcap_ray.encoders.config import backbone_alone, with_pixel_rule
 
     unread = ("out", "data", "train", "scst", "decode", "memory", "evaluate", "study")
     loaded, opened = _load(config, overrides, unread), Dataset(dataset)
@@ -81,7 +81,7 @@ def extract(
     from memcap_ray.tracking import Tracker
 
     if loaded.model.kind == "pretrained":
-        encoder = captioner_encoder(loaded.model.pretrained, loaded.encoder)
+        encoder = captioner_encoder(loaded.model.pretrained, backbone_alone(loaded.encoder))
     else:
         encoder = with_phrases(loaded.encoder, opened)
     encoder = with_pixel_rule(encoder, opened)

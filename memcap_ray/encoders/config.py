@@ -122,6 +122,11 @@ def vision_tower_config(config: EncoderConfig, captioner: str) -> EncoderConfig:
     return EncoderConfig(kind="pretrained", captioner=captioner, **kept)
 
 
+def backbone_alone(config: EncoderConfig) -> EncoderConfig:
+    """Return what a pretrained captioner's run takes of its encoder's config: the backbone, whatever the kind."""
+    return EncoderConfig(**config.model_dump(include={"backbone", "image_size", "pooled", "pixels", "grid"}))
+
+
 def without_vision_tower(config: EncoderConfig) -> EncoderConfig:
     """Return the config of an encoder that gives the same whole-image vector, and runs no captioner."""
     return config.model_copy(update={"kind": "grid", "captioner": None}) if config.kind == "pretrained" else config

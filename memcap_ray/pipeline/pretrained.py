@@ -4,6 +4,7 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
+from memcap_ray.encoders.config import backbone_alone
 from memcap_ray.models.store import TRAINED_ON, VOCABULARY, WEIGHTS, Model, ModelManifest, default_device
 from memcap_ray.recipe import RunConfig
 from memcap_ray.runtime import Runtime
@@ -24,6 +25,7 @@ def pretrained_stage(config: RunConfig, dataset: Dataset, out: Location, tracker
     if config.model.kind == "ngram":
         model = Model.ngram(config.model, encoder, config.decode.model_dump(), default_device(), runtime.precision)
     else:
+        encoder = backbone_alone(encoder)
         model = Model.pretrained(wanted, encoder, config.decode.model_dump(), default_device(), runtime.precision)
     if stored and stored.fingerprint != model.fingerprint:
         raise InputError(

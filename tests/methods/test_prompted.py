@@ -12,7 +12,7 @@ from memcap_ray import Captioner
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.models import store
 from memcap_ray.models.store import Model
-from tests import support
+from tests import support, tiny_hub
 from tests.project import BANK, draw
 
 MODEL = "openai:seer"
@@ -44,20 +44,27 @@ def test_any_bank_teaches_an_endpoint_with_no_rebuild(fixture, request, endpoint
     assert (last.tokens[0].neighbours, last.reason) == ([], "in none of the similar examples")
 
 
-def test_a_new_user_captions_fixes_a_few_and_goes_on(empty_bank, endpoint, cli, files):
+def test_a_local_chat_model_is_prompted_from_a_bank_that_was_made_for_another(ngram_bank, files, tmp_path):
+    name = f"hf:{tiny_hub.qwen2_5_vl(tmp_path)}"
+    taught, alone = (Captioner.load(name, bank).explain(files[0], max_tokens=8) for bank in (ngram_bank, None))
+    assert taught.caption and taught.caption != alone.caption and 0 < taught.confidence < 1
+    assert {token.weight for word in taught.words for token in word.tokens} == {0}
+
+
+def test_a_new_user_captions_fixes_a_few_and_goes_on(empty_bank, endpoint, cli, files, tmp_path):
     endpoint.reply = lambda request: "".join(quoted_examples(request)[-1:]) or "Something."
-    assert cli("caption", files[0], "--memory", empty_bank).out == f"{files[0]}\tSomething.\n"
+    table = tmp_path / "out.csv"
+    assert cli("caption", files[0], files[2], "--memory", empty_bank, "--out", table).code == 0
     assert endpoint.requests[0].text == "Describe this image in one short sentence."
 
-    fix = "--image", files[0], "--caption", "Acme ring ZX1", "--teach", "--id", "fix"
-    assert "Before: Something." in cli("memory", "correct", empty_bank, *fix).out
-    assert len(endpoint.requests) == 1
+    table.write_text(table.read_text().replace(f"{files[0]},Something.", f"{files[0]},Acme ring ZX1"))
+    assert "1 corrected, 1 left out" in cli("memory", "correct", empty_bank, "--table", table, "--teach").out
     captions = Captioner.load(memory=empty_bank).explain(files[:2])
     assert [(caption.caption, bool(caption.pinned)) for caption in captions] == [
         ("Acme ring ZX1", True),
         ("Acme ring ZX1", False),
     ]
-    assert len(endpoint.requests) == 2
+    assert len(endpoint.requests) == 3
 
 
 def test_erasing_an_example_reaches_the_answers_that_may_quote_it(empty_bank, endpoint, cli, files, tmp_path):

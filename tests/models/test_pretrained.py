@@ -10,6 +10,7 @@ from memcap_ray.encoders.pretrained import VisionTowerEncoder, join_fp16, split_
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.models import store
+from memcap_ray.models.config import PretrainedConfig, with_prompt
 from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import Subwords, first_sentences
 from tests import support, tiny_hub
@@ -18,6 +19,25 @@ from tests import support, tiny_hub
 @pytest.fixture(autouse=True)
 def _tiny_backbone(monkeypatch, pretrained_model):
     monkeypatch.setattr(store, "IMAGE_BACKBONE", pretrained_model.manifest.encoder.backbone)
+
+
+@pytest.mark.parametrize(
+    "source", ["hf:a/b@v1", "openai:a/b:7b", "hf:a/b?prompt=Why?&tiles=no", "hf:a/b?tiles=true&bits=4&prompt=Read it"]
+)
+def test_a_name_with_its_settings_is_written_as_it_was_read(source):
+    assert PretrainedConfig(**PretrainedConfig.fields_of(source)).source == source
+    assert PretrainedConfig.fields_of(with_prompt(source, "New?")) == PretrainedConfig.fields_of(source) | {
+        "prompt": "New?"
+    }
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("openai:", "needs the name"), ("openai:a?bits=4", "only for a model that runs here"), ("hf:a?tile=true", "tile")],
+)
+def test_a_bad_setting_after_a_name_is_refused(source, message):
+    with pytest.raises(InputError, match=message):
+        Model.load(source)
 
 
 def test_stored_tower_features_lose_next_to_nothing():

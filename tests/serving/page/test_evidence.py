@@ -9,9 +9,11 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from memcap_ray import Captioner
+from memcap_ray.encoders.config import EncoderConfig
 from memcap_ray.memory.bank.edits import set_method
 from memcap_ray.memory.settings import Consensus
 from memcap_ray.methods.mixture import Mixing
+from memcap_ray.models.store import Model
 from memcap_ray.serving.routes import page
 from memcap_ray.serving.schemas import MAX_BODY_BYTES
 from tests.browser import MARKUP, carrying, notice, upload
@@ -301,6 +303,17 @@ def test_a_pretrained_models_word_shows_each_of_its_tokens(
     tab.locator(".chip").first.press("ArrowRight")
     expect(tab.locator(".why .total")).to_contain_text(f"Probability of “{word.tokens[1].token.strip()}”")
     expect(tab.locator(".neighbours .card").first).to_be_visible()
+
+
+def test_an_endpoints_word_shows_the_examples_that_were_in_its_prompt(visit, endpoint, own_bank, photos):
+    endpoint.reply = lambda request: "I cannot describe this." if endpoint.requests[1:] else "Caption: There is a yak."
+    tab = visit(Model.load("openai:seer", encoder=EncoderConfig(kind="builtin")), own_bank)
+    tab.set_input_files("#file", photos[0])
+    expect(tab.locator(".first .word:not(.stop)")).to_have_text(["There", "is", "a", "yak", "."])
+    tab.locator(".first .word:not(.stop)").nth(2).click()
+    expect(tab.locator(".neighbours .card").first).to_be_visible()
+    tab.set_input_files("#file", photos[1])
+    expect(tab.get_by_text("the model refused")).to_be_visible()
 
 
 def test_an_id_with_markup_stays_text_and_finds_its_thumbnail(visit, model, own_bank, photos):
