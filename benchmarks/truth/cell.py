@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 
@@ -82,7 +83,10 @@ def results(
     if bank.manifest.facts:
         captions["pasting"] = pasted_facts(split, bank.manifest.facts, None)
     settings, view = stored_settings(bank), next(iter(views))
-    if settings.METHOD != "ngram" or settings.pooled:
+    if settings.METHOD == "ngram" and settings.pooled:  # it was tuned alone before it was pooled
+        alone = replace(memory, settings={**memory.settings, "pooled": {}})
+        captions["ngram"] = caption_split(model, split, alone, decode_config(model, {"unsure": "keep"}))
+    elif settings.METHOD != "ngram":
         captions["ngram"] = _ngram_alone(dataset, examples, scored, facts, out / "ngram")
     if lora:
         captions["lora"] = _fine_tuned(dataset, examples, scored)

@@ -4,8 +4,9 @@ Shapes: I images.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,12 @@ ACCEPTED_SHARES = (0.1, 0.25, 0.5, 0.75, 1.0)
 SHOWN_WORDS = 10
 
 
-def review(captions: Sequence[Caption], references: Sequence[Sequence[str]], measured: Measured) -> dict[str, Any]:
+def review(
+    captions: Sequence[Caption],
+    references: Sequence[Sequence[str]],
+    measured: Measured,
+    facts: Sequence[Mapping[str, str]] = (),
+) -> dict[str, Any]:
     """Each threshold has a 95% lower bound on the share of the captions that it accepts which have no false word."""
     confidence_I = np.array([one.confidence for one in captions])
     separator = separator_of_references(references)
@@ -45,19 +51,22 @@ def review(captions: Sequence[Caption], references: Sequence[Sequence[str]], mea
     return {
         "accepted": accepted,
         "unfamiliar": unfamiliar,
-        **word_errors([one.caption for one in captions], references),
+        **word_errors([one.caption for one in captions], references, facts),
     }
 
 
-def word_errors(captions: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, list[dict[str, Any]]]:
-    """List the words most often said though no reference has them, and most often left out though most have them."""
+def word_errors(
+    captions: Sequence[str], references: Sequence[Sequence[str]], facts: Sequence[Mapping[str, str]] = ()
+) -> dict[str, list[dict[str, Any]]]:
+    """List the words most often said though no reference or fact has them, and those most often left out."""
     said, wrong, due, missed = (Counter[str]() for _ in range(4))
     words = partial(terms, tag_separator=separator_of_references(references))
-    for caption, texts in zip(captions, references, strict=True):
+    for (caption, texts), given in zip_longest(zip(captions, references, strict=True), facts):
         ours, theirs = set(words(caption)), Counter(word for text in texts for word in set(words(text)))
+        known = {word for value in (given or {}).values() for word in words(value)}
         agreed = {word for word, count in theirs.items() if 2 * count > len(texts)}
         said.update(ours)
-        wrong.update(ours - theirs.keys())
+        wrong.update(ours - theirs.keys() - known)
         due.update(agreed)
         missed.update(agreed - ours)
 

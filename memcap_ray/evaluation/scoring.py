@@ -32,6 +32,7 @@ from memcap_ray.finishing import unsure_mode
 from memcap_ray.inference import caption_features, decode_config
 from memcap_ray.memory.confidence import FEW_IMAGES
 from memcap_ray.memory.evidence import Caption
+from memcap_ray.memory.facts import known_facts
 from memcap_ray.memory.reader import Memory
 from memcap_ray.metrics import diagnostics
 from memcap_ray.metrics.cider import bounded
@@ -105,6 +106,7 @@ def evaluate(
     captions = [caption.caption for caption in decoded]
     manifest = memory.bank.manifest if memory else None
     facts, separator = manifest.facts if manifest else [], separator_of_references(split.references)
+    given = [known_facts(example.facts, facts) for example in split.examples]
     with Scorer(split.references) as scorer:
 
         def measure(texts: Sequence[str]) -> Measured:
@@ -118,7 +120,7 @@ def evaluate(
             "split": split.name,
             "images": len(captions),
             "diagnostics": diagnose(captions, split.examples),
-            "review": review(decoded, split.references, ours),
+            "review": review(decoded, split.references, ours, given),
             "warnings": [],
             **({"endpoint_usage": dict(usage)} if usage else {}),
         }

@@ -72,3 +72,8 @@ def test_the_review_gives_quality_by_threshold_and_the_words_that_go_wrong():
     errors = word_errors(texts, references)
     assert {"word": "red", "times": 1, "of": 3} in errors["wrong_words"]
     assert {"word": "blue", "times": 1, "of": 2} in errors["missed_words"]
+
+
+def test_a_word_from_the_images_facts_is_not_counted_as_wrong():
+    errors = word_errors(["Boys Red Cap", "Boys Hat"], [["Kids Cap"], ["Hat"]], [{"gender": "Boys"}, {}])
+    assert errors["wrong_words"] == [{"word": "boys", "times": 1, "of": 2}, {"word": "red", "times": 1, "of": 1}]
