@@ -1,5 +1,5 @@
 # IMAP on generated scenes of 3 to 6 shapes, one sentence for each: XE, then a short SCST. It needs no download,
-# and is sized for one CPU core. It is the default of jobs/train_imap.py, and also runs as
+# and is sized for one CPU core. It is what jobs/train_imap.py runs with no data, and also runs as
 #   memcap run imap_scenes
 #   memcap study ablation imap_scenes
 data:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""ray job submit -- jobs/grow_memory.py BANK --model MODEL --data DATASET [--tune]"""
+"""ray job submit -- jobs/grow_memory.py BANK --data FILE --images DIR [--tune]"""
 
 from memcap_ray.cli.main import job
 

@@ -1,6 +1,9 @@
 #!/usr/bin/env python
-"""ray job submit -- jobs/train_imap.py [CONFIG] [KEY=VALUE ...]; by default, XE then SCST on the built-in scenes."""
+"""ray job submit jobs/train_imap.py [CONFIG] data.source=FILE data.images=DIR out=DIR [KEY=VALUE ...]
+
+From your paragraphs to a model, a tuned bank, a report and an MLflow run. With no data, it runs on the built-in scenes.
+"""
 
 from memcap_ray.cli.main import job
 
-job(["train"], default_config="imap_scenes")
+job(["run"], default_config="imap_scenes", with_data="imap")

@@ -6,6 +6,7 @@ Shapes: C candidates.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -19,6 +20,10 @@ from memcap_ray.methods import method_named, settings_of
 from memcap_ray.methods.base import Candidate, Method, Proposal, Query
 from memcap_ray.text.editing import with_rules_applied
 from memcap_ray.text.tags import edit_tags
+from memcap_ray.text.restating import restated
+from memcap_ray.text.typed import TypedCaption
+from memcap_ray.text.words import plain_words
+from memcap_ray.memory.evidence import Word
 
 _COMPLETED = 4
 """If every candidate lacks a fact, it is put into this many of them."""
@@ -103,6 +108,8 @@ def _pooled(own: Proposal, other: Proposal, settings: MethodSettings) -> Proposa
 
 def choose(ballot: Ballot, settings: MethodSettings, config: DecodeConfig) -> Choice:
     candidates, vote = ballot.proposal.candidates, vote_of(settings, config)
+    if config.drop_repeats and not ballot.tag_separator:
+        candidates = [without_repeats(candidate, config) for candidate in candidates]
     if ballot.query.facts and (judges := ballot.electorate()):
         candidates = saying_facts(candidates, ballot.query.facts, judges)
     candidates = obeying_rules(candidates, config, ballot.tag_separator)
@@ -112,6 +119,23 @@ def choose(ballot: Ballot, settings: MethodSettings, config: DecodeConfig) -> Ch
     extra_C = np.array([vote.likelihood * candidate.score + candidate.bonus for candidate in candidates])
     extra_C -= vote.lead * np.array([candidate.is_pooled for candidate in candidates])
     return Choice(ballot, candidates, agreement_C + extra_C, (electorate, agreement_C))
+
+
+def without_repeats(candidate: Candidate, config: DecodeConfig) -> Candidate:
+    """Leave out the sentences that restate earlier ones, with their evidence, unless a rule needs them."""
+    typed = TypedCaption(candidate.text)
+    spans = typed.sentences()
+    repeats = restated([plain_words(typed.text_of(span)) for span in spans])
+    text = typed.edited(dict.fromkeys(compress(spans, repeats), ""))[0]
+    if not any(repeats) or (config.allows(candidate.text) and not config.allows(text)):
+        return candidate
+    kept = [number for number, is_repeat in enumerate(repeats) if not is_repeat]
+
+    def explain() -> list[Word]:
+        words = (word for word in candidate.explain() if word.sentence in kept)
+        return [replace(word, sentence=kept.index(word.sentence)) for word in words]
+
+    return replace(candidate, text=text, truncated=candidate.truncated and not repeats[-1], explain=explain)
 
 
 def saying_facts(candidates: Sequence[Candidate], facts: GivenFacts, judges: Electorate) -> list[Candidate]:

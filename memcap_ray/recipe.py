@@ -47,11 +47,13 @@ class RunConfig(Section):
     """By default, runs/ and the config's name."""
     overwrite: bool = False
     """Replace a model or bank in `out` that was made with other settings or data."""
+    fit_to_data: bool = False
+    """Choose the unset epochs, vocabulary and limits on length, and IMAP's sizes, from the data and the hardware."""
     seed: int = Field(0, ge=0, lt=2**63)
     precision: Precision | None = None
     """What the encoder, a pretrained model and training compute in. By default MEMCAP_PRECISION, or else auto."""
     method: str | None = None
-    """With `model.kind=auto`, take this in place of a race: a method's name, or pretrained or lstm."""
+    """With `model.kind=auto`, take this in place of a race: a method's name, or pretrained, lstm or imap."""
     data: DataConfig = DataConfig()
     encoder: EncoderConfig = EncoderConfig()
     model: ModelConfig = ModelConfig()
@@ -71,7 +73,9 @@ class RunConfig(Section):
             "model.transformer": ("transformer",),
             "model.pretrained": ("pretrained", "ngram"),
             "method": (),
-        } | dict.fromkeys(("train", "scst", "model.min_count"), ("lstm", "imap", "transformer", "custom"))
+        } | dict.fromkeys(
+            ("train", "scst", "model.min_count", "fit_to_data"), ("lstm", "imap", "transformer", "custom")
+        )
         with_backbone = ("grid", "detector", "densecap", "visual_genome", "pretrained")
         by_encoder: dict[str, Container[str]] = {"encoder.grid": ("grid",), "encoder.regions": DEFAULT_REGIONS}
         by_encoder |= {f"encoder.{name}": with_backbone for name in ("backbone", "image_size", "pooled")}

@@ -64,6 +64,10 @@ class Runtime:
         """Have a cluster running, if this runtime uses one, so that several stages share it."""
         return nullcontext()
 
+    def has_gpu(self) -> bool:
+        """Return whether training could have a GPU."""
+        return default_device() != "cpu"
+
     def mapper(self, work: Work) -> AbstractContextManager[Mapper]:
         return nullcontext(Mapper(_map_here, is_remote=False))
 

@@ -30,7 +30,7 @@ ISOLATE = [
     "--kill-child",
 ]
 """Put before a command, it gives it a network of its own, and ends all that it started when it ends."""
-_QUIET = {
+QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_worker_niceness": "0",
@@ -65,7 +65,7 @@ class Node:
         self.name, self.address, self.disk = name, f"{NETWORK}.{number}", disk
         self.environment = {name: os.environ[name] for name in ("PATH", "LANG") if name in os.environ} | environment
         self.environment |= {"HOME": str(disk), "TMPDIR": str(disk), "RAY_TMPDIR": str(disk)}
-        self.environment |= {"PYTHONPATH": str(CHECKOUT), "GLOO_SOCKET_IFNAME": "eth0", **_QUIET}
+        self.environment |= {"PYTHONPATH": str(CHECKOUT), "GLOO_SOCKET_IFNAME": "eth0", **QUIET}
         self.environment["PATH"] = f"{Path(sys.executable).parent}:{self.environment['PATH']}"
         self.ray_options: Sequence[object] = ()
 
@@ -155,7 +155,7 @@ def testbed(ray: bool, head_settings: Mapping[str, str]) -> Iterator[Testbed]:
     shell("ip", "link", "set", "bridge0", "up")
     with tempfile.TemporaryDirectory(prefix="mc", dir="/tmp", ignore_cleanup_errors=True) as folder:
         started, bed = time.monotonic(), Testbed(Path(folder))
-        os.environ.update(bed.s3.environment | _QUIET | {"MEMCAP_CACHE_DIR": f"{folder}/cache"})
+        os.environ.update(bed.s3.environment | QUIET | {"MEMCAP_CACHE_DIR": f"{folder}/cache"})
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
         os.environ.pop("RAY_ADDRESS", None)
         bed.head.environment |= head_settings

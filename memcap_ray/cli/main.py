@@ -114,9 +114,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(2 if isinstance(error, InputError | NotADirectoryError | FileExistsError) else 1)
 
 
-def job(command: Sequence[str], default_config: str | None = None) -> None:
-    """Run a command with a job script's arguments. A config may be left out, or be followed by overrides alone."""
+def job(command: Sequence[str], default_config: str | None = None, with_data: str | None = None) -> None:
+    """Run a command with a job script's arguments.
+
+    If they name no config, it is `with_data` where they name the user's data, and otherwise `default_config`.
+    """
     arguments = sys.argv[1:]
     if default_config and (not arguments or "=" in arguments[0]):
-        arguments = [default_config, *arguments]
+        names_data = any(argument.startswith(("data.source=", "data.dataset=")) for argument in arguments)
+        arguments = [with_data if with_data and names_data else default_config, *arguments]
     main([*command, *arguments])

@@ -9,7 +9,6 @@ from memcap_ray.cli.options import (
     AsJson,
     BankFolder,
     BanksModel,
-    DataFolder,
     Encoding,
     FactOption,
     ImageColumn,
@@ -205,29 +204,39 @@ def _warn_of_copies(image: str, lookalikes: list[str], overlaps: str | None) -> 
 
 def grow(
     bank: BankFolder,
-    data: DataFolder,
+    data: Annotated[
+        str, typer.Option(metavar="SOURCE", help="An imported dataset, or a file or folder that `data import` reads.")
+    ],
+    images: TableImages = None,
     model: BanksModel = None,
-    split: SplitName = "train",
-    score_data: Annotated[str | None, typer.Option(metavar="DATASET", help="What to score; by default --data.")] = None,
+    split: Annotated[
+        str | None, typer.Option(help="train, val, test or all. Default: train, or all of a source that names none.")
+    ] = None,
+    score_data: Annotated[
+        str | None,
+        typer.Option(metavar="DATASET", help="What to score. Default: --data if it is a dataset, or else the run's."),
+    ] = None,
     score_split: Annotated[str, typer.Option(help="The split to score.")] = "val",
     tune: Annotated[bool, typer.Option("--tune", help="Tune before and after, on the scored dataset's val.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Add a dataset as `add` does, and log the scores and the weights' checksum, before and after, to MLflow."""
-    from memcap_ray.data.dataset import Dataset
-    from memcap_ray.pipeline.memory import grow_bank
+    """Add examples, and log the scores and the weights' checksum, before and after, to MLflow."""
+    from memcap_ray.memory.bank.store import Bank
+    from memcap_ray.memory.reader import warn_if_weight_is_zero
+    from memcap_ray.pipeline.growing import grow_bank, plan_growth
     from memcap_ray.pipeline.splits import open_split
     from memcap_ray.tracking import Tracker
 
-    dataset, loaded = Dataset(data), runtime().load(chosen_model(model, bank))
-    dataset.count(split)
-    scored = open_split(loaded, Dataset(score_data or data), score_split, runtime=runtime())
+    loaded = runtime().load(chosen_model(model, bank))
+    dataset, split, scored_dataset = plan_growth(Bank(bank), data, images, split, score_data)
+    scored = open_split(loaded, scored_dataset, score_split, runtime=runtime())
     settings = {"data": str(dataset.location), "split": split, "score_split": score_split, "tune": tune}
     with Tracker.start("memory grow", settings, bank) as tracker:
         tracker.dataset(dataset, "memory")
-        if score_data:
-            tracker.dataset(Dataset(score_data), "evaluation")
+        if scored_dataset is not dataset:
+            tracker.dataset(scored_dataset, "evaluation")
         result = grow_bank(bank, loaded, dataset, split, scored, tune, tracker, runtime())
+    warn_if_weight_is_zero(Bank(bank))
     if as_json:
         print_json(result)
         return
@@ -241,3 +250,8 @@ def grow(
         alone = f" ({scores['no_memory']['CIDEr']:.1f} with no memory)" if "no_memory" in scores else ""
         print(f"{when.capitalize():6} CIDEr {scores['CIDEr']:.1f}{alone}, weights {scores['weights_checksum']}")
         print(f"{'':6} {scores['settings']}")
+    gain, (low, high) = result["gain"]["CIDEr"], result["gain"]["interval"]
+    print(
+        f"{result['changed']} of the {result['after']['images']} captions changed: "
+        f"{gain:+z.1f} CIDEr (95% interval {low:+z.1f} to {high:+z.1f})"
+    )

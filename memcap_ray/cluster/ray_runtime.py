@@ -47,6 +47,14 @@ class RayRuntime(Runtime):
 
         return cluster()
 
+    def has_gpu(self) -> bool:
+        if not _has_cluster():
+            return super().has_gpu()
+        from memcap_ray.cluster.resources import declared_gpus
+
+        with self.started():
+            return declared_gpus() > 0
+
     @contextmanager
     def mapper(self, work: Work) -> Iterator[Mapper]:
         if work.encodes_pixels and _has_users_cluster():

@@ -35,6 +35,8 @@ class DecodeConfig(Section):
     max_sentences: int | None = Field(None, ge=1)
     trigram_penalty: float = Field(0.0, ge=0)
     """Taken from a word's log-probability for each earlier use of the trigram that it would complete."""
+    drop_repeats: bool = False
+    """Leave out a sentence that says again what an earlier one said, in its words or in others."""
     prefix: Annotated[
         str | None, BeforeValidator(lambda text: text.strip() or None if isinstance(text, str) else text)
     ] = Field(None, max_length=MAX_PREFIX)

@@ -79,6 +79,11 @@ class EncoderConfig(Section):
         return self.kind in ("grid", "builtin", "detector", "pretrained", "custom")
 
     @property
+    def lacks_phrases(self) -> bool:
+        """Whether its regions are known to come with no phrases. A custom encoder's may have them."""
+        return self.kind in ("grid", "bottom_up", "pretrained") and not (self.phrases or self.retrieved_phrases)
+
+    @property
     def has_backbone(self) -> bool:
         if self.kind == "detector":
             return self.vectors == "backbone"

@@ -134,15 +134,16 @@ def curve_plots(stage: str, curve: Sequence[Mapping[str, float]]) -> Iterator[tu
 
 
 def scale_plot(rows: Sequence[Mapping[str, Any]]) -> bytes:
-    """CIDEr against the bank's size. The band is the paired interval of the gain, placed on the no-memory score."""
+    """CIDEr against the bank's size. With a no-memory score, the band is the paired interval of the gain over it."""
     figure = Figure((6, 3.4), layout="constrained")
-    axes, sizes, base = figure.subplots(), [row["images"] for row in rows], rows[0]["no_memory"]
+    axes, sizes, base = figure.subplots(), [row["images"] for row in rows], rows[0].get("no_memory", 0)
     axes.plot(sizes, [row["CIDEr"] for row in rows], "o-", color=_MEMORY, label="with memory, and 95% interval")
     axes.fill_between(
         sizes, *([base + row["interval"][end] for row in rows] for end in (0, 1)), color=_MEMORY, alpha=0.15
     )
     axes.plot(sizes, [row["nearest_images"] for row in rows], "s:", color=_FAINT, label="copying the nearest images")
-    axes.axhline(base, color=_MODEL, linestyle="--", linewidth=1, label="no memory")
+    if "no_memory" in rows[0]:
+        axes.axhline(base, color=_MODEL, linestyle="--", linewidth=1, label="no memory")
     axes.set(xscale="log", xlabel="images in the bank", ylabel="CIDEr")
     axes.set_xticks(sizes, map(str, sizes))
     axes.minorticks_off()

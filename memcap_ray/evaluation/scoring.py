@@ -4,6 +4,7 @@ Shapes: I images.
 """
 
 import json
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -36,7 +37,7 @@ from memcap_ray.memory.facts import known_facts
 from memcap_ray.memory.reader import Memory
 from memcap_ray.metrics import diagnostics
 from memcap_ray.metrics.cider import bounded
-from memcap_ray.metrics.coco import Scorer, paired_bootstrap
+from memcap_ray.metrics.coco import Scorer, Scores, paired_bootstrap
 from memcap_ray.models.endpoint import Usage, metered
 from memcap_ray.models.store import Model
 from memcap_ray.text.tags import separator_of_references
@@ -50,6 +51,7 @@ class Evaluation:
     examples: list[Example]
     captions: list[str]
     no_memory: list[str] | None
+    cider_I: np.ndarray
 
     def save_predictions(self, folder: Location) -> None:
         """Write the captions as COCO results. Numeric ids are written as integers, as COCO's tools expect."""
@@ -114,20 +116,20 @@ def evaluate(
 
         scored, ours = scorer.score(captions, meteor), measure(captions)
         scores: dict[str, Any] = {
-            **scored.overall,
+            **_all_scores(scored, captions, split),
             "tokenizer": scored.tokenizer,
             "dataset": split.dataset.name,
             "split": split.name,
             "images": len(captions),
-            "diagnostics": diagnose(captions, split.examples),
+            "reference_diagnostics": diagnostics.diagnose([texts[0] for texts in split.references]),
             "review": review(decoded, split.references, ours, given),
             "warnings": [],
             **({"endpoint_usage": dict(usage)} if usage else {}),
         }
         if no_memory:
             alone = scorer.score(no_memory, meteor)
-            scores["no_memory"] = {**alone.overall, "diagnostics": diagnose(no_memory, split.examples)}
-            scores["gain"] = _gain(scored.per_image_cider, alone.per_image_cider)
+            scores["no_memory"] = _all_scores(alone, no_memory, split)
+            scores["gain"] = paired_gain(scored.per_image_cider, alone.per_image_cider)
 
         # It is the captions from the photo alone, with every word said, that show whether the image is looked at.
         unaided = other_ways.get("photo_alone_all_words") or other_ways.get("photo_alone")
@@ -136,13 +138,20 @@ def evaluate(
         if memory:
             scores |= {"bank_version": memory.bank.version, "leaves_one_out": memory.leaves_one_out}
             if memory.bank.manifest.counts.searched > memory.bank.manifest.counts.texts:
-                scores["copying_images"], control_texts["nearest_images"] = _copying(scorer, split, memory)
+                scores["copying_images"], control_texts["nearest_images"] = copying_control(scorer, split, memory)
         if split.has_facts(facts):
             control_texts["pasted_facts"] = pasted_facts(split, facts, separator)
         controls = {name: measure(texts) for name, texts in control_texts.items() if texts}
         scores["controls"] = {name: float(control.CIDEr.mean()) for name, control in controls.items()}
-        if "nearest_images" in controls:
-            scores["gain_over_nearest_images"] = _gain(ours.CIDEr, controls["nearest_images"].CIDEr)
+        scores["control_scores"] = {
+            name: _all_scores(scorer.score(texts, meteor), texts, split)
+            for name, texts in control_texts.items()
+            if texts
+        }
+        for name in controls.keys() & {"nearest_images", "best_constant"}:
+            scores[f"gain_over_{name}"] = paired_gain(ours.CIDEr, controls[name].CIDEr)
+        if constant := control_texts["best_constant"]:
+            scores["constant_caption"] = statistics.mode(constant)
         blind_I = controls.pop("shuffled_images").CIDEr
         scores["looks_at_images"] = paired_bootstrap(bounded(scorer.cider(unaided)), bounded(blind_I)).low > 0
 
@@ -159,7 +168,7 @@ def evaluate(
             "the confidence has not been measured, so it is 0: that takes tuning on at least "
             f"{FEW_IMAGES} different images, whose captions are not all the same"
         )
-    return Evaluation(scores, split.examples, captions, no_memory)
+    return Evaluation(scores, split.examples, captions, no_memory, scored.per_image_cider)
 
 
 def _decode_metered(
@@ -207,12 +216,18 @@ def diagnose(captions: Sequence[str], examples: Sequence[Example]) -> dict[str, 
     return found
 
 
-def _gain(ours_I: np.ndarray, theirs_I: np.ndarray) -> dict[str, Any]:
+def _all_scores(scored: Scores, captions: Sequence[str], split: Split) -> dict[str, Any]:
+    """Return one system's metrics, the 95% interval of its CIDEr, and its diagnostics."""
+    _, *interval = paired_bootstrap(scored.per_image_cider, 0 * scored.per_image_cider, resamples=2000)
+    return {**scored.overall, "interval": interval, "diagnostics": diagnose(captions, split.examples)}
+
+
+def paired_gain(ours_I: np.ndarray, theirs_I: np.ndarray) -> dict[str, Any]:
     mean, low, high = paired_bootstrap(ours_I, theirs_I)
     return {"CIDEr": mean, "interval": [low, high]}
 
 
-def _copying(scorer: Scorer, split: Split, memory: Memory) -> tuple[int, list[str]]:
+def copying_control(scorer: Scorer, split: Split, memory: Memory) -> tuple[int, list[str]]:
     """Copy from the nearest images, with the number of them that was best when the bank was tuned on this dataset.
 
     Failing that, it gets the number that does best on this very split, which can only favour it.

@@ -12,6 +12,11 @@ _CONTROLS = {
     "pasted_facts": "Control: pasting the facts",
     "shuffled_images": "Control: shuffled images",
 }
+_GAINS = {
+    "gain": "Gain from memory",
+    "gain_over_nearest_images": "Gain over the nearest images",
+    "gain_over_best_constant": "Gain over the constant caption",
+}
 
 
 def score_rows(scores: Mapping[str, Any]) -> list[list[str]]:
@@ -22,11 +27,16 @@ def score_rows(scores: Mapping[str, Any]) -> list[list[str]]:
         if "no_memory" in scores
         else {"With memory" if "bank_version" in scores else "Model": scores}
     )
-    systems |= {
-        title: {"CIDEr": scores["controls"][key]} for key, title in _CONTROLS.items() if key in scores["controls"]
-    }
-    rows = [[title, *(f"{one[name]:.1f}" if name in one else "" for name in names)] for title, one in systems.items()]
+    controls = scores.get("control_scores", {})
+    systems |= {title: controls[key] for key, title in _CONTROLS.items() if key in controls}
+    rows = [[title, *(_cell(system, name) for name in names)] for title, system in systems.items()]
     return [["", *names], *rows]
+
+
+def _cell(system: Mapping[str, Any], metric: str) -> str:
+    if metric == "CIDEr" and "interval" in system:
+        return "{:.1f} ({:.1f} to {:.1f})".format(system[metric], *system["interval"])
+    return f"{system[metric]:.1f}" if metric in system else ""
 
 
 def score_notes(scores: Mapping[str, Any]) -> list[str]:
@@ -36,10 +46,11 @@ def score_notes(scores: Mapping[str, Any]) -> list[str]:
         f"{scores['images']} {scores['split']} images of {scores['dataset']}{how}; tokenizer: {scores['tokenizer']}"
     ]
     notes += [f"Method: {scores['method']}"] if scores.get("method") else []
-    for key, title in (("gain", "Gain from memory"), ("gain_over_nearest_images", "Gain over the nearest images")):
+    for key, title in _GAINS.items():
         if key in scores:
             low, high = scores[key]["interval"]
             notes.append(f"{title}: {scores[key]['CIDEr']:+z.1f} CIDEr (95% interval {low:+z.1f} to {high:+z.1f})")
+    notes += [f"The constant caption: {scores['constant_caption']}"] if "constant_caption" in scores else []
     shown = (
         f"{name.replace('_', ' ')} {format(value, '.1f' if '_per_' in name else '.1%')}"
         for name, value in scores["diagnostics"].items()

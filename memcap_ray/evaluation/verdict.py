@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from memcap_ray.metrics.diagnostics import COLLAPSED_BELOW
+
 _WAYS = {
     "all_words": "Saying every word (--unsure keep)",
     "photo_alone": "From the photo alone",
@@ -19,6 +21,7 @@ _LEADS = {
     "words_said": ("more of the words", "fewer of the words"),
     "CIDEr": ("a higher CIDEr", "a lower CIDEr"),
 }
+_RESTATED_MARGIN = 0.02
 
 
 def verdict(scores: Mapping[str, Any]) -> list[str]:
@@ -34,6 +37,7 @@ def verdict(scores: Mapping[str, Any]) -> list[str]:
             right, said = _shown(truth[key], "no_false_word"), _shown(truth[key], "words_said")
             sentences.append(f"{title}, {right} had no false word, and they said {said} of the words.")
     sentences += [_against(title, truth[key]) for key, title in _CONTROLS.items() if key in truth]
+    sentences += _faults(scores["diagnostics"], scores.get("reference_diagnostics"), ours["images"])
     if not scores["looks_at_images"]:
         sentences.append(
             "The captions show no sign of depending on the image: they score as well when they are shuffled."
@@ -43,6 +47,22 @@ def verdict(scores: Mapping[str, Any]) -> list[str]:
         "The ranges are 95% intervals."
     )
     return sentences
+
+
+def _faults(ours: Mapping[str, float], people: Mapping[str, float] | None, images: int) -> list[str]:
+    """Say if the captions have collapsed to a few, or repeat themselves far more than people's do."""
+    if not people:
+        return []
+    faults = []
+    if ours["distinct_captions"] < COLLAPSED_BELOW * people["distinct_captions"]:
+        counts = (round(images * shares["distinct_captions"]) for shares in (ours, people))
+        faults.append("The captions have collapsed: the distinct ones number {:,}, and people's {:,}.".format(*counts))
+    if ours["restated_sentences"] > people["restated_sentences"] + _RESTATED_MARGIN:
+        faults.append(
+            f"{ours['restated_sentences']:.0%} of the sentences repeat an earlier one, in its words or in others, "
+            f"against {people['restated_sentences']:.0%} of people's."
+        )
+    return faults
 
 
 def _against(title: str, control: Mapping[str, Any]) -> str:

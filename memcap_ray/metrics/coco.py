@@ -269,3 +269,11 @@ def paired_bootstrap(
     means = [gains[rng.integers(len(gains), size=len(gains))].mean() for _ in range(resamples)]
     low, high = np.quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2])
     return Interval(float(gains.mean()), float(low), float(high))
+
+
+def paired_p_value(scores: ArrayLike, baseline: ArrayLike, resamples: int = 10_000, seed: int = 0) -> float:
+    """The two-sided p-value of their mean difference, by swapping the two systems at random on each image."""
+    gains, rng = np.subtract(scores, baseline, dtype=np.float64), np.random.default_rng(seed)
+    totals = np.array([gains @ rng.choice((-1, 1), len(gains)) for _ in range(resamples)])
+    as_large = np.abs(totals) >= abs(gains.sum()) * (1 - 1e-9)  # a sum in another order may differ in its last digits
+    return float((as_large.sum() + 1) / (resamples + 1))

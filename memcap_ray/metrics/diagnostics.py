@@ -3,9 +3,9 @@
 Case and punctuation are ignored. Shares and rates run from 0 to 1, and are 0 when there is nothing to count.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-from memcap_ray.text.restating import content_words, restates
+from memcap_ray.text.restating import restated
 from memcap_ray.text.words import fold, is_punctuation, plain_words, sentences
 
 # English words that need another after them. Those that often end a whole sentence ("looking up", "playing outside",
@@ -19,6 +19,8 @@ _OPEN_ENDS = {
 }
 DANGLING_WORDS = frozenset(word for group in _OPEN_ENDS.values() for word in group.split())
 _WHOLE_ENDINGS = {(verb, "on") for verb in ("look", "looks", "looking")}
+COLLAPSED_BELOW = 1 / 3
+"""Captions have collapsed if they have less than this share of the variety of people's."""
 
 
 def is_dangling(caption: str) -> bool:
@@ -41,13 +43,8 @@ def repeated_sentence_rate(captions: Sequence[str]) -> float:
 
 def restated_sentence_rate(captions: Sequence[str]) -> float:
     """The share of all sentences that say again what an earlier one of their caption said, in any words."""
-    restated = []
-    for caption in captions:
-        said = _sentences(caption)
-        contents = list(map(content_words, said))
-        for place, content in enumerate(contents):
-            restated.append(said[place] in said[:place] or any(restates(other, content) for other in contents[:place]))
-    return _ratio(sum(restated), len(restated))
+    repeats = [is_repeat for caption in captions for is_repeat in restated(_sentences(caption))]
+    return _ratio(sum(repeats), len(repeats))
 
 
 def repeated_trigram_rate(captions: Sequence[str]) -> float:
@@ -71,6 +68,16 @@ def diagnose(captions: Sequence[str]) -> dict[str, float]:
         "words_per_sentence": _ratio(sum(lengths), len(lengths)),
         "words_per_caption": _ratio(sum(lengths), len(captions)),
     }
+
+
+def soundness(ours: Mapping[str, float], people: Mapping[str, float]) -> float:
+    """Return a factor for a score: 1, unless the captions have collapsed or repeat themselves more than people's.
+
+    On formulaic paragraphs, a half-trained model has the best CIDEr: it says the commonest sentences of every image,
+    each in two wordings. The arguments are what `diagnose` gives.
+    """
+    variety = min(1.0, ours["distinct_captions"] / (COLLAPSED_BELOW * people["distinct_captions"]))
+    return variety * (1 - max(0.0, ours["restated_sentences"] - people["restated_sentences"]))
 
 
 def _sentences(caption: str) -> list[tuple[str, ...]]:

@@ -117,6 +117,8 @@ class ImapConfig(Section):
     """The paper's IMAP, its IAP ("w/o memory") and its ICAP."""
     language: bool = True
     """Whether to attend to the regions' phrases as well as to their vectors."""
+    whole_image: bool = False
+    """Add the encoder's whole-image vector, standardised over the training images, to Eq. 1. The paper has none."""
     embedding_width: int = Field(512, ge=1)
     """E: a word's embedding."""
     hidden_width: int = Field(512, ge=1)
@@ -134,6 +136,8 @@ class ImapConfig(Section):
     word_weight: float = Field(1.0, ge=0)
     sentence_weight: float = Field(5.0, ge=0)
     time_weight: float = Field(1e-4, ge=0)
+    sentence_balance: float = Field(0.0, ge=0, le=1)
+    """In XE, a sentence that the training text has n times counts n to the minus this. The paper has 0."""
 
 
 class ModelConfig(Section):

@@ -68,7 +68,7 @@ class Architecture(BaseModel):
 
     def build(self, vocabulary: Vocabulary) -> TrainableDecoder:
         if self.model.kind == "imap":
-            return Imap(self.model.imap, len(vocabulary), self.region_width)
+            return Imap(self.model.imap, len(vocabulary), self.region_width, self.image_width)
         sizes = dict(zip(SIZES, (len(vocabulary), self.region_width, self.image_width), strict=True))
         if self.model.custom:
             decoder = self.model.custom.build(TrainableDecoder, **sizes)  # type: ignore[type-abstract]

@@ -12,7 +12,7 @@ import numpy as np
 from memcap_ray.building.banks import rebuild_bank
 from memcap_ray.building.extraction import extract
 from memcap_ray.core.batches import batched
-from memcap_ray.core.config import validate
+from memcap_ray.core.config import load_config, shipped_configs, validate
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log
@@ -42,11 +42,12 @@ from memcap_ray.pipeline.memory import (
     wants_tuning,
 )
 from memcap_ray.pipeline.pretrained import pretrained_stage
+from memcap_ray.pipeline.sizing import fitted, token_limit
 from memcap_ray.pipeline.splits import split_of
-from memcap_ray.pipeline.training import train_stage
+from memcap_ray.pipeline.training import stored_model, train_stage
 from memcap_ray.recipe import RunConfig
 from memcap_ray.runtime import Runtime
-from memcap_ray.text.words import plain_words
+from memcap_ray.text.words import are_paragraphs, plain_words
 from memcap_ray.tracking import Tracker
 from memcap_ray.training.loop import MODEL
 
@@ -54,14 +55,15 @@ CHALLENGER = "challenger"
 HOLD_OUT_FROM = 300
 """With fewer examples, a tenth of them is too few to score on, and too many to spare."""
 TRAIN_FROM = 1000
-CAPTIONS_SEEN, EPOCHS = 45_000, (8, 60)
-"""The LSTM trains for as many epochs, within this range, as show it that many captions."""
 PRETRAINED_UP_TO = 2000
 """A pretrained captioner takes too long to read more examples than this, unless it is asked for."""
 HEAT_IMAGES, HEAT_SHARE = 12, 0.4
 """With no memory, on this many images, a pretrained captioner must reach this share of the leader's score to go on."""
 SCORED_IMAGES = 2000
-_MODELS = ("ngram", "pretrained", "lstm")
+_RECIPES = {"lstm": "captioner", "imap": "imap"}
+"""The shipped config by which each kind of model is trained."""
+_MODELS = ("ngram", "pretrained", *_RECIPES)
+_TITLES = {"pretrained": "a pretrained captioner", "lstm": "a trained LSTM", "imap": "a trained IMAP"}
 _SAMPLE = 300
 _ENGLISH = frozenset(["a", "an", "the", "of", "on", "with", "is", "are", "and", "to"])
 
@@ -85,9 +87,9 @@ def keep_few_together(dataset: Dataset) -> Dataset:
     return Dataset.write(dataset.location, dataset.name, examples, dataset.manifest.pixels)
 
 
-def first_config(config: RunConfig, dataset: Dataset, out: Location) -> RunConfig:
+def first_config(config: RunConfig, dataset: Dataset, out: Location, has_gpu: bool = False) -> RunConfig:
     """Return the config of the model that the run starts with: the one asked for, the stored one, or SigLIP alone."""
-    stored = ModelManifest.read(out / MODEL) if (out / MODEL / MANIFEST).exists() and not config.overwrite else None
+    stored = stored_model(config, out)
     if config.method not in (None, *_MODELS):
         method_named(config.method or "")
     if config.model.pretrained.is_remote:
@@ -99,8 +101,8 @@ def first_config(config: RunConfig, dataset: Dataset, out: Location) -> RunConfi
     elif stored and stored.architecture.model.kind in _MODELS:
         kind = stored.architecture.model.kind
     else:
-        kind = "ngram" if has_text_tower(config.encoder) or not _can_train(config, dataset) else "lstm"
-    return _configured(config, kind, dataset, stored)
+        kind = "ngram" if has_text_tower(config.encoder) or not _can_train(config, dataset) else _trained_kind(dataset)
+    return _configured(config, kind, dataset, stored, has_gpu)
 
 
 def _count(config: RunConfig, dataset: Dataset) -> int:
@@ -111,31 +113,35 @@ def _can_train(config: RunConfig, dataset: Dataset) -> bool:
     return _count(config, dataset) >= TRAIN_FROM and "val" in dataset.manifest.splits
 
 
-def _configured(config: RunConfig, kind: str, dataset: Dataset, stored: ModelManifest | None = None) -> RunConfig:
+def _trained_kind(dataset: Dataset) -> str:
+    return "imap" if are_paragraphs(_sample_captions(dataset)) else "lstm"
+
+
+def _sample_captions(dataset: Dataset) -> list[str]:
+    return [text for example in dataset.sample("train", _SAMPLE) for text in example.captions]
+
+
+def _configured(
+    config: RunConfig, kind: str, dataset: Dataset, stored: ModelManifest | None = None, has_gpu: bool = False
+) -> RunConfig:
     """Give the config this kind of model, and settings that suit it where the user has set none."""
-    sample = [example for example in dataset.sample("train", _SAMPLE) if example.captions]
-    longest = max((len(plain_words(text)) for example in sample for text in example.captions), default=0)
     is_prompted = kind == "pretrained" and (config.method == Prompting.METHOD or config.model.pretrained.is_remote)
     suited: dict[str, Any] = {
         "model": {"fallback": kind == "pretrained"},  # the others know only the examples' words
-        "decode": {"beam": 3 if kind == "lstm" else 1, "max_tokens": min(max(64, 2 * longest), 400)},
+        "decode": {"beam": 1, "max_tokens": token_limit(_sample_captions(dataset))},
         "evaluate": {"images": 100 if kind == "pretrained" else SCORED_IMAGES},
         "memory": {"mixing": {} if kind == "ngram" or is_prompted else {"nearest_images": 64}},
     }
-    if stored and (trained_with := stored.training.get("settings")):  # a table that has changed does not outdate it
-        suited["model"]["min_count"] = trained_with["model"]["min_count"]
-        suited["train"] = {"epochs": trained_with["train"]["epochs"]}
-    elif kind == "lstm":
-        each = sum(len(example.captions) for example in sample) / max(1, len(sample))
-        captions = max(1, int(each * _count(config, dataset)))
-        suited["model"]["min_count"] = int(np.clip(captions // 6000, 1, 5))  # in a small set, a rare word is a brand
-        suited["train"] = {"epochs": int(np.clip(round(CAPTIONS_SEEN / captions), *EPOCHS))}
+    if kind in _RECIPES:
+        recipe = load_config(RunConfig, str(shipped_configs()[_RECIPES[kind]]))
+        suited = merged(suited, recipe.model_dump(exclude_unset=True, include={"model", "train", "decode", "memory"}))
     if kind == "pretrained":
         tune: dict[str, Any] = {"images": 64, "weights": [0.2, 0.4, 0.7], "temperatures": [], "ks": []}
         suited["memory"]["tune"] = tune | {"consensus": [{"beams": 5, "likelihood": 0.1}]}
     fields = merged(suited, config.model_dump(exclude_unset=True))
     fields["model"]["kind"] = kind
-    return validate(RunConfig, fields)
+    configured = validate(RunConfig, fields)
+    return fitted(configured, dataset, has_gpu, stored) if kind in _RECIPES else configured
 
 
 @dataclass
@@ -258,14 +264,14 @@ class Auto:
         is_english_prose = 8 * sum(word in _ENGLISH for word in words) >= len(words)
         suits_default = is_english_prose and _count(self.config, self.dataset) <= PRETRAINED_UP_TO
         kinds = ["pretrained"] * (self._names_captioner or suits_default)
-        return kinds + ["lstm"] * _can_train(self.config, self.dataset)
+        return kinds + [_trained_kind(self.dataset)] * _can_train(self.config, self.dataset)
 
     def _challenge(self, kind: str, model: Model, bank: Bank) -> tuple[Model, Bank]:
         """Race another model against the bank's method. Return the model and bank that the run then has."""
         folder = self.out / CHALLENGER / kind
-        config = _configured(self.asked, kind, self.dataset)
+        config = _configured(self.asked, kind, self.dataset, has_gpu=self.runtime.has_gpu())
         config = config.model_copy(update={"overwrite": True})
-        log.info("Trying %s against it", "a pretrained captioner" if kind == "pretrained" else "a trained LSTM")
+        log.info("Trying %s against it", _TITLES[kind])
         try:
             challenger = self._model(config, folder)
             challenger.load_parts()

@@ -17,6 +17,7 @@ from memcap_ray.memory.bank.removing import Ledger
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.models.answer_cache import answers_folder, erase_answers
 from memcap_ray.pipeline.auto import CHALLENGER
+from memcap_ray.pipeline.growing import added_datasets
 from memcap_ray.tracking import Tracker, erase_samples, tracking_uri, without_password
 
 IsErased = Callable[[str, Example], bool]
@@ -99,12 +100,13 @@ def _erase_elsewhere(bank: Bank, receipt: Erasure) -> None:
     if is_run and (run / CHALLENGER / "started").exists():  # an interrupted race left it
         (run / CHALLENGER).delete()
         receipt.erased.append(str(run / CHALLENGER))
-    if is_run and (run / "dataset" / MANIFEST).exists():
-        count = erase_from_dataset(Dataset(run / "dataset"), _removed_from(bank))
-        receipt.erased += [f"{run / 'dataset'}: the rows and features of {count} images"] if count else []
+    own_datasets = [*[run / "dataset"] * is_run, *added_datasets(bank.location).children()]
+    for folder in (folder for folder in own_datasets if (folder / MANIFEST).exists()):
+        count = erase_from_dataset(Dataset(folder), _removed_from(bank))
+        receipt.erased += [f"{folder}: the rows and features of {count} images"] if count else []
     if count := erase_answers(_removed_hashes(bank)):
         receipt.erased.append(f"{answers_folder()}: {count} of an endpoint's answers")
-    receipt.out_of_reach += _sources_of_removed(bank, run / "dataset" if is_run else None)
+    receipt.out_of_reach += _sources_of_removed(bank, own_datasets)
 
     noted = (place for output in outputs if output.kind == "scores" for place in bank.places(output.place))
     for folder in dict.fromkeys([*([run, *(run / "evaluations").children()] if is_run else []), *noted]):
@@ -139,7 +141,7 @@ def _removed_hashes(bank: Bank) -> set[str]:
     return {content_hash for table in tables for content_hash in table["hash"].to_pylist()}
 
 
-def _sources_of_removed(bank: Bank, own_dataset: Location | None) -> Iterator[str]:
+def _sources_of_removed(bank: Bank, own_datasets: Sequence[Location]) -> Iterator[str]:
     """Name the removed images' own files, and the datasets that are not the run's."""
     recorded: dict[str, str] = {}
     for name, rows in bank.manifest.removed.items():
@@ -148,7 +150,7 @@ def _sources_of_removed(bank: Bank, own_dataset: Location | None) -> Iterator[st
                 recorded |= {row["location"]: "the image's own file", row["dataset"]: "a dataset that you imported"}
     for path, what in recorded.items():
         for place in bank.places(path):
-            if place != own_dataset and (not place.is_local or place.exists()):
+            if place not in own_datasets and (not place.is_local or place.exists()):
                 yield f"{place}: {what}"
 
 

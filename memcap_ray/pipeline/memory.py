@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from itertools import compress
-from typing import Any
 
 from memcap_ray.building.banks import (
     TableChanges,
-    add_dataset,
     build_bank,
     drop_outdated_rows,
     follow_table,
@@ -20,10 +18,9 @@ from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.data.dataset import Dataset, Example
 from memcap_ray.evaluation.race import Entrant, Result, race
-from memcap_ray.evaluation.scoring import evaluate, flat_scores
+from memcap_ray.evaluation.scoring import flat_scores
 from memcap_ray.evaluation.split import Split
 from memcap_ray.evaluation.tuning import describe
-from memcap_ray.inference import method_for
 from memcap_ray.memory.bank.edits import reshard, set_facts, set_method
 from memcap_ray.memory.bank.examples import serial
 from memcap_ray.memory.bank.store import Bank
@@ -241,36 +238,3 @@ def tuning_examples(dataset: Dataset, name: str, bank: Bank, limit: int) -> list
     given = [example for example in dataset.sample(name, enough) if example.captions] if has_split else []
     own = own_examples(dataset, bank, enough) if len(given) < enough else []
     return [*given, *(example for example in own if example not in given)][:enough]
-
-
-def grow_bank(
-    where: Where,
-    model: Model,
-    dataset: Dataset,
-    split: str,
-    scored: Split,
-    tune: bool,
-    tracker: Tracker,
-    runtime: Runtime,
-) -> dict[str, Any]:
-    """Add a dataset, scoring before and after, and show that the weights on disk did not change.
-
-    With `tune`, the bank is tuned before as well as after, so that the difference is what the new images gave.
-    """
-
-    def measure(when: str) -> dict[str, Any]:
-        if tune:
-            tune_bank(where, model, [scored.dataset], "val", TuneConfig(), tracker, runtime)
-        with open_memory(model, Bank(where), [scored], runtime) as memory:
-            scores = evaluate(model, scored, memory, meteor=False, place=runtime.decode).scores
-        checksum = Model.load(model.source).fingerprint  # loading checks it against the files
-        tracker.metrics({f"{when}/{key}": value for key, value in flat_scores(scores).items()})
-        tracker.tags({f"weights_checksum_{when}": checksum, f"bank_version_{when}": memory.bank.version})
-        return {**scores, "weights_checksum": checksum, "settings": describe(method_for(model, memory)[1])}
-
-    before = measure("before")
-    added = add_dataset(where, model, dataset, split, runtime=runtime)
-    after = measure("after")
-    unchanged = before["weights_checksum"] == after["weights_checksum"]
-    tracker.tags({"memory": where, "model": model.source, "weights_unchanged": unchanged})
-    return {"added": asdict(added), "before": before, "after": after, "weights_unchanged": unchanged}

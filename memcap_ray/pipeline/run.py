@@ -18,7 +18,7 @@ from memcap_ray.data.dataset import Dataset
 from memcap_ray.data.importer import import_dataset
 from memcap_ray.data.scenes import generate_scenes
 from memcap_ray.encoders.config import with_pixel_rule
-from memcap_ray.evaluation.report import HTML, JSON, read_report, write_report
+from memcap_ray.evaluation.report import HTML, JSON, read_report, scale_plot, write_report
 from memcap_ray.evaluation.scoring import PREDICTIONS, evaluate, flat_scores
 from memcap_ray.evaluation.split import Split, scored_examples
 from memcap_ray.evaluation.tuning import describe
@@ -29,16 +29,19 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.methods import default_method, settings_of
 from memcap_ray.models.store import Model, ModelManifest
 from memcap_ray.pipeline.auto import CHALLENGER, Auto, first_config, is_split_by_hash, keep_few_together
+from memcap_ray.pipeline.bank_size import scores_by_size
 from memcap_ray.pipeline.erasing import IsErased, erase_from_dataset, erased_by, log_samples
 from memcap_ray.pipeline.memory import memory_stage, own_examples, tuning_examples
 from memcap_ray.pipeline.pretrained import pretrained_stage
+from memcap_ray.pipeline.sizing import fitted
 from memcap_ray.pipeline.splits import open_memory, open_split, split_of
-from memcap_ray.pipeline.training import check_config, train_stage, wanted_model
+from memcap_ray.pipeline.training import check_config, stored_model, train_stage, wanted_model
 from memcap_ray.recipe import RunConfig
 from memcap_ray.runtime import Runtime
 from memcap_ray.tracking import Tracker
 from memcap_ray.training.loop import MODEL, XE_MODEL
 
+SCALE_PLOT = "memory-scale.png"
 _LEFT_OUT_IMAGES = 500
 _FRESH_IMAGES = 80
 """With fewer images than this that tuning has not seen, a report scores those that it has seen too."""
@@ -123,37 +126,46 @@ class Run:
             examples = unseen if len(unseen) > 1 else examples
         return split_of(model, self.dataset, name if has_split else "train", examples, self.runtime), was_tuned_on
 
-    def report(self, model: Model, bank: Bank | None, studies: dict[str, Any] | None = None) -> dict[str, Any]:
+    def report(self, model: Model, bank: Bank | None) -> dict[str, Any]:
         """Evaluate and write the report, unless the one in `out` is for the same model, bank and data."""
         subject = [
             model.fingerprint,
             model.manifest.decode,
             bank and bank.digest,
             self.dataset.manifest.fingerprint,
-            self.config.evaluate.model_dump(),
+            self.config.evaluate.model_dump(mode="json"),
         ]
         report = read_report(self.out)
-        current = report.get("subject") == subject and "truth" in report and (self.out / HTML).exists()
-        if current and not studies:
+        if report.get("subject") == subject and "control_scores" in report and (self.out / HTML).exists():
             log.info("The report at %s is up to date", self.out / HTML)
         else:
             split, was_tuned_on = self._scored(model, bank)
             with open_memory(model, bank, [split], self.runtime) if bank else nullcontext() as memory:
                 with self._timed("evaluate"):
-                    if not current:
-                        report = self._evaluate(model, split, memory) | {"subject": subject, "seconds": self.seconds}
-                        report["was_tuned_on"] = was_tuned_on
-                report |= studies or {}
+                    report = self._evaluate(model, bank, split, memory)
+                report |= {"subject": subject, "seconds": self.seconds, "was_tuned_on": was_tuned_on}
                 write_report(self.out, report, model, split, memory)
+        if "memory_scale" in report:
+            self._log_bank_sizes(report["memory_scale"])
         scores = {key: value for key, value in report.items() if key not in ("config", "training", "mixing", "race")}
         self.tracker.metrics(flat_scores(scores, f"{report['split']}/"))
         log_samples(self.tracker, report["samples"], bank)
         self.tracker.tags({"report": self.out / HTML, "predictions": report["predictions"]})
         return report
 
-    def _evaluate(self, model: Model, split: Split, memory: Memory | None) -> dict[str, Any]:
+    def _log_bank_sizes(self, rows: list[dict[str, Any]]) -> None:
+        for row in rows:
+            self.tracker.metrics(flat_scores(row, "memory_scale/"), row["images"])
+        self.tracker.table("memory_scale", rows)
+        OwnFolder(self.out).write(SCALE_PLOT, scale_plot(rows))
+        self.tracker.artifact(self.out / SCALE_PLOT)
+
+    def _evaluate(self, model: Model, bank: Bank | None, split: Split, memory: Memory | None) -> dict[str, Any]:
         evaluation = evaluate(model, split, memory, meteor=self.config.evaluate.meteor, place=self.runtime.decode)
         evaluation.save_predictions(self.out)
+        if bank and (fractions := self.config.evaluate.bank_fractions):
+            by_size = scores_by_size(model, bank, split, fractions, evaluation.no_memory, self.runtime)
+            evaluation.scores["memory_scale"] = by_size
         return evaluation.scores | {
             "method": describe(method_for(model, memory)[1]) if memory and self.is_auto else None,
             "race": memory and (memory.bank.manifest.tuning or {}).get("race"),
@@ -197,8 +209,10 @@ def start(
         asked = config = config.model_copy(update={"encoder": with_pixel_rule(config.encoder, dataset)})
         is_auto = asked.model.kind == "auto"
         if is_auto and "train" in dataset.manifest.splits:
-            config = first_config(asked, dataset, out)
+            config = first_config(asked, dataset, out, runtime.has_gpu())
         _check_splits(config, dataset, config.evaluate.split if evaluates else None)
+        if config.fit_to_data and config.model.is_trained and not is_auto:
+            config = fitted(config, dataset, runtime.has_gpu(), stored_model(config, out))
         if trains and config.model.is_trained and not is_auto:
             wanted_model(config, dataset, out)
         seconds = {"data": round(time.monotonic() - started, 1)}
@@ -213,7 +227,9 @@ def start(
 def _claimed(config: RunConfig, out: Location, evaluates: bool) -> Iterator[None]:
     """Refuse a folder in which the run would replace something that memcap did not make."""
     folders = [MODEL, XE_MODEL, "checkpoints", CHALLENGER, *([] if config.data.dataset else ["dataset"])]
-    OwnFolder(out).check([JSON, HTML, *PREDICTIONS] if evaluates else [])
+    OwnFolder(out).check(
+        [JSON, HTML, *PREDICTIONS, *[SCALE_PLOT] * bool(config.evaluate.bank_fractions)] if evaluates else []
+    )
     OwnFolder(out).claim(folders)
     out.clear_drafts()
     for name in (*folders, "memory"):
@@ -299,7 +315,7 @@ def _make_dataset(config: RunConfig, folder: Location, name: str | None) -> Data
     if data.source:
         options = data.model_dump(include=set(ImportOptions.model_fields))
         dataset = import_dataset(data.source, folder, data.images, data.format, name, **options)
-        untrained = config.model.kind in ("auto", "ngram") and config.method != "lstm"
+        untrained = config.model.kind in ("auto", "ngram") and config.method not in ("lstm", "imap")
         return keep_few_together(dataset) if untrained and not data.split else dataset
     assert data.scenes is not None
     return generate_scenes(data.scenes, folder, name or "scenes")

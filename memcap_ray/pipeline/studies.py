@@ -7,23 +7,20 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from memcap_ray.building.banks import add_dataset, build_bank
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.ownership import OwnFolder
 from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
-from memcap_ray.evaluation.report import scale_plot
-from memcap_ray.evaluation.scoring import caption_split, diagnose, evaluate
+from memcap_ray.evaluation.scoring import caption_split, diagnose
 from memcap_ray.evaluation.summary import text_table
-from memcap_ray.memory.bank.store import Bank
-from memcap_ray.metrics.coco import Scorer
+from memcap_ray.evaluation.truth import Measured
+from memcap_ray.metrics.coco import Scorer, paired_bootstrap
 from memcap_ray.models.store import Model, default_device
-from memcap_ray.pipeline.memory import stored_settings
 from memcap_ray.pipeline.run import Run, start
-from memcap_ray.pipeline.splits import open_memory
-from memcap_ray.pipeline.training import delete_checkpoints, pending_job
+from memcap_ray.pipeline.training import check_config, delete_checkpoints, pending_job
 from memcap_ray.recipe import RunConfig
 from memcap_ray.runtime import Runtime, Work
 from memcap_ray.tracking import Tracker
@@ -39,13 +36,15 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 """Each variant's folder, and its switches."""
 _SCORES = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "CIDEr")
-_SHARES = ("objects_covered", "objects_invented", "repeated_sentences")
+_SHARES = ("objects_covered", "objects_invented", "words_said", "distinct_captions", "restated_sentences")
 
 
 def ablation(config: RunConfig, runtime: Runtime) -> str:
     """Train every variant with every seed, one to a worker, and return the table. A rerun trains what is missing."""
     if config.model.kind != "imap" or config.train.init or not config.train.epochs:
         raise InputError("the ablation trains IMAP's variants from scratch: it needs model.kind=imap and no train.init")
+    for variant in config.study.variants:
+        check_config(_variant(config, variant, config.seed))
     with start("study ablation", config, runtime, builds_memory=False, trains=False) as run:
         own = OwnFolder(run.out)
         own.check(["ablation.json", "ablation.md"])
@@ -55,15 +54,17 @@ def ablation(config: RunConfig, runtime: Runtime) -> str:
             for variant in config.study.variants
             for seed in config.study.seeds
         }
-        pending = (pending_job(_variant(config, *cell), run.dataset, folder, runtime) for cell, folder in cells.items())
+        pending = (
+            pending_job(_variant(run.config, *cell), run.dataset, folder, runtime) for cell, folder in cells.items()
+        )
         jobs = {job.folder.name: job for job in pending if job}
         batches = [pa.table({"name": [name]}) for name in jobs]
         with runtime.mapper(Work(len(batches), 1, 1, gpu=config.train.gpu)) as mapper:
             for done in mapper.map(partial(_Trainer, jobs, run.tracker), batches):
                 log.info("Trained %s", *done["name"].to_pylist())
 
-        rows = _score_cells(run, cells)
-        table = _ablation_table(rows)
+        rows, by_image = _score_cells(run, cells)
+        table = _ablation_table(rows, by_image)
         own.write("ablation.json", (json.dumps(rows, indent=2) + "\n").encode())
         own.write("ablation.md", f"{table}\n".encode())
         run.tracker.table("ablation", rows)
@@ -96,98 +97,67 @@ class _Trainer:
         self.tracker.metrics({f"{name}/{key}": value for key, value in values.items()}, step)
 
 
-def _score_cells(run: Run, cells: dict[tuple[str, int], Location]) -> list[dict[str, Any]]:
+def _score_cells(run: Run, cells: dict[tuple[str, int], Location]) -> tuple[list[dict[str, Any]], list[np.ndarray]]:
+    """Return each model's scores and its CIDEr for each image."""
     stages = {"XE": XE_MODEL, "SCST": MODEL} if run.config.scst.epochs else {"XE": MODEL}
-    split, rows = run.split(Model.load(next(iter(cells.values())) / MODEL)), []
+    split, rows, by_image = run.split(Model.load(next(iter(cells.values())) / MODEL)), [], []
     with Scorer(split.references) as scorer:
         for stage, name in stages.items():
             for (variant, seed), folder in cells.items():
                 captions = caption_split(run.runtime.load(folder / name), split, None)
-                scores = scorer.score(captions, run.config.evaluate.meteor).overall | diagnose(captions, split.examples)
+                scored = scorer.score(captions, run.config.evaluate.meteor)
+                said_I = Measured.of(captions, split.examples, scored.per_image_cider, (), None).words_said
+                scores = scored.overall | diagnose(captions, split.examples) | {"words_said": float(said_I.mean())}
                 run.tracker.metrics({f"{VARIANTS[variant][0]}/{stage}/{key}": v for key, v in scores.items()}, seed)
                 rows.append({"stage": stage, "variant": variant, "seed": seed, **scores})
-    return rows
+                by_image.append(scored.per_image_cider)
+    return rows, by_image
 
 
-def _ablation_table(rows: list[dict[str, Any]]) -> str:
-    """Tabulate the mean and standard deviation over seeds. Shares are in percent."""
-    groups = defaultdict(list)
-    for row in rows:
-        groups[f"{row['variant']}, {row['stage']}"].append(row)
-    columns = [name for name in (*_SCORES, *_SHARES) if name in rows[0]]
+def _ablation_table(rows: list[dict[str, Any]], by_image: list[np.ndarray]) -> str:
+    """Tabulate the mean and standard deviation over seeds, with shares in percent.
+
+    The last column is the difference from the stage's first variant, paired by image after averaging the seeds.
+    """
+    groups, ciders = defaultdict(list), defaultdict(list)
+    for row, cider_I in zip(rows, by_image, strict=True):
+        groups[row["variant"], row["stage"]].append(row)
+        ciders[row["variant"], row["stage"]].append(cider_I)
+    columns, first = [name for name in (*_SCORES, *_SHARES) if name in rows[0]], rows[0]["variant"]
 
     def cell(values: list[float]) -> str:
         return f"{statistics.mean(values):.1f}" + (f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else "")
 
+    def difference(variant: str, stage: str) -> str:
+        interval = paired_bootstrap(np.mean(ciders[variant, stage], 0), np.mean(ciders[first, stage], 0))
+        return "" if variant == first else "{:+z.1f} ({:+z.1f} to {:+z.1f})".format(*interval)
+
     header = ["", *(f"{name.replace('_', ' ')} %" if name in _SHARES else name for name in columns)]
     body = [
-        [title, *(cell([row[name] * (100 if name in _SHARES else 1) for row in group]) for name in columns)]
-        for title, group in groups.items()
+        [
+            f"{variant}, {stage}",
+            *(cell([row[name] * (100 if name in _SHARES else 1) for row in group]) for name in columns),
+            difference(variant, stage),
+        ]
+        for (variant, stage), group in groups.items()
     ]
-    return text_table([header, *body])
+    return text_table([[*header, f"CIDEr against {first} (95% interval)"], *body])
 
 
 def memory_scale(config: RunConfig, runtime: Runtime) -> str:
-    """Do the run, then score nested parts of its bank, with the same model and the same mixing."""
+    """Do the run with `study.fractions` as its `evaluate.bank_fractions`, and return those scores as a table."""
     if not config.memory.enabled:
         raise InputError("this study is of the memory, but memory.enabled is false")
-    with start("study memory-scale", config, runtime) as run:
-        OwnFolder(run.out).check(["memory-scale.png"])
-        OwnFolder(run.out).claim(["memory-scale-bank"])
-        model, bank = run.captioner()
-        assert bank is not None
-        rows = _scale_rows(run, model, bank)
-        OwnFolder(run.out).write("memory-scale.png", scale_plot(rows))
-        run.tracker.artifact(run.out / "memory-scale.png")
-        run.tracker.table("memory_scale", rows)
-        run.report(model, bank, {"memory_scale": rows})
+    evaluate = config.evaluate.model_copy(update={"bank_fractions": config.study.fractions})
+    with start("study memory-scale", config.model_copy(update={"evaluate": evaluate}), runtime) as run:
+        rows = run.report(*run.captioner())["memory_scale"]
     body = [
         [
             str(row["images"]),
             f"{row['CIDEr']:.1f}",
-            "{:+.1f} ({:+.1f} to {:+.1f})".format(row["gain"], *row["interval"]),
+            "{:+.1f} ({:+.1f} to {:+.1f})".format(row["gain"], *row["interval"]) if "gain" in row else "",
             f"{row['nearest_images']:.1f}",
         ]
         for row in rows
     ]
     return text_table([["Bank images", "CIDEr", "Gain (95% interval)", "Nearest images"], *body])
-
-
-def _scale_rows(run: Run, model: Model, bank: Bank) -> list[dict[str, Any]]:
-    whole = min(run.config.memory.images or run.dataset.count("train"), run.dataset.count("train"))
-    sizes = sorted({max(1, round(share * whole)) for share in run.config.study.fractions})
-    scratch, settings, split, rows = run.out / "memory-scale-bank", bank.manifest, run.split(model), []
-    scratch.delete()
-    no_memory = None
-    try:
-        for size in sizes:
-            if size == sizes[0]:
-                build_bank(
-                    scratch,
-                    model,
-                    run.dataset,
-                    "train",
-                    settings.shards,
-                    run.config.memory.key,
-                    stored_settings(bank),
-                    size,
-                    settings.exact,
-                    run.runtime,
-                )
-            elif size < whole:
-                add_dataset(scratch, model, run.dataset, "train", limit=size, runtime=run.runtime)
-            with open_memory(model, bank if size == whole else Bank(scratch), [split], run.runtime) as memory:
-                evaluation = evaluate(model, split, memory, meteor=False, no_memory=no_memory, place=run.runtime.decode)
-            scores, no_memory = evaluation.scores, evaluation.no_memory
-            numbers = {
-                "CIDEr": scores["CIDEr"],
-                "gain": scores["gain"]["CIDEr"],
-                "no_memory": scores["no_memory"]["CIDEr"],
-                "nearest_images": scores["controls"]["nearest_images"],
-            }
-            images = memory.bank.manifest.counts.images
-            run.tracker.metrics({f"memory_scale/{key}": value for key, value in numbers.items()}, images)
-            rows.append({"images": images, **numbers, "interval": scores["gain"]["interval"]})
-    finally:
-        scratch.delete()
-    return rows

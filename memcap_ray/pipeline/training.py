@@ -46,6 +46,13 @@ def check_config(config: RunConfig) -> None:
     init = config.train.init
     if init and (is_pretrained(init) or not ModelManifest.read(Location(init)).architecture.model.is_trained):
         raise InputError(f"train.init must be a model that memcap trained, and {init} is a pretrained one")
+    if config.model.reads_phrases and config.encoder.lacks_phrases and not init:
+        raise InputError(
+            f"IMAP attends to region phrases, and encoder.kind={config.encoder.kind} gives none: use "
+            "encoder.kind=detector, or train with model.imap.language=false"
+        )
+    if config.decode.unsure in ("omit", "mark") and not (config.memory.enabled and config.memory.tune.enabled):
+        raise InputError(f"decode.unsure={config.decode.unsure} needs a tuned bank, which this config does not make")
     if config.model.custom and not init:
         config.model.custom.find(TrainableDecoder, SIZES)  # type: ignore[type-abstract]
     if config.encoder.custom and not init:
@@ -69,6 +76,11 @@ def with_phrases(encoder: EncoderConfig, dataset: Dataset) -> EncoderConfig:
         (one.captions for one in dataset.sample("train", _PHRASE_IMAGES)), encoder.retrieved_phrases
     )
     return encoder.model_copy(update={"phrases": phrases})
+
+
+def stored_model(config: RunConfig, out: Location) -> ModelManifest | None:
+    """Return the model that `out` holds, unless the config is to overwrite it."""
+    return ModelManifest.read(out / MODEL) if (out / MODEL / MANIFEST).exists() and not config.overwrite else None
 
 
 def _has_erased_images(config: RunConfig, out: Location) -> bool:

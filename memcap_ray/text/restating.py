@@ -5,7 +5,7 @@ their content words, in any order. Only English function words and plurals are k
 counts, and a repeat must be closer to be seen.
 """
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 
 from memcap_ray.text.words import fold, is_punctuation
 
@@ -34,3 +34,12 @@ def restates(first: Set[str], second: Set[str]) -> bool:
     if shared < 2:
         return bool(shared) and first == second
     return shared >= SHARED_FROM * min(len(first), len(second))
+
+
+def restated(sentences: Sequence[Sequence[str]]) -> list[bool]:
+    """Return whether each of a paragraph's sentences, given as its plain words, repeats an earlier one."""
+    contents = list(map(content_words, sentences))
+    return [
+        words in sentences[:place] or any(restates(earlier, contents[place]) for earlier in contents[:place])
+        for place, words in enumerate(sentences)
+    ]

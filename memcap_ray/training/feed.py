@@ -98,6 +98,12 @@ class Feed:
             rows = mine[start : start + batch_images]
             yield rows, self._window([rows]).load()[0]
 
+    def image_vectors(self, limit: int) -> np.ndarray:
+        """Return the whole-image vectors of the first images, reading a few at a time."""
+        parts = np.array_split(np.arange(min(limit, len(self))), math.ceil(min(limit, len(self)) / GROUP_ROWS))
+        batches = (self._window([rows]).load()[0] for rows in parts)
+        return np.array([image.image_G for batch in batches for image in batch.features], np.float32)
+
     def _window(self, batches: list[np.ndarray]) -> Window:
         rows = np.concatenate(batches)
         addresses = [Address(self.files[self.file_N[row]], int(self.row_N[row])) for row in rows]

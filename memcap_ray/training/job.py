@@ -16,6 +16,7 @@ from memcap_ray.encoders.config import EncoderConfig, pinned
 from memcap_ray.encoders.store import FeatureStore
 from memcap_ray.models.config import ModelConfig
 from memcap_ray.models.decoder import Captions, Regions, TrainableDecoder
+from memcap_ray.models.imap.model import Imap
 from memcap_ray.models.store import Architecture, Model, ModelManifest
 from memcap_ray.text.lexicon import SPECIAL_TOKENS, Vocabulary
 from memcap_ray.text.words import exceeds, sentences
@@ -24,6 +25,8 @@ from memcap_ray.training.feed import Feed
 
 # These say where and how training runs, not what it computes, so a job may resume with other values.
 _RUNTIME_KEYS = {"workers", "threads", "gpu", "checkpoint_minutes", "max_failures", "init"}
+_STANDARDISED_BY = 1000
+"""How many training images give the mean and deviation of the whole-image vectors."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ class Job:
         """Build the decoder with its initial weights, which are the same in every worker."""
         torch.default_generator.manual_seed(self.settings.seed)  # the CPU's alone, which is where it is built
         decoder = self.manifest.architecture.build(self.vocabulary)
+        if isinstance(decoder, Imap) and decoder.whole_image:
+            decoder.whole_image.standardise_by(torch.from_numpy(self.training.image_vectors(_STANDARDISED_BY)))
         if self.init:
             weights = decoder.state_dict()
             for name, old in Model.load(self.init).decoder.state_dict().items():

@@ -1,4 +1,4 @@
-"""The training loop, as each worker runs it: XE, then SCST, with validation CIDEr choosing the weights."""
+"""The training loop, as each worker runs it: XE, then SCST, with the validation captions choosing the weights."""
 
 import math
 import time
@@ -15,7 +15,7 @@ from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location
 from memcap_ray.decoding.search import beam_search
 from memcap_ray.metrics.cider import cider
-from memcap_ray.metrics.diagnostics import is_dangling
+from memcap_ray.metrics.diagnostics import diagnose, soundness
 from memcap_ray.models.decoder import Regions, TrainableDecoder
 from memcap_ray.models.store import save_model
 from memcap_ray.training.config import StageConfig
@@ -144,7 +144,8 @@ class _Stage:
         scores = (_means(position.sums) if epoch else {}) | validate(self.state.average, self.job, self.workers)
         position.curve.append({"epoch": epoch, **scores})
         position.sums = {}
-        if scores["val_CIDEr"] > position.best_cider:
+        if scores["val_score"] > position.best_score:
+            position.best_score = scores["val_score"]
             position.best_cider, position.best_epoch = scores["val_CIDEr"], epoch
             self.state.best.load_state_dict(self.state.average.state_dict())
         self.save()
@@ -177,7 +178,13 @@ def validate(decoder: TrainableDecoder, job: Job, workers: Workers) -> dict[str,
         mine.update(zip(rows.tolist(), (job.vocabulary.decode(one.tokens) for one in found), strict=True))
     by_row = {row: caption for share in workers.gather(mine) for row, caption in share.items()}
     captions = [by_row[row] for row in range(len(job.validation))]
+    references = job.validation.captions.to_pylist()
+    ours, people = diagnose(captions), diagnose([texts[0] for texts in references])
+    score = float(cider(captions, references).mean())
     return {
-        "val_CIDEr": float(cider(captions, job.validation.captions.to_pylist()).mean()),
-        "val_dangling": float(np.mean([is_dangling(caption) for caption in captions])),
+        "val_CIDEr": score,
+        "val_score": score * soundness(ours, people),
+        "val_distinct": ours["distinct_captions"],
+        "val_restated": ours["restated_sentences"],
+        "val_dangling": ours["dangling_endings"],
     }

@@ -3,7 +3,9 @@
 Shapes: B images, S captions drawn for each, C captions, T tokens, N real tokens, V vocabulary.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import chain, pairwise
 
 import numpy as np
 import torch
@@ -14,7 +16,8 @@ from memcap_ray.decoding.search import sample
 from memcap_ray.metrics.cider import CiderD
 from memcap_ray.metrics.diagnostics import is_dangling
 from memcap_ray.models.decoder import Captions, Regions, TrainableDecoder
-from memcap_ray.text.lexicon import Piece, Vocabulary
+from memcap_ray.models.imap.model import Imap
+from memcap_ray.text.lexicon import BREAK, END, Piece, Vocabulary
 from memcap_ray.text.splitting import stored_token
 from memcap_ray.text.words import is_punctuation
 from memcap_ray.training.feed import Batch
@@ -30,14 +33,46 @@ class Objective(nn.Module):
         return Regions.collate(batch.features, self.vocabulary, next(self.parameters()).device)
 
 
+class SentenceBalance:
+    """Weights each token by how rare its sentence is in training, so that stock sentences do not drown the others."""
+
+    def __init__(self, paragraphs: Iterable[Sequence[int]], power: float) -> None:
+        counts = Counter(sentence for tokens in paragraphs for sentence in _sentences(tokens))
+        tokens = {sentence: count * (len(sentence) + 1) for sentence, count in counts.items()}
+        mean = sum(counts[sentence] ** -power * tokens[sentence] for sentence in counts) / sum(tokens.values())
+        self.weights = {sentence: count**-power / mean for sentence, count in counts.items()}
+        """Their mean over the training tokens is 1."""
+
+    def __call__(self, paragraphs: Iterable[Sequence[int]]) -> Tensor:
+        """Return `weights_N`. A sentence's ending has its weight too."""
+        sentences = (sentence for tokens in paragraphs for sentence in _sentences(tokens))
+        return torch.tensor([self.weights[sentence] for sentence in sentences for _ in range(len(sentence) + 1)])
+
+
+def _sentences(tokens: Sequence[int]) -> list[tuple[int, ...]]:
+    """Split a paragraph at its endings, and leave those out."""
+    endings = [place for place, token in enumerate(tokens) if token in (BREAK, END)]
+    return [tuple(tokens[before + 1 : ending]) for before, ending in pairwise([-1, *endings])]
+
+
 class CrossEntropy(Objective):
+    def __init__(self, decoder: TrainableDecoder, job: Job) -> None:
+        super().__init__(decoder, job)
+        self.balance = None
+        if isinstance(decoder, Imap) and decoder.config.sentence_balance:
+            paragraphs = chain.from_iterable(self._tokens(job.training.captions.to_pylist()))
+            self.balance = SentenceBalance(paragraphs, decoder.config.sentence_balance)
+
+    def _tokens(self, captions: Sequence[Sequence[str]]) -> list[list[list[int]]]:
+        limits = self.settings.model.max_sentences, self.settings.model.max_words
+        return [[self.vocabulary.encode(text, *limits) for text in texts] for texts in captions]
+
     def forward(self, batch: Batch) -> tuple[Tensor, dict[str, float]]:
         """Return the loss, and the numbers of tokens and captions, each summed over the batch."""
-        limits = self.settings.model.max_sentences, self.settings.model.max_words
-        tokens = [[self.vocabulary.encode(text, *limits) for text in texts] for texts in batch.captions]
-        regions = self.regions(batch)
+        tokens, regions = self._tokens(batch.captions), self.regions(batch)
         captions = Captions.collate(tokens, regions.mask_BM.device)
-        loss = self.decoder.loss(regions, captions, self.settings.train.label_smoothing)
+        weights = {"weights_N": self.balance(chain(*tokens)).to(regions.mask_BM.device)} if self.balance else {}
+        loss = self.decoder.loss(regions, captions, self.settings.train.label_smoothing, **weights)
         return loss, {"tokens": len(captions.targets_N), "captions": len(captions.image_C)}
 
 

@@ -56,6 +56,8 @@ def suits_cpu_bf16(decoder: TrainableDecoder) -> bool:
 
 class StageProgress(BaseModel):
     step: int = 0
+    best_score: float = -1.0
+    """The best validation CIDEr times its captions' `soundness`. The next two are that epoch's."""
     best_cider: float = -1.0
     best_epoch: int = 0
     sums: dict[str, float] = {}

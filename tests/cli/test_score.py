@@ -26,6 +26,21 @@ def test_perfect_captions_get_full_marks_as_text_and_as_json(tmp_path):
     assert run(*arguments).split()[:2] == ["CIDEr", "1000.00"]
 
 
+def test_two_files_are_compared_image_by_image_in_whatever_order(cli, tmp_path):
+    texts = [f"number {number} is dog{number} on mat{number}" for number in range(8)]
+    rows = [{"image_id": id, "caption": text} for id, text in enumerate(texts)]
+    half = [row | {"caption": "nothing"} if row["image_id"] < 4 else row for row in reversed(rows)]
+    for name, content in (("truth", {"annotations": rows}), ("all", rows), ("half", half), ("few", rows[1:])):
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    arguments = "score", tmp_path / "all.json", tmp_path / "truth.json", "--no-meteor", "--against"
+    result = json.loads(cli(*arguments, tmp_path / "half.json", "--json").out)
+    assert [result["CIDEr"], result["against"]["CIDEr"], result["gain"]["CIDEr"]] == pytest.approx([1000, 500, 500])
+    assert result["gain"]["p_value"] == pytest.approx(2 / 2**4, abs=0.01)  # all four differences have one sign
+    assert "Gain: +0.00 CIDEr (95% interval +0.00 to +0.00), p = 1" in cli(*arguments, tmp_path / "all.json").out
+    refused = cli(*arguments, tmp_path / "few.json")
+    assert refused.code == 2 and "1 are in one file only, such as '0'" in refused.err
+
+
 def test_each_tag_of_a_list_is_one_unit_whatever_parts_them(tmp_path):
     truth = ["red,high heels,studio,side", "blue,still life,flat,icon", "green,high tide,coast,dawn"]
 

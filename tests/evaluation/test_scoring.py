@@ -6,12 +6,19 @@ import pytest
 from memcap_ray import Captioner
 from memcap_ray.evaluation.controls import best_copying, consensus_captions, shuffled
 from memcap_ray.evaluation.scoring import caption_split, evaluate
+from memcap_ray.evaluation.summary import score_rows, score_text
 from memcap_ray.evaluation.tuning import Tuner
+from memcap_ray.evaluation.verdict import verdict
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import TuneConfig
+from memcap_ray.methods.copying import CopyingSettings
 from memcap_ray.methods.mixture import Mixing, Mixture
 from memcap_ray.metrics.cider import cider, most_typical
+from memcap_ray.metrics.coco import score_captions
+from memcap_ray.metrics.diagnostics import diagnose
+from memcap_ray.pipeline.bank_size import scores_by_size
+from memcap_ray.runtime import Runtime
 from tests.support import make_bank, similar_image, split_of
 
 
@@ -30,6 +37,38 @@ def test_evaluate_gives_what_score_gives_for_its_predictions(model, bank, scenes
     assert scores["controls"].keys() == {"nearest_images", "best_constant", "shuffled_images"}
     assert scores["diagnostics"]["distinct_captions"] == len(set(captions)) / len(captions)
     assert (scores["in_bank"], scores["warnings"]) == (0, [])
+
+
+def test_each_control_has_every_metric_and_an_interval_and_the_constant_is_quoted(model, bank, scenes):
+    split = split_of(model, scenes)
+    scores = evaluate(model, split, Memory.of(model, Bank(bank)), meteor=False).scores
+    constant = score_captions([scores["constant_caption"]] * len(split.examples), split.references, meteor=False)
+    assert scores["control_scores"]["best_constant"].items() >= constant.overall.items()
+    for name, control in scores["control_scores"].items():
+        assert control["interval"][0] < control["CIDEr"] == pytest.approx(scores["controls"][name])
+    assert scores["gain_over_best_constant"]["CIDEr"] == pytest.approx(scores["CIDEr"] - constant.overall["CIDEr"])
+    assert all(map(all, score_rows(scores)[1:])) and scores["constant_caption"] in score_text(scores)
+
+    assert not any("collapsed" in sentence or "repeat" in sentence for sentence in verdict(scores))
+    repeating = diagnose(["A ring is on the left. On the left there is a ring."] * 12)
+    said = " ".join(verdict(scores | {"diagnostics": repeating}))
+    assert "collapsed: the distinct ones number 1," in said and "50% of the sentences repeat" in said
+
+
+def test_a_part_of_a_bank_scores_as_a_bank_of_that_part_does(model, scenes, tmp_path):
+    split, copying = split_of(model, scenes), CopyingSettings()
+    whole, part = (make_bank(model, tmp_path / str(size), mixing=copying, limit=size) for size in (96, 24))
+    rows = scores_by_size(model, Bank(whole), split, (0.25, 1), None, Runtime())
+    expected = [
+        evaluate(model, split, Memory.of(model, Bank(folder)), meteor=False).scores["CIDEr"] for folder in (part, whole)
+    ]
+    assert [row["images"] for row in rows] == [24, 96]
+    assert [row["CIDEr"] for row in rows] == pytest.approx(expected) and expected[0] < expected[1]
+
+
+def test_hiding_twice_hides_both(bank, scenes):
+    first, second = (example.hash for example in scenes.sample("train", 2))
+    assert len(list(Bank(bank).hiding([first]).hiding([second]).images())) == 94
 
 
 def test_images_that_are_in_the_bank_get_a_warning(model, bank, scenes):

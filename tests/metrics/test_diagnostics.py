@@ -1,6 +1,6 @@
 import pytest
 
-from memcap_ray.metrics.diagnostics import diagnose, is_dangling, restated_sentence_rate
+from memcap_ray.metrics.diagnostics import diagnose, is_dangling, restated_sentence_rate, soundness
 
 
 def test_diagnostics_equal_a_count_by_hand():
@@ -43,3 +43,10 @@ def test_whole(caption):
 )
 def test_a_repeat_in_other_words_counts(caption, share):
     assert restated_sentence_rate([caption]) == pytest.approx(share)
+
+
+def test_only_collapse_and_more_repeats_than_peoples_discount_a_score():
+    people = diagnose([f"Room {number} is bright. A lamp burns." for number in range(12)])
+    assert soundness(diagnose([f"Room {number % 4} is bright." for number in range(12)]), people) == pytest.approx(1)
+    assert soundness(diagnose(["A lamp burns."] * 12), people) == pytest.approx(1 / 4)
+    assert soundness(diagnose(["A lamp burns. There burns a lamp."] * 12), people) == pytest.approx(1 / 8)

@@ -15,7 +15,10 @@ from memcap_ray.training.feed import load_here
 from memcap_ray.training.loop import TrainingStopped, train
 from memcap_ray.training.objectives import Reward, SelfCritical, advantages
 from memcap_ray.training.state import Workers
-from tests.support import make_job, store_features, train_here
+from memcap_ray.models.decoder import Captions
+from memcap_ray.text.lexicon import BREAK, END
+from memcap_ray.training.objectives import SentenceBalance
+from tests.support import make_job, split_of, store_features, train_here
 
 
 def ignore(metrics, step):
@@ -67,9 +70,40 @@ def test_validation_cider_picks_the_checkpoint(model, scenes):
 
     examples, record = list(scenes.examples("val")), model.manifest.training["xe"]
     captions = Captioner.load(model.location).caption([one.image for one in examples])
-    best = max(row["val_CIDEr"] for row in record["curve"])
+    best = max(record["curve"], key=lambda row: row["val_score"])["val_CIDEr"]
     assert cider(captions, [one.captions for one in examples]).mean() == pytest.approx(best)
     assert best > 2 * record["curve"][1]["val_CIDEr"]
+
+
+def test_an_epoch_that_has_collapsed_is_not_kept_for_its_cider(scenes, tmp_path, monkeypatch):
+    said = iter([*["A ring."] * 12, *(f"Ring {number}." for number in range(12))])
+    monkeypatch.setattr("memcap_ray.text.lexicon.Vocabulary.decode", lambda *_: next(said))
+    monkeypatch.setattr("memcap_ray.training.loop.cider", lambda captions, _: np.array([len(set(captions)) ** -0.2]))
+    record = train_here(scenes, tmp_path, "train.images=8").manifest.training["xe"]
+    collapsed, varied = record["curve"]
+    assert collapsed["val_CIDEr"] > varied["val_CIDEr"] == record["best_cider"] and record["best_epoch"] == 2
+
+
+def test_sentence_balance_weights_a_sentences_loss_by_its_rarity(imap_model, paragraphs):
+    stock, rare = [5, 6], [7, 8, 9]
+    tokens = [[*stock, BREAK, *rare, END], [*stock, END], [*stock, END], [*stock, END]]
+    weights_N = SentenceBalance(tokens, power=0.5)(tokens)
+    assert weights_N.tolist() == pytest.approx([0.8] * 3 + [1.6] * 4 + [0.8] * 9)
+
+    decoder, captions = imap_model.decoder, Captions.collate([[paragraph] for paragraph in tokens])
+    regions = imap_model.regions(next(split_of(imap_model, paragraphs).features())[:4])
+    log_probs_NV = decoder.log_probs(regions, captions)
+    said_N = log_probs_NV[range(16), captions.targets_N]
+    words_N = said_N.where(captions.targets_N > BREAK, log_probs_NV[:, [END, BREAK]].logsumexp(1))
+    extra = decoder.loss(regions, captions, weights_N=weights_N) - decoder.loss(regions, captions)
+    torch.testing.assert_close(extra, -((weights_N - 1) * words_N).sum(), atol=1e-3, rtol=0)
+
+
+def test_imaps_whole_image_vector_is_standardised_over_the_training_images(paragraphs, tmp_path):
+    model = train_here(paragraphs, tmp_path, "model.kind=imap", "model.imap.whole_image=true", "train.epochs=1")
+    images_BG = model.regions(next(split_of(model, paragraphs, "train").features())).image_BG
+    layer = model.decoder.whole_image
+    assert layer(images_BG).std(0).min() > 0.01 and layer(images_BG).mean(0).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["lstm", "transformer"])

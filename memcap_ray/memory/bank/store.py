@@ -97,13 +97,13 @@ class Bank:
 
     def hiding(self, hashes: Collection[str]) -> "Bank":
         """Return this version without the images that have these content hashes, so that it can be scored on them."""
-        wanted, hidden = pa.array(list(hashes), pa.string()), []
+        wanted, hidden = pa.array(list(hashes), pa.string()), dict(self.hidden)
         for record in self.manifest.segments:
             live = self.live(record)
             matches_I = pc.is_in(live.images(["hash"])["hash"], wanted).to_numpy()
             if matches_I.any():
-                hidden.append((record.name, tuple(live.rows_I[matches_I].tolist())))
-        return Bank(self.location, self.version, tuple(hidden)) if hidden else self
+                hidden[record.name] = (*hidden.get(record.name, ()), *live.rows_I[matches_I].tolist())
+        return self if hidden == dict(self.hidden) else Bank(self.location, self.version, tuple(hidden.items()))
 
     @classmethod
     def create(

@@ -1,7 +1,8 @@
 """IMAP as a decoder: a paragraph is one row of tokens, whose BREAK and END carry the stop decision.
 
 Shapes: B images, C captions, R rows, N real tokens, T tokens of a caption, L sentences, V vocabulary, S memories,
-M regions, P words of a phrase, E embedding, H hidden width, G = 4 H gates, U topic width, D slot or region width.
+M regions, P words of a phrase, E embedding, H hidden width, G = 4 H gates, U topic width,
+D slot, region or whole-image width.
 """
 
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from memcap_ray.text.lexicon import BREAK, END, START
 
 ENDING_COPIES = 4
 """A context repeats p(END) and p(BREAK) this often, because FAISS is fastest on widths that divide by 8."""
+IMAGE_DROPOUT = 0.3
 
 
 class State(NamedTuple):
@@ -31,8 +33,34 @@ class State(NamedTuple):
     words: WordState
 
 
+class WholeImage(nn.Module):
+    """Projects what sets an image apart from the training images.
+
+    The vectors of one kind of picture, such as X-rays, are nearly parallel. Given them as they are, the model learns
+    to ignore the image, and writes one paragraph for all.
+    """
+
+    mean_D: Tensor
+    deviation_D: Tensor
+
+    def __init__(self, image_width: int, topic_width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean_D", torch.zeros(image_width))
+        self.register_buffer("deviation_D", torch.ones(image_width))
+        self.dropout, self.projection = nn.Dropout(IMAGE_DROPOUT), nn.Linear(image_width, topic_width, bias=False)
+
+    def standardise_by(self, images_BD: Tensor) -> None:
+        deviation_D = images_BD.std(0, correction=0)
+        self.mean_D.copy_(images_BD.mean(0))
+        # A value that hardly varies in training must not be blown up in a new image.
+        self.deviation_D.copy_(deviation_D.clamp(min=max(deviation_D.mean().item() / 2, 1e-3)))
+
+    def forward(self, images_BD: Tensor) -> Tensor:
+        return self.projection(self.dropout((images_BD - self.mean_D) / self.deviation_D))
+
+
 class Imap(TrainableDecoder):
-    def __init__(self, config: ImapConfig, vocabulary_size: int, region_width: int) -> None:
+    def __init__(self, config: ImapConfig, vocabulary_size: int, region_width: int, image_width: int = 0) -> None:
         super().__init__()
         self.config = config
         width = config.hidden_width
@@ -52,6 +80,7 @@ class Imap(TrainableDecoder):
         # Larger than torch's defaults, so that what a region holds reaches the words, and is learnt, from the start.
         nn.init.normal_(self.visual_slot.weight, std=region_width**-0.5)
         nn.init.normal_(self.output.weight, std=2 * width**-0.5)
+        self.whole_image = WholeImage(image_width, config.topic_width) if config.whole_image else None
 
     def start(self, regions: Regions) -> State:
         image_BG, words = self._encode(regions)
@@ -83,14 +112,17 @@ class Imap(TrainableDecoder):
         h_NH, stop_N, _ = self._teacher_force(regions, captions)
         return _fold_stop(self._word_log_probs(h_NH), stop_N)
 
-    def loss(self, regions: Regions, captions: Captions, label_smoothing: float = 0.0) -> Tensor:
-        """Eq. 17, with the time penalty added. Label smoothing applies to the words alone."""
+    def loss(
+        self, regions: Regions, captions: Captions, label_smoothing: float = 0.0, weights_N: Tensor | None = None
+    ) -> Tensor:
+        """Eq. 17, with the time penalty added. Label smoothing and the tokens' weights apply to the words alone."""
         h_NH, stop_N, words = self._teacher_force(regions, captions)
         log_probs_NV, targets_N = self._word_log_probs(h_NH), captions.targets_N
-        word_loss = -log_probs_NV.gather(1, targets_N.where(targets_N != BREAK, END)[:, None]).sum()
+        losses_N = -log_probs_NV.gather(1, targets_N.where(targets_N != BREAK, END)[:, None])[:, 0]
         if label_smoothing:
-            total = log_probs_NV[:, :BREAK].sum() + log_probs_NV[:, BREAK + 1 :].sum()
-            word_loss = (1 - label_smoothing) * word_loss - label_smoothing * total / (log_probs_NV.shape[1] - 1)
+            total_N = log_probs_NV[:, :BREAK].sum(1) + log_probs_NV[:, BREAK + 1 :].sum(1)
+            losses_N = (1 - label_smoothing) * losses_N - label_smoothing * total_N / (log_probs_NV.shape[1] - 1)
+        word_loss = (losses_N if weights_N is None else weights_N * losses_N).sum()
         sentence_loss = -logsigmoid(stop_N[targets_N == END]).sum() - logsigmoid(-stop_N[targets_N == BREAK]).sum()
         time = time_penalty(words)
         config = self.config
@@ -102,6 +134,8 @@ class Imap(TrainableDecoder):
         # Standardised, so that one initialisation and one learning rate suit every encoder.
         vectors_BMD = layer_norm(regions.vectors_BMD.to(dtype), regions.vectors_BMD.shape[2:])
         pooled_BU = self.pool(vectors_BMD).masked_fill(~regions.mask_BM[..., None], -torch.inf).amax(1)  # Eq. 1
+        if self.whole_image:
+            pooled_BU = pooled_BU + self.whole_image(regions.image_BG.to(dtype))
         values = [self.visual_slot(vectors_BMD)]
         if self.language_slot:
             values.append(self.language_slot(self._pool_phrases(regions.phrases_BMP)))
