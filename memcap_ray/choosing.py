@@ -13,17 +13,17 @@ import numpy as np
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.constraints import beam_for
 from memcap_ray.memory.consensus import Electorate, Vote
+from memcap_ray.memory.evidence import Word
 from memcap_ray.memory.facts import ALWAYS_SAID_FROM, GivenFacts
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import Consensus, MethodSettings
 from memcap_ray.methods import method_named, settings_of
 from memcap_ray.methods.base import Candidate, Method, Proposal, Query
 from memcap_ray.text.editing import with_rules_applied
-from memcap_ray.text.tags import edit_tags
 from memcap_ray.text.restating import restated
+from memcap_ray.text.tags import edit_tags
 from memcap_ray.text.typed import TypedCaption
 from memcap_ray.text.words import plain_words
-from memcap_ray.memory.evidence import Word
 
 _COMPLETED = 4
 """If every candidate lacks a fact, it is put into this many of them."""

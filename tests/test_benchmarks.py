@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from itertools import compress
 from pathlib import Path
 
 import pytest
 import torch
 
 from benchmarks import figures
+from benchmarks.paragraphs import findings
 from benchmarks.speed.references import imap_loss, lstm_loss
 from benchmarks.truth import lora
 from memcap_ray.encoders.pretrained import load_pretrained
@@ -64,3 +66,15 @@ def test_the_tables_that_a_benchmark_prints_take_their_places_in_a_page(tmp_path
     lines = [line for line in filled.splitlines() if line and not line.startswith(("<!--", "```"))]
     assert lines == ["Text.", "| b |", "| 2 |", "the command", "| a |", "| 1 |"]
     assert figures.with_figures(filled, figures.recorded()) == filled
+
+
+@pytest.mark.parametrize(
+    ("report", "named"),
+    [
+        ("No focal opacity, effusion or pneumothorax. Mild cardiomegaly.", {"cardiomegaly"}),
+        ("No pneumothorax, but a small effusion. The heart is not enlarged.", {"effusion"}),
+        ("Basilar opacities with no effusion. Scarring is not seen.", {"opacity"}),
+    ],
+)
+def test_a_negated_finding_is_not_counted(report, named):
+    assert set(compress(findings.FINDINGS, findings.asserted([report])[0])) == named

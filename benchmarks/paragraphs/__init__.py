@@ -1,1 +1,1 @@
-"""Paragraphs on chest X-rays: the sentence method, IMAP, their controls, and the findings that they name."""
+"""Paragraphs on chest X-rays, and Fei's two claims there and on Flickr8k."""

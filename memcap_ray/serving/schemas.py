@@ -57,6 +57,8 @@ class CaptionOptions(WhichBank):
     max_sentences: int | None = Field(None, ge=1, le=32)
     trigram_penalty: float | None = Field(None, ge=0, le=100)
     """Taken from a word's log-probability for each earlier use of the trigram that it would complete."""
+    drop_repeats: bool | None = None
+    """Leave out a sentence that says again what an earlier one said."""
     prefix: str | None = None
     """The caption begins with exactly this."""
     require: list[str] | None = None

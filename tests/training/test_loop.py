@@ -9,15 +9,13 @@ from memcap_ray import Captioner, InputError
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.decoding.rules import apply_rules
 from memcap_ray.decoding.search import sample
+from memcap_ray.models.decoder import Captions
 from memcap_ray.models.store import Model
-from memcap_ray.text.lexicon import END, START
+from memcap_ray.text.lexicon import BREAK, END, START
 from memcap_ray.training.feed import load_here
 from memcap_ray.training.loop import TrainingStopped, train
-from memcap_ray.training.objectives import Reward, SelfCritical, advantages
+from memcap_ray.training.objectives import Reward, SelfCritical, SentenceBalance, advantages
 from memcap_ray.training.state import Workers
-from memcap_ray.models.decoder import Captions
-from memcap_ray.text.lexicon import BREAK, END
-from memcap_ray.training.objectives import SentenceBalance
 from tests.support import make_job, split_of, store_features, train_here
 
 
