@@ -57,7 +57,7 @@ HOLD_OUT_FROM = 300
 TRAIN_FROM = 1000
 PRETRAINED_UP_TO = 2000
 """A pretrained captioner takes too long to read more examples than this, unless it is asked for."""
-HEAT_IMAGES, HEAT_SHARE = 12, 0.4
+HEAT_IMAGES, HEAT_SHARE = 12, 0.6
 """With no memory, on this many images, a pretrained captioner must reach this share of the leader's score to go on."""
 SCORED_IMAGES = 2000
 _RECIPES = {"lstm": "captioner", "imap": "imap"}
