@@ -76,5 +76,5 @@ def test_the_guide_leads_from_a_table_to_a_served_imap_that_can_be_taught(paragr
 
     assert "24 added" in printed and re.search(r"[1-6] of the 6 captions changed", printed)
     assert bank.manifest.counts.images == 23 + 24 + 1
-    first, *_, last = re.findall(r'\{"caption": ?"(.*?)"', printed)
+    first, *_, last = re.findall(r'"new.png","caption":"(.*?)"', printed)
     assert first and first != last == TAUGHT
