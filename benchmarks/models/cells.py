@@ -64,7 +64,7 @@ class Cells:
             return self.model, None
         if column == "auto":
             named = f"model.pretrained={json.dumps(self.captioner.model_dump())}"
-            run_auto(self.dataset, self.dataset.sample("train", size), out, named, "data.facts=[]", *self.overrides)
+            run_auto(self.dataset, self.dataset.sample("train", size), (), out, named, *self.overrides)
             model = Model.load(out / "model", None)
             return model, Memory.of(model, Bank(out / "memory"))
         shutil.rmtree(out, ignore_errors=True)

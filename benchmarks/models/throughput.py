@@ -2,13 +2,15 @@
 
     python -m benchmarks.models.throughput
 
-The stand-in runs in this process. Each run is the whole job, from the files to the table, with no answer cached.
+The stand-in runs in this process. No answer is cached, and the two limits take turns.
 """
 
 import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +20,29 @@ from benchmarks.models.stand_in import StandIn
 from memcap_ray.bulk.job import caption_to_file
 from memcap_ray.bulk.writers import table_writer
 from memcap_ray.core.cache import CACHE_VARIABLE
+from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.inference import all_encoded, caption_features, encode_images
+from memcap_ray.memory.reader import load_model
 from memcap_ray.models.connection import ADDRESS_VARIABLE, KEY_VARIABLE, REQUESTS_VARIABLE
 
+MODEL = "openai:stand-in"
 ANSWER_SECONDS, ROUNDS = 0.2, 3
-IMAGES = {1: 24, 16: 192}
+IMAGES = {1: 10, 16: 128}
 """By the number of requests in flight."""
 
 
-def images_a_second(in_flight: int, server: StandIn) -> float:
+def whole_job(photos: Path) -> Callable[[], object]:
+    paths, out = [str(photos)], f"{photos}.csv"
+    return partial(caption_to_file, paths, out, table_writer(paths, out, False), MODEL, None, {})
+
+
+def requests_alone(photos: Path) -> Callable[[], object]:
+    model = load_model(MODEL, None)
+    features = all_encoded(encode_images(model, sorted(photos.iterdir())))
+    return partial(caption_features, model, features, DecodeConfig(beam=1))
+
+
+def images_a_second(prepare: Callable[[Path], Callable[[], object]], in_flight: int, server: StandIn) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         (photos := Path(scratch, "photos")).mkdir()
         for number in range(IMAGES[in_flight]):
@@ -33,10 +50,12 @@ def images_a_second(in_flight: int, server: StandIn) -> float:
             Image.fromarray(colours).resize((256, 256)).save(photos / f"{number}.jpg")
         os.environ.update({REQUESTS_VARIABLE: str(in_flight), CACHE_VARIABLE: scratch})
         server.requests.clear()
-        paths, out, started = [str(photos)], f"{scratch}/captions.csv", time.perf_counter()
-        done = caption_to_file(paths, out, table_writer(paths, out, False), "openai:stand-in", None, {})
-        assert done.captioned == len(server.requests) == IMAGES[in_flight]
-        return done.captioned / (time.perf_counter() - started)
+        work = prepare(photos)
+        started = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - started
+        assert len(server.requests) == IMAGES[in_flight]
+        return IMAGES[in_flight] / seconds
 
 
 def slow_answer(request: object) -> str:
@@ -48,11 +67,12 @@ def main() -> None:
     with StandIn().running() as server:
         os.environ.update({ADDRESS_VARIABLE: server.address, KEY_VARIABLE: ""})
         server.reply = slow_answer
-        images_a_second(16, server)  # the first run imports the client
-        rounds = [{in_flight: images_a_second(in_flight, server) for in_flight in IMAGES} for _ in range(ROUNDS)]
-    for rates in rounds:
-        print(f"1 in flight: {rates[1]:.1f} images a second; 16: {rates[16]:.1f}; {rates[16] / rates[1]:.1f} times")
-    print(f"Median: {statistics.median(rates[16] / rates[1] for rates in rounds):.1f} times")
+        images_a_second(whole_job, 1, server)  # the first run imports the client
+        for name, prepare in {"From encoded images": requests_alone, "From files to a table": whole_job}.items():
+            rounds = [[images_a_second(prepare, in_flight, server) for in_flight in IMAGES] for _ in range(ROUNDS)]
+            one, sixteen = map(statistics.median, zip(*rounds, strict=True))
+            gains = ", ".join(f"{many / single:.1f}" for single, many in rounds)
+            print(f"{name}: {one:.1f} images a second with 1, and {sixteen:.1f} with 16; by round, {gains} times")
 
 
 if __name__ == "__main__":
