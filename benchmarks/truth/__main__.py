@@ -28,7 +28,7 @@ def cell(name: str, size: int, options: argparse.Namespace) -> dict:
         if options.again or not (out / "report.json").exists():
             run_auto(dataset, examples, facts, out)
         scored = unseen(dataset, examples, options.split, options.images)
-        result = results(dataset, examples, scored, facts, out, options.lora)
+        result = results(dataset, examples, scored, out, options.lora)
         file.write_text(json.dumps(result, ensure_ascii=False))
     estimate = json.loads((out / "report.json").read_text())["truth"]["default"]
     return json.loads(file.read_text()) | {"estimate": estimate}

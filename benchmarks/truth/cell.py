@@ -38,7 +38,7 @@ PRETRAINED_IMAGES = 100
 """A pretrained captioner is slow on a CPU, so a run that chose it is scored on this many images."""
 
 
-def run_auto(dataset: Dataset, examples: list[Example], facts: Sequence[str], out: Path, *overrides: str) -> dict:
+def run_auto(dataset: Dataset, examples: list[Example], facts: Sequence[str], out: Path) -> dict:
     """Give `run auto` these examples as a user's table would, with no splits and no groups. Return its report."""
     shutil.rmtree(out, ignore_errors=True)
     (out / "dataset").mkdir(parents=True)
@@ -51,7 +51,7 @@ def run_auto(dataset: Dataset, examples: list[Example], facts: Sequence[str], ou
     )
     (out / "examples.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     settings = [f"data.source={out / 'examples.jsonl'}", f"data.name={dataset.name}", f"out={out}"]
-    settings += ["evaluate.meteor=false", *overrides]
+    settings.append("evaluate.meteor=false")
     return run(load_config(RunConfig, "auto", settings), Runtime())[1]
 
 
@@ -65,9 +65,7 @@ def unseen(dataset: Dataset, examples: list[Example], split: str, limit: int) ->
     return scored[:limit]
 
 
-def results(
-    dataset: Dataset, examples: list[Example], scored: list[Example], facts: Sequence[str], out: Path, lora: bool
-) -> dict:
+def results(dataset: Dataset, examples: list[Example], scored: list[Example], out: Path, lora: bool) -> dict:
     model, bank = Runtime().load(out / "model"), Bank(out / "memory")
     scored = scored[:PRETRAINED_IMAGES] if _kind(model) == "pretrained" else scored
     memory, split = Memory.of(model, bank), split_of(model, dataset, "scored", scored)
@@ -83,11 +81,8 @@ def results(
     if bank.manifest.facts:
         captions["pasting"] = pasted_facts(split, bank.manifest.facts, None)
     settings, view = stored_settings(bank), next(iter(views))
-    if settings.METHOD == "ngram" and settings.pooled:  # it was tuned alone before it was pooled
-        alone = replace(memory, settings={**memory.settings, "pooled": {}})
-        captions["ngram"] = caption_split(model, split, alone, decode_config(model, {"unsure": "keep"}))
-    elif settings.METHOD != "ngram":
-        captions["ngram"] = _ngram_alone(dataset, examples, scored, facts, out / "ngram")
+    if settings.METHOD != "ngram" or settings.pooled:
+        captions["ngram"] = _ngram_alone(model, split, memory)
     if lora:
         captions["lora"] = _fine_tuned(dataset, examples, scored)
 
@@ -107,15 +102,12 @@ def _kind(model: Model) -> str:
     return model.manifest.architecture.model.kind
 
 
-def _ngram_alone(
-    dataset: Dataset, examples: list[Example], scored: list[Example], facts: Sequence[str], out: Path
-) -> list[str]:
-    """Return what the n-gram method says when it is tuned with no race."""
-    if not (out / "report.json").exists():
-        run_auto(dataset, examples, facts, out, "method=ngram")
-    model = Runtime().load(out / "model")
-    split, memory = split_of(model, dataset, "scored", scored), Memory.of(model, Bank(out / "memory"))
-    return caption_split(model, split, memory, decode_config(model, {"unsure": "keep"}))
+def _ngram_alone(model: Model, split: Split, memory: Memory) -> list[str]:
+    """Return what the n-gram method says, as the race had tuned it before any pooling."""
+    tuning = memory.bank.manifest.tuning
+    fields = next(trial["fields"] for trial in tuning.get("earlier_race", tuning["race"]) if trial["method"] == "ngram")
+    alone = replace(memory, method="ngram", settings=fields)
+    return caption_split(model, split, alone, decode_config(model, {"unsure": "keep"}))
 
 
 def _fine_tuned(dataset: Dataset, examples: list[Example], scored: list[Example]) -> list[str]:

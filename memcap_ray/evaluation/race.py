@@ -53,22 +53,30 @@ def race(
         "copying_images": {
             split.dataset.name: best_copying(nearest_images(split, memory), scorer.score)[0] for split, scorer in scored
         },
-        "race": [trial.to_dict() | {"won": trial is winner} for trial in finishers],
+        "race": [_finisher(trial, won=trial is winner) for trial in finishers],
         "trials": [trial.to_dict() for trial in tuner.trials.values()],
     }
     return Result(winner.settings, record, calibrate(tuner, winner.settings))
 
 
+def _finisher(trial: Trial, won: bool) -> dict[str, Any]:
+    settings = trial.settings
+    return trial.to_dict() | {"won": won, "method": settings.METHOD, "fields": settings.model_dump(mode="json")}
+
+
 def winner_of(finishers: Sequence[Trial]) -> Trial:
-    """The best score wins, among those that no other beats significantly. A last resort wins only if alone there."""
-    unbeaten = [trial for trial in finishers if not any(_loses(trial, other) for other in finishers)]
-    return max(unbeaten or finishers, key=lambda trial: (not _is_last_resort(trial), trial.score))
+    """The best score wins, among those that no other beats significantly. A last resort must then beat it so."""
+    usual = [trial for trial in finishers if not _is_last_resort(trial)] or finishers
+    unbeaten = [trial for trial in usual if not any(_loses(trial, other) for other in usual)]
+    best = max(unbeaten or usual, key=lambda trial: trial.score)
+    return next((trial for trial in finishers if _is_last_resort(trial) and _loses(best, trial)), best)
 
 
 def _pooled(tuner: Tuner, ranked: Sequence[Trial]) -> list[Trial]:
     """Pool the best two, with the model's own method as the host, since it may need a word index."""
     own = default_method(tuner.model).Settings.METHOD
-    host, guest = sorted((trial.settings for trial in ranked[:2]), key=lambda settings: own != settings.METHOD)
+    best_two = (trial.settings for trial in ranked[:2])
+    host, guest = sorted(best_two, key=lambda settings: (own != settings.METHOD, bool(settings.pooled)))
     if host.pooled:
         return []
     vote = host.consensus or Consensus(likelihood=1)

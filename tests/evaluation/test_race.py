@@ -25,3 +25,7 @@ def test_a_method_whose_cider_is_significantly_lower_cannot_win():
 @pytest.mark.parametrize(("constant", "expected"), [(STEADY + 10, "copying"), (3 * STEADY, "constant")])
 def test_a_constant_caption_wins_only_by_a_significant_lead(constant, expected):
     assert winner(copying=NOISY, constant=constant) == expected
+
+
+def test_a_worse_method_does_not_win_because_the_constant_beats_a_better_one():
+    assert winner(constant=STEADY + 5, sentences=STEADY, ngram=0.9 * NOISY) == "constant"
