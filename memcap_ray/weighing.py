@@ -31,6 +31,11 @@ RARE_BELOW = 0.1
 TITLE_NEEDS = (0.5, 0.72)
 """One false word spoils a title. So a word is worth adding to n surer ones only from a probability of n / (n + 1),
 which is kept within this range."""
+SHORTEST_CUT = 5
+"""A sentence that is cut short keeps this many words, since fewer are seldom more than its subject: "The heart size."
+
+The first sentence may stop sooner at a comma, where a listing has named its thing.
+"""
 _WORD_CREDIT = 0.1
 """When candidates are compared, what any word that stays is worth besides its margin."""
 _VOTE_WEIGHT = 1 / 6
@@ -133,9 +138,12 @@ class WeighedCaption:
     def _usage(self) -> Sequence[WeighedWord]:
         """Each word, with how the examples use it."""
         wording, words, usage = self.rater.wording, self.typed.words, []
+        too_early = {place for span in self._sentences for place in span[: SHORTEST_CUT - 1]}
         for place, pair in enumerate(zip([0, *self._tokens], self._tokens, strict=False)):
             ends_clause = self.titles or (place + 1 < len(words) and words[place + 1] in PAUSES)
             may_end = pair in wording.endings or (ends_clause and pair[1] in wording.last_words)
+            if not self.titles and place in too_early:
+                may_end = may_end and ends_clause and place in self._sentences[0]
             joined = self.titles and pair in wording.fixed_pairs
             usage.append(WeighedWord(words[place], 0.0, place in self.given, may_end, joined))
         return usage

@@ -153,3 +153,11 @@ def test_sure_small_words_do_not_carry_a_thing_that_no_photo_shows(project):
     image = draw("new.png", "red", "circle", seed=99)
     assert set(things) & set(plain_words(project.captioner.caption(image, unsure="keep")))
     assert not set(things) & set(plain_words(project.captioner.caption(image)))
+
+
+def test_a_sentence_is_not_cut_down_to_its_subject(project):
+    verbs = [first + second for first in ("ba", "ko", "mi", "tu") for second in ("lops", "rins", "veks")]
+    for name, verb in zip(project.titles, cycle(verbs), strict=False):
+        project.titles[name] = f"Here is the main shape. The main shape {verb} today."
+    project.run()
+    assert project.captioner.caption(draw("new.png", "red", "circle", seed=99)) == "Here is the main shape."
