@@ -37,13 +37,13 @@ class Project:
         with Path("titles.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("image", "caption"), *self.titles.items()])
 
-    def try_run(self, *settings, out="run"):
+    def try_run(self, *settings, out="run", method="ngram"):
         self.save()
         source = "data.source=titles.csv", "data.images=photos", f"out={out}"
-        return self.cli("run", "auto", *source, f"encoder.backbone={self.backbone}", "method=ngram", *settings)
+        return self.cli("run", "auto", *source, f"encoder.backbone={self.backbone}", f"method={method}", *settings)
 
-    def run(self, *settings, out="run"):
-        done = self.try_run(*settings, out=out)
+    def run(self, *settings, out="run", method="ngram"):
+        done = self.try_run(*settings, out=out, method=method)
         assert done.code == 0, done.err
         return done
 

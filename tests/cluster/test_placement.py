@@ -108,8 +108,8 @@ def eight_gpus(model, bank):
 
 
 def test_a_worker_that_reserved_no_gpu_uses_none(monkeypatch):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
-    for ids, device in (([], "cpu"), ([3], "cuda")):
+    for ids, problem, device in (([], None, "cpu"), ([3], None, "cuda"), ([3], "it cannot compute", "cpu")):
+        monkeypatch.setattr(resources, "gpu_problem", lambda _, problem=problem: problem)
         monkeypatch.setattr("ray.get_gpu_ids", lambda ids=ids: ids)
         assert assigned_device() == device
 

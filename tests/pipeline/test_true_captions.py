@@ -159,5 +159,5 @@ def test_a_sentence_is_not_cut_down_to_its_subject(project):
     verbs = [first + second for first in ("ba", "ko", "mi", "tu") for second in ("lops", "rins", "veks")]
     for name, verb in zip(project.titles, cycle(verbs), strict=False):
         project.titles[name] = f"Here is the main shape. The main shape {verb} today."
-    project.run()
+    project.run(method="copying")
     assert project.captioner.caption(draw("new.png", "red", "circle", seed=99)) == "Here is the main shape."
