@@ -40,6 +40,7 @@ def main() -> None:
     parser.add_argument("--work", type=lambda path: Path(path).resolve(), required=True)
     parser.add_argument("--sets", nargs="+", choices=[*CELLS, TEACHING], default=[*CELLS, TEACHING])
     parser.add_argument("--sizes", nargs="+", type=int, default=[40, 300])
+    parser.add_argument("--skip", nargs="+", default=[], metavar="SET-SIZE", help="cells to leave out")
     parser.add_argument("--split", choices=["val", "test"], default="test")
     parser.add_argument("--images", type=int, default=350, help="the most that are scored")
     parser.add_argument("--lora", action="store_true", help="fine-tune SmolVLM-256M too, as a control; it is slow")
@@ -47,7 +48,8 @@ def main() -> None:
     options = parser.parse_args()
     show_progress()
     names = [name for name in options.sets if name != TEACHING]
-    cells = {(name, size): cell(name, size, options) for name in names for size in options.sizes}
+    wanted = [(name, size) for name in names for size in options.sizes if f"{name}-{size}" not in options.skip]
+    cells = {(name, size): cell(name, size, options) for name, size in wanted}
     for table in (tables.systems, tables.race, tables.trust) if cells else ():
         print(text_table(table(cells)), end="\n\n", flush=True)
     if TEACHING in options.sets:
