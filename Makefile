@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+IN_PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install lock docs demo test test-cluster test-lowest lint gpu-check
 
@@ -29,10 +30,11 @@ demo: install
 	$(BIN)/memcap demo
 
 test: install
-	$(BIN)/pytest -m "not cluster" --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m "not cluster and not slow" $(IN_PARALLEL)
 
-# The tests that start Ray. Each cluster takes all the cores, so they run one at a time.
+# The slow tests, and then those that start Ray. Each cluster takes all the cores, so those run one at a time.
 test-cluster: install
+	$(BIN)/pytest -m "slow and not cluster" $(IN_PARALLEL)
 	$(BIN)/pytest -m cluster
 
 # Test the lowest releases that pyproject.toml allows, in an environment of their own. TESTS may name some of the tests.

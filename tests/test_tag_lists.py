@@ -19,7 +19,7 @@ def test_captions_have_the_examples_separator_and_only_their_whole_tags(project,
     project.run()
     known, captioner = {tag for tags in lists.values() for tag in tags}, project.captioner
     images = [draw(Path("new", f"{shape}.png"), "red", shape, seed=99) for shape in ("circle", "square", "ring")]
-    for caption in captioner.caption(images):
+    for caption in captioner.caption(images, unsure="keep"):
         tags = split_tags(caption, separator)
         assert len(tags) > 1 and set(tags) <= known and separator.join(tags) == caption
 

@@ -22,6 +22,8 @@ from memcap_ray.models.store import Model
 from memcap_ray.runtime import Runtime
 from tests import support, tiny_hub
 
+pytestmark = pytest.mark.slow
+
 quick = pytest.mark.parametrize("precision", ["bf16", "int8"])
 
 

@@ -19,6 +19,8 @@ from memcap_ray.encoders.runtimes.on_onnxruntime import OnnxInt8Runner, OnnxRunn
 from memcap_ray.encoders.runtimes.on_openvino import OpenVinoRunner
 from memcap_ray.encoders.text import TextTower
 
+pytestmark = pytest.mark.slow
+
 needs_openvino = pytest.mark.skipif(not choice.find_spec("openvino"), reason="OpenVINO is for x86")
 
 

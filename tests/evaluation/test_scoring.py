@@ -21,6 +21,8 @@ from memcap_ray.pipeline.bank_size import scores_by_size
 from memcap_ray.runtime import Runtime
 from tests.support import make_bank, similar_image, split_of
 
+pytestmark = pytest.mark.slow
+
 
 def test_evaluate_gives_what_score_gives_for_its_predictions(model, bank, scenes, cli, tmp_path):
     given = "--model", model.location, "--memory", bank, "--data", scenes.location, "--out", tmp_path

@@ -15,6 +15,8 @@ from memcap_ray.models.store import Model
 from tests import support, tiny_hub
 from tests.project import BANK, draw
 
+pytestmark = pytest.mark.slow
+
 MODEL = "openai:seer"
 
 

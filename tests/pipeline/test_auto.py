@@ -15,6 +15,8 @@ from memcap_ray.models.store import Model
 from memcap_ray.pipeline import auto
 from memcap_ray.recipe import RunConfig
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_small_table_becomes_a_tuned_captioner_with_no_flags_and_no_cluster(
     cli, siglip, scenes, tmp_path, monkeypatch

@@ -15,6 +15,8 @@ from memcap_ray.memory.bank.store import Bank
 from tests.project import BANK, draw
 from tests.support import upload
 
+pytestmark = pytest.mark.slow
+
 SECRET, PHOTO = "Wilhelmina", "photos/0.png"
 
 

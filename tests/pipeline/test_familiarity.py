@@ -10,6 +10,8 @@ from PIL import Image
 from memcap_ray.models.store import Model
 from tests.project import BANK, draw
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def holiday(project):

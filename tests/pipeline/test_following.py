@@ -4,10 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 from memcap_ray import Captioner
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.memory.bank.store import Bank
 from tests.project import BANK, draw
+
+pytestmark = pytest.mark.slow
 
 
 def predictions():

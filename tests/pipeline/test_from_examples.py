@@ -11,6 +11,8 @@ import pytest
 from memcap_ray import Captioner, InputError
 from tests.project import BANK, draw
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_path_a_data_frame_and_the_command_give_the_same_captioner(project):
     project.run()

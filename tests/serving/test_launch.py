@@ -37,7 +37,7 @@ def test_what_is_wrong_is_refused_before_anything_starts(
             ([model.location, "--memory", tmp_path / "none"], "there is no bank at"),
             ([model.location, "--memory", ngram_bank], "was built with another model"),
             ([imported], "cannot read pixels"),
-            ([model.location, "--prompt", "What?"], "--prompt is for an hf:NAME model"),
+            ([model.location, "--prompt", "What?"], "--prompt is for an hf: or openai: model"),
             ([model.location, "--shard-gpus", 0.5], "shard_gpus is for shard actors"),
             ([model.location, "--port", taken.getsockname()[1]], "already in use"),
             ([model.location, "--host", "0.0.0.0"], "set MEMCAP_API_TOKEN to"),

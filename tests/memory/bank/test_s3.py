@@ -20,6 +20,8 @@ from tests.memory.bank.helpers import assert_brute_force, contents, entries, ima
 from tests.s3_proxy import s3_error
 from tests.support import upload
 
+pytestmark = pytest.mark.slow
+
 EDITS = {
     "add": lambda bank: edits.add(bank, entries(uploaded("new"), image("1.jpg", "changed words"))),
     "remove": lambda bank: edits.remove(bank, ["2.jpg"]),

@@ -19,6 +19,8 @@ from memcap_ray.serving.schemas import MAX_BODY_BYTES
 from tests.browser import MARKUP, carrying, notice, upload
 from tests.support import copy_of
 
+pytestmark = pytest.mark.slow
+
 EDITS = re.compile(r"v1/memory/examples(\?bank=default$|/[^/]*$)")
 
 

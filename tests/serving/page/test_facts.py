@@ -10,6 +10,8 @@ from memcap_ray.memory.bank.store import Bank
 from tests.browser import CAPTION_TOKEN, MARKUP, give_token, notice, upload
 from tests.serving.page.reviewing import card, chosen, exported, folder_of, press, queued
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def tab(visit, own_shop):

@@ -17,6 +17,8 @@ from memcap_ray.serving.editing import Editor
 from tests.browser import MARKUP, notice, upload
 from tests.serving.page.reviewing import card, chosen, exported, folder_of, press, queued, retype
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(photos, tmp_path):

@@ -8,6 +8,8 @@ from playwright.sync_api import expect
 from memcap_ray import Captioner
 from tests.serving.page.reviewing import card, chosen, folder_of, press, queued, retype, second_tab
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def tab(visit, model, own_bank):
