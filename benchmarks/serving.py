@@ -1,6 +1,6 @@
 """The server under load, on a copy of the bank. Each part prints one line of JSON.
 
-    python benchmarks/serving.py MODEL BANK IMAGES [--part PART]... [--seconds 120] [--ray] [--degraded]
+    python -m benchmarks.serving MODEL BANK IMAGES [--part PART]... [--seconds 120] [--ray] [--degraded]
 
 throughput  clients against in-process batched captioning of the same files, and the server's memory
 shard       a shard's actor is killed
@@ -46,8 +46,8 @@ import numpy as np
 import psutil
 import torch
 from PIL import Image
-from serving_load import MEMCAP, TOKEN, Reply, client, free_port, load, recovery, server, summary
 
+from benchmarks.serving_load import MEMCAP, TOKEN, Reply, client, free_port, load, recovery, server, summary
 from memcap_ray import Captioner
 from memcap_ray.data.images import MAX_PIXELS, load_image
 from memcap_ray.memory.bank import edits as bank_edits
