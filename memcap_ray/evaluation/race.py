@@ -65,7 +65,10 @@ def _finisher(trial: Trial, won: bool) -> dict[str, Any]:
 
 
 def winner_of(finishers: Sequence[Trial]) -> Trial:
-    """The best score wins, among those that no other beats significantly. A last resort must then beat it so."""
+    """Return the best scorer among the methods that no other beats significantly on CIDEr.
+
+    A last resort, such as the constant caption, wins only if it significantly beats that one.
+    """
     usual = [trial for trial in finishers if not _is_last_resort(trial)] or finishers
     unbeaten = [trial for trial in usual if not any(_loses(trial, other) for other in usual)]
     best = max(unbeaten or usual, key=lambda trial: trial.score)
