@@ -86,6 +86,13 @@ def search_config(settings: MethodSettings, config: DecodeConfig, tag_separator:
 
 def propose(method: Method, settings: MethodSettings, config: DecodeConfig, evidence: bool = False) -> list[Ballot]:
     proposals = method.propose(settings, search_config(settings, config, method.tag_separator), evidence)
+    return ballots_of(method, proposals, settings, config, evidence)
+
+
+def ballots_of(
+    method: Method, proposals: list[Proposal], settings: MethodSettings, config: DecodeConfig, evidence: bool = False
+) -> list[Ballot]:
+    """Add the candidates of any pooled methods to a method's own proposals."""
     for name, fields in settings.pooled.items():
         if not (other := method_named(name)).why_not(method.model):
             theirs, guest = settings_of(name, fields), other(method.model, method.memory, method.queries)

@@ -3,10 +3,11 @@
 A word's margin is how far its probability is above what it needs. `text/omission.py` turns margins into cuts.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import compress
+from itertools import compress, takewhile
 
 from memcap_ray.memory.settings import Calibration
 from memcap_ray.methods.base import Candidate
@@ -20,22 +21,28 @@ from memcap_ray.text.words import is_punctuation, plain_words
 LIKELY, SURE, STRONG = 0.5, 0.6, 0.85
 """The probabilities that a sentence's words need.
 
-A common word need only be likely, since most such words are a matter of wording. A rare word of the first sentence must
-be sure. A figure needs strong evidence. So does a rare word of a later sentence, which is where a material or a
-guarantee is claimed.
+A common word need only be likely, since most such words are a matter of wording. A rare word, such as a material, is
+what makes a claim, so it must be sure. A figure needs strong evidence.
 """
 DOUBTFUL = 0.2
 """A word below this probability is never said, however sure the rest of its sentence is."""
 RARE_BELOW = 0.1
 """The share of the similar examples below which a word is rare."""
-TITLE_NEEDS = (0.5, 0.72)
+TITLE_NEEDS = (0.5, 0.8)
 """One false word spoils a title. So a word is worth adding to n surer ones only from a probability of n / (n + 1),
 which is kept within this range."""
+NOUN_CAUTION = 1.25
+"""A title's last word is nearly always its noun, without which it names nothing, so that word need only be likely.
+
+A few examples may not have the right noun at all. So with n similar examples, it needs this over the root of n more.
+"""
 SHORTEST_CUT = 5
 """A sentence that is cut short keeps this many words, since fewer are seldom more than its subject: "The heart size."
 
 The first sentence may stop sooner at a comma, where a listing has named its thing.
 """
+_COUNTED_WORDS, _LONGEST_PARTICLE = 2, 3
+"""A figure counts up to two words after it, as far as the next mark or short word such as "and"."""
 _WORD_CREDIT = 0.1
 """When candidates are compared, what any word that stays is worth besides its margin."""
 _VOTE_WEIGHT = 1 / 6
@@ -94,20 +101,35 @@ class WeighedCaption:
         return sum(margin + _WORD_CREDIT for margin in margins.values() if margin != FALSE)
 
     def _margin(self, place: int) -> float:
-        word, token, chance = self.typed.words[place], self._tokens[place], self.probabilities[place]
+        token, chance = self._tokens[place], self.probabilities[place]
         if chance is None:
             return 0.0
-        if chance < (STRONG if any(map(str.isdigit, word)) else DOUBTFUL):  # no other word can make up for it
+        if chance < (STRONG if token in self._quantities else DOUBTFUL):  # no other word can make up for it
             return FALSE
         if self.typed.tag_separator:
             return chance - SURE
         if self.titles:
-            surer = sum(other is not None and other > chance for other in self.probabilities)
-            needed = min(max(surer / (surer + 1), TITLE_NEEDS[0]), TITLE_NEEDS[1])
-            return FALSE if token in self._tokens[:place] else chance - needed
-        if self.rater.prevalence(token) >= RARE_BELOW:
-            return chance - LIKELY
-        return chance - (SURE if place in self._sentences[0] else STRONG)
+            return FALSE if token in self._tokens[:place] else chance - self._title_needs(place, chance)
+        return chance - (LIKELY if self.rater.prevalence(token) >= RARE_BELOW else SURE)
+
+    @cached_property
+    def _quantities(self) -> set[int]:
+        """The figures and, in a sentence, the words that they count.
+
+        So when "10 year guarantee" is too unsure to say, the next sentence cannot speak of "the guarantee" either.
+        """
+        words, places = self.typed.words, set[int]()
+        for figure in (place for place in self._own if any(map(str.isdigit, words[place]))):
+            following = () if self.titles else range(figure + 1, min(figure + 1 + _COUNTED_WORDS, len(words)))
+            places.update([figure, *takewhile(lambda place: len(words[place]) > _LONGEST_PARTICLE, following)])
+        return {self._tokens[place] for place in places}
+
+    def _title_needs(self, place: int, chance: float) -> float:
+        surer = sum(other is not None and other > chance for other in self.probabilities)
+        needed = min(max(surer / (surer + 1), TITLE_NEEDS[0]), TITLE_NEEDS[1])
+        if place < len(self._tokens) - 1:
+            return needed
+        return min(needed, LIKELY + NOUN_CAUTION / math.sqrt(len(self.rater.electorate.similar)))
 
     def _contradictions(self) -> set[int]:
         """Return the places of other values of the given facts, and of unsure names that are another value's."""

@@ -82,6 +82,12 @@ class Encoding:
     bank: Bank | None
     """The bank as it is now, for its pixels and the word vectors that it has already."""
 
+    def known_words(self, model: Model) -> Bank | None:
+        """Return the bank, if its words' vectors are those that this model would make."""
+        if self.bank and self.bank.manifest.has_word_vectors and shares_image_encoder(model, self.bank):
+            return self.bank
+        return None
+
 
 def entry_work(provenance: Provenance, images: int, model: Model, bank: Location, *reads: Location) -> Work:
     spread_from = SPREAD_FROM_IMAGES if provenance.word_index else _SPREAD_WORDS_FROM_IMAGES
@@ -113,9 +119,7 @@ class _EntryWriter:
         if self.model.fingerprint != encoding.provenance.model_fingerprint:
             raise InputError(f"the model at {self.model.source} was replaced while the job ran")
         self.encoding, self.folder = encoding, folder
-        old = encoding.bank.manifest if encoding.bank else None
-        same_words = old and old.has_word_vectors and encoding.bank and shares_image_encoder(self.model, encoding.bank)
-        self.known_words = encoding.bank if same_words else None
+        self.known_words = encoding.known_words(self.model)
 
     def __call__(self, task: pa.Table) -> pa.Table:
         provenance, batch = self.encoding.provenance, pickle.loads(task["batch"][0].as_py())

@@ -40,7 +40,7 @@ from memcap_ray.memory.bank.segments import (
 from memcap_ray.memory.bank.store import Bank, check_shards
 from memcap_ray.memory.bank.transaction import Transaction, editing
 from memcap_ray.memory.confidence import own_familiarity_threshold
-from memcap_ray.memory.entries import encode_entries, transform_of, writer_model
+from memcap_ray.memory.entries import encode_entries, encode_words, transform_of, writer_model
 from memcap_ray.memory.facts import known_facts
 from memcap_ray.memory.keys import KeyTransform, read_captions
 from memcap_ray.memory.reader import model_of, shares_image_encoder
@@ -487,7 +487,8 @@ def _encode_all(
     provenance.has_word_vectors |= omits_unsure and model.has_text_tower  # they tell what can be seen
     encoding = Encoding(provenance, transform, source)
     if contexts and transform and len(images) == count:  # the sample is the whole, and has been read
-        return encoding, [BufferedSegment(Entries(images, contexts.word_keys(transform)))]
+        vectors = encode_words(model, provenance, images, encoding.known_words(model))
+        return encoding, [BufferedSegment(Entries(images, contexts.word_keys(transform), vectors))]
     work = entry_work(provenance, count, model, folder.parent.parent, *(dataset.location for dataset in datasets))
     return encoding, encode_batches(model, encoding, batches, folder, runtime, work)
 

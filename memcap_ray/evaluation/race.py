@@ -65,14 +65,9 @@ def _finisher(trial: Trial, won: bool) -> dict[str, Any]:
 
 
 def winner_of(finishers: Sequence[Trial]) -> Trial:
-    """Return the best scorer among the methods that no other beats significantly on CIDEr.
-
-    A last resort, such as the constant caption, wins only if it significantly beats that one.
-    """
-    usual = [trial for trial in finishers if not _is_last_resort(trial)] or finishers
-    unbeaten = [trial for trial in usual if not any(_loses(trial, other) for other in usual)]
-    best = max(unbeaten or usual, key=lambda trial: trial.score)
-    return next((trial for trial in finishers if _is_last_resort(trial) and _loses(best, trial)), best)
+    """Return the best scorer among the methods that no other beats significantly on CIDEr."""
+    unbeaten = [trial for trial in finishers if not any(_loses(trial, other) for other in finishers)]
+    return max(unbeaten or finishers, key=lambda trial: trial.score)
 
 
 def _pooled(tuner: Tuner, ranked: Sequence[Trial]) -> list[Trial]:
@@ -85,10 +80,6 @@ def _pooled(tuner: Tuner, ranked: Sequence[Trial]) -> list[Trial]:
     vote = host.consensus or Consensus(likelihood=1)
     start = host.model_copy(update={"consensus": vote, "pooled": {guest.METHOD: guest.model_dump(exclude={"pooled"})}})
     return [tuner.tune(start, [[{"consensus": {"lead": lead}} for lead in LEADS]])]
-
-
-def _is_last_resort(trial: Trial) -> bool:
-    return method_named(trial.settings.METHOD).IS_LAST_RESORT
 
 
 def _loses(trial: Trial, other: Trial) -> bool:

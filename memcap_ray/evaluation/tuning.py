@@ -6,12 +6,14 @@ with them and without, since users do both.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 
-from memcap_ray.choosing import Ballot, Choice, choose, propose, search_config
+from memcap_ray.choosing import Ballot, Choice, ballots_of, choose, search_config
 from memcap_ray.core.batches import batched
 from memcap_ray.core.progress import log
 from memcap_ray.evaluation.split import Split
@@ -19,7 +21,7 @@ from memcap_ray.inference import batch_size, decode_config, look_up, similar_nee
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import MethodSettings
 from memcap_ray.methods import merged, method_named, settings_of
-from memcap_ray.methods.base import Method, Query, Step
+from memcap_ray.methods.base import Method, Proposal, Query, Step
 from memcap_ray.metrics.cider import Cider, bounded
 from memcap_ray.models.store import Model
 
@@ -70,6 +72,7 @@ class Tuner:
         self.trials: dict[str, Trial] = {}
         self._queries: tuple[int, list[list[Query]]] = 0, []
         self._batches: tuple[tuple[str, int] | None, list[list[Method]]] = None, []
+        self._searched: dict[str, list[list[Proposal]]] = {}
         self._ballots: tuple[object, list[list[Ballot]]] = None, []
 
     def tune(self, start: MethodSettings, steps: Sequence[Step]) -> Trial:
@@ -95,16 +98,34 @@ class Tuner:
         return self.trials[name]
 
     def choices(self, settings: MethodSettings) -> list[list[Choice]]:
-        """Return each split's choices. Votes that are tried one after another share their candidates."""
+        """Return each split's choices. Votes that are tried one after another share their ballots."""
         settings = self._in_effect(settings)
-        search = settings.model_dump_json(exclude={"consensus"}), search_config(settings, self.decode, None)
-        if (key := (settings.METHOD, search, bool(settings.consensus))) != self._ballots[0]:
-            proposed = [
-                [ballot for batch in batches for ballot in propose(batch, settings, self.decode)]
+        if (key := (self._search_key(settings), settings.pooled)) != self._ballots[0]:
+            splits = zip(self._methods(settings), self._proposals(settings), strict=True)
+            self._ballots = key, [self._ballots_of(batches, proposals, settings) for batches, proposals in splits]
+        return [[choose(ballot, settings, self.decode) for ballot in ballots] for ballots in self._ballots[1]]
+
+    def _search_key(self, settings: MethodSettings) -> str:
+        """Return all that decides a method's own candidates. Of a vote, only the width of its beam does."""
+        own = settings.model_dump_json(exclude={"consensus", "pooled"})
+        return repr((settings.METHOD, own, search_config(settings, self.decode, None), bool(settings.consensus)))
+
+    def _proposals(self, settings: MethodSettings) -> list[list[Proposal]]:
+        """Return each split's proposals. They are kept, since the best settings are asked for again later."""
+        if (key := self._search_key(settings)) not in self._searched:
+            config = search_config(settings, self.decode, self.memory.bank.manifest.tag_separator)
+            search = methodcaller("propose", settings, config, evidence=False)
+            self._searched[key] = [
+                [_without_evidence(proposal) for batch in batches for proposal in search(batch)]
                 for batches in self._methods(settings)
             ]
-            self._ballots = key, proposed
-        return [[choose(ballot, settings, self.decode) for ballot in ballots] for ballots in self._ballots[1]]
+        return self._searched[key]
+
+    def _ballots_of(self, batches: list[Method], proposals: list[Proposal], settings: MethodSettings) -> list[Ballot]:
+        remaining, ballots = iter(proposals), []
+        for batch in batches:
+            ballots += ballots_of(batch, list(islice(remaining, len(batch.queries))), settings, self.decode)
+        return ballots
 
     def _in_effect(self, settings: MethodSettings) -> MethodSettings:
         return settings.in_effect(self.memory.leaves_one_out)
@@ -131,6 +152,11 @@ class Tuner:
             ]
             self._batches = (name, size), batches
         return self._batches[1]
+
+
+def _without_evidence(proposal: Proposal) -> Proposal:
+    """A candidate's way to its evidence holds the whole search, which is megabytes for each image."""
+    return replace(proposal, candidates=[replace(candidate, explain=list) for candidate in proposal.candidates])
 
 
 def _changed(settings: MethodSettings, change: Any) -> MethodSettings:

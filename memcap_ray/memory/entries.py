@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from memcap_ray.encoders.base import Features
 from memcap_ray.memory.bank.examples import BankImage
 from memcap_ray.memory.bank.manifest import Provenance
@@ -37,12 +39,19 @@ def encode_entries(
     known: Bank | None = None,
 ) -> Entries:
     """Words whose vectors the `known` bank has are not encoded again. `features` are read only for a `transform`."""
-    captions, vectors = [image.captions for image in images], {}
-    if provenance.has_word_vectors:
-        words = words_of((caption for texts in captions for caption in texts), provenance.tag_separator)
-        stored = [segment.word_vectors() for segment in known.segments.values()] if known else []
-        numbers = set(map(word_number, words))
-        vectors = {number: table[number] for table in stored for number in numbers & table.keys()}
-        vectors |= model.word_vectors([word for word in words if word_number(word) not in vectors])
+    captions = [image.captions for image in images]
     keys = read_captions(model, captions, features).word_keys(transform) if transform else None
-    return Entries(list(images), keys, vectors)
+    return Entries(list(images), keys, encode_words(model, provenance, images, known))
+
+
+def encode_words(
+    model: Model, provenance: Provenance, images: Sequence[BankImage], known: Bank | None
+) -> dict[int, np.ndarray]:
+    """Return the vector of each word of these records' captions, if their bank keeps such vectors."""
+    if not provenance.has_word_vectors:
+        return {}
+    words = words_of((caption for image in images for caption in image.captions), provenance.tag_separator)
+    stored = [segment.word_vectors() for segment in known.segments.values()] if known else []
+    numbers = set(map(word_number, words))
+    vectors = {number: table[number] for table in stored for number in numbers & table.keys()}
+    return vectors | model.word_vectors([word for word in words if word_number(word) not in vectors])

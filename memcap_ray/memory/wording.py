@@ -5,6 +5,7 @@ Shapes: I examples, N the uses of words in their captions, U distinct words.
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -73,9 +74,16 @@ class Wording:
 
     @cached_property
     def fixed_pairs(self) -> set[tuple[int, int]]:
-        """The pairs of words, such as "Flip Flops", that are used at least twice and seldom apart."""
-        uses_U, words = np.bincount(self.word_N), len(self.tokens_U)
-        pairs, counts = np.unique(self.word_N[:-1] * words + self.word_N[1:], return_counts=True)
-        first, second = np.divmod(pairs, words)
-        fixed = (counts > 1) & (counts >= _FIXED_FROM * np.maximum(uses_U[first], uses_U[second]))
-        return set(zip(self.tokens_U[first[fixed]].tolist(), self.tokens_U[second[fixed]].tolist(), strict=True))
+        """The neighbouring words of each set expression, such as "Flip Flops" or "Salt and Pepper".
+
+        Its first and last word are used together at least twice, and seldom apart.
+        """
+        uses_U, pairs = np.bincount(self.word_N), set[tuple[int, int]]()
+        for length in (2, 3):
+            runs_NL = np.column_stack([np.roll(self.word_N, -step) for step in range(length)])
+            codes_N = np.ravel_multi_index(tuple(runs_NL.T), (len(uses_U),) * length)
+            _, places, counts = np.unique(codes_N, return_index=True, return_counts=True)
+            runs = runs_NL[places]
+            fixed = (counts > 1) & (counts >= _FIXED_FROM * uses_U[runs[:, [0, -1]]].max(1))
+            pairs.update(pair for run in self.tokens_U[runs[fixed]].tolist() for pair in pairwise(run))
+        return pairs

@@ -72,8 +72,6 @@ class Method(ABC):
     Settings: ClassVar[type[MethodSettings]]
     READS_WORD_INDEX: ClassVar[bool] = False
     READS_WORD_VECTORS: ClassVar[bool] = False
-    IS_LAST_RESORT: ClassVar[bool] = False
-    """Whether it wins a race only if the best other method is significantly behind."""
 
     def __init__(self, model: Model, memory: Memory | None, queries: Sequence[Query], tuning: bool = False) -> None:
         self.model, self.memory, self.queries, self.tuning = model, memory, queries, tuning

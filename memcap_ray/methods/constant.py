@@ -19,7 +19,6 @@ from memcap_ray.metrics.cider import most_typical
 from memcap_ray.text.splitting import split_captions
 
 SAMPLE = 300
-_TRIED = 5
 
 
 class ConstantSettings(MethodSettings):
@@ -33,7 +32,6 @@ class ConstantSettings(MethodSettings):
 
 class Constant(Method):
     Settings = ConstantSettings
-    IS_LAST_RESORT = True  # its caption is picked by the very references that it is scored on, which flatters it
 
     def propose(self, settings: ConstantSettings, config: DecodeConfig, evidence: bool) -> list[Proposal]:
         record = self._record(settings.example) if settings.example else None
@@ -60,8 +58,9 @@ class Constant(Method):
 
     @classmethod
     def steps(cls, memory: Memory, config: TuneConfig) -> Sequence[Step]:
+        """Only the most typical caption is tried. The best of several would owe its score to the tuning images."""
         examples = list(islice((image for image in memory.bank.images() if image.kind == Kind.EXAMPLE), SAMPLE))
-        typical = [examples[row] for row in most_typical([image.captions for image in examples])[:_TRIED]]
+        typical = [examples[row] for row in most_typical([image.captions for image in examples])[:1]]
         return [[{"example": f"{serial(image.source, image.id):x}"} for image in typical]]
 
     @classmethod

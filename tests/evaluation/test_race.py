@@ -1,7 +1,6 @@
 """Which of the tuned methods wins."""
 
 import numpy as np
-import pytest
 
 from memcap_ray.evaluation.race import winner_of
 from memcap_ray.evaluation.tuning import Trial
@@ -22,10 +21,5 @@ def test_a_method_whose_cider_is_significantly_lower_cannot_win():
     assert winner(copying=10 * NOISY, ngram=STEADY) == "copying"
 
 
-@pytest.mark.parametrize(("constant", "expected"), [(STEADY + 10, "copying"), (3 * STEADY, "constant")])
-def test_a_constant_caption_wins_only_by_a_significant_lead(constant, expected):
-    assert winner(copying=NOISY, constant=constant) == expected
-
-
-def test_a_worse_method_does_not_win_because_the_constant_beats_a_better_one():
-    assert winner(constant=STEADY + 5, sentences=STEADY, ngram=0.9 * NOISY) == "constant"
+def test_a_constant_caption_wins_whenever_it_scores_best():
+    assert winner(constant=STEADY + 1, sentences=STEADY, ngram=0.9 * NOISY) == "constant"
