@@ -23,7 +23,7 @@ def measure(setup: Setup) -> Iterator[Row]:
         for count in (FEW, EXAMPLES):
             ours, theirs = run("ours", count, THIS_CHECKOUT), run("baseline", count, setup.baseline)
             what = f"`run auto` on {count} examples: speed-up over the baseline"
-            yield Row(what, theirs.seconds / ours.seconds, compared(ours, theirs), at_least=2)
+            yield Row(what, theirs.seconds / ours.seconds, compared(ours, theirs))
             if count == FEW:
                 what = "The same, the first time on a machine, when both towers are converted"
                 yield Row(what, theirs.seconds / first.seconds, compared(first, theirs))

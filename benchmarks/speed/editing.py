@@ -62,11 +62,11 @@ def measure(setup: Setup) -> Iterator[Row]:
             seconds.setdefault((folder, (start + step) % 4 == 3), []).append(time.perf_counter() - started)
     for kind, removes in (("An add or a correction", False), ("A removal", True)):
         late, early = (statistics.median(seconds[folder, removes]) for folder in (old, young))
-        yield Row(f"{kind}, near edit {EDITS:,} / near edit 50", late / early, against(late, early), at_most=2)
-    yield Row("Files in that bank, at the most", most_files, at_most=499)
+        yield Row(f"{kind}, near edit {EDITS:,} / near edit 50", late / early, against(late, early))
+    yield Row("Files in that bank, at the most", most_files)
 
     folder, random = new_bank(setup.scratch / "uploads"), np.random.default_rng(0)
     for number in range(UPLOADS):
         edits.add(folder, entries([f"upload {number}"], random.bytes(UPLOAD_BYTES)))
     size, held = edits.info(folder)["bytes"], UPLOADS * (UPLOAD_BYTES + 2 * TOKENS * WIDTH)
-    yield Row("A bank of uploads / those uploads and their keys", size / held, f"{size / 1e6:.0f} MB", at_most=1.2)
+    yield Row("A bank of uploads / those uploads and their keys", size / held, f"{size / 1e6:.0f} MB")

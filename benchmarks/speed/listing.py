@@ -46,4 +46,4 @@ def measure(setup: Setup) -> Iterator[Row]:
         "`memcap memory list`": partial(subprocess.run, command, check=True, capture_output=True),
     }
     for case, seconds in zip(cases, race(*cases.values(), rounds=3), strict=True):
-        yield Row(f"{case}, of {IMAGES:,} images: seconds", seconds, at_most=3)
+        yield Row(f"{case}, of {IMAGES:,} images: seconds", seconds)

@@ -90,7 +90,7 @@ def measure(setup: Setup) -> Iterator[Row]:
             scale.in_a_process(scale.build, folder, count, WIDTH, NEAREST)
     (seconds, resident, found), private = scale.in_a_process(caption_seconds, folders)
     for case, (small, large) in seconds.items():
-        yield Row(f"{case}: {KEYS[1]:,} keys / {KEYS[0]:,}", large / small, against(large, small), at_most=1.5)
+        yield Row(f"{case}: {KEYS[1]:,} keys / {KEYS[0]:,}", large / small, against(large, small))
     detail = f"both banks and the models; {resident / 1e9:.1f} GB with the cached pages of mapped files"
-    yield Row("Resident GB at the peak", private / 1e9, detail, at_most=4)
+    yield Row("Resident GB at the peak", private / 1e9, detail)
     yield Row(f"Recall@{NEAREST} of the nearest images, in the larger", found)

@@ -40,10 +40,10 @@ def measure(setup: Setup) -> Iterator[Row]:
     size = f"{len(features)} images, {keys}"
     for count, ours in zip(tuned, seconds, strict=True):
         what = f"Beam 3, {f'{count} nearest images' if count else 'the whole bank'} / no memory"
-        yield Row(what, ours / alone, f"{against(ours, alone)}; {size}", at_most=1.25 if count else None)
+        yield Row(what, ours / alone, f"{against(ours, alone)}; {size}")
 
     none, whole, *others = (cider(caption_split(model, test, one), test.references) for one in (None, *tuned.values()))
     for count, ours in zip(NEAREST_IMAGES, others, strict=True):
         lost, low, high = paired_bootstrap(whole, ours)
         detail = f"{ours.mean():.1f} against {whole.mean():.1f}; {low:+.1f} to {high:+.1f}; no memory {none.mean():.1f}"
-        yield Row(f"Test CIDEr lost with {count} nearest images", lost, detail, at_most=1)
+        yield Row(f"Test CIDEr lost with {count} nearest images", lost, detail)

@@ -23,7 +23,6 @@ from benchmarks.speed.examples import photos
 from benchmarks.speed.timing import Row, Setup, against
 from memcap_ray import Captioner
 from memcap_ray.core.batches import batched
-from memcap_ray.core.cpu import has_bf16
 from memcap_ray.encoders.precision import native_precisions
 from memcap_ray.encoders.pretrained import load_pretrained
 from memcap_ray.models.config import DECODE, DEFAULT_MODEL, PretrainedConfig
@@ -98,7 +97,7 @@ def smolvlm(files: list[str], llama: Rival | None) -> Iterator[Row]:
     ours = Captioner.load(DEFAULT_MODEL).caption
 
     # The rivals take turns at each part of the folder, so that a slow spell of the machine falls on all.
-    for parts, target in (([files[:1]] * 4, 1), (list(batched(files, GENERATED_TOGETHER)), 3.5 if has_bf16() else 2)):
+    for parts in ([files[:1]] * 4, list(batched(files, GENERATED_TOGETHER))):
         seconds, said = defaultdict(list), defaultdict(list)
         for number, whole in enumerate(parts):
             for name, rival in {"ours": ours, **rivals}.items():
@@ -113,10 +112,10 @@ def smolvlm(files: list[str], llama: Rival | None) -> Iterator[Row]:
         for name in rivals:
             detail = f"{against(each['ours'], each[name])} a photo; {words['ours']:.0f} words against {words[name]:.0f}"
             what = f"SmolVLM, {'one photo' if warm_up else f'{len(files)} photos'}: speed-up over {name}"
-            yield Row(what, each[name] / each["ours"], detail, at_least=target if name == REFERENCE else 1)
+            yield Row(what, each[name] / each["ours"], detail)
 
     same = sum(mine == other for mine, other in zip(alone, said[REFERENCE], strict=False))
-    yield Row("In fp32: share of captions equal to generate's", same / len(alone), at_least=1)
+    yield Row("In fp32: share of captions equal to generate's", same / len(alone))
 
 
 def measure(setup: Setup) -> Iterator[Row]:

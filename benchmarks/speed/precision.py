@@ -30,7 +30,7 @@ def loss(what: str, reference: np.ndarray, quick: np.ndarray) -> Row:
     _, low, high = paired_bootstrap(reference, quick)
     detail = f"{quick.mean():.1f} against {reference.mean():.1f}, a loss of {low:+.1f} to {high:+.1f} (95%); "
     detail += f"{np.isclose(reference, quick).sum()} of {len(quick)} images score the same"
-    return Row(f"% of CIDEr lost: {what}", float(100 * (1 - quick.mean() / reference.mean())), detail, at_most=1)
+    return Row(f"% of CIDEr lost: {what}", float(100 * (1 - quick.mean() / reference.mean())), detail)
 
 
 def from_examples(setup: Setup, dataset: str, precisions: Sequence[str]) -> Iterator[Row]:

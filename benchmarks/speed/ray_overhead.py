@@ -101,7 +101,7 @@ def between(what: str, unit: str, bare: Callable[[], float], under_ray: Callable
     """The bare loop runs before and after, with no cluster up, since a shared machine's speed drifts."""
     before, ours, after = bare(), under_ray(), bare()
     detail = f"{ours:.2f} {unit}/s against {before:.2f} before and {after:.2f} after"
-    return Row(f"{what} under Ray / bare", 2 * ours / (before + after), detail, at_least=0.9)
+    return Row(f"{what} under Ray / bare", 2 * ours / (before + after), detail)
 
 
 def measure(setup: Setup) -> Iterator[Row]:

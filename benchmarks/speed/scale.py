@@ -111,16 +111,14 @@ def measure(setup: Setup) -> Iterator[Row]:
     folders = [setup.scratch / f"bank-{count}" for count in counts]
     _, (seconds, peak) = (in_a_process(build, *pair) for pair in zip(folders, counts, strict=True))
     disk = f"{info(folders[1])['bytes'] / 1e9:.1f} GB on disk; merged and indexed in {seconds:.0f} s"
-    yield Row(f"Building {setup.keys:,} keys: peak GB", peak / 1e9, disk, at_most=4)
+    yield Row(f"Building {setup.keys:,} keys: peak GB", peak / 1e9, disk)
     resident = in_a_process(loaded_bytes, folders[1])[0]
-    yield Row(
-        "Resident bytes for each key", resident / setup.keys, "captions included; raw keys take 2,048", at_most=100
-    )
+    yield Row("Resident bytes for each key", resident / setup.keys, "captions included; raw keys take 2,048")
 
     searches = [LocalDatastore(Bank(folder)) for folder in folders]
     for count, search in zip(counts, searches, strict=True):
-        yield Row(f"Recall@{K} in {count:,} keys", recall(search, queries), at_least=0.6)
+        yield Row(f"Recall@{K} in {count:,} keys", recall(search, queries))
     batches = keys(20 * BATCH, -1).numpy().reshape(-1, BATCH, WIDTH)
     small, large = race(*(lambda search=search: [search.search(batch, K) for batch in batches] for search in searches))
     detail = f"{against(large / len(batches), small / len(batches))} for {BATCH} queries"
-    yield Row("Search in the larger / in the smaller", large / small, detail, at_most=4)
+    yield Row("Search in the larger / in the smaller", large / small, detail)

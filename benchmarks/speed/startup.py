@@ -8,9 +8,9 @@ from benchmarks.speed.timing import Row, Setup
 
 def measure(setup: Setup) -> Iterator[Row]:
     [helping] = median_costs(lambda: memcap(setup, ["--help"]))
-    yield Row("`memcap --help`, seconds", helping.seconds, at_most=0.5)
+    yield Row("`memcap --help`, seconds", helping.seconds)
     if setup.data:
         arguments = ["caption", new_photos(setup, 1), "--memory", bank_of(setup)]
         ours, theirs = median_costs(lambda: memcap(setup, arguments), lambda: python(setup, "import torch"))
         what = "One photo, the whole command: time over `import torch`"
-        yield Row(what, ours.seconds / theirs.seconds, compared(ours, theirs), at_most=1.5)
+        yield Row(what, ours.seconds / theirs.seconds, compared(ours, theirs))

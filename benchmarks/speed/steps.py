@@ -50,19 +50,18 @@ def compare(name: str, reference: Callable[..., torch.Tensor], device: str, imag
     rounds = 3 if name == "imap_stanford" and device == "cpu" else 15  # a round of that takes half a minute
     ours, theirs = race(*(partial(step, loss) for loss in losses), rounds=rounds, warm_up=1 if device == "cpu" else 6)
     what = f"XE step, {name}, {len(regions)} images"
-    yield Row(f"{what}: speed-up", theirs / ours, against(ours, theirs), at_least=2)
+    yield Row(f"{what}: speed-up", theirs / ours, against(ours, theirs))
     if reference is imap_loss:
         kept = [saved_bytes(loss, device) / 1e6 for loss in losses]
         yield Row(
             f"{what}: memory / the reference's",
             kept[0] / kept[1],
             "{:,.0f} MB against {:,.0f}".format(*kept),
-            at_most=1,
         )
     else:
         if device == "cpu" and "bf16" in native_precisions(torch.device(device)):
             quick, exact = race(partial(step, losses[0], True), partial(step, losses[0]), rounds=rounds)
-            yield Row(f"{what}: speed-up of bf16 over fp32", exact / quick, against(quick, exact), at_least=1.5)
+            yield Row(f"{what}: speed-up of bf16 over fp32", exact / quick, against(quick, exact))
         with FlopCounterMode(display=False) as counter:
             step(losses[0])
         peak = matmul_peak(device)

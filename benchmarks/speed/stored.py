@@ -1,7 +1,5 @@
 """A run's model, bank and data."""
 
-import json
-
 from benchmarks.speed.timing import Setup
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.memory.bank.store import Bank
@@ -10,10 +8,12 @@ from memcap_ray.models.store import Model
 
 
 def open_run(setup: Setup) -> tuple[Model, Bank, Dataset]:
-    dataset = setup.run / "dataset"
-    if not dataset.exists():
-        dataset = json.loads((setup.run / "report.json").read_bytes())["config"]["data"]["dataset"]
-    return Model.load(setup.run / "model"), Bank(setup.run / "memory"), Dataset(dataset)
+    model, dataset = Model.load(setup.run / "model"), setup.run / "dataset"
+    return (
+        model,
+        Bank(setup.run / "memory"),
+        Dataset(dataset if dataset.exists() else model.manifest.training["dataset"]),
+    )
 
 
 def searching(bank: Bank) -> Mixing:

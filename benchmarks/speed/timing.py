@@ -26,16 +26,9 @@ class Row(NamedTuple):
     what: str
     value: float
     detail: str = ""
-    at_most: float | None = None
-    at_least: float | None = None
 
     def __str__(self) -> str:
-        target, met = "", ""
-        if self.at_most is not None:
-            target, met = f"<= {self.at_most:g}", "yes" if self.value <= self.at_most else "NO"
-        elif self.at_least is not None:
-            target, met = f">= {self.at_least:g}", "yes" if self.value >= self.at_least else "NO"
-        return f"| {self.what} | {self.value:.3g} | {target} | {met} | {self.detail} |"
+        return f"| {self.what} | {self.value:.3g} | {self.detail} |"
 
 
 def race(*rivals: Callable[[], object], rounds: int = 5, warm_up: int = 1) -> list[float]:

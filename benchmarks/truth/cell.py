@@ -38,7 +38,7 @@ PRETRAINED_IMAGES = 100
 """A pretrained captioner is slow on a CPU, so a run that chose it is scored on this many images."""
 
 
-def run_auto(dataset: Dataset, examples: list[Example], facts: Sequence[str], out: Path) -> dict:
+def run_auto(dataset: Dataset, examples: list[Example], facts: Sequence[str], out: Path, *overrides: str) -> dict:
     """Give `run auto` these examples as a user's table would, with no splits and no groups. Return its report."""
     shutil.rmtree(out, ignore_errors=True)
     (out / "dataset").mkdir(parents=True)
@@ -51,7 +51,7 @@ def run_auto(dataset: Dataset, examples: list[Example], facts: Sequence[str], ou
     )
     (out / "examples.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     settings = [f"data.source={out / 'examples.jsonl'}", f"data.name={dataset.name}", f"out={out}"]
-    settings.append("evaluate.meteor=false")
+    settings += ["evaluate.meteor=false", *overrides]
     return run(load_config(RunConfig, "auto", settings), Runtime())[1]
 
 

@@ -161,3 +161,14 @@ def test_a_sentence_is_not_cut_down_to_its_subject(project):
         project.titles[name] = f"Here is the main shape. The main shape {verb} today."
     project.run(method="copying")
     assert project.captioner.caption(draw("new.png", "red", "circle", seed=99)) == "Here is the main shape."
+
+
+def test_a_guarantee_goes_with_its_unsure_figure(project):
+    other = "It comes with a small bag and a card."
+    for number, name in enumerate(project.titles):
+        promise = f"{number + 2} year guarantee. Read about the guarantee online."
+        project.titles[name] = f"Here is the main shape. {promise if number % 4 else other}"
+    project.run(method="copying")
+    images = [draw(f"new-{seed}.png", "red", "circle", seed=seed) for seed in range(90, 96)]
+    assert "guarantee" in " ".join(project.captioner.caption(images, unsure="keep"))
+    assert not any("guarantee" in caption for caption in project.captioner.caption(images))
