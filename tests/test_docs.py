@@ -1,11 +1,16 @@
-"""The docs agree with the code: the generated pages, the links, and the paths and names that they cite."""
+"""The docs agree with the code: the generated pages, the links, and the paths, names and commands that they cite."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+import typer
 
 from docs.generate import pages
+from memcap_ray.cli.main import app
+from memcap_ray.core.config import load_config
+from memcap_ray.recipe import RunConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -37,6 +42,21 @@ def links(page):
         yield (page.parent / path).resolve() if path else page, anchor
 
 
+def shell_commands(page):
+    """The arguments of each memcap command in the page's shell blocks."""
+    script = "".join(re.findall(r"```sh\n(.*?)```", text(page), re.S)).replace("\\\n", " ")
+    for line in re.findall(r"^(?:\w+=\S+ )*memcap (.*)", script, re.M):
+        yield [word for word in shlex.split(line, comments=True) if word != "&"]
+
+
+def parsed(arguments):
+    """Parse a command line as memcap would, without running it, and return its parameters."""
+    command = typer.main.get_command(app)
+    while hasattr(command, "commands"):
+        command, arguments = command.commands[arguments[0]], arguments[1:]
+    return command.make_context("memcap", arguments).params
+
+
 def test_the_generated_pages_are_current():
     assert [path.name for path, expected in pages().items() if text(path) != expected] == [], "run `make docs`"
 
@@ -56,6 +76,14 @@ def test_the_readme_links_to_every_page():
 def test_source_paths_exist(page):
     named = [path.rstrip(".") for path in SOURCE_PATH.findall(text(page)) + PACKAGE_FOLDER.findall(text(page))]
     assert [path for path in named if not ((ROOT / path).exists() or (ROOT / "memcap_ray" / path).exists())] == []
+
+
+def test_the_commands_parse_and_their_configs_load():
+    commands = [parsed(arguments) for page in PAGES for arguments in shell_commands(page)]
+    with_config = [parameters for parameters in commands if parameters.get("config")]
+    assert with_config
+    for parameters in with_config:
+        load_config(RunConfig, parameters["config"], parameters["overrides"] or ())
 
 
 def test_the_papers_map_names_what_its_files_define():
