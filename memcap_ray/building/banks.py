@@ -340,7 +340,9 @@ def repair_bank(
                     with suppress(InputError):
                         [features[row]] = features_of_records(own, bank, [image], datasets)
             if features:
-                records = [replace(batch[row], vector=one.image_G, sketch=one.sketch) for row, one in features.items()]
+                records = [
+                    replace(batch[row], vector=image.image_G, sketch=image.sketch) for row, image in features.items()
+                ]
                 yield encode_entries(own, bank.manifest, transform_of(bank), records, list(features.values()))
 
     try:

@@ -52,7 +52,7 @@ def extract(
     size = min(max(len(missing) // 256, FILE_IMAGES[0]), FILE_IMAGES[1])
     if config.kind == "pretrained":  # tens of times slower, and ten times larger
         size //= 4
-    rows = ({"id": one.id, "image": one.image, "hash": key} for key, one in sorted(missing.items()))
+    rows = ({"id": example.id, "image": example.image, "hash": key} for key, example in sorted(missing.items()))
     batches = [pa.Table.from_pylist(batch) for batch in batched(rows, size)]
     progress, problems = Progress("Extracted", len(missing)), []
     reads = config.source, next(iter(missing.values())).image
@@ -66,8 +66,8 @@ def extract(
                 progress.advance(len(done))
             problems += done["problem"].drop_null().to_pylist()
             if progress.done == len(done):  # the first file shows what the rest will take
-                each = sum(done["bytes"].to_pylist()) / len(done)
-                require_room(store.location, each * (len(missing) - progress.done), "the remaining features")
+                bytes_per_image = sum(done["bytes"].to_pylist()) / len(done)
+                require_room(store.location, bytes_per_image * (len(missing) - progress.done), "the remaining features")
     if problems:
         others = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
         raise InputError(f"{problems[0]}{others}. The other features are stored: mend or remove it, and import again")

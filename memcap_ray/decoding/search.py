@@ -172,14 +172,17 @@ def ranked_beams(
     for slot, hypothesis in decode_rows(decoder, decoder.start(regions), first_slot_B, config, choose, constraints):
         finished[slot // beam].append(hypothesis)
     # A caption that ended beats one that was cut off, whose loop may be very probable.
-    whole = [[one for one in found if one.tokens[-1] == END] or found for found in finished]
+    whole = [
+        [hypothesis for hypothesis in hypotheses if hypothesis.tokens[-1] == END] or hypotheses
+        for hypotheses in finished
+    ]
     if constraints and constraints.required:
         # All are divided by one length. Otherwise rambling would pay, by thinning out an unlikely word's cost.
-        for found in whole:
-            shortest = min((len(one.tokens) for one in found), default=1)
-            for one in found:
-                one.score *= (len(one.tokens) / shortest) ** config.length_penalty
-    return [sorted(found, key=lambda one: -one.score) for found in whole]
+        for of_image in whole:
+            shortest = min((len(hypothesis.tokens) for hypothesis in of_image), default=1)
+            for ended in of_image:
+                ended.score *= (len(ended.tokens) / shortest) ** config.length_penalty
+    return [sorted(hypotheses, key=lambda hypothesis: -hypothesis.score) for hypotheses in whole]
 
 
 @torch.no_grad()
@@ -213,8 +216,8 @@ def sample(
         )
 
     state = decoder.reorder(decoder.start(regions), slot_S // per_image)
-    found = decode_rows(decoder, state, slot_S, config, choose, constraints)
-    return [one for _, one in sorted(found, key=lambda pair: pair[0])]
+    finished = decode_rows(decoder, state, slot_S, config, choose, constraints)
+    return [hypothesis for _, hypothesis in sorted(finished, key=lambda pair: pair[0])]
 
 
 @torch.no_grad()

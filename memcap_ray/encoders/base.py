@@ -117,9 +117,9 @@ IDENTICAL = 0.99999
 """The similarity from which two vectors of one precision are of the same image."""
 
 
-def sketches_match(one: bytes | None, other: bytes | None) -> bool:
+def sketches_match(first: bytes | None, other: bytes | None) -> bool:
     """Return whether two thumbnails match. A missing one matches anything."""
-    if one is None or other is None:
+    if first is None or other is None:
         return True
-    difference = np.frombuffer(one, np.uint8).astype(np.float32) - np.frombuffer(other, np.uint8)
+    difference = np.frombuffer(first, np.uint8).astype(np.float32) - np.frombuffer(other, np.uint8)
     return bool(np.square(difference).mean() <= SKETCH_TOLERANCE**2)

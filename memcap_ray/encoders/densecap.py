@@ -41,12 +41,12 @@ class DenseCaptionEncoder(ImportedEncoder):
     @cached_property
     def _regions(self) -> dict[str, list[DenseCaptions]]:
         read = read_densecap if self.kind == "densecap" else read_visual_genome
-        found: dict[str, list[DenseCaptions]] = {}
+        by_key: dict[str, list[DenseCaptions]] = {}
         for file in source_files(self.source):
             if file == self.source or file.suffix == ".json":
                 for regions in read(file, self.max_regions):
-                    found.setdefault(regions.key, []).append(regions)
-        return found
+                    by_key.setdefault(regions.key, []).append(regions)
+        return by_key
 
     def encode_examples(self, examples: Sequence[Example]) -> list[Features | InputError]:
         results: dict[int, Features | InputError] = {}
@@ -109,8 +109,8 @@ def read_visual_genome(file: Path, limit: int) -> list[DenseCaptions]:
         return _regions(fields["id" if "id" in fields else "image_id"], boxes, [row["phrase"] for row in rows])
 
     with _reading(file, "Visual Genome regions (an `id` and `regions`, each with x, y, width, height and phrase)"):
-        found = json.loads(Location(file).read_bytes(), object_hook=compact)
-        images = found if isinstance(found, list) else [found]
+        parsed = json.loads(Location(file).read_bytes(), object_hook=compact)
+        images = parsed if isinstance(parsed, list) else [parsed]
         if not all(isinstance(image, DenseCaptions) for image in images):
             raise KeyError("regions")
         return images

@@ -104,13 +104,17 @@ class DetectorEncoder:
         detections = self.detector(images)
         if self.backbone:
             maps_BHWD, whole_BD = self.backbone(images)
-            vectors = [pool_boxes(map_HWD, one.boxes_M4) for map_HWD, one in zip(maps_BHWD, detections, strict=True)]
+            vectors = [
+                pool_boxes(map_HWD, detected.boxes_M4) for map_HWD, detected in zip(maps_BHWD, detections, strict=True)
+            ]
         else:
-            vectors = [one.states_MD for one in detections]
+            vectors = [detected.states_MD for detected in detections]
             whole_BD = np.stack([states_MD.mean(0) for states_MD in vectors])
         return [
-            region_features(whole_D, vectors_MD, one.boxes_M4, describe_boxes(image, one.boxes_M4, one.labels))
-            for image, one, whole_D, vectors_MD in zip(images, detections, whole_BD, vectors, strict=True)
+            region_features(
+                whole_D, vectors_MD, detected.boxes_M4, describe_boxes(image, detected.boxes_M4, detected.labels)
+            )
+            for image, detected, whole_D, vectors_MD in zip(images, detections, whole_BD, vectors, strict=True)
         ]
 
 

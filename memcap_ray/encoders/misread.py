@@ -41,4 +41,8 @@ def misread_among(stored: Mapping[str, tuple[str | bytes, bytes | None]]) -> lis
     """Return the keys of the misread images, given each one's file and stored sketch."""
     with ThreadPoolExecutor(8) as pool:
         verdicts = (pool.map(lambda key: was_misread(*stored[key]), keys) for keys in batched(stored, 1024))
-        return [key for key, misread in zip(stored, (one for some in verdicts for one in some), strict=True) if misread]
+        return [
+            key
+            for key, misread in zip(stored, (verdict for batch in verdicts for verdict in batch), strict=True)
+            if misread
+        ]

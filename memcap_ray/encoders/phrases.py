@@ -34,11 +34,14 @@ def common_phrases(captions: Iterable[Sequence[str]], count: int) -> tuple[str, 
     def is_content(word: str) -> bool:
         return frequency[word] < FUNCTION_SHARE * len(images) and not is_punctuation(word)
 
-    found: Counter[str] = Counter()
+    images_with: Counter[str] = Counter()
     for image in images:
         runs = [list(run) for sentence in image for content, run in groupby(sentence, is_content) if content]
-        found.update({join(run[-length:]) for run in runs for length in range(1, MAX_WORDS + 1)})
-    kept = sorted((one for one in found if found[one] >= MIN_IMAGES), key=lambda one: (-found[one], one))
+        images_with.update({join(run[-length:]) for run in runs for length in range(1, MAX_WORDS + 1)})
+    kept = sorted(
+        (phrase for phrase in images_with if images_with[phrase] >= MIN_IMAGES),
+        key=lambda phrase: (-images_with[phrase], phrase),
+    )
     if not kept:
         raise InputError(f"encoder.retrieved_phrases needs phrases that {MIN_IMAGES} training images share: none does")
     return tuple(kept[:count])
@@ -66,7 +69,10 @@ class PhraseEncoder:
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
         _, whole_BD, cells_BMD = self.backbone(images)
         regions_BMD = np.concatenate([whole_BD[:, None], cells_BMD], 1)
-        return [Features.of(each_MD, each_MD[0], self.boxes_M4, self._retrieve(each_MD)) for each_MD in regions_BMD]
+        return [
+            Features.of(regions_MD, regions_MD[0], self.boxes_M4, self._retrieve(regions_MD))
+            for regions_MD in regions_BMD
+        ]
 
     def _retrieve(self, regions_MD: np.ndarray) -> list[str]:
         """Every cell also shows the scene, so each takes the best phrase that is still free."""

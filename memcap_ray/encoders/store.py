@@ -92,17 +92,17 @@ class FeatureStore:
     @cached_property
     def addresses(self) -> dict[str, Address]:
         """Each image's address by content hash. It is cached until this object writes."""
-        found: dict[str, Address] = {}
+        current: dict[str, Address] = {}
         older: dict[str, Address] = {}
         for part in self._parts():
             name = part.name
             with _open_part(part) as parquet:
-                table = found if _BY_PIXEL_RULE in (parquet.schema_arrow.metadata or ()) else older
+                table = current if _BY_PIXEL_RULE in (parquet.schema_arrow.metadata or ()) else older
                 for row, key in enumerate(parquet.read(["hash"])["hash"].to_pylist()):
                     table[key] = Address(name, row)
         for key in self._misread(older) if older else ():
             older.pop(key, None)
-        return older | found if older else found
+        return older | current if older else current
 
     def _misread(self, older: dict[str, Address]) -> list[str]:
         """Return the hashes of the images whose features an earlier release made from the wrong pixels."""
@@ -112,7 +112,7 @@ class FeatureStore:
             if (record := MisreadRecord.read(self.location, MISREAD)).checked == checked:
                 return record.hashes
         log.info("Checking the %d images whose features an earlier release stored in %s", len(older), self.location)
-        files, hashes = {one.hash: one.image for one in self.dataset.examples() if one.image}, []
+        files, hashes = {example.hash: example.image for example in self.dataset.examples() if example.image}, []
         for name in names:
             with _open_part(self.location / name) as parquet:
                 rows = parquet.read(["hash", "sketch"]).to_pylist()
@@ -133,7 +133,7 @@ class FeatureStore:
         """Publish one more file, of features by content hash. Any number of processes may write at once."""
         if not (self.location / MANIFEST).exists():
             FeaturesManifest(encoder_fingerprint=self.fingerprint).write(self.location)
-        table = pa.Table.from_pylist([to_row(key, one) for key, one in features.items()], SCHEMA)
+        table = pa.Table.from_pylist([to_row(key, image) for key, image in features.items()], SCHEMA)
         file = self.location / f"part-{digest(*features)[:16]}.parquet"
         file.write_table(table, **_PARQUET)
         self.__dict__.pop("addresses", None)
@@ -180,14 +180,14 @@ def read_features(folder: Location, addresses: Sequence[Address]) -> list[Featur
     wanted: dict[str, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
     for name, row in addresses:
         wanted[name][row // GROUP_ROWS].add(row)
-    found = {}
+    by_address = {}
     for name, groups in wanted.items():
         with _open_part(folder / name) as parquet:
             for group, rows in groups.items():
                 table = parquet.read_row_group(group, use_threads=False)
                 for row in rows:
-                    found[name, row] = from_row(table.slice(row % GROUP_ROWS, 1).to_pylist()[0])
-    return [found[name, row] for name, row in addresses]
+                    by_address[name, row] = from_row(table.slice(row % GROUP_ROWS, 1).to_pylist()[0])
+    return [by_address[name, row] for name, row in addresses]
 
 
 def _open_part(file: Location) -> AbstractContextManager[pq.ParquetFile]:

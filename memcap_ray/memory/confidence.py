@@ -127,6 +127,6 @@ def is_familiar(nearest: Sequence[SimilarImage], calibration: Calibration | None
     """`nearest` has the most similar image, and the best caption with no image, as far as the bank has them."""
     threshold = calibration.familiar_from if calibration else None
     return any(
-        one.similarity >= FAMILIAR_TEXT if one.text_only else threshold is None or one.similarity >= threshold
-        for one in nearest
+        record.similarity >= FAMILIAR_TEXT if record.text_only else threshold is None or record.similarity >= threshold
+        for record in nearest
     )

@@ -123,7 +123,7 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if isinstance(value, Neighbour):
         return vars(value).copy()
-    return {key: _plain(one) for key, one in vars(value).items()} if is_dataclass(value) else value
+    return {key: _plain(member) for key, member in vars(value).items()} if is_dataclass(value) else value
 
 
 def cite(record: SimilarImage, caption: str, position: int, token: str, share: float) -> Neighbour:

@@ -161,8 +161,8 @@ def teacher_batches(
 ) -> Iterator[tuple[Regions, Captions]]:
     """Yield batches for teacher forcing. Captions are never truncated, so the bank keeps what training cut off."""
     for start in range(0, len(captions), BATCH_IMAGES):
-        some = captions[start : start + BATCH_IMAGES]
-        tokens = [[[piece.token for piece in model.vocabulary.pieces(text)] for text in texts] for texts in some]
+        batch = captions[start : start + BATCH_IMAGES]
+        tokens = [[[piece.token for piece in model.vocabulary.pieces(text)] for text in texts] for texts in batch]
         if any(tokens):
             yield model.regions(features[start : start + BATCH_IMAGES]), Captions.collate(tokens, model.device)
 
@@ -178,15 +178,15 @@ def read_captions(model: Model, captions: Sequence[Sequence[str]], features: Seq
     places: list[tuple[int, int, int]] = []
     for image, texts in enumerate(captions):
         for caption, text in enumerate(texts):
-            found = model.vocabulary.pieces(text)
-            pieces += found
-            places += [(image, caption, position) for position in range(len(found))]
+            of_caption = model.vocabulary.pieces(text)
+            pieces += of_caption
+            places += [(image, caption, position) for position in range(len(of_caption))]
     image_N, caption_N, position_N = np.array(places, np.int32).reshape(-1, 3).T.copy()
     tokens_N = np.array([stored_token(piece) for piece in pieces], np.int64)
     recent = [np.where(position_N >= back, np.roll(tokens_N, back), START) for back in range(1, RECENT_WORDS + 1)]
     return CaptionContexts(
         np.concatenate(contexts or [np.zeros((0, model.decoder.context_width), np.float32)]),
-        np.stack([one.image_G for one in features])[image_N],
+        np.stack([image.image_G for image in features])[image_N],
         np.stack(recent, 1),
         tokens_N,
         [piece.spelling for piece in pieces],

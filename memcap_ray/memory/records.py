@@ -24,8 +24,8 @@ TEXT_SOURCE = "text"
 def checked_text(what: str, text: str, limit: int = MAX_NAME) -> str:
     if len(text) > limit:
         raise InputError(f"{what} has at most {limit:,} characters, and this has {len(text):,}")
-    if found := NOT_TEXT.search(text):
-        raise InputError(f"{what} cannot hold {found[0]!r}, which is not a character of UTF-8 text")
+    if invalid := NOT_TEXT.search(text):
+        raise InputError(f"{what} cannot hold {invalid[0]!r}, which is not a character of UTF-8 text")
     return text.strip()
 
 

@@ -23,7 +23,9 @@ def method_named(name: str) -> type[Method]:
     for method in METHODS:
         if name == method.Settings.METHOD:
             return method
-    raise InputError(f"there is no method {name!r}; there are {', '.join(one.Settings.METHOD for one in METHODS)}")
+    raise InputError(
+        f"there is no method {name!r}; there are {', '.join(method.Settings.METHOD for method in METHODS)}"
+    )
 
 
 def default_method(model: Model) -> type[Method]:

@@ -110,7 +110,9 @@ class Mixture(Method):
             spellings = [
                 _spelling(token, place, cited[place], lexicon) for place, token in enumerate(hypothesis.tokens)
             ]
-            spelt = speller.spell(hypothesis, spellings, [[source.caption for source in some] for some in cited])
+            spelt = speller.spell(
+                hypothesis, spellings, [[source.caption for source in of_token] for of_token in cited]
+            )
             explain = partial(self._explain, hypothesis, spelt.pieces, features, settings)
             return Candidate(spelt.text, hypothesis.score, 0.0, spelt.log_probs, spelt.truncated, explain=explain)
 
@@ -182,11 +184,13 @@ class Mixture(Method):
     ) -> int:
         """Its KV cache and its nearest images' keys may take a quarter of the device's free memory."""
         at_most = min(at_most, getattr(model.decoder, "most_images", None) or at_most)
-        each = getattr(model.decoder, "cache_bytes", lambda beam, tokens: 0)(config.beam, config.max_tokens)
+        bytes_per_image = getattr(model.decoder, "cache_bytes", lambda beam, tokens: 0)(config.beam, config.max_tokens)
         if memory and settings.nearest_images:
             counts, width = memory.bank.manifest.counts, word_index_for(model, memory).transform.width
-            each += 4 * width * counts.entries * settings.nearest_images // max(counts.images, settings.nearest_images)
-        return max(1, min(at_most, _spare_bytes(model.device) // each) if each else at_most)
+            bytes_per_image += (
+                4 * width * counts.entries * settings.nearest_images // max(counts.images, settings.nearest_images)
+            )
+        return max(1, min(at_most, _spare_bytes(model.device) // bytes_per_image) if bytes_per_image else at_most)
 
     @classmethod
     def describe(cls, settings: Mixing) -> str:
@@ -297,4 +301,4 @@ class _CachedSearch:
             rows = zip(*(column.cpu().numpy() for column in new), strict=True)
             self.found.update(zip((paths[row] for row in missing), rows, strict=True))
         columns = zip(*(self.found[path] for path in paths), strict=True)
-        return Neighbours(*(torch.tensor(np.stack(one)[:, :k], device=queries.image_R.device) for one in columns))
+        return Neighbours(*(torch.tensor(np.stack(column)[:, :k], device=queries.image_R.device) for column in columns))

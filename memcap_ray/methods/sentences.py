@@ -158,7 +158,10 @@ class ParagraphSearch:
         self.products_OSR, self.bonus_S = pool.products_ODR[:, self.rows_S], detail * pool.news_D[self.rows_S]
         searched = (vectors_DU[self.rows_S] for vectors_DU in pool.vectors)
         self.gram_OSS = np.stack([(vectors_SU @ vectors_SU.T).toarray() for vectors_SU in searched])
-        self.length_S, self.tokens_S = pool.length_D[self.rows_S], np.array([len(each.span) for each in sentences])
+        self.length_S, self.tokens_S = (
+            pool.length_D[self.rows_S],
+            np.array([len(sentence.span) for sentence in sentences]),
+        )
         self.conflicts_SS = pool.usage.conflicts(sentences) | np.eye(len(sentences), dtype=bool)
         for (row, first), (column, second) in combinations(enumerate(sentences), 2):
             if restates(first.content, second.content):

@@ -44,13 +44,13 @@ class Regions:
     def collate(
         cls, features: Sequence[Features], vocabulary: Lexicon, device: torch.device | str = "cpu"
     ) -> "Regions":
-        counts_B = np.array([len(one.vectors_MD) for one in features])
+        counts_B = np.array([len(image.vectors_MD) for image in features])
         mask_BM = np.arange(counts_B.max()) < counts_B[:, None]
         vectors_BMD = np.zeros((*mask_BM.shape, features[0].vectors_MD.shape[1]), np.float16)
-        vectors_BMD[mask_BM] = np.concatenate([one.vectors_MD for one in features])
+        vectors_BMD[mask_BM] = np.concatenate([image.vectors_MD for image in features])
         phrases_BMP = None
-        if all(one.phrases is not None for one in features):
-            phrases = [phrase for one in features for phrase in one.phrases or ()]
+        if all(image.phrases is not None for image in features):
+            phrases = [phrase for image in features for phrase in image.phrases or ()]
             tokens = {phrase: _phrase_tokens(vocabulary, phrase) for phrase in set(phrases)}
             phrases_NP = pad([tokens[phrase] for phrase in phrases])
             padded_BMP = np.full((*mask_BM.shape, phrases_NP.shape[1]), START)
@@ -59,7 +59,7 @@ class Regions:
         return cls(
             torch.from_numpy(vectors_BMD).to(device).float(),
             torch.from_numpy(mask_BM).to(device),
-            torch.from_numpy(np.stack([one.image_G for one in features])).to(device).float(),
+            torch.from_numpy(np.stack([image.image_G for image in features])).to(device).float(),
             phrases_BMP,
         )
 

@@ -172,10 +172,12 @@ def validate(decoder: TrainableDecoder, job: Job, workers: Workers) -> dict[str,
     """Score the validation split. Each worker decodes its share, and all of them score the gathered captions."""
     mine: dict[int, str] = {}
     for rows, batch in job.validation.in_order(128, workers.rank, workers.count):
-        found = beam_search(
+        hypotheses = beam_search(
             decoder, Regions.collate(batch.features, job.vocabulary, workers.device), job.settings.decode
         )
-        mine.update(zip(rows.tolist(), (job.vocabulary.decode(one.tokens) for one in found), strict=True))
+        mine.update(
+            zip(rows.tolist(), (job.vocabulary.decode(hypothesis.tokens) for hypothesis in hypotheses), strict=True)
+        )
     by_row = {row: caption for share in workers.gather(mine) for row, caption in share.items()}
     captions = [by_row[row] for row in range(len(job.validation))]
     references = job.validation.captions.to_pylist()

@@ -91,10 +91,10 @@ class Reward:
 
     def __call__(self, drawn: Sequence[Sequence[int]], references: Sequence[Sequence[str]]) -> np.ndarray:
         """Return `rewards_BS`. Every image must have the same number of sampled captions."""
-        words, each = self.vocabulary.words, len(drawn) // len(references)
+        words, per_image = self.vocabulary.words, len(drawn) // len(references)
         hypotheses = [_reward_tokens([Piece(token, words[token]) for token in tokens]) for tokens in drawn]
-        repeated = [one for one in map(self._references, references) for _ in range(each)]
-        return self.cider.score(hypotheses, repeated).reshape(len(references), each)
+        repeated = [of_image for of_image in map(self._references, references) for _ in range(per_image)]
+        return self.cider.score(hypotheses, repeated).reshape(len(references), per_image)
 
 
 def _reward_tokens(pieces: Sequence[Piece]) -> list[int]:
@@ -123,13 +123,13 @@ class SelfCritical(Objective):
     def forward(self, batch: Batch) -> tuple[Tensor, dict[str, float]]:
         config, regions = self.settings.scst, self.regions(batch)
         greedy = config.baseline == "greedy"
-        each = config.samples + greedy
-        drawn = [one.tokens for one in sample(self.decoder, regions, self.rules, each, greedy)]
+        per_image = config.samples + greedy
+        drawn = [hypothesis.tokens for hypothesis in sample(self.decoder, regions, self.rules, per_image, greedy)]
         # Autocast keeps the weights that it cast for sampling, and those copies have no graph.
         torch.clear_autocast_cache()
         rewards_BS = self.reward(drawn, batch.captions)
         advantage_C = advantages(rewards_BS, greedy).flatten()
-        by_image = [drawn[start + greedy : start + each] for start in range(0, len(drawn), each)]
+        by_image = [drawn[start + greedy : start + per_image] for start in range(0, len(drawn), per_image)]
 
         captions = Captions.collate(by_image, regions.mask_BM.device)
         scores_NV = apply_rules(self.decoder.log_probs(regions, captions), histories(captions.tokens_CT), self.rules)
@@ -141,5 +141,7 @@ class SelfCritical(Objective):
             "reward": 100 * rewards_BS[:, int(greedy) :].sum(),
             "advantage": 100 * np.abs(advantage_C).sum(),
             "length": len(nll_N) - len(advantage_C),
-            "dangling": sum(is_dangling(self.vocabulary.decode(tokens)) for some in by_image for tokens in some),
+            "dangling": sum(
+                is_dangling(self.vocabulary.decode(tokens)) for of_image in by_image for tokens in of_image
+            ),
         }

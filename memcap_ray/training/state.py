@@ -74,7 +74,10 @@ class TrainingState:
         self.best = copy.deepcopy(self.average).cpu()
         self.position = StageProgress()
         groups = [
-            {"params": [one for one in decoder.parameters() if (one.ndim > 1) == decayed], "weight_decay": decay}
+            {
+                "params": [parameter for parameter in decoder.parameters() if (parameter.ndim > 1) == decayed],
+                "weight_decay": decay,
+            }
             for decayed, decay in ((True, config.weight_decay), (False, 0.0))
         ]
         self.optimiser = torch.optim.AdamW(groups, config.learning_rate, betas=(0.9, 0.99), fused=True)
@@ -108,7 +111,7 @@ class TrainingState:
         for index, moments in self.optimiser.state_dict()["state"].items():
             tensors |= {f"optimiser/{index}/{name}": tensor for name, tensor in moments.items()}
         tensors["position"] = torch.frombuffer(bytearray(self.position.model_dump_json().encode()), dtype=torch.uint8)
-        file.write_bytes(safetensors.torch.save({name: one.cpu().contiguous() for name, one in tensors.items()}))
+        file.write_bytes(safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}))
 
     def restore(self, file: Location) -> None:
         try:

@@ -30,9 +30,9 @@ def test_a_wide_beam_equals_exhaustive_search_of_the_allowed_captions(wanted):
     def score(image, tokens):
         return sum(next_words(image, tokens[:at])[token] for at, token in enumerate(tokens))
 
-    for image, found in enumerate(ranked_beams(Table(), images(*range(4)), config, constraints)):
+    for image, hypotheses in enumerate(ranked_beams(Table(), images(*range(4)), config, constraints)):
         best = max(filter(allowed, every_caption(7)), key=lambda tokens: score(image, tokens))
-        assert tuple(found[0].tokens) == best
+        assert tuple(hypotheses[0].tokens) == best
 
 
 @pytest.fixture(params=["lstm", "lstm and bank", "imap", "pretrained", "ngram"])
@@ -44,12 +44,12 @@ def captioner(request):
 
 @pytest.mark.parametrize("search", [{}, {"sample": True, "seed": 1}])
 def test_every_model_keeps_a_prefix_and_required_words_that_it_never_saw(captioner, files, search):
-    found = captioner.explain(files[:3], prefix="McKay's Nº5:", require=["SKU-77", "red"], max_tokens=48, **search)
-    for one in found:
-        assert one.caption.startswith("McKay's Nº5:")
-        assert "SKU-77" in one.caption
-        assert has_phrase(one.caption, "red")
-        assert 0 <= one.confidence <= 1
+    explained = captioner.explain(files[:3], prefix="McKay's Nº5:", require=["SKU-77", "red"], max_tokens=48, **search)
+    for result in explained:
+        assert result.caption.startswith("McKay's Nº5:")
+        assert "SKU-77" in result.caption
+        assert has_phrase(result.caption, "red")
+        assert 0 <= result.confidence <= 1
 
 
 def test_a_prefixs_capitals_stay_in_the_prefix(captioner, files):
@@ -71,7 +71,7 @@ def test_every_model_avoids_banned_words_in_any_case(captioner, files):
 
 
 def test_a_caption_ends_where_the_ngram_model_has_only_banned_words_left(ngram_model, ngram_bank, scenes, files):
-    banned = {word for one in scenes.examples("train") for text in one.captions for word in plain_words(text)}
+    banned = {word for example in scenes.examples("train") for text in example.captions for word in plain_words(text)}
     captioner = Captioner.load(ngram_model.location, ngram_bank)
     assert plain_words(captioner.caption(files[0], prefix="Acme", ban=sorted(banned))) == ["acme"]
 

@@ -54,33 +54,35 @@ def test_a_wide_beam_equals_exhaustive_search(penalty):
         return sum(next_words(image, tokens[:at])[token] for at, token in enumerate(tokens)) / len(tokens) ** penalty
 
     config = DecodeConfig(beam=64, max_tokens=4, length_penalty=penalty)
-    for image, found in enumerate(beam_search(Table(), images(*range(6)), config)):
+    for image, hypothesis in enumerate(beam_search(Table(), images(*range(6)), config)):
         best = max(every_caption(4), key=lambda tokens: score(image, tokens))
-        assert tuple(found.tokens) == best
-        assert found.score == pytest.approx(score(image, best).item(), abs=1e-5)
+        assert tuple(hypothesis.tokens) == best
+        assert hypothesis.score == pytest.approx(score(image, best).item(), abs=1e-5)
 
 
 def test_a_batch_equals_its_images_one_at_a_time_and_traces_lead_to_each_word():
     config = DecodeConfig(beam=3, max_tokens=12, trigram_penalty=2)
-    for image, found in enumerate(beam_search(Table(), images(*range(8)), config)):
-        assert found.tokens == beam_search(Table(), images(image), config)[0].tokens
-        for at, (trace, row) in enumerate(zip(found.traces, found.rows, strict=False)):
-            assert torch.equal(trace.attention_RM[row], next_words(image, tuple(found.tokens[:at])))
+    for image, hypothesis in enumerate(beam_search(Table(), images(*range(8)), config)):
+        assert hypothesis.tokens == beam_search(Table(), images(image), config)[0].tokens
+        for at, (trace, row) in enumerate(zip(hypothesis.traces, hypothesis.rows, strict=False)):
+            assert torch.equal(trace.attention_RM[row], next_words(image, tuple(hypothesis.tokens[:at])))
 
 
 def test_one_beam_is_greedy():
     config = DecodeConfig(beam=1, max_tokens=12)
     greedy = sample(Table(), images(*range(8)), config, per_image=2, greedy_first=True)[::2]
-    assert [one.tokens for one in greedy] == [one.tokens for one in beam_search(Table(), images(*range(8)), config)]
+    assert [hypothesis.tokens for hypothesis in greedy] == [
+        hypothesis.tokens for hypothesis in beam_search(Table(), images(*range(8)), config)
+    ]
 
 
 def test_samples_follow_the_distribution_and_the_seed():
     config = DecodeConfig(max_tokens=1, seed=1, temperature=0.5)
-    drawn = [one.tokens[0] for one in sample(Table(), images(0), config, 3000)]
+    drawn = [hypothesis.tokens[0] for hypothesis in sample(Table(), images(0), config, 3000)]
     expected = (next_words(0, ())[list(WORDS)] / 0.5).softmax(0)
     assert set(drawn) == set(WORDS)
     assert Counter(drawn)[WORDS[0]] / 3000 == pytest.approx(expected[0].item(), abs=0.03)
-    assert drawn[:50] == [one.tokens[0] for one in sample(Table(), images(0), config, 50)]
+    assert drawn[:50] == [hypothesis.tokens[0] for hypothesis in sample(Table(), images(0), config, 50)]
 
 
 def test_the_rules_on_known_captions_equal_a_plain_count():

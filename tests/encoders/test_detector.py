@@ -26,12 +26,12 @@ def test_the_best_box_is_the_one_that_transformers_reports(detector, tiny, pictu
     model = transformers.AutoModelForObjectDetection.from_pretrained(tiny(name))
     with torch.no_grad():
         output = model(processor(pictures[1], do_resize=False, return_tensors="pt").pixel_values)
-    [found] = processor.post_process_object_detection(output, threshold=0)
-    best = found["scores"].argmax()
+    [detected] = processor.post_process_object_detection(output, threshold=0)
+    best = detected["scores"].argmax()
 
     features = detector(name, vectors="detector").encode(pictures)[1]
-    np.testing.assert_allclose(features.boxes_M4[1], found["boxes"][best].clamp(0, 1), atol=1e-3)
-    assert ["dining table", "couch", "cat"][found["labels"][best]] in features.phrases[1]
+    np.testing.assert_allclose(features.boxes_M4[1], detected["boxes"][best].clamp(0, 1), atol=1e-3)
+    assert ["dining table", "couch", "cat"][detected["labels"][best]] in features.phrases[1]
     assert 2 <= len(features.vectors_MD) == len(features.boxes_M4) == len(features.phrases) <= 5
 
 

@@ -114,8 +114,8 @@ def test_every_bottom_up_layout_gives_the_same_features(tmp_path, example):
     for name in ("plain.tsv", "windows.tsv", "shards", "boxed", "bare", "all.npz"):
         encoder = load_encoder(bottom_up(tmp_path / name))
         fingerprints.add(encoder.fingerprint)
-        found = encode_examples(encoder, [example("9"), example("val2014/COCO_val2014_000000391895.jpg")])
-        for features, array in zip(found, values.values(), strict=True):
+        encoded = encode_examples(encoder, [example("9"), example("val2014/COCO_val2014_000000391895.jpg")])
+        for features, array in zip(encoded, values.values(), strict=True):
             np.testing.assert_array_equal(features.vectors_MD, array.astype(np.float16))
             np.testing.assert_allclose(features.image_G, array.mean(0), atol=1e-3)
             boxes = None if name in ("bare", "all.npz") else [[0, 0, 0.5, 0.5], [0.25, 0.25, 1, 1]]
@@ -153,8 +153,8 @@ def test_a_source_with_no_features_is_one_message(tmp_path):
 
 
 def test_each_dataset_follows_its_own_source(tmp_path, example):
-    one = example("1")
-    home, away = (Dataset.write(tmp_path / name, name, [one]) for name in ("home", "away"))
+    only = example("1")
+    home, away = (Dataset.write(tmp_path / name, name, [only]) for name in ("home", "away"))
     for seed, name in enumerate(["home.tsv", "away.tsv"]):
         (tmp_path / name).write_text(row("1", vectors(seed)))
     trained = bottom_up(tmp_path / "home.tsv")
@@ -163,10 +163,10 @@ def test_each_dataset_follows_its_own_source(tmp_path, example):
     def check(dataset, config, seed, *, from_model, stored):
         store = FeatureStore(dataset, fingerprint)
         config = sync_with_source(store, config, from_model=from_model)
-        assert (one.hash in store.addresses) == stored
+        assert (only.hash in store.addresses) == stored
         if not stored:
-            store.write({one.hash: encode_examples(load_encoder(config), [one])[0]})
-        np.testing.assert_array_equal(store.read([one.hash])[0].vectors_MD, vectors(seed).astype(np.float16))
+            store.write({only.hash: encode_examples(load_encoder(config), [only])[0]})
+        np.testing.assert_array_equal(store.read([only.hash])[0].vectors_MD, vectors(seed).astype(np.float16))
 
     check(home, trained, 0, from_model=False, stored=False)
     check(away, bottom_up(tmp_path / "away.tsv"), 1, from_model=False, stored=False)

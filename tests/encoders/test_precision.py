@@ -38,7 +38,7 @@ def test_a_precision_that_cannot_be_used_is_refused(cli, model):
 @pytest.mark.parametrize("name", ["dinov2", "siglip", "resnet"])
 def test_features_are_near_float32s_under_the_same_fingerprint(tiny, pictures, name, precision):
     config = EncoderConfig(backbone=str(tiny(name)), image_size=32, grid=2)
-    exact, other = (load_encoder(config, "cpu", one) for one in ("fp32", precision))
+    exact, other = (load_encoder(config, "cpu", chosen) for chosen in ("fp32", precision))
     assert exact.fingerprint == other.fingerprint
     for ours, theirs in zip(other.encode(pictures), exact.encode(pictures), strict=True):
         assert (unit(ours.vectors_MD) * unit(theirs.vectors_MD)).sum(1).min() > 0.99
@@ -63,10 +63,12 @@ def test_a_captioners_image_tokens_in_int8_are_near_float32s(tiny, tmp_path, kin
 @quick
 def test_a_pretrained_language_model_keeps_its_keys(pretrained_model, scenes, precision):
     examples = scenes.sample("test", 2)
-    features = pretrained_model.encode([load_image(one.image) for one in examples])
+    features = pretrained_model.encode([load_image(example.image) for example in examples])
     other = Model.load(pretrained_model.source, "cpu", precision)
     assert other.fingerprint == pretrained_model.fingerprint
-    ours, theirs = (read_captions(one, [e.captions for e in examples], features) for one in (other, pretrained_model))
+    ours, theirs = (
+        read_captions(compared, [e.captions for e in examples], features) for compared in (other, pretrained_model)
+    )
     assert (unit(ours.contexts_NH) * unit(theirs.contexts_NH)).sum(1).mean() > 0.99
 
 
@@ -74,7 +76,7 @@ def test_a_pretrained_language_model_keeps_its_keys(pretrained_model, scenes, pr
 def test_a_correction_is_found_and_replaced_at_another_precision(pretrained_model, scenes, tmp_path, precision):
     bank = support.make_bank(pretrained_model, tmp_path / "bank", dataset=scenes, limit=4)
     file = scenes.sample("train", 1)[0].image
-    exact, other = (Captioner.load(pretrained_model.source, bank, precision=one) for one in ("fp32", precision))
+    exact, other = (Captioner.load(pretrained_model.source, bank, precision=chosen) for chosen in ("fp32", precision))
     exact.correct(file, "Mine.", id="fix")
     assert other.caption(file) == "Mine." and other.explain(file).pinned.similarity < 0.999999
     Image.open(file).save(saved_again := io.BytesIO(), "BMP")
@@ -85,7 +87,7 @@ def test_a_correction_is_found_and_replaced_at_another_precision(pretrained_mode
 def test_a_large_jpeg_is_decoded_small_except_in_float32(tiny):
     Image.new("RGB", (1600, 1200), "red").save(file := io.BytesIO(), "JPEG")
     config = EncoderConfig(backbone=str(tiny("vit")), image_size=128)
-    sides = [load_encoder(config, "cpu", one).min_side for one in ("fp32", "bf16")]
+    sides = [load_encoder(config, "cpu", chosen).min_side for chosen in ("fp32", "bf16")]
     assert [load_image(file.getvalue(), min_side=side).size for side in sides] == [(1600, 1200), (400, 300)]
 
 
@@ -106,5 +108,5 @@ def test_a_worker_gets_the_jobs_precision(ray_cluster, siglip, tmp_path):
 
 def test_xe_learns_as_well_in_bf16(model, scenes, tmp_path):
     other = support.train_here(scenes, tmp_path, "train.epochs=12", "precision=bf16")
-    ours, theirs = (one.manifest.training["xe"]["curve"][-1]["loss"] for one in (other, model))
+    ours, theirs = (compared.manifest.training["xe"]["curve"][-1]["loss"] for compared in (other, model))
     assert ours != theirs and ours == pytest.approx(theirs, rel=0.15)

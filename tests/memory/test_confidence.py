@@ -36,16 +36,23 @@ def test_less_of_a_signal_never_raises_the_confidence():
 def test_tuning_calibrates_the_confidence_to_the_share_of_right_words(model, own_bank, scenes, cli):
     cli("memory", "tune", own_bank, "--data", scenes.location, "--no-vote")
     examples = list(scenes.examples("val"))
-    found = Captioner.load(model.location, own_bank).explain([one.image for one in examples], evidence=False)
-    overlaps = [confidence.word_overlap(ours.caption, one.captions) for ours, one in zip(found, examples, strict=True)]
-    assert np.mean([one.confidence for one in found]) == pytest.approx(min(np.mean(overlaps), 13 / 14), abs=0.03)
-    assert not any(one.unfamiliar for one in found)
+    explained = Captioner.load(model.location, own_bank).explain(
+        [example.image for example in examples], evidence=False
+    )
+    overlaps = [
+        confidence.word_overlap(ours.caption, example.captions)
+        for ours, example in zip(explained, examples, strict=True)
+    ]
+    assert np.mean([result.confidence for result in explained]) == pytest.approx(
+        min(np.mean(overlaps), 13 / 14), abs=0.03
+    )
+    assert not any(result.unfamiliar for result in explained)
 
 
 def test_the_model_speaks_alone_for_an_unfamiliar_image(model, own_bank, files, cli, tmp_path):
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8)).save(odd := tmp_path / "odd.png")
     captioner = Captioner.load(model.location, own_bank)
-    memory, features = captioner._memory(), model.encode([model.load_image(one) for one in (odd, files[0])])
+    memory, features = captioner._memory(), model.encode([model.load_image(source) for source in (odd, files[0])])
     [far], [near] = memory.similar_images(features, 1)
     calibration = Calibration(coefficients={"bias": 1}, familiar_from=(far.similarity + near.similarity) / 2)
     set_method(own_bank, stored_settings(Bank(own_bank)), {}, calibration)
@@ -68,7 +75,10 @@ def test_the_review_gives_quality_by_threshold_and_the_words_that_go_wrong():
     )["accepted"]
     assert [row["no_false_word"] for row in accepted] == [1 / 3, 1 / 4]
     assert accepted[1]["no_false_word_at_least"] == pytest.approx(1 - 0.95**0.25)
-    assert [(one["confidence"], one["share"], one["CIDEr"]) for one in accepted] == [(0.7, 0.75, 200), (0.1, 1, 150)]
+    assert [(level["confidence"], level["share"], level["CIDEr"]) for level in accepted] == [
+        (0.7, 0.75, 200),
+        (0.1, 1, 150),
+    ]
     errors = word_errors(texts, references)
     assert {"word": "red", "times": 1, "of": 3} in errors["wrong_words"]
     assert {"word": "blue", "times": 1, "of": 2} in errors["missed_words"]

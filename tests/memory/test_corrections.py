@@ -54,7 +54,7 @@ def test_a_bank_of_untaught_corrections_alone_is_an_empty_one_for_other_images(
     ngram_model, ngram_bank, files, tmp_path
 ):
     captioner = Captioner.load(ngram_model.source, shutil.copytree(ngram_bank.path, tmp_path / "memory"))
-    captioner.remove([one.id for one in captioner.list_memory().records])
+    captioner.remove([record.id for record in captioner.list_memory().records])
     before = captioner.caption(files[1])
     captioner.correct(files[0], "Mine")
     assert captioner.caption(files[:2]) == ["Mine", before]
@@ -67,7 +67,7 @@ def test_copies_pass_and_another_drawing_with_the_same_sketch_does_not(model, ow
     assert captioner.caption(copies) == ["Mine."] * 4
     others = [drawn("circle"), drawn("star"), drawn("ring")]
     assert all(sketches_match(sketch(drawn("diamond")), sketch(other)) for other in others)
-    assert [one.pinned for one in captioner.explain(others)] == [None] * 3
+    assert [result.pinned for result in captioner.explain(others)] == [None] * 3
 
 
 def test_an_exact_pin_tells_one_pixel_apart_in_any_lossless_format_and_wins_over_a_copys(model, own_bank):
@@ -89,13 +89,16 @@ def test_stored_features_find_their_pins_with_and_without_the_file(model, own_ba
     captioner, [first, second, *_] = Captioner.load(model.source, own_bank), scenes.examples("test")
     captioner.correct(first.image, "Own.", exact=True)
     captioner.correct(copy_of(second.image, 0.7, 80), "Of a copy.")
-    assert [one.caption for one in captioner.explain_ids(scenes.location, [first.id, second.id])] == [
+    assert [result.caption for result in captioner.explain_ids(scenes.location, [first.id, second.id])] == [
         "Own.",
         "Of a copy.",
     ]
     for example in (first, second):
         Path(example.image).unlink()
-    assert [bool(one.pinned) for one in captioner.explain_ids(scenes.location, [first.id, second.id])] == [True, False]
+    assert [bool(result.pinned) for result in captioner.explain_ids(scenes.location, [first.id, second.id])] == [
+        True,
+        False,
+    ]
 
 
 def test_many_at_once_are_one_version_and_equal_one_at_a_time(model, bank, own_bank, files, tmp_path):
@@ -117,7 +120,7 @@ def test_many_at_once_are_one_version_and_equal_one_at_a_time(model, bank, own_b
 def test_files_with_the_same_pixels_each_keep_their_own_caption_in_one_call(model, own_bank):
     captioner, twins = (
         Captioner.load(model.source, own_bank),
-        [saved(drawn("ring"), one) for one in ("PNG", "BMP", "TIFF")],
+        [saved(drawn("ring"), file_format) for file_format in ("PNG", "BMP", "TIFF")],
     )
     captioner.correct(twins[1], "Old.")
     captioner.correct_many(twins, ["One.", "Two.", "Three."])
@@ -151,6 +154,6 @@ def test_a_rebuild_and_a_repair_keep_what_each_record_is(model, own_bank, files)
     for file in own_bank.glob("segments/*.keys.safetensors"):
         file.unlink()
     repair_bank(own_bank)
-    assert captioner.list_memory(limit=None).records == listed and all(one.added for one in listed[:2])
+    assert captioner.list_memory(limit=None).records == listed and all(record.added for record in listed[:2])
     copies = [copy_of(file, 0.7, 80) for file in files[:2]]
-    assert [bool(one.pinned) for one in captioner.explain([*copies, Image.open(files[1])])] == [True, False, True]
+    assert [bool(result.pinned) for result in captioner.explain([*copies, Image.open(files[1])])] == [True, False, True]

@@ -33,27 +33,27 @@ def test_faiss_internals_view_mapped_keys_without_copying_them(tmp_path):
 def test_faiss_internals_measure_pairs_of_rows():
     queries, keys = clustered(3, 8, 1).astype(np.float32), clustered(5, 8, 2).astype(np.float32)
     query_rows, key_rows = np.array([0, 2, 2]), np.array([4, 0, 3])
-    found = pair_distances(queries, query_rows, keys, key_rows)
-    np.testing.assert_allclose(found, distances(queries, keys)[query_rows, key_rows], 1e-5, err_msg=UPGRADE)
+    measured = pair_distances(queries, query_rows, keys, key_rows)
+    np.testing.assert_allclose(measured, distances(queries, keys)[query_rows, key_rows], 1e-5, err_msg=UPGRADE)
 
 
 def test_exact_search_is_right_where_blas_cannot_tell_keys_apart():
     random = np.random.default_rng(0)
     keys = (300 + random.normal(size=(500, 64))).astype(np.float16)
     queries = keys[:10].astype(np.float32) + 0.1
-    found = np.sort(ExactIndex(keys).search(queries, 5)[0])[:, :5]
-    np.testing.assert_allclose(found, np.sort(distances(queries, keys))[:, :5], rtol=1e-5)
+    measured = np.sort(ExactIndex(keys).search(queries, 5)[0])[:, :5]
+    np.testing.assert_allclose(measured, np.sort(distances(queries, keys))[:, :5], rtol=1e-5)
 
 
 @pytest.mark.parametrize("width", [3, 37, 258])
 def test_an_index_has_good_recall_and_true_distances_at_any_width(width):
     keys, queries = clustered(2000, width, 1), clustered(30, width, 2).astype(np.float32)
     built = IvfIndex.from_bytes(IvfIndex.build(keys).to_bytes(), keys)
-    found, rows = built.search(queries, 16)
+    measured, rows = built.search(queries, 16)
     true = distances(queries, keys)
 
-    np.testing.assert_allclose(found, np.take_along_axis(true, rows, 1), rtol=1e-4)
-    assert (found <= np.sort(true)[:, 15:16] * 1.0001).mean() > 0.85
+    np.testing.assert_allclose(measured, np.take_along_axis(true, rows, 1), rtol=1e-4)
+    assert (measured <= np.sort(true)[:, 15:16] * 1.0001).mean() > 0.85
     assert IvfIndex.from_bytes(built.to_bytes(), keys[1:]) is None
 
 
@@ -65,10 +65,10 @@ def test_the_gpus_lists_find_as_much_as_the_stored_ones_and_never_a_removed_key(
     true, stored = np.where(live, distances(queries, keys), np.inf), IvfIndex.build(keys)
     recalls = []
     for index in (stored, GpuIvfIndex(stored)):
-        found, rows = index.search(queries, 16, None if live.all() else index.selector(live))
+        measured, rows = index.search(queries, 16, None if live.all() else index.selector(live))
         assert live[rows].all() and (rows >= 0).all()
-        np.testing.assert_allclose(found, np.take_along_axis(true, rows, 1), rtol=1e-4)
-        recalls.append((found <= np.sort(true)[:, 15:16] * 1.0001).mean())
+        np.testing.assert_allclose(measured, np.take_along_axis(true, rows, 1), rtol=1e-4)
+        recalls.append((measured <= np.sort(true)[:, 15:16] * 1.0001).mean())
     assert recalls[1] >= recalls[0] > 0.85
 
 

@@ -13,7 +13,7 @@ from memcap_ray.memory.retrieval.retrievers import DeviceRetriever, Queries, nea
 from memcap_ray.memory.retrieval.shard import Shard
 from tests.memory.bank.helpers import QUERIES, entries, new_bank, rows, scenery, vector
 
-KNOWN, LIVE = 1000, [one for one in scenery(12) if one.id != "3.jpg"]
+KNOWN, LIVE = 1000, [record for record in scenery(12) if record.id != "3.jpg"]
 IMAGES = unit(np.stack([vector(name, 4) for name in ("3.jpg", "p", "q", "r")]))
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -60,14 +60,14 @@ def test_a_retriever_finds_the_nearest_live_entries_and_says_whose_they_are(open
     else:
         search = retriever.open(torch.tensor(IMAGES, device=device), KNOWN)
     image_R = torch.tensor([0, 3, 0, 2, 0, 3], device=device)  # in no order, and one image has finished
-    found = search.nearest(Queries(torch.tensor(QUERIES, device=device), image_R, image_R[:, None]), k)
-    assert all(tensor.device.type == device.type for tensor in found) and found.tokens_RK.min() >= 0
-    stored = search.vocabulary.stored(found.tokens_RK).cpu().numpy()
-    assert ((stored < 0) == (found.tokens_RK >= KNOWN).cpu().numpy()).all()
+    neighbours = search.nearest(Queries(torch.tensor(QUERIES, device=device), image_R, image_R[:, None]), k)
+    assert all(tensor.device.type == device.type for tensor in neighbours) and neighbours.tokens_RK.min() >= 0
+    stored = search.vocabulary.stored(neighbours.tokens_RK).cpu().numpy()
+    assert ((stored < 0) == (neighbours.tokens_RK >= KNOWN).cpu().numpy()).all()
 
-    columns = QUERIES, image_R.tolist(), found[0].cpu(), stored, found[2].cpu().numpy()
+    columns = QUERIES, image_R.tolist(), neighbours[0].cpu(), stored, neighbours[2].cpu().numpy()
     for query, image, distances, tokens, handles in zip(*columns, strict=True):
-        searched = sorted(LIVE, key=lambda one: -unit(one.vector) @ IMAGES[image])[:nearest_images]
+        searched = sorted(LIVE, key=lambda record: -unit(record.vector) @ IMAGES[image])[:nearest_images]
         truth = {
             (searched[row].id, searched[row].captions[caption], position, token): np.square(key - query).sum()
             for key, token, _, row, caption, position in rows(searched)
@@ -75,14 +75,14 @@ def test_a_retriever_finds_the_nearest_live_entries_and_says_whose_they_are(open
         real = handles >= 0
         assert real.sum() == min(k, len(truth)) and distances[~real].isinf().all() and not tokens[~real].any()
         pairs = zip(datastore.describe(handles[real]), tokens[real], strict=True)
-        named = [(one.image_id, one.caption, one.position, token) for one, token in pairs]
+        named = [(source.image_id, source.caption, source.position, token) for source, token in pairs]
         assert len(set(named)) == len(named)
-        np.testing.assert_allclose(distances[real], [truth[one] for one in named], rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(distances[real], [truth[entry] for entry in named], rtol=1e-4, atol=1e-5)
         np.testing.assert_allclose(distances[real], sorted(truth.values())[:k], rtol=1e-4, atol=1e-5)
 
 
 def test_an_empty_bank_has_no_nearest_images(tmp_path):
     search = nearest_images_search(LocalDatastore(new_bank(tmp_path)), [[], []], KNOWN, torch.device("cpu"))
     image_R = torch.tensor([0, 1])
-    found = search.nearest(Queries(torch.tensor(QUERIES[:2]), image_R, image_R[:, None]), 5)
-    assert found.distances_RK.isinf().all() and (found.entries_RK == -1).all()
+    neighbours = search.nearest(Queries(torch.tensor(QUERIES[:2]), image_R, image_R[:, None]), 5)
+    assert neighbours.distances_RK.isinf().all() and (neighbours.entries_RK == -1).all()

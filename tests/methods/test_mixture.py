@@ -57,9 +57,9 @@ def test_a_step_equals_the_papers_formula_over_every_key(model, scenes, memory, 
 def test_weight_0_equals_no_memory(model, memory, features):
     regions = model.regions(features)
     ours, theirs = (
-        beam_search(one, regions, CONFIG) for one in (mixed(model, memory, features, weight=0), model.decoder)
+        beam_search(decoder, regions, CONFIG) for decoder in (mixed(model, memory, features, weight=0), model.decoder)
     )
-    assert [one.tokens for one in ours] == [one.tokens for one in theirs]
+    assert [hypothesis.tokens for hypothesis in ours] == [hypothesis.tokens for hypothesis in theirs]
 
 
 @pytest.mark.parametrize("mixing", [Mixing(k=8, weight=0.5), Mixing(k=5, weight=1), Mixing(weight=0)])
@@ -68,24 +68,29 @@ def test_the_evidence_recomputes_the_probability_used(kind, mixing, request, tmp
     model = request.getfixturevalue(kind)
     dataset = request.getfixturevalue("scenes" if kind == "model" else "paragraphs")
     memory = Memory.of(model, Bank(make_bank(model, tmp_path, mixing=mixing)))
-    features, texts = next(split_of(model, dataset).features(3)), {one.id: one.captions for one in dataset.examples()}
+    features, texts = (
+        next(split_of(model, dataset).features(3)),
+        {example.id: example.captions for example in dataset.examples()},
+    )
     explained = caption_features(model, features, CONFIG, memory, evidence=True)
-    assert [one.caption for one in explained] == [
-        one.caption for one in caption_features(model, features, CONFIG, memory)
+    assert [result.caption for result in explained] == [
+        result.caption for result in caption_features(model, features, CONFIG, memory)
     ]
     for caption in explained:
         assert [word.word.lower() for word in caption.words] == caption.caption.lower().replace(".", "").split()
         for token in (token for word in caption.words + caption.ends for token in word.tokens):
-            odds = [np.exp(-one.distance / token.temperature) for one in token.neighbours]
+            odds = [np.exp(-neighbour.distance / token.temperature) for neighbour in token.neighbours]
             recalled = sum(
-                odd / sum(odds) for odd, one in zip(odds, token.neighbours, strict=True) if one.token == token.token
+                odd / sum(odds)
+                for odd, neighbour in zip(odds, token.neighbours, strict=True)
+                if neighbour.token == token.token
             )
             assert len(odds) == (mixing.k if mixing.weight else 0)
             assert token.p_memory == pytest.approx(recalled, abs=1e-5)
             assert token.p == pytest.approx(token.weight * recalled + (1 - token.weight) * token.p_model, abs=1e-5)
-            for one in token.neighbours:
-                assert one.caption in texts[one.image_id]
-                assert model.vocabulary.pieces(one.caption)[one.position].spelling.lower() == one.token
+            for cited in token.neighbours:
+                assert cited.caption in texts[cited.image_id]
+                assert model.vocabulary.pieces(cited.caption)[cited.position].spelling.lower() == cited.token
 
 
 @pytest.mark.parametrize(
@@ -125,8 +130,8 @@ def test_keys_on_the_device_give_the_shards_captions_and_evidence(model, bank, f
     host = caption_features(model, features, CONFIG, memory, evidence=True)
     memory.datastore.retrievers[model.device] = DeviceRetriever.upload(memory.datastore.local_blocks(), model.device)
     device = caption_features(model, features, CONFIG, memory, evidence=True)
-    assert [one.caption for one in device] == [one.caption for one in host]
-    nearest = [[one.words[-1].tokens[0].neighbours[0] for one in captions] for captions in (host, device)]
-    assert [(one.image_id, one.distance) for one in nearest[1]] == [
-        (one.image_id, pytest.approx(one.distance, abs=1e-3)) for one in nearest[0]
+    assert [result.caption for result in device] == [result.caption for result in host]
+    nearest = [[result.words[-1].tokens[0].neighbours[0] for result in captions] for captions in (host, device)]
+    assert [(neighbour.image_id, neighbour.distance) for neighbour in nearest[1]] == [
+        (neighbour.image_id, pytest.approx(neighbour.distance, abs=1e-3)) for neighbour in nearest[0]
     ]

@@ -25,9 +25,9 @@ def test_over_all_the_images_it_gives_the_whole_banks_captions_and_evidence(mode
     assert "among the 96 nearest images" in cli("memory", "set", own_bank, "--nearest-images", 96).out
     for ours, theirs in zip(captioner.explain(files[:4]), whole, strict=True):
         assert ours.caption == theirs.caption
-        for one, other in zip(tokens(ours), tokens(theirs), strict=True):
-            assert (one.p, one.p_memory) == pytest.approx((other.p, other.p_memory), abs=2e-3)
-            assert one.neighbours[0].distance == pytest.approx(other.neighbours[0].distance, abs=1e-3)
+        for token, other in zip(tokens(ours), tokens(theirs), strict=True):
+            assert (token.p, token.p_memory) == pytest.approx((other.p, other.p_memory), abs=2e-3)
+            assert token.neighbours[0].distance == pytest.approx(other.neighbours[0].distance, abs=1e-3)
     assert json.loads(cli("memory", "set", own_bank, "--nearest-images", 0, "--json").out)["nearest_images"] is None
 
 
@@ -36,8 +36,8 @@ def test_words_come_only_from_an_images_nearest_whatever_its_batch(model, own_ba
     captioner, memory = Captioner.load(model.source, own_bank), Memory.of(model, Bank(own_bank))
     nearest = memory.similar_images(model.encode([model.load_image(file) for file in files]), 3)
     for file, together, similar in zip(files, captioner.explain(files), nearest, strict=True):
-        used = {one.image_id for token in tokens(together) for one in token.neighbours}
-        assert used and used <= {one.image_id for one in similar}
+        used = {neighbour.image_id for token in tokens(together) for neighbour in token.neighbours}
+        assert used and used <= {record.image_id for record in similar}
         assert captioner.caption(file) == together.caption
 
 
@@ -59,8 +59,10 @@ def test_tuning_compares_the_searches_by_their_real_captions(model, bank, scenes
     tuner.tune(Mixing(), Mixture.steps(memory, config))
     assert {trial.settings.nearest_images for trial in tuner.trials.values()} == tried
     for trial in tuner.trials.values():
-        found = inference.caption_features(model, next(split.features()), tuner.decode, memory.using(trial.settings))
-        assert tuner.scorers[0].score([one.caption for one in found]).mean() == pytest.approx(trial.cider)
+        explained = inference.caption_features(
+            model, next(split.features()), tuner.decode, memory.using(trial.settings)
+        )
+        assert tuner.scorers[0].score([result.caption for result in explained]).mean() == pytest.approx(trial.cider)
 
 
 def test_tuning_keeps_the_search_that_was_chosen(own_bank, scenes, cli):

@@ -92,7 +92,7 @@ def own(ngram_bank, tmp_path):
 def test_every_beam_follows_the_examples_word_by_word_however_few_there_are(ngram_model, own, scenes, files):
     captioner, (*others, last) = Captioner.load(ngram_model.location, own), Bank(own).images()
     change_settings(own, {"ngram": {"synonyms": 0}, "consensus": {"beams": 64}})
-    captioner.remove([one.id for one in others])
+    captioner.remove([example.id for example in others])
     pairs = {pair for text in last.captions for pair in pairwise(["", *words(text.lower()), ""])}
     for caption in captioner.caption(files):
         assert set(pairwise(["", *words(caption.lower()), ""])) <= pairs
@@ -112,7 +112,7 @@ def test_evidence_names_a_caption_that_has_each_word(ngram_model, ngram_bank, fi
     assert explained.caption == captioner.caption(files[0])
     for word in explained.words:
         [token] = word.tokens
-        [source] = [one for one in token.neighbours if one.token == token.token]
+        [source] = [neighbour for neighbour in token.neighbours if neighbour.token == token.token]
         assert words(source.caption, as_typed=True)[source.position].lower() == word.word.lower()
         assert token.p == pytest.approx(source.share, abs=1e-4)
     json.dumps(explained.to_dict(), allow_nan=False)
@@ -130,7 +130,7 @@ def test_a_correction_is_pinned_and_explained(ngram_model, own, files):
     captioner = Captioner.load(ngram_model.location, own)
     assert captioner.correct(files[0], "Part AB-12, boxed").after == "Part AB-12, boxed"
     explained = captioner.explain(files[0])
-    assert (explained.confidence, [one.word for one in explained.words]) == (1, ["Part", "AB-12", ",", "boxed"])
+    assert (explained.confidence, [word.word for word in explained.words]) == (1, ["Part", "AB-12", ",", "boxed"])
     json.dumps(explained.to_dict(), allow_nan=False)
 
 
@@ -155,7 +155,7 @@ def test_captions_with_no_image_start_a_bank_and_survive_its_edits(ngram_model, 
     captioner = Captioner.load(ngram_model.location, bank)
     explained = captioner.explain(files[0])
     assert explained.caption in ("Éclair Rouge", "Éclair Noir")
-    assert all(one.text_only for one in [*explained.consensus.voters, *explained.words[0].tokens[0].neighbours])
+    assert all(source.text_only for source in [*explained.consensus.voters, *explained.words[0].tokens[0].neighbours])
     assert "(text with no image)" in cli("caption", files[0], "--memory", bank, "--evidence").out
     with monkeypatch.context() as strict:
         strict.setattr("memcap_ray.memory.confidence.FAMILIAR_TEXT", 1)
@@ -175,10 +175,14 @@ def test_a_model_with_no_text_tower_refuses_captions_with_no_image(model, own_ba
 
 def test_a_caption_ends_only_on_a_word_that_ends_an_example(ngram_model, own, files):
     change_settings(own, {"ngram": {"synonyms": 10}, "consensus": None})
-    endings = {said[-1].lower() for one in Bank(own).images() for text in one.captions for said in sentences(text)}
-    found = Captioner.load(ngram_model.location, own).caption(files, sample=True, temperature=3, seed=0, max_tokens=400)
-    ended = [plain_words(caption) for caption in found if len(words(caption)) < 400]
-    assert len(ended) > len(found) / 2 and {said[-1] for said in ended} <= endings
+    endings = {
+        said[-1].lower() for example in Bank(own).images() for text in example.captions for said in sentences(text)
+    }
+    sampled = Captioner.load(ngram_model.location, own).caption(
+        files, sample=True, temperature=3, seed=0, max_tokens=400
+    )
+    ended = [plain_words(caption) for caption in sampled if len(words(caption)) < 400]
+    assert len(ended) > len(sampled) / 2 and {said[-1] for said in ended} <= endings
 
 
 @pytest.mark.parametrize("kind", ["ngram", "trained"])
@@ -188,7 +192,7 @@ def test_a_taught_caption_is_spelt_and_spaced_as_it_was_typed(
     source, held = (ngram_model.source, ngram_bank) if kind == "ngram" else (model.source, bank)
     folder, typed = shutil.copytree(held.path, tmp_path / "memory"), "C++ at -5°C, 5×3 'open' 桌上 iPhone 手机."
     captioner = Captioner.load(source, folder)
-    captioner.remove([one.id for one in Bank(folder).images()])
+    captioner.remove([record.id for record in Bank(folder).images()])
     captioner.add(files[:1], [typed])
     change_settings(
         folder, {"k": 1, "consensus": None, **({"ngram": {"synonyms": 0}} if kind == "ngram" else {"weight": 1})}

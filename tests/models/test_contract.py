@@ -71,7 +71,7 @@ def test_a_state_can_be_stepped_twice_and_its_rows_reordered(any_model, features
 @pytest.mark.parametrize("beam", [1, 3])
 def test_a_batch_equals_its_images_one_at_a_time(any_model, features, beam):
     config = DecodeConfig(beam=beam, max_tokens=12)
-    alone = [caption_features(any_model, [one], config)[0] for one in features]
+    alone = [caption_features(any_model, [image], config)[0] for image in features]
     assert caption_features(any_model, features, config) == alone
 
 
@@ -90,7 +90,9 @@ def test_a_memory_teaches_it_new_words_with_evidence_that_adds_up(any_model, fil
     words = captioner.explain(files[0], max_tokens=40).words
     assert [word.word for word in words][:6] == ["The", "AB-1234", ",", "of", "Größe", "XL"]
     for token in (token for word in words for token in word.tokens):
-        assert token.p_memory == pytest.approx(sum(one.share for one in token.neighbours if one.token == token.token))
+        assert token.p_memory == pytest.approx(
+            sum(neighbour.share for neighbour in token.neighbours if neighbour.token == token.token)
+        )
         assert token.p == pytest.approx(token.weight * token.p_memory + (1 - token.weight) * token.p_model, abs=1e-5)
     assert captioner.correct(files[2], "Not a <image> at all").after == "Not a <image> at all"
     assert "".join(word.word for word in captioner.explain(files[2]).words) == "Nota<image>atall"

@@ -130,10 +130,10 @@ def test_a_padded_batch_equals_its_images_one_at_a_time(attention, language):
     alone = []
     for image, phrases in enumerate(PHRASES):
         real = (slice(image, image + 1), slice(len(phrases)))
-        one = Regions(
+        single = Regions(
             regions.vectors_BMD[real], regions.mask_BM[real], regions.image_BG[real[0]], regions.phrases_BMP[real]
         )
-        alone.append(model.log_probs(one, Captions.collate([CAPTIONS[image]])))
+        alone.append(model.log_probs(single, Captions.collate([CAPTIONS[image]])))
     assert_close(model.log_probs(regions, Captions.collate(CAPTIONS)), torch.cat(alone))
 
 

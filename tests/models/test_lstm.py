@@ -27,7 +27,7 @@ def lstm():
     ).eval()
 
 
-def by_the_equations(lstm, one, tokens):
+def by_the_equations(lstm, image, tokens):
     """One unpadded image and caption, through torch's own LSTM cell."""
     cell = torch.nn.LSTMCell(5 + 6, 6)
     cell.load_state_dict(
@@ -38,7 +38,7 @@ def by_the_equations(lstm, one, tokens):
             "bias_hh": torch.zeros(24),
         }
     )
-    regions, state = lstm.regions(torch.from_numpy(one.vectors_MD).float()), None
+    regions, state = lstm.regions(torch.from_numpy(image.vectors_MD).float()), None
     for previous in [START, *tokens[:-1]]:
         state = cell(torch.cat([lstm.embedding.weight[previous], regions.mean(0)]), state)  # Eq. 1
         alpha = lstm.score(torch.tanh(lstm.query(state[0]) + lstm.key(regions)))[:, 0].softmax(0)  # Eq. 2
@@ -50,9 +50,9 @@ def test_a_padded_batch_equals_the_equations_one_caption_at_a_time(lstm):
     regions, captions = Regions.collate(images, VOCABULARY), Captions.collate(CAPTIONS)
     rows = [
         row
-        for one, some in zip(images, CAPTIONS, strict=True)
-        for tokens in some
-        for row in by_the_equations(lstm, one, tokens)
+        for image, captions in zip(images, CAPTIONS, strict=True)
+        for tokens in captions
+        for row in by_the_equations(lstm, image, tokens)
     ]
     expected = torch.stack(rows)
     torch.testing.assert_close(lstm.log_probs(regions, captions), expected)

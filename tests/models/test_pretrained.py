@@ -60,10 +60,10 @@ def test_subwords_group_into_whole_words_and_sentences():
 
 def test_a_new_prompt_needs_no_rebuild(pretrained_model, scenes, tmp_path):
     name = f"hf:{pretrained_model.manifest.encoder.captioner}"
-    one, other = Model.load(name), Model.load(f"{name}?prompt=Why?")
-    assert one.manifest.encoder_fingerprint == other.manifest.encoder_fingerprint
+    plain, other = Model.load(name), Model.load(f"{name}?prompt=Why?")
+    assert plain.manifest.encoder_fingerprint == other.manifest.encoder_fingerprint
     bank = support.make_bank(other, tmp_path / "bank", dataset=scenes, limit=4)
-    own_bank = support.make_bank(one, tmp_path / "own", dataset=scenes, limit=4)
+    own_bank = support.make_bank(plain, tmp_path / "own", dataset=scenes, limit=4)
     images = [example.image for example in scenes.examples("test")][:2]
     assert Captioner.load(name, bank).caption(images) == Captioner.load(name, own_bank).caption(images)
     with pytest.raises(InputError, match="cannot hold <image>"):
@@ -86,7 +86,9 @@ def test_what_cannot_be_used_is_refused_by_name(config, message, tmp_path):
 
 def test_a_run_and_every_memory_command_see_each_image_once(pretrained_model, scenes, cli, tmp_path, monkeypatch):
     encoder, out = pretrained_model.manifest.encoder, tmp_path / "run"
-    rows = [{"image": one.image, "split": one.split, "captions": one.captions} for one in scenes.examples()]
+    rows = [
+        {"image": example.image, "split": example.split, "captions": example.captions} for example in scenes.examples()
+    ]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     arguments = [
         *("run", "pretrained", f"data.source={tmp_path}/rows.jsonl", f"out={out}", "memory.images=24"),
@@ -95,7 +97,7 @@ def test_a_run_and_every_memory_command_see_each_image_once(pretrained_model, sc
     ]
     result = cli(*arguments)
     assert result.code == 0, result.err
-    assert [one["images"] for one in edits.log(out / "memory")] == [24, 24]
+    assert [version["images"] for version in edits.log(out / "memory")] == [24, 24]
     at_once = build_bank(
         tmp_path / "at once",
         out / "model",

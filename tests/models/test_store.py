@@ -10,7 +10,9 @@ def test_a_model_can_be_moved_and_knows_what_it_learnt_from(model, scenes, tmp_p
     moved = Model.load(shutil.copytree(model.location.path, tmp_path / "moved"))
     assert moved.fingerprint == model.fingerprint
     examples = list(scenes.examples())
-    assert moved.trained_on([one.hash for one in examples]) == [one.split == "train" for one in examples]
+    assert moved.trained_on([example.hash for example in examples]) == [
+        example.split == "train" for example in examples
+    ]
 
 
 def test_changed_weights_are_refused(model, tmp_path):

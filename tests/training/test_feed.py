@@ -25,21 +25,21 @@ def batches(windows):
     ("images", "batch", "workers"), [(101, 16, 1), (101, 16, 2), (101, 7, 3), (5, 8, 2), (9, 1, 4)]
 )
 def test_every_image_comes_once_and_no_worker_runs_out(make_feed, images, batch, workers):
-    one = make_feed(images)
-    shares = [list(batches(one.epoch([0], batch, rank, workers))) for rank in range(workers)]
-    assert {len(share) for share in shares} == {one.steps(batch, workers)}
+    feed = make_feed(images)
+    shares = [list(batches(feed.epoch([0], batch, rank, workers))) for rank in range(workers)]
+    assert {len(share) for share in shares} == {feed.steps(batch, workers)}
     assert all(len(rows) for share in shares for rows in share)
     assert sorted(np.concatenate(list(chain(*shares)))) == list(range(images))
-    assert sorted(row for rank in range(workers) for rows, _ in one.in_order(4, rank, workers) for row in rows) == list(
-        range(images)
-    )
+    assert sorted(
+        row for rank in range(workers) for rows, _ in feed.in_order(4, rank, workers) for row in rows
+    ) == list(range(images))
 
 
 def test_the_order_depends_on_the_seed_and_not_on_the_workers_or_a_resume(make_feed):
-    one = make_feed(101)
+    feed = make_feed(101)
 
     def joined(seed, workers, skip=0):
-        shares = (batches(one.epoch([seed], 16, rank, workers, skip)) for rank in range(workers))
+        shares = (batches(feed.epoch([seed], 16, rank, workers, skip)) for rank in range(workers))
         return [set(np.concatenate(parts)) for parts in zip(*shares, strict=True)]
 
     assert joined(0, 1) == joined(0, 2) == joined(0, 8) != joined(1, 1)

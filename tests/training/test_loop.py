@@ -24,7 +24,7 @@ def ignore(metrics, step):
 
 
 def recaptioned(dataset, folder, captions):
-    new = Dataset.write(folder, "new", (replace(one, captions=captions(one)) for one in dataset.examples()))
+    new = Dataset.write(folder, "new", (replace(example, captions=captions(example)) for example in dataset.examples()))
     store_features(new)
     return new
 
@@ -67,9 +67,9 @@ def test_validation_cider_picks_the_checkpoint(model, scenes):
     from memcap_ray.metrics.cider import cider
 
     examples, record = list(scenes.examples("val")), model.manifest.training["xe"]
-    captions = Captioner.load(model.location).caption([one.image for one in examples])
+    captions = Captioner.load(model.location).caption([example.image for example in examples])
     best = max(record["curve"], key=lambda row: row["val_score"])["val_CIDEr"]
-    assert cider(captions, [one.captions for one in examples]).mean() == pytest.approx(best)
+    assert cider(captions, [example.captions for example in examples]).mean() == pytest.approx(best)
     assert best > 2 * record["curve"][1]["val_CIDEr"]
 
 
@@ -123,7 +123,7 @@ def test_the_scst_gradient_is_reinforce_one_word_at_a_time(imap_model, paragraph
     torch.manual_seed(0)
     loss, _ = objective(batch)
     torch.manual_seed(0)
-    drawn = [one.tokens for one in sample(decoder, regions, objective.rules, 2 + greedy, greedy)]
+    drawn = [hypothesis.tokens for hypothesis in sample(decoder, regions, objective.rules, 2 + greedy, greedy)]
     [rewards] = objective.reward(drawn, batch.captions)
 
     expected = 0
@@ -155,20 +155,20 @@ def test_a_dead_reward_stops_scst_and_keeps_the_xe_model(scenes, tmp_path):
 
 def test_continuing_on_other_data_keeps_the_old_words_and_learns_another_script(model, scenes, tmp_path):
     sizes = {"small": "小的图形。", "large": "一个大图形。"}
-    chinese = recaptioned(scenes, tmp_path / "data", lambda one: [sizes[one.truth["objects"][0]["size"]]])
+    chinese = recaptioned(scenes, tmp_path / "data", lambda example: [sizes[example.truth["objects"][0]["size"]]])
     job = make_job(chinese, tmp_path, f"train.init={model.location}", "train.epochs=6")
     known = len(model.vocabulary)
     assert job.vocabulary.words[:known] == model.vocabulary.words
     assert torch.equal(job.decoder().embedding.weight[:known], model.decoder.embedding.weight)
     train(job, Workers(), ignore)
     examples = list(chinese.examples("test"))
-    assert Captioner.load(tmp_path / "model").caption([one.image for one in examples]) == [
-        one.captions[0] for one in examples
+    assert Captioner.load(tmp_path / "model").caption([example.image for example in examples]) == [
+        example.captions[0] for example in examples
     ]
 
 
 def test_the_reward_counts_the_end_of_the_sentence(model, scenes):
-    references = [one.captions for one in scenes.examples("train")]
+    references = [example.captions for example in scenes.examples("train")]
     whole = model.vocabulary.encode(references[0][0])
     assert whole[-1] == END
     [[ended, cut]] = Reward(model.vocabulary, references)([whole, whole[:-1]], references[:1])

@@ -50,7 +50,7 @@ class Candidate(NamedTuple):
 
 def triage(bank: Bank, candidates: Sequence[Candidate], replace: bool = False) -> list[Verdict]:
     """Return what adding each image would do. Jobs ask first, so that only the images to be stored are encoded."""
-    serials = [serial(one.source, one.id) for one in candidates]
+    serials = [serial(candidate.source, candidate.id) for candidate in candidates]
     held = {
         (row["source"], row["id"]): Candidate(**row)
         for _, _, table in bank.locate(serials, Candidate._fields)
@@ -58,22 +58,22 @@ def triage(bank: Bank, candidates: Sequence[Candidate], replace: bool = False) -
     }
     ledger = Ledger.read(bank)
 
-    def verdict(one: Candidate) -> Verdict:
-        old = held.get((one.source, one.id))
-        if old == one:
+    def verdict(candidate: Candidate) -> Verdict:
+        old = held.get((candidate.source, candidate.id))
+        if old == candidate:
             return "unchanged"
-        if old and old.hash != one.hash and not replace:
+        if old and old.hash != candidate.hash and not replace:
             raise InputError(
-                f"the bank already has an image {one.id!r} from {one.source!r}, with other pixels: "
+                f"the bank already has an image {candidate.id!r} from {candidate.source!r}, with other pixels: "
                 "use --replace to put the new one in its place"
             )
         if old:
             return "replaced"
-        if ledger.bars(one.source, one.id, one.hash):
+        if ledger.bars(candidate.source, candidate.id, candidate.hash):
             return "restored" if replace else "skipped"
         return "added"
 
-    return [verdict(one) for one in candidates]
+    return [verdict(candidate) for candidate in candidates]
 
 
 def add(
@@ -109,10 +109,12 @@ def add_segments(
         for group in batched(parts, 256):
             rows = [row for part in group for row in part.images(Candidate._fields).to_pylist()]
             candidates = [Candidate(**row) for row in rows]
-            found = triage(bank, candidates, replace) if dropping is None else _unless_removed(bank, candidates)
-            stored = (verdict in STORED for verdict in found)
+            group_verdicts = (
+                triage(bank, candidates, replace) if dropping is None else _unless_removed(bank, candidates)
+            )
+            stored = (verdict in STORED for verdict in group_verdicts)
             new += [whole.where(np.fromiter(stored, bool, len(whole.rows_I))) for whole in map(Slice.of, group)]
-            verdicts += found
+            verdicts += group_verdicts
         tally: dict[str, int] = {verdict: verdicts.count(verdict) for verdict in set(verdicts)}
         if dropped := sum(len(rows_I) for _, rows_I, _ in bank.locate(dropping or [], ["id"])):
             tally["dropped"] = dropped

@@ -149,8 +149,8 @@ def writing(location: Location, new: bool = False, repairing: bool = False) -> I
 
 
 def _etag(location: Location) -> str | None:
-    found = s3.get((location / MANIFEST).object_uri) if location.is_s3 else None
-    return found.etag if found else None
+    manifest = s3.get((location / MANIFEST).object_uri) if location.is_s3 else None
+    return manifest.etag if manifest else None
 
 
 def publish(location: Location, manifest: BankManifest, kind: EditKind, action: str | None = None) -> None:
@@ -173,8 +173,8 @@ def _commit_conditionally(location: Location, data: bytes, copy: Location) -> No
     try:
         if not s3.put_if(uri, data, _base_etag.get()):
             # If the first try was stored and its answer lost, the manifest is ours, or the next writer has copied it.
-            found = (s3.get(one) for one in (uri, copy.object_uri))
-            if not any(one and one.data.strip() == data.strip() for one in found):
+            objects = (s3.get(place) for place in (uri, copy.object_uri))
+            if not any(stored and stored.data.strip() == data.strip() for stored in objects):
                 raise _overtaken(location)
     except StorageError as error:
         raise StorageError(f"{error}. The edit may have been stored: `memcap memory log` shows whether") from None
@@ -237,7 +237,9 @@ def segment_records(versions: Sequence[BankManifest]) -> dict[str, SegmentRecord
 
 def unused_files(files: dict[str, int], versions: Sequence[BankManifest]) -> list[str]:
     """Those of `numbered_files` that none of the versions uses. The last version is the newest."""
-    named = {name for one in versions for name in (*one.transforms, version_file(one.version))} | {versions[-1].ledger}
+    named = {name for version in versions for name in (*version.transforms, version_file(version.version))} | {
+        versions[-1].ledger
+    }
     segments = {f"segments/{name}" for name in segment_records(versions)}
     return [file for file in files if file not in named and file.partition(".")[0] not in segments]
 
@@ -266,7 +268,9 @@ def _clean_up(location: Location, lock: FileLock | Lease) -> None:
         doomed = []  # with no manifest to fence, they wait until a version is dropped
     if location.is_local:
         folders = (".", *NUMBERED_FOLDERS, *[PIXELS] * bool(unpublished))  # the last can be long
-        doomed[:0] = (f"{folder}/{one.name}" for folder in folders for one in (location.path / folder).glob(".*.draft"))
+        doomed[:0] = (
+            f"{folder}/{draft.name}" for folder in folders for draft in (location.path / folder).glob(".*.draft")
+        )
     elif doomed and (unpublished or doomed[0].startswith(PIXELS)):
         _fence(location, fenced)
     for file in doomed:
@@ -303,7 +307,7 @@ def _unneeded(location: Location, head: BankManifest, files: dict[str, int]) -> 
     if dropped:
         versions = read_kept(location, head)
         # Formats 1 and 2 have no checksum to show that a segment's name was damaged, only the missing file.
-        for name in segment_records([one for one in versions if one.checksum is None]):
+        for name in segment_records([version for version in versions if version.checksum is None]):
             if f"segments/{name}.{IMAGES}" not in files:
                 raise Damaged(f"{location}/segments/{name}.{IMAGES} is missing")
         doomed = unused_files(files, versions)

@@ -116,7 +116,7 @@ def rollback(
             check(bank, target)
         if target.version == bank.version:
             return bank
-        check_files(target, [one for one in target.manifest.segments if one.name not in bank.segments])
+        check_files(target, [record for record in target.manifest.segments if record.name not in bank.segments])
         carried_over = txn.manifest.model_dump(
             include={"version", "oldest", "removed", "ledger", "history", "lost", "homes", "erased_up_to"}
         )

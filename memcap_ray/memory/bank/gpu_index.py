@@ -89,7 +89,7 @@ class GpuIvfIndex(IvfIndex):
         keys_CD = self.keys.reconstruct_batch(rows)
         distances_QC[query_P, place_P] = pair_distances(queries_QD, np.ascontiguousarray(query_P), keys_CD, key_P)
         best_QK = np.argsort(distances_QC, axis=1, kind="stable")[:, :k]
-        distances_QK, rows_QK = (np.take_along_axis(one, best_QK, 1) for one in (distances_QC, rows_QC))
+        distances_QK, rows_QK = (np.take_along_axis(values_QC, best_QK, 1) for values_QC in (distances_QC, rows_QC))
         # A query whose lists are short, or mostly removed, goes to the stored index, which filters as it searches.
         if len(short := np.flatnonzero(rows_QK[:, -1] < 0)):
             distances_QK[short], rows_QK[short] = super().search(queries_QD[short], k, on_cpu, budget)

@@ -128,8 +128,8 @@ def load_index(segment: Segment, record: SegmentRecord, kind: str) -> IvfIndex:
         intact = digest(body, segment.name).encode() == checksum or (
             not record.key_checksums and digest(body).encode() == checksum  # as formats 1 and 2 wrote it
         )
-        if intact and (found := IvfIndex.from_bytes(body, vectors_ND)):
-            return found
+        if intact and (loaded := IvfIndex.from_bytes(body, vectors_ND)):
+            return loaded
     log.info("Indexing %d vectors, since %s is missing or damaged", len(vectors_ND), file)
     if kind == KEY_INDEX:
         segment.verified(KEYS)

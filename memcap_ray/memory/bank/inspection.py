@@ -68,7 +68,10 @@ def log(where: Where | Bank) -> list[dict[str, Any]]:
     """The versions that can be rolled back to, oldest first, with their counts at the time."""
     bank = _open(where)
     manifests = read_kept(bank.location, bank.head)
-    return [{**one.model_dump(include={"version", "time", "action"}), **one.counts.model_dump()} for one in manifests]
+    return [
+        {**version.model_dump(include={"version", "time", "action"}), **version.counts.model_dump()}
+        for version in manifests
+    ]
 
 
 def verify(where: Where | Bank) -> Health:
@@ -78,11 +81,11 @@ def verify(where: Where | Bank) -> Health:
     except Damaged as error:
         return Health(0, 0, [error.args[0]], None)
     audit = Audit()
-    problems = [problem for found in audit.versions(bank).values() for problem in found]
+    problems = [problem for of_version in audit.versions(bank).values() for problem in of_version]
     problems += audit.problems("ledger", partial(Ledger.read, bank))
     problems = problems or _misread(bank)
     manifest = bank.manifest
-    indexed = [one for one in manifest.segments if manifest.searched_index in manifest.indexes(one.stored)]
+    indexed = [record for record in manifest.segments if manifest.searched_index in manifest.indexes(record.stored)]
     indexed = [] if problems else indexed
     recalls = [_recall(bank, record) for record in indexed]
     recall = float(np.average(recalls, weights=[record.stored.entries for record in indexed])) if indexed else None
@@ -93,9 +96,9 @@ def _misread(bank: Bank) -> list[str]:
     """Name the images that an earlier release stored from the wrong pixels. Its records have no time of adding."""
     ids = []
     for record in bank.manifest.segments if bank.manifest.pixel_rule == USUAL_RULE else ():
-        older = (one for one in bank_images(bank.live(record).images()) if not one.added and one.sketch)
+        older = (image for image in bank_images(bank.live(record).images()) if not image.added and image.sketch)
         for images in batched(older, 256):
-            ids += misread_among({one.id: (bank.pixels(one) or one.location, one.sketch) for one in images})
+            ids += misread_among({image.id: (bank.pixels(image) or image.location, image.sketch) for image in images})
     return [
         f"an earlier release misread {len(ids):,} images, such as {id!r}: run `memcap memory rebuild`" for id in ids[:1]
     ]
@@ -143,16 +146,16 @@ class Audit:
 
     def versions(self, bank: Bank) -> dict[int, list[str]]:
         """The problems of each kept version."""
-        found = {}
+        by_version = {}
         for version in bank.head.kept:
             try:
                 past = Bank(bank.location, version)
-                found[version] = list(self.files(past, past.manifest.segments))
+                by_version[version] = list(self.files(past, past.manifest.segments))
             except Damaged as error:
-                found[version] = [error.args[0]]
+                by_version[version] = [error.args[0]]
             except (InputError, VersionGone):  # a writer has dropped it meanwhile
                 continue
-        return found
+        return by_version
 
 
 def _recall(bank: Bank, record: SegmentRecord) -> float:

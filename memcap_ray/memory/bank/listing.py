@@ -82,14 +82,16 @@ def matching_rows(
     """Return how many records match, and the page's rows. No vector is read, and text only where it is needed."""
     if offset < 0 or (limit or 0) < 0:
         raise InputError("the offset and the limit cannot be negative")
-    segments = [one for one in bank.manifest.segments if one.stored.corrections or not corrections]
+    segments = [record for record in bank.manifest.segments if record.stored.corrections or not corrections]
     words = _folded(pa.array([search or ""]))[0].as_py().split()
     with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        found = list(pool.map(lambda record: _matches(bank, record, words, corrections), segments))
-        total = sum(map(len, found))
+        matches = list(pool.map(lambda record: _matches(bank, record, words, corrections), segments))
+        total = sum(map(len, matches))
         if not (end := total if limit is None else min(total, offset + limit)) > offset:
             return total, None
-        keys = pa.concat_tables(one.append_column("segment", pa.repeat(n, len(one))) for n, one in enumerate(found))
+        keys = pa.concat_tables(
+            table.append_column("segment", pa.repeat(n, len(table))) for n, table in enumerate(matches)
+        )
         page = keys.take(pc.select_k_unstable(keys, end, _ORDER)[offset:])
         segment_R, row_R = page["segment"].to_numpy(), page["row"].to_numpy()
         parts = pool.map(lambda n: _read(bank, segments[n], _SHOWN).take(row_R[segment_R == n]), np.unique(segment_R))

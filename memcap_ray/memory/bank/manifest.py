@@ -223,7 +223,7 @@ class BankManifest(Provenance, Manifest):
         return [*of_keys, IMAGE_INDEX] if stored.images >= IMAGE_INDEX_FROM else of_keys
 
     def budget(self, record: SegmentRecord) -> SearchBudget:
-        huge = [one.name for one in self.segments if one.stored.entries >= SHARED_FROM]
+        huge = [other.name for other in self.segments if other.stored.entries >= SHARED_FROM]
         return SearchBudget(self.shards, len(huge) if record.name in huge else 1)
 
 
@@ -237,8 +237,8 @@ def version_file(version: int) -> str:
 
 def file_version(name: str) -> int | None:
     """The version that wrote a file of this name. None for a name that memcap does not give."""
-    found = re.match(r"\d{6,}(?=[-.])", name)
-    return int(found[0]) if found else None
+    digits = re.match(r"\d{6,}(?=[-.])", name)
+    return int(digits[0]) if digits else None
 
 
 def copied_versions(location: Location) -> list[int]:

@@ -148,11 +148,11 @@ def _check_found(bank: Bank, ids: Sequence[str], named: list[dict[str, Any]], un
     sources: dict[str, set[str]] = {image_id: set() for image_id in ids}
     for row in named:
         sources[row["id"]].add(row["source"])
-    for image_id, found in sources.items():
-        if not found:
+    for image_id, owners in sources.items():
+        if not owners:
             raise NotInBank(f"the bank at {bank.location} has no image with id {image_id!r}; nothing was removed")
-        if len(found) > 1:
-            raise InputError(f"id {image_id!r} is used by {' and '.join(sorted(found))}: choose one with --source")
+        if len(owners) > 1:
+            raise InputError(f"id {image_id!r} is used by {' and '.join(sorted(owners))}: choose one with --source")
     if unknown_hashes:
         raise NotInBank(
             f"the bank at {bank.location} has no image with exactly that file's bytes (hash {min(unknown_hashes)}); "

@@ -83,15 +83,17 @@ def restore_manifest(location: Location) -> Repaired:
 
 def _newest_intact(location: Location) -> tuple[BankManifest, bytes]:
     """Return the newest readable manifest. Of two for one version, prefer one whose files match it, then the copy."""
-    found = []
+    readable = []
     for version in [None, *manifest.copied_versions(location)]:
         file = location / (manifest.version_file(version) if version else MANIFEST)
         with suppress(Damaged):
-            found.append((manifest.read_version(location, version) if version else manifest.read_manifest(file), file))
-    if not found:
+            readable.append(
+                (manifest.read_version(location, version) if version else manifest.read_manifest(file), file)
+            )
+    if not readable:
         raise InputError(f"no manifest of the bank at {location} is intact, so it cannot be repaired: use a backup")
-    newest = max(one.version for one, _ in found)
-    candidates = [(one, file) for one, file in reversed(found) if one.version == newest]
+    newest = max(version.version for version, _ in readable)
+    candidates = [(version, file) for version, file in reversed(readable) if version.version == newest]
     head, file = (
         max(candidates, key=lambda pair: _matches_files(location, pair[0])) if len(candidates) > 1 else candidates[0]
     )
@@ -133,9 +135,9 @@ def repair(location: Location, encode: Encode, report: Repaired | None = None) -
         if not (no_ledger or any(problems.values())):
             return report
         _mend_segments(bank, txn, audit, encode, report)
-        if lost := [version for version, found in problems.items() if found]:
+        if lost := [version for version, of_version in problems.items() if of_version]:
             txn.manifest.lost += lost
-            cause = next(found[0] for found in problems.values() if found)
+            cause = next(of_version[0] for of_version in problems.values() if of_version)
             report.gone.append(
                 f"these older versions, which cannot be rolled back to: {', '.join(map(str, lost))} ({cause})"
             )
@@ -150,7 +152,7 @@ def repair(location: Location, encode: Encode, report: Repaired | None = None) -
 def _restore_uploads(bank: Bank, report: Repaired) -> None:
     """Copy a damaged upload again from the file that it came from, if that is still the same."""
     audit = Audit()
-    for record in (one for one in bank.manifest.segments if one.uploads and not audit.segment(bank, one)):
+    for record in (record for record in bank.manifest.segments if record.uploads and not audit.segment(bank, record)):
         problems = audit.uploads(bank, record)
         for row in bank.live(record).images(["upload", "location", "hash"]).to_pylist():
             if problems.get(row["upload"]) and (original := bank.original_file(row["location"], row["hash"])):
@@ -164,7 +166,7 @@ def _restore_uploads(bank: Bank, report: Repaired) -> None:
 
 def _ledger_of_hidden_rows(bank: Bank, problems: dict[int, list[str]]) -> Ledger:
     ledger = Ledger(set())
-    sound = [Bank(bank.location, version).manifest for version, found in problems.items() if not found]
+    sound = [Bank(bank.location, version).manifest for version, of_version in problems.items() if not of_version]
     for name, record in commits.segment_records(sound).items():
         table = Segment.of(bank.location, record).images(["source", "id", "hash", "kind"])
         for row in table.take(np.array(bank.head.removed.get(name, []), np.int64)).to_pylist():
@@ -224,7 +226,7 @@ def _live_rows(bank: Bank, record: SegmentRecord) -> list[dict[str, Any]] | None
     known = set()
     for version in bank.head.kept:
         with suppress(Damaged):
-            known |= {one.checksums[IMAGES] for one in manifest.read_version(bank.location, version).segments}
+            known |= {other.checksums[IMAGES] for other in manifest.read_version(bank.location, version).segments}
     tombstones, uploads = set(bank.tombstones(record)), {row["upload"] for row in rows} - {None}
     sound = (
         checksum not in known - {record.checksums[IMAGES]}
@@ -263,19 +265,19 @@ def _earlier_copies(
         past = Bank(bank.location, (manifest.file_version(record.name) or 0) - 1)
     except InputError:
         return []
-    found = []
-    elsewhere = {number for one in txn.manifest.segments for number in txn.live(one).serials_I.tolist()}
+    slices = []
+    elsewhere = {number for other in txn.manifest.segments for number in txn.live(other).serials_I.tolist()}
     wanted = {_content(row) for row in rows or ()}
     for donor in past.manifest.segments if past.shares_keys_with(bank) else ():
         if donor.name not in bank.segments and not audit.segment(past, donor):
             live = past.live(donor)
             if rows is None:
                 ours_I = live.serials_I % bank.manifest.shards == record.shard
-                found.append(live.where(ours_I & ~np.isin(live.serials_I, list(elsewhere))))
+                slices.append(live.where(ours_I & ~np.isin(live.serials_I, list(elsewhere))))
             else:
                 theirs = live.images(_CONTENT).to_pylist()
-                found.append(live.where(np.array([_content(row) in wanted for row in theirs], bool)))
-    return found
+                slices.append(live.where(np.array([_content(row) in wanted for row in theirs], bool)))
+    return slices
 
 
 def _content(row: dict[str, Any]) -> tuple[Any, ...]:

@@ -159,7 +159,7 @@ class Segment:
 
     def _is_dropped(self) -> bool:
         bank = self.folder.parent
-        return all(one.name != self.name for kept in read_kept(bank, read_head(bank)) for one in kept.segments)
+        return all(record.name != self.name for kept in read_kept(bank, read_head(bank)) for record in kept.segments)
 
     def _damaged(self, kind: str, fault: str) -> Damaged:
         """The fault may be in this machine's copy alone, so the next reader fetches the file again."""
@@ -286,13 +286,13 @@ class Segment:
         pixels = images["pixels"].drop_null() if bank else []
         if len(pixels):
             pairs = zip(images["pixels"], images["upload"].to_pylist(), strict=True)
-            uploads = [digest(one.as_py()) if one.is_valid else upload for one, upload in pairs]
+            uploads = [digest(file_bytes.as_py()) if file_bytes.is_valid else upload for file_bytes, upload in pairs]
             changed = {"pixels": pa.nulls(len(images), pa.large_binary()), "upload": uploads}
             images = pa.table(dict(zip(images.column_names, images.columns, strict=True)) | changed, IMAGE_SCHEMA)
         self.file(IMAGES).write_table(images, **_PARQUET)
-        for one in pixels:  # after the table, which tells the clean-up whose they are should this writer die
+        for cell in pixels:  # after the table, which tells the clean-up whose they are should this writer die
             assert bank
-            write_upload(bank, one.as_py())
+            write_upload(bank, cell.as_py())
         files = {upload: file for part in slices for upload, file in part.segment.files.items()}
         for upload in files.keys() & set(images["upload"].drop_null().to_pylist()):
             if digest(data := files[upload]()) != upload:
@@ -329,7 +329,7 @@ class BufferedSegment(Segment):
             sizes = [sum(len(caption.split()) + 1 for caption in image.captions) for image in entries.images]
         self.files = {str(image.upload): image.pixels for image in entries.images if callable(image.pixels)}
         self._images = pa.Table.from_pylist(list(map(to_row, entries.images, sizes)), IMAGE_SCHEMA)
-        if not (np.isfinite(self._keys_ND).all() and all(np.isfinite(one.vector).all() for one in entries.images)):
+        if not (np.isfinite(self._keys_ND).all() and all(np.isfinite(image.vector).all() for image in entries.images)):
             raise InputError("the model gave keys or image vectors that are not finite: has its training diverged?")
 
     @classmethod

@@ -73,19 +73,19 @@ class Bank:
         self.manifest = head = self.head
         if version != head.version:
             past = read_version(self.location, version)
-            since = {one.name: head.removed[one.name] for one in past.segments if one.name in head.removed}
+            since = {record.name: head.removed[record.name] for record in past.segments if record.name in head.removed}
             self.manifest = past.model_copy(update={"removed": past.removed | since})
         if self.hidden:
             removed = self.manifest.removed
             hiding = {name: [*removed.get(name, ()), *rows] for name, rows in self.hidden}
             self.manifest = self.manifest.model_copy(update={"removed": removed | hiding})
         folder, self._transform = self.location / "segments", None
-        self.segments = {one.name: Segment.of(self.location, one) for one in self.manifest.segments}
+        self.segments = {record.name: Segment.of(self.location, record) for record in self.manifest.segments}
         # Whoever needs a damaged file reports it, and `verify` lists them all.
         with suppress(Damaged):
             self._transform = self.transform_bytes() if self.manifest.word_index else None
         if not self.location.is_local:
-            cache.prune(folder, {one.name for one in head.segments} | self.segments.keys(), head.version)
+            cache.prune(folder, {record.name for record in head.segments} | self.segments.keys(), head.version)
             return
         for segment in self.segments.values():
             for kind in segment.checksums:
@@ -183,8 +183,8 @@ class Bank:
 
     def image(self, source: str, image_id: str) -> BankImage | None:
         for record, rows_I, _ in self.locate([serial(source, image_id)], ["id"]):
-            found = next(bank_images(self.segments[record.name].images().take(rows_I)))
-            return replace(found, pixels=self.pixels(found))
+            image = next(bank_images(self.segments[record.name].images().take(rows_I)))
+            return replace(image, pixels=self.pixels(image))
         return None
 
     def pictures(self, images: Sequence[tuple[str, str]], side: int) -> dict[tuple[str, str], bytes]:
@@ -229,7 +229,9 @@ class Bank:
     def sources_of(self, image_id: str) -> list[str]:
         """The sources that have a live image with this id."""
         tables = (self.live(record).images(["source", "id"]) for record in self.manifest.segments)
-        return sorted(one for table in tables for one in table.filter(pc.field("id") == image_id)["source"].to_pylist())
+        return sorted(
+            source for table in tables for source in table.filter(pc.field("id") == image_id)["source"].to_pylist()
+        )
 
     def locate(
         self, serials: Sequence[int], columns: Sequence[str]
@@ -240,9 +242,9 @@ class Bank:
         for record in self.manifest.segments:
             if record.shard in shards:
                 live = self.live(record)
-                found = live.where(pc.is_in(pa.array(live.serials_I), wanted).to_numpy(zero_copy_only=False))
-                if len(found.rows_I):
-                    yield record, found.rows_I, found.images(columns)
+                matching = live.where(pc.is_in(pa.array(live.serials_I), wanted).to_numpy(zero_copy_only=False))
+                if len(matching.rows_I):
+                    yield record, matching.rows_I, matching.images(columns)
 
 
 def check_shards(shards: int) -> None:

@@ -159,7 +159,7 @@ class Transaction:
             manifest.removed = {name: rows for name, rows in manifest.removed.items() if name in kept}
         manifest.lost = [version for version in manifest.lost if version >= manifest.oldest]
         counts = [self.live_counts(record) for record in self.manifest.segments]
-        totals = {name: sum(getattr(one, name) for one in counts) for name in Counts.model_fields}
+        totals = {name: sum(getattr(of_segment, name) for of_segment in counts) for name in Counts.model_fields}
         self.manifest.counts = Counts(**totals)
         commits.publish(self.location, self.manifest, kind, action)
         return Bank(self.location)

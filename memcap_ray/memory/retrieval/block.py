@@ -204,9 +204,9 @@ def _key_index(
     slices: Sequence[Slice], stored: Callable[[], StoredKeys], indexed: SegmentRecord | None, gpu: bool
 ) -> Any:
     if indexed:
-        found = _inverted_lists(slices[0], indexed, KEY_INDEX, gpu)
-        found.check_rows = stored().check
-        return found
+        index = _inverted_lists(slices[0], indexed, KEY_INDEX, gpu)
+        index.check_rows = stored().check
+        return index
     if not gpu:
         return ExactIndex(read_keys(slices))
     from memcap_ray.memory.retrieval.device import DeviceIndex  # only a shard with a GPU loads torch
@@ -219,12 +219,12 @@ def _image_index(
 ) -> Any:
     """Index the whole-image vectors of these rows, or of all."""
     if indexed:
-        found = _inverted_lists(slices[0], indexed, IMAGE_INDEX, gpu)
+        index = _inverted_lists(slices[0], indexed, IMAGE_INDEX, gpu)
     else:
         vectors = pa.concat_tables(part.images(["vector"]) for part in slices)["vector"]
-        found = ExactIndex(unit_vectors(vectors if rows is None else vectors.take(rows)))
+        index = ExactIndex(unit_vectors(vectors if rows is None else vectors.take(rows)))
     pa.default_memory_pool().release_unused()
-    return found
+    return index
 
 
 def _subset_index(slices: Sequence[Slice], subsets: dict[Among, np.ndarray], among: Among) -> Any:

@@ -21,7 +21,9 @@ class BlockEntries:
         tokens, spellings = (entries[name].combine_chunks().dictionary_encode() for name in ("token", "spelling"))
         self.known_tokens, self.spellings = tokens.dictionary.to_numpy(), spellings.dictionary
         columns = tokens.indices, spellings.indices, entries["caption"], entries["position"]
-        self.token_N, self.spelling_N, self.caption_N, self.position_N = (_narrow(one.to_numpy()) for one in columns)
+        self.token_N, self.spelling_N, self.caption_N, self.position_N = (
+            _narrow(column.to_numpy()) for column in columns
+        )
 
         sizes_I = np.concatenate([part.sizes_I for part in slices])
         self.image_N = np.repeat(_narrow(np.arange(len(sizes_I))), sizes_I)

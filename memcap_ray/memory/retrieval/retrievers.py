@@ -138,20 +138,22 @@ class _NearestImagesSearch:
     def __init__(
         self, by_image: list[list[ImageEntries]], vocabulary: ExtendedVocabulary, device: torch.device
     ) -> None:
-        sizes = [sum(len(one.tokens_N) for one in some) for some in by_image]
+        sizes = [sum(len(entries.tokens_N) for entries in nearest) for nearest in by_image]
         shape = len(by_image), max(1, *sizes)
-        width = next((one.keys_ND.shape[1] for some in by_image for one in some), 0)
+        width = next((entries.keys_ND.shape[1] for nearest in by_image for entries in nearest), 0)
         # numpy asks the system for huge pages and torch does not, which makes this several times quicker to fill.
         on_cpu, whole = device.type == "cpu", (*shape, width)
         self.keys_BND = torch.from_numpy(np.empty(whole, np.float32)) if on_cpu else torch.empty(whole, device=device)
         tokens_BN, entries_BN = np.zeros(shape, np.int64), np.full(shape, -1)
-        for row, (some, size) in enumerate(zip(by_image, sizes, strict=True)):
+        for row, (neighbours, size) in enumerate(zip(by_image, sizes, strict=True)):
             self.keys_BND[row, size:] = 0
-            if some:
-                self.keys_BND[row, :size] = torch.from_numpy(np.concatenate([one.keys_ND for one in some]))
-                tokens_BN[row, :size] = np.concatenate([one.tokens_N for one in some])
+            if neighbours:
+                self.keys_BND[row, :size] = torch.from_numpy(
+                    np.concatenate([entries.keys_ND for entries in neighbours])
+                )
+                tokens_BN[row, :size] = np.concatenate([entries.tokens_N for entries in neighbours])
                 entries_BN[row, :size] = np.concatenate(
-                    [one.first_entry + np.arange(len(one.tokens_N)) for one in some]
+                    [entries.first_entry + np.arange(len(entries.tokens_N)) for entries in neighbours]
                 )
         self.vocabulary, self.entries_BN = vocabulary, torch.tensor(entries_BN, device=device)
         self.stored_BN = torch.tensor(tokens_BN, device=device)
@@ -222,11 +224,11 @@ class _DeviceSearch:
         self.parts, self.vocabulary = retriever.parts, vocabulary
 
     def nearest(self, queries: Queries, k: int) -> Neighbours:
-        found = []
+        by_part = []
         for keys, tokens_N, live_N, first in self.parts:
             distances_RC, rows_RC = keys.candidates(queries.keys_RD, k, live_N)
-            found.append((distances_RC, tokens_N[rows_RC], first + rows_RC))
-        distances_RC, tokens_RC, entries_RC = (torch.cat(column, 1) for column in zip(*found, strict=True))
+            by_part.append((distances_RC, tokens_N[rows_RC], first + rows_RC))
+        distances_RC, tokens_RC, entries_RC = (torch.cat(column, 1) for column in zip(*by_part, strict=True))
         distances_RK, best_RK = distances_RC.topk(min(k, distances_RC.shape[1]), largest=False)
         real_RK, tokens_RK = distances_RK.isfinite(), tokens_RC.gather(1, best_RK)
         tokens_RK = tokens_RK.where(tokens_RK >= 0, self.vocabulary.known - 1 - tokens_RK)

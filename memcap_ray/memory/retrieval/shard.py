@@ -44,8 +44,13 @@ class Shard:
             self._loaded[record.name] = block.in_version(tombstones, bank.manifest.budget(record))
         if small:
             # Removed images stay in it, hidden, so that a removal loads and uploads nothing.
-            pool, firsts = tuple(one.name for one in small), accumulate((one.stored.images for one in small), initial=0)
-            hidden = [first + row for one, first in zip(small, firsts, strict=False) for row in bank.tombstones(one)]
+            pool, firsts = (
+                tuple(record.name for record in small),
+                accumulate((record.stored.images for record in small), initial=0),
+            )
+            hidden = [
+                first + row for record, first in zip(small, firsts, strict=False) for row in bank.tombstones(record)
+            ]
             block = loaded.get(pool) or make_block([Slice.of(bank.segments[name]) for name in pool])
             self._loaded[pool] = block.in_version(hidden, block.budget)
         self._blocks = list(self._loaded.values())
@@ -113,4 +118,4 @@ class Shard:
         return {token: table[token] for table in tables for token in tokens if token in table}
 
     def holds(self, hashes: Sequence[str]) -> list[bool]:
-        return [any(one in block.hashes for block in self._blocks) for one in hashes]
+        return [any(content_hash in block.hashes for block in self._blocks) for content_hash in hashes]

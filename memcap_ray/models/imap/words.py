@@ -87,7 +87,7 @@ class WordOutput(NamedTuple):
 def time_penalty(words: list[WordOutput]) -> Tensor:
     """Eq. 17's n (1 - a), summed over the attention steps, the rows and the words."""
     by_step = zip_longest(*(word.halts_R1 for word in words))
-    steps = (torch.cat([one for one in halts if one is not None]) for halts in by_step)
+    steps = (torch.cat([halt_R1 for halt_R1 in halts if halt_R1 is not None]) for halts in by_step)
     return torch.stack([n * (-halts_N1).sigmoid().sum() for n, halts_N1 in enumerate(steps, 1)]).sum()
 
 

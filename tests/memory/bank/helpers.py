@@ -39,8 +39,8 @@ def uploaded(name, *captions, **fields):
 
 def rows(images):
     """A key depends on the caption so far and nothing else, so different images share many keys."""
-    for row, one in enumerate(images):
-        for number, caption in enumerate(one.captions):
+    for row, record in enumerate(images):
+        for number, caption in enumerate(record.captions):
             words = caption.split()
             for position, word in enumerate(words):
                 yield vector(" ".join(words[: position + 1])), sum(word.encode()) - 300, word, row, number, position
@@ -70,9 +70,9 @@ QUERIES = np.stack([vector(text) for text in ["a", "a red", "dog", "x", "y", "z"
 
 def answers(search, k, queries=QUERIES):
     """For each query, (distance, token, source, id, caption, position, spelling) of each neighbour."""
-    found = search.search(queries, k)
+    hits = search.search(queries, k)
     result = []
-    for distances, tokens, handles in zip(found.distances_QK, found.tokens_QK, found.entries_QK, strict=True):
+    for distances, tokens, handles in zip(hits.distances_QK, hits.tokens_QK, hits.entries_QK, strict=True):
         real = handles >= 0
         assert np.isinf(distances[~real]).all() and not tokens[~real].any()
         described = zip(distances[real].tolist(), tokens[real].tolist(), search.describe(handles[real]), strict=True)
@@ -82,21 +82,21 @@ def answers(search, k, queries=QUERIES):
 
 def assert_brute_force(search, images, k):
     images = list(images)
-    for query, found in zip(QUERIES, answers(search, k), strict=True):
+    for query, neighbours in zip(QUERIES, answers(search, k), strict=True):
         truth = {}
         for key, token, word, row, number, position in rows(images):
-            one = images[row]
-            source = one.source, one.id, one.captions[number], position, word, one.kind == Kind.TEXT
+            record = images[row]
+            source = record.source, record.id, record.captions[number], position, word, record.kind == Kind.TEXT
             truth[token, *source] = ((key - query) ** 2).sum()
-        distances = [neighbour[0] for neighbour in found]
-        assert len({neighbour[1:] for neighbour in found}) == len(found)
+        distances = [neighbour[0] for neighbour in neighbours]
+        assert len({neighbour[1:] for neighbour in neighbours}) == len(neighbours)
         np.testing.assert_allclose(distances, sorted(truth.values())[:k], rtol=1e-5)
-        np.testing.assert_allclose(distances, [truth[neighbour[1:]] for neighbour in found], rtol=1e-5)
+        np.testing.assert_allclose(distances, [truth[neighbour[1:]] for neighbour in neighbours], rtol=1e-5)
 
 
 def contents(folder):
     bank = Bank(folder)
-    return sorted((one.id, one.captions) for one in bank.images()), answers(LocalDatastore(bank), 20)
+    return sorted((record.id, record.captions) for record in bank.images()), answers(LocalDatastore(bank), 20)
 
 
 def files(folder):

@@ -130,8 +130,8 @@ def test_a_write_that_the_system_cuts_short_leaves_the_last_version(small):
 
 
 def add_one_by_one(folder, images):
-    for one in images:
-        edits.add(folder, entries(one))
+    for record in images:
+        edits.add(folder, entries(record))
         edits.compact(folder)
 
 
@@ -148,7 +148,9 @@ def test_two_writers_lose_nothing_while_a_reader_sees_whole_versions(small):
 
 def test_threads_take_turns_too(small):
     with ThreadPoolExecutor(4) as pool:
-        versions = [added.version for added in pool.map(lambda one: edits.add(small, entries(one)), scenery(8, 10))]
+        versions = [
+            added.version for added in pool.map(lambda record: edits.add(small, entries(record)), scenery(8, 10))
+        ]
     assert sorted(versions) == list(range(4, 12))
 
 

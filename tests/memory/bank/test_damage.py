@@ -38,20 +38,20 @@ from tests.memory.bank.helpers import (
 
 def state(folder, version=None):
     bank = Bank(folder, version)
-    images = sorted((one.id, one.captions, one.kind, bank.pixels(one)) for one in bank.images())
+    images = sorted((record.id, record.captions, record.kind, bank.pixels(record)) for record in bank.images())
     # Every entry, rounded: a repair may move some from an index to exact search, which rounds and ties differently.
     hits = answers(LocalDatastore(bank), 500, QUERIES[:2])
-    found = [sorted((round(one[0], 3), *one[1:]) for one in some) for some in hits]
-    return images, found, stored_settings(bank), bank.transform_bytes()
+    nearest = [sorted((round(hit[0], 3), *hit[1:]) for hit in neighbours) for neighbours in hits]
+    return images, nearest, stored_settings(bank), bank.transform_bytes()
 
 
 COMMANDS = {
     "search": state,
     "search an old version": lambda folder: state(folder, 3),
     "info": lambda folder: edits.info(folder)["entries"],
-    "log": lambda folder: [one["action"] for one in edits.log(folder)],
+    "log": lambda folder: [version["action"] for version in edits.log(folder)],
     "add": lambda folder: edits.add(folder, entries(*scenery(24), uploaded("more"))),
-    "remove": lambda folder: [one.id for one in edits.remove(folder, ["1.jpg", "fix"]).images],
+    "remove": lambda folder: [removed.id for removed in edits.remove(folder, ["1.jpg", "fix"]).images],
     "rollback": lambda folder: edits.rollback(folder, 3).version,
     "refused rollback": lambda folder: edits.rollback(folder, 99),
     "compact": lambda folder: edits.compact(folder).version,
@@ -63,7 +63,7 @@ COMMANDS = {
 
 
 def encode_again(bank, images):
-    yield entries(*(replace(one, vector=vector(one.id, 4)) for one in images))
+    yield entries(*(replace(record, vector=vector(record.id, 4)) for record in images))
 
 
 def outcome(command, folder):
@@ -116,7 +116,7 @@ def damage(folder, name, how, place):
         file.write_bytes(data[: bit // 8] + bytes([data[bit // 8] ^ 1 << bit % 8]) + data[bit // 8 + 1 :])
     else:  # only the manifest is ever rewritten; for the others, take another file of the kind
         kind = "versions/*" if name.endswith(".json") else f"{file.parent.name}/*{''.join(file.suffixes)}"
-        others = in_order(one for one in folder.glob(kind) if one.read_bytes() != data)
+        others = in_order(file for file in folder.glob(kind) if file.read_bytes() != data)
         file.write_bytes(others[int(place * (len(others) - 1))].read_bytes() if others else b"older")
 
 
@@ -145,8 +145,8 @@ def check_damage(sound, name, how, place, command):
             assert name.startswith("pixels") or name.endswith("images.parquet")
             assert any("pixels of" in line or "ids cannot be read" in line for line in report.gone)
             assert all(
-                one[:3] in [kept[:3] for kept in after[0] + expected["search an old version"][0][0]]
-                for one in state(folder)[0]
+                row[:3] in [kept[:3] for kept in after[0] + expected["search an old version"][0][0]]
+                for row in state(folder)[0]
             )
 
 
@@ -175,7 +175,9 @@ def largest(folder, kind):
 
 @pytest.mark.parametrize("value", [np.nan, 100.0])
 def test_an_indexed_key_is_verified_when_it_is_read_even_if_the_damage_makes_it_far(copy, value):
-    [record] = [one for one in Bank(copy).manifest.segments if largest(copy, "faiss").name.startswith(one.name)]
+    [record] = [
+        record for record in Bank(copy).manifest.segments if largest(copy, "faiss").name.startswith(record.name)
+    ]
     keys = Bank(copy).segments[record.name].keys().copy()
     file = copy / f"segments/{record.name}.keys.safetensors"
     file.write_bytes(file.read_bytes()[:-2] + np.float16(value).tobytes())
@@ -198,12 +200,12 @@ def test_only_the_images_with_a_damaged_key_are_encoded_again(copy):
 
 
 def test_the_captions_of_images_that_cannot_be_encoded_again_are_kept_until_compaction(copy):
-    before = {one.id: one.captions for one in Bank(copy).images()}
+    before = {record.id: record.captions for record in Bank(copy).images()}
     largest(copy, "safetensors").unlink()
     report = repair(Location(copy), lambda bank, images: [])
     [file] = copy.glob("lost+found/*.jsonl")
     lost = {row["id"]: row["captions"] for row in map(json.loads, file.read_text().splitlines())}
-    assert lost and lost | {one.id: one.captions for one in Bank(copy).images()} == before
+    assert lost and lost | {record.id: record.captions for record in Bank(copy).images()} == before
     assert any(line.startswith(f"{len(lost)} images whose files") and str(file) in line for line in report.gone)
     edits.compact(copy)
     assert not (copy / "lost+found").exists()
@@ -214,8 +216,8 @@ def test_another_segments_table_is_not_taken_for_a_damaged_ones(copy):
         for other in set(copy.glob("segments/*.images.parquet")) - {file}:
             own, name = file.read_bytes(), file.name.partition(".")[0]
             file.write_bytes(other.read_bytes())
-            records = [one for one in Bank(copy).manifest.segments if one.name == name]
-            assert [_live_rows(Bank(copy), one) for one in records] == [None] * len(records)
+            records = [record for record in Bank(copy).manifest.segments if record.name == name]
+            assert [_live_rows(Bank(copy), record) for record in records] == [None] * len(records)
             file.write_bytes(own)
 
 
@@ -268,7 +270,8 @@ def test_an_edit_whose_manifest_and_copy_are_both_lost_is_reported_and_its_files
     before = bytes_of(copy)
     gone = repair(Location(copy), None).gone
     assert (
-        gone[0].startswith("the edits after version 6") and any("remove them again" in one for one in gone) == removes
+        gone[0].startswith("the edits after version 6")
+        and any("remove them again" in message for message in gone) == removes
     )
     assert set(before.values()) <= set(bytes_of(copy).values()) and edits.verify(copy).problems == []
 

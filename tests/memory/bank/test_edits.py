@@ -55,11 +55,11 @@ def with_keys(given, keys_ND):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda one: with_keys(one, one.word_keys.keys_ND[:, :3]), "keys are 6 wide"),
-        (lambda one: with_keys(one, one.word_keys.keys_ND * np.nan), "not finite"),
-        (lambda one: replace(one, images=[one.images[0]] * 2), "given twice"),
-        (lambda one: replace(one, images=[*one.images, image("mute")]), "no caption"),
-        (lambda one: replace(one, images=[replace(i, vector=vector("v", 9)) for i in one.images]), "4 wide"),
+        (lambda given: with_keys(given, given.word_keys.keys_ND[:, :3]), "keys are 6 wide"),
+        (lambda given: with_keys(given, given.word_keys.keys_ND * np.nan), "not finite"),
+        (lambda given: replace(given, images=[given.images[0]] * 2), "given twice"),
+        (lambda given: replace(given, images=[*given.images, image("mute")]), "no caption"),
+        (lambda given: replace(given, images=[replace(i, vector=vector("v", 9)) for i in given.images]), "4 wide"),
     ],
 )
 def test_entries_that_do_not_fit_are_refused(folder, spoil, message):
@@ -105,7 +105,9 @@ def test_the_receipt_names_what_lies_outside_the_bank(folder, tmp_path):
     photo = image("photo", location=str(tmp_path / "photo.jpg"), dataset=str(tmp_path / "data"))
     edits.add(folder, entries(photo, image("twin", pixels="photo", location=str(tmp_path / "deleted.jpg"))))
 
-    [removed] = edits.remove(folder, ["photo"], trained_on=lambda hashes: [one == photo.hash for one in hashes]).images
+    [removed] = edits.remove(
+        folder, ["photo"], trained_on=lambda hashes: [content_hash == photo.hash for content_hash in hashes]
+    ).images
     assert removed.trained_on is True
     assert removed.copies == [str(tmp_path / name) for name in ("data", "data/features", "photo.jpg")]
     assert removed.twins == ["twin"]
@@ -115,12 +117,12 @@ def test_the_receipt_names_what_lies_outside_the_bank(folder, tmp_path):
 
 def everything_in(folder):
     """The names and bytes of all the files, and what the compressed ones hold."""
-    found = []
+    contents = []
     for file in filter(lambda file: file.is_file(), folder.rglob("*")):
-        found += [file.name.encode(), file.read_bytes()]
+        contents += [file.name.encode(), file.read_bytes()]
         for row in pq.ParquetFile(file).read().to_pylist() if file.suffix == ".parquet" else ():
-            found += [value if isinstance(value, bytes) else str(value).encode() for value in row.values()]
-    return b"".join(found)
+            contents += [value if isinstance(value, bytes) else str(value).encode() for value in row.values()]
+    return b"".join(contents)
 
 
 def test_compaction_leaves_no_trace_and_lets_readers_finish(early_index, folder):
@@ -149,11 +151,11 @@ def test_compaction_leaves_no_trace_and_lets_readers_finish(early_index, folder)
 
 def test_many_small_adds_end_in_few_indexed_segments_at_a_logarithmic_cost(tmp_path, early_index):
     new_bank(tmp_path, shards=1)
-    for one in scenery(64):
-        edits.add(tmp_path, entries(one))
+    for record in scenery(64):
+        edits.add(tmp_path, entries(record))
     segments = edits.info(tmp_path)["segments"]
     assert len(segments) <= 5
-    assert sum(one["entries"] for one in segments if one["search"] == "exact") < 2 * 64
+    assert sum(segment["entries"] for segment in segments if segment["search"] == "exact") < 2 * 64
     written = sum(len(safetensors.numpy.load_file(file)["keys"]) for file in tmp_path.glob("segments/*.safetensors"))
     assert written <= np.log2(64) * 64 * 8
     assert edits.verify(tmp_path).recall > 0.9

@@ -22,13 +22,21 @@ def test_every_kept_version_is_whole_and_no_other_file_stays(folder):
             edits.add(folder, entries(uploaded(f"upload{step}"), image("1.jpg", f"words {step}")))
         seen[Bank(folder).version] = contents(folder)
         kept = [Bank(folder, version) for version in Bank(folder).head.kept]
-        needed = {"manifest.json", *kept[0].manifest.transforms, *(f"versions/{one.version:06d}.json" for one in kept)}
+        needed = {
+            "manifest.json",
+            *kept[0].manifest.transforms,
+            *(f"versions/{manifest.version:06d}.json" for manifest in kept),
+        }
         for bank in kept:
-            needed |= {f"segments/{one.name}.{kind}" for one in bank.manifest.segments for kind in one.checksums}
+            needed |= {
+                f"segments/{record.name}.{kind}" for record in bank.manifest.segments for kind in record.checksums
+            }
             needed |= {f"pixels/{name}" for segment in bank.segments.values() for name in segment.uploads()}
         assert files(folder) == needed
     assert len(kept) == len(edits.log(folder)) == 4
-    assert all(sorted((one.id, one.captions) for one in bank.images()) == seen[bank.version][0] for bank in kept)
+    assert all(
+        sorted((record.id, record.captions) for record in bank.images()) == seen[bank.version][0] for bank in kept
+    )
     with pytest.raises(InputError, match="no version 5: only the last 4 are kept; it has 12 to 15"):
         edits.rollback(folder, 5)
 
@@ -62,7 +70,7 @@ def test_an_upload_is_stored_once_and_erased_with_its_last_image(tmp_path):
     assert (file.name, file.stat().st_mtime_ns, Bank(tmp_path).image("set", "photo").pixels) == (
         (digest("photo"), written, b"photo")
     )
-    assert not any(one["pixels"].drop_null() for one in (s.images() for s in Bank(tmp_path).segments.values()))
+    assert not any(table["pixels"].drop_null() for table in (s.images() for s in Bank(tmp_path).segments.values()))
     edits.remove(tmp_path, ["photo"])
     edits.compact(tmp_path)
     assert not file.exists()

@@ -25,14 +25,14 @@ def indexed(tmp_path, early_index, monkeypatch):
 
 
 def similar(datastore, k=8, among="images"):
-    return [[one.image_id for one in found] for found in datastore.similar_images(ASKED, k, among)]
+    return [[record.image_id for record in similar] for similar in datastore.similar_images(ASKED, k, among)]
 
 
 def test_it_finds_what_exact_search_finds_and_never_a_removed_image(indexed):
     assert similar(LocalDatastore(Bank(indexed))) == similar(BufferedDatastore(entries(*IMAGES)))
     assert edits.verify(indexed).recall > 0.95
     edits.remove(indexed, ["7.jpg"])
-    rest = [one for one in IMAGES if one.id != "7.jpg"]
+    rest = [record for record in IMAGES if record.id != "7.jpg"]
     assert similar(LocalDatastore(Bank(indexed))) == similar(BufferedDatastore(entries(*rest)))
     assert similar(LocalDatastore(Bank(indexed)), among="corrections") == [["fix"]] * len(ASKED)
 

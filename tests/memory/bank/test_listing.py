@@ -36,11 +36,18 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("search", [None, "GRÖßE", "gro\u0308", "a.b", "%", " dog ", "01-02/", "absent"])
 def test_the_pages_together_are_the_live_records_that_match_newest_first(folder, search, corrections):
     bank, wanted = Bank(folder), (search or "").strip().lower().replace("o\u0308", "ö")
-    live = sorted((one for one in bank.images() if one.kind.is_correction or not corrections), key=lambda one: one.id)
-    live.sort(key=lambda one: one.added or "", reverse=True)
-    truth = [(one.id, one.captions) for one in live if any(wanted in text.lower() for text in [one.id, *one.captions])]
+    live = sorted(
+        (record for record in bank.images() if record.kind.is_correction or not corrections),
+        key=lambda record: record.id,
+    )
+    live.sort(key=lambda record: record.added or "", reverse=True)
+    truth = [
+        (record.id, record.captions)
+        for record in live
+        if any(wanted in text.lower() for text in [record.id, *record.captions])
+    ]
     pages = [list_records(bank, search, corrections, offset, 7) for offset in range(0, 50, 7)]
-    assert [(one.id, one.captions) for page in pages for one in page.records] == truth
+    assert [(record.id, record.captions) for page in pages for record in page.records] == truth
     assert {page.total for page in pages} == {len(truth)}
 
 
@@ -95,7 +102,7 @@ def test_the_changes_between_versions_are_the_differences_of_their_whole_listing
 
 def test_the_command_prints_a_line_for_each_and_says_how_to_go_on(folder, cli):
     lines = list(map(json.loads, cli("memory", "list", folder, "--json").out.splitlines()))
-    assert lines == [vars(one) for one in list_records(Bank(folder), limit=None).records] and len(lines) == 40
+    assert lines == [vars(record) for record in list_records(Bank(folder), limit=None).records] and len(lines) == 40
     page = cli("memory", "list", folder, "--corrections", "--limit", 1)
     assert (
         page.out == "2026-01-02/0\tset, teaches\t-\t2026-01-02\tplain | Größe 0\n" and "--offset 1 goes on" in page.err

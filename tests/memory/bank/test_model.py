@@ -40,12 +40,12 @@ class Edits(RuleBasedStateMachine):
         self.versions[max(self.versions) + 1] = dict(images)
 
     def store(self, images, deliberate):
-        def state(one):
-            return one and (one.captions, one.kind)
+        def state(record):
+            return record and (record.captions, record.kind)
 
-        wanted = [one for one in images if deliberate or one.id in self.now or one.id not in self.removed]
-        if any(state(one) != state(self.now.get(one.id)) for one in wanted):
-            self.publish(self.now | {one.id: one for one in wanted})
+        wanted = [record for record in images if deliberate or record.id in self.now or record.id not in self.removed]
+        if any(state(record) != state(self.now.get(record.id)) for record in wanted):
+            self.publish(self.now | {record.id: record for record in wanted})
 
     @initialize(texts=st.dictionaries(names, captions, min_size=4))
     def start(self, texts):
@@ -59,9 +59,9 @@ class Edits(RuleBasedStateMachine):
 
     @rule(name=names, written=captions)
     def correct(self, name, written):
-        one = replace(image(name, written[0], kind=Kind.TEACHING_CORRECTION), pixels=name.encode())
-        edits.add(self.folder, entries(one))
-        self.store([one], deliberate=True)
+        correction = replace(image(name, written[0], kind=Kind.TEACHING_CORRECTION), pixels=name.encode())
+        edits.add(self.folder, entries(correction))
+        self.store([correction], deliberate=True)
 
     @rule(name=names, by_hash=st.booleans())
     def remove(self, name, by_hash):
@@ -99,10 +99,10 @@ class Edits(RuleBasedStateMachine):
         self.search = self.search.latest()
         bank = self.search.bank
         assert bank.version == max(self.versions)
-        assert {one.id: (one.captions, one.kind, bank.pixels(one)) for one in bank.images()} == {
-            one.id: (one.captions, one.kind, one.pixels) for one in self.now.values()
+        assert {record.id: (record.captions, record.kind, bank.pixels(record)) for record in bank.images()} == {
+            record.id: (record.captions, record.kind, record.pixels) for record in self.now.values()
         }
-        assert bank.manifest.counts.corrections == sum(one.kind.is_correction for one in self.now.values())
+        assert bank.manifest.counts.corrections == sum(record.kind.is_correction for record in self.now.values())
         assert self.search.holds([image(name).hash for name in "abcdefgh"]) == [name in self.now for name in "abcdefgh"]
         assert_brute_force(self.search, self.now.values(), 8)
 

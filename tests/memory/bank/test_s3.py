@@ -122,7 +122,7 @@ def test_a_writer_that_stalls_at_any_request_and_loses_its_lease_harms_nothing(l
         if next(countdown) >= 0:
             break
         outcomes.add(stored)
-        ids = {one.id for one in Bank(bank).images()}
+        ids = {record.id for record in Bank(bank).images()}
         assert ("slow" in ids, "rival" in ids) == (stored, rival == "edits") and edits.verify(bank).problems == []
     assert outcomes == {False, True}
 
@@ -157,16 +157,16 @@ def test_a_server_that_rejects_conditions_is_refused(remote, s3_proxy):
 
 def test_writers_take_turns_while_a_reader_sees_whole_versions(remote):
     def write(images):
-        for one in images:
-            edits.add(remote, entries(one))
+        for record in images:
+            edits.add(remote, entries(record))
             edits.compact(remote)
 
     with ThreadPoolExecutor(2) as pool:
         writers = [pool.submit(write, scenery(3, start)) for start in (10, 20)]
-        while not all(one.done() for one in writers):
+        while not all(writer.done() for writer in writers):
             datastore = LocalDatastore.newest(remote)
             assert len(list(datastore.bank.images())) == datastore.bank.manifest.counts.images
-        assert [one.exception() for one in writers] == [None, None]
+        assert [writer.exception() for writer in writers] == [None, None]
     assert_brute_force(LocalDatastore(Bank(remote)), [*scenery(4, 1), *scenery(3, 10), *scenery(3, 20)], 500)
 
 
@@ -196,14 +196,14 @@ def test_a_running_job_keeps_its_staged_files_and_a_dead_one_does_not(remote):
 
 def test_segments_are_fetched_once_and_mapped_and_erasing_reaches_the_copies(remote, tmp_path, monkeypatch):
     expected, unread = contents(remote), Bank(remote)
-    copies = {one.name for one in (tmp_path / "cache").rglob("*.*")}
+    copies = {file.name for file in (tmp_path / "cache").rglob("*.*")}
     assert copies == set((remote / "segments").names())
     with monkeypatch.context() as patch:
         patch.setattr(s3, "download", lambda *_: pytest.fail("fetched again"))
         loaded = LocalDatastore(Bank(remote))
         assert contents(remote) == expected
     edits.compact(remote)
-    assert copies.isdisjoint(one.name for one in (tmp_path / "cache").rglob("*"))
+    assert copies.isdisjoint(file.name for file in (tmp_path / "cache").rglob("*"))
     assert_brute_force(loaded, scenery(4, 1), 500)
     with pytest.raises(VersionGone):
         LocalDatastore(unread)

@@ -37,10 +37,10 @@ def test_one_and_three_exact_shards_are_brute_force_with_the_same_ties(tmp_path,
     new_bank(tmp_path / "three", shards=3, exact=True)
     for part in (images[:9:-1], images[2:10], images[:2]):
         edits.add(tmp_path / "three", entries(*part))
-    one, three = LocalDatastore(Bank(tmp_path / "one")), LocalDatastore(Bank(tmp_path / "three"))
+    single, three = LocalDatastore(Bank(tmp_path / "one")), LocalDatastore(Bank(tmp_path / "three"))
 
-    assert_brute_force(one, images, k)
-    assert answers(one, k) == answers(three, k) == answers(BufferedDatastore(entries(*images)), k)
+    assert_brute_force(single, images, k)
+    assert answers(single, k) == answers(three, k) == answers(BufferedDatastore(entries(*images)), k)
     assert answers(three, k, QUERIES[2:3]) == answers(three, k)[2:3]
 
 
@@ -57,14 +57,16 @@ def test_similar_images_are_ranked_by_cosine_and_pins_are_found_alone(folder):
     edits.remove(folder, ["4.jpg"])
     search, query = LocalDatastore(Bank(folder)), vector("4.jpg", 4).astype(np.float64)
     cosines = {
-        one.id: query @ one.vector / np.linalg.norm(query) / np.linalg.norm(one.vector.astype(np.float64))
-        for one in [*scenery(30), fix]
-        if one.id != "4.jpg"
+        record.id: query @ record.vector / np.linalg.norm(query) / np.linalg.norm(record.vector.astype(np.float64))
+        for record in [*scenery(30), fix]
+        if record.id != "4.jpg"
     }
 
-    [found] = search.similar_images(query[None], 5)
-    assert [one.image_id for one in found] == sorted(cosines, key=cosines.get, reverse=True)[:5]
-    assert [one.similarity for one in found] == pytest.approx([cosines[one.image_id] for one in found], abs=1e-5)
+    [similar] = search.similar_images(query[None], 5)
+    assert [record.image_id for record in similar] == sorted(cosines, key=cosines.get, reverse=True)[:5]
+    assert [record.similarity for record in similar] == pytest.approx(
+        [cosines[record.image_id] for record in similar], abs=1e-5
+    )
     [[pinned]] = search.similar_images(query[None], 5, among="corrections")
     assert (pinned.image_id, pinned.captions, pinned.kind) == ("fix", ["a quokka"], Kind.TEACHING_CORRECTION)
     assert search.holds([fix.hash, image("4.jpg").hash, image("5.jpg").hash]) == [True, False, True]
@@ -103,10 +105,10 @@ def test_an_index_finds_k_live_neighbours_when_nearly_all_are_removed(tmp_path, 
     images = scenery(200)
     new_bank(tmp_path, shards=1)
     edits.add(tmp_path, entries(*images))
-    edits.remove(tmp_path, [one.id for one in images[3:]])
+    edits.remove(tmp_path, [record.id for record in images[3:]])
     assert [segment["search"] for segment in edits.info(tmp_path)["segments"]] == ["ivf"]
     search = LocalDatastore(Bank(tmp_path))
-    assert [len(found) for found in answers(search, 20)] == [20] * len(QUERIES)
+    assert [len(neighbours) for neighbours in answers(search, 20)] == [20] * len(QUERIES)
     assert_brute_force(search, images[:3], 30)
 
 
@@ -116,9 +118,9 @@ def test_shards_that_each_give_part_of_a_large_k_make_up_the_number(tmp_path, ea
     edits.add(tmp_path, entries(*images))
     search = LocalDatastore(Bank(tmp_path))
     assert search.shards[0].search(QUERIES, k).entries_QK.shape[1] < k
-    found, true = search.search(QUERIES, k), BufferedDatastore(entries(*images)).search(QUERIES, k)
-    assert (found.entries_QK >= 0).all()
-    assert (found.distances_QK <= true.distances_QK[:, -1:] * 1.0001).mean() > 0.95
+    hits, true = search.search(QUERIES, k), BufferedDatastore(entries(*images)).search(QUERIES, k)
+    assert (hits.entries_QK >= 0).all()
+    assert (hits.distances_QK <= true.distances_QK[:, -1:] * 1.0001).mean() > 0.95
 
 
 def test_a_bank_that_was_deleted_and_built_again_is_noticed_at_the_same_version(folder):
