@@ -19,12 +19,13 @@ from memcap_ray.decoding.config import CONSTRAINTS, DecodeConfig, phrases_in
 from memcap_ray.decoding.constraints import TooLong
 from memcap_ray.inference import caption_images, decode_config
 from memcap_ray.memory.bank import commits, edits
-from memcap_ray.memory.bank.outputs import OUTPUTS, Output, note_output
+from memcap_ray.memory.bank.outputs import OUTPUTS, OutputNote, note_output
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.reader import Memory, check_usable, load_model
 from memcap_ray.memory.settings import Fact
-from memcap_ray.models.store import TRAINED_ON, VOCABULARY, WEIGHTS, Model
+from memcap_ray.models.folder import TRAINED_ON, VOCABULARY, WEIGHTS
+from memcap_ray.models.store import Model
 from memcap_ray.tracking import Tracker, import_mlflow, patient_requests, without_password
 
 _OUTPUTS = {
@@ -101,7 +102,7 @@ def register(name: str, source: str, memory: Where | None) -> str:
         with patient_requests():
             uri = _log(name, data.path, code, tracker, tags, _signature(bank.manifest.facts if bank else []))
     if bank:
-        note_output(bank.location, Output("copy", f"{uri} at {without_password(tracker.uri)}"))
+        note_output(bank.location, OutputNote("copy", f"{uri} at {without_password(tracker.uri)}"))
     return uri
 
 

@@ -6,14 +6,15 @@ from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
+from memcap_ray.core.devices import choose_device
 from memcap_ray.core.precision import chosen_precision
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.datastore import Datastore, LocalDatastore
-from memcap_ray.models.store import Model, default_device
+from memcap_ray.models.store import Model
 from memcap_ray.tracking import Tracker
-from memcap_ray.training.job import Job
+from memcap_ray.training.job import TrainingJob
 from memcap_ray.training.loop import train
 from memcap_ray.training.state import Workers
 
@@ -66,13 +67,13 @@ class Runtime:
 
     def has_gpu(self) -> bool:
         """Return whether training could have a GPU."""
-        return default_device() != "cpu"
+        return choose_device() != "cpu"
 
     def mapper(self, work: Work) -> AbstractContextManager[Mapper]:
         return nullcontext(Mapper(_map_here, is_remote=False))
 
-    def train(self, job: Job, tracker: Tracker) -> None:
-        train(job, Workers("cpu" if job.settings.train.gpu is False else default_device()), tracker.metrics)
+    def train(self, job: TrainingJob, tracker: Tracker) -> None:
+        train(job, Workers("cpu" if job.settings.train.gpu is False else choose_device()), tracker.metrics)
 
     def shards(self, bank: Bank | None) -> AbstractContextManager[Callable[[Bank], Datastore]]:
         """Yield the function that opens this bank for searching. A job may give it to its workers."""

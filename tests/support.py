@@ -85,7 +85,7 @@ def entries_of(model, bank, dataset, name="train", limit=None):
 
 def make_bank(model, folder, shards=2, dataset=None, key=None, mixing=None, limit=None):
     """A bank of the model's training split, or of `dataset`'s. Every image is familiar to it."""
-    from memcap_ray.building.banks import provenance_of
+    from memcap_ray.building.encoding import provenance_of
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.memory.bank.adding import add
     from memcap_ray.memory.bank.store import Bank

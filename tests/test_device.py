@@ -20,9 +20,10 @@ from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.methods.mixture import Mixing
 from memcap_ray.models.config import ModelConfig
 from memcap_ray.models.decoder import Captions, Regions
+from memcap_ray.models.folder import Architecture
 from memcap_ray.models.imap import model as imap_model
 from memcap_ray.models.imap import words as imap_words
-from memcap_ray.models.store import Architecture, Model
+from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import BREAK, END, SPECIAL_TOKENS, Vocabulary
 from tests import support
 

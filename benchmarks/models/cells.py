@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.truth.cell import run_auto
 from memcap_ray.building.banks import build_bank
 from memcap_ray.core.config import load_config
+from memcap_ray.core.devices import choose_device
 from memcap_ray.core.storage import digest
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.evaluation.scoring import caption_split
@@ -22,7 +23,7 @@ from memcap_ray.methods.mixture import Mixing
 from memcap_ray.methods.prompted import Prompting
 from memcap_ray.metrics.cider import cider
 from memcap_ray.models.config import PretrainedConfig
-from memcap_ray.models.store import Model, default_device
+from memcap_ray.models.store import Model
 from memcap_ray.pipeline.splits import split_of
 from memcap_ray.recipe import RunConfig
 
@@ -47,7 +48,7 @@ class Cells:
 
     @cached_property
     def model(self) -> Model:
-        return Model.pretrained(self.captioner, self.auto.encoder, {"beam": 1, "max_tokens": 64}, default_device())
+        return Model.pretrained(self.captioner, self.auto.encoder, {"beam": 1, "max_tokens": 64}, choose_device())
 
     def result(self, column: str, size: int, run: bool) -> dict | None:
         """Return a finished cell or, with `run`, make it."""

@@ -8,7 +8,7 @@ import torch
 from memcap_ray.core.config import load_config
 from memcap_ray.encoders.base import Features
 from memcap_ray.models.decoder import Captions, Regions, TrainableDecoder
-from memcap_ray.models.store import Architecture
+from memcap_ray.models.folder import Architecture
 from memcap_ray.recipe import RunConfig
 from memcap_ray.text.lexicon import BREAK, END, SPECIAL_TOKENS, Vocabulary
 

@@ -23,10 +23,10 @@ from benchmarks.speed.examples import photos
 from benchmarks.speed.timing import Row, Setup, against
 from memcap_ray import Captioner
 from memcap_ray.core.batches import batched
+from memcap_ray.core.devices import choose_device
 from memcap_ray.encoders.precision import native_precisions
 from memcap_ray.encoders.pretrained import load_pretrained
 from memcap_ray.models.config import DECODE, DEFAULT_MODEL, PretrainedConfig
-from memcap_ray.models.store import default_device
 
 Rival = Callable[[Sequence[str]], list[str]]
 REFERENCE = "generate in fp32"
@@ -37,14 +37,14 @@ class Generate:
     """transformers alone: its own copy of the model, greedy, in batches, with one tile of each image and no bank."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        found = load_pretrained(PretrainedConfig().name, default_device(), "fp32")
+        found = load_pretrained(PretrainedConfig().name, choose_device(), "fp32")
         turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": PretrainedConfig().prompt}]}
         self.processor, self.text = (
             found.processor,
             found.processor.apply_chat_template([turn], add_generation_prompt=True),
         )
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(found.folder, dtype=dtype)
-        self.model.to(default_device())
+        self.model.to(choose_device())
 
     def __call__(self, files: Sequence[str]) -> list[str]:
         captions = []
@@ -90,7 +90,7 @@ def llama_cpp(folder: Path) -> Iterator[Rival]:
 
 def smolvlm(files: list[str], llama: Rival | None) -> Iterator[Row]:
     rivals: dict[str, Rival] = {REFERENCE: Generate(torch.float32)}
-    if "bf16" in native_precisions(torch.device(default_device())):
+    if "bf16" in native_precisions(torch.device(choose_device())):
         rivals["generate in bf16"] = Generate(torch.bfloat16)
     rivals |= {"llama.cpp": llama} if llama else {}
     alone = Captioner.load(DEFAULT_MODEL, precision="fp32").caption(files[:COMPARED])

@@ -12,11 +12,11 @@ from benchmarks.speed.examples import Photo, bank_of, photos
 from benchmarks.speed.stored import open_run
 from benchmarks.speed.timing import Row, Setup
 from memcap_ray import Captioner
+from memcap_ray.core.devices import choose_device
 from memcap_ray.core.storage import Where
 from memcap_ray.encoders.precision import native_precisions
 from memcap_ray.metrics.cider import cider
 from memcap_ray.metrics.coco import paired_bootstrap
-from memcap_ray.models.store import default_device
 
 IMAGES = 500
 
@@ -53,7 +53,7 @@ def from_run(setup: Setup, precisions: Sequence[str]) -> Iterator[Row]:
 
 
 def measure(setup: Setup) -> Iterator[Row]:
-    precisions = native_precisions(torch.device(default_device()))
+    precisions = native_precisions(torch.device(choose_device()))
     if not setup.data:
         yield from from_run(setup, precisions)
     for dataset in ("products", "ucm") if setup.data else ():

@@ -28,7 +28,7 @@ from memcap_ray.pipeline.training import pending_job
 from memcap_ray.recipe import RunConfig
 from memcap_ray.runtime import Runtime
 from memcap_ray.training.feed import load_here
-from memcap_ray.training.job import Job
+from memcap_ray.training.job import TrainingJob
 from memcap_ray.training.loop import CURVE_EVERY_STEPS
 from memcap_ray.training.objectives import CrossEntropy
 from memcap_ray.training.state import Workers
@@ -53,7 +53,7 @@ class Clock:
                 print(json.dumps([step, time.time()]), file=lines)
 
 
-def bare_training(job: Job, device: torch.device) -> float:
+def bare_training(job: TrainingJob, device: torch.device) -> float:
     """Steps a second, over the batches that are timed under Ray, already in memory."""
     windows = job.training.epoch((job.settings.seed, False, 0), job.settings.train.batch_images, 0, 1)
     batches, objective = list(chain.from_iterable(load_here(windows))), CrossEntropy(job.decoder().to(device), job)
@@ -79,7 +79,7 @@ def bare_extraction(model: Model, files: list[str]) -> float:
     return len(files) / race(encode, rounds=1, warm_up=0)[0]
 
 
-def ray_training(job: Job, clock: Clock) -> float:
+def ray_training(job: TrainingJob, clock: Clock) -> float:
     with cluster():
         train_on_cluster(job, clock)
     (first, began), *_, (last, ended) = map(json.loads, clock.file.read_text().splitlines())

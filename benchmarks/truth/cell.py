@@ -12,6 +12,7 @@ from scipy.stats import rankdata
 
 from benchmarks.truth.sets import is_claim
 from memcap_ray.core.config import load_config
+from memcap_ray.core.devices import choose_device
 from memcap_ray.core.ownership import OwnFolder
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset, Example
@@ -25,7 +26,7 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.metrics.cider import Cider, bounded, most_typical
 from memcap_ray.metrics.coco import paired_bootstrap
 from memcap_ray.models.config import DECODE
-from memcap_ray.models.store import Model, default_device
+from memcap_ray.models.store import Model
 from memcap_ray.pipeline.memory import stored_settings
 from memcap_ray.pipeline.run import run
 from memcap_ray.pipeline.splits import split_of
@@ -115,7 +116,7 @@ def _fine_tuned(dataset: Dataset, examples: list[Example], scored: list[Example]
     from benchmarks.truth.lora import fine_tune  # it needs peft
 
     config = load_config(RunConfig, "auto", [f"data.dataset={dataset.location}"])
-    base = Model.pretrained(config.model.pretrained, config.encoder, DECODE, default_device())
+    base = Model.pretrained(config.model.pretrained, config.encoder, DECODE, choose_device())
     training, validation, test = (
         split_of(base, dataset, "lora", rows) for rows in (examples, dataset.sample("val", LORA_VALIDATION), scored)
     )

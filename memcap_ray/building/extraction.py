@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from memcap_ray.core.batches import batched
 from memcap_ray.core.cpu import thread_count
+from memcap_ray.core.devices import choose_device
 from memcap_ray.core.disk import require_room
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
@@ -14,7 +15,6 @@ from memcap_ray.data.dataset import Dataset, Example
 from memcap_ray.data.pixels import USUAL_RULE
 from memcap_ray.encoders.config import EncoderConfig, encoder_fingerprint, load_matching_encoder
 from memcap_ray.encoders.store import FeatureStore, encode_examples, sync_with_source
-from memcap_ray.models.store import default_device
 from memcap_ray.runtime import Runtime, Work
 
 CLUSTER_FROM_IMAGES = 20_000
@@ -80,7 +80,7 @@ class _Extractor:
     def __init__(
         self, config: EncoderConfig, store: FeatureStore, precision: str, progress: Progress | None, device: str | None
     ) -> None:
-        self.progress, device = progress, device or default_device()
+        self.progress, device = progress, device or choose_device()
         self.encoder, self.store = load_matching_encoder(config, store.fingerprint, device, precision), store
         self.batch_size = max(8, thread_count()) if device == "cpu" else 64
 

@@ -23,7 +23,7 @@ from memcap_ray.core.storage import Location, Where, durable
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.finishing import unsure_mode
 from memcap_ray.inference import decode_config, files_together, warn_of_settings
-from memcap_ray.memory.bank.outputs import Output, note_output
+from memcap_ray.memory.bank.outputs import OutputNote, note_output
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory, check_usable, load_model
 from memcap_ray.memory.retrieval.datastore import Datastore
@@ -138,7 +138,7 @@ class _Job:
 
     def note(self, place: Location) -> None:
         if self.bank:
-            note_output(self.bank.location, Output("captions", str(place)))
+            note_output(self.bank.location, OutputNote("captions", str(place)))
 
     def run(
         self,

@@ -57,7 +57,7 @@ def evaluate(
     from memcap_ray.evaluation import scoring
     from memcap_ray.evaluation.summary import score_text
     from memcap_ray.inference import decode_config, warn_of_settings
-    from memcap_ray.memory.bank.outputs import Output, note_output
+    from memcap_ray.memory.bank.outputs import OutputNote, note_output
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.memory.reader import check_usable, load_model
     from memcap_ray.models.config import is_pretrained
@@ -82,7 +82,7 @@ def evaluate(
     folder = durable(out or home / "evaluations" / quote(f"{dataset.name}-{split}", safe=""))
     OwnFolder(folder).check(scoring.PREDICTIONS)
     if bank:
-        note_output(bank.location, Output("scores", str(folder)))
+        note_output(bank.location, OutputNote("scores", str(folder)))
     with Tracker.start("evaluate", {"split": split, "limit": limit, "decode": decode.model_dump()}, folder) as tracker:
         tracker.dataset(dataset, "evaluation")
         with open_memory(loaded, bank, [scored], where) if bank else nullcontext() as opened:

@@ -273,7 +273,7 @@ def verify(bank: BankFolder, as_json: AsJson = False) -> None:
 @app.command()
 def repair(bank: BankFolder, model: BanksModel = None, data: MovedData = None, as_json: AsJson = False) -> None:
     """Restore the newest whole version, make damaged keys again from the images, and say what is gone."""
-    from memcap_ray.building.banks import repair_bank
+    from memcap_ray.building.rebuilding import repair_bank
     from memcap_ray.data.dataset import Dataset
 
     done = repair_bank(bank, model, [Dataset(one) for one in data or ()], runtime())
@@ -304,7 +304,7 @@ def rebuild(
     as_json: AsJson = False,
 ) -> None:
     """Move the bank to a new model or key, keeping corrections and removals."""
-    from memcap_ray.building.banks import rebuild_bank
+    from memcap_ray.building.rebuilding import rebuild_bank
     from memcap_ray.data.dataset import Dataset
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.memory.settings import USUAL_KEYS

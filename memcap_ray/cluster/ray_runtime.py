@@ -18,7 +18,7 @@ from memcap_ray.memory.retrieval.datastore import Datastore
 from memcap_ray.models.store import Model
 from memcap_ray.runtime import Mapper, Runtime, Work
 from memcap_ray.tracking import Tracker
-from memcap_ray.training.job import Job
+from memcap_ray.training.job import TrainingJob
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ class RayRuntime(Runtime):
             require_shared(*work.reads)
             yield Mapper(partial(run_on_pool, gpu=work.gpu), is_remote=True)
 
-    def train(self, job: Job, tracker: Tracker) -> None:
+    def train(self, job: TrainingJob, tracker: Tracker) -> None:
         if not _has_cluster() and (job.settings.train.workers or 1) == 1:
             return super().train(job, tracker)
         from memcap_ray.cluster.jobs.training import train_on_cluster

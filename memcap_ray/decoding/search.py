@@ -42,7 +42,7 @@ class Hypothesis:
     traces: list[Trace] = field(repr=False)
 
 
-class Choice(NamedTuple):
+class NextTokens(NamedTuple):
     """Each slot's parent row, next token and score. A score of minus infinity leaves the slot empty."""
 
     parent_S: Tensor
@@ -50,7 +50,7 @@ class Choice(NamedTuple):
     score_S: Tensor
 
 
-Choose = Callable[[Tensor, Tensor, Tensor, Tensor], Choice]
+Choose = Callable[[Tensor, Tensor, Tensor, Tensor], NextTokens]
 """Takes the rows' slots, their scores so far, `scores_RV` for their next tokens, and their tokens so far."""
 
 
@@ -148,7 +148,7 @@ def ranked_beams(
     first_slot_B, rank_K = torch.arange(images, device=device) * beam, torch.arange(beam, device=device)
     open_beams_B = torch.full_like(first_slot_B, beam)
 
-    def choose(slot_R: Tensor, score_R: Tensor, scores_RV: Tensor, history_RT: Tensor) -> Choice:
+    def choose(slot_R: Tensor, score_R: Tensor, scores_RV: Tensor, history_RT: Tensor) -> NextTokens:
         if constraints and constraints.required:
             best_RK, tokens_RK, progress_RK = constraints.candidates(scores_RV, history_RT, min(beam, len(scores_RV.T)))
         else:
@@ -166,7 +166,7 @@ def ranked_beams(
         parent_BK = row_S[first_slot_B[:, None] + choice_BK // width]
         token_BK = tokens_RK[parent_BK, choice_BK % width]
         open_beams_B.sub_(((token_BK == END) & (score_BK > -torch.inf)).sum(1))
-        return Choice(parent_BK.flatten(), token_BK.flatten(), score_BK.flatten())
+        return NextTokens(parent_BK.flatten(), token_BK.flatten(), score_BK.flatten())
 
     finished: list[list[Hypothesis]] = [[] for _ in range(images)]
     for slot, hypothesis in decode_rows(decoder, decoder.start(regions), first_slot_B, config, choose, constraints):
@@ -199,7 +199,7 @@ def sample(
     slot_S = torch.arange(len(regions) * per_image, device=device)
     generator = None if config.seed is None else torch.Generator(device).manual_seed(config.seed)
 
-    def choose(slot_R: Tensor, score_R: Tensor, scores_RV: Tensor, history_RT: Tensor) -> Choice:
+    def choose(slot_R: Tensor, score_R: Tensor, scores_RV: Tensor, history_RT: Tensor) -> NextTokens:
         # By inverse CDF: one random number for a row, where torch.multinomial draws one for each word.
         cumulative_RV = (scores_RV / config.temperature).softmax(1).cumsum(1)
         draws_R1 = (1 - torch.rand(len(slot_R), 1, generator=generator, device=device)) * cumulative_RV[:, -1:]
@@ -208,7 +208,7 @@ def sample(
             token_R = scores_RV.argmax(1).where(slot_R % per_image == 0, token_R)
         row_R = torch.arange(len(slot_R), device=device)
         chosen = row_R, token_R, score_R + scores_RV[row_R, token_R]
-        return Choice(
+        return NextTokens(
             *(
                 values.new_full(slot_S.shape, empty).index_copy_(0, slot_R, values)
                 for values, empty in zip(chosen, (0, END, -torch.inf), strict=True)

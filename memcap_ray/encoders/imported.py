@@ -131,7 +131,7 @@ class NpzMember(NamedTuple):
         return self.arrays[self.name], None
 
 
-Entry = TsvRow | NpzFile | NpzMember
+StoredArrays = TsvRow | NpzFile | NpzMember
 
 
 class BottomUpEncoder(ImportedEncoder):
@@ -143,7 +143,7 @@ class BottomUpEncoder(ImportedEncoder):
         self.width = _read(first[1])[0].shape[1]
         self.fingerprint = digest(f"{self.feature_type} {self.width}")
 
-    def _entries(self) -> Iterator[tuple[str, Entry]]:
+    def _entries(self) -> Iterator[tuple[str, StoredArrays]]:
         for file in source_files(self.source):
             try:
                 if file.suffix == ".npz" and file == self.source:
@@ -159,7 +159,7 @@ class BottomUpEncoder(ImportedEncoder):
                 raise InputError(f"cannot read features from {file}: {error}") from None
 
     @cached_property
-    def _index(self) -> dict[str, Entry]:
+    def _index(self) -> dict[str, StoredArrays]:
         """Each image's entry, by key. An extraction that was resumed repeats rows, and the last one counts."""
         return dict(self._entries())
 
@@ -173,7 +173,7 @@ class BottomUpEncoder(ImportedEncoder):
                 results.append(error)
         return results
 
-    def _features(self, entry: Entry) -> Features:
+    def _features(self, entry: StoredArrays) -> Features:
         vectors_MD, boxes_M4 = _read(entry)
         if vectors_MD.shape[1] != self.width:
             raise InputError(f"{entry} has vectors of width {vectors_MD.shape[1]}, but the first had {self.width}")
@@ -181,7 +181,7 @@ class BottomUpEncoder(ImportedEncoder):
         return Features.of(vectors_MD[kept], boxes_M4=None if boxes_M4 is None else boxes_M4[kept])
 
 
-def _read(entry: Entry) -> Arrays:
+def _read(entry: StoredArrays) -> Arrays:
     try:
         vectors_MD, boxes_M4 = entry.read()
         if vectors_MD.ndim != 2 or not vectors_MD.size or vectors_MD.dtype.kind not in "fiu":

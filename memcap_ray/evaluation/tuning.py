@@ -21,7 +21,7 @@ from memcap_ray.inference import batch_size, decode_config, look_up, similar_nee
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import MethodSettings
 from memcap_ray.methods import merged, method_named, settings_of
-from memcap_ray.methods.base import Method, Proposal, Query, Step
+from memcap_ray.methods.base import Method, Proposal, Query, TuningStep
 from memcap_ray.metrics.cider import Cider, bounded
 from memcap_ray.models.store import Model
 
@@ -75,7 +75,7 @@ class Tuner:
         self._searched: dict[str, list[list[Proposal]]] = {}
         self._ballots: tuple[object, list[list[Ballot]]] = None, []
 
-    def tune(self, start: MethodSettings, steps: Sequence[Step]) -> Trial:
+    def tune(self, start: MethodSettings, steps: Sequence[TuningStep]) -> Trial:
         """At each step the best score wins, and of equal scores the first tried.
 
         `start` is only the base of the first step, and has no claim of its own.

@@ -151,11 +151,11 @@ def _first_places(records: Sequence[BankImage]) -> list[int]:
     return [firsts[record.hash] for record in records]
 
 
-Images = dict[int, tuple[BankImage, Features]]
+DistinctImages = dict[int, tuple[BankImage, Features]]
 """Distinct files, by their places in the request."""
 
 
-def _plan(memory: Memory, images: Images, request: Request) -> dict[int, _Plan]:
+def _plan(memory: Memory, images: DistinctImages, request: Request) -> dict[int, _Plan]:
     """Plan each correction that is to be stored."""
     batches = batched((features for _, features in images.values()), _PLANNED_TOGETHER)
     matches = [match for batch in batches for match in memory.corrections(batch)]
@@ -218,7 +218,7 @@ def _record_for(plan: _Plan, record: BankImage, features: Features, bank: Bank) 
     return record
 
 
-def _lookalikes(memory: Memory, images: Images) -> dict[int, list[str]]:
+def _lookalikes(memory: Memory, images: DistinctImages) -> dict[int, list[str]]:
     """For each correction, the ids of the bank's examples that are resized or recompressed copies of its image."""
     bank, rule = memory.bank, memory.bank.manifest.pixel_rule
     batches = batched((features for _, features in images.values()), _PLANNED_TOGETHER)

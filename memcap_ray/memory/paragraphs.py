@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 ORDERS = 4
 SAMPLE = 2000
-"""The most captions of a bank that its `Usage` is counted on."""
+"""The most captions of a bank that its `ParagraphStatistics` is counted on."""
 _SAID_ONCE_BELOW = 0.12
 """A word is said once if fewer than this share of the paragraphs that have it have it in two sentences."""
 _EXPECTED_TOGETHER, _SEEN_SHARE = 40, 0.15
@@ -92,7 +92,7 @@ def _look_up(keys_U: np.ndarray, values_U: np.ndarray, wanted: np.ndarray, missi
     return np.where(keys_U[rows] == wanted, values_U[rows], missing)
 
 
-class Usage:
+class ParagraphStatistics:
     """How rare each n-gram is, which words a paragraph says only once, and which phrases never go together.
 
     All of it is counted, so it holds for any subject and language. A small sample shows few exclusions.

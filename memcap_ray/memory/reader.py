@@ -20,7 +20,8 @@ from memcap_ray.memory.retrieval.datastore import Datastore, LocalDatastore
 from memcap_ray.memory.retrieval.neighbours import Among, SimilarImage
 from memcap_ray.memory.settings import Calibration, MethodSettings
 from memcap_ray.models.config import DECODE, REMOTE_SCHEME, PretrainedConfig, is_pretrained
-from memcap_ray.models.store import Model, ModelManifest, usual_encoder
+from memcap_ray.models.folder import ModelManifest
+from memcap_ray.models.store import Model, usual_encoder
 
 _COPIES = 8
 """How many more images a search first asks for when it will leave some out."""

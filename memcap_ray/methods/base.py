@@ -21,7 +21,7 @@ from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.memory.settings import MethodSettings, TuneConfig
 from memcap_ray.models.store import Model
 
-Step = Sequence[Mapping[str, Any]]
+TuningStep = Sequence[Mapping[str, Any]]
 """One step of tuning: some changes, each of which is tried on the best settings so far."""
 
 
@@ -101,7 +101,7 @@ class Method(ABC):
         return True
 
     @classmethod
-    def steps(cls, memory: Memory, config: TuneConfig) -> Sequence[Step]:
+    def steps(cls, memory: Memory, config: TuneConfig) -> Sequence[TuningStep]:
         """Return what tuning tries."""
         return ()
 

@@ -13,7 +13,7 @@ from memcap_ray.memory.bank.examples import IMAGE_SCHEMA, Kind, bank_images, ser
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.neighbours import SimilarImage, unit
 from memcap_ray.memory.settings import Consensus, MethodSettings, TuneConfig
-from memcap_ray.methods.base import Method, Proposal, Query, Step
+from memcap_ray.methods.base import Method, Proposal, Query, TuningStep
 from memcap_ray.methods.copying import copy_of
 from memcap_ray.metrics.cider import most_typical
 from memcap_ray.text.splitting import split_captions
@@ -57,7 +57,7 @@ class Constant(Method):
         return Proposal([copy_of(record, record.captions[0], config, self.tag_separator)])
 
     @classmethod
-    def steps(cls, memory: Memory, config: TuneConfig) -> Sequence[Step]:
+    def steps(cls, memory: Memory, config: TuneConfig) -> Sequence[TuningStep]:
         """Only the most typical caption is tried. The best of several would owe its score to the tuning images."""
         examples = list(islice((image for image in memory.bank.images() if image.kind == Kind.EXAMPLE), SAMPLE))
         typical = [examples[row] for row in most_typical([image.captions for image in examples])[:1]]

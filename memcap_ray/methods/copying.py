@@ -10,7 +10,7 @@ from memcap_ray.memory.evidence import quoted_words
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.memory.settings import Consensus, MethodSettings, TuneConfig
-from memcap_ray.methods.base import Candidate, Method, Proposal, Query, Step
+from memcap_ray.methods.base import Candidate, Method, Proposal, Query, TuningStep
 from memcap_ray.text.lexicon import OpenVocabulary, first_sentences
 
 
@@ -62,7 +62,7 @@ class Copying(Method):
         ]
 
     @classmethod
-    def steps(cls, memory: Memory, config: TuneConfig) -> Sequence[Step]:
+    def steps(cls, memory: Memory, config: TuneConfig) -> Sequence[TuningStep]:
         counts = [{"nearest_images": count} for count in (1, 3, 5, 10, 20, 40)]
         return [counts, [{"consensus": {"images": count}} for count in (5, 20)], counts]
 

@@ -33,7 +33,7 @@ from memcap_ray.memory.retrieval.retrievers import (
 )
 from memcap_ray.memory.settings import Consensus, MethodSettings, TuneConfig
 from memcap_ray.memory.word_index import OpenWordIndex, word_index_for
-from memcap_ray.methods.base import Candidate, Method, Proposal, Query, Step
+from memcap_ray.methods.base import Candidate, Method, Proposal, Query, TuningStep
 from memcap_ray.methods.spelling import Speller
 from memcap_ray.models.decoder import Decoder, Regions
 from memcap_ray.models.store import Model
@@ -164,7 +164,7 @@ class Mixture(Method):
         return False
 
     @classmethod
-    def steps(cls, memory: Memory, config: TuneConfig) -> Sequence[Step]:
+    def steps(cls, memory: Memory, config: TuneConfig) -> Sequence[TuningStep]:
         """The weight is tried again once the other settings have moved. A vote comes last, as it is slow."""
         weights = [{"weight": weight, "consensus": None} for weight in config.weights]
         searches = config.nearest_images or ((16, 64) if memory.bank.manifest.is_huge else ())

@@ -15,10 +15,10 @@ from memcap_ray.memory.evidence import Token, Word, cite, whole_image_words
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.memory.settings import MethodSettings, TuneConfig
-from memcap_ray.methods.base import Candidate, Method, Proposal, Query, Step
+from memcap_ray.methods.base import Candidate, Method, Proposal, Query, TuningStep
 from memcap_ray.methods.copying import shortened
 from memcap_ray.methods.prompts import fitting, write_prompt
-from memcap_ray.models.chat import Answer, Prompt, Sampling
+from memcap_ray.models.chat import ChatAnswer, Prompt, Sampling
 from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import END, OpenVocabulary
 from memcap_ray.text.replies import caption_in
@@ -38,7 +38,7 @@ class Prompted(Method):
 
     def __init__(self, model: Model, memory: Memory | None, queries: Sequence[Query], tuning: bool = False) -> None:
         super().__init__(model, memory, queries, tuning)
-        self._answers: dict[tuple[object, ...], list[Answer]] = {}
+        self._answers: dict[tuple[object, ...], list[ChatAnswer]] = {}
 
     def propose(self, settings: Prompting, config: DecodeConfig, evidence: bool) -> list[Proposal]:
         assert self.model.chat
@@ -55,7 +55,7 @@ class Prompted(Method):
         files = dict(self.memory.bank.files(shown)) if self.memory and shown else {}
         return write_prompt(self.model.manifest.architecture.model.pretrained.prompt, query, examples, files, config)
 
-    def _proposal(self, answer: Answer, examples: list[SimilarImage], config: DecodeConfig) -> Proposal:
+    def _proposal(self, answer: ChatAnswer, examples: list[SimilarImage], config: DecodeConfig) -> Proposal:
         if answer.failure:
             return Proposal([], failure=answer.failure)
         house_style = [config.prefix or "", *(example.captions[0] for example in examples)]
@@ -96,7 +96,7 @@ class Prompted(Method):
         return False
 
     @classmethod
-    def steps(cls, memory: Memory, config: TuneConfig) -> Sequence[Step]:
+    def steps(cls, memory: Memory, config: TuneConfig) -> Sequence[TuningStep]:
         """Each trial asks the model about every image, so there are few."""
         return [
             [{"nearest_images": count} for count in config.prompt_captions],

@@ -8,7 +8,7 @@ Kernel ridge regression gives each similar example a weight. A beam search then 
 
 estimated(w) is the weighted share of the examples that have w, usual(w) is its share in the whole bank, and unlikely(s)
 counts the words that hardly any of the examples have. The first term alone would say only what is typical. The second
-covers what sets this image apart. No two sentences may restate each other, or conflict by the bank's `Usage`.
+covers what sets this image apart. No two sentences may restate each other, or conflict (see `ParagraphStatistics`).
 
 Shapes: R the examples' captions, D their distinct sentences, S those that are searched, U distinct n-grams, O orders,
 N the sentences that may come next.
@@ -29,8 +29,8 @@ from memcap_ray.memory.evidence import Word, quoted_words
 from memcap_ray.memory.paragraphs import (
     ORDERS,
     SAMPLE,
+    ParagraphStatistics,
     Sentence,
-    Usage,
     count_ngrams,
     holds_paragraphs,
     sample_captions,
@@ -40,7 +40,7 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.regression import ridge_weights
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.memory.settings import MethodSettings, TuneConfig
-from memcap_ray.methods.base import Candidate, Method, Proposal, Query, Step
+from memcap_ray.methods.base import Candidate, Method, Proposal, Query, TuningStep
 from memcap_ray.methods.copying import copy_of
 from memcap_ray.text.restating import restates
 from memcap_ray.text.typed import STOPS
@@ -88,7 +88,7 @@ def example_weights(similar: Sequence[SimilarImage], ridge: float) -> np.ndarray
 class SentencePool:
     """The distinct sentences of one image's similar examples, with what the score of any set of them is made from."""
 
-    def __init__(self, similar: Sequence[SimilarImage], weights_I: np.ndarray, usage: Usage) -> None:
+    def __init__(self, similar: Sequence[SimilarImage], weights_I: np.ndarray, usage: ParagraphStatistics) -> None:
         self.usage = usage
         captions = [
             (weight / len(example.captions), example, caption)
@@ -251,10 +251,12 @@ class Sentences(Method):
         assert self.memory
         derived = self.memory.datastore.derived
         if "usage" not in derived:
-            derived["usage"] = Usage(sample_captions(self.memory.bank, SAMPLE))
+            derived["usage"] = ParagraphStatistics(sample_captions(self.memory.bank, SAMPLE))
         return [self._proposal(query, derived["usage"], settings, config) for query in self.queries]
 
-    def _proposal(self, query: Query, usage: Usage, settings: SentenceSettings, config: DecodeConfig) -> Proposal:
+    def _proposal(
+        self, query: Query, usage: ParagraphStatistics, settings: SentenceSettings, config: DecodeConfig
+    ) -> Proposal:
         similar = query.similar(settings.nearest_images)
         if not similar:
             return Proposal([])
@@ -273,7 +275,7 @@ class Sentences(Method):
         return holds_paragraphs(bank)
 
     @classmethod
-    def steps(cls, memory: Memory, config: TuneConfig) -> Sequence[Step]:
+    def steps(cls, memory: Memory, config: TuneConfig) -> Sequence[TuningStep]:
         return [[{"ridge": ridge} for ridge in (3.0, 1.0, 0.3)], [{"nearest_images": 32}]]
 
     @classmethod

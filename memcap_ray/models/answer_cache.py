@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from memcap_ray.core.cache import cache_folder
-from memcap_ray.models.chat import Answer
+from memcap_ray.models.chat import ChatAnswer
 
 
 def answers_folder() -> Path:
@@ -22,14 +22,14 @@ def _file(key: str) -> Path:
     return answers_folder() / key[:2] / f"{key}.json"
 
 
-def stored_answer(key: str) -> Answer | None:
+def stored_answer(key: str) -> ChatAnswer | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         fields = json.loads(_file(key).read_bytes())["answer"]
-        return Answer(**fields | {"log_probs": [tuple(piece) for piece in fields["log_probs"]]})
+        return ChatAnswer(**fields | {"log_probs": [tuple(piece) for piece in fields["log_probs"]]})
     return None
 
 
-def store_answer(key: str, answer: Answer, image_hashes: Sequence[str]) -> None:
+def store_answer(key: str, answer: ChatAnswer, image_hashes: Sequence[str]) -> None:
     """Nothing waits for the disk: if the file is damaged or cannot be written, the answer is asked for again."""
     with suppress(OSError):
         answers_folder().mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -42,7 +42,7 @@ class Sampling(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Answer:
+class ChatAnswer:
     text: str = ""
     truncated: bool = False
     log_probs: Sequence[tuple[str, float]] = ()
@@ -52,18 +52,18 @@ class Answer:
 
 
 class Chat(Protocol):
-    def answer(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Answer]:
+    def answer(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[ChatAnswer]:
         """Answer each prompt. A failure that concerns one prompt is in its answer, and any other is raised."""
         ...
 
 
-def checked(answer: Answer) -> Answer:
+def checked(answer: ChatAnswer) -> ChatAnswer:
     """Return a failure in place of an answer that holds no caption, or declines in words."""
     if answer.failure:
         return answer
     if not (said := caption_in(answer.text)):
-        return Answer(failure="the model's answer holds no caption")
-    return Answer(failure=f"the model refused: {said[:200]!r}") if is_refusal(said) else answer
+        return ChatAnswer(failure="the model's answer holds no caption")
+    return ChatAnswer(failure=f"the model refused: {said[:200]!r}") if is_refusal(said) else answer
 
 
 def source_of(image: bytes | Features) -> ImageInput:

@@ -18,7 +18,7 @@ from memcap_ray.core.storage import digest
 from memcap_ray.data.images import ImageInput, data_uri, read_image_file
 from memcap_ray.data.pixels import PixelRule
 from memcap_ray.models.answer_cache import store_answer, stored_answer
-from memcap_ray.models.chat import Answer, Prompt, Sampling, checked, shown_image, source_of
+from memcap_ray.models.chat import ChatAnswer, Prompt, Sampling, checked, shown_image, source_of
 from memcap_ray.models.connection import Access, Connection, requests_in_flight
 from memcap_ray.models.overlap import send_all
 from memcap_ray.text.replies import has_reasoning
@@ -52,23 +52,23 @@ class Endpoint:
             log.warning("Images, with their facts and similar examples, are sent to %s at %s", self.name, address)
             announced.add((self.name, address))
 
-    def answer(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Answer]:
+    def answer(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[ChatAnswer]:
         self.announce()
         return send_all(partial(self._answer_or_failure, sampling), prompts)
 
-    def _answer_or_failure(self, sampling: Sampling, prompt: Prompt, stop: threading.Event) -> Answer:
+    def _answer_or_failure(self, sampling: Sampling, prompt: Prompt, stop: threading.Event) -> ChatAnswer:
         try:
             answer = self._answer(prompt, sampling, stop)
         except EndpointRefused:
             raise
         except InputError as error:
-            answer = Answer(failure=str(error))
+            answer = ChatAnswer(failure=str(error))
         if answer.failure:
             self.last_failure = answer.failure
             self._count(failed=1)
         return answer
 
-    def _answer(self, prompt: Prompt, sampling: Sampling, stop: threading.Event) -> Answer:
+    def _answer(self, prompt: Prompt, sampling: Sampling, stop: threading.Event) -> ChatAnswer:
         content = [
             {"type": "text", "text": part}
             if isinstance(part, str)
@@ -91,7 +91,7 @@ class Endpoint:
         image.save(file, "JPEG", quality=90)
         return data_uri(file.getvalue())
 
-    def _ask(self, content: list[Any], sampling: Sampling, stop: threading.Event) -> Answer:
+    def _ask(self, content: list[Any], sampling: Sampling, stop: threading.Event) -> ChatAnswer:
         may_reason = self._reasons
         fields = {
             "messages": [{"role": "user", "content": content}],
@@ -123,12 +123,14 @@ def _content_hash(source: ImageInput) -> str:
     return digest(source if isinstance(source, bytes) else read_image_file(source))
 
 
-def _read(completion: dict[str, Any]) -> tuple[Answer, bool]:
+def _read(completion: dict[str, Any]) -> tuple[ChatAnswer, bool]:
     """Return a completion's answer, and whether the model spent tokens on reasoning."""
     choice = completion["choices"][0]
     message, ending = choice["message"], choice.get("finish_reason")
     if message.get("refusal") or ending == "content_filter":
-        return Answer(failure=f"the model refused: {str(message.get('refusal') or 'content filter')[:200]!r}"), False
+        return ChatAnswer(
+            failure=f"the model refused: {str(message.get('refusal') or 'content filter')[:200]!r}"
+        ), False
     text = message.get("content") or ""
     if not isinstance(text, str):
         text = "".join(part["text"] for part in text if part["type"] == "text")
@@ -138,7 +140,7 @@ def _read(completion: dict[str, Any]) -> tuple[Answer, bool]:
         log_probs = []
     details = (completion.get("usage") or {}).get("completion_tokens_details") or {}
     reasoning = message.get("reasoning_content") or message.get("reasoning") or details.get("reasoning_tokens")
-    return Answer(text, ending == "length", log_probs), bool(reasoning) or has_reasoning(text) or not text
+    return ChatAnswer(text, ending == "length", log_probs), bool(reasoning) or has_reasoning(text) or not text
 
 
 @contextmanager

@@ -23,7 +23,7 @@ _PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 """These replace their tensors as they grow. Others, such as those of linear attention, write into theirs."""
 
 
-class Output(NamedTuple):
+class ForwardOutput(NamedTuple):
     logits_RV: Tensor
     """For the token after the last."""
     contexts_RTH: Tensor
@@ -43,7 +43,7 @@ class Generation:
 
     @classmethod
     @torch.no_grad()
-    def of_prompts(cls, model: Any, inputs: Mapping[str, Any]) -> tuple["Generation", Output]:
+    def of_prompts(cls, model: Any, inputs: Mapping[str, Any]) -> tuple["Generation", ForwardOutput]:
         """Read the prompts, with their images, and predict each one's first token."""
         prepared: list[Generation] = []
 
@@ -75,7 +75,7 @@ class Generation:
         return all(type(layer) in _PLAIN_LAYERS for layer in _layers(self.arguments.get("cache")))
 
     @torch.no_grad()
-    def advanced(self, tokens_RT: Tensor, attentions: bool = False) -> tuple["Generation", Output]:
+    def advanced(self, tokens_RT: Tensor, attentions: bool = False) -> tuple["Generation", ForwardOutput]:
         """Read more tokens."""
         count = tokens_RT.shape[1]
         # This lengthens the masks and positions. It is private, but every `custom_generate` function calls it.
@@ -89,7 +89,7 @@ class Generation:
 
     def _forward(
         self, count: int | None, is_first_iteration: bool = False, attentions: bool = False
-    ) -> tuple["Generation", Output]:
+    ) -> tuple["Generation", ForwardOutput]:
         contexts: list[Tensor] = []
 
         def note_context(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -103,7 +103,7 @@ class Generation:
             outputs = self.model(**inputs | ({"output_attentions": True} if attentions else {}), return_dict=True)
         if not contexts or outputs.get("cache") is None:
             raise InputError(f"{type(self.model).__name__} does not write a token at a time, so memcap cannot step it")
-        output = Output(outputs.logits[:, -1], contexts[-1], outputs.get("attentions"))
+        output = ForwardOutput(outputs.logits[:, -1], contexts[-1], outputs.get("attentions"))
         return replace(self, arguments={**self.arguments, "cache": outputs["cache"]}), output
 
     def selected(self, rows_R: Tensor) -> "Generation":

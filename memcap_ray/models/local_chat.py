@@ -11,7 +11,7 @@ import torch
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError, NoCaption
 from memcap_ray.core.storage import digest
-from memcap_ray.models.chat import Answer, Prompt, Sampling, checked
+from memcap_ray.models.chat import ChatAnswer, Prompt, Sampling, checked
 from memcap_ray.models.pretrained import READ_TOGETHER, PretrainedDecoder
 from memcap_ray.text.lexicon import END, START, Piece
 
@@ -21,10 +21,10 @@ _MOST_KEPT = 10_000
 class LocalChat:
     def __init__(self, decoder: PretrainedDecoder, device: torch.device) -> None:
         self.decoder, self.device = decoder, device
-        self._kept: dict[str, Answer] = {}
+        self._kept: dict[str, ChatAnswer] = {}
         """The answers about a dataset's images, which tuning and scoring ask for several times."""
 
-    def answer(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Answer]:
+    def answer(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[ChatAnswer]:
         keys = [_key(prompt, sampling) for prompt in prompts]
         answers = {row: self._kept[key] for row, key in enumerate(keys) if key in self._kept}
         for rows in batched((row for row in range(len(prompts)) if row not in answers), READ_TOGETHER):
@@ -34,7 +34,7 @@ class LocalChat:
         self._kept |= {key: answers[row] for row, key in enumerate(keys) if key}
         return [answers[row] for row in range(len(prompts))]
 
-    def _answers_or_failures(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Answer]:
+    def _answers_or_failures(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[ChatAnswer]:
         self.decoder.pretrained.model  # noqa: B018  # a failure to load it is no image's fault
         try:
             return self._generate(prompts, sampling)
@@ -43,9 +43,9 @@ class LocalChat:
                 return [answer for prompt in prompts for answer in self._answers_or_failures([prompt], sampling)]
             if not isinstance(error, NoCaption):
                 raise
-            return [Answer(failure=str(error))]
+            return [ChatAnswer(failure=str(error))]
 
-    def _generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Answer]:
+    def _generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[ChatAnswer]:
         state, said = self.decoder.start_from(prompts), [list[tuple[int, float]]() for _ in prompts]
         prompt_R = torch.arange(len(prompts), device=self.device)
         token_R = torch.full_like(prompt_R, START)
@@ -66,11 +66,11 @@ class LocalChat:
             state, prompt_R, token_R = self.decoder.reorder(step.state, live_R), prompt_R[live_R], token_R[live_R]
         return [checked(self._read(tokens)) for tokens in said]
 
-    def _read(self, said: list[tuple[int, float]]) -> Answer:
+    def _read(self, said: list[tuple[int, float]]) -> ChatAnswer:
         lexicon = self.decoder.vocabulary
         pieces = [Piece(token, "") for token, _ in said if token != END]
         words = [(word, sum(said[place][1] for place in places)) for word, _, places in lexicon.spans(pieces)]
-        return Answer(lexicon.render(pieces), truncated=len(pieces) == len(said), log_probs=words)
+        return ChatAnswer(lexicon.render(pieces), truncated=len(pieces) == len(said), log_probs=words)
 
 
 def _key(prompt: Prompt, sampling: Sampling) -> str | None:

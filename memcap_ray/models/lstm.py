@@ -33,7 +33,7 @@ class _EncodedImages:
 
 
 @dataclass
-class _State:
+class AttentionLstmState:
     image: _EncodedImages
     image_R: Tensor
     hidden_RH: Tensor
@@ -86,12 +86,12 @@ class AttentionLstm(TrainableDecoder):
         # Eq. 4
         return log_softmax_float(self.output(self.dropout(context_RH)))
 
-    def start(self, regions: Regions) -> _State:
+    def start(self, regions: Regions) -> AttentionLstmState:
         image = self._encode(regions)
         zeros_BH = torch.zeros_like(image.values_BMH[:, 0])
-        return _State(image, torch.arange(len(regions), device=zeros_BH.device), zeros_BH, zeros_BH)
+        return AttentionLstmState(image, torch.arange(len(regions), device=zeros_BH.device), zeros_BH, zeros_BH)
 
-    def step(self, state: _State, tokens_R: Tensor) -> Step:
+    def step(self, state: AttentionLstmState, tokens_R: Tensor) -> Step:
         image, image_R = state.image, state.image_R
         hidden_RH, cell_RH = self._lstm_cell(
             self._input_gates(image, image_R, tokens_R), state.hidden_RH, state.cell_RH
@@ -99,10 +99,12 @@ class AttentionLstm(TrainableDecoder):
         attention_RM = self._attend(image, image_R, hidden_RH)
         attended_RH = (attention_RM[:, None] @ image.values_BMH.index_select(0, image_R)).squeeze(1)  # Eq. 3
         context_RH = torch.cat([hidden_RH, attended_RH], 1)
-        return Step(self._predict(context_RH), context_RH, attention_RM, _State(image, image_R, hidden_RH, cell_RH))
+        return Step(
+            self._predict(context_RH), context_RH, attention_RM, AttentionLstmState(image, image_R, hidden_RH, cell_RH)
+        )
 
-    def reorder(self, state: _State, rows_R: Tensor) -> _State:
-        return _State(state.image, state.image_R[rows_R], state.hidden_RH[rows_R], state.cell_RH[rows_R])
+    def reorder(self, state: AttentionLstmState, rows_R: Tensor) -> AttentionLstmState:
+        return AttentionLstmState(state.image, state.image_R[rows_R], state.hidden_RH[rows_R], state.cell_RH[rows_R])
 
     def contexts(self, regions: Regions, captions: Captions) -> Tensor:
         image, mask_CT = self._encode(regions), captions.mask_CT

@@ -20,7 +20,7 @@ from memcap_ray.core.batches import batched
 from memcap_ray.encoders.base import Features
 from memcap_ray.models.chat import LONGEST_SIDE, LONGEST_TILED_SIDE, Prompt
 from memcap_ray.models.decoder import Captions, Regions, Step, TrainableDecoder
-from memcap_ray.models.generation import Generation, Output
+from memcap_ray.models.generation import ForwardOutput, Generation
 from memcap_ray.models.model_inputs import ModelInputs
 from memcap_ray.text.lexicon import END, SUBWORD_OFFSET, Subwords
 
@@ -29,15 +29,15 @@ READ_TOGETHER = 8
 
 
 @dataclass
-class Images(Regions):
+class RegionsWithFeatures(Regions):
     """A batch that keeps each image's features whole, since they say where its pixels are."""
 
     features: Sequence[Features] = ()
 
 
-class State(NamedTuple):
+class PretrainedState(NamedTuple):
     generation: Generation
-    first: Output | None
+    first: ForwardOutput | None
     """The prompts' own prediction, until the first step has taken it."""
 
 
@@ -84,27 +84,29 @@ class PretrainedDecoder(TrainableDecoder):
         mapping._maps_attention = self.inputs.stores_tower
         return mapping
 
-    def collate(self, features: Sequence[Features], device: torch.device) -> Images:
+    def collate(self, features: Sequence[Features], device: torch.device) -> RegionsWithFeatures:
         plain = Regions.collate(
             [Features(image.vectors_MD[:1], image.image_G) for image in features], self.vocabulary, device
         )
-        return Images(plain.vectors_BMD, plain.mask_BM, plain.image_BG, features=features)
+        return RegionsWithFeatures(plain.vectors_BMD, plain.mask_BM, plain.image_BG, features=features)
 
-    def start(self, regions: Regions) -> State:
-        assert isinstance(regions, Images)
+    def start(self, regions: Regions) -> PretrainedState:
+        assert isinstance(regions, RegionsWithFeatures)
         return self.start_from([self.inputs.plain_prompt(image) for image in regions.features])
 
-    def start_from(self, prompts: Sequence[Prompt]) -> State:
-        return State(*Generation.of_prompts(self.pretrained.model, self.inputs(prompts)))
+    def start_from(self, prompts: Sequence[Prompt]) -> PretrainedState:
+        return PretrainedState(*Generation.of_prompts(self.pretrained.model, self.inputs(prompts)))
 
-    def step(self, state: State, tokens_R: Tensor) -> Step:
+    def step(self, state: PretrainedState, tokens_R: Tensor) -> Step:
         generation, output = state
         if output is None:
             with self._eager_attention():
                 generation, output = generation.advanced(_numbers(tokens_R[:, None]), self._maps_attention)
         log_probs_RV = self._log_probs(output.logits_RV.to(tokens_R.device), generation)
         context_RH = output.contexts_RTH[:, -1].to(tokens_R.device)
-        return Step(log_probs_RV, context_RH, self._attention(output).to(tokens_R.device), State(generation, None))
+        return Step(
+            log_probs_RV, context_RH, self._attention(output).to(tokens_R.device), PretrainedState(generation, None)
+        )
 
     def _log_probs(self, logits_RV: Tensor, generation: Generation) -> Tensor:
         """Number the tokens as memcap does, with one END for all of the model's ways to end."""
@@ -130,7 +132,7 @@ class PretrainedDecoder(TrainableDecoder):
         finally:
             language.set_attn_implementation(usual)
 
-    def _attention(self, output: Output) -> Tensor:
+    def _attention(self, output: ForwardOutput) -> Tensor:
         """Sum it over the layers and heads. It has no columns if it was not asked for, and is 0 where it is unknown."""
         rows = len(output.logits_RV)
         if not self._maps_attention:
@@ -141,17 +143,19 @@ class PretrainedDecoder(TrainableDecoder):
         maps = [layer[:, :, -1].sum(1, dtype=torch.float32).cpu() for layer in whole if layer.shape[-1] == longest]
         return normalize(torch.stack(maps).sum(0)[:, places_M], p=1) if maps else torch.zeros(rows, len(places_M))
 
-    def reorder(self, state: State, rows_R: Tensor) -> State:
+    def reorder(self, state: PretrainedState, rows_R: Tensor) -> PretrainedState:
         generation, first = state
         if torch.equal(rows_R, torch.arange(len(generation.tokens_RS), device=rows_R.device)):
             return state
         if first:
             rows_R = rows_R.to(first.logits_RV.device)
-            first = Output(first.logits_RV[rows_R], first.contexts_RTH[rows_R.to(first.contexts_RTH.device)], None)
-        return State(generation.selected(rows_R), first)
+            first = ForwardOutput(
+                first.logits_RV[rows_R], first.contexts_RTH[rows_R.to(first.contexts_RTH.device)], None
+            )
+        return PretrainedState(generation.selected(rows_R), first)
 
     def contexts(self, regions: Regions, captions: Captions) -> Tensor:
-        assert isinstance(regions, Images)
+        assert isinstance(regions, RegionsWithFeatures)
         lengths, image_of = captions.mask_CT.sum(1).tolist(), captions.image_C.tolist()
         contexts: dict[int, Tensor] = {}
         for images in batched(sorted(set(image_of)), READ_TOGETHER):
@@ -164,7 +168,7 @@ class PretrainedDecoder(TrainableDecoder):
         return torch.cat([contexts[row] for row in range(len(lengths))]).to(captions.image_C.device)
 
 
-def _forced(state: State, tokens_CT: Tensor) -> Tensor:
+def _forced(state: PretrainedState, tokens_CT: Tensor) -> Tensor:
     """Return `contexts_CTH`: the prompt's own, and then that after each token."""
     generation, first = state
     assert first

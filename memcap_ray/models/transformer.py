@@ -29,7 +29,7 @@ KeyValue = tuple[Tensor, Tensor]
 Layout = Callable[[Tensor], Tensor]
 
 
-class State(NamedTuple):
+class TransformerState(NamedTuple):
     cross_cache: list[KeyValue]
     """Each layer's cross-attention cache, with one row for each image."""
     mask_BM: Tensor
@@ -99,14 +99,14 @@ class Transformer(TrainableDecoder):
         self.norm, self.output = nn.LayerNorm(width), nn.Linear(width, vocabulary_size)
         self.dropout, self.word_dropout = nn.Dropout(config.dropout), nn.Dropout(config.word_dropout)
 
-    def start(self, regions: Regions) -> State:
+    def start(self, regions: Regions) -> TransformerState:
         regions_BMH = torch.cat([self.regions(regions.vectors_BMD), self.whole(regions.image_BG)[:, None]], 1)
         cross_cache = [layer.cross_key_value(regions_BMH) for layer in self.layers]  # type: ignore[operator]
         mask_BM = F.pad(regions.mask_BM, (0, 1), value=True)
-        return State(cross_cache, mask_BM, torch.arange(len(regions), device=mask_BM.device), [])
+        return TransformerState(cross_cache, mask_BM, torch.arange(len(regions), device=mask_BM.device), [])
 
     def _forward(
-        self, state: State, tokens_N: Tensor, positions_N: Tensor, pad: Layout, unpad: Layout
+        self, state: TransformerState, tokens_N: Tensor, positions_N: Tensor, pad: Layout, unpad: Layout
     ) -> tuple[Tensor, list[KeyValue], Tensor]:
         # Sinusoids, since a bank's captions can be longer than any in training.
         rates = 1000 ** -torch.linspace(0, 1, self.context_width // 2, device=positions_N.device)
@@ -120,7 +120,7 @@ class Transformer(TrainableDecoder):
             new_cache.append(pair)
         return self.norm(x_NH), new_cache, attention_RATM
 
-    def step(self, state: State, tokens_R: Tensor) -> Step:
+    def step(self, state: TransformerState, tokens_R: Tensor) -> Step:
         position = tokens_R.new_full((1,), state.self_cache[0][0].shape[2] if state.self_cache else 0)
         context_RH, self_cache, attention_RA1M = self._forward(
             state, tokens_R, position, lambda x: x[:, None], lambda x: x[:, 0]
@@ -130,7 +130,7 @@ class Transformer(TrainableDecoder):
             log_softmax_float(self.output(context_RH)), context_RH, attention_RM, state._replace(self_cache=self_cache)
         )
 
-    def reorder(self, state: State, rows_R: Tensor) -> State:
+    def reorder(self, state: TransformerState, rows_R: Tensor) -> TransformerState:
         self_cache = [
             (keys.index_select(0, rows_R), values.index_select(0, rows_R)) for keys, values in state.self_cache
         ]

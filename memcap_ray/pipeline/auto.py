@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from memcap_ray.building.banks import rebuild_bank
 from memcap_ray.building.extraction import extract
+from memcap_ray.building.rebuilding import rebuild_bank
 from memcap_ray.core.batches import batched
 from memcap_ray.core.config import load_config, shipped_configs, validate
 from memcap_ray.core.errors import MemcapError
@@ -29,7 +29,8 @@ from memcap_ray.methods.mixture import Mixing
 from memcap_ray.methods.prompted import Prompting
 from memcap_ray.metrics.cider import bounded, cider
 from memcap_ray.models.connection import Access
-from memcap_ray.models.store import Model, ModelManifest, copy_model, has_text_tower
+from memcap_ray.models.folder import ModelManifest, copy_model
+from memcap_ray.models.store import Model, has_text_tower
 from memcap_ray.pipeline import fact_finding, variants
 from memcap_ray.pipeline.memory import (
     all_entrants,

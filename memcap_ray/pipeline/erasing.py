@@ -12,7 +12,7 @@ from memcap_ray.core.storage import Location, Where
 from memcap_ray.data.dataset import Dataset, Example
 from memcap_ray.encoders.store import FeatureStore
 from memcap_ray.memory.bank import commits, edits
-from memcap_ray.memory.bank.outputs import Output, note_output, noted_outputs
+from memcap_ray.memory.bank.outputs import OutputNote, note_output, noted_outputs
 from memcap_ray.memory.bank.removing import Ledger
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.models.answer_cache import answers_folder, erase_answers
@@ -54,7 +54,7 @@ def erase(where: Where) -> Erasure:
 
 def log_samples(tracker: Tracker, samples: Sequence[Mapping[str, Any]], bank: Bank | None) -> None:
     """Log sample captions only where compacting the bank will find them again."""
-    if bank and note_output(bank.location, Output("tracker", without_password(tracker.uri))):
+    if bank and note_output(bank.location, OutputNote("tracker", without_password(tracker.uri))):
         tracker.tags({"memory": bank.location})
         tracker.table("samples", samples)
 

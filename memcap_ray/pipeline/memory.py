@@ -5,13 +5,9 @@ from dataclasses import asdict
 from functools import partial
 from itertools import compress
 
-from memcap_ray.building.banks import (
-    TableChanges,
-    build_bank,
-    drop_outdated_rows,
-    follow_table,
-    rebuild_bank,
-)
+from memcap_ray.building.banks import build_bank
+from memcap_ray.building.following import TableChanges, drop_outdated_rows, follow_table
+from memcap_ray.building.rebuilding import rebuild_bank
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.progress import log

@@ -1,11 +1,13 @@
 """What `run` does in place of training, for a pretrained captioner or a backbone alone: name it in a folder."""
 
+from memcap_ray.core.devices import choose_device
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.encoders.config import backbone_alone
-from memcap_ray.models.store import TRAINED_ON, VOCABULARY, WEIGHTS, Model, ModelManifest, default_device
+from memcap_ray.models.folder import TRAINED_ON, VOCABULARY, WEIGHTS, ModelManifest
+from memcap_ray.models.store import Model
 from memcap_ray.recipe import RunConfig
 from memcap_ray.runtime import Runtime
 from memcap_ray.tracking import Tracker
@@ -23,10 +25,10 @@ def pretrained_stage(config: RunConfig, dataset: Dataset, out: Location, tracker
     if stored and not stored.encoder.pooled:  # as an earlier release made it
         encoder = encoder.model_copy(update={"pooled": False})
     if config.model.kind == "ngram":
-        model = Model.ngram(config.model, encoder, config.decode.model_dump(), default_device(), runtime.precision)
+        model = Model.ngram(config.model, encoder, config.decode.model_dump(), choose_device(), runtime.precision)
     else:
         encoder = backbone_alone(encoder)
-        model = Model.pretrained(wanted, encoder, config.decode.model_dump(), default_device(), runtime.precision)
+        model = Model.pretrained(wanted, encoder, config.decode.model_dump(), choose_device(), runtime.precision)
     if stored and stored.fingerprint != model.fingerprint:
         raise InputError(
             f"{folder} is another model, or has another prompt or backbone: give another folder as out=, or replace it "

@@ -27,7 +27,8 @@ from memcap_ray.memory.bank.commits import check_editable, check_vacant
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.methods import default_method, settings_of
-from memcap_ray.models.store import Model, ModelManifest
+from memcap_ray.models.folder import ModelManifest
+from memcap_ray.models.store import Model
 from memcap_ray.pipeline.auto import CHALLENGER, Auto, first_config, is_split_by_hash, keep_few_together
 from memcap_ray.pipeline.bank_size import scores_by_size
 from memcap_ray.pipeline.erasing import IsErased, erase_from_dataset, erased_by, log_samples

@@ -8,7 +8,7 @@ import numpy as np
 from memcap_ray.core.config import validate
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.methods import merged
-from memcap_ray.models.store import ModelManifest
+from memcap_ray.models.folder import ModelManifest
 from memcap_ray.recipe import RunConfig
 from memcap_ray.text.words import plain_words, sentences
 

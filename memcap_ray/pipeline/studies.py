@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from memcap_ray.core.devices import choose_device
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.ownership import OwnFolder
 from memcap_ray.core.progress import log
@@ -18,13 +19,13 @@ from memcap_ray.evaluation.scoring import caption_split, diagnose
 from memcap_ray.evaluation.summary import text_table
 from memcap_ray.evaluation.truth import Measured
 from memcap_ray.metrics.coco import Scorer, paired_bootstrap
-from memcap_ray.models.store import Model, default_device
+from memcap_ray.models.store import Model
 from memcap_ray.pipeline.run import Run, start
 from memcap_ray.pipeline.training import check_config, delete_checkpoints, pending_job
 from memcap_ray.recipe import RunConfig
 from memcap_ray.runtime import Runtime, Work
 from memcap_ray.tracking import Tracker
-from memcap_ray.training.job import Job
+from memcap_ray.training.job import TrainingJob
 from memcap_ray.training.loop import MODEL, XE_MODEL, TrainingStopped, train
 from memcap_ray.training.state import Workers
 
@@ -80,8 +81,8 @@ def _variant(config: RunConfig, variant: str, seed: int) -> RunConfig:
 class _Trainer:
     """Trains the job that each row names, and logs its curves under that name."""
 
-    def __init__(self, jobs: dict[str, Job], tracker: Tracker, device: str | None) -> None:
-        self.jobs, self.tracker, self.device = jobs, tracker, device or default_device()
+    def __init__(self, jobs: dict[str, TrainingJob], tracker: Tracker, device: str | None) -> None:
+        self.jobs, self.tracker, self.device = jobs, tracker, device or choose_device()
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         for name in batch["name"].to_pylist():

@@ -14,11 +14,12 @@ from memcap_ray.encoders.config import EncoderConfig, with_image_size
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.models.config import is_pretrained
 from memcap_ray.models.decoder import TrainableDecoder
-from memcap_ray.models.store import SIZES, Model, ModelManifest
+from memcap_ray.models.folder import SIZES, ModelManifest
+from memcap_ray.models.store import Model
 from memcap_ray.recipe import RunConfig
 from memcap_ray.runtime import Runtime
 from memcap_ray.tracking import Tracker
-from memcap_ray.training.job import Job, Settings, job_examples, prepare_job
+from memcap_ray.training.job import TrainingJob, TrainingSettings, job_examples, prepare_job
 from memcap_ray.training.loop import MODEL, XE_MODEL
 
 _PHRASE_IMAGES = 20_000
@@ -60,7 +61,7 @@ def check_config(config: RunConfig) -> None:
 
 
 class TrainingPlan(NamedTuple):
-    settings: Settings
+    settings: TrainingSettings
     init: Model | None
     stored: ModelManifest | None
     """The model in `out`, if it is the one that these settings would give."""
@@ -98,7 +99,7 @@ def wanted_model(config: RunConfig, dataset: Dataset, out: Location, follows_tab
         raise InputError(f"training would replace train.init, {init.location}: give another folder as out=")
     encoder = init.manifest.encoder if init else with_image_size(with_phrases(config.encoder, dataset))
     model = init.manifest.architecture.model if init else config.model
-    settings = Settings(encoder, model, config.train, config.scst, config.decode, config.seed)
+    settings = TrainingSettings(encoder, model, config.train, config.scst, config.decode, config.seed)
     if (out / MODEL / MANIFEST).exists():
         stored = ModelManifest.read(out / MODEL)
         changed = _differences(
@@ -118,7 +119,7 @@ def wanted_model(config: RunConfig, dataset: Dataset, out: Location, follows_tab
 
 def pending_job(
     config: RunConfig, dataset: Dataset, out: Location, runtime: Runtime | None = None, follows_table: bool = False
-) -> Job | None:
+) -> TrainingJob | None:
     """Extract the features and return the training job, or None when `out` already holds its model."""
     settings, init, stored = wanted_model(config, dataset, out, follows_table)
     if stored:
@@ -147,7 +148,7 @@ def train_stage(
     return model
 
 
-def delete_checkpoints(job: Job) -> None:
+def delete_checkpoints(job: TrainingJob) -> None:
     """Delete a finished job's checkpoints. Those of other settings stay, since their job may yet be resumed."""
     job.checkpoints.delete()
     if not job.checkpoints.parent.children():

@@ -16,8 +16,9 @@ from memcap_ray.encoders.config import EncoderConfig, pinned
 from memcap_ray.encoders.store import FeatureStore
 from memcap_ray.models.config import ModelConfig
 from memcap_ray.models.decoder import Captions, Regions, TrainableDecoder
+from memcap_ray.models.folder import Architecture, ModelManifest
 from memcap_ray.models.imap.model import Imap
-from memcap_ray.models.store import Architecture, Model, ModelManifest
+from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import SPECIAL_TOKENS, Vocabulary
 from memcap_ray.text.words import exceeds, sentences
 from memcap_ray.training.config import ScstConfig, TrainConfig
@@ -30,7 +31,7 @@ _STANDARDISED_BY = 1000
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainingSettings:
     encoder: EncoderConfig
     model: ModelConfig
     train: TrainConfig
@@ -50,9 +51,9 @@ class Settings:
 
 
 @dataclass
-class Job:
+class TrainingJob:
     folder: Location
-    settings: Settings
+    settings: TrainingSettings
     manifest: ModelManifest
     vocabulary: Vocabulary
     training: Feed
@@ -98,13 +99,13 @@ def job_examples(dataset: Dataset, config: TrainConfig) -> tuple[list[Example], 
 
 def prepare_job(
     folder: Location,
-    settings: Settings,
+    settings: TrainingSettings,
     dataset: Dataset,
     store: FeatureStore,
     init: Model | None,
     training: list[Example],
     validation: list[Example],
-) -> Job:
+) -> TrainingJob:
     """Build the vocabulary and the manifest, and check that the model can read the features."""
     captions = [caption for example in training for caption in example.captions]
     known = init and init.vocabulary
@@ -130,7 +131,7 @@ def prepare_job(
         training={"settings": settings.identity(dataset, init), "dataset": str(dataset.location)},
     )
     feeds = Feed(store, training), Feed(store, validation)
-    job = Job(folder, settings, manifest, vocabulary, *feeds, init.location if init else None)
+    job = TrainingJob(folder, settings, manifest, vocabulary, *feeds, init.location if init else None)
 
     # A model that cannot read these features says so here, and not in a worker a minute later.
     decoder = job.decoder()

@@ -17,10 +17,10 @@ from memcap_ray.decoding.search import beam_search
 from memcap_ray.metrics.cider import cider
 from memcap_ray.metrics.diagnostics import diagnose, soundness
 from memcap_ray.models.decoder import Regions, TrainableDecoder
-from memcap_ray.models.store import save_model
+from memcap_ray.models.folder import save_model
 from memcap_ray.training.config import StageConfig
 from memcap_ray.training.feed import Batch, Loader, load_here
-from memcap_ray.training.job import Job
+from memcap_ray.training.job import TrainingJob
 from memcap_ray.training.objectives import CrossEntropy, Objective, SelfCritical
 from memcap_ray.training.state import TrainingState, Workers, suits_cpu_bf16
 
@@ -36,7 +36,7 @@ class TrainingStopped(MemcapError):
     """The loss is not finite, or SCST has no signal. Every worker raises it, and a retry would not help."""
 
 
-def train(job: Job, workers: Workers, report: Report, loader: Loader = load_here) -> None:
+def train(job: TrainingJob, workers: Workers, report: Report, loader: Loader = load_here) -> None:
     """Run XE and then SCST, and write `model` into the job's folder. If both run, XE's result is `model-xe`."""
     decoder, settings = job.decoder().to(workers.device), job.settings
     stages: list[tuple[str, StageConfig, type[Objective]]] = [
@@ -63,7 +63,7 @@ class _Stage:
     """The loop over the epochs of XE or SCST, with checkpoints and validation."""
 
     name: str
-    job: Job
+    job: TrainingJob
     state: TrainingState
     objective: Objective
     workers: Workers
@@ -168,7 +168,7 @@ def _means(sums: Mapping[str, float]) -> dict[str, float]:
     return {"loss": sums["loss"] / sums["tokens"], **others}
 
 
-def validate(decoder: TrainableDecoder, job: Job, workers: Workers) -> dict[str, float]:
+def validate(decoder: TrainableDecoder, job: TrainingJob, workers: Workers) -> dict[str, float]:
     """Score the validation split. Each worker decodes its share, and all of them score the gathered captions."""
     mine: dict[int, str] = {}
     for rows, batch in job.validation.in_order(128, workers.rank, workers.count):

@@ -21,11 +21,11 @@ from memcap_ray.text.lexicon import BREAK, END, Piece, Vocabulary
 from memcap_ray.text.splitting import stored_token
 from memcap_ray.text.words import is_punctuation
 from memcap_ray.training.feed import Batch
-from memcap_ray.training.job import Job
+from memcap_ray.training.job import TrainingJob
 
 
 class Objective(nn.Module):
-    def __init__(self, decoder: TrainableDecoder, job: Job) -> None:
+    def __init__(self, decoder: TrainableDecoder, job: TrainingJob) -> None:
         super().__init__()
         self.decoder, self.vocabulary, self.settings = decoder, job.vocabulary, job.settings
 
@@ -56,7 +56,7 @@ def _sentences(tokens: Sequence[int]) -> list[tuple[int, ...]]:
 
 
 class CrossEntropy(Objective):
-    def __init__(self, decoder: TrainableDecoder, job: Job) -> None:
+    def __init__(self, decoder: TrainableDecoder, job: TrainingJob) -> None:
         super().__init__(decoder, job)
         self.balance = None
         if isinstance(decoder, Imap) and decoder.config.sentence_balance:
@@ -111,7 +111,7 @@ def advantages(rewards_BS: np.ndarray, greedy_first: bool) -> np.ndarray:
 class SelfCritical(Objective):
     """SCST (IMAP's Eq. 18-19): sample captions without gradients, then score them in one teacher-forced pass."""
 
-    def __init__(self, decoder: TrainableDecoder, job: Job) -> None:
+    def __init__(self, decoder: TrainableDecoder, job: TrainingJob) -> None:
         super().__init__(decoder, job)
         self.reward = Reward(job.vocabulary, job.training.captions.to_pylist())
         changes: dict[str, object] = {"seed": None, "temperature": 1.0}

@@ -8,7 +8,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from memcap_ray.building import bank_workers, banks
+from memcap_ray.building import bank_workers, banks, encoding, rebuilding
 from memcap_ray.cli.memory import app
 from memcap_ray.cluster import pool
 from memcap_ray.cluster.ray_runtime import RayRuntime
@@ -26,7 +26,8 @@ from memcap_ray.memory.entries import encode_entries, transform_of
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
 from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.models.config import LstmConfig, ModelConfig
-from memcap_ray.models.store import Architecture, Model, ModelManifest, save_model
+from memcap_ray.models.folder import Architecture, ModelManifest, save_model
+from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import Vocabulary
 
 ENCODER = EncoderConfig(kind="builtin")
@@ -86,8 +87,8 @@ def built(ray_cluster, tmp_path_factory):
     FeatureStore(dataset, encoder.fingerprint).write({e.hash: one for e, one in zip(examples, features, strict=True)})
     with pytest.MonkeyPatch.context() as patch:
         # Several uneven batches, and merges on the cluster, as in a large job.
-        patch.setattr(banks, "BATCH_IMAGES", (4, 4))
-        patch.setattr(banks, "SAMPLE_IMAGES", 10)
+        patch.setattr(encoding, "BATCH_IMAGES", (4, 4))
+        patch.setattr(encoding, "SAMPLE_IMAGES", 10)
         patch.setattr(bank_workers, "SPREAD_FROM_IMAGES", 1)
         patch.setattr(bank_workers, "SPREAD_FROM_KEYS", 1)
         patch.setattr(pool, "ACTORS_PER_NODE", 1)  # each takes seconds to start
@@ -126,7 +127,7 @@ def test_add_does_only_what_is_new(copy, tmp_path, monkeypatch):
 
 
 def test_rebuild_keeps_corrections_and_removals(copy, tmp_path, monkeypatch):
-    monkeypatch.setattr(banks, "SAMPLE_IMAGES", 10)
+    monkeypatch.setattr(encoding, "SAMPLE_IMAGES", 10)
     folder, dataset, old_model = copy
     gone, *kept = dataset.examples("train")
     fix = replace(next(dataset.examples("test")), id="fix", hash="in no dataset", captions=["An AB-1234."])
@@ -135,7 +136,7 @@ def test_rebuild_keeps_corrections_and_removals(copy, tmp_path, monkeypatch):
     edits.remove(folder, [gone.id])
     model = untrained_model(tmp_path / "new", dataset, hidden=12)
 
-    bank = banks.rebuild_bank(folder, model, KeyRecipe(kind="image_aware"))
+    bank = rebuilding.rebuild_bank(folder, model, KeyRecipe(kind="image_aware"))
     assert (bank.version, bank.manifest.word_index.key.kind) == (4, "image_aware")
     assert_holds_exactly(bank, model, [*kept, fix])
     assert (bank.image("corrections", "fix").kind, bank.image("corrections", "fix").pixels) == (
@@ -149,16 +150,16 @@ def test_rebuild_keeps_corrections_and_removals(copy, tmp_path, monkeypatch):
 
 
 def test_a_rebuild_that_cannot_find_an_image_changes_nothing(copy, tmp_path, monkeypatch):
-    monkeypatch.setattr(banks, "SAMPLE_IMAGES", 10)
+    monkeypatch.setattr(encoding, "SAMPLE_IMAGES", 10)
     folder, dataset, model = copy
     lost = replace(next(dataset.examples("test")), id="lost", hash="in no dataset")
     edits.add(folder, by_hand(Bank(folder), model, [lost]))
     with pytest.raises(InputError, match="cannot encode image 'lost'"):
-        banks.rebuild_bank(folder, model)
+        rebuilding.rebuild_bank(folder, model)
     assert Bank(folder).version == 2
 
     edits.remove(folder, ["lost"])
-    rebuilt = banks.rebuild_bank(folder, model, out=tmp_path / "out")
+    rebuilt = rebuilding.rebuild_bank(folder, model, out=tmp_path / "out")
     original, queries = Bank(folder), np.eye(16)
     assert (rebuilt.version, original.version) == (1, 3)
     np.testing.assert_allclose(

@@ -15,7 +15,8 @@ from memcap_ray.inference import stored_features
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.manifest import DEFAULT_HISTORY, BankManifest, Damaged
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.models.store import Model, ModelManifest
+from memcap_ray.models.folder import ModelManifest
+from memcap_ray.models.store import Model
 from tests.compat import make_stored
 from tests.support import change_settings, copy_of
 

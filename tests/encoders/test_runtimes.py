@@ -14,7 +14,7 @@ from memcap_ray import InputError
 from memcap_ray.encoders.runtimes import choice, conversion, converted, quantization
 from memcap_ray.encoders.runtimes.base import Network
 from memcap_ray.encoders.runtimes.choice import load_runner
-from memcap_ray.encoders.runtimes.conversion import Trial
+from memcap_ray.encoders.runtimes.conversion import Measurement
 from memcap_ray.encoders.runtimes.on_onnxruntime import OnnxInt8Runner, OnnxRunner
 from memcap_ray.encoders.runtimes.on_openvino import OpenVinoRunner
 from memcap_ray.encoders.text import TextTower
@@ -92,13 +92,13 @@ def test_a_conversion_is_kept_and_a_damaged_one_is_made_again(network):
 @pytest.mark.parametrize(
     ("bf16", "int8", "winner"),
     [
-        (Trial(0.25, 0.999), Trial(0.1, 0.99), ("ONNX Runtime", "int8")),
-        (Trial(0.25, 0.999), Trial(0.24, 0.99), ("OpenVINO", "bf16")),
-        (Trial(0.95, 0.999), Trial(0.1, 0.9), ("ONNX Runtime", "fp32")),
+        (Measurement(0.25, 0.999), Measurement(0.1, 0.99), ("ONNX Runtime", "int8")),
+        (Measurement(0.25, 0.999), Measurement(0.24, 0.99), ("OpenVINO", "bf16")),
+        (Measurement(0.95, 0.999), Measurement(0.1, 0.9), ("ONNX Runtime", "fp32")),
     ],
 )
 def test_auto_takes_the_quickest_that_is_exact_enough_and_measures_once(network, monkeypatch, bf16, int8, winner):
-    trials = {"fp32": Trial(1, 1), "bf16": bf16, "int8": int8}
+    trials = {"fp32": Measurement(1, 1), "bf16": bf16, "int8": int8}
     monkeypatch.setattr(choice, "has_bf16", lambda: True)
     monkeypatch.setattr(conversion, "_try", lambda runner, *_: trials[runner.precision])
     for runner in load_runner(network, "cpu", "auto"), load_runner(converted_only(network), "cpu", "auto"):

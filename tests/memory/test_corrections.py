@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from memcap_ray import Captioner, InputError
-from memcap_ray.building.banks import rebuild_bank, repair_bank
+from memcap_ray.building.rebuilding import rebuild_bank, repair_bank
 from memcap_ray.data.scenes import SceneObject, draw_scene
 from memcap_ray.encoders.base import sketch, sketches_match
 from memcap_ray.memory.bank import adding, edits

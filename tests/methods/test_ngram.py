@@ -13,7 +13,7 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.neighbours import unit
 from memcap_ray.memory.settings import Calibration
 from memcap_ray.memory.word_vectors import WordVectors
-from memcap_ray.methods.ngram import Neighbourhood, Ngram, argmax_by_run
+from memcap_ray.methods.ngram_model import Neighbourhood, Ngram, argmax_by_run
 from memcap_ray.pipeline.memory import stored_settings
 from memcap_ray.text.lexicon import END, START
 from memcap_ray.text.splitting import word_number

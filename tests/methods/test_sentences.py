@@ -11,7 +11,7 @@ import pytest
 from memcap_ray import Captioner
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.paragraphs import Usage, sentences_of
+from memcap_ray.memory.paragraphs import ParagraphStatistics, sentences_of
 from memcap_ray.methods.mixture import Mixing
 from memcap_ray.methods.sentences import ParagraphSearch, Quote, SentencePool, SentenceSettings, paragraph
 from memcap_ray.pipeline.memory import all_entrants
@@ -29,7 +29,9 @@ WEIGHTS = np.array([0.4, 0.3, 0.2, 0.1])
 
 def search_of(captions=ROOMS, weights=WEIGHTS, detail=0.0, background=ROOMS, **config):
     similar = [support.similar_image([text], name=str(number)) for number, text in enumerate(captions)]
-    return ParagraphSearch(SentencePool(similar, np.array(weights), Usage(background)), detail, DecodeConfig(**config))
+    return ParagraphSearch(
+        SentencePool(similar, np.array(weights), ParagraphStatistics(background)), detail, DecodeConfig(**config)
+    )
 
 
 def written(search):
@@ -83,7 +85,7 @@ def test_no_paragraph_says_a_thing_twice_or_gives_it_two_states():
 
 
 def test_phrases_that_the_bank_never_joins_conflict_though_they_share_no_word():
-    usage = Usage(["Nobody is home. Rain falls."] * 100 + ["Guests crowd the hall. Rain falls."] * 100)
+    usage = ParagraphStatistics(["Nobody is home. Rain falls."] * 100 + ["Guests crowd the hall. Rain falls."] * 100)
     conflicts_SS = usage.conflicts(sentences_of("Nobody is home. Guests crowd the hall. Rain falls."))
     assert conflicts_SS[0, 1] and not conflicts_SS[0, 2] and not conflicts_SS[1, 2]
 

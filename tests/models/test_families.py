@@ -8,7 +8,8 @@ import transformers
 from PIL import Image
 
 from memcap_ray import Captioner
-from memcap_ray.building.banks import build_bank, rebuild_bank
+from memcap_ray.building.banks import build_bank
+from memcap_ray.building.rebuilding import rebuild_bank
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.decoding.search import beam_search
 from memcap_ray.encoders.base import probe_images

@@ -4,7 +4,7 @@ import pytest
 
 from memcap_ray.core.config import load_config
 from memcap_ray.core.storage import Location
-from memcap_ray.models.store import Architecture, ModelManifest
+from memcap_ray.models.folder import Architecture, ModelManifest
 from memcap_ray.pipeline import auto
 from memcap_ray.pipeline.sizing import fitted
 from memcap_ray.recipe import RunConfig

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from memcap_ray import Captioner
-from memcap_ray.building.banks import provenance_of
+from memcap_ray.building.encoding import provenance_of
 from memcap_ray.core.storage import Location
 from memcap_ray.data.images import load_image
 from memcap_ray.memory.bank import adding, commits, edits

@@ -23,7 +23,7 @@ from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log, show_progress
 from memcap_ray.core.storage import Location
 from memcap_ray.tracking import TIMEOUT_SECONDS, Tracker
-from memcap_ray.training.job import Job
+from memcap_ray.training.job import TrainingJob
 from memcap_ray.training.loop import TrainingStopped, train
 from memcap_ray.training.state import Workers
 
@@ -31,7 +31,7 @@ from memcap_ray.training.state import Workers
 _DEFAULTS = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
 
 
-def train_on_cluster(job: Job, tracker: Tracker) -> None:
+def train_on_cluster(job: TrainingJob, tracker: Tracker) -> None:
     """Run the job on Ray Train. Ray restarts dead workers; they, like any later launch, resume from the checkpoint.
 
     When the workers no longer fit, as after a node's loss, they are planned again for what is left. On CPUs they keep
@@ -59,7 +59,7 @@ def train_on_cluster(job: Job, tracker: Tracker) -> None:
             workers, threads, gpu = workers if plan.gpus else plan.workers, plan.threads, bool(plan.gpus)
 
 
-def _launch(job: Job, plan: Plan, tracker: "Tracker | _Relay") -> None:
+def _launch(job: TrainingJob, plan: Plan, tracker: "Tracker | _Relay") -> None:
     log.info("Ray Train: %s", plan)
     nccl = plan.gpus and ray.get(ray.remote(num_cpus=0, num_gpus=1)(_has_cuda).remote(), timeout=START_SECONDS)
     trainer = ray.train.torch.TorchTrainer(

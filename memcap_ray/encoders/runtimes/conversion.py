@@ -21,7 +21,7 @@ LEAST_GAIN = 1.15
 """A less exact runtime is chosen only if it is this many times as fast."""
 
 
-class Trial(NamedTuple):
+class Measurement(NamedTuple):
     seconds: float
     """CPU time for one input on one thread, which other programs disturb far less than they do the clock."""
     cosine: float
@@ -87,14 +87,14 @@ def _conversion_errors() -> Iterator[None]:
         raise ConversionError(repr(error.__cause__ or error)[:500]) from error
 
 
-def _try(runner: ConvertedRunner, probe: np.ndarray, expected: Sequence[np.ndarray]) -> Trial:
+def _try(runner: ConvertedRunner, probe: np.ndarray, expected: Sequence[np.ndarray]) -> Measurement:
     seconds, cosines = [], []
     for row in range(len(probe)):
         started = time.process_time()
         outputs = runner.session(1, 1)(probe[row : row + 1])
         seconds.append(time.process_time() - started)
         cosines.append([_cosine(ours[0], theirs[row]) for ours, theirs in zip(outputs, expected, strict=True)])
-    return Trial(min(seconds), float(np.mean(cosines, 0).min()))
+    return Measurement(min(seconds), float(np.mean(cosines, 0).min()))
 
 
 def _cosine(first: np.ndarray, second: np.ndarray) -> float:

@@ -37,7 +37,7 @@ class Added:
     """No longer in the run's table."""
 
 
-class Candidate(NamedTuple):
+class IncomingImage(NamedTuple):
     """The fields of an image that decide whether it needs storing."""
 
     source: str
@@ -48,17 +48,17 @@ class Candidate(NamedTuple):
     facts: str | None = None
 
 
-def triage(bank: Bank, candidates: Sequence[Candidate], replace: bool = False) -> list[Verdict]:
+def triage(bank: Bank, candidates: Sequence[IncomingImage], replace: bool = False) -> list[Verdict]:
     """Return what adding each image would do. Jobs ask first, so that only the images to be stored are encoded."""
     serials = [serial(candidate.source, candidate.id) for candidate in candidates]
     held = {
-        (row["source"], row["id"]): Candidate(**row)
-        for _, _, table in bank.locate(serials, Candidate._fields)
+        (row["source"], row["id"]): IncomingImage(**row)
+        for _, _, table in bank.locate(serials, IncomingImage._fields)
         for row in table.to_pylist()
     }
     ledger = Ledger.read(bank)
 
-    def verdict(candidate: Candidate) -> Verdict:
+    def verdict(candidate: IncomingImage) -> Verdict:
         old = held.get((candidate.source, candidate.id))
         if old == candidate:
             return "unchanged"
@@ -107,8 +107,8 @@ def add_segments(
         new, verdicts = [], []
         # Many parts are judged at once, since each judgement reads the bank's table of identities.
         for group in batched(parts, 256):
-            rows = [row for part in group for row in part.images(Candidate._fields).to_pylist()]
-            candidates = [Candidate(**row) for row in rows]
+            rows = [row for part in group for row in part.images(IncomingImage._fields).to_pylist()]
+            candidates = [IncomingImage(**row) for row in rows]
             group_verdicts = (
                 triage(bank, candidates, replace) if dropping is None else _unless_removed(bank, candidates)
             )
@@ -135,7 +135,7 @@ def add_segments(
         return Added(txn.publish(kind, f"{kind}: {summary}").version, **tally)
 
 
-def _unless_removed(bank: Bank, candidates: Sequence[Candidate]) -> list[Verdict]:
+def _unless_removed(bank: Bank, candidates: Sequence[IncomingImage]) -> list[Verdict]:
     tables = bank.locate([serial(candidate.source, candidate.id) for candidate in candidates], ["source", "id"])
     held = {(row["source"], row["id"]) for *_, table in tables for row in table.to_pylist()}
     ledger = Ledger.read(bank)

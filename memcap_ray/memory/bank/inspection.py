@@ -26,7 +26,7 @@ RECALL_QUERIES = 128
 
 
 @dataclass(frozen=True)
-class Health:
+class Verification:
     version: int
     files: int
     """How many were checked, over all the versions."""
@@ -74,12 +74,12 @@ def log(where: Where | Bank) -> list[dict[str, Any]]:
     ]
 
 
-def verify(where: Where | Bank) -> Health:
+def verify(where: Where | Bank) -> Verification:
     """Check every file of every version, and measure the newest version's indexes."""
     try:
         bank = _open(where)
     except Damaged as error:
-        return Health(0, 0, [error.args[0]], None)
+        return Verification(0, 0, [error.args[0]], None)
     audit = Audit()
     problems = [problem for of_version in audit.versions(bank).values() for problem in of_version]
     problems += audit.problems("ledger", partial(Ledger.read, bank))
@@ -89,7 +89,7 @@ def verify(where: Where | Bank) -> Health:
     indexed = [] if problems else indexed
     recalls = [_recall(bank, record) for record in indexed]
     recall = float(np.average(recalls, weights=[record.stored.entries for record in indexed])) if indexed else None
-    return Health(bank.version, len(audit.results), list(dict.fromkeys(problems)), recall)
+    return Verification(bank.version, len(audit.results), list(dict.fromkeys(problems)), recall)
 
 
 def _misread(bank: Bank) -> list[str]:

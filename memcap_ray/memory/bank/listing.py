@@ -51,7 +51,7 @@ class Listing:
 
 
 @dataclass(frozen=True)
-class Change:
+class RecordChange:
     """One record in two versions. It is None in a version that does not hold it."""
 
     before: Record | None
@@ -59,9 +59,9 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Changes:
+class VersionChanges:
     total: int
-    changes: list[Change]
+    changes: list[RecordChange]
     """The first few."""
 
 
@@ -98,7 +98,7 @@ def matching_rows(
         return total, pa.concat_tables(parts).take(segment_R.argsort(kind="stable").argsort())
 
 
-def changes(earlier: Bank, later: Bank, limit: int) -> Changes:
+def changes(earlier: Bank, later: Bank, limit: int) -> VersionChanges:
     """Compare the records of two versions of a bank. A removed image is in no version, so it is never named."""
     old_rows, new_rows = _rows_only_in(earlier, later), _rows_only_in(later, earlier)
     # A merge of segments moves records without changing them.
@@ -110,8 +110,8 @@ def changes(earlier: Bank, later: Bank, limit: int) -> Changes:
     def record(rows: pa.Table, serial: pa.Scalar) -> Record | None:
         return next(records_of(rows.filter(pc.equal(rows["serial"], serial))), None)
 
-    shown = [Change(record(old_rows, serial), record(new_rows, serial)) for serial in changed[:limit]]
-    return Changes(len(changed), shown)
+    shown = [RecordChange(record(old_rows, serial), record(new_rows, serial)) for serial in changed[:limit]]
+    return VersionChanges(len(changed), shown)
 
 
 def _rows_only_in(bank: Bank, other: Bank) -> pa.Table:

@@ -10,13 +10,13 @@ from memcap_ray.core.storage import Location, digest
 OUTPUTS = "outputs"
 
 
-class Output(NamedTuple):
+class OutputNote(NamedTuple):
     kind: Literal["scores", "captions", "tracker", "copy"]
     """A folder of predictions, a bulk job's output, an MLflow store, or a copy of the bank."""
     place: str
 
 
-def note_output(bank: Location, output: Output) -> bool:
+def note_output(bank: Location, output: OutputNote) -> bool:
     """Return whether the note could be stored. Whoever may only read the bank cannot leave one."""
     file = bank / OUTPUTS / f"{digest(*output)}.json"
     with suppress(OSError, MemcapError):
@@ -26,11 +26,11 @@ def note_output(bank: Location, output: Output) -> bool:
     return False
 
 
-def noted_outputs(bank: Location) -> list[Output]:
+def noted_outputs(bank: Location) -> list[OutputNote]:
     outputs = []
     for file in (bank / OUTPUTS).children():
         try:
-            outputs.append(Output(**json.loads(file.read_bytes())))
+            outputs.append(OutputNote(**json.loads(file.read_bytes())))
         except (ValueError, TypeError):
             raise InputError(f"{file} is damaged: it noted where captions were written, and can be deleted") from None
     return sorted(outputs)

@@ -22,7 +22,7 @@ ENDING_COPIES = 4
 IMAGE_DROPOUT = 0.3
 
 
-class State(NamedTuple):
+class ImapState(NamedTuple):
     image_RG: Tensor
     """What the pooled image adds to the sentence LSTM's gates."""
     sentence: LstmState
@@ -82,16 +82,16 @@ class Imap(TrainableDecoder):
         nn.init.normal_(self.output.weight, std=2 * width**-0.5)
         self.whole_image = WholeImage(image_width, config.topic_width) if config.whole_image else None
 
-    def start(self, regions: Regions) -> State:
+    def start(self, regions: Regions) -> ImapState:
         image_BG, words = self._encode(regions)
         sentence = self.sentence(image_BG, words.first)  # any zero state will do
-        return State(image_BG, sentence, *self._topic_and_stop(sentence.h_RH), words)
+        return ImapState(image_BG, sentence, *self._topic_and_stop(sentence.h_RH), words)
 
-    def step(self, state: State, tokens_R: Tensor) -> Step:
+    def step(self, state: ImapState, tokens_R: Tensor) -> Step:
         starts_R1 = (tokens_R == BREAK)[:, None]
         if not can_branch(tokens_R) or starts_R1.any():
             sentence = self.sentence(state.image_RG, state.sentence).where(starts_R1, state.sentence)
-            state = State(
+            state = ImapState(
                 state.image_RG, sentence, *self._topic_and_stop(sentence.h_RH), state.words.new_sentence(starts_R1)
             )
         constants = self.words.constants(self.dropout(self.embedding(tokens_R)), state.topic_RG)
@@ -100,9 +100,9 @@ class Imap(TrainableDecoder):
         log_probs_RV = _fold_stop(self._word_log_probs(h_RH), state.stop_R)
         return Step(log_probs_RV, _context(h_RH, log_probs_RV), word.attention_RM(), state._replace(words=word.state))
 
-    def reorder(self, state: State, rows_R: Tensor) -> State:
+    def reorder(self, state: ImapState, rows_R: Tensor) -> ImapState:
         image_RG, sentence, topic_RG, stop_R, words = state
-        return State(image_RG[rows_R], sentence.rows(rows_R), topic_RG[rows_R], stop_R[rows_R], words.rows(rows_R))
+        return ImapState(image_RG[rows_R], sentence.rows(rows_R), topic_RG[rows_R], stop_R[rows_R], words.rows(rows_R))
 
     def contexts(self, regions: Regions, captions: Captions) -> Tensor:
         h_NH, stop_N, _ = self._teacher_force(regions, captions)
