@@ -41,7 +41,7 @@ def copy_of(file: str, scale: float, quality: int) -> bytes:
 
 def measure(model: Model, bank: str, dataset: Dataset, teach: bool) -> list[list[str]]:
     split, memory = open_split(model, dataset, "test"), MemoryReader.open(model, bank)
-    examples, features = split.examples, [one for batch in split.features() for one in batch]
+    examples, features = split.examples, [image for batch in split.features() for image in batch]
     config, captioner = DecodeConfig(**model.manifest.decode), Captioner(model, memory)
     by_hash = sorted(range(len(examples)), key=lambda row: examples[row].hash)
     chosen, others = by_hash[:CORRECTIONS], by_hash[CORRECTIONS:]

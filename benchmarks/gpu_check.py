@@ -58,11 +58,13 @@ class Check(NamedTuple):
 
 
 def cosine(ours: Any, theirs: Any) -> float:
-    return float(torch.cosine_similarity(*(torch.as_tensor(one).cpu().double().flatten() for one in (ours, theirs)), 0))
+    return float(
+        torch.cosine_similarity(*(torch.as_tensor(values).cpu().double().flatten() for values in (ours, theirs)), 0)
+    )
 
 
 def share_equal(ours: list[Any], theirs: list[Any]) -> float:
-    return float(np.mean([one == other for one, other in zip(ours, theirs, strict=True)]))
+    return float(np.mean([mine == other for mine, other in zip(ours, theirs, strict=True)]))
 
 
 def recall(ours_QK: np.ndarray, theirs_QK: np.ndarray) -> float:
@@ -76,7 +78,7 @@ def device_of(setup: Setup, on_gpu: bool) -> str:
 
 def photos(count: int) -> list[Image.Image]:
     pixels = np.random.default_rng(0).integers(256, size=(count, 12, 16, 3), dtype=np.uint8)
-    return [Image.fromarray(one).resize((512, 384), Image.Resampling.BICUBIC) for one in pixels]
+    return [Image.fromarray(frame).resize((512, 384), Image.Resampling.BICUBIC) for frame in pixels]
 
 
 @cache
@@ -111,7 +113,9 @@ def encoding(kind: str, setup: Setup, on_gpu: bool) -> Work:
     encoder = load_encoder(EncoderConfig(backbone=backbone, **detects), device_of(setup, on_gpu), precision)
     images = photos(setup.size(32, 1))
     # A detector's boxes may come in another order, so its regions are summed.
-    return lambda: np.stack([[one.image_G, one.vectors_MD.astype(float).sum(0)] for one in encoder.encode(images)])
+    return lambda: np.stack(
+        [[image.image_G, image.vectors_MD.astype(float).sum(0)] for image in encoder.encode(images)]
+    )
 
 
 def text_tower(setup: Setup, on_gpu: bool) -> Work:
@@ -127,7 +131,9 @@ def pretrained(setup: Setup, on_gpu: bool) -> Work:
         EncoderConfig(backbone=checkpoint(setup, "tiny_siglip")),
     )
     model, images = Model.pretrained(config, encoder, {}, device_of(setup, on_gpu), "fp32"), photos(8)
-    return lambda: [one.tokens for one in beam_search(model.decoder, model.regions(model.encode(images)), SENTENCE)]
+    return lambda: [
+        hypothesis.tokens for hypothesis in beam_search(model.decoder, model.regions(model.encode(images)), SENTENCE)
+    ]
 
 
 def training(name: str, stage: str, setup: Setup, on_gpu: bool) -> Work:
@@ -138,7 +144,7 @@ def training(name: str, stage: str, setup: Setup, on_gpu: bool) -> Work:
     if stage == "scst":  # and so does sampling, so the gradients are of the CPU's samples
         original, _, on_cpu, _ = make(name, "cpu", images)
         drawn = sample(original.eval(), on_cpu, SENTENCE.model_copy(update={"seed": 0}), per_image=1)
-        captions = Captions.collate([[one.tokens] for one in drawn], device)
+        captions = Captions.collate([[hypothesis.tokens] for hypothesis in drawn], device)
 
     def step() -> torch.Tensor:
         decoder.zero_grad()
@@ -147,7 +153,7 @@ def training(name: str, stage: str, setup: Setup, on_gpu: bool) -> Work:
                 assert len(sample(decoder, regions, SENTENCE, per_image=5)) == 5 * images
             loss = decoder.loss(regions, captions)
         loss.backward()
-        return torch.cat([one.grad.flatten() for one in decoder.parameters() if one.grad is not None])
+        return torch.cat([parameter.grad.flatten() for parameter in decoder.parameters() if parameter.grad is not None])
 
     return step
 
@@ -164,7 +170,7 @@ def decoding(name: str, remembers: bool, setup: Setup, on_gpu: bool) -> Work:
         transform = KeyTransform(KeyRecipe(), np.zeros(width, np.float32), None, width, width)
         search = retriever.open(regions.image_BG, len(vocabulary))
         decoder = MemoryDecoder(decoder, search, transform, Mix(k=16, temperature=0.3, weight=0.3))
-    return lambda: [one.tokens for one in beam_search(decoder, regions, SENTENCE)]
+    return lambda: [hypothesis.tokens for hypothesis in beam_search(decoder, regions, SENTENCE)]
 
 
 def clustered(count: int, width: int, seed: int = 1) -> np.ndarray:
@@ -233,7 +239,7 @@ def on_ray(setup: Setup, on_gpu: bool) -> Work:
     model, bank = str(out / "model"), str(out / "memory")
 
     def files() -> list[Path]:
-        return [Path(one.image) for one in Dataset(out / "dataset").sample("test", 24)]
+        return [Path(example.image) for example in Dataset(out / "dataset").sample("test", 24)]
 
     def train_and_serve() -> list[str]:
         settings = [f"out={out}", "train.epochs=4", "scst.epochs=1", "evaluate.meteor=false"]
@@ -241,7 +247,7 @@ def on_ray(setup: Setup, on_gpu: bool) -> Work:
             run(load_config(RunConfig, "scenes", settings), RayRuntime())
             config = ServeConfig(model=model, memory=bank, shard_gpus=0.25 * (setup.device != "cpu"))
             with serving(config, "127.0.0.1", 8765) as url, httpx.Client(timeout=120, trust_env=False) as http:
-                return [http.post(f"{url}/v1/caption", content=one.read_bytes()).json()["caption"] for one in files()]
+                return [http.post(f"{url}/v1/caption", content=file.read_bytes()).json()["caption"] for file in files()]
 
     return train_and_serve if on_gpu else lambda: list(map(Captioner.load(model, bank, device="cpu").caption, files()))
 
@@ -303,7 +309,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
         setup = Setup(options.device, Path(folder), options.device == "cpu")
-        passed = [run_check(one, setup) for one in checks() if one.name.startswith(tuple(options.only) or "")]
+        passed = [run_check(check, setup) for check in checks() if check.name.startswith(tuple(options.only) or "")]
     sys.exit(not all(passed))
 
 

@@ -54,7 +54,7 @@ def run(*arguments: object) -> tuple[int, str, dict[str, float]]:
 def png(width: int, height: int, kind: bytes, lines: bytes) -> bytes:
     """Written by hand, since Pillow would need a bomb's pixels in memory."""
     chunks = [b"IHDR" + struct.pack(">II", width, height) + kind + bytes(3), b"IDAT" + zlib.compress(lines), b"IEND"]
-    framed = (struct.pack(">I", len(one) - 4) + one + struct.pack(">I", zlib.crc32(one)) for one in chunks)
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
@@ -63,8 +63,8 @@ def scaling(folder: Path, rows: int, images: bool, facts: bool = False) -> dict[
 
     With `facts`, each row has three more columns.
     """
-    each = CAPTIONS_PER_IMAGE if images else 1
-    for number in range(rows // each if images else 0):
+    rows_per_image = CAPTIONS_PER_IMAGE if images else 1
+    for number in range(rows // rows_per_image if images else 0):
         (folder / str(number // 1000)).mkdir(exist_ok=True)
         pixels = (b"\0" + number.to_bytes(3) * 8) * 8
         (folder / f"{number // 1000}/{number}.png").write_bytes(png(8, 8, b"\x08\x02", pixels))
@@ -73,7 +73,7 @@ def scaling(folder: Path, rows: int, images: bool, facts: bool = False) -> dict[
         with (folder / "rows.csv").open("w") as table:
             table.write(f"image,caption{',breed,colour,number' if facts else ''}\n")
             for row in range(count):
-                name = f"{row // each // 1000}/{row // each}.png"
+                name = f"{row // rows_per_image // 1000}/{row // rows_per_image}.png"
                 others = f",Border collie,Brown,{row}" if facts else ""
                 table.write(f'{name},"A brown dog, number {row}, runs through the long grass beside a lake."{others}\n')
         status, said, cost = run("-c", _IMPORT, folder / "rows.csv", folder / f"out-{count}", not images)
@@ -117,15 +117,15 @@ def write_workbook(file: Path, caption: str) -> None:
 
 
 def refusals(folder: Path) -> dict[str, Any]:
-    found = {}
+    costs = {}
     for source in write_oversized(folder):
         command = "from memcap_ray.cli.main import main; main()"
         status, said, cost = run("-c", command, "data", "import", source, "--out", folder / "out")
         if status != 2:
             raise SystemExit(f"{source.name} was not refused: {said}")
         del cost["peak_gb"]  # a child starts with its parent's peak, and this process has held the caption
-        found[source.name] = {**cost, "message": said.replace(f"{folder}/", "")[:140]}
-    return found
+        costs[source.name] = {**cost, "message": said.replace(f"{folder}/", "")[:140]}
+    return costs
 
 
 def measure(rows: int = 1_000_000) -> dict[str, Any]:

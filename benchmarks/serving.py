@@ -50,13 +50,14 @@ from PIL import Image
 from benchmarks.serving_load import MEMCAP, TOKEN, Reply, client, free_port, load, recovery, server, summary
 from memcap_ray import Captioner
 from memcap_ray.data.images import MAX_PIXELS, load_image
+from memcap_ray.memory.bank import adding
 from memcap_ray.memory.bank import edits as bank_edits
 from memcap_ray.memory.bank.examples import Kind, serial
-from memcap_ray.memory.bank.segments import Entries
+from memcap_ray.memory.bank.segments import Entries, WordKeys
+from memcap_ray.memory.bank.inspection import verify
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.bank.transaction import GROWTH
-from memcap_ray.memory.entries import encode_entries
-from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.entries import encode_entries, transform_of
 from memcap_ray.models.store import Model
 
 Options = argparse.Namespace
@@ -111,7 +112,7 @@ def throughput(options: Options, bank: Path, files: list[Path]) -> Result:
         "in_process_images_per_second": round(baseline, 2),
         "in_process_threads": torch.get_num_threads(),
         "share_of_in_process": round(share, 3),
-        "captions_unlike_in_process": sum(one.fate == "full" and not one.as_expected for one in replies),
+        "captions_unlike_in_process": sum(reply.fate == "full" and not reply.as_expected for reply in replies),
         "megabytes_over_time": megabytes,
         "captioner_peak_megabytes_with_loading": peak,
         "megabytes_after_teaching": after_teaching,
@@ -135,7 +136,7 @@ def peak_megabytes(process: psutil.Process) -> int:
 
 def banks(options: Options, bank: Path, files: list[Path]) -> Result:
     copies = {f"copy-{n}": shutil.copytree(bank, bank.with_name(f"copy-{n}")) for n in range(1, BANKS)}
-    found = {}
+    measured = {}
     for label, others in (("one", {}), ("many", copies)):
         names, flags = ["default", *others], [f"--bank={name}={folder}" for name, folder in others.items()]
         with server(options.model, bank, *options.flags, *flags) as running:
@@ -143,9 +144,9 @@ def banks(options: Options, bank: Path, files: list[Path]) -> Result:
                 with load(running.url, files[: options.files], options.clients, lambda *_: True, names) as replies:
                     time.sleep(seconds)
             megabytes = running.megabytes()
-        found[label] = summary(replies) | {"megabytes": megabytes}
-    ratios = {key: round(found["many"][key] / found["one"][key], 2) for key in ("megabytes", "images_per_second")}
-    return found | {"banks": BANKS, "many_over_one": ratios}
+        measured[label] = summary(replies) | {"megabytes": megabytes}
+    ratios = {key: round(measured["many"][key] / measured["one"][key], 2) for key in ("megabytes", "images_per_second")}
+    return measured | {"banks": BANKS, "many_over_one": ratios}
 
 
 def whole_bank_check(model: str, bank: Path, files: list[Path]) -> Callable[[int, dict], bool]:
@@ -153,16 +154,19 @@ def whole_bank_check(model: str, bank: Path, files: list[Path]) -> Callable[[int
 
     def neighbours(answer: dict) -> list[set[tuple]]:
         tokens = [token for word in answer["words"] for token in word["tokens"]]
-        return [{(one["image_id"], one["caption"], one["position"]) for one in token["neighbours"]} for token in tokens]
+        return [
+            {(cited["image_id"], cited["caption"], cited["position"]) for cited in token["neighbours"]}
+            for token in tokens
+        ]
 
-    expected = [neighbours(one.to_dict()) for one in Captioner.load(model, bank).explain(files)]
+    expected = [neighbours(caption.to_dict()) for caption in Captioner.load(model, bank).explain(files)]
     assert all(map(any, expected)), "this bank gives some image no neighbours, so a partial answer would not show"
 
     def check(row: int, answer: dict) -> bool:
-        found = neighbours(answer)
+        served = neighbours(answer)
         # Rounding differs with a batch's size, and can swap the farthest few.
-        return len(found) == len(expected[row]) and all(
-            len(ours & theirs) >= 0.9 * len(theirs) for ours, theirs in zip(found, expected[row], strict=True)
+        return len(served) == len(expected[row]) and all(
+            len(ours & theirs) >= 0.9 * len(theirs) for ours, theirs in zip(served, expected[row], strict=True)
         )
 
     return check
@@ -176,7 +180,7 @@ def shard(options: Options, bank: Path, files: list[Path]) -> Result:
         load(running.url, files, options.clients, check, evidence=True) as replies,
     ):
         time.sleep(options.seconds / 4)
-        next(one for role, one in running.processes() if role == "ShardActor").kill()
+        next(process for role, process in running.processes() if role == "ShardActor").kill()
         killed = time.monotonic()
         time.sleep(options.seconds * 3 / 4)
     return summary(replies) | recovery(replies, killed)
@@ -300,10 +304,12 @@ def edits(options: Options, bank: Path, files: list[Path]) -> Result:
         lost = [image_id for image_id, edit in promised.items() if not is_kept(http, image_id, *edit)]
     return {
         "captions": summary(before),
-        "edits": {name: sum(one.tally[name] for one in teachers) for teacher in teachers for name in teacher.tally},
+        "edits": {
+            name: sum(counter.tally[name] for counter in teachers) for teacher in teachers for name in teacher.tally
+        },
         "clients_editing_at_the_kill": editing,
         "lost_after_restart": lost,
-        "problems_in_the_bank": bank_edits.verify(bank).problems,
+        "problems_in_the_bank": verify(bank).problems,
     }
 
 
@@ -315,9 +321,10 @@ def ids_in(shard: int, source: str, prefix: str) -> Iterator[str]:
 def fill_to_the_brink(options: Options, bank: Path, files: list[Path]) -> None:
     """Pad two shards with noisy copies of real keys, so that the next image of either merges the whole shard."""
     model, random = Model.load(options.model), np.random.default_rng(0)
-    transform = Memory.of(model, bank_edits.reshard(bank, 2)).transform
-    records = list(itertools.islice(Bank(bank).images(), 16))
-    real = encode_entries(model, transform, records, model.encode([load_image(one) for one in files[: len(records)]]))
+    resharded = bank_edits.reshard(bank, 2)
+    records = list(itertools.islice(resharded.images(), 16))
+    features = model.encode([load_image(file) for file in files[: len(records)]])
+    real = encode_entries(model, resharded.manifest, transform_of(resharded), records, features, resharded).word_keys
 
     def pad(shard: int, keys: int, prefix: str) -> None:
         rows_N, (image_N, position_N) = random.integers(len(real.tokens_N), size=keys), np.divmod(np.arange(keys), 50)
@@ -326,14 +333,15 @@ def fill_to_the_brink(options: Options, bank: Path, files: list[Path]) -> None:
             replace(records[0], source="padding", id=name, hash=name, kind=Kind.EXAMPLE, pixels=None) for name in names
         ]
         noise_ND = random.standard_normal((keys, real.keys_ND.shape[1]), np.float32) * real.keys_ND.std(dtype="f4")
-        keys_ND, spellings = (real.keys_ND[rows_N] + noise_ND).astype(np.float16), [real.spellings[n] for n in rows_N]
-        bank_edits.add(
-            bank, Entries(images, keys_ND, real.tokens_N[rows_N], spellings, image_N, 0 * image_N, position_N)
-        )
+        keys_ND = (real.keys_ND[rows_N] + noise_ND).astype(np.float16)
+        padding = WordKeys(keys_ND, real.tokens_N[rows_N], real.spellings[rows_N], image_N, 0 * image_N, position_N)
+        adding.add(bank, Entries(images, padding))
 
     for shard in range(2):
         pad(shard, options.merge_keys * GROWTH // (GROWTH + 1), "large")
-        *smaller, largest = sorted(one.stored.entries for one in Bank(bank).manifest.segments if one.shard == shard)
+        *smaller, largest = sorted(
+            segment.stored.entries for segment in Bank(bank).manifest.segments if segment.shard == shard
+        )
         pad(shard, (largest - 1) // GROWTH - sum(smaller), "small")
 
 
@@ -362,9 +370,11 @@ def merge(options: Options, bank: Path, files: list[Path]) -> Result:
         captions_during(lambda: None, 2)
         idle = summary(captions_during(lambda: None, 8))
         for name, write in writers.items():
-            before = {one.name for one in Bank(bank).manifest.segments}
+            before = {segment.name for segment in Bank(bank).manifest.segments}
             during = summary(captions_during(write))
-            merged = sum(one.stored.entries for one in Bank(bank).manifest.segments if one.name not in before)
+            merged = sum(
+                segment.stored.entries for segment in Bank(bank).manifest.segments if segment.name not in before
+            )
             assert merged >= 0.9 * options.merge_keys, f"{name} merged only {merged} keys"
             ratio = round(during["max_seconds"] / idle["p50_seconds"], 1)
             met = bool(ratio <= 3) and set(during["replies"]) == {"full"}
@@ -412,7 +422,9 @@ def huge(options: Options, bank: Path, files: list[Path]) -> Result:
             form = {"caption": f"A {name} file", "id": name, "pin": True}
             answers += [http.post(EXAMPLES, files={"image": data}, data=form)]
             answers += [http.get(f"{EXAMPLES}/{name}/thumbnail"), http.delete(f"{EXAMPLES}/{name}")]
-            assert all(one.is_success for one in answers), [one.text for one in answers if not one.is_success]
+            assert all(response.is_success for response in answers), [
+                response.text for response in answers if not response.is_success
+            ]
             time.sleep(3)
             return round(replica.memory_info().rss / 1e6)
 

@@ -43,19 +43,19 @@ class Server:
 
     def processes(self) -> list[tuple[str, psutil.Process]]:
         """The command and all that it started, each with its role."""
-        found = [("memcap serve", self.process)]
-        for one in self.process.children(recursive=True):
+        named = [("memcap serve", self.process)]
+        for child in self.process.children(recursive=True):
             with suppress(psutil.Error):
-                words = one.cmdline() or [one.name()]
+                words = child.cmdline() or [child.name()]
                 program = next((word for word in words if word.endswith(".py")), words[0])
-                found.append((Path(program).name.removeprefix("ray::").replace(":", ".").partition(".")[0], one))
-        return found
+                named.append((Path(program).name.removeprefix("ray::").replace(":", ".").partition(".")[0], child))
+        return named
 
     def total(self, measure: Callable[[psutil.Process], float]) -> Counter[str]:
         by_role: Counter[str] = Counter()
-        for role, one in self.processes():
+        for role, process in self.processes():
             with suppress(psutil.Error):
-                by_role[role] += measure(one)
+                by_role[role] += measure(process)
         return by_role
 
     def captioner(self) -> psutil.Process:
@@ -70,9 +70,9 @@ class Server:
 
     def kill(self) -> None:
         """With no chance to finish anything."""
-        for _, one in reversed(self.processes()):
+        for _, process in reversed(self.processes()):
             with suppress(psutil.Error):
-                one.kill()
+                process.kill()
 
 
 @contextmanager
@@ -148,9 +148,9 @@ def load(
 
 
 def summary(replies: Sequence[Reply]) -> dict[str, Any]:
-    waits = [one.finished - one.sent for one in replies]
-    seconds = max(one.finished for one in replies) - min(one.sent for one in replies)
-    fates = Counter(one.fate for one in replies)
+    waits = [reply.finished - reply.sent for reply in replies]
+    seconds = max(reply.finished for reply in replies) - min(reply.sent for reply in replies)
+    fates = Counter(reply.fate for reply in replies)
     return {
         "seconds": round(seconds, 1),
         "replies": dict(fates),
@@ -163,13 +163,15 @@ def summary(replies: Sequence[Reply]) -> dict[str, Any]:
 
 def recovery(replies: Sequence[Reply], since: float) -> dict[str, Any]:
     """When a request sent after `since` had a full answer, with none but full ones after it."""
-    trouble = max([since, *(one.finished for one in replies if one.fate != "full")])
-    full = [one for one in replies if one.fate == "full"]
-    again = min((one.finished for one in full if one.sent >= since and one.finished >= trouble), default=None)
+    trouble = max([since, *(reply.finished for reply in replies if reply.fate != "full")])
+    full = [reply for reply in replies if reply.fate == "full"]
+    again = min((reply.finished for reply in full if reply.sent >= since and reply.finished >= trouble), default=None)
     return {
         "full_again_after_seconds": again and round(again - since, 1),
-        "longest_gap_between_full_answers_seconds": round(np.diff(sorted(one.finished for one in full)).max(), 1),
-        "unmarked_partial_answers": sum(not one.as_expected for one in full),
+        "longest_gap_between_full_answers_seconds": round(np.diff(sorted(reply.finished for reply in full)).max(), 1),
+        "unmarked_partial_answers": sum(not reply.as_expected for reply in full),
         # The control: it shows that the comparison does notice a missing shard.
-        "degraded_answers_seen_as_partial": sum(one.fate == "degraded" and not one.as_expected for one in replies),
+        "degraded_answers_seen_as_partial": sum(
+            reply.fate == "degraded" and not reply.as_expected for reply in replies
+        ),
     }

@@ -196,7 +196,9 @@ def _without_memory(model: Model, features: Sequence[Features], config: DecodeCo
     method, config = default_method(speaker), config.model_copy(update={"unsure": None})
     settings = method.Settings()
     batches = batched(map(Query, features), batch_size(speaker, None, settings, config, evidence))
-    return [one for batch in batches for one in _captions(method(speaker, None, batch), settings, config, evidence)]
+    return [
+        caption for batch in batches for caption in _captions(method(speaker, None, batch), settings, config, evidence)
+    ]
 
 
 def caption_images(
@@ -209,9 +211,9 @@ def caption_images(
 ) -> list[Caption | Exception]:
     """Each image's caption, or the error that it caused. One bad image does not cost the others theirs."""
     encoded = encode_images(model, sources, facts=facts)
-    good = [one for one in encoded if isinstance(one, Features)]
+    good = [image for image in encoded if isinstance(image, Features)]
     captions = iter(_caption_or_isolate(model, good, config, memory, evidence))
-    return [one if isinstance(one, Exception) else next(captions) for one in encoded]
+    return [outcome if isinstance(outcome, Exception) else next(captions) for outcome in encoded]
 
 
 def _caption_or_isolate(
@@ -237,16 +239,16 @@ def encode_images(
     `names` are what the errors call the images; by default, their paths.
     """
     model.encoder  # noqa: B018  # a failure to load it is no image's fault
-    found: dict[int, Features | Exception] = {}
+    outcomes: dict[int, Features | Exception] = {}
     held: dict[int, Image.Image] = {}
 
     def encode(images: dict[int, Image.Image]) -> None:
         try:
             for row, features in zip(images, model.encode(list(images.values())), strict=True):
-                found[row] = replace(features, source=sources[row], facts=facts[row] if facts else {})
+                outcomes[row] = replace(features, source=sources[row], facts=facts[row] if facts else {})
         except Exception as error:
             if len(images) == 1:
-                found.update(dict.fromkeys(images, error))
+                outcomes.update(dict.fromkeys(images, error))
             else:  # find the image that caused it
                 for row, image in images.items():
                     encode({row: image})
@@ -255,12 +257,13 @@ def encode_images(
         try:
             held[row] = model.load_image(source, names[row] if names else None)
         except Exception as error:  # Pillow's decoders raise nearly anything at a damaged file
-            found[row] = error if isinstance(error, InputError) else InputError(f"cannot read the image: {error!r}")
-        if len(held) == ENCODED_TOGETHER or sum(one.width * one.height for one in held.values()) > MAX_PIXELS // 2:
+            outcomes[row] = error if isinstance(error, InputError) else InputError(f"cannot read the image: {error!r}")
+        held_pixels = sum(image.width * image.height for image in held.values())
+        if len(held) == ENCODED_TOGETHER or held_pixels > MAX_PIXELS // 2:
             encode(held)
             held.clear()
     encode(held)
-    return [found[row] for row in range(len(found))]
+    return [outcomes[row] for row in range(len(outcomes))]
 
 
 def stored_features(model: Model, dataset: Where, ids: Sequence[str]) -> Iterator[list[Features]]:
@@ -275,9 +278,9 @@ def stored_features(model: Model, dataset: Where, ids: Sequence[str]) -> Iterato
 
 def all_encoded(encoded: Sequence[Features | Exception]) -> list[Features]:
     """Return the features from `encode_images`, or raise its first error."""
-    for error in (one for one in encoded if isinstance(one, Exception)):
+    for error in (outcome for outcome in encoded if isinstance(outcome, Exception)):
         raise error
-    return [one for one in encoded if isinstance(one, Features)]
+    return [outcome for outcome in encoded if isinstance(outcome, Features)]
 
 
 def decode_config(model: Model, changes: Mapping[str, Any] | None = None) -> DecodeConfig:

@@ -51,7 +51,7 @@ def test_loras_packed_loss_is_the_mean_over_each_caption_read_alone(pretrained_m
     whole = load_pretrained(model.manifest.architecture.model.pretrained.name, "cpu", "fp32").model
     packed = lora.loss(model, whole.get_decoder(), whole.get_output_embeddings(), captions, features)
     tokens = [piece.token for texts in captions for text in texts for piece in model.vocabulary.pieces(text)]
-    log_probs_NV = torch.cat([model.decoder.log_probs(*one) for one in teacher_batches(model, captions, features)])
+    log_probs_NV = torch.cat([model.decoder.log_probs(*batch) for batch in teacher_batches(model, captions, features)])
     torch.testing.assert_close(packed, -log_probs_NV[range(len(tokens)), tokens].mean(), atol=1e-3, rtol=0)
 
 

@@ -39,11 +39,15 @@ def write_sources(folder: Path, images: int) -> Location:
     (local / "config.yaml").write_text(yaml.safe_dump(CONFIG))
     for name, train, seed in (("first", images, 0), ("more", 24, 1)):
         scenes = generate_scenes(ScenesConfig(train=train, val=16, test=16, seed=seed), folder / name, name)
-        for one in scenes.examples():
-            Location(one.image).copy_to(local / f"{name}/{one.split}/{Path(one.image).name}")
+        for example in scenes.examples():
+            Location(example.image).copy_to(local / f"{name}/{example.split}/{Path(example.image).name}")
         rows = (
-            {"image": f"{one.split}/{Path(one.image).name}", "captions": one.captions, "split": one.split}
-            for one in scenes.examples()
+            {
+                "image": f"{example.split}/{Path(example.image).name}",
+                "captions": example.captions,
+                "split": example.split,
+            }
+            for example in scenes.examples()
         )
         (local / f"{name}/{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     copy(local, S3)

@@ -71,7 +71,8 @@ class Node:
 
     def boot(self) -> None:
         mounts = {
-            shell("findmnt", "-no", "TARGET", "-T", one).split()[0] for one in ("/", CHECKOUT, sys.prefix, self.disk)
+            shell("findmnt", "-no", "TARGET", "-T", place).split()[0]
+            for place in ("/", CHECKOUT, sys.prefix, self.disk)
         }
         script = "; ".join(
             [

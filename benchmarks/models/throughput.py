@@ -70,9 +70,9 @@ def main() -> None:
         images_a_second(whole_job, 1, server)  # the first run imports the client
         for name, prepare in {"From encoded images": requests_alone, "From files to a table": whole_job}.items():
             rounds = [[images_a_second(prepare, in_flight, server) for in_flight in IMAGES] for _ in range(ROUNDS)]
-            one, sixteen = map(statistics.median, zip(*rounds, strict=True))
+            serial, overlapped = map(statistics.median, zip(*rounds, strict=True))
             gains = ", ".join(f"{many / single:.1f}" for single, many in rounds)
-            print(f"{name}: {one:.1f} images a second with 1, and {sixteen:.1f} with 16; by round, {gains} times")
+            print(f"{name}: {serial:.1f} images a second with 1, and {overlapped:.1f} with 16; by round, {gains} times")
 
 
 if __name__ == "__main__":

@@ -37,15 +37,15 @@ def simulate(
     model: Model, bank: str, folder: list[Example], held_out: list[Split], order: str
 ) -> dict[str, np.ndarray]:
     """Return, for each set that is scored, every image's CIDEr before each round and after the last."""
-    references, features = [one.captions for one in folder], held_out[0].store.of_examples(folder)
+    references, features = [example.captions for example in folder], held_out[0].store.of_examples(folder)
     waiting = list(range(len(folder)))
     scores: dict[str, list[np.ndarray]] = {name: [] for name in SCORED}
     with tempfile.TemporaryDirectory() as scratch:
         memory = MemoryReader.open(model, shutil.copytree(bank, f"{scratch}/bank"))
         for number in range(ROUNDS + 1):
-            found = caption_features(model, [features[row] for row in waiting], decode_config(model), memory())
-            captions = dict(zip(waiting, found, strict=True))
-            texts = [captions[row].caption if row in captions else one[0] for row, one in enumerate(references)]
+            written = caption_features(model, [features[row] for row in waiting], decode_config(model), memory())
+            captions = dict(zip(waiting, written, strict=True))
+            texts = [captions[row].caption if row in captions else own[0] for row, own in enumerate(references)]
             scores["folder"].append(cider(texts, references))
             for split in held_out:
                 scores[split.name].append(cider(caption_split(model, split, memory()), split.references))
@@ -77,9 +77,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--plot", type=Path, required=True)
     options = parser.parse_args()
-    model, known = Model.load(model_of(Bank(options.bank))), {one.hash for one in Bank(options.bank).images()}
+    model, known = Model.load(model_of(Bank(options.bank))), {image.hash for image in Bank(options.bank).images()}
     training, *held_out = (open_split(model, options.dataset, name) for name in ("train", "val", "test"))
-    unseen = list({one.hash: one for one in training.examples if one.hash not in known}.values())
+    unseen = list({example.hash: example for example in training.examples if example.hash not in known}.values())
     folders = [Random(seed).sample(unseen, FOLDER) for seed in range(options.seeds)]
     means = {}
     for order in ORDERS:

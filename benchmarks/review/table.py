@@ -25,8 +25,8 @@ def timed(*arguments: object) -> float:
 
 
 def main(bank: str, dataset: str, images: str = "1000") -> None:
-    examples = {one.hash: one for one in Dataset(dataset).sample("train", None)}
-    rows = [(one.image, one.captions[0]) for one in examples.values()][-int(images) :]
+    examples = {example.hash: example for example in Dataset(dataset).sample("train", None)}
+    rows = [(example.image, example.captions[0]) for example in examples.values()][-int(images) :]
     with tempfile.TemporaryDirectory() as folder:
         copy, table = shutil.copytree(bank, f"{folder}/bank"), Path(folder, "fixes.csv")
         with table.open("w", encoding="utf-8", newline="") as file:

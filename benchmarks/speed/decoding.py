@@ -48,7 +48,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     memory = Memory.of(model, bank, search).using(mixing)
 
     def captions(memory: Memory | None) -> list[str]:
-        return [one.caption for one in caption_features(model, features, config, memory)]
+        return [caption.caption for caption in caption_features(model, features, config, memory)]
 
     [ours] = race(lambda: captions(memory), rounds=3)
     exact, started = replace(memory, datastore=OneFlatIndex(search)), time.perf_counter()

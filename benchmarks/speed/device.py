@@ -29,7 +29,7 @@ def memory(name: str, count: int, images: int = 128) -> Row:
     transform = KeyTransform(KeyRecipe(), np.zeros(width, np.float32), None, width, width)
     search = retriever.open(regions.image_BG, len(vocabulary))
     mixed = MemoryDecoder(decoder, search, transform, Mix(k=64, temperature=0.3, weight=0.3))
-    ours, alone = race(*(partial(beam_search, one, regions, SENTENCE) for one in (mixed, decoder)), warm_up=2)
+    ours, alone = race(*(partial(beam_search, rival, regions, SENTENCE) for rival in (mixed, decoder)), warm_up=2)
     what = f"Beam 3, {name}, {images} images, exact search of {count:,} keys on the GPU / no memory"
     return Row(what, ours / alone, against(ours, alone))
 

@@ -53,7 +53,7 @@ def race_captions(datastores: list[LocalDatastore], images: int, encoder: Encode
 
     # New images each time, so that their neighbours' keys have not been read before.
     unseen = iter(scale.keys(images * (ROUNDS + 1) * len(datastores), next(_seeds), scale.IMAGE_WIDTH))
-    return race(*(partial(caption, one) for one in datastores), rounds=ROUNDS)
+    return race(*(partial(caption, datastore) for datastore in datastores), rounds=ROUNDS)
 
 
 def caption_seconds(folders: list[Path]) -> tuple[dict[str, list[float]], int, float]:
@@ -76,8 +76,12 @@ def caption_seconds(folders: list[Path]) -> tuple[dict[str, list[float]], int, f
 
 def recall(datastore: LocalDatastore) -> float:
     queries = unit(scale.keys(64, 0, scale.IMAGE_WIDTH).numpy())
-    vectors = (unit_vectors(one.images(["vector"])["vector"]) for one in datastore.bank.segments.values())
-    true = torch.cat([torch.tensor(queries @ some.T).topk(NEAREST).values for some in vectors], 1).topk(NEAREST).values
+    vectors = (unit_vectors(segment.images(["vector"])["vector"]) for segment in datastore.bank.segments.values())
+    true = (
+        torch.cat([torch.tensor(queries @ of_segment.T).topk(NEAREST).values for of_segment in vectors], 1)
+        .topk(NEAREST)
+        .values
+    )
     return float(
         (1 - datastore.nearest_images(queries, NEAREST).distances_QK / 2 >= true[:, -1:].numpy() - 1e-4).mean()
     )
@@ -88,9 +92,9 @@ def measure(setup: Setup) -> Iterator[Row]:
     for folder, count in zip(folders, KEYS, strict=True):
         if not folder.exists():
             scale.in_a_process(scale.build, folder, count, WIDTH, NEAREST)
-    (seconds, resident, found), private = scale.in_a_process(caption_seconds, folders)
+    (seconds, resident, recalled), private = scale.in_a_process(caption_seconds, folders)
     for case, (small, large) in seconds.items():
         yield Row(f"{case}: {KEYS[1]:,} keys / {KEYS[0]:,}", large / small, against(large, small))
     detail = f"both banks and the models; {resident / 1e9:.1f} GB with the cached pages of mapped files"
     yield Row("Resident GB at the peak", private / 1e9, detail)
-    yield Row(f"Recall@{NEAREST} of the nearest images, in the larger", found)
+    yield Row(f"Recall@{NEAREST} of the nearest images, in the larger", recalled)

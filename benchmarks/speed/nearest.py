@@ -34,7 +34,7 @@ def measure(setup: Setup) -> Iterator[Row]:
 
     features, config = next(validation.features(TIMED_IMAGES)), decode_config(model, {"beam": 3})
     alone, *seconds = race(
-        *(partial(caption_features, model, features, config, one) for one in (None, *tuned.values()))
+        *(partial(caption_features, model, features, config, searching) for searching in (None, *tuned.values()))
     )
     keys = f"{bank.manifest.counts.entries:,} keys of width {bank.manifest.word_index.key_width}"
     size = f"{len(features)} images, {keys}"
@@ -42,7 +42,9 @@ def measure(setup: Setup) -> Iterator[Row]:
         what = f"Beam 3, {f'{count} nearest images' if count else 'the whole bank'} / no memory"
         yield Row(what, ours / alone, f"{against(ours, alone)}; {size}")
 
-    none, whole, *others = (cider(caption_split(model, test, one), test.references) for one in (None, *tuned.values()))
+    none, whole, *others = (
+        cider(caption_split(model, test, searching), test.references) for searching in (None, *tuned.values())
+    )
     for count, ours in zip(NEAREST_IMAGES, others, strict=True):
         lost, low, high = paired_bootstrap(whole, ours)
         detail = f"{ours.mean():.1f} against {whole.mean():.1f}; {low:+.1f} to {high:+.1f}; no memory {none.mean():.1f}"

@@ -23,10 +23,10 @@ from benchmarks.speed.examples import photos
 from benchmarks.speed.timing import Row, Setup, against
 from memcap_ray import Captioner
 from memcap_ray.core.batches import batched
-from memcap_ray.core.devices import choose_device
 from memcap_ray.encoders.precision import native_precisions
 from memcap_ray.encoders.pretrained import load_pretrained
 from memcap_ray.models.config import DECODE, DEFAULT_MODEL, PretrainedConfig
+from memcap_ray.core.devices import choose_device
 
 Rival = Callable[[Sequence[str]], list[str]]
 REFERENCE = "generate in fp32"
@@ -37,21 +37,21 @@ class Generate:
     """transformers alone: its own copy of the model, greedy, in batches, with one tile of each image and no bank."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        found = load_pretrained(PretrainedConfig().name, choose_device(), "fp32")
+        pretrained = load_pretrained(PretrainedConfig().name, choose_device(), "fp32")
         turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": PretrainedConfig().prompt}]}
         self.processor, self.text = (
-            found.processor,
-            found.processor.apply_chat_template([turn], add_generation_prompt=True),
+            pretrained.processor,
+            pretrained.processor.apply_chat_template([turn], add_generation_prompt=True),
         )
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(found.folder, dtype=dtype)
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(pretrained.folder, dtype=dtype)
         self.model.to(choose_device())
 
     def __call__(self, files: Sequence[str]) -> list[str]:
         captions = []
-        for some in batched(files, GENERATED_TOGETHER):
-            images = [[Image.open(file).convert("RGB")] for file in some]
+        for batch in batched(files, GENERATED_TOGETHER):
+            images = [[Image.open(file).convert("RGB")] for file in batch]
             inputs = self.processor(
-                text=[self.text] * len(some), images=images, do_image_splitting=False, return_tensors="pt"
+                text=[self.text] * len(batch), images=images, do_image_splitting=False, return_tensors="pt"
             ).to(self.model.device, self.model.dtype)
             tokens = self.model.generate(**inputs, do_sample=False, max_new_tokens=DECODE["max_tokens"])
             captions += self.processor.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
@@ -107,12 +107,13 @@ def smolvlm(files: list[str], llama: Rival | None) -> Iterator[Row]:
                     said[name] += rival(part)
                     seconds[name].append((time.perf_counter() - started) / len(part))
         warm_up = len(parts[0]) == 1
-        each = {name: statistics.mean(times[warm_up:]) for name, times in seconds.items()}
+        per_photo = {name: statistics.mean(times[warm_up:]) for name, times in seconds.items()}
         words = {name: len(" ".join(texts).split()) / len(texts) for name, texts in said.items()}
         for name in rivals:
-            detail = f"{against(each['ours'], each[name])} a photo; {words['ours']:.0f} words against {words[name]:.0f}"
+            times = against(per_photo["ours"], per_photo[name])
+            detail = f"{times} a photo; {words['ours']:.0f} words against {words[name]:.0f}"
             what = f"SmolVLM, {'one photo' if warm_up else f'{len(files)} photos'}: speed-up over {name}"
-            yield Row(what, each[name] / each["ours"], detail)
+            yield Row(what, per_photo[name] / per_photo["ours"], detail)
 
     same = sum(mine == other for mine, other in zip(alone, said[REFERENCE], strict=False))
     yield Row("In fp32: share of captions equal to generate's", same / len(alone))

@@ -114,7 +114,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     clock = Clock(setup.scratch / "steps.jsonl")
     yield between("Training", "steps", lambda: bare_training(job, model.device), lambda: ray_training(job, clock))
 
-    files, fresh = [one.image for one in dataset.sample("train", FILE_IMAGES[0])], setup.scratch / "fresh"
+    files, fresh = [example.image for example in dataset.sample("train", FILE_IMAGES[0])], setup.scratch / "fresh"
     yield between(
         "Extraction", "images", lambda: bare_extraction(model, files), lambda: ray_extraction(model, dataset, fresh)
     )

@@ -81,7 +81,9 @@ def imap_loss(model: Imap, regions: Regions, captions: Captions) -> Tensor:
     phrases = regions.phrases_BMP[rows]
     language = model.embedding(phrases).masked_fill((phrases == START)[..., None], -torch.inf).amax(2)  # Eq. 9
     slots = model.visual_slot(vectors), model.language_slot(language.nan_to_num(neginf=0))
-    visual, language = (_Memory(model, index, model.dropout(one).float(), mask) for index, one in enumerate(slots))
+    visual, language = (
+        _Memory(model, index, model.dropout(stream).float(), mask) for index, stream in enumerate(slots)
+    )
     sentence = first = second = query = (vectors.new_zeros(len(rows), config.hidden_width),) * 2
 
     loss = 0

@@ -30,7 +30,9 @@ def batch_seconds(setup: Setup, threads: int, actors: bool) -> float:
         search.wait_until_loaded(600)
         time.sleep(SETTLE_SECONDS)
     memory = Memory.of(model, bank, search).using(searching(bank))
-    return race(lambda: [caption_features(model, one, config, memory) for one in batches], rounds=9)[0] / len(batches)
+    return race(lambda: [caption_features(model, batch, config, memory) for batch in batches], rounds=9)[0] / len(
+        batches
+    )
 
 
 def measure(setup: Setup) -> Iterator[Row]:

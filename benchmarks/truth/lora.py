@@ -46,7 +46,7 @@ class Tuned:
 
 
 def fine_tune(base: Model, training: Split, validation: Split, rates: tuple[float, ...] = RATES) -> Tuned:
-    best = max((one for rate in rates for one in _train(base, training, validation, rate)), key=_score)
+    best = max((checkpoint for rate in rates for checkpoint in _train(base, training, validation, rate)), key=_score)
     wider = _scored(best.model, validation, 3)
     if wider > _score(best):
         best.settings |= {"beam": 3, "val_CIDEr": wider}
@@ -74,18 +74,20 @@ def _train(base: Model, training: Split, validation: Split, rate: float):
     peft.inject_adapter_in_model(
         peft.LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, target_modules=LAYERS), language
     )
-    weights = [one for one in language.parameters() if one.requires_grad]
+    weights = [parameter for parameter in language.parameters() if parameter.requires_grad]
     optimiser = torch.optim.AdamW(weights, rate, weight_decay=0.01)
     examples = training.examples
     orders = (torch.randperm(len(examples)).tolist() for _ in range(epochs_for(len(examples))))
     batches = [rows for order in orders for rows in batched(order, BATCH_IMAGES)]
     warm_up, seconds = max(1, len(batches) // 10), 0.0
     for step, rows in enumerate(batches, 1):
-        started, some = time.monotonic(), [examples[row] for row in rows]
+        started, chosen = time.monotonic(), [examples[row] for row in rows]
         optimiser.param_groups[0]["lr"] = rate * min(
             step / warm_up, (len(batches) + 1 - step) / (len(batches) - warm_up + 1)
         )
-        loss(base, language.train(), head, [one.captions for one in some], training.store.of_examples(some)).backward()
+        loss(
+            base, language.train(), head, [example.captions for example in chosen], training.store.of_examples(chosen)
+        ).backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimiser.step()
         optimiser.zero_grad()
@@ -95,9 +97,9 @@ def _train(base: Model, training: Split, validation: Split, rate: float):
             vars(merged)["model"] = _merged(whole)
             decoder = PretrainedDecoder(ModelInputs(merged, settings, base.manifest.encoder.pixels, stores_tower=True))
             model = replace(base, language=(decoder.vocabulary, decoder.eval()))
-            found = {"rate": rate, "steps": step, "beam": 1, "val_CIDEr": _scored(model, validation, 1)}
-            log.info("  LoRA %s", found)
-            yield Tuned(model, found, seconds)
+            record = {"rate": rate, "steps": step, "beam": 1, "val_CIDEr": _scored(model, validation, 1)}
+            log.info("  LoRA %s", record)
+            yield Tuned(model, record, seconds)
 
 
 def _merged(whole: torch.nn.Module) -> torch.nn.Module:

@@ -20,14 +20,14 @@ _CONSTANT_SAMPLE = 500
 
 
 def nearest_images(split: Split, memory: Memory, count: int = max(COPYING_IMAGES)) -> list[list[SimilarImage]]:
-    return [some for features in split.features() for some in memory.similar_images(features, count)]
+    return [similar for features in split.features() for similar in memory.similar_images(features, count)]
 
 
 def best_copying(
     similar: Sequence[Sequence[SimilarImage]], cider: Callable[[list[str]], np.ndarray]
 ) -> tuple[int, np.ndarray]:
     """Return the number of nearest images to copy from that scores best, and its score for each image."""
-    tried = ((count, cider(consensus_captions([some[:count] for some in similar]))) for count in COPYING_IMAGES)
+    tried = ((count, cider(consensus_captions([nearest[:count] for nearest in similar]))) for count in COPYING_IMAGES)
     return max(tried, key=lambda pair: pair[1].mean())
 
 

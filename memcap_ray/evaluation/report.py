@@ -48,7 +48,7 @@ def read_report(folder: Location) -> dict[str, Any]:
 def write_report(folder: Location, report: dict[str, Any], model: Model, split: Split, memory: Memory | None) -> None:
     samples = report["samples"][:SHOWN_SAMPLES]
     training = report.get("training") or {}
-    plots = dict(plot for stage, one in training.items() for plot in curve_plots(stage, one["curve"]))
+    plots = dict(plot for stage, history in training.items() for plot in curve_plots(stage, history["curve"]))
     if "memory_scale" in report:
         plots["CIDEr against the bank's size"] = scale_plot(report["memory_scale"])
     page, _ = render(
@@ -99,11 +99,14 @@ def _trim(answers: list[Caption]) -> list[Identity]:
     lists: list[Sequence[Neighbour | Voter]] = [answer.consensus.voters for answer in answers if answer.consensus]
     for word in (word for answer in answers for word in [*(answer.words or ()), *(answer.ends or ())]):
         for token in word.tokens:
-            agreeing = [one for one in token.neighbours if one.token == token.token]
-            token.neighbours = [*agreeing, *(one for one in token.neighbours if one.token != token.token)]
+            agreeing = [neighbour for neighbour in token.neighbours if neighbour.token == token.token]
+            token.neighbours = [
+                *agreeing,
+                *(neighbour for neighbour in token.neighbours if neighbour.token != token.token),
+            ]
             del token.neighbours[KEPT_NEIGHBOURS:]
             lists.append(token.neighbours)
-    images = [dict.fromkeys((one.source, one.image_id) for one in some) for some in lists]
+    images = [dict.fromkeys((neighbour.source, neighbour.image_id) for neighbour in cited) for cited in lists]
     return list(dict.fromkeys(image for rank in zip_longest(*images) for image in rank if image))
 
 

@@ -28,10 +28,10 @@ def review(
     facts: Sequence[Mapping[str, str]] = (),
 ) -> dict[str, Any]:
     """Each threshold has a 95% lower bound on the share of the captions that it accepts which have no false word."""
-    confidence_I = np.array([one.confidence for one in captions])
+    confidence_I = np.array([caption.confidence for caption in captions])
     separator = separator_of_references(references)
     overlap_I = np.array(
-        [word_overlap(one.caption, texts, separator) for one, texts in zip(captions, references, strict=True)]
+        [word_overlap(caption.caption, texts, separator) for caption, texts in zip(captions, references, strict=True)]
     )
     thresholds = np.quantile(confidence_I, [1 - share for share in ACCEPTED_SHARES], method="lower").tolist()
     accepted = []
@@ -47,11 +47,11 @@ def review(
         row = {name: float(values.mean()) for name, values in means.items()}
         at_least, _ = binomial_interval(int(right_I.sum()), len(right_I), tail=0.05)
         accepted.append({"confidence": threshold, **row, "no_false_word_at_least": at_least})
-    unfamiliar = sum(one.unfamiliar for one in captions)
+    unfamiliar = sum(caption.unfamiliar for caption in captions)
     return {
         "accepted": accepted,
         "unfamiliar": unfamiliar,
-        **word_errors([one.caption for one in captions], references, facts),
+        **word_errors([caption.caption for caption in captions], references, facts),
     }
 
 

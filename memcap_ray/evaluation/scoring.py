@@ -60,7 +60,7 @@ class Evaluation:
             if captions is None:
                 OwnFolder(folder).delete(name)
             else:
-                rows = [{"image_id": one, "caption": text} for one, text in zip(ids, captions, strict=True)]
+                rows = [{"image_id": image_id, "caption": text} for image_id, text in zip(ids, captions, strict=True)]
                 OwnFolder(folder).write(name, (json.dumps(rows, indent=0) + "\n").encode())
         self.scores["predictions"] = str(folder / "predictions.json")
 
@@ -85,7 +85,7 @@ def decode_split(
 
 
 def caption_split(model: Model, split: Split, memory: Memory | None, decode: DecodeConfig | None = None) -> list[str]:
-    return [one.caption for one in decode_split(model, split, memory, decode)]
+    return [caption.caption for caption in decode_split(model, split, memory, decode)]
 
 
 def evaluate(
@@ -206,14 +206,14 @@ def _decode_all(
 
 
 def diagnose(captions: Sequence[str], examples: Sequence[Example]) -> dict[str, float]:
-    found = diagnostics.diagnose(captions)
+    measures = diagnostics.diagnose(captions)
     scenes = [coverage(text, example.truth) for text, example in zip(captions, examples, strict=True) if example.truth]
     if scenes:
         objects, covered, invented = (
-            sum(getattr(one, name) for one in scenes) for name in ("objects", "covered", "invented")
+            sum(getattr(scene, name) for scene in scenes) for name in ("objects", "covered", "invented")
         )
-        found |= {"objects_covered": covered / objects, "objects_invented": invented / max(1, covered + invented)}
-    return found
+        measures |= {"objects_covered": covered / objects, "objects_invented": invented / max(1, covered + invented)}
+    return measures
 
 
 def _all_scores(scored: Scores, captions: Sequence[str], split: Split) -> dict[str, Any]:

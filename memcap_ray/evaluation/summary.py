@@ -73,7 +73,7 @@ def review_notes(review: Mapping[str, Any]) -> list[str]:
     titles = {"wrong_words": "wrong, of the times said", "missed_words": "missed, of the times due"}
     for key, title in titles.items():
         if review[key]:
-            listed = ", ".join("{word} ({times} of {of})".format(**one) for one in review[key])
+            listed = ", ".join("{word} ({times} of {of})".format(**error) for error in review[key])
             notes.append(f"Most often {title}: {listed}")
     return notes
 

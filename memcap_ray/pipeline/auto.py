@@ -167,27 +167,12 @@ class Auto:
         config, where = self.config.memory, self.out / "memory"
         start = self._start(self.config, model)
         was_interrupted = (self.out / CHALLENGER).exists()  # perhaps between taking a challenger's model and its bank
-        bank = remember(
-            config,
-            start,
-            model,
-            self.dataset,
-            split,
-            where,
-            self.config.overwrite or was_interrupted,
-            self.runtime,
-            facts,
-        )
+        overwrite = self.config.overwrite or was_interrupted
+        bank = remember(config, start, model, self.dataset, split, where, overwrite, self.runtime, facts)
         is_other_method = self.asked.method and bank.manifest.method != start.METHOD
         if not config.tune.enabled:
             bank = bank if stored_settings(bank) == start else set_method(bank, start)
-        elif (
-            wants_tuning(bank, model)
-            or is_other_method
-            or was_interrupted
-            or has_new_captioner
-            or self.config.overwrite
-        ):
+        elif wants_tuning(bank, model) or is_other_method or has_new_captioner or overwrite:
             entrants = [Entrant(start)] if self.asked.method else all_entrants(model, bank, start)
             if challengers := [] if self.asked.method or model.speaks else self._challengers():
                 (self.out / CHALLENGER / "started").write_bytes(b"")
@@ -257,15 +242,11 @@ class Auto:
         return fact_finding.find_facts(sample, vectors(sample), are_named=self.config.data.facts is not None)
 
     def _challengers(self) -> list[str]:
-        words = [
-            word
-            for example in self.dataset.sample("train", _SAMPLE)
-            for word in plain_words(" ".join(example.captions))
-        ]
+        words = plain_words(" ".join(_sample_captions(self.dataset)))
         is_english_prose = 8 * sum(word in _ENGLISH for word in words) >= len(words)
         suits_default = is_english_prose and _count(self.config, self.dataset) <= PRETRAINED_UP_TO
-        kinds = ["pretrained"] * (self._names_captioner or suits_default)
-        return kinds + [_trained_kind(self.dataset)] * _can_train(self.config, self.dataset)
+        kinds = ["pretrained"] if self._names_captioner or suits_default else []
+        return [*kinds, _trained_kind(self.dataset)] if _can_train(self.config, self.dataset) else kinds
 
     def _challenge(self, kind: str, model: Model, bank: Bank) -> tuple[Model, Bank]:
         """Race another model against the bank's method. Return the model and bank that the run then has."""

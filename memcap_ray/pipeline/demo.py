@@ -83,7 +83,7 @@ def _teach(run: Run, model: Model, new: Dataset) -> Bank:
     bank = memory_stage(config, settings, model, new, "train", run.out / "star-memory", False, run.tracker, run.runtime)
     memory, split = Memory.of(model, bank), open_split(model, new, "val")
     mixings = (settings.model_copy(update={"weight": weight}) for weight in _WEIGHTS)
-    return set_method(bank, max(mixings, key=lambda one: _covered(model, split, memory.using(one))), BY_HAND)
+    return set_method(bank, max(mixings, key=lambda mixing: _covered(model, split, memory.using(mixing))), BY_HAND)
 
 
 def _covered(model: Model, split: Split, memory: Memory | None) -> float:

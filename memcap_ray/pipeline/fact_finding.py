@@ -137,5 +137,6 @@ def _other_words(examples: Sequence[Example], rows: Sequence[dict[str, str]], ta
     """Return `has_IU` for the words that say no fact, and that more than one example has."""
     splits = (split_captions(example.captions, tag_separator, row) for example, row in zip(examples, rows, strict=True))
     words = [set(split.terms_M[split.term_slots_M == 0].tolist()) for split in splits]
-    shared = [word for word, count in Counter(word for some in words for word in some).items() if count > 1]
-    return np.array([[word in some for word in shared] for some in words], np.float64)
+    counts = Counter(word for caption_words in words for word in caption_words)
+    shared = [word for word, count in counts.items() if count > 1]
+    return np.array([[word in caption_words for word in shared] for caption_words in words], np.float64)

@@ -84,7 +84,7 @@ def remember(
         layout = config.shards, config.key, settings, config.images, config.exact
         return build_bank(where, model, dataset, split, *layout, runtime, True, facts or (), omits_unsure=is_auto)
     bank = Bank(where)
-    names = [{fact.name for fact in some} for some in (facts or (), bank.manifest.facts)]
+    names = [{fact.name for fact in listed} for listed in (facts or (), bank.manifest.facts)]
     if is_auto and (names[0] != names[1] or not bank.manifest.omits_unsure):
         bank = set_facts(bank, facts or ())
     return _updated(bank, config, settings, model, dataset, split, overwrite, runtime)
@@ -179,7 +179,8 @@ def run_race(
     splits = [tuning_split(model, dataset, split, bank, config.images, runtime) for dataset in datasets]
     images = sum(len(held_back.examples) for held_back in splits)
     with open_memory(model, bank, splits, runtime) as memory:
-        log.info("Tuning on %d images%s", images, ", each left out of the bank in turn" * memory.leaves_one_out)
+        manner = ", each left out of the bank in turn" if memory.leaves_one_out else ""
+        log.info("Tuning on %d images%s", images, manner)
         work = partial(_metered_race, splits, entrants, config)
         result = runtime.decode(work, model, memory, *(dataset.location for dataset in datasets))
     result.record.update(
@@ -187,7 +188,7 @@ def run_race(
         split=split,
         images=[len(held_back.examples) for held_back in splits],
         bank_images=bank.manifest.counts.searched,
-        left_out=images * memory.leaves_one_out,
+        left_out=images if memory.leaves_one_out else 0,
     )
     return result
 

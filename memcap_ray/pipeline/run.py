@@ -114,10 +114,8 @@ class Run:
         was_tuned_on = False
         if bank and fills_up and not model.is_trained and len(examples) < limit:
             tuned_on = tuning_examples(self.dataset, "val", bank, self.config.memory.tune.images)
-            own, tuned_ids = (
-                own_examples(self.dataset, bank, limit + len(tuned_on)),
-                {example.id for example in tuned_on},
-            )
+            own = own_examples(self.dataset, bank, limit + len(tuned_on))
+            tuned_ids = {example.id for example in tuned_on}
             fresh = [example for example in own if example.id not in tuned_ids]
             was_tuned_on = len(examples) + len(fresh) < min(_FRESH_IMAGES, limit)
             examples = [*examples, *(own if was_tuned_on else fresh)][:limit]
@@ -228,9 +226,8 @@ def start(
 def _claimed(config: RunConfig, out: Location, evaluates: bool) -> Iterator[None]:
     """Refuse a folder in which the run would replace something that memcap did not make."""
     folders = [MODEL, XE_MODEL, "checkpoints", CHALLENGER, *([] if config.data.dataset else ["dataset"])]
-    OwnFolder(out).check(
-        [JSON, HTML, *PREDICTIONS, *[SCALE_PLOT] * bool(config.evaluate.bank_fractions)] if evaluates else []
-    )
+    plots = [SCALE_PLOT] if config.evaluate.bank_fractions else []
+    OwnFolder(out).check([JSON, HTML, *PREDICTIONS, *plots] if evaluates else [])
     OwnFolder(out).claim(folders)
     out.clear_drafts()
     for name in (*folders, "memory"):
@@ -308,7 +305,8 @@ def data_stage(config: RunConfig, out: Location) -> Dataset:
 def _contents(dataset: Dataset, is_erased: IsErased | None) -> list[object]:
     """Return all of a dataset that a model learns from."""
     kept = (example for example in dataset.examples() if not (is_erased and is_erased(dataset.name, example)))
-    return [dataset.name, dataset.manifest.pixels, *((one.id, one.hash, one.captions, one.split) for one in kept)]
+    rows = ((example.id, example.hash, example.captions, example.split) for example in kept)
+    return [dataset.name, dataset.manifest.pixels, *rows]
 
 
 def _make_dataset(config: RunConfig, folder: Location, name: str | None) -> Dataset:

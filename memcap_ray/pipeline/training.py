@@ -74,7 +74,7 @@ def with_phrases(encoder: EncoderConfig, dataset: Dataset) -> EncoderConfig:
     from memcap_ray.encoders.phrases import common_phrases  # transformers takes seconds to import
 
     phrases = common_phrases(
-        (one.captions for one in dataset.sample("train", _PHRASE_IMAGES)), encoder.retrieved_phrases
+        (example.captions for example in dataset.sample("train", _PHRASE_IMAGES)), encoder.retrieved_phrases
     )
     return encoder.model_copy(update={"phrases": phrases})
 
@@ -157,10 +157,10 @@ def delete_checkpoints(job: TrainingJob) -> None:
 
 def _differences(stored: dict[str, Any], wanted: dict[str, Any], prefix: str = "") -> list[str]:
     """List the stored keys whose values differ. A setting that a later release adds does not outdate a model."""
-    found = []
+    changed = []
     for key, value in stored.items():
         if isinstance(value, dict) and isinstance(wanted.get(key), dict):
-            found += _differences(value, wanted[key], f"{prefix}{key}.")
+            changed += _differences(value, wanted[key], f"{prefix}{key}.")
         elif value != wanted.get(key):
-            found.append(prefix + key)
-    return found
+            changed.append(prefix + key)
+    return changed

@@ -18,7 +18,7 @@ from memcap_ray.memory.retrieval.neighbours import unit
 from memcap_ray.text.words import plain_words
 
 MOST_COMPARED = 200_000
-"""A larger table's variants are known only from its group column."""
+"""A larger table's variants are known only from the column that `data.group_column` names."""
 DUPLICATE_WITHIN = 0.05
 """Two photos are near-duplicates within this share of the usual distance between two of the examples."""
 _NEAREST = 16

@@ -34,7 +34,10 @@ def browser():
 def opened(browser, model, scenes, tmp_path):
     def write_and_open(memory, **facts):
         split = split_of(model, scenes)
-        samples = [{"id": one.id, "caption": MARKUP, "references": [MARKUP, *one.captions]} for one in split.examples]
+        samples = [
+            {"id": example.id, "caption": MARKUP, "references": [MARKUP, *example.captions]}
+            for example in split.examples
+        ]
         report = SCORES | {"images": 12, "split": "test", "dataset": MARKUP, "tokenizer": "PTB", "warnings": [MARKUP]}
         report |= {"controls": {}, "diagnostics": {}, "samples": samples[:3], "config": {"out": MARKUP}, **facts}
         said = [Caption(MARKUP, confidence=0.25), Caption("a ring", confidence=0.75)]
@@ -44,7 +47,7 @@ def opened(browser, model, scenes, tmp_path):
         reporting.write_report(Location(tmp_path), report, model, split, memory)
         assert reporting.read_report(Location(tmp_path)) == report
         tab.goto((tmp_path / "report.html").as_uri())
-        return tab, report, [one.image for one in split.examples]
+        return tab, report, [example.image for example in split.examples]
 
     with watched_tab(browser, (tmp_path / "report.html").as_uri()) as tab:
         yield write_and_open
@@ -78,7 +81,7 @@ def test_it_shows_scores_curves_and_each_samples_evidence_with_markup_as_text(op
 
 def test_a_run_may_lack_curves_a_bank_and_its_image_files(opened, model, scenes, monkeypatch):
     find = type(scenes).find
-    monkeypatch.setattr(type(scenes), "find", lambda *given: [replace(one, image="") for one in find(*given)])
+    monkeypatch.setattr(type(scenes), "find", lambda *given: [replace(example, image="") for example in find(*given)])
     tab, _, images = opened(None, training={})
     expect(tab.locator(".caption")).to_have_text([Captioner.load(model.source).caption(images[0])])
     expect(tab.get_by_text("No image file")).to_be_visible()
@@ -91,7 +94,7 @@ def test_its_size_is_bounded_by_dropping_the_least_prominent_evidence(model, ban
     split = split_of(model, scenes)
     evidence = reporting._evidence([split.examples[0].id], model, split, Memory.of(model, Bank(bank)))
     full = Captioner.load(model.source, bank).explain(split.examples[0].image).words[0].tokens[0]
-    best = sorted(full.neighbours, key=lambda one: (one.token != full.token, -one.share))[:2]
+    best = sorted(full.neighbours, key=lambda neighbour: (neighbour.token != full.token, -neighbour.share))[:2]
     kept = evidence["samples"][0]["answer"]["words"][0]["tokens"][0]["neighbours"]
-    assert [one["image_id"] for one in kept] == [one.image_id for one in best]
+    assert [cited["image_id"] for cited in kept] == [neighbour.image_id for neighbour in best]
     assert [image_id for _, image_id, _ in evidence["thumbnails"]] == [best[0].image_id]

@@ -28,11 +28,11 @@ def test_evaluate_gives_what_score_gives_for_its_predictions(model, bank, scenes
     given = "--model", model.location, "--memory", bank, "--data", scenes.location, "--out", tmp_path
     scores = json.loads(cli("evaluate", *given, "--json", "--no-meteor").out)
     examples = list(scenes.examples("test"))
-    captions = Captioner.load(model.location, bank).caption([one.image for one in examples])
+    captions = Captioner.load(model.location, bank).caption([example.image for example in examples])
     assert json.loads((tmp_path / "predictions.json").read_text()) == [
-        {"image_id": one.id, "caption": text} for one, text in zip(examples, captions, strict=True)
+        {"image_id": example.id, "caption": text} for example, text in zip(examples, captions, strict=True)
     ]
-    assert scores["CIDEr"] == pytest.approx(cider(captions, [one.captions for one in examples]).mean())
+    assert scores["CIDEr"] == pytest.approx(cider(captions, [example.captions for example in examples]).mean())
     assert scores["gain"]["CIDEr"] == pytest.approx(scores["CIDEr"] - scores["no_memory"]["CIDEr"])
     assert scores["gain"]["interval"][0] <= scores["gain"]["CIDEr"] <= scores["gain"]["interval"][1]
     assert scores["CIDEr"] > max(scores["controls"].values())
@@ -125,7 +125,7 @@ def test_a_score_gains_nothing_from_the_scored_images_being_in_the_bank(model, o
 
     before, scored = evaluated(), scenes.sample(split, 12)
     captioner = Captioner.load(memory=own_bank)
-    captioner.add([one.image for one in scored], [one.captions for one in scored])
+    captioner.add([example.image for example in scored], [example.captions for example in scored])
     captioner.correct(scored[0].image, scored[0].captions[0], teach=True)
     after = evaluated()
     if split == "test":

@@ -24,7 +24,9 @@ def test_a_small_table_becomes_a_tuned_captioner_with_no_flags_and_no_cluster(
     monkeypatch.setattr("ray.init", None)
     examples, out = scenes.sample("train", 14), tmp_path / "run"
     with (tmp_path / "titles.csv").open("w", newline="") as file:
-        rows = [(shutil.copy(one.image, tmp_path), one.captions[0].replace(" the ", " ")) for one in examples]
+        rows = [
+            (shutil.copy(example.image, tmp_path), example.captions[0].replace(" the ", " ")) for example in examples
+        ]
         csv.writer(file).writerows([("image", "caption"), *rows])
     command = "run", "auto", f"data.source={file.name}", f"out={out}", f"encoder.backbone={siglip}"
     done = cli(*command, "model.fallback=false")
@@ -41,13 +43,13 @@ def test_a_small_table_becomes_a_tuned_captioner_with_no_flags_and_no_cluster(
     assert "already tuned" in cli(*command, "model.fallback=false").err
 
     monkeypatch.setattr(auto, "HOLD_OUT_FROM", 20)
-    more = [(shutil.copy(one.image, tmp_path), one.captions[0]) for one in scenes.sample("train", 50)[14:]]
+    more = [(shutil.copy(example.image, tmp_path), example.captions[0]) for example in scenes.sample("train", 50)[14:]]
     with (tmp_path / "titles.csv").open("a", newline="") as file:
         csv.writer(file).writerows(more)
     assert (done := cli(*command, "model.fallback=false")).code == 0, done.err
     bank, dataset = Bank(out / "memory"), Dataset(out / "dataset")
-    training = {one.hash for one in dataset.examples("train")}
-    assert {one.hash for one in dataset.examples()} == {one.hash for one in bank.images()} > training
+    training = {example.hash for example in dataset.examples("train")}
+    assert {example.hash for example in dataset.examples()} == {image.hash for image in bank.images()} > training
     assert bank.manifest.tuning["bank_images"] == 50
 
     assert "memcap data import" in cli("memory", "add", out / "memory", "--data", file.name).err

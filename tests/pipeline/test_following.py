@@ -25,7 +25,9 @@ def test_held_back_rows_are_scored_unseen_and_then_remembered(project):
     dataset, report = Dataset("run/dataset"), json.loads(Path("run/report.json").read_text())
     scored = list(dataset.examples("test"))
     assert project.held() == project.titles and len(scored) > 10
-    assert project.captioner.caption([example.image for example in scored]) == [one.captions[0] for one in scored]
+    assert project.captioner.caption([example.image for example in scored]) == [
+        example.captions[0] for example in scored
+    ]
     own_codes = {example.captions[0].split()[-1] for example in scored}
     assert own_codes.isdisjoint(word for caption in predictions() for word in caption.split())
     assert report["in_bank"] == 0

@@ -40,7 +40,9 @@ def tracked(job, folder):
 @pytest.fixture(scope="module")
 def run(ray_cluster, scenes, cli, tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
-    rows = [{"image": one.image, "split": one.split, "captions": one.captions} for one in scenes.examples()]
+    rows = [
+        {"image": example.image, "split": example.split, "captions": example.captions} for example in scenes.examples()
+    ]
     for row in rows[-12:]:
         row["captions"] = [f"{MARKUP} {row['captions'][0]}", *row["captions"]]
     (out / "captions.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -76,8 +78,8 @@ def test_ctrl_c_is_the_programs_own_again_after_training(run):
 
 
 def test_two_workers_match_one(run, tmp_path):
-    one, two = train_here(Dataset(run.out / "dataset"), tmp_path, *SETTINGS), Model.load(run.out / "model")
-    torch.testing.assert_close(two.decoder.state_dict(), one.decoder.state_dict(), atol=2e-3, rtol=0)
+    here, two = train_here(Dataset(run.out / "dataset"), tmp_path, *SETTINGS), Model.load(run.out / "model")
+    torch.testing.assert_close(two.decoder.state_dict(), here.decoder.state_dict(), atol=2e-3, rtol=0)
 
 
 def test_one_mlflow_run_holds_the_config_curves_scores_samples_and_locations(run):
@@ -104,7 +106,7 @@ def test_a_rerun_changes_nothing_and_other_settings_are_refused(run, cli):
     refused = cli("run", *changed(run.arguments, "train.epochs=5"))
     assert refused.code == 2
     assert "other settings (train.epochs)" in refused.err
-    assert "FAILED" not in {one.info.status for one in tracked("run", run.out)[1]}
+    assert "FAILED" not in {tracked_run.info.status for tracked_run in tracked("run", run.out)[1]}
     assert stamps() == before
 
 
@@ -153,7 +155,7 @@ def test_the_scale_study_plots_nested_banks(run, cli):
     assert report["memory_scale"][-1]["CIDEr"] == pytest.approx(report["CIDEr"])
     assert "CIDEr against the bank" in (run.out / "report.html").read_text()
     client, [study] = tracked("study memory-scale", run.out)
-    assert "memory-scale.png" in {one.path for one in client.list_artifacts(study.info.run_id)}
+    assert "memory-scale.png" in {artifact.path for artifact in client.list_artifacts(study.info.run_id)}
 
 
 def test_growing_teaches_a_new_shape_and_leaves_the_weights_alone(model, make_bank, cli, tmp_path):

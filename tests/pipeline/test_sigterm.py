@@ -40,7 +40,9 @@ def test_sigterm_ends_the_run_as_killed_and_leaves_no_cluster(stage, scenes, tmp
             assert job.wait(120) == 143, log.read_text()
         finally:
             job.kill()
-        assert [one for one in psutil.wait_procs(started, 10)[1] if one.status() != psutil.STATUS_ZOMBIE] == []
+        assert [
+            process for process in psutil.wait_procs(started, 10)[1] if process.status() != psutil.STATUS_ZOMBIE
+        ] == []
         assert list(Path(temporary).glob("mc-*")) == []
     assert "Traceback" not in log.read_text()
     client = MlflowClient(os.environ["MLFLOW_TRACKING_URI"])
