@@ -53,8 +53,8 @@ from memcap_ray.data.images import MAX_PIXELS, load_image
 from memcap_ray.memory.bank import adding
 from memcap_ray.memory.bank import edits as bank_edits
 from memcap_ray.memory.bank.examples import Kind, serial
-from memcap_ray.memory.bank.segments import Entries, WordKeys
 from memcap_ray.memory.bank.inspection import verify
+from memcap_ray.memory.bank.segments import Entries, WordKeys
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.bank.transaction import GROWTH
 from memcap_ray.memory.entries import encode_entries, transform_of

@@ -23,10 +23,10 @@ from benchmarks.speed.examples import photos
 from benchmarks.speed.timing import Row, Setup, against
 from memcap_ray import Captioner
 from memcap_ray.core.batches import batched
+from memcap_ray.core.devices import choose_device
 from memcap_ray.encoders.precision import native_precisions
 from memcap_ray.encoders.pretrained import load_pretrained
 from memcap_ray.models.config import DECODE, DEFAULT_MODEL, PretrainedConfig
-from memcap_ray.core.devices import choose_device
 
 Rival = Callable[[Sequence[str]], list[str]]
 REFERENCE = "generate in fp32"
