@@ -64,8 +64,12 @@ def commands_page() -> str:
     for name, command in commands(typer.main.get_command(app)):
         line = " ".join([name, *map(usage, command.params)])
         lines += ["", f"## {name.removeprefix('memcap ')}", "", f"`{line}`", "", one_line(command.help)]
-        helps = [f"- `{parameter_name(one)}`: {one_line(one.help)}" for one in command.params if one.help]
-        if new := [one for one in helps if one not in described]:
+        helps = [
+            f"- `{parameter_name(parameter)}`: {one_line(parameter.help)}"
+            for parameter in command.params
+            if parameter.help
+        ]
+        if new := [entry for entry in helps if entry not in described]:
             lines += ["", *new]
         described.update(helps)
     return "\n".join(lines) + "\n"
@@ -74,15 +78,15 @@ def commands_page() -> str:
 @cache
 def attribute_docstrings(section: type[BaseModel]) -> dict[str, str]:
     """Return the string that follows each field in the source of a section and of its bases."""
-    found = {}
+    docstrings = {}
     for base in reversed(section.__mro__[: section.__mro__.index(BaseModel)]):
         match ast.parse(inspect.getsource(base)).body:
             case [ast.ClassDef(body=body)]:
                 for pair in pairwise(body):
                     match pair:
                         case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                            found[name] = one_line(text)
-    return found
+                            docstrings[name] = one_line(text)
+    return docstrings
 
 
 def choices(annotation: Any) -> list[str]:
@@ -94,7 +98,7 @@ def choices(annotation: Any) -> list[str]:
 def subsection(annotation: Any) -> type[BaseModel] | None:
     """Return the section that a field holds. A list of sections is a value, and has no keys of its own."""
     kinds = () if get_origin(annotation) is tuple else (annotation, *get_args(annotation))
-    return next((one for one in kinds if inspect.isclass(one) and issubclass(one, BaseModel)), None)
+    return next((kind for kind in kinds if inspect.isclass(kind) and issubclass(kind, BaseModel)), None)
 
 
 def section_lines(section: type[BaseModel], title: str, described: set[str], prefix: str = "") -> Iterator[str]:
@@ -109,7 +113,7 @@ def section_lines(section: type[BaseModel], title: str, described: set[str], pre
         )
         text = attribute_docstrings(section).get(name, "")
         if options := choices(field.annotation):
-            text = f"{text} Choices: {', '.join(f'`{one}`' for one in options)}.".strip()
+            text = f"{text} Choices: {', '.join(f'`{option}`' for option in options)}.".strip()
         keys.append((f"`{name}{default}`", "" if f"{name} {text}" in described else text))
         described.add(f"{name} {text}")
     yield from ["", f"## {title}", ""]

@@ -76,10 +76,12 @@ class Captioner:
         `model` may be hf:NAME or openai:NAME, and by default is the bank's own. `precision` is auto, fp32, bf16 or
         int8; by default that in MEMCAP_PRECISION, or else auto.
         """
-        if model is None and memory is None:
-            raise InputError("say what to load: a model, a memory, or both")
         bank = None if memory is None else Bank(memory)
-        loaded = load_model(model or model_of(bank or Bank("")), bank, device, precision)
+        if not model:
+            if bank is None:
+                raise InputError("say what to load: a model, a memory, or both")
+            model = model_of(bank)
+        loaded = load_model(model, bank, device, precision)
         return cls(loaded, None if memory is None else MemoryReader.open(loaded, memory))
 
     @classmethod
@@ -131,7 +133,7 @@ class Captioner:
         """As `explain`, from a dataset's stored features: the only way for a model trained on imported ones."""
         self._warn_of(decode, depth=3)
         batches = stored_features(self._model, dataset, [ids] if isinstance(ids, str) else ids)
-        return [one for features in batches for one in self._from_features(features, True, decode)]
+        return [caption for features in batches for caption in self._from_features(features, True, decode)]
 
     def add(
         self,
@@ -144,15 +146,13 @@ class Captioner:
     ) -> adding.Added:
         """Add images to the bank, each with one caption or a list. An id defaults to the image's content hash."""
         memory = self._editable()
-        if (
-            isinstance(images, ImageInput)
-            or isinstance(captions, str)
-            or len({len(images), len(captions), len(ids or images)}) > 1
-        ):
+        are_lists = not isinstance(images, ImageInput) and not isinstance(captions, str)
+        if not are_lists or not len(images) == len(captions) == len(ids or images):
             raise InputError("give lists of the same length: one item of `captions`, and of `ids`, for each image")
         if not images:
             return adding.Added(memory.bank.version)
-        texts = [[checked_caption(text) for text in ([one] if isinstance(one, str) else one)] for one in captions]
+        per_image = [[item] if isinstance(item, str) else item for item in captions]
+        texts = [[checked_caption(text) for text in image_captions] for image_captions in per_image]
         features = self._encode(images, self._writer(), self._facts_of_each(facts, len(images)))
         rule = self._model.manifest.encoder.pixels
         records = [
@@ -190,13 +190,15 @@ class Captioner:
         Left out, each stays as an earlier correction of the picture has it, or else is off.
         """
         self._editable()
-        caption, given = checked_caption(caption), self._facts_of_each(facts, 1)
-        features = self._encode(_listed([image]), facts=given)
+        caption, image_facts = checked_caption(caption), self._facts_of_each(facts, 1)
+        features = self._encode(_listed([image]), facts=image_facts)
         before, writer = self._before(features), self._writer()
-        for_bank = features if writer is self._model else self._encode([image], writer, given)
-        done = self._store([self._draft(for_bank, [caption])], corrections.Request(teach, exact, id, restore=True))
+        for_bank = features if writer is self._model else self._encode([image], writer, image_facts)
+        stored = self._store([self._draft(for_bank, [caption])], corrections.Request(teach, exact, id, restore=True))
         after = self._from_features(features)[0].caption
-        return Correction(str(done.ids[0]), before, after, done.bank_version, done.lookalikes[0], done.overlaps[0])
+        return Correction(
+            str(stored.ids[0]), before, after, stored.bank_version, stored.lookalikes[0], stored.overlaps[0]
+        )
 
     def correct_many(
         self,
@@ -224,8 +226,8 @@ class Captioner:
             _listed(images), list(map(checked_caption, captions)), self._facts_of_each(facts, len(images)), strict=True
         )
         for batch in batched(rows, 2 * ENCODED_TOGETHER):
-            sources, texts, given = zip(*batch, strict=True)
-            drafts.append(self._draft(self._encode(sources, self._writer(), given), texts))
+            sources, texts, batch_facts = zip(*batch, strict=True)
+            drafts.append(self._draft(self._encode(sources, self._writer(), batch_facts), texts))
             progress.advance(len(batch))
         return self._store(drafts, corrections.Request(teach, exact, restore=replace))
 
@@ -266,11 +268,8 @@ class Captioner:
     def _before(self, features: Sequence[Features]) -> str:
         try:
             return self._from_features(features)[0].caption
-        except (
-            NoCaption,
-            EndpointDown,
-            EndpointRefused,
-        ):  # the image can still be corrected
+        except (NoCaption, EndpointDown, EndpointRefused):
+            # The image can still be corrected.
             return ""
 
     def _draft(self, features: Sequence[Features], captions: Sequence[str]) -> corrections.Drafts:
@@ -295,8 +294,8 @@ class Captioner:
         self._warn_of(decode, depth=4)
         captions = []
         for batch in batched(zip(images, self._facts_of_each(facts, len(images)), strict=True), 8 * ENCODED_TOGETHER):
-            sources, given = zip(*batch, strict=True)
-            captions += self._from_features(self._encode(sources, facts=given), evidence, decode)
+            sources, batch_facts = zip(*batch, strict=True)
+            captions += self._from_features(self._encode(sources, facts=batch_facts), evidence, decode)
         return captions
 
     def _warn_of(self, decode: dict[str, Any], depth: int) -> None:

@@ -55,10 +55,10 @@ class PyfuncCaptioner:
             images = [bytes(records[row]["image"] or b"") for row in rows]
             facts = [{key: cell for key, cell in records[row].items() if isinstance(cell, str)} for row in rows]
             try:
-                found = caption_images(self._model, images, config, self._memory, facts=facts)
+                captions = caption_images(self._model, images, config, self._memory, facts=facts)
             except TooLong as error:
-                found = [error] * len(rows)
-            results |= dict(zip(rows, map(_outputs, found), strict=True))
+                captions = [error] * len(rows)
+            results |= dict(zip(rows, map(_outputs, captions), strict=True))
         return type(model_input)([results[row] for row in range(len(records))], model_input.index, list(_OUTPUTS))
 
 
@@ -94,7 +94,8 @@ def register(name: str, source: str, memory: Where | None) -> str:
         data = Location(scratch) / "captioner"
         _copy_model(model, data / "model")
         tags = {"model_fingerprint": model.fingerprint}
-        tags |= {"bank_version": str(_copy_bank(bank.location, data / "memory"))} if bank else {}
+        if bank:
+            tags["bank_version"] = str(_copy_bank(bank.location, data / "memory"))
         tracker.tags(tags)
         code = shutil.copytree(
             Path(__file__).parent, Path(scratch) / "memcap_ray", ignore=shutil.ignore_patterns("__pycache__")

@@ -21,7 +21,7 @@ from memcap_ray.training.state import Workers
 T = TypeVar("T")
 
 WorkerClass = Callable[[str | None], Callable[[pa.Table], pa.Table]]
-"""Is called once in each process, with its device or None for the default. What it returns does one batch."""
+"""Called once in each process, with its device or None for the default. It returns the function that does a batch."""
 
 
 class Mapper(NamedTuple):
@@ -35,9 +35,9 @@ class Work(NamedTuple):
 
     amount: int
     worth_workers: int
-    """The amount from which workers on a running cluster repay their start."""
+    """From this amount on, it pays to start workers on a running cluster."""
     worth_a_cluster: int
-    """The amount from which starting a cluster does too."""
+    """From this amount on, it pays to start a cluster too."""
     reads: Sequence[Where | None] = ()
     writes: Sequence[Where] = ()
     encodes_pixels: bool = False

@@ -30,7 +30,7 @@ TIMEOUT_SECONDS = 60.0
 """The longest wait to connect, and to flush. Creating a new SQLite store on a busy machine can take half of it."""
 
 _QUOTING_ARTIFACTS = {"samples.json": '{"columns": [], "data": []}', "report.json": "{}", "report.html": "Erased."}
-"""What each is replaced by. Only earlier releases logged the report."""
+"""The files that quote captions, and what erasing replaces each by. Only earlier releases logged the report."""
 _SQLITE = "sqlite:///"
 # Variables that the user has set win. MLflow's own defaults retry a dead server for minutes.
 _QUICK_REQUESTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "5"}
@@ -153,7 +153,9 @@ class Tracker:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
-        status = "KILLED" if isinstance(error, KeyboardInterrupt | SystemExit) else "FAILED" if kind else "FINISHED"
+        status = "FAILED" if kind else "FINISHED"
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            status = "KILLED"
 
         def end_run(connection: Future[None]) -> None:
             connection.result()
@@ -228,7 +230,7 @@ class Tracker:
 
     def _in_background(self, call: Callable[[], object]) -> Future[None]:
         """Run a call that may block or fail. An executor would not do: Python waits for its threads at exit."""
-        done: Future[None] = Future()
+        finished: Future[None] = Future()
 
         def run() -> None:
             try:
@@ -236,12 +238,12 @@ class Tracker:
             except Exception as error:  # MLflow passes on whatever its database, HTTP and storage libraries raise
                 self._warn(error)
             finally:
-                self._pending.discard(done)
-                done.set_result(None)
+                self._pending.discard(finished)
+                finished.set_result(None)
 
-        self._pending.add(done)
+        self._pending.add(finished)
         threading.Thread(target=run, name="memcap-tracker", daemon=True).start()
-        return done
+        return finished
 
     def _warn(self, cause: object) -> None:
         if self.problem is None:
@@ -313,7 +315,7 @@ def patient_requests() -> Iterator[None]:
 
 
 def _valid_key(key: str) -> str:
-    """MLflow refuses a whole batch for one key that is not a short, plain, relative path, such as recall@16."""
+    """Make a key a short, plain, relative path. MLflow refuses a whole batch for one such as recall@16."""
     return posixpath.normpath("/" + re.sub(r"[^\w/.\- ]", "_", key)[:250]).lstrip("./")
 
 

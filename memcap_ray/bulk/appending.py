@@ -9,29 +9,36 @@ _ENDS_IN_PUNCTUATION = regex.compile(r"""[\p{Terminal_Punctuation}…]["'\p{Pf}\
 
 
 def appended(theirs: str, caption: str, separator: str | None) -> tuple[str, int, int]:
-    """Add to the first line, which is the one that trainers read, whatever it does not say already.
+    """Add the caption to the first line, which is the one that trainers read, leaving out what that line has already.
 
     `separator` is the bank's, if it holds lists of tags. Without one, the caption itself shows whether it is a list.
     """
     theirs = theirs.strip()
-    first = theirs.partition("\n")[0].rstrip()
-    if not first:
+    first_line = theirs.partition("\n")[0].rstrip()
+    if not first_line:
         return caption, 0, len(caption)
     if separator := separator or tag_separator([caption]):
-        caption = separator.join(_new_tags([*split_tags(first), *split_tags(first, separator)], caption, separator))
-    elif f" {' '.join(first.split())}".endswith(f" {' '.join(caption.split())}"):
+        their_tags = [*split_tags(first_line), *split_tags(first_line, separator)]
+        caption = separator.join(_new_tags(their_tags, caption, separator))
+    elif _ends_with_words(first_line, caption):
         caption = ""
-    addition = _joint(first, separator or ", ") + caption if caption else ""
-    return first + addition + theirs[len(first) :], len(first), len(first) + len(addition)
+    addition = _joint(first_line, separator or ", ") + caption if caption else ""
+    start = len(first_line)
+    return first_line + addition + theirs[start:], start, start + len(addition)
 
 
 def with_keywords(theirs: str, caption: str, separator: str | None) -> tuple[str, int, int]:
     """Add a list's tags to keywords, which are one to a line."""
-    lines = [*theirs.splitlines(), *_new_tags(theirs.splitlines(), caption, separator)]
-    return (text := "\n".join(lines)), len(theirs), len(text)
+    text = "\n".join([*theirs.splitlines(), *_new_tags(theirs.splitlines(), caption, separator)])
+    return text, len(theirs), len(text)
+
+
+def _ends_with_words(text: str, ending: str) -> bool:
+    return f" {' '.join(text.split())}".endswith(f" {' '.join(ending.split())}")
 
 
 def _joint(text: str, separator: str) -> str:
+    """Return what to put between the text and an addition, so that no punctuation is doubled."""
     if text.endswith(mark := separator.rstrip()):
         return separator.removeprefix(mark)
     return " " if _ENDS_IN_PUNCTUATION.search(text) else separator
@@ -43,5 +50,5 @@ def _new_tags(known: list[str], caption: str, separator: str | None) -> list[str
 
 
 def _comparable(tag: str) -> str:
-    """Taggers write long_hair and long hair for one tag."""
+    """Return a form in which long_hair and Long Hair are equal, since taggers write one tag in both ways."""
     return " ".join(fold(tag).replace("_", " ").split())

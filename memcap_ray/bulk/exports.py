@@ -24,21 +24,28 @@ _MODEL_VERSION = "memcap"
 
 
 def _coco(images: Sequence[str] | Table, results: Iterable[Result]) -> Iterator[dict[str, Any]]:
-    """An image's id is its table's, or the number in one of COCO's own file names, or its path within the folder."""
+    """Yield COCO results, one for each image.
+
+    An image's id is the one in its table. Failing that, it is the number in a COCO file name, and failing that, the
+    image's path within the folder.
+    """
+    root, has_ids, typed_ids = "", False, {}
     if isinstance(images, Table):
-        root, files = "", {(row.id, row.file.location) for row in images.rows if row.file}
+        files = {(row.id, row.file.location) for row in images.rows if row.file}
         has_ids = len(files) == len({id for id, _ in files})  # a product's id, which its photos share, will not do
-    else:
-        root, has_ids = images[0].rstrip("/") + "/" if len(images) == 1 else "", False
-    typed_ids = images.verbatim.ids if isinstance(images, Table) else {}
-    seen: dict[str, str] = {}
+        typed_ids = images.verbatim.ids
+    elif len(images) == 1:
+        root = images[0].rstrip("/") + "/"
+    seen: dict[str, str] = {}  # the location of each id's image
     for row, location, source in results:
-        if not (row["caption"] or row.get("unsure")):  # it is unfamiliar, which is not to be scored as wrong
+        if not row["caption"] and not row.get("unsure"):  # it is unfamiliar, which is not to be scored as wrong
             continue
         name = row["image"].removeprefix(root)
         id = source.id if has_ids else name
-        if id == name and (found := COCO_NAME.fullmatch(PurePath(name).stem.lower())):
-            id = number if seen.get(number := str(int(found[1])), location) == location else name
+        if id == name and (coco_name := COCO_NAME.fullmatch(PurePath(name).stem.lower())):
+            number = str(int(coco_name[1]))
+            if seen.get(number, location) == location:  # no other file has this number
+                id = number
         if id not in seen:
             seen[id] = location
             image_id = typed_ids.get(id, int(id) if _NUMBER.fullmatch(id) else id)
@@ -47,7 +54,7 @@ def _coco(images: Sequence[str] | Table, results: Iterable[Result]) -> Iterator[
 
 
 def _label_studio(_: Sequence[str] | Table, results: Iterable[Result]) -> Iterator[dict[str, Any]]:
-    """A task's data has the table's cells, under other names where they would be taken for the task's own fields."""
+    """Yield Label Studio tasks. Each holds its row's cells, renamed where they could be taken for the task's fields."""
     for row, location, source in results:
         theirs = {
             f"table_{name}" if could_be_taken_for(name, _TASK_FIELDS) else name: plain_value(value)
@@ -70,7 +77,7 @@ def _json_list(items: _Items, images: Sequence[str] | Table, out: str) -> Writer
 
     def write(results: Iterable[Result], file: IO[bytes]) -> None:
         file.write(b"[")
-        for number, item in enumerate(items(images, (one for one in results if "caption" in one.row))):
+        for number, item in enumerate(items(images, (result for result in results if "caption" in result.row))):
             # In ASCII, because pycocotools opens the file in the machine's own encoding.
             file.write(f"{',' if number else ''}\n{to_json(item, ascii=True)}".encode())
         file.write(b"\n]\n")

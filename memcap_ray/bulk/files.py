@@ -35,18 +35,19 @@ def caption_files(
 
     def caption_alike(alike: Sequence[ImageFile]) -> list[Caption | Exception]:
         constraints = alike[0].constraints
-        own = validate(DecodeConfig, config.model_dump() | json.loads(constraints or "{}"))
-        given = [{**(facts or {}), **file.facts} for file in alike]
+        file_config = validate(DecodeConfig, config.model_dump() | json.loads(constraints or "{}"))
+        file_facts = [{**(facts or {}), **file.facts} for file in alike]
         try:
-            return caption_images(model, [file.location for file in alike], own, memory, evidence, given)
+            return caption_images(model, [file.location for file in alike], file_config, memory, evidence, file_facts)
         except TooLong as error:
             if not constraints:
                 raise
             return [InputError(f"cannot caption {file.location}: {error}") for file in alike]
 
     by_constraints: dict[str | None, list[ImageFile]] = defaultdict(list)
-    for file in (file for file in files if not file.problem):
-        by_constraints[file.constraints].append(file)
+    for file in files:
+        if not file.problem:
+            by_constraints[file.constraints].append(file)
     size = _SENT_TOGETHER if model.endpoint else len(files)
     groups = [group for alike in by_constraints.values() for group in batched(alike, size)]
     captions = overlapping(caption_alike, groups) if model.endpoint else map(caption_alike, groups)
@@ -58,7 +59,7 @@ def caption_files(
 
 
 def checksum_of(file: ImageFile) -> str | None:
-    """Return None for a file that cannot be read, which captioning reports."""
+    """Return the checksum of the file's bytes, or None if it cannot be read. Captioning then reports the problem."""
     try:
         return None if file.problem else image_checksum(read_image_file(file.location))
     except InputError:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from memcap_ray.core.errors import InputError
+from memcap_ray.core.progress import counted
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.images import read_image_file, verify_image
@@ -37,21 +38,21 @@ def read_fixes(path: str, images: str | None, options: ImportOptions) -> Fixes:
     if len(edited) > MAX_CORRECTIONS:
         raise InputError(f"{path} has {len(edited):,} corrections, and the limit is {MAX_CORRECTIONS:,}: split it")
     fixes: dict[str, tuple[Row, Location, str]] = {}
-    for row, location, content in _hashed(edited, images, options.pixel_rule):
+    for row, location, content_hash in _hashed(edited, images, options.pixel_rule):
         try:
-            if isinstance(content, InputError):
-                raise content
+            if isinstance(content_hash, InputError):
+                raise content_hash
             assert location
             caption = _caption(row)
-            earlier, _, text = fixes.setdefault(content, (row, location, caption))
+            earlier, _, text = fixes.setdefault(content_hash, (row, location, caption))
             if text != caption:
                 raise InputError(f"{row.image} is the same file as on {earlier.place}, with another caption")
         except InputError as error:
             problems.append((row.place, str(error)))
     if problems:
-        problems.sort(key=lambda one: (len(one[0]), one[0]))  # line 9 comes before line 10
+        problems.sort(key=lambda problem: (len(problem[0]), problem[0]))  # line 9 comes before line 10
         listed = "".join(f"\n  {place}: {problem}" for place, problem in problems)
-        count = f"{len(problems):,} bad row" + "s" * (len(problems) > 1)
+        count = counted(len(problems), "bad row")
         raise InputError(f"{path} has {count}, so nothing was corrected:{listed}")
     if not rows:
         raise InputError(f"{path} lists no image")
@@ -84,7 +85,8 @@ def _check_same_image(row: Row, data: bytes) -> None:
 
 def _caption(row: Row) -> str:
     if not row.captions:
-        raise InputError(f"{row.image or row.id} has no caption" + f": {row.lacking}" * bool(row.lacking))
+        reason = f": {row.lacking}" if row.lacking else ""
+        raise InputError(f"{row.image or row.id} has no caption{reason}")
     if len(row.captions) > 1:
         raise InputError(f"{row.image} has {len(row.captions)} captions, and a correction is one")
     return checked_caption(row.captions[0])
@@ -102,7 +104,7 @@ def _hashed(
             verify_image(data := read_image_file(location), str(location), rule)
             _check_same_image(row, data)
         except InputError as error:
-            return InputError(str(error))  # whose traceback holds no file
+            return InputError(str(error))  # a new error, since the old one's traceback keeps the file's bytes alive
         return digest(data)
 
     locations = locate_images(rows, images)

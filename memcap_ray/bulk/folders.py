@@ -20,7 +20,7 @@ _Entry = tuple[str, str, str | None]
 @dataclass(frozen=True)
 class ImageFile:
     name: str
-    """The path as the user gave it, then the way down from there."""
+    """The path that the user gave, followed by the file's path within that folder."""
     location: str
     stamp: str = ""
     """Its size and modification time. Another stamp means another image."""
@@ -29,7 +29,7 @@ class ImageFile:
     constraints: str = ""
     """Its own prefix, required words and banned words, as JSON. They are part of its stamp."""
     facts_json: str = ""
-    """Its row's values of the bank's facts, which are part of its stamp too. JSON can be hashed and stored."""
+    """Its row's values for the bank's facts, as JSON so that they can be hashed. They are part of its stamp too."""
 
     @property
     def facts(self) -> dict[str, str]:
@@ -54,7 +54,7 @@ def image_files(path: str, deep: bool = True) -> Iterator[ImageFile]:
     if system.get_file_info(inner).type != pafs.FileType.Directory:
         yield image_file(path, root)
         return
-    passed_over, found = PassedOver(), False
+    passed_over, has_images = PassedOver(), False
 
     def enters(folder: str) -> bool:
         if deep and is_system_folder(folder):
@@ -62,20 +62,22 @@ def image_files(path: str, deep: bool = True) -> Iterator[ImageFile]:
             return False
         return deep
 
-    for below, stamp, problem in _walk(inner, "", (), enters) if root.is_local else _list(system, inner, "", enters):
+    entries = _walk(inner, "", (), enters) if root.is_local else _list(system, inner, "", enters)
+    for below, stamp, problem in entries:
         if not problem and not below.lower().endswith(SUFFIXES):
             passed_over.files[_printable(PurePath(below).suffix.lower()) or "with no suffix"] += 1
             continue
         if is_mask(PurePath(below).name):
             passed_over.files["mask"] += 1
             continue
-        found, shown = True, _printable(below)
+        has_images = True
+        shown = _printable(below)
         location = f"{root.uri.rstrip('/')}/{shown}"
-        problem = problem or (None if shown == below else "its name is not UTF-8; rename it")
-        yield ImageFile(
-            f"{path.rstrip('/')}/{shown}", location, stamp, problem and f"cannot read {location}: {problem}"
-        )
-    if not found:
+        if not problem and shown != below:
+            problem = "its name is not UTF-8; rename it"
+        message = f"cannot read {location}: {problem}" if problem else None
+        yield ImageFile(f"{path.rstrip('/')}/{shown}", location, stamp, message)
+    if not has_images:
         hint = "" if deep else "; with --out, its subfolders are searched too"
         raise InputError(f"the folder {path} has no images ({', '.join(SUFFIXES)}){hint}")
     passed_over.report(path)
@@ -96,14 +98,14 @@ def _walk(root: str, below: str, parents: tuple[str, ...], enters: Callable[[str
             if entry.name.startswith("."):
                 continue
             try:
-                facts = entry.stat()
+                status = entry.stat()
             except OSError as error:  # a broken link, say
                 yield below + entry.name, "", error.strerror if entry.name.lower().endswith(SUFFIXES) else None
                 continue
             if entry.is_dir() and enters(entry.name):
                 yield from _walk(root, f"{below}{entry.name}/", (*parents, here), enters)
             elif entry.is_file():
-                yield below + entry.name, f"{facts.st_size} {facts.st_mtime_ns}", None
+                yield below + entry.name, f"{status.st_size} {status.st_mtime_ns}", None
 
 
 def _list(system: pafs.FileSystem, root: str, below: str, enters: Callable[[str], bool]) -> Iterator[_Entry]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from typing import IO, Any, NamedTuple
 
@@ -42,16 +42,22 @@ class Header:
         table = images if isinstance(images, Table) else None
         self.verbatim = table.verbatim if table else Verbatim()
         self.theirs = list(dict.fromkeys(key for cells in self.verbatim.records.values() for key in cells))
-        self.ours = [*COLUMNS.names[bool(table and table.names_images) :], *(["evidence"] if evidence else [])]
-        prefixes = ("" if not n else "memcap_" if n == 1 else f"memcap{n}_" for n in count())
-        earlier = any(name.lower().startswith("memcap") for name, _ in self.theirs)
-        self.prefix = next(one for one in prefixes if (one or not earlier) and self._is_free(one))
+        own_columns = [name for name in COLUMNS.names if name != "image" or not (table and table.names_images)]
+        self.ours = [*own_columns, "evidence"] if evidence else own_columns
+        self.prefix = next(filter(self._is_free, self._prefixes()))
         self.names = [*(name for name, _ in self.theirs), *(self.prefix + name for name in self.ours)]
         self.keys = {
             (name, nth): f"{name or 'column'}_{place}" if nth or not name else name
             for place, (name, nth) in enumerate(self.theirs, 1)
         }
-        """The user's columns by names that differ, as JSON and Parquet need them."""
+        """A distinct name for each of the user's columns, which JSON and Parquet need."""
+
+    def _prefixes(self) -> Iterator[str]:
+        """Yield the prefixes to try. In a table that memcap has added to before, the columns always get one."""
+        if not any(name.lower().startswith("memcap") for name, _ in self.theirs):
+            yield ""
+        yield "memcap_"
+        yield from (f"memcap{number}_" for number in count(2))
 
     def _is_free(self, prefix: str) -> bool:
         taken = [prefix + name for name in self.ours]

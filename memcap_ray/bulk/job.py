@@ -18,7 +18,7 @@ from memcap_ray.bulk.tables import Table
 from memcap_ray.bulk.worklist import FILE_FIELDS, Worklist, open_worklist
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.progress import Progress, log
+from memcap_ray.core.progress import Progress, counted, log
 from memcap_ray.core.storage import Location, Where, durable
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.finishing import unsure_mode
@@ -110,7 +110,10 @@ def caption_to_sidecars(
 
 
 def _for_sidecar(file: ImageFile, row: Row, may_be_cut: bool) -> Row:
-    """A sidecar has no place for a flag, so it gets no caption that would need one, unless the user set the length."""
+    """Return the row to write to a sidecar, which cannot mark a caption as unfamiliar, unsure or cut off.
+
+    Such captions are not written. One that was cut off is written only if the user set the length (`may_be_cut`).
+    """
     if row.get("unfamiliar"):
         return {"caption": "", "unfamiliar": True}
     if row.get("unsure") and not row["caption"]:
@@ -153,12 +156,16 @@ class _Job:
         """
         total, kept, _ = images.count()
         left, memory = total - kept, self.bank.location if self.bank else None
-        log.info("Captioning %d image%s%s", left, "s" * (left != 1), f"; {kept} more are already done" if kept else "")
-        size = min(max(left // WAVE_BATCHES, BATCH_IMAGES[0]), BATCH_IMAGES[1])
-        size = max(size, self.files_together) if self.endpoint else size
+        log.info("Captioning %s%s", counted(left, "image"), f"; {kept} more are already done" if kept else "")
+        smallest, largest = BATCH_IMAGES
+        size = min(max(left // WAVE_BATCHES, smallest), largest)
+        if self.endpoint:
+            size = max(size, self.files_together)
         progress, captioned, errors = Progress("Captioned", left), 0, 0
-        first = next((file.location for files in images.pending(64) for file in files if not file.problem), None)
-        work = Work(left, SPREAD_FROM_IMAGES, CLUSTER_FROM_IMAGES, [self.source, memory, first], encodes_pixels=True)
+        first_file = next((file.location for files in images.pending(64) for file in files if not file.problem), None)
+        work = Work(
+            left, SPREAD_FROM_IMAGES, CLUSTER_FROM_IMAGES, [self.source, memory, first_file], encodes_pixels=True
+        )
         with (
             metered(self.endpoint, "Captioning", left),
             self.runtime.mapper(work) as mapper,
@@ -169,11 +176,13 @@ class _Job:
             )
             for wave in images.pending(size * WAVE_BATCHES):
                 batches = [pa.Table.from_pylist(batch, _FILES) for batch in batched(map(vars, wave), size)]
-                for done in mapper.map(worker, batches):
-                    outcomes = store(list(zip(_files(done), map(json.loads, done["result"].to_pylist()), strict=True)))
+                for finished in mapper.map(worker, batches):
+                    outcomes = store(
+                        list(zip(_files(finished), map(json.loads, finished["result"].to_pylist()), strict=True))
+                    )
                     images.record(outcomes)
                     if self.endpoint:
-                        self.endpoint.usage.update(json.loads(done["usage"][0].as_py()))
+                        self.endpoint.usage.update(json.loads(finished["usage"][0].as_py()))
                     progress.advance(len(outcomes))
                     captioned += sum(bool(row.get("caption")) for _, row in outcomes)
                     for error in (row["error"] for _, row in outcomes if "error" in row):
@@ -206,7 +215,7 @@ def _files(batch: pa.Table) -> list[ImageFile]:
 
 
 class _Worker:
-    """Captions files with the bank's version at the job's start, which only a removal or a compaction can change."""
+    """Captions files with the bank as it was when the job started. Only a removal or a compaction can alter that."""
 
     def __init__(
         self,
@@ -218,7 +227,7 @@ class _Worker:
         told: set[tuple[str, str]],
         device: str | None,
     ) -> None:
-        """`told` has the endpoints that the driver has announced. A worker whose address is another says so."""
+        """`told` has the endpoints that the driver has announced, so a worker announces only a different address."""
         announced.update(told)
         bank = Bank(memory, settings.bank_version) if memory else None
         model = load_model(source, bank, device, precision)
@@ -238,7 +247,7 @@ class _Worker:
         return done
 
     def _rows(self, files: list[ImageFile]) -> list[Row]:
-        # The checksums come first, so that a photo which is replaced meanwhile fails the check and does not pass it.
+        # The checksums are taken first. If a photo is replaced meanwhile, a later fix of its row is then refused.
         checksums = [checksum_of(file) for file in files]
         results = caption_files(self.model, files, self.config, self.memory, self.evidence, self.facts)
         return [

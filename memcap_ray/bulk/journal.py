@@ -45,7 +45,7 @@ class Settings(BaseModel):
     decode: dict[str, Any]
     evidence: bool
     facts: dict[str, str] = {}
-    """Those that were given for every image."""
+    """The facts that were given for every image."""
 
     @property
     def digest(self) -> str:
@@ -88,7 +88,7 @@ def open_journal(
 
 
 def _make_private(folder: Location, out: Location) -> None:
-    """It is private even beside an output that is not, because that may be made private later."""
+    """Make the journal's folder private. A readable output is no excuse, since it may be made private later."""
     folder.path.mkdir(0o700, parents=True, exist_ok=True)
     with suppress(PermissionError):  # a FAT disk has no modes
         folder.path.chmod(0o700)
@@ -105,8 +105,8 @@ class Journal:
         paths = [paths.path] if isinstance(paths, Table) else paths
         self.folder = Location(f"{out}.progress")
         self.manifest = JournalManifest(settings=settings, paths=[Location(path).uri for path in paths])
-        # In each part's name, so that no kill or rival job can pass off a result as made with other settings.
-        # Nor is one kept that lacks some of the output's columns.
+        # Each part's name starts with this, so that a resumed job never takes results that were made with other
+        # settings or other columns, even after a kill or beside a rival job.
         self.prefix = digest(settings.digest, *COLUMNS.names)[:16]
 
     def check(self, overwrite: bool) -> None:
@@ -116,10 +116,12 @@ class Journal:
             raise InputError(f"--out would replace the table itself, {self.out}: choose another file")
         self.out.check_writable()
         earlier = JournalManifest.read(self.folder) if self.folder.children() else None
-        self.manifest.replaceable = [found] if (found := _checksum(self.out)) else []
+        checksum = _checksum(self.out)
+        self.manifest.replaceable = [checksum] if checksum else []
         if overwrite:
             return
-        if found and not (earlier and found in earlier.replaceable):
+        is_ours = earlier is not None and checksum in earlier.replaceable
+        if checksum and not is_ours:
             reason = "has been edited since memcap wrote it" if earlier else "already exists"
             raise InputError(f"{self.out} {reason}: choose another --out, or replace it with --overwrite")
         if earlier and self._parts():
@@ -170,7 +172,7 @@ class Journal:
         """Publish the output, and merge the journal's parts into one, without the images that no longer exist."""
         with tempfile.TemporaryFile() as draft:
             write(self.results(), draft)
-            if (found := _checksum(self.out)) and found not in self.manifest.replaceable:
+            if (checksum := _checksum(self.out)) and checksum not in self.manifest.replaceable:
                 raise InputError(
                     f"{self.out} was changed while the job ran. The captions are kept: move that file away, or add "
                     "--overwrite, and run the command again"

@@ -37,8 +37,8 @@ class SidecarFile(ABC):
     def existing(self, field: str) -> str:
         """Return what a person wrote for this field, here or in any other place that holds it."""
         is_caption = field in (TEXT, DESCRIPTION)
-        places = self.library.captions(self.image) if is_caption else self.library.metadata(self.image, field)
-        return self.read(field).theirs or next((found.theirs for found in places if found.theirs), "")
+        elsewhere = self.library.captions(self.image) if is_caption else self.library.metadata(self.image, field)
+        return self.read(field).theirs or next((stored.theirs for stored in elsewhere if stored.theirs), "")
 
 
 class TextFile(SidecarFile):
@@ -49,7 +49,8 @@ class TextFile(SidecarFile):
         if usual == image:
             raise InputError(f"cannot write {library.folder / usual}: it is the image itself")
         files = [library.text_file(name) for name in library.listing.texts(image)]
-        files.sort(key=lambda found: (not found.part, not found.theirs, not found.file.lower().endswith(".txt")))
+        # A file that memcap wrote to comes first, then one with a person's text, then one that ends in .txt.
+        files.sort(key=lambda stored: (not stored.part, not stored.theirs, not stored.file.lower().endswith(".txt")))
         super().__init__(library, image, files[0].file if files else usual)
         if not files and self.location.exists():  # it is newer than the listing
             files = [library.text_file(usual)]
@@ -71,7 +72,7 @@ class TextFile(SidecarFile):
 
 
 def read_text(file: Location) -> str:
-    """A file in another encoding still counts as a caption, so it is no error until something is added to it."""
+    """Decode a file leniently. One in another encoding still counts as a caption, and fails only when added to."""
     return file.read_bytes().decode("utf-8-sig", "replace")
 
 

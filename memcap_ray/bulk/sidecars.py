@@ -1,6 +1,6 @@
 """Writing each caption beside its image, for image-model trainers or photo libraries, around what people wrote there.
 
-memcap's own text is renewed by each run, for as long as nobody has changed it. `--existing` is about everyone else's.
+Each run renews memcap's own text, unless someone has edited it. `--existing` applies to everyone else's text.
 """
 
 import errno
@@ -118,16 +118,19 @@ class Sidecars:
         return file.fields(for_tags=self._tag_separator is not None)
 
     def _origin(self, image: ImageFile) -> str:
+        """Return a digest of all that the image's caption depends on. A rerun skips text with the same origin."""
         return digest(self._settings, self._existing, image.stamp)[:16]
 
     def _sharers(self, file: SidecarFile) -> list[str]:
+        """Return the other images that this sidecar belongs to, as a.txt belongs to a.jpg and a.png."""
         return [image for image in file.library.listing.owners(file.name) if image != file.image]
 
     def _is_settled(self, file: SidecarFile, field: str, origin: str) -> bool:
-        found = file.read(field)
+        """Return whether a new caption would leave this field as it is."""
+        stored = file.read(field)
         if self._existing == "skip" and file.existing(field):
-            return bool(found.theirs) or not found.part  # or else memcap's text hides theirs
-        return found.part is not None and found.part.origin == origin
+            return bool(stored.theirs) or not stored.part  # otherwise memcap's text hides theirs, and must go
+        return stored.part is not None and stored.part.origin == origin
 
     def _edit(self, image: ImageFile, caption: str) -> _Edit:
         """Work out the sidecar's new contents. With no caption, memcap's earlier text is taken out."""
@@ -147,20 +150,21 @@ class Sidecars:
         return _Edit(file, texts, file.contents(changed))
 
     def _merged(self, file: SidecarFile, field: str, caption: str, origin: str) -> tuple[str, Part | None]:
-        found = file.read(field)
+        """Return the field's new text, and memcap's part of it."""
+        stored = file.read(field)
         replaces = self._existing == "overwrite" and field != KEYWORDS  # a person's keywords are only ever added to
         theirs = "" if replaces else file.existing(field)
-        if self._existing == "skip" and found.theirs:
-            return found.text, found.part
+        if self._existing == "skip" and stored.theirs:
+            return stored.text, stored.part
         if not caption or (self._existing == "skip" and theirs):
-            return (found.theirs if found.part else found.text), None
+            return (stored.theirs if stored.part else stored.text), None
         add = with_keywords if field == KEYWORDS else appended
         text, start, end = add(theirs, caption, self._tag_separator)
         return text, Part(start, end, origin)
 
 
 def _listing(folder: Location) -> Listing:
-    """pyarrow would fail a local folder for one name that is not UTF-8."""
+    """List a folder. A local one is listed with `os`, because pyarrow fails on a name that is not UTF-8."""
     names = os.listdir(folder.path) if folder.is_local else folder.names()  # noqa: PTH208
     return Listing(sorted(name for name in names if not name.startswith(".")))
 
@@ -199,6 +203,6 @@ def _write(file: Location, contents: bytes | None) -> None:
 
 
 def _failure(edit: _Edit, error: OSError) -> Row:
-    if error.errno == errno.ENOSPC:  # which every other image would meet too
+    if error.errno == errno.ENOSPC:  # a full disk would fail every other image too
         raise error
     return {"error": f"cannot write {edit.file.location}: {error.strerror or error}"}

@@ -61,9 +61,9 @@ def read_table(
     sheet: str | None = None,
     known: Sequence[Fact] = (),
 ) -> Table:
-    """`columns` names the columns for each of prefix, require and ban. The columns of `known` facts are found by name.
+    """Read a table of images, and check every row before any is captioned.
 
-    Every row is checked before any is captioned.
+    `columns` names the columns for each of prefix, require and ban. The columns of `known` facts are found by name.
     """
     files: dict[str, tuple[ImageFile, str]] = {}
     entries, verbatim = read_image_table(path, images, columns, image_column, encoding, sheet)
@@ -94,10 +94,12 @@ def read_table(
                 TableRow(row.place, verbatim.records.get(row.place, {}), file, row.id)
             )
     _say_which_facts([file for file, _ in files.values()], known)
-    if bare := sum(not found for found in by_place.values()):
-        log.info("Rows that name no image, and get no caption: %d", bare)
+    if without_image := sum(not place_rows for place_rows in by_place.values()):
+        log.info("Rows that name no image, and get no caption: %d", without_image)
     rows = [
-        row for place, found in by_place.items() for row in found or [TableRow(place, verbatim.records[place], None)]
+        row
+        for place, place_rows in by_place.items()
+        for row in place_rows or [TableRow(place, verbatim.records[place], None)]
     ]
     return Table(path, [file for file, _ in files.values()], rows, verbatim)
 

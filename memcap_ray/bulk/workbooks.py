@@ -126,7 +126,10 @@ def _bounds(element: Any) -> tuple[int, int, int, int]:
 
 
 def _last_used_column(sheet: Any) -> int:
-    """A range that reaches the sheet's very end, as when all the empty columns are hidden, does not count."""
+    """Return the last column that is filled, merged or hidden.
+
+    A range that reaches the sheet's very end, as when all the empty columns are hidden, does not count.
+    """
     filled = (_column(cell) for cell in sheet.iterfind(f"{MAIN}sheetData/{MAIN}row/{MAIN}c") if len(cell))
     merged = [_bounds(merge)[2] for merge in sheet.iterfind(f"{MAIN}mergeCells/{MAIN}mergeCell")]
     hidden = [int(column.get("max")) for column in sheet.iterfind(f"{MAIN}cols/{MAIN}col") if is_hidden(column)]
@@ -145,7 +148,7 @@ def _put_cells(row: Any, first: int, values: Sequence[Any], style: str | None = 
 
 
 def _cell(address: str, value: Any, style: str | None) -> Any:
-    """Text is stored as text, even if it begins with =."""
+    """Make a cell's element. Text is stored as text, even if it begins with =."""
     cell = etree.Element(f"{MAIN}c", {"r": address} | ({"s": style} if style else {}))
     if isinstance(value, bool):
         cell.set("t", "b")
@@ -186,7 +189,7 @@ def _widen(element: Any, last: int) -> None:
 
 
 def _widen_filter_name(package: _Package, title: str, last: int) -> None:
-    """A workbook also keeps a filter's range under a hidden name."""
+    """Widen the copy of a filter's range that the workbook keeps under a hidden name."""
     index = str(list(sheet_parts(package.archive)).index(title))
     for name in package.part(workbook_part(package.archive)).iterfind(f"{MAIN}definedNames/{MAIN}definedName"):
         if name.get("name") == "_xlnm._FilterDatabase" and name.get("localSheetId") == index:

@@ -32,7 +32,7 @@ def open_worklist(paths: Sequence[str] | Table) -> Iterator["Worklist"]:
 
 @contextmanager
 def _explain_full_disk() -> Iterator[None]:
-    """Name the scratch folder in a disk-full error. The image list and the output's draft have no file name to show."""
+    """Name the scratch folder in a disk-full error, since the image list and the output's draft have no file name."""
     try:
         yield
     except (sqlite3.OperationalError, OSError) as error:
@@ -109,7 +109,10 @@ class Worklist:
         return self._database.execute("SELECT location, stamp, result FROM images WHERE NOT failed")
 
     def flagged(self, flag: str) -> list[str]:
-        """Return the names of the images whose outcome has this flag set. Within a JSON string, quotes are escaped."""
+        """Return the names of the images whose outcome has this flag set.
+
+        A caption cannot match the search by accident, since the quotes within a JSON string are escaped.
+        """
         query = "SELECT name FROM images WHERE instr(result, ?) ORDER BY argument, name"
         return [name for (name,) in self._database.execute(query, (f'"{flag}": true',))]
 

@@ -31,7 +31,7 @@ def table_writer(images: Sequence[str] | Table, out: str, evidence: bool) -> Wri
         return _same_workbook(images, header, suffix)
     writers = {".parquet": _parquet, ".jsonl": _json_lines, ".csv": _csv, ".xlsx": _workbook}
     if suffix not in writers:
-        hint = "; for JSON, add --format coco or --format label-studio" * (suffix == ".json")
+        hint = "; for JSON, add --format coco or --format label-studio" if suffix == ".json" else ""
         raise InputError(f"--out names a .parquet, .jsonl, .csv or .xlsx file, and {out} is none of these{hint}")
     if evidence and suffix in (".csv", ".xlsx"):
         raise InputError("evidence does not fit in a spreadsheet's cell: write .jsonl or .parquet")
@@ -80,14 +80,17 @@ def _parquet_field(header: Header, key: tuple[str, int]) -> pa.Field:
         return header.verbatim.schema.field(key[0])
     try:
         kind = pa.array([plain_value(cells.get(key)) for cells in header.verbatim.records.values()]).type
-        pq.write_table(pa.table({"": pa.array([], kind)}), pa.MockOutputStream())  # it has no struct without fields
+        # A trial write, since Parquet cannot hold every Arrow type: a struct without fields is one.
+        pq.write_table(pa.table({"": pa.array([], kind)}), pa.MockOutputStream())
     except (pa.ArrowException, OverflowError):
         kind = pa.string()
     return pa.field(header.keys[key], kind)
 
 
 def _as_text(value: object) -> object:
-    return None if value is None else to_json(value) if isinstance(value, list | dict) else str(value)
+    if value is None:
+        return None
+    return to_json(value) if isinstance(value, list | dict) else str(value)
 
 
 def _csv(header: Header, results: Iterable[Result], file: IO[bytes]) -> None:
@@ -97,7 +100,7 @@ def _csv(header: Header, results: Iterable[Result], file: IO[bytes]) -> None:
     writer = csv.writer(text, delimiter=";" if separator == ";" else ",")
 
     def theirs(cells: Iterable[Any]) -> Iterable[Any]:
-        """Text from a CSV goes back as it came. From any other table, it must not turn into a formula here."""
+        """Return cells from a CSV as they came. Guard those from any other table, so that none becomes a formula."""
         return cells if separator else map(_guarded_text, cells)
 
     writer.writerow(theirs(header.names))
@@ -107,7 +110,10 @@ def _csv(header: Header, results: Iterable[Result], file: IO[bytes]) -> None:
 
 
 def _guarded_text(cell: Any) -> Any:
-    """A workbook's cell is written as the sheet shows it. The minus of a negative number needs no guard."""
+    """Return a cell as text that cannot become a formula. A workbook's cell is written as the sheet shows it.
+
+    The minus of a negative number needs no guard.
+    """
     if isinstance(cell, Formatted) and not _NEGATIVE.fullmatch(cell.text):
         return with_guard(cell.text)
     return _as_text(with_guard(cell))

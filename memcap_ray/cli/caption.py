@@ -113,7 +113,8 @@ def caption(
     if data and (out is not None or format):
         raise InputError("--out and --format are for image files: with --data, add --json and redirect the output")
     columns = given(prefix=prefix_column, require=require_column, ban=ban_column)
-    if bool(paths) == (table is not None) or (data and not paths):
+    has_one_input = bool(paths) != (table is not None)
+    if not has_one_input or (data and not paths):
         raise InputError("say what to caption: either images and folders (with --data, ids), or --table FILE")
     if table is None and (columns or images or image_column or encoding or sheet):
         raise InputError("--images, --encoding, --sheet and the column options are for a table: add --table")
@@ -140,20 +141,20 @@ def caption(
         from memcap_ray.bulk.job import caption_to_file
 
         source = chosen_model(model, memory, prompt)
-        done = caption_to_file(
+        summary = caption_to_file(
             wanted, out, write, source, memory, decode, evidence, overwrite, runtime(precision), facts
         )
-        _warn_of_flags(done.unfamiliar, done.truncated, done.unsure)
-        failed = _print_summary(done, "kept from earlier runs", as_json)
+        _warn_of_flags(summary.unfamiliar, summary.truncated, summary.unsure)
+        failed = _print_summary(summary, "kept from earlier runs", as_json)
     elif format:
         from memcap_ray.bulk.job import caption_to_sidecars
 
         source = chosen_model(model, memory, prompt)
-        done = caption_to_sidecars(
+        summary = caption_to_sidecars(
             wanted, format, existing or "skip", source, memory, decode, runtime(precision), facts
         )
-        _warn_of_flags(done.unfamiliar, done.truncated, done.unsure, ", which get no sidecar")
-        failed = _print_summary(done, "skipped", as_json)
+        _warn_of_flags(summary.unfamiliar, summary.truncated, summary.unsure, ", which get no sidecar")
+        failed = _print_summary(summary, "skipped", as_json)
     else:
         source = chosen_model(model, memory, prompt)
         results = _caption_here(wanted, data, source, memory, decode, facts, evidence, precision)
@@ -189,15 +190,15 @@ def _check_output_flags(
         )
 
 
-def _print_summary(done: "Summary", kept: str, as_json: bool) -> bool:
+def _print_summary(summary: "Summary", kept: str, as_json: bool) -> bool:
     """Print what a bulk job did, and return whether any image failed."""
     if as_json:
-        print_json(asdict(done))
+        print_json(asdict(summary))
     else:
-        flags = {"unfamiliar": done.unfamiliar, "cut off": done.truncated, "too unsure": done.unsure}
+        flags = {"unfamiliar": summary.unfamiliar, "cut off": summary.truncated, "too unsure": summary.unsure}
         flagged = "".join(f", {len(names)} {flag}" for flag, names in flags.items() if names)
-        print(f"{done.out}: {done.captioned} captioned, {done.kept} {kept}, {done.errors} failed{flagged}")
-    return done.errors > 0
+        print(f"{summary.out}: {summary.captioned} captioned, {summary.kept} {kept}, {summary.errors} failed{flagged}")
+    return summary.errors > 0
 
 
 def _warn_of_flags(unfamiliar: list[str], truncated: list[str], unsure: list[str], consequence: str = "") -> None:
@@ -250,13 +251,13 @@ def _caption_here(
     batches: Iterable[Any] = stored_features(model, data, paths) if data else batched(files, files_together(model))
     with metered(model.endpoint, "Captioning", len(names)):
         for batch in batches:
-            now = newest() if newest else None
+            current_memory = newest() if newest else None
             if data:
                 batch = [replace(image, facts={**image.facts, **facts}) for image in batch]
-                pairs = zip(caption_features(model, batch, config, now, evidence), batch, strict=True)
-                results = [str(text.as_error(image.source)) if text.failure else text for text, image in pairs]
+                pairs = zip(caption_features(model, batch, config, current_memory, evidence), batch, strict=True)
+                results = [str(result.as_error(image.source)) if result.failure else result for result, image in pairs]
             else:
-                results = caption_files(model, batch, config, now, evidence, facts)
+                results = caption_files(model, batch, config, current_memory, evidence, facts)
             yield from ((next(remaining), result) for result in results)
             progress.advance(len(results))
 
@@ -293,7 +294,7 @@ def evidence_text(caption: "Caption") -> str:
         for token in word.tokens:
             name = word.word if len(word.tokens) == 1 else f"{word.word} [{token.token.strip()}]"
             rows.append([name, *(f"{value:.2f}" for value in (token.p, token.p_model, token.p_memory, token.weight))])
-            nearest = next((one for one in token.neighbours if one.token == token.token), None)
+            nearest = next((neighbour for neighbour in token.neighbours if neighbour.token == token.token), None)
             sources.append(_cited(nearest) if nearest else "")
     lines = text_table(rows).splitlines()
     if any(sources[2:]):
@@ -302,7 +303,7 @@ def evidence_text(caption: "Caption") -> str:
         lines.insert(0, f"Pinned by {pin.kind} {pin.id} (similarity {pin.similarity:.3f})")
     if caption.consensus:
         lines[:0] = _consensus_lines(caption.consensus, caption.caption)
-    overall = f"Confidence {caption.confidence:.2f}" + ", unfamiliar" * caption.unfamiliar
+    overall = f"Confidence {caption.confidence:.2f}" + (", unfamiliar" if caption.unfamiliar else "")
     return "\n".join([*_plain_reasons(caption), *lines, overall])
 
 
@@ -321,14 +322,15 @@ def _plain_reasons(caption: "Caption") -> list[str]:
     return [*lines, ""] if lines else []
 
 
-def _cited(one: "Neighbour | Voter") -> str:
-    return f"{one.image_id}{' (text with no image)' * one.text_only}: {textwrap.shorten(one.caption, 70)}"
+def _cited(example: "Neighbour | Voter") -> str:
+    note = " (text with no image)" if example.text_only else ""
+    return f"{example.image_id}{note}: {textwrap.shorten(example.caption, 70)}"
 
 
 def _consensus_lines(vote: "Vote", caption: str) -> list[str]:
     lines = [f"The nearest images chose this among the candidates (agreement {vote.agreement:.2f})"]
     if vote.first_choice != caption:
         lines.append(f"The method's first choice: {' '.join(vote.first_choice.split())}")
-    for one in vote.voters[:_SHOWN_VOTERS]:
-        lines.append(f"  weight {one.weight:.2f}, similarity {one.similarity:.3f}, {_cited(one)}")
+    for voter in vote.voters[:_SHOWN_VOTERS]:
+        lines.append(f"  weight {voter.weight:.2f}, similarity {voter.similarity:.3f}, {_cited(voter)}")
     return lines

@@ -76,7 +76,11 @@ def import_(
     from memcap_ray.data.importer import import_dataset
 
     dataset = import_dataset(
-        *(source, out, images, format, name),
+        source,
+        out,
+        images,
+        format,
+        name,
         split=split,
         no_images=no_images,
         max_bad_images=max_bad_images,
@@ -127,9 +131,8 @@ def show(
     if limit and sheet.exists() and not is_contact_sheet(sheet):
         raise InputError(f"{sheet} is not a contact sheet, and memcap will not replace it: name another with --out")
     if limit:
-        page = contact_sheet(
-            opened, GRID * CELL if recipe.encoder.kind == "builtin" else recipe.encoder.image_size or USUAL_SIZE, limit
-        )
+        size = GRID * CELL if recipe.encoder.kind == "builtin" else recipe.encoder.image_size or USUAL_SIZE
+        page = contact_sheet(opened, size, limit)
         try:
             sheet.write_text(page)
         except OSError as error:
@@ -138,7 +141,7 @@ def show(
     if as_json:
         print_json({**summary, "contact_sheet": str(sheet) if limit else None})
     else:
-        typer.echo(summary_text(summary) + f"\n\nContact sheet: {sheet}" * bool(limit))
+        typer.echo(summary_text(summary) + (f"\n\nContact sheet: {sheet}" if limit else ""))
 
 
 @app.command()

@@ -22,7 +22,7 @@ def doctor(
     for finding in diagnose(paths or ["."]):
         findings.append(finding)
         if not as_json:
-            fix = f"\n{'':9}Fix: {finding.fix}" * bool(finding.fix)
+            fix = f"\n{'':9}Fix: {finding.fix}" if finding.fix else ""
             typer.echo(f"{'PROBLEM' if finding.fix else 'ok':9}{finding.check}: {finding.detail}{fix}")
     if as_json:
         print_json([{**asdict(finding), "ok": not finding.fix} for finding in findings])

@@ -89,9 +89,9 @@ def _sigterm_as_interrupt() -> Iterator[None]:
 
 
 def _start_quickly() -> None:
-    """Spare the garbage collector the libraries' million objects, which took a fifth of a short command's time.
+    """Pause the garbage collector while the libraries are imported, and skip its last pass at exit.
 
-    It would walk them again and again while they are imported, and once more at exit.
+    It would walk their million objects again and again, which costs a fifth of a short command's time.
     """
     gc.disable()
     resume = threading.Timer(_START_SECONDS, gc.enable)

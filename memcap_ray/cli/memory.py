@@ -100,7 +100,7 @@ def add(
 
     if (data is None) == (text is None):
         raise InputError("say what to add: either --data DATASET or --text FILE")
-    given = Dataset(data) if data is not None else read_lines(str(text), encoding)[:limit]
+    examples = Dataset(data) if data is not None else read_lines(str(text), encoding)[:limit]
     from memcap_ray.building.banks import add_dataset, add_texts
     from memcap_ray.memory.bank.store import Bank
     from memcap_ray.memory.reader import warn_if_weight_is_zero
@@ -110,11 +110,11 @@ def add(
     model = (model or SCHEME + SIGLIP) if starts_bank else chosen_model(model, bank)
     settings = {"model": model, "data": data or text, "split": split, "replace": replace, "limit": limit}
     with Tracker.start("memory add", settings, bank if starts_bank else Bank(bank).location) as tracker:
-        if isinstance(given, Dataset):
-            tracker.dataset(given, "memory")
-            result = add_dataset(bank, model, given, split, replace, limit, runtime())
+        if isinstance(examples, Dataset):
+            tracker.dataset(examples, "memory")
+            result = add_dataset(bank, model, examples, split, replace, limit, runtime())
         else:
-            result = add_texts(bank, model, given, replace)
+            result = add_texts(bank, model, examples, replace)
         outcomes = {
             outcome: count for outcome, count in asdict(result).items() if outcome not in ("version", "dropped")
         }
@@ -162,10 +162,10 @@ def remove(
     receipt = edits.remove(bank, ids or (), hashes, source, trained_on)
     weights = {True: "were trained on it", False: "were not trained on it", None: "could not be checked"}
     lines = []
-    for one in receipt.images:
-        lines += [f"Removed {one.id} ({one.source})", f"  The model's weights {weights[one.trained_on]}."]
-        lines += [f"  Outside the bank: {copy}" for copy in one.copies]
-        lines += [f"  The bank still has the same pixels as {twin}" for twin in one.twins]
+    for removed in receipt.images:
+        lines += [f"Removed {removed.id} ({removed.source})", f"  The model's weights {weights[removed.trained_on]}."]
+        lines += [f"  Outside the bank: {copy}" for copy in removed.copies]
+        lines += [f"  The bank still has the same pixels as {twin}" for twin in removed.twins]
     lines.append(
         f"Version {receipt.version}. To erase them, and what memcap wrote of them: memcap memory compact {bank}"
     )
@@ -191,13 +191,15 @@ def info(bank: BankFolder, as_json: AsJson = False) -> None:
 
     from memcap_ray.memory.bank import edits
 
-    facts = edits.info(bank)
-    how = "set by hand" if facts["tuning"] == edits.BY_HAND else "tuned; --json has the record"
-    if outdated := (facts["tuning"] or {}).get("outdated"):
+    summary = edits.info(bank)
+    how = "set by hand" if summary["tuning"] == edits.BY_HAND else "tuned; --json has the record"
+    if outdated := (summary["tuning"] or {}).get("outdated"):
         how = f"tuned with {outdated}, which memcap has dropped: run `memcap memory tune`"
-    brief = {**facts, "tuning": how if facts["tuning"] else "not tuned"}
+    brief = {**summary, "tuning": how if summary["tuning"] else "not tuned"}
     _show(
-        facts, [yaml.safe_dump(brief, sort_keys=False, allow_unicode=True, default_flow_style=None, width=200)], as_json
+        summary,
+        [yaml.safe_dump(brief, sort_keys=False, allow_unicode=True, default_flow_style=None, width=200)],
+        as_json,
     )
 
 
@@ -217,12 +219,15 @@ def list_(
     from memcap_ray.memory.bank.store import Bank
 
     total, rows = matching_rows(Bank(bank), search, corrections, offset, limit or (None if as_json else PAGE))
-    for one in records_of(rows):
+    for record in records_of(rows):
         if as_json:
-            print(json.dumps(vars(one), ensure_ascii=False))
+            print(json.dumps(vars(record), ensure_ascii=False))
         else:
-            marks = ", exact" * one.exact + ", teaches" * (one.kind == "correction" and one.teaches)
-            cells = one.id, one.source + marks, one.name or "-", one.added or "-", " | ".join(one.captions)
+            marks = ", exact" if record.exact else ""
+            if record.kind == "correction" and record.teaches:
+                marks += ", teaches"
+            captions = " | ".join(record.captions)
+            cells = record.id, record.source + marks, record.name or "-", record.added or "-", captions
             print("\t".join(" ".join(cell.split()) for cell in cells))
     if rows is None:
         log.info(f"The list ends after {total:,} records" if total else "No record matches")
@@ -276,10 +281,15 @@ def repair(bank: BankFolder, model: BanksModel = None, data: MovedData = None, a
     from memcap_ray.building.rebuilding import repair_bank
     from memcap_ray.data.dataset import Dataset
 
-    done = repair_bank(bank, model, [Dataset(one) for one in data or ()], runtime())
-    lines = [*(f"Mended: {line}" for line in done.mended), *(f"Gone: {line}" for line in done.gone)]
-    outcome = "is whole again" + "; nothing is gone" * (not done.gone) if lines else "has no damage"
-    _show(asdict(done), [*lines, f"Version {done.version}: the bank {outcome}"], as_json)
+    repaired = repair_bank(bank, model, [Dataset(folder) for folder in data or ()], runtime())
+    lines = [*(f"Mended: {line}" for line in repaired.mended), *(f"Gone: {line}" for line in repaired.gone)]
+    if repaired.gone:
+        outcome = "is whole again"
+    elif repaired.mended:
+        outcome = "is whole again; nothing is gone"
+    else:
+        outcome = "has no damage"
+    _show(asdict(repaired), [*lines, f"Version {repaired.version}: the bank {outcome}"], as_json)
 
 
 @app.command()
@@ -311,8 +321,9 @@ def rebuild(
     from memcap_ray.tracking import Tracker
 
     model = chosen_model(model, bank)
-    old, datasets = Bank(bank).manifest.word_index, [Dataset(one) for one in data or ()]
-    recipe = USUAL_KEYS[key.value] if key and not (old and key == old.key.kind) else None
+    old, datasets = Bank(bank).manifest.word_index, [Dataset(folder) for folder in data or ()]
+    keeps_key = old is not None and key == old.key.kind
+    recipe = USUAL_KEYS[key.value] if key and not keeps_key else None
     settings = {"bank": bank, "model": model, "key": key}
     with Tracker.start("memory rebuild", settings, out or bank) as tracker:
         for dataset in datasets:
@@ -335,9 +346,9 @@ def _track(tracker: "Tracker", bank: "Bank") -> None:
 def _show_version(bank: "Bank", as_json: bool) -> None:
     from memcap_ray.memory.bank import edits
 
-    facts = edits.info(bank)
+    summary = edits.info(bank)
     line = "{location} is at version {version}: {images:,} images and {entries:,} entries in {shards} shards"
-    _show(facts, [line.format(**facts)], as_json)
+    _show(summary, [line.format(**summary)], as_json)
 
 
 def _show(result: Any, lines: list[str], as_json: bool) -> None:

@@ -1,4 +1,4 @@
-"""Refusing an option that is given twice, where the parser would keep the last value and drop the others unsaid."""
+"""Refusing an option that is given twice. The parser alone would keep the last value and silently drop the others."""
 
 from collections import Counter
 from typing import Any
@@ -10,7 +10,7 @@ from memcap_ray.core.errors import InputError
 
 
 class NoRepeats(TyperGroup):
-    """The top command. An option that is declared as a list adds up, and any other may be given once."""
+    """The top command. An option that is declared as a list may be repeated, and any other may be given only once."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         _refuse_repeats(self, ctx, args)

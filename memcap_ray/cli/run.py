@@ -23,18 +23,24 @@ def _load(config: str | None, overrides: list[str] | None, unread: tuple[str, ..
 
     loaded = load_config(RunConfig, config, overrides or ())
     _warn_of_overrides(loaded, overrides, unread)
-    return loaded if loaded.out or not config else loaded.model_copy(update={"out": f"runs/{Path(config).stem}"})
+    if config and not loaded.out:
+        return loaded.model_copy(update={"out": f"runs/{Path(config).stem}"})
+    return loaded
 
 
 def _warn_of_overrides(config: "RunConfig", overrides: list[str] | None, unread: tuple[str, ...] = ()) -> None:
     for key in (override.partition("=")[0] for override in overrides or ()):
-        if why := "in this command" if key.partition(".")[0] in unread else config.why_unused(key):
+        is_unread = key.partition(".")[0] in unread
+        if why := ("in this command" if is_unread else config.why_unused(key)):
             log.warning("Warning: %s has no effect %s", key, why)
 
 
+def _flags_to_load(out: "Location", bank: "Location | None") -> list[str]:
+    return ["--memory", str(bank)] if bank else ["--model", str(out / "model")]
+
+
 def _serve_command(out: "Location", bank: "Location | None") -> str:
-    memory = ["--memory", str(bank)] if bank else []
-    return shlex.join(["memcap", "serve", *(memory or ["--model", str(out / "model")])])
+    return shlex.join(["memcap", "serve", *_flags_to_load(out, bank)])
 
 
 def run(config: Config, overrides: Overrides = None) -> None:
@@ -45,12 +51,17 @@ def run(config: Config, overrides: Overrides = None) -> None:
 
     out, report = pipeline.run(loaded, runtime(loaded.precision))
     if loaded.model.kind == "auto":
+        # The run has chosen the kind of model by now, so more overrides may turn out to have had no effect.
         chosen = loaded.model.model_copy(update={"kind": report["config"]["model"]["kind"]})
-        later = [one for one in overrides or () if not loaded.why_unused(one.partition("=")[0]) and "method" not in one]
-        _warn_of_overrides(loaded.model_copy(update={"model": chosen}), later)
-    serve = _serve_command(out, out / "memory" if loaded.memory.enabled else None)
-    using = ["--memory", str(out / "memory")] if loaded.memory.enabled else ["--model", str(out / "model")]
-    caption = shlex.join(["memcap", "caption", "FOLDER", *using, "--out", "captions.csv"])
+        not_yet_warned_of = [
+            override
+            for override in overrides or ()
+            if not loaded.why_unused(override.partition("=")[0]) and "method" not in override
+        ]
+        _warn_of_overrides(loaded.model_copy(update={"model": chosen}), not_yet_warned_of)
+    bank = out / "memory" if loaded.memory.enabled else None
+    serve = _serve_command(out, bank)
+    caption = shlex.join(["memcap", "caption", "FOLDER", *_flags_to_load(out, bank), "--out", "captions.csv"])
     print(f"{score_text(report)}\n\nReport: {out / 'report.html'}\nUse:    {caption}\nServe:  {serve}")
 
 
@@ -100,18 +111,18 @@ def demo(out: Annotated[str, typer.Option(metavar="DIR", help="Where to write.")
     from memcap_ray.evaluation.summary import score_text
     from memcap_ray.pipeline import demo as pipeline
 
-    done = pipeline.demo(out, runtime())
-    print(f"\n{score_text(done.report)}\nReport: {done.out / 'report.html'}\n")
+    result = pipeline.demo(out, runtime())
+    print(f"\n{score_text(result.report)}\nReport: {result.out / 'report.html'}\n")
     print(
-        f"The model never saw a {pipeline.NEW_SHAPE}. With the same weights and a bank of them ({done.new_bank}), it "
-        f"gets the shape, colour and place right for {done.covered_after:.0%} of new ones; alone, for "
-        f"{done.covered_before:.0%}."
+        f"The model never saw a {pipeline.NEW_SHAPE}. With the same weights and a bank of them ({result.new_bank}), it "
+        f"gets the shape, colour and place right for {result.covered_after:.0%} of new ones; alone, for "
+        f"{result.covered_before:.0%}."
     )
-    for sample in done.samples:
+    for sample in result.samples:
         print(f"\n{sample.image}\nNo memory:   {sample.alone}\nWith memory: {sample.with_memory.caption}")
-    print(evidence_text(done.samples[-1].with_memory))
-    print(f"\nServe it:\n  {_serve_command(done.out, done.new_bank)}")
-    print(f"  curl -F {shlex.quote(f'image=@{done.samples[-1].image}')} http://127.0.0.1:8000/v1/caption")
+    print(evidence_text(result.samples[-1].with_memory))
+    print(f"\nServe it:\n  {_serve_command(result.out, result.new_bank)}")
+    print(f"  curl -F {shlex.quote(f'image=@{result.samples[-1].image}')} http://127.0.0.1:8000/v1/caption")
 
 
 @study.command()

@@ -44,8 +44,8 @@ def score(
         return _compare(pairs, read_pairs(against, references, options), meteor, as_json)
     scores = score_captions(pairs.captions, pairs.references, meteor)
     if as_json:
-        facts = {"tokenizer": scores.tokenizer, "images": len(pairs.ids), "unpredicted": pairs.unpredicted}
-        print_json({**scores.overall, **facts})
+        details = {"tokenizer": scores.tokenizer, "images": len(pairs.ids), "unpredicted": pairs.unpredicted}
+        print_json({**scores.overall, **details})
         return
     for name, value in scores.overall.items():
         print(f"{name:<10}{value:7.2f}")
@@ -65,9 +65,9 @@ def _compare(pairs: "Pairs", other: "Pairs", meteor: bool, as_json: bool) -> Non
     gain, low, high = paired_bootstrap(ours.per_image_cider, theirs.per_image_cider)
     p_value = paired_p_value(ours.per_image_cider, theirs.per_image_cider)
     if as_json:
-        facts = {"tokenizer": ours.tokenizer, "images": len(pairs.ids), "unpredicted": pairs.unpredicted}
+        details = {"tokenizer": ours.tokenizer, "images": len(pairs.ids), "unpredicted": pairs.unpredicted}
         test = {"CIDEr": gain, "interval": [low, high], "p_value": p_value}
-        print_json({**ours.overall, **facts, "against": theirs.overall, "gain": test})
+        print_json({**ours.overall, **details, "against": theirs.overall, "gain": test})
         return
     print(f"{'':10}{'these':>7}{'against':>9}")
     for name in (name for name in ours.overall if name in theirs.overall):

@@ -59,7 +59,7 @@ def serve(
     ] = False,
 ) -> None:
     """Serve captions over HTTP until Ctrl-C. With MEMCAP_API_TOKEN set, requests need that token, and can edit."""
-    banks = _named(bank or [])
+    banks = _banks_by_name(bank or [])
     from memcap_ray.core.config import validate
     from memcap_ray.core.progress import log
     from memcap_ray.serving import embedded, heap
@@ -121,7 +121,7 @@ def _example_request(config: "ServeConfig", url: str) -> str:
     return f"curl -F image=@photo.jpg {shlex.quote(route)}{header}"
 
 
-def _named(pairs: list[str]) -> dict[str, str]:
+def _banks_by_name(pairs: list[str]) -> dict[str, str]:
     banks: dict[str, str] = {}
     for pair in pairs:
         name, _, folder = pair.partition("=")

@@ -44,7 +44,7 @@ def tune(
     from memcap_ray.tracking import Tracker
 
     config = TuneConfig(consensus=None if vote else (), **given(images=limit))
-    datasets, loaded = [Dataset(one) for one in data], runtime().load(chosen_model(model, bank))
+    datasets, loaded = [Dataset(folder) for folder in data], runtime().load(chosen_model(model, bank))
     with Tracker.start("memory tune", config.model_dump(mode="json"), bank) as tracker:
         for dataset in datasets:
             tracker.dataset(dataset, "tuning")
@@ -107,8 +107,8 @@ def set_(
         if dropped := set(before) - set(manifest.kept):
             log.info("Dropped the versions up to %d, which can no longer be rolled back to", max(dropped))
     if as_json:
-        facts = {"method": manifest.method, "history": manifest.history or 0, "bank_version": manifest.version}
-        print_json(manifest.method_settings | facts)
+        details = {"method": manifest.method, "history": manifest.history or 0, "bank_version": manifest.version}
+        print_json(manifest.method_settings | details)
     else:
         described = describe(settings_of(manifest.method, manifest.method_settings))
         print(f"Version {manifest.version}: {described}; keeps {manifest.history or 'all'} versions")
@@ -170,7 +170,7 @@ def _correct_table(
     table: str,
     images: str | None,
     layout: dict[str, Any],
-    how: dict[str, Any],
+    options: dict[str, Any],
     as_json: bool,
 ) -> None:
     from memcap_ray.bulk.fixes import read_fixes
@@ -182,17 +182,17 @@ def _correct_table(
     source, manifest = chosen_model(model, bank), Bank(bank).manifest
     fixes = read_fixes(table, images, ImportOptions(**layout, **manifest.pixel_rule.model_dump()))
     facts = [known_facts(row, manifest.facts) for row in fixes.facts]
-    done = Captioner.load(source, bank).correct_many(fixes.images, fixes.captions, **how, facts=facts)
-    for file, lookalikes, overlaps in zip(fixes.images, done.lookalikes, done.overlaps, strict=True):
+    result = Captioner.load(source, bank).correct_many(fixes.images, fixes.captions, **options, facts=facts)
+    for file, lookalikes, overlaps in zip(fixes.images, result.lookalikes, result.overlaps, strict=True):
         _warn_of_copies(file, lookalikes, overlaps)
-    for place in done.skipped:
+    for place in result.skipped:
         log.warning("Skipped %s, which was removed from the bank; --replace would put it back", fixes.images[place])
     if as_json:
-        print_json({**asdict(done), "images": fixes.images, "unedited": fixes.unedited})
+        print_json({**asdict(result), "images": fixes.images, "unedited": fixes.unedited})
     else:
         left = f", {fixes.unedited:,} left out as not edited" if fixes.unedited else ""
-        skipped = f", {len(done.skipped):,} skipped as removed earlier" if done.skipped else ""
-        print(f"Version {done.bank_version}: {len(done.ids) - len(done.skipped):,} corrected{left}{skipped}")
+        skipped = f", {len(result.skipped):,} skipped as removed earlier" if result.skipped else ""
+        print(f"Version {result.bank_version}: {len(result.ids) - len(result.skipped):,} corrected{left}{skipped}")
 
 
 def _warn_of_copies(image: str, lookalikes: list[str], overlaps: str | None) -> None:

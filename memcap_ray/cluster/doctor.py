@@ -20,6 +20,7 @@ from memcap_ray.core.cache import CACHE_VARIABLE, cache_folder
 from memcap_ray.core.cpu import cpu_name
 from memcap_ray.core.devices import try_kernels
 from memcap_ray.core.errors import MemcapError
+from memcap_ray.core.progress import counted
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.encoders.runtimes.choice import available_runners
 
@@ -38,8 +39,8 @@ def diagnose(paths: Sequence[Where]) -> Iterator[Finding]:
             yield Finding("Ray", str(error), fix)
             return
         nodes = [node for node in ray.nodes() if node["Alive"]]
-        have = ray.cluster_resources()
-        counts = f"{len(nodes)} node{'s' * (len(nodes) > 1)}, {have.get('CPU', 0):g} CPUs, {have.get('GPU', 0):g} GPUs"
+        resources = ray.cluster_resources()
+        counts = f"{counted(len(nodes), 'node')}, {resources.get('CPU', 0):g} CPUs, {resources.get('GPU', 0):g} GPUs"
         yield Finding("Ray", f"{ray.__version__}: {counts}")
         here = ray.get_runtime_context().get_node_id()
         answering, elsewhere = [], [(node["NodeID"] != here,) for node in nodes]
@@ -49,7 +50,9 @@ def diagnose(paths: Sequence[Where]) -> Iterator[Finding]:
                 yield Finding(f"Node {node_name(node)}", answer, fix)
             else:
                 answering.append(node)
-                yield from (Finding(f"{one.check} on {node_name(node)}", one.detail, one.fix) for one in answer)
+                yield from (
+                    Finding(f"{finding.check} on {node_name(node)}", finding.detail, finding.fix) for finding in answer
+                )
         for path in paths:
             yield from check_storage(Location(path), answering)
 
@@ -82,15 +85,17 @@ def _no_cuda(built_for: str | None) -> Finding:
         listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:
         return Finding("GPU", f"nvidia-smi fails: {error}", driver)
-    said = (listed.stdout + listed.stderr).strip().partition("\n")[0]
-    if listed.returncode or not said.startswith("GPU"):
-        return Finding("GPU", f"nvidia-smi finds no GPU: {said}", driver)
+    first_line = (listed.stdout + listed.stderr).strip().partition("\n")[0]
+    if listed.returncode or not first_line.startswith("GPU"):
+        return Finding("GPU", f"nvidia-smi finds no GPU: {first_line}", driver)
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
-        return Finding("GPU", f"CUDA_VISIBLE_DEVICES={visible} hides {said}", "unset CUDA_VISIBLE_DEVICES")
+        return Finding("GPU", f"CUDA_VISIBLE_DEVICES={visible} hides {first_line}", "unset CUDA_VISIBLE_DEVICES")
     if built_for is None:
-        return Finding("GPU", f"torch is built without CUDA, so it cannot use {said}", "install a CUDA build of torch")
+        return Finding(
+            "GPU", f"torch is built without CUDA, so it cannot use {first_line}", "install a CUDA build of torch"
+        )
     fix = f"upgrade the NVIDIA driver to one for CUDA {built_for}, or install a torch built for this driver's CUDA"
-    return Finding("GPU", f"torch cannot use {said}", fix)
+    return Finding("GPU", f"torch cannot use {first_line}", fix)
 
 
 def check_cpu() -> Finding:
@@ -110,7 +115,9 @@ def check_cpu() -> Finding:
 
 def check_faiss() -> Finding:
     installed = [
-        f"{name} {one.version}" for name in ("faiss-gpu", "faiss-cpu") for one in metadata.distributions(name=name)
+        f"{name} {package.version}"
+        for name in ("faiss-gpu", "faiss-cpu")
+        for package in metadata.distributions(name=name)
     ]
     fix = "pip uninstall -y faiss-cpu faiss-gpu && pip install faiss-cpu"
     if len({text.split()[0] for text in installed}) > 1:
@@ -139,5 +146,5 @@ def check_java() -> Finding:
 
 
 def _software(elsewhere: bool) -> list[Finding]:
-    """The driver has checked its own node, which then only shows that its workers can import memcap."""
+    """Check another node's software. The driver's node has been checked, and only shows here that it can answer."""
     return [check_gpus(), check_cpu(), check_faiss()] if elsewhere else []

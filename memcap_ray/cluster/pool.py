@@ -24,7 +24,7 @@ WorkerClass = Callable[[str | None], Worker]
 ACTORS_PER_NODE = 8
 """On CPUs. More actors with fewer threads each is a little faster, but each holds a copy of the model."""
 MAX_FAILURES = 2
-"""How many new pools in a row may follow one that finished no batch."""
+"""How many times in a row a pool may be replaced without having finished a batch."""
 START_SECONDS = 180
 
 
@@ -58,7 +58,7 @@ def _run_on_actors(
     with planned(per_node=ACTORS_PER_NODE, at_most=len(batches), gpu=gpu) as resources:
         log.info("Ray Data: %s; batches of work: %d", resources, len(batches))
         dataset = as_dataset([_pack(*pair) for pair in batches.items()])
-        if resources.gpus:  # which another job may have taken since the plan
+        if resources.gpus:  # another job may have taken them since the plan was made
             dataset.context.wait_for_min_actors_s = START_SECONDS
         mapped = map_without_restarts(
             dataset,
@@ -96,7 +96,7 @@ def as_dataset(batches: Sequence[pa.Table], preserve_order: bool = False) -> ray
 
 
 def error_row(error: MemcapError) -> pa.Table:
-    """What a worker returns in place of raising our error, whose message Ray would bury under tracebacks."""
+    """Return our error as a row. If a worker raised it, Ray would bury its message under tracebacks."""
     return pa.table({"memcap_error": [str(error)], "bad_input": [isinstance(error, InputError)]})
 
 

@@ -69,5 +69,7 @@ def running_serve() -> RunningServe | None:
     client = _get_global_client(raise_if_no_controller_running=False)
     if client is None:
         return None
-    routes = {name: one["route_prefix"] for name, one in client.get_serve_details()["applications"].items()}
+    routes = {
+        name: application["route_prefix"] for name, application in client.get_serve_details()["applications"].items()
+    }
     return RunningServe(client.http_config.host, client.http_config.port, routes)

@@ -83,7 +83,7 @@ class RayRuntime(Runtime):
 
     @contextmanager
     def shards(self, bank: Bank | None) -> Iterator[Callable[[Bank], Datastore]]:
-        """A huge bank is searched through shard actors."""
+        """Search a huge bank through shard actors, and any other in the process that opens it."""
         if not (bank and bank.manifest.is_huge):
             with super().shards(bank) as opener:
                 yield opener

@@ -11,18 +11,18 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 
 from memcap_ray.core.devices import gpu_problem, named_device
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.progress import log
+from memcap_ray.core.progress import counted, log
 
 Node = dict[str, float]
 
 PLACING_SECONDS = 3.0
-"""Ray places what fits in far less. What it has not placed by then is taken not to fit."""
+"""Workers that fit are placed in far less time than this. Those that are not placed by then are taken not to fit."""
 _RELEASE_SECONDS = 10.0
 
 TORCH_WORKER = {
     "env_vars": {
         # By default OpenMP's threads spin while they wait, on cores that another process may need: a shard, or the
-        # thread that they are waiting for. A training step has taken ten times as long for it.
+        # thread that they are waiting for. That can make a training step ten times as slow.
         "GOMP_SPINCOUNT": "5000",
         # Ray runs our code outside the main thread, where glibc returns tensors to the system at every layer, and
         # faults them in again.
@@ -47,7 +47,7 @@ class Plan:
     gpus: int
 
     def __str__(self) -> str:
-        return f"{self.workers} x " + ("1 GPU" if self.gpus else f"{self.threads} CPU thread{'s' * (self.threads > 1)}")
+        return f"{self.workers} x " + ("1 GPU" if self.gpus else counted(self.threads, "CPU thread"))
 
 
 def assigned_device() -> str:
@@ -72,11 +72,12 @@ def declared_gpus() -> int:
 def room(bundle: Node, wanted: int) -> int:
     """Return how many such workers, up to `wanted`, Ray can place now, by reserving them and letting go.
 
-    Ray reports only the sum of what is free. Half of each of two GPUs is not one GPU, nor are two nodes' CPUs one's.
+    Ray reports only the sum of what is free, and a worker cannot use half of each of two GPUs, or two nodes' CPUs.
     """
     placed = _reserve_briefly([bundle] * wanted)
     if placed < wanted:
         # When a node refuses a group, Ray goes on counting it as placed there until that node next reports a change.
+        # A tiny reservation on every node makes each one report.
         _reserve_briefly([{name: 0.001} for node in live_nodes() for name in node if name.startswith("node:")])
     return placed
 
@@ -99,7 +100,8 @@ def free_gpu_shares(share: float, wanted: int) -> int:
     """Return how many workers that each reserve this share of one GPU can start now, up to `wanted`."""
     total = declared_gpus()
     most = min(wanted, total * int(1 / share + 1e-6))
-    return most if not most or ray.available_resources().get("GPU", 0) == total else room({"GPU": share}, most)
+    all_are_free = ray.available_resources().get("GPU", 0) == total
+    return most if most == 0 or all_are_free else room({"GPU": share}, most)
 
 
 @contextmanager
@@ -115,8 +117,8 @@ def planned(
     plan = plan_for(nodes, free.get("CPU", 0), workers, per_node, at_most, gpu, gpus)
     if gpu is None and not gpus and declared_gpus():
         log.warning("Warning: every GPU of the cluster is taken, so this work runs on its CPUs")
-    shared = len(nodes) > 1 and free.get("CPU", 0) < sum(node.get("CPU", 0) for node in nodes)
-    if shared and plan.cpus and room({"CPU": plan.cpus, "GPU": plan.gpus}, plan.workers) < plan.workers:
+    has_other_work = len(nodes) > 1 and free.get("CPU", 0) < sum(node.get("CPU", 0) for node in nodes)
+    if has_other_work and plan.cpus and room({"CPU": plan.cpus, "GPU": plan.gpus}, plan.workers) < plan.workers:
         plan = replace(plan, cpus=0)
     yield plan
     deadline = time.monotonic() + _RELEASE_SECONDS * plan.gpus
@@ -133,12 +135,18 @@ def plan_for(
     gpu: bool | None,
     free_gpus: int | None = None,
 ) -> Plan:
-    """`free_gpus` counts whole devices. By default all are free."""
+    """Plan the workers for these nodes. `free_gpus` counts whole devices, and by default all are free."""
     total = int(sum(node.get("GPU", 0) for node in nodes))
-    gpus = 0 if gpu is False else total if free_gpus is None else free_gpus
-    if (gpu and not gpus) or (gpus and workers and workers > gpus):
-        taken = f", of which {gpus} can be had now: wait for the others, or ask for fewer workers" * (gpus < total)
-        raise InputError(f"this needs {workers or 1} GPUs, and the cluster has {total}{taken}")
+    gpus = total if free_gpus is None else free_gpus
+    if gpu is False:
+        gpus = 0
+    has_no_gpu = gpu and not gpus
+    has_too_few_gpus = workers and 0 < gpus < workers
+    if has_no_gpu or has_too_few_gpus:
+        message = f"this needs {workers or 1} GPUs, and the cluster has {total}"
+        if gpus < total:
+            message += f", of which {gpus} can be had now: wait for the others, or ask for fewer workers"
+        raise InputError(message)
     usable = [node for node in nodes if node.get("GPU" if gpus else "CPU", 0)] or list(nodes)
     cores = min(node.get("CPU", 0) for node in usable)
     if workers is None:

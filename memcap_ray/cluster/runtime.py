@@ -124,5 +124,5 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
 
 @cache
 def _token() -> str:
-    """One for the process, because Ray keeps the first token that it reads."""
+    """Return one token for the whole process, because Ray keeps the first token that it reads."""
     return os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)

@@ -28,7 +28,7 @@ _ACCESS = "check the bucket's name, and the credentials, region and endpoint (AW
 Node = dict[str, Any]
 
 _reached: set[tuple[str, Location, bool]] = set()
-"""Each node and place that `require_shared` has found sound, and whether for writing."""
+"""Each node and place that `require_shared` has checked, and whether the check was for writing."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,14 @@ def require_shared(*places: Where | None, writes: bool = False) -> None:
     if not (shared_address() or ray.is_initialized()):
         return  # a private cluster is this machine
     with cluster():
-        for where in (Location(one) for one in places if one and not is_pretrained(one)):
+        for where in (Location(place) for place in places if place and not is_pretrained(place)):
             nodes = [node for node in other_nodes() if (node["NodeID"], where, writes) not in _reached]
-            if not nodes or not (writes or where.exists()):  # whoever reads what is missing says so
+            if not nodes or not (writes or where.exists()):  # the job itself reports a missing input
                 continue
             files, probe = ({}, _probe(where)) if writes else (_samples(where, with_image=False), None)
             problems = list(_try_nodes(where, nodes, files, probe))
             live = {node_name(node) for node in other_nodes()}  # one may have been lost since it was listed
-            if problem := next((one for name, one in problems if name in live), None):
+            if problem := next((finding for name, finding in problems if name in live), None):
                 raise InputError(f"{where} is not shared by the cluster: {problem.detail}. To cure it, {problem.fix}")
             _reached.update((node["NodeID"], where, writes) for node in nodes)
 
@@ -104,7 +104,7 @@ def _probe(where: Location) -> Location:
 def _try_nodes(
     where: Location, nodes: Sequence[Node], files: dict[str, int], probe: Location | None
 ) -> Iterator[tuple[str, Finding]]:
-    """Each node must read the files and the probe, and the driver its reply. Yield those that fail, by name."""
+    """Have each node read the files and the probe, and write a reply for the driver. Yield the nodes that fail."""
     replies = [probe and probe / node["NodeID"] for node in nodes]
     files = {str(probe / "driver"): len("memcap"), **files} if probe else files
     try:
@@ -139,29 +139,33 @@ def _storage_problem(files: dict[str, int], reply: str | None) -> str:
 
 
 def _samples(where: Location, with_image: bool) -> dict[str, int]:
-    """The sizes of some files that a job would read there: for a dataset, perhaps one of its images too."""
+    """Return the sizes of some files that a job would read there. For a dataset, `with_image` adds one image."""
     if where.exists() and not where.is_folder():
         return {str(where): where.size()}
     files = [file for file in where.children()[:20] if not file.is_folder()][:1]
-    if with_image and (where / MANIFEST).exists() and any(name.startswith("examples-") for name in where.names()):
-        files += [Location(image) for image in [next(Dataset(where).examples()).image] if image]
+    if with_image and _is_dataset(where) and (image := next(Dataset(where).examples()).image):
+        files.append(Location(image))
     if missing := [file for file in files if not file.exists()]:
         raise MemcapError(f"{missing[0]} does not exist")
     sizes = {str(file): _ANY_SIZE if file.name == MANIFEST else file.size() for file in files}
     return sizes or ({str(where): _ANY_SIZE} if where.exists() and not with_image else {})
 
 
+def _is_dataset(folder: Location) -> bool:
+    return (folder / MANIFEST).exists() and any(name.startswith("examples-") for name in folder.names())
+
+
 def ask_nodes(
     nodes: Sequence[Node], function: Callable[..., Any], arguments: Sequence[tuple], see_gpus: bool = False
 ) -> list[Any]:
-    """Each node's answer or, as text, why it gave none. The tasks reserve nothing, so a busy cluster answers too."""
+    """Return each node's answer or, as text, why it gave none. The tasks reserve nothing, so a busy node answers."""
     task = ray.remote(num_cpus=0, max_retries=0)(function)
     visible = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}} if see_gpus else None
     calls = [
         task.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False), runtime_env=visible
-        ).remote(*given)
-        for node, given in zip(nodes, arguments, strict=True)
+        ).remote(*node_arguments)
+        for node, node_arguments in zip(nodes, arguments, strict=True)
     ]
     ray.wait(calls, num_returns=len(calls), timeout=TIMEOUT_SECONDS)
     answers = []

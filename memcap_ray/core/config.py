@@ -101,7 +101,7 @@ def _read(source: str) -> dict[str, Any]:
         raise InputError(f"{file} is not plain UTF-8 text (see position {error.position}): save it as UTF-8") from None
     except yaml.YAMLError as error:
         problem = " ".join(str(error).replace('in "<byte string>",', "at").split())
-        pasted = ". It holds no-break spaces, which YAML does not take for spaces" * ("\xa0".encode() in data)
+        pasted = ". It holds no-break spaces, which YAML does not take for spaces" if "\xa0".encode() in data else ""
         raise InputError(f"{file} is not valid YAML: {problem}{pasted}") from None
     if not isinstance(fields, dict):
         raise InputError(f"{file} must hold keys and values, such as `train: {{epochs: 3}}`")
@@ -141,19 +141,19 @@ class Plugin(Section):
         return self.find(base, given)(**given, **self.options)
 
     def find(self, base: type[T], given: Collection[str]) -> Callable[..., T]:
-        """Import and check the class. Only a subclass of `base` is accepted, as a model's folder can name one too."""
+        """Import and check the class. It must be a subclass of `base`, because a model's folder can name any path."""
         try:
-            found = pkgutil.resolve_name(self.path)
+            plugin_class = pkgutil.resolve_name(self.path)
         except (ImportError, AttributeError, ValueError) as error:
             raise InputError(
                 f"cannot import {self.path}: {error}. Install its package, or put its folder on PYTHONPATH"
             ) from None
-        if not (isinstance(found, type) and base in found.__mro__):
+        if not (isinstance(plugin_class, type) and base in plugin_class.__mro__):
             raise InputError(f"{self.path} is not a subclass of memcap_ray.plugins.{base.__name__}")
-        if missing := sorted(getattr(found, "__abstractmethods__", ())):
+        if missing := sorted(getattr(plugin_class, "__abstractmethods__", ())):
             raise InputError(f"{self.path} lacks {', '.join(missing)}")
         try:
-            inspect.signature(found).bind(**dict.fromkeys(given), **self.options)
+            inspect.signature(plugin_class).bind(**dict.fromkeys(given), **self.options)
         except TypeError as error:
             raise InputError(f"cannot call {self.path} with {', '.join([*given, *self.options])}: {error}") from None
-        return found
+        return plugin_class

@@ -34,8 +34,8 @@ def thread_count() -> int:
     """Return torch's number of threads, which servers and workers set, or else the number that it would choose."""
     if torch := sys.modules.get("torch"):
         return int(torch.get_num_threads())
-    if (given := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(given):
-        return int(given)
+    if (setting := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(setting):
+        return int(setting)
     import psutil
 
     cores = psutil.cpu_count(logical=False) or 1

@@ -5,7 +5,7 @@ import re
 from functools import cache
 
 from memcap_ray.core.errors import InputError
-from memcap_ray.core.progress import log
+from memcap_ray.core.progress import counted, log
 
 DEVICE_VARIABLE = "MEMCAP_DEVICE"
 
@@ -50,7 +50,7 @@ def gpu_problem(device: str) -> str | None:
     if not torch.cuda.is_available():
         return "torch sees no GPU"
     if (torch.device(device).index or 0) >= (count := torch.cuda.device_count()):
-        return f"torch sees only {count} GPU{'s' * (count > 1)}, numbered from 0"
+        return f"torch sees only {counted(count, 'GPU')}, numbered from 0"
     try:
         try_kernels(device)
     except RuntimeError as error:

@@ -49,7 +49,7 @@ def _create_locked(file: Path, name: str, mode: int) -> tuple[Path, int]:
             raise OSError(error.errno, error.strerror, str(file)) from None
         with suppress(OSError):  # where there are no locks, no draft is taken for abandoned either
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        if draft.exists():  # or another process cleared it in the moment before the lock
+        if draft.exists():  # another process may have cleared it in the moment before the lock
             return draft, descriptor
         os.close(descriptor)
 
@@ -62,7 +62,7 @@ def copy_protection(file: Path, draft: Path) -> None:
         return
     copy_owner(old, draft)
     mode, same_group = stat.S_IMODE(old.st_mode), draft.stat().st_gid == old.st_gid
-    if not same_group:  # what the old group was allowed is not for another
+    if not same_group:  # the new group gets no more than everyone else does
         mode = (mode & ~stat.S_IRWXG) | ((mode & stat.S_IRWXO) << 3)
     if hasattr(os, "listxattr"):
         _copy_attributes(file, draft, with_access_list=same_group)
@@ -71,7 +71,7 @@ def copy_protection(file: Path, draft: Path) -> None:
 
 
 def copy_owner(old: os.stat_result, path: Path) -> None:
-    """Only root may give a file away. Anyone else keeps its group, if they are in that group."""
+    """Give `path` the old file's owner and group. Only root may set the owner, so anyone else sets just the group."""
     for user in (old.st_uid, -1):
         with suppress(OSError):
             os.chown(path, user, old.st_gid)

@@ -165,7 +165,7 @@ class Lease:
     def _write(self, etag: str | None) -> bool:
         """Replace the object with this ETag by one that names this holder. Return whether the lease is now ours."""
         sent = time.monotonic()
-        # An ETag may be a hash of the contents, so no two writes have the same.
+        # An ETag may be a hash of the contents, so each write has new contents.
         data = f"{self._holder} {uuid.uuid4().hex}".encode()
         if new_etag := s3.put_if(self.uri, data, etag):
             self._etag, self._renewed = new_etag, sent
@@ -192,7 +192,10 @@ class Lease:
 
     def _check_server(self) -> None:
         """Refuse a server that ignores the conditions of a write, as some do without a word."""
-        if self.uri not in _conditional and any(s3.put_if(self.uri, _FREE, etag) for etag in (None, f'"{"0" * 32}"')):
+        if self.uri in _conditional:
+            return
+        # Both writes must fail: the object exists, and it does not have this ETag.
+        if s3.put_if(self.uri, _FREE, None) or s3.put_if(self.uri, _FREE, f'"{"0" * 32}"'):
             raise NoConditionalWrites(
                 f"the server of {self.uri} ignores conditional writes (If-Match and If-None-Match), so two writers "
                 "could lose each other's edits: upgrade it, or edit on a file system and copy the result there"

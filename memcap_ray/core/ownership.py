@@ -8,7 +8,7 @@ from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.storage import Location, digest
 
 RECORD = ".memcap-made.json"
-"""For each name, the checksums that memcap's file has had lately. A folder has none."""
+"""Lists what memcap made: each file's latest checksums, and an empty list for each folder."""
 
 
 class OwnFolder:
@@ -26,22 +26,26 @@ class OwnFolder:
 
     def claim(self, folders: Iterable[str]) -> None:
         """Record that these subfolders are memcap's, so that what an interrupted job leaves in them is too."""
-        self.check(folders := list(folders))
-        if not (made := self._made()).keys() >= set(folders):
-            self._record({name: [] for name in folders} | made)
+        names = list(folders)
+        self.check(names)
+        made = self._made()
+        if any(name not in made for name in names):
+            self._record({name: [] for name in names} | made)
 
     def write(self, name: str, data: bytes) -> None:
         self.check([name])
         file = self.folder / name
         # The old checksum stays, for a job that is killed between the two writes.
-        self._record(self._made() | {name: [*([digest(file.read_bytes())] if file.exists() else []), digest(data)]})
+        old = [digest(file.read_bytes())] if file.exists() else []
+        self._record(self._made() | {name: [*old, digest(data)]})
         file.write_bytes(data)
 
     def delete(self, name: str) -> bool:
         """Delete a file if it is memcap's. Return whether there was one."""
         if not ((self.folder / name).exists() and self.is_ours(name)):
             return False
-        self._record(self._made())  # or deleting an older release's report would disown the files beside it
+        # An older release's files are recognised by its report, so record them before that report is deleted.
+        self._record(self._made())
         (self.folder / name).delete()
         return True
 
@@ -62,17 +66,21 @@ class OwnFolder:
             return {}
 
     def _made_by_older_release(self) -> dict[str, list[str]]:
-        """A run that kept no record is known by its dataset or its model, and an evaluation by its place."""
+        """Return the record for a folder that an older release wrote, and that therefore has none.
+
+        A run's folder is recognised by its dataset or its model, and an evaluation's by being in evaluations/.
+        """
         is_run = any(_has_our_manifest(self.folder / name) for name in ("dataset", "model"))
         if not (is_run or self.folder.parent.name == "evaluations"):
             return {}
         made: dict[str, list[str]] = {name: [] for name in ("checkpoints", "ablation")}
-        names = ["predictions.json", "predictions-no-memory.json", "ablation.json", "ablation.md"]
+        names = ["ablation.json", "ablation.md"]
         report = self.folder / "report.json"
-        if report.exists() and b'"subject"' in report.read_bytes():
+        has_our_report = report.exists() and b'"subject"' in report.read_bytes()
+        if has_our_report or not is_run:
+            names += ["predictions.json", "predictions-no-memory.json"]
+        if has_our_report:
             names += ["report.json", "report.html", "memory-scale.png"]
-        elif is_run:
-            names = names[2:]
         return made | {
             name: [digest((self.folder / name).read_bytes())] for name in names if (self.folder / name).exists()
         }

@@ -38,12 +38,17 @@ class Progress:
             return
         pace = ""
         if self.done > before and now - since >= _LEAST_SECONDS_FOR_A_RATE:
-            each = (now - since) / (self.done - before)
-            rate = f"{1 / each:.1f} a second" if each <= 1 else f"{each:.1f} s each"
-            pace = f", {rate}, {duration_text((self.total - self.done) * each)} left"
+            seconds_each = (now - since) / (self.done - before)
+            rate = f"{1 / seconds_each:.1f} a second" if seconds_each <= 1 else f"{seconds_each:.1f} s each"
+            pace = f", {rate}, {duration_text((self.total - self.done) * seconds_each)} left"
             self._pause = min(2 * self._pause, self.every_seconds)
         self._shown = now
         log.info("%s: %d of %d%s", self.what, self.done, self.total, pace)
+
+
+def counted(count: int, noun: str) -> str:
+    """Return "1 image" or "2,000 images"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def duration_text(seconds: float) -> str:

@@ -59,7 +59,7 @@ def get(uri: str, byte_range: range | None = None, limit: int | None = None) -> 
 def _get_with_body(
     client: Any, arguments: dict[str, str], limit: int | None, attempts: int = _READ_ATTEMPTS
 ) -> tuple[Any, bytes]:
-    """boto3 retries a request until its headers arrive, but not one whose connection breaks after them."""
+    """Get an object, and retry if the connection breaks during its body. boto3 retries only until the headers."""
     from botocore.exceptions import HTTPClientError, IncompleteReadError
 
     answer = client.get_object(**arguments)
@@ -151,7 +151,7 @@ def list_folder(uri: str, recursive: bool, page_size: int = 1000) -> Iterator[En
 
 
 def delete_folder(uri: str) -> None:
-    """Delete each object by a request of its own, since servers disagree on the checksum that a bulk delete needs."""
+    """Delete a folder, with one request for each object. Servers disagree on the checksum that a bulk delete needs."""
     entries = list(list_folder(uri, recursive=True))
     with ThreadPoolExecutor(CONNECTIONS) as pool:
         list(pool.map(delete, (f"{uri}/{entry.name}" for entry in entries if not entry.is_folder)))

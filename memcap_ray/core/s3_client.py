@@ -58,7 +58,7 @@ def current_client() -> Any:
 
 @lru_cache(1)
 def _client(process: int, variables: tuple[tuple[str, str], ...]) -> Any:
-    """The arguments are only the cache's key."""
+    """Make a client. The arguments serve only as the cache's key."""
     import boto3  # it takes a third of a second
     from botocore import UNSIGNED
     from botocore.config import Config

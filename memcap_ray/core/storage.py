@@ -22,7 +22,7 @@ from memcap_ray.core.s3_file_system import S3Handler
 
 _ONE_REQUEST_BYTES = 1 << 23
 _GOOGLE_OUTAGE = re.compile(r"google::cloud::Status\((UNAVAILABLE|DEADLINE_EXCEEDED|INTERNAL|RESOURCE_EXHAUSTED)")
-"""How pyarrow, which has one class for all errors of input and output, says that the fault is the server's."""
+"""Matches pyarrow's message when the fault is the server's. It raises the same class for every I/O error."""
 _UNSUPPORTED_STORES = {
     **dict.fromkeys(("az", "azure", "abfs", "abfss", "adl", "wasb", "wasbs"), "Azure storage"),
     **dict.fromkeys(("hdfs", "viewfs", "webhdfs"), "HDFS"),
@@ -153,8 +153,8 @@ class Location:
         fs, path = self.resolve()
         try:
             with self.naming_outages():
-                found = fs.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=recursive))
-            entries = {one.path[len(path) :].lstrip("/"): one for one in found}
+                infos = fs.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=recursive))
+            entries = {info.path[len(path) :].lstrip("/"): info for info in infos}
         except UnicodeDecodeError as error:
             raise InputError(f"{self} holds a file whose name is not UTF-8, {error.object!r}: rename it") from None
         return [(name, entries[name]) for name in sorted(entries) if "/." not in f"/{name}"]

@@ -18,7 +18,7 @@ def without_false_alpha(picture: Image.Image, format: str | None) -> Image.Image
         return picture
     clear, *partial, opaque = picture.getchannel("A").histogram()
     is_cut_out = opaque >= sum(partial)
-    is_even = max(partial) == sum(partial) + opaque
+    is_even = max(partial) == sum(partial) + opaque  # every visible pixel has the same alpha
     if is_cut_out or is_even:
         return picture
     colours = picture.convert("RGB")

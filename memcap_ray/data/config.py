@@ -23,9 +23,9 @@ class ImportOptions(PixelRule):
     """Read no image file."""
     max_bad_images: int | None = Field(None, ge=0)
     encoding: str | None = None
-    """Of the source's text; by default UTF-8."""
+    """The encoding of the source's text; by default UTF-8."""
     sheet: str | None = None
-    """Of a workbook; by default the one that holds captions."""
+    """A workbook's sheet; by default the one that holds captions."""
     records: str | None = None
     """A JMESPath to the records within a JSON document; by default they are found."""
     image_column: str | None = None

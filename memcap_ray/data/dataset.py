@@ -127,7 +127,8 @@ class Dataset:
             fact_batches.append(pa.record_batch([facts, [example.group for example in batch]], FACTS_SCHEMA))
             splits.update(example.split for example in batch)
             captions += sum(len(example.captions) for example in batch)
-            fingerprint = digest(fingerprint, json.dumps([(e.id, e.hash, e.captions, e.split) for e in batch]))
+            identities = [(example.id, example.hash, example.captions, example.split) for example in batch]
+            fingerprint = digest(fingerprint, json.dumps(identities))
             if any(facts):
                 fingerprint = digest(fingerprint, b"\n".join(fact or b"" for fact in facts))
                 for example in batch:
@@ -165,18 +166,18 @@ class Dataset:
 
     def examples(self, split: str | None = None) -> Iterator[Example]:
         """Stream a split's examples in their stored order."""
-        self.count(split)
-        others = self._facts_and_groups()
+        self.count(split)  # refuses an unknown split
+        fact_batches = self._facts_and_groups()
         with open_parquet(self.location / self.manifest.table, SCHEMA.names, _REMEDY) as parquet:
             for batch in parquet.iter_batches(8192):
                 columns = batch.schema.names
-                if (more := next(others)) is not None:
-                    batch = pa.record_batch([*batch.columns, *more.columns], [*columns, *FACTS_SCHEMA.names])
+                if (facts := next(fact_batches)) is not None:
+                    batch = pa.record_batch([*batch.columns, *facts.columns], [*columns, *FACTS_SCHEMA.names])
                 rows = batch if split in (None, "all") else batch.filter(pc.field("split") == split)
                 yield from (_example(row, self.location) for row in rows.to_pylist())
 
     def _facts_and_groups(self) -> Iterator[pa.RecordBatch | None]:
-        """Yield the batch that goes with each of the main table's."""
+        """Yield the facts and groups for each batch of the main table, or None for each if there are none."""
         if self.manifest.facts_table is None:
             yield from repeat(None)
             return
@@ -188,10 +189,10 @@ class Dataset:
     def find(self, ids: Sequence[str]) -> list[Example]:
         """Return the examples with these ids, in this order."""
         wanted = set(ids)
-        found = {example.id: example for example in self.examples() if example.id in wanted}
-        if missing := [one for one in ids if one not in found]:
+        by_id = {example.id: example for example in self.examples() if example.id in wanted}
+        if missing := [id for id in ids if id not in by_id]:
             raise InputError(f"the dataset at {self.location} has no image with id {missing[0]!r}")
-        return [found[one] for one in ids]
+        return [by_id[id] for id in ids]
 
     def sample(self, split: str | None, limit: int | None) -> list[Example]:
         """At most `limit` examples, chosen by content hash: spread over the file, and nested as `limit` grows."""
@@ -222,7 +223,8 @@ def _row(example: Example, folder: Location) -> dict[str, Any]:
 
 def _example(row: dict[str, Any], folder: Location) -> Example:
     image = f"{folder}{row['image'][1:]}" if row["image"].startswith("./") else row["image"]
-    truth, facts = row["truth"] and json.loads(row["truth"]), json.loads(row["facts"]) if row.get("facts") else {}
+    truth = row["truth"] and json.loads(row["truth"])
+    facts = json.loads(row["facts"]) if row.get("facts") else {}
     return Example(row["id"], image, row["hash"], row["captions"], row["split"], truth, facts, row.get("group"))
 
 

@@ -52,10 +52,10 @@ def hash_images(
     try:
         # A pool queues all that it is given at once, so it gets a little at a time.
         for chunks in batched(batched(rows, _CHUNK), 4 * _THREADS):
-            for done in pool.map(lambda chunk: [checked(row) for row in chunk], chunks):
-                kinds.update(kind for _, kind in done if kind)
-                yield from (row for row, _ in done)
-                progress.advance(len(done))
+            for results in pool.map(lambda chunk: [checked(row) for row in chunk], chunks):
+                kinds.update(kind for _, kind in results if kind)
+                yield from (row for row, _ in results)
+                progress.advance(len(results))
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -83,6 +83,7 @@ class Unpacker:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure and self._new_files:
+            # Delete the outermost folder that this import made or, if it made none, the files that it wrote.
             for made in self._new_folders[:1] or self._new_files:
                 made.delete()
 
@@ -95,8 +96,9 @@ class Unpacker:
                     yield from batch
                     continue
                 for row, kind in pool.map(self._unpack, batch):
-                    self.kinds.update(filter(None, [kind]))
-                    # Shards and splits often number their images from 0 each, so a name alone tells none apart.
+                    if kind:
+                        self.kinds[kind] += 1
+                    # Each shard or split often numbers its images from 0, so two images may have the same name.
                     owner = digest(row.hash, row.split or "")[:8]
                     if row.hash and owners.setdefault(row.id, owner) != owner:
                         row, renamed = row._replace(id=f"{row.id}#{owner}"), renamed + 1

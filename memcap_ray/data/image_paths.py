@@ -65,29 +65,34 @@ class PathResolver:
             bases = self._bases(file)
             shared = self._best([*(base / folder for base in bases if folder), *bases, *self.also], group)
             for split in dict.fromkeys(row.split for row in group):
-                own = (
-                    None if shared else self._best(self._of_split(file, split), [r for r in group if r.split == split])
-                )
-                roots[file, folder, split] = shared or own or bases[0]
+                root = shared or self._best(self._of_split(file, split), [row for row in group if row.split == split])
+                roots[file, folder, split] = root or bases[0]
         self.chosen = list(roots.values())
         return roots
 
     def _best(self, candidates: Sequence[Location], rows: Sequence[Row]) -> Location | None:
+        """Return the folder that has the most of a sample of the rows' images, or None if none has any."""
         counts = {root: sum(self._has(root, row.image) for row in _spot_checks(rows)) for root in candidates}
         return max(counts, key=counts.__getitem__) if any(counts.values()) else None
 
     def _of_split(self, file: AnnotationFile, split: str | None) -> list[Location]:
+        """Return the folders whose names give this split or, if it is None, the split in the file's own name."""
         split = split or split_in_name(file.location.name)
-        names = ((base, name) for base in self._bases(file) for some in self._listing(base).values() for name in some)
-        return [base / name for base, name in names if split and "." not in name and split_in_name(name) == split]
+        return [
+            base / name
+            for base in self._bases(file)
+            for names in self._listing(base).values()
+            for name in names
+            if split and "." not in name and split_in_name(name) == split
+        ]
 
     def localise(self, rows: Sequence[Row]) -> Iterator[Row]:
         """Rewrite another machine's paths, and addresses, as the paths of the files here. Nothing is fetched."""
         absolute = [row for row in rows if not row.hash and _ABSOLUTE.match(row.image)]
-        here = any(self._spelling(row.file, row.image) for row in _spot_checks(absolute))
-        prefix = "" if here else self._foreign_prefix(absolute)
-        # A downloader drops an address's folders, so its last name is followed only if no other address has it too.
-        names = Counter(map(_last_name, {_without_query(row.image) for row in absolute if not here}))
+        paths_work = any(self._spelling(row.file, row.image) for row in _spot_checks(absolute))
+        prefix = "" if paths_work else self._foreign_prefix(absolute)
+        # A download keeps only an address's last name, so that name is used only if no other address has it too.
+        names = Counter(map(_last_name, {_without_query(row.image) for row in absolute if not paths_work}))
         elsewhere = {_last_name(row.image) for row in absolute if not row.image.startswith(prefix)}
         identities: dict[str, set[str]] = {}
         for address in (row.image for row in rows if "?" in row.image):
@@ -125,20 +130,20 @@ class PathResolver:
         bare = _without_query(image)
         spellings = dict.fromkeys([image, bare, unquote(bare).replace("\\", "/"), unquote_plus(bare)])
         roots = [*self._bases(file), *self.also]
-        return next((one for one in spellings if any(self._has(root, one) for root in roots)), None)
+        return next((spelling for spelling in spellings if any(self._has(root, spelling) for root in roots)), None)
 
     def fuzzy_match(self, root: Location, image: str) -> Location | None:
         """Return the only file that the name could mean, or None."""
         if "://" in image:
             return None
-        found = Location("/") if image.startswith("/") else root
+        path = Location("/") if image.startswith("/") else root
         for part in filter(None, image.split("/")):
-            listing = self._listing(found)
+            listing = self._listing(path)
             names = [part] if part in (".", "..") else listing.get(_folded(part)) or listing.get(f"/{part}", [])
             if part not in names and len(names) != 1:
                 return None
-            found /= part if part in names else names[0]
-        return found
+            path /= part if part in names else names[0]
+        return path
 
     def _bases(self, file: AnnotationFile) -> list[Location]:
         if file.is_folder:
@@ -192,15 +197,15 @@ def _listing(folder: Location) -> dict[str, list[str]]:
 
     COCO's files are also found by their bare number, whose key is /139 for 000000000139.jpg.
     """
-    found: dict[str, list[str]] = {}
+    by_key: dict[str, list[str]] = {}
     try:
         names = folder.names()
     except (InputError, OSError):
-        return found
+        return by_key
     for name in names:
-        found.setdefault(_folded(name), []).append(name)
+        by_key.setdefault(_folded(name), []).append(name)
         if has_image_suffix(name):
-            found.setdefault(stem := _folded(name.rpartition(".")[0]), []).append(name)
+            by_key.setdefault(stem := _folded(name.rpartition(".")[0]), []).append(name)
             if number := COCO_NAME.fullmatch(stem):
-                found.setdefault(f"/{int(number[1])}", []).append(name)
-    return found
+                by_key.setdefault(f"/{int(number[1])}", []).append(name)
+    return by_key

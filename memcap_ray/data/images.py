@@ -68,10 +68,11 @@ def load_image(
     min_side: int | None = None,
     rule: PixelRule = USUAL_RULE,
 ) -> Image.Image:
-    """An image of more than `HALVED_ABOVE` pixels comes at half its width and height, unless `full_size` is set.
+    """Return an image's RGB pixels, as a viewer would show them.
 
-    `name` is what an error message calls the image; by default, its path. Threads take turns at large images.
-    Given `min_side`, a JPEG file is decoded at a half, a quarter or an eighth if both its sides stay that long.
+    An image of more than `HALVED_ABOVE` pixels comes at half its width and height, unless `full_size` is set. Given
+    `min_side`, a JPEG file is decoded at a half, a quarter or an eighth if both its sides stay that long. `name` is
+    what an error message calls the image; by default, its path. Only one thread at a time decodes a large image.
     """
     if isinstance(source, Image.Image):
         try:
@@ -89,13 +90,13 @@ def load_image(
 
 
 def check_image(data: bytes, name: str, rule: PixelRule = USUAL_RULE) -> None:
-    """Refuse what the header alone shows `load_image` would refuse. Damage further into the file passes."""
+    """Check an image's header as `load_image` would. Damage further into the file is not noticed."""
     with _opened(data, name, rule):
         pass
 
 
 def verify_image(data: bytes, name: str, rule: PixelRule = USUAL_RULE) -> Verified:
-    """Refuse all that `load_image` would, and say how the image is read. Threads take turns at large images."""
+    """Decode an image to check that `load_image` can read it, and return its format and scaling."""
     with _opened(data, name, rule) as image:
         if isinstance(image, Image.Image):
             image.draft(None, (1, 1))  # a JPEG is still read to its end, but makes a 64th of the pixels
@@ -163,6 +164,7 @@ def _is_huge(image: Image.Image | Raster) -> bool:
 
 
 def _turn_at(image: Image.Image | Raster) -> AbstractContextManager:
+    """Return the lock to hold while decoding. Large images share one, which bounds the memory that threads use."""
     return _ONE_LARGE if image.width * image.height > _LARGE_PIXELS else nullcontext()
 
 
@@ -199,10 +201,12 @@ def _eight_bits(image: Image.Image | Raster, rule: PixelRule) -> Image.Image:
 
 
 def thumbnail(source: str | bytes, content_hash: str, side: int, rule: PixelRule) -> bytes | None:
-    """None for a record with no file, or a file that has moved or is now another picture."""
+    """Return a preview of a record's image, or None if it has no file, or its file has moved or changed."""
+    if not source:
+        return None
     with suppress(InputError):
-        data = source if isinstance(source, bytes) else source and read_image_file(source)
-        if data and digest(data) == content_hash:
+        data = source if isinstance(source, bytes) else read_image_file(source)
+        if digest(data) == content_hash:
             return preview(data, side, rule)
     return None
 

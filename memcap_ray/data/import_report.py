@@ -46,11 +46,14 @@ def report_skipped(skipped: list[Skip], file: Location) -> None:
 def report_groups(rows: list[Row], column: str) -> None:
     if alone := sum(not row.group for row in rows):
         log.warning("Images with no %s, each taken as a group of its own: %d", column, alone)
-    splits: dict[str, str | None] = {}
-    if divided := {row.group for row in rows if row.group and splits.setdefault(row.group, row.split) != row.split}:
+    first_splits: dict[str, str | None] = {}
+    divided = {row.group for row in rows if row.group and first_splits.setdefault(row.group, row.split) != row.split}
+    if divided:
         log.warning(
             "Warning: the source's splits part %d values of %s, such as %r; --split hash keeps each together",
-            *(len(divided), column, min(divided)),
+            len(divided),
+            column,
+            min(divided),
         )
 
 
@@ -60,9 +63,10 @@ def report_identical(dataset: Dataset) -> None:
         log.warning(
             "Warning: identical images lie in different splits, which flatters scores. Sets: %d, such as %s. "
             "`memcap data show` lists them",
-            *(len(leaks), "; ".join(map(group_text, leaks[:3]))),
+            len(leaks),
+            "; ".join(map(group_text, leaks[:3])),
         )
-    if shared := sum(len({one["image"] for one in group}) < len(group) for group in groups):
+    if shared := sum(len({member["image"] for member in group}) < len(group) for group in groups):
         log.warning(
             "Files with more than one id: %d. If the ids number captions, give the images' column as --id-column",
             shared,
@@ -88,10 +92,10 @@ def report_reading(
         scalings[kind.scaling or "as they are"] += count
     first = next(dataset.examples())
     lines = {
-        "Format": _some(file.format for file in files),
-        "Columns": _some(file.columns for file in files),
+        "Format": _first_few(file.format for file in files),
+        "Columns": _first_few(file.columns for file in files),
         "Facts": listed(dataset.manifest.facts) if dataset.manifest.facts else "",
-        "Image root": _some(map(str, roots)) or ("inside the source" if kinds else "no image was read"),
+        "Image root": _first_few(map(str, roots)) or ("inside the source" if kinds else "no image was read"),
         "Splits": splits,
         "Pixel rule": dataset.manifest.pixels.describe(),
         "Images": ", ".join(f"{count:,} {scaling}" for scaling, count in scalings.most_common()),
@@ -100,6 +104,6 @@ def report_reading(
     log.info("How the source was read:%s", "".join(f"\n  {name:12}{text}" for name, text in lines.items() if text))
 
 
-def _some(texts: Iterable[str]) -> str:
+def _first_few(texts: Iterable[str]) -> str:
     distinct = list(filter(None, dict.fromkeys(texts)))
-    return "; ".join(distinct[:3]) + "; ..." * (len(distinct) > 3)
+    return "; ".join(distinct[:3]) + ("; ..." if len(distinct) > 3 else "")

@@ -70,15 +70,15 @@ def import_dataset(
         raise InputError(f"{target} is a file, but a dataset is a folder")
     check_skipped_list(target / SKIPPED)
     sources = [source] if isinstance(source, str) or not isinstance(source, Sequence) else source
-    named = (annotation_files(Location(each), format, settings, len(sources) > 1) for each in sources)
-    files = list({str(file): file for some in named for file in some}.values())
+    files_by_source = (annotation_files(Location(where), format, settings, len(sources) > 1) for where in sources)
+    files = list({str(file): file for source_files in files_by_source for file in source_files}.values())
     name = name or _default_name(files)
 
     with Unpacker(target, not settings.no_images, settings.pixel_rule) as unpack:
-        found = _Findings([], [], unpack.kinds)
-        rows = _usable(_merged_rows(files, format, folder, settings, unpack), found.skipped, settings)
+        findings = _Findings([], [], unpack.kinds)
+        rows = _usable(_merged_rows(files, format, folder, settings, unpack), findings.skipped, settings)
         if not rows:
-            example = "".join(f" ({skip.id}: {skip.reason})" for skip in found.skipped[:1])
+            example = "".join(f" ({skip.id}: {skip.reason})" for skip in findings.skipped[:1])
             if any("[" in name or "." in name for name in settings.caption_column or ()):
                 example += ". A JMESPath needs [] after a list's name, and single quotes around a filter's text"
             raise InputError(f"{', '.join(map(str, files))}: found no image with a caption{example}")
@@ -86,15 +86,15 @@ def import_dataset(
             examples = (_example(row, "", digest(name, "\0", row.id), _split(row)) for row in rows)
             dataset = Dataset.write(target, name, examples, settings.pixel_rule)
         else:
-            dataset = _write_with_images(target, name, rows, folder, settings, found)
+            dataset = _write_with_images(target, name, rows, folder, settings, findings)
     splits = split_origin(rows, settings.split)
     del rows
     target.clear_drafts()
     (target / UNPACKED).clear_drafts(deep=True)
-    report_skipped(found.skipped, target / SKIPPED)
+    report_skipped(findings.skipped, target / SKIPPED)
     if not settings.no_images:
         report_identical(dataset)
-    report_reading(dataset, files, found.roots, splits, found.kinds)
+    report_reading(dataset, files, findings.roots, splits, findings.kinds)
     return dataset
 
 
@@ -136,16 +136,21 @@ def _read(files: list[AnnotationFile], format: str | None, split: str | None) ->
         named = folder or (split_in_name(file.location.name) if len(files) > 1 else None)
         log.info("Reading %s", file)
         for row in read_rows(file, format):
-            if folder and row.pixels is None and row.id == row.image and not row.id.startswith(f"{file.subfolder}/"):
+            is_named_by_path = row.pixels is None and row.id == row.image
+            if folder and is_named_by_path and not row.id.startswith(f"{file.subfolder}/"):
                 row = row._replace(id=f"{file.subfolder}/{row.id}")  # train/ and test/ may each have a 1.jpg
             if split:
-                yield row._replace(split=None if split == "hash" else split)
-            else:
-                yield row._replace(split=named) if named and not row.split else row
+                row = row._replace(split=None if split == "hash" else split)
+            elif named and not row.split:
+                row = row._replace(split=named)
+            yield row
 
 
 def _merge_with_listed(rows: Iterable[Row]) -> list[Row]:
-    """A photo that a product lists may have a row of its own too, under the id of a variation. It is one image."""
+    """Merge rows by id, and then by path where a record lists several photos.
+
+    A photo that a product lists may also have a row of its own, under the id of a variation. Both are one image.
+    """
     merged = _merge(rows)
     if not (listed := {row.image for row in merged if row.is_listed and row.image}):
         return merged
@@ -160,13 +165,14 @@ def _merge(rows: Iterable[Row]) -> list[Row]:
         if first is row:
             continue
         for field, what in (("image", "file"), ("split", "split"), ("group", "group")):
-            earlier, now = getattr(first, field), getattr(row, field)
-            if earlier and now and earlier != now and not (field == "group" and _may_be_shared(row)):
+            earlier, later = getattr(first, field), getattr(row, field)
+            may_differ = field == "group" and _may_be_shared(row)
+            if earlier and later and earlier != later and not may_differ:
                 there = first.place if first.file is row.file else f"{first.file}, {first.place}"
-                fix = "; if the ids do not tell images apart, name another --id-column" * (field == "image")
-                raise row.error(f"image {row.id!r} has the {what} {now!r} here, but {earlier!r} at {there}{fix}")
-            if now and not earlier:
-                first = merged[row.id] = first._replace(**{field: now})
+                fix = "; if the ids do not tell images apart, name another --id-column" if field == "image" else ""
+                raise row.error(f"image {row.id!r} has the {what} {later!r} here, but {earlier!r} at {there}{fix}")
+            if later and not earlier:
+                first = merged[row.id] = first._replace(**{field: later})
         first.captions.extend(row.captions)
         if row.facts != first.facts or row.is_listed != first.is_listed:
             facts = in_agreement(first.facts or {}, row.facts or {})
@@ -175,7 +181,7 @@ def _merge(rows: Iterable[Row]) -> list[Row]:
 
 
 def _may_be_shared(row: Row) -> bool:
-    """Several products may list one photo, such as a size chart. It then stays with the first."""
+    """Return whether other products may list this photo too, as with a size chart. It stays in the first's group."""
     return row.is_listed and not row.file.options.group_column
 
 
@@ -186,10 +192,14 @@ def _merge_folders(by_folder: list[list[Row]], images: Location | None, options:
     """
     if len(by_folder) == 1:
         return by_folder[0]
-    rows, firsts = list(chain(*by_folder)), dict[str, Row]()
-    if repeats := [
-        (first, row) for row in rows if (first := firsts.setdefault(row.id, row)) is not row and not row.hash
-    ]:
+    rows = list(chain(*by_folder))
+    firsts: dict[str, Row] = {}
+    repeats = []
+    for row in rows:
+        first = firsts.setdefault(row.id, row)
+        if first is not row and not row.hash:
+            repeats.append((first, row))
+    if repeats:
         roots = PathResolver(images, True).roots(rows)
 
         def file_of(row: Row) -> object:
@@ -233,18 +243,19 @@ def _usable(rows: list[Row], skipped: list[Skip], options: ImportOptions) -> lis
 
 
 def _write_with_images(
-    target: Location, name: str, rows: list[Row], images: Location | None, options: ImportOptions, found: _Findings
+    target: Location, name: str, rows: list[Row], images: Location | None, options: ImportOptions, findings: _Findings
 ) -> Dataset:
     if not any(row.image or row.fault for row in rows):
         raise rows[0].error("it names no image file: add the key 'image', or use --no-images")
     budget = options.max_bad_images
-    budget = min(max(10, len(rows) // 50), len(rows) // 2) if budget is None else budget
+    if budget is None:  # 10 images or 2%, but never more than half of them
+        budget = min(max(10, len(rows) // 50), len(rows) // 2)
 
     def write(rows: list[Row], resolver: PathResolver) -> Dataset:
         rule = options.pixel_rule
-        return Dataset.write(target, name, _with_images(rows, resolver, rule, budget, found), rule)
+        return Dataset.write(target, name, _with_images(rows, resolver, rule, budget, findings), rule)
 
-    # Models hold a dataset's fingerprint, so a source that imports by its exact paths is never read otherwise.
+    # Exact paths are tried first. Fuzzy matching could change the dataset's fingerprint, which models have recorded.
     if all(row.file.exact_paths for row in rows):
         with suppress(TooManyBadImages):
             return write(rows, PathResolver(images, False))
@@ -253,7 +264,7 @@ def _write_with_images(
 
 
 def _with_images(
-    rows: list[Row], resolver: PathResolver, rule: PixelRule, budget: int, found: _Findings
+    rows: list[Row], resolver: PathResolver, rule: PixelRule, budget: int, findings: _Findings
 ) -> Iterator[Example]:
     bad: list[Skip] = []
     kinds: Counter[Verified] = Counter()
@@ -273,13 +284,15 @@ def _with_images(
         cure = (
             "Give the images' folder with --images (in a run, data.images), or skip" if lost else "Mend them, or skip"
         )
+        reasons = "; ".join(skip.reason for skip in bad[:_NAMED_FAULTS])
+        if len(bad) > _NAMED_FAULTS:
+            reasons += "; and more"
         raise TooManyBadImages(
-            f"too many bad images ({budget:,} allowed, of {len(rows):,}): "
-            f"{'; '.join(skip.reason for skip in bad[:_NAMED_FAULTS])}{'; and more' * (len(bad) > _NAMED_FAULTS)}. "
+            f"too many bad images ({budget:,} allowed, of {len(rows):,}): {reasons}. "
             f"{cure} more with --max-bad-images (data.max_bad_images)"
         )
-    found.skipped[:0], found.roots = bad, resolver.chosen
-    found.kinds += kinds
+    findings.skipped[:0], findings.roots = bad, resolver.chosen
+    findings.kinds += kinds
 
 
 def _split(row: Row) -> str:

@@ -34,9 +34,8 @@ def _file(path: str, options: ImportOptions, images: Location | None = None) -> 
     check_options(options, images)
     if not (location := Location(path)).exists() or location.is_folder():
         raise InputError(f"{location} does not exist, or is not a file")
-    return AnnotationFile(
-        location, options.model_copy(update={"join": False, "keep_html": True})
-    )  # text stays as typed
+    as_typed = options.model_copy(update={"join": False, "keep_html": True})
+    return AnnotationFile(location, as_typed)
 
 
 def uncaptioned_file(path: str) -> AnnotationFile:
@@ -74,9 +73,11 @@ def read_image_table(
     rows = next(iter(by_column.values()), None) or read(())
     if not rows:
         raise InputError(f"{path} lists no image")
-    texts = {key: {row.place: list(filter(None, row.captions)) for row in found} for key, found in by_column.items()}
+    texts = {
+        key: {row.place: list(filter(None, row.captions)) for row in key_rows} for key, key_rows in by_column.items()
+    }
     locations = locate_images(rows, images)
-    if not any(one and one.exists() for one in locations):
+    if not any(location and location.exists() for location in locations):
         first = f"{locations[0]} does not exist" if locations[0] else "memcap fetches no URL"
         raise InputError(f"none of the images in {path} was found ({first}): give their folder as --images")
     listed = [

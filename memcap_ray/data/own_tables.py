@@ -16,12 +16,12 @@ _CLOSING_QUOTE = re.compile(r"'(?!\w)")
 
 
 def caption_checksum(caption: str) -> str:
-    """Return what shows whether a caption was edited."""
+    """Return the checksum that shows whether a caption was edited."""
     return _checksum(" ".join(unicodedata.normalize("NFC", caption).split()).encode())
 
 
 def image_checksum(data: bytes) -> str:
-    """Return what shows whether an image file is still the one that was captioned."""
+    """Return the checksum that shows whether an image file is still the one that was captioned."""
     return _checksum(data)
 
 
@@ -35,12 +35,16 @@ def with_guard(cell: object) -> object:
 
 
 def without_guard(cell: str, in_own_table: bool) -> str:
-    """Undo `with_guard`. Other programs guard their cells too, but there a quote that is closed again is the text's."""
+    """Undo `with_guard`.
+
+    Other programs guard their cells too. In their tables, a quote that is closed later in the cell is part of the text.
+    """
     if not (cell.startswith("'") and _is_formula(cell[1:])):
         return cell
-    return cell if not in_own_table and _CLOSING_QUOTE.search(cell, 1) else cell[1:]
+    is_quotation = not in_own_table and _CLOSING_QUOTE.search(cell, 1)
+    return cell if is_quotation else cell[1:]
 
 
 def _is_formula(cell: str) -> bool:
-    """Some spreadsheets trim a cell first, and some read full-width signs."""
+    """Return whether a spreadsheet might run this text. Some trim a cell first, and some read full-width signs."""
     return unicodedata.normalize("NFKC", cell).lstrip().startswith(("=", "+", "-", "@"))

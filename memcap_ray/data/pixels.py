@@ -17,7 +17,7 @@ DEPTHS = (8, 10, 12, 14, 16)
 NO_DATA, NO_DATA_BEYOND = -9999, 1e38
 """What marks a missing pixel even in a file that does not say so."""
 _DARKEST = 32
-"""Floats that stop short of this are not from 0 to 255: they are reflectances that overshoot 1, or measurements."""
+"""Floats whose maximum is between 1 and this are not on a scale of 0 to 255, but are reflectances or measurements."""
 _STRAY_PIXELS = 0.01
 """The share of an image that rounding or compression may have pushed out of range."""
 SCALING = "memcap scaling"
@@ -25,7 +25,9 @@ SCALING = "memcap scaling"
 
 
 def _parted(value: Any) -> Any:
-    return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
+    if isinstance(value, str):
+        return value.split(",")
+    return [value] if isinstance(value, int) else value
 
 
 def _one_or_three(bands: tuple[int, ...] | None) -> tuple[int, ...] | None:
@@ -106,8 +108,8 @@ def _eight_bits(values: np.ndarray, valid: Any, limits: tuple[float, ...] | None
     if limits:
         (low, high), scaling = limits, "scaled from a given range"
     else:
-        found = values if np.all(valid) else values[valid]
-        low, high = (float(found.min()), float(found.max())) if found.size else (0, 0)
+        valid_values = values if np.all(valid) else values[valid]
+        low, high = (float(valid_values.min()), float(valid_values.max())) if valid_values.size else (0, 0)
         if values.dtype.kind != "f" and low >= 0 and high < 2 ** DEPTHS[-1]:
             bits = next(bits for bits in DEPTHS if high < 2**bits)
             return (values >> (bits - 8)).astype(np.uint8), f"taken as {bits}-bit"

@@ -92,15 +92,16 @@ def _open_tiff(data: bytes, rule: PixelRule) -> Raster | None:
         page = pages.first
         count, extras, bits = page.samplesperpixel, list(page.extrasamples), page.bitspersample
         # Microscopes save each channel as a page. A smaller page is an overview.
-        stack = [one for one in islice(pages, max(rule.bands)) if one.shape == page.shape] if rule.bands else []
+        stack = [other for other in islice(pages, max(rule.bands)) if other.shape == page.shape] if rule.bands else []
         stack = stack if count == 1 and len(stack) > 1 else [page]
-        count, size = count * len(stack), sum(max(one.nbytes, math.prod(one.chunks)) for one in stack)
+        count, size = count * len(stack), sum(max(layer.nbytes, math.prod(layer.chunks)) for layer in stack)
     colours = 1 if page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO) else 3
     alphas = [band for band, kind in enumerate(extras, count - len(extras)) if kind in (_PREMULTIPLIED, _ALPHA)]
     pillow_reads = page.dtype in (np.uint8, np.bool_) and (page.compression in _PILLOW_COMPRESSIONS or bits != 8)
     pillow_reads &= not (colours == 3 and _PREMULTIPLIED in extras)  # it would divide by a band that may be no alpha
     ordinary = pillow_reads and count == colours + len(alphas) and not (rule.bands and count > 1)
-    if page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, *[_YCBCR] * bool(rule.bands)) or ordinary:
+    readable_kinds = (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, *([_YCBCR] if rule.bands else []))
+    if ordinary or page.photometric not in readable_kinds:
         return None
     if page.dtype is None or page.dtype.kind not in "uif":
         raise ValueError("it is a TIFF whose values are not real numbers: save their magnitude")
@@ -108,7 +109,7 @@ def _open_tiff(data: bytes, rule: PixelRule) -> Raster | None:
 
     def read() -> Bands:
         with _decoding("TIFF"):
-            planes = [one.asarray(squeeze=False, maxworkers=1)[:, 0] for one in stack]
+            planes = [layer.asarray(squeeze=False, maxworkers=1)[:, 0] for layer in stack]
         values = planes[0] if len(planes) == 1 else np.concatenate(planes)
         values_HWS = np.moveaxis(values, 0, -1).reshape(page.imagelength, page.imagewidth, count)
         clear = alphas[0] if alphas and not rule.bands else None
@@ -126,7 +127,7 @@ def _open_tiff(data: bytes, rule: PixelRule) -> Raster | None:
 
 
 def _chosen_bands(rule: PixelRule, count: int, opaque: int, colours: int) -> list[int]:
-    """`opaque` of the `count` bands are not alpha, and the first `colours` are marked as the picture."""
+    """Return the bands to show. `opaque` of the `count` are not alpha, and the first `colours` are marked as colour."""
     if rule.bands and count > 1:
         if max(rule.bands) > count:
             raise ValueError(f"it is a TIFF with {count} bands, and the pixel rule asks for band {max(rule.bands)}")

@@ -30,14 +30,15 @@ def identical_images(dataset: Dataset) -> list[list[dict[str, str]]]:
 
 
 def crosses_splits(group: list[dict[str, str]]) -> bool:
-    return len({one["split"] for one in group}) > 1
+    return len({image["split"] for image in group}) > 1
 
 
 def group_text(group: list[dict[str, str]]) -> str:
     """Format up to four of a set of identical images, starting with one from each split."""
-    firsts = list({one["split"]: one for one in reversed(group)}.values())[::-1]
-    shown = [*firsts, *(one for one in group[:4] if one not in firsts)][:4]
-    return " = ".join(f"{one['id']} ({one['split']})" for one in shown) + " = ..." * (len(group) > len(shown))
+    firsts = list({image["split"]: image for image in reversed(group)}.values())[::-1]
+    shown = [*firsts, *(image for image in group[:4] if image not in firsts)][:4]
+    more = " = ..." if len(group) > len(shown) else ""
+    return " = ".join(f"{image['id']} ({image['split']})" for image in shown) + more
 
 
 def summarise(dataset: Dataset, max_words: int, max_sentences: int) -> dict[str, Any]:
@@ -80,7 +81,9 @@ def summarise(dataset: Dataset, max_words: int, max_sentences: int) -> dict[str,
 def summary_text(summary: dict[str, Any]) -> str:
     lines = [f"{summary['name']}: {summary['images']:,} images, {summary['captions']:,} captions", ""]
     lines.append(f"{'':24}{'images':>10}{'captions':>10}")
-    lines += [f"{split:24}{n['images']:>10,}{n['captions']:>10,}" for split, n in summary["splits"].items()]
+    lines += [
+        f"{split:24}{counts['images']:>10,}{counts['captions']:>10,}" for split, counts in summary["splits"].items()
+    ]
     lines += ["", f"{'':24}{'least':>10}{'median':>10}{'95%':>10}{'most':>10}"]
     for key in ("captions_per_image", "words_per_caption", "sentences_per_caption"):
         lines.append(f"{key.replace('_', ' '):24}" + "".join(f"{value:>10,}" for value in summary[key].values()))
@@ -95,8 +98,9 @@ def summary_text(summary: dict[str, Any]) -> str:
         f"Distinct val and test captions that train has too: {summary['held_out_captions_in_train']:,}",
         f"Sets of identical images: {len(groups):,}, of which {sum(map(crosses_splits, groups)):,} across splits",
         *(f"  {group_text(group)}" for group in groups[:10]),
-        *["  --json lists them all"] * (len(groups) > 10),
     ]
+    if len(groups) > 10:
+        lines.append("  --json lists them all")
     return "\n".join(lines)
 
 

@@ -21,7 +21,7 @@ SIGMA = 6.0
 _SHIFT = 32
 _LOW = (1 << _SHIFT) - 1
 _FAINT = 5.0
-"""To `bounded`, a CIDEr below this is hardly better than 0."""
+"""The knee of the logarithm in `bounded`: a CIDEr below this scores little more than 0 does."""
 
 
 class CiderD:
@@ -142,7 +142,7 @@ def _ngrams(tokens_T: np.ndarray, lengths_S: np.ndarray) -> Iterator[tuple[np.nd
 
 
 def _stable_order(values: np.ndarray) -> np.ndarray:
-    """A stable argsort. Sorting the values with their places in the low bits is several times faster, if both fit."""
+    """Return a stable argsort. Where they fit, the places go into the values' low bits, since sorting is faster."""
     bits = len(values).bit_length()
     if int(values.max(initial=0)).bit_length() + bits > 63:
         return values.argsort(kind="stable")

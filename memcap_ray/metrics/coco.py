@@ -44,12 +44,12 @@ def ptb_tokenize(texts: Sequence[str]) -> list[str]:
     jar = Path(ptbtokenizer.__file__).with_name(ptbtokenizer.STANFORD_CORENLP_3_4_1_JAR)
     command = [*_JAVA, "-cp", str(jar), "edu.stanford.nlp.process.PTBTokenizer", "-preserveLines", "-lowerCase"]
     try:
-        done = subprocess.run(command, input=b"".join(map(_line, texts)), capture_output=True, check=False)
+        process = subprocess.run(command, input=b"".join(map(_line, texts)), capture_output=True, check=False)
     except OSError as error:
         raise JavaError(f"cannot run java: {error.strerror}") from None
-    lines = done.stdout.decode(errors="replace").split("\n")[:-1]
-    if done.returncode:
-        raise JavaError(f"the PTB tokenizer failed: {_first_line(done.stderr or done.stdout)}")
+    lines = process.stdout.decode(errors="replace").split("\n")[:-1]
+    if process.returncode:
+        raise JavaError(f"the PTB tokenizer failed: {_first_line(process.stderr or process.stdout)}")
     if len(lines) != len(texts):
         raise JavaError(f"the PTB tokenizer gave {len(lines)} lines for {len(texts)} captions")
     punctuation = set(ptbtokenizer.PUNCTUATIONS)
@@ -143,14 +143,14 @@ class Scorer:
     def score(self, captions: Sequence[str], meteor: bool = True) -> Scores:
         """Score one caption for each image, in the references' order."""
         tokenized = self._tokenize(captions)
-        truth, said = dict(enumerate(self._references)), {image: [text] for image, text in enumerate(tokenized)}
-        cider, per_image = Cider().compute_score(truth, said)
-        bleu, _ = Bleu(4).compute_score(truth, said, verbose=0)
+        truth, predictions = dict(enumerate(self._references)), {image: [text] for image, text in enumerate(tokenized)}
+        cider, per_image = Cider().compute_score(truth, predictions)
+        bleu, _ = Bleu(4).compute_score(truth, predictions, verbose=0)
         overall = {
             "CIDEr": cider,
             **{f"BLEU-{order}": value for order, value in enumerate(bleu, 1)},
             "METEOR": self._score_meteor(tokenized) if meteor and self._has_meteor else None,
-            "ROUGE-L": Rouge().compute_score(truth, said)[0],
+            "ROUGE-L": Rouge().compute_score(truth, predictions)[0],
         }
         known = {name: 100 * float(value) for name, value in overall.items() if value is not None}
         return Scores(known, 100 * per_image, self.tokenizer)
@@ -229,22 +229,23 @@ def _defeats_ptb(text: str) -> bool:
 
 
 def _mixed_tokenize(texts: Sequence[str]) -> list[str]:
-    """Tokenise with PTB, but for the texts in a script that it cannot split."""
+    """Tokenise with PTB, except the texts in a script that it cannot split."""
     pairs = zip(texts, ptb_tokenize(texts), strict=True)
     return [" ".join(plain_words(text)) if _defeats_ptb(text) else tokens for text, tokens in pairs]
 
 
 def _warn_of_shared_words(references: Sequence[Sequence[str]]) -> None:
-    """CIDEr weighs a word by how few images have it, so an image with only universal words scores 0 for any caption."""
-    said = [{word for text in group for word in text.split()} for group in references]
-    shared = set.intersection(*said)
-    if len(said) == 1:
+    """Warn if some images would score 0 for any caption. CIDEr gives no weight to words that every image has."""
+    words_by_image = [{word for text in group for word in text.split()} for group in references]
+    shared = set.intersection(*words_by_image)
+    if len(words_by_image) == 1:
         log.warning("CIDEr weighs words by how rare they are among the scored images, so one image alone scores 0")
-    elif count := sum(words <= shared for words in said if shared):
+    elif count := sum(words <= shared for words in words_by_image if shared):
         log.warning(
             "Warning: CIDEr gives nothing for words that every image's references share, and %d of the %d images have "
             "no others. Read BLEU or ROUGE-L here",
-            *(count, len(said)),
+            count,
+            len(words_by_image),
         )
 
 

@@ -51,17 +51,20 @@ def read_pairs(predictions: Where, references: Where, options: ImportOptions | N
     if file.is_same_file(source) and not options.caption_column:
         raise InputError(f"{file} is given twice: name the column of its references with --caption-column")
     is_table = file.name.lower().endswith(_TABLES)
-    said, truth = _read_table(file) if is_table else _read_results(file), _read_references(source, options)
-    # A table's id may only number its rows, whereas a result's is meant for this.
+    predicted = _read_table(file) if is_table else _read_results(file)
+    truth = _read_references(source, options)
+    # The way that pairs the most wins, and the first in a tie. A table's ids may only number its rows.
     ways = (_by_path, _by_id, _by_whole_id) if is_table else (_by_id, _by_whole_id, _by_path)
-    matches = max((way(said, truth) for way in ways), key=len)
-    if unknown := [image.id for index, image in enumerate(said) if index not in matches]:
+    matches = max((way(predicted, truth) for way in ways), key=len)
+    if unknown := [image.id for index, image in enumerate(predicted) if index not in matches]:
         like = f"; its ids look like {truth[0].id!r}, and --id-column takes others" if truth and not matches else ""
-        raise InputError(f"{source} has no reference caption for {_some(unknown)} of {file}{like}")
+        raise InputError(f"{source} has no reference caption for {_few_ids(unknown)} of {file}{like}")
     caption_of: dict[int, str] = {}
     for index, reference in matches.items():
-        if caption_of.setdefault(reference, said[index].captions[0]) != said[index].captions[0]:
-            raise InputError(f"{file} has more than one caption for {_some([said[index].id])}: keep one for each image")
+        if caption_of.setdefault(reference, predicted[index].captions[0]) != predicted[index].captions[0]:
+            raise InputError(
+                f"{file} has more than one caption for {_few_ids([predicted[index].id])}: keep one for each image"
+            )
     scored = [index for index in sorted(caption_of) if truth[index].captions]
     if not scored:
         raise InputError(f"{source} has no caption for any image of {file}")
@@ -76,33 +79,34 @@ def read_pairs(predictions: Where, references: Where, options: ImportOptions | N
     )
 
 
-def _by_id(said: Sequence[_Image], truth: Sequence[_Image]) -> dict[int, int]:
-    """Return the index of the reference for each prediction that has one, as the other two ways do."""
-    return _by_key([image.id for image in said], [image.id for image in truth])
+def _by_id(predicted: Sequence[_Image], truth: Sequence[_Image]) -> dict[int, int]:
+    """Return the index of each prediction's reference, for those that have one."""
+    return _by_key([image.id for image in predicted], [image.id for image in truth])
 
 
-def _by_whole_id(said: Sequence[_Image], truth: Sequence[_Image]) -> dict[int, int]:
-    """One side may have 101.0 where the other has 101."""
-    return _by_key(whole_numbers([image.id for image in said]), whole_numbers([image.id for image in truth]))
+def _by_whole_id(predicted: Sequence[_Image], truth: Sequence[_Image]) -> dict[int, int]:
+    """As `_by_id`, where one side has 101.0 and the other has 101."""
+    return _by_key(whole_numbers([image.id for image in predicted]), whole_numbers([image.id for image in truth]))
 
 
-def _by_key(said: list[str], truth: list[str]) -> dict[int, int]:
+def _by_key(predicted: list[str], truth: list[str]) -> dict[int, int]:
     indices = {key: index for index, key in enumerate(truth)}
-    return {index: indices[key] for index, key in enumerate(said) if key in indices}
+    return {index: indices[key] for index, key in enumerate(predicted) if key in indices}
 
 
-def _by_path(said: Sequence[_Image], truth: Sequence[_Image]) -> dict[int, int]:
+def _by_path(predicted: Sequence[_Image], truth: Sequence[_Image]) -> dict[int, int]:
     """Pair a prediction with the one reference whose path ends as its own does. Of an address, only the name counts."""
     by_stem: dict[str, list[tuple[str, int]]] = {}
     for index, image in enumerate(truth):
         if image.path:
             by_stem.setdefault(_stem(path := _comparable(image.path)), []).append((path, index))
     matches = {}
-    for index, image in enumerate(said):
+    for index, image in enumerate(predicted):
         path = _comparable(image.path)
         alike = [(other, reference) for other, reference in by_stem.get(_stem(path), ()) if _same_file(path, other)]
-        if len(alike := [pair for pair in alike if pair[0] == path] or alike) == 1:
-            matches[index] = alike[0][1]
+        best = [(other, reference) for other, reference in alike if other == path] or alike
+        if len(best) == 1:
+            matches[index] = best[0][1]
     return matches
 
 
@@ -126,20 +130,24 @@ def _same_file(path: str, other: str) -> bool:
 
 
 def _read_table(file: Location) -> list[_Image]:
-    """Read a table such as `caption --out` writes. An image that failed, or is unfamiliar, has no prediction.
+    """Read a table such as `caption --out` writes.
 
-    One whose every word was left out as unsure has the empty one.
+    An image that failed, or is unfamiliar, has no prediction. If every word was left out as unsure, it is empty.
     """
     rows, problems = read_whole_table(str(file), None, ImportOptions(facts=()), ("unsure",))
-    texts = (list(filter(None, row.captions)) or [""] * bool((row.extras or {}).get("unsure")) for row in rows)
-    said = [_Image(row.id, row.image, captions) for row, captions in zip(rows, texts, strict=True) if captions]
+    predicted = []
+    for row in rows:
+        if captions := list(filter(None, row.captions)):
+            predicted.append(_Image(row.id, row.image, captions))
+        elif (row.extras or {}).get("unsure"):
+            predicted.append(_Image(row.id, row.image, [""]))
     if problems:
         raise InputError(f"{file}, {': '.join(problems[0])}")
-    if repeated := [image.id for image in said if len(image.captions) > 1]:
-        raise InputError(f"{file} has more than one caption for {_some(repeated)}: keep one for each image")
-    if not said:
+    if repeated := [image.id for image in predicted if len(image.captions) > 1]:
+        raise InputError(f"{file} has more than one caption for {_few_ids(repeated)}: keep one for each image")
+    if not predicted:
         raise InputError(f"{file} holds no predictions")
-    return said
+    return predicted
 
 
 def _read_results(file: Location) -> list[_Image]:
@@ -152,10 +160,10 @@ def _read_results(file: Location) -> list[_Image]:
         hint = "; it looks like the references, which come second" if _annotations(content) is not None else ""
         raise InputError(f'{file} must hold COCO results, like [{{"image_id": 1, "caption": "a dog"}}]{hint}')
     captions = zip(_captions(content, file), content, strict=True)
-    said = [_Image(id, str(row.get("file_name") or ""), [caption]) for (id, caption), row in captions]
-    if not said:
+    predicted = [_Image(id, str(row.get("file_name") or ""), [caption]) for (id, caption), row in captions]
+    if not predicted:
         raise InputError(f"{file} holds no predictions")
-    return said
+    return predicted
 
 
 def _read_references(source: Location, options: ImportOptions) -> list[_Image]:
@@ -226,6 +234,6 @@ def _shown(value: Any) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
-def _some(ids: list[str]) -> str:
+def _few_ids(ids: list[str]) -> str:
     listed = ", ".join(map(repr, ids[:3])) + (", ..." if len(ids) > 3 else "")
     return f"image {listed}" if len(ids) == 1 else f"{len(ids)} images ({listed})"

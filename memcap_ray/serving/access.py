@@ -1,6 +1,6 @@
 """Who is asking, and which banks they may use. Routes get their bank from here and nowhere else.
 
-A bank that a caller may not use is answered for exactly as one that does not exist, so that no name can be guessed.
+A bank that a caller may not use gets the same answer as one that does not exist, so that no name can be guessed.
 """
 
 import secrets
@@ -81,12 +81,12 @@ async def _identify(
     return Caller(open_banks | by_token, default, lacks_token)
 
 
-def _rights_of(given: str, tokens: Mapping[str, BankTokens]) -> dict[str, Right]:
-    given_bytes = given.encode("latin-1")  # as Starlette decoded the header
+def _rights_of(sent: str, tokens: Mapping[str, BankTokens]) -> dict[str, Right]:
+    sent_bytes = sent.encode("latin-1")  # as Starlette decoded the header
     rights = {}
     for bank, bank_tokens in tokens.items():
         for token, right in ((bank_tokens.caption, Right.CAPTION), (bank_tokens.full, Right.EDIT)):
-            if token and secrets.compare_digest(given_bytes, token.encode()):
+            if token and secrets.compare_digest(sent_bytes, token.encode()):
                 rights[bank] = right
     return rights
 

@@ -113,14 +113,14 @@ def application(config: ServeConfig, **actor_options: Any) -> Any:
 
 
 def _off_idle_nodes() -> dict[str, dict[str, str]]:
-    """Keep replicas off a node that declares no CPU or GPU, as a head often does. Reserving none, they would fit."""
+    """Keep replicas off nodes that declare no CPU or GPU, such as a head. They reserve none, so they would fit."""
     nodes = [node for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else []
     idle = [node["NodeID"] for node in nodes if not (node["Resources"].get("CPU") or node["Resources"].get("GPU"))]
     return {"label_selector": {"ray.io/node-id": f"!in({','.join(idle)})"}} if 0 < len(idle) < len(nodes) else {}
 
 
 def _spread(config: ServeConfig) -> dict[str, int]:
-    """Keep the replicas that are there for safety off one node, if the cluster has another that could take them."""
+    """Keep the `min_replicas` from all landing on one node, if the cluster has another that could take some."""
     nodes = [node for node in live_nodes() if node.get("CPU")] if ray.is_initialized() else []
     if config.min_replicas > 1 and len(nodes) > 1:
         return {"max_replicas_per_node": max(config.min_replicas - 1, math.ceil(config.max_replicas / len(nodes)))}

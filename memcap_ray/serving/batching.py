@@ -12,8 +12,10 @@ from typing import Generic, TypeVar
 Job = TypeVar("Job")
 Outcome = TypeVar("Outcome")
 
-WAIT_SHARE, MOST_SECONDS, _POLL_SECONDS = 0.1, 0.25, 0.005
-"""After a batch, the next waits for as many new requests, but for no more than this share of the time that it took."""
+WAIT_SHARE = 0.1
+"""After a batch, the next one waits for the answered clients to return, for at most this share of the batch's time."""
+MOST_SECONDS = 0.25
+_POLL_SECONDS = 0.005
 
 
 class Batcher(Generic[Job, Outcome]):
@@ -31,8 +33,9 @@ class Batcher(Generic[Job, Outcome]):
 
     async def _run(self) -> None:
         await asyncio.sleep(_POLL_SECONDS)
-        while wanted := [pair for pair in self._waiting if not pair[1].cancelled()]:
-            batch, self._waiting, started = wanted[: self._size], wanted[self._size :], time.monotonic()
+        while wanted := [(job, answer) for job, answer in self._waiting if not answer.cancelled()]:
+            batch, self._waiting = wanted[: self._size], wanted[self._size :]
+            started = time.monotonic()
             await self._answer(batch)
             expected = min(len(self._waiting) + len(batch), self._size)
             deadline = time.monotonic() + min((time.monotonic() - started) * WAIT_SHARE, MOST_SECONDS)

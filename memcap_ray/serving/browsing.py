@@ -118,7 +118,8 @@ def browsing_routes(engine: Engine) -> APIRouter:
             if len(sources) > 1:
                 raise HTTPException(409, f"this id is used by {' and '.join(sources)}: choose one with ?source=")
             # The only files opened are those that the bank itself recorded.
-            return next(iter(bank.pictures([(one, image_id) for one in sources], LONGEST_SIDE).values()), None)
+            keys = [(image_source, image_id) for image_source in sources]
+            return next(iter(bank.pictures(keys, LONGEST_SIDE).values()), None)
 
     jpeg = {"image/jpeg": {"schema": {"type": "string", "format": "binary"}}}
     responses = problems(
@@ -144,9 +145,9 @@ def browsing_routes(engine: Engine) -> APIRouter:
 
 
 def _version(manifest: BankManifest) -> Version:
-    facts = manifest.model_dump(include={"version", "time", "action"})
+    details = manifest.model_dump(include={"version", "time", "action"})
     counts = manifest.counts.model_dump(include={"images", "corrections"})
-    return Version(**facts, **counts, kind=manifest.kind_of_edit)
+    return Version(**details, **counts, kind=manifest.kind_of_edit)
 
 
 def _listed(record: listing.Record) -> Listed:

@@ -40,7 +40,7 @@ class Captions:
         redact = self._engine.config.redact or (bank is not None and not caller.may(Right.READ, bank))
         rule = self._engine.model.manifest.encoder.pixels
         with self._admission.place():
-            # Here, so that a refusal waits for no batch.
+            # The header is checked here, so that a bad image is refused without waiting for a batch.
             await asyncio.to_thread(check_image, image.data, image.name or "the image", rule)
             outcome = await self._submit(Job(image.data, image.name, options, bank, redact))
             if isinstance(outcome, Exception):

@@ -25,7 +25,7 @@ UNREAD_TEXT = "the text of the messages is not read: the answer is the image's c
 NO_CAPTION = "the bank holds nothing like this image, so it has no caption"
 _MOST_TOKENS = 256
 _FIXED_NAME = re.compile(r"(.*/)?(gpt-|chatgpt|llava|koboldcpp|local[-_ ]?model).*|.*[/:].*|local|model", re.IGNORECASE)
-"""What clients with no setting for a model send: a placeholder, or a name of another service, such as org/model."""
+"""The names that clients send when they have no setting for a model: placeholders, or another service's org/model."""
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
@@ -71,12 +71,12 @@ class ChatRequest(BaseModel):
     @classmethod
     def _without_nulls(cls, fields: Any) -> Any:
         """Clients send null for what they leave unset."""
-        return (
-            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+        if not isinstance(fields, dict):
+            return fields
+        return {key: value for key, value in fields.items() if value is not None}
 
     def image(self) -> bytes:
-        last = next((one for one in reversed(self.messages) if one.role == "user"), _Message(role="user"))
+        last = next((message for message in reversed(self.messages) if message.role == "user"), _Message(role="user"))
         urls = [part.image_url for part in last.parts if part.type == "image_url"]
         if len(urls) != 1:
             raise InputError(f"the last user message has {len(urls)} images, and must have one, as an image_url part")
@@ -89,7 +89,7 @@ class ChatRequest(BaseModel):
             raise InputError("the image's data URL is not valid base64") from None
 
     def options(self, bank: str, own_limit: int) -> CaptionOptions:
-        """`own_limit` is the model's `max_tokens`, which the API's far larger defaults must not raise."""
+        """Return the caption's options. The request may lower the model's `own_limit` of tokens, but not raise it."""
         if (self.response_format or {}).get("type", "text") != "text":
             raise InputError("a caption is plain text, so response_format can only be text")
         if self.n not in (None, 1):
@@ -116,7 +116,7 @@ class ChatRequest(BaseModel):
         return warnings + [f"{key:.60} has no effect" for key in list(self.model_extra or ())[:32]]
 
     def _sampling(self) -> dict[str, float]:
-        """Return those of the API's settings that ask for something of a random draw."""
+        """Return the request's settings that only have an effect when sampling."""
         settings: dict[str, float] = {}
         if self.temperature:
             settings["temperature"] = self.temperature
@@ -126,7 +126,7 @@ class ChatRequest(BaseModel):
 
 
 def _bank_for(model: str | None, caller: Caller) -> str:
-    """Return the bank that a client means by `model`. A fixed name is clear only to a caller who has one bank."""
+    """Return the bank that a client means by `model`. A placeholder means the caller's bank, if it has only one."""
     if model and model not in caller.rights and len(caller.rights) == 1 and _FIXED_NAME.fullmatch(model):
         return next(iter(caller.rights))
     return caller.bank(model or None, Right.CAPTION)
@@ -233,34 +233,38 @@ def chat_routes(engine: Engine, captions: Captions, uploads: Uploads) -> APIRout
             bank = _bank_for(chat.model, caller)
             options = chat.options(bank, own_limit := decode_config(engine.model).max_tokens)
         except ValidationError as error:
-            problem = max(error.errors(include_input=False), key=lambda one: len(one["loc"]))
+            problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
             raise InputError(f"{'.'.join(map(str, problem['loc'])):.200} {problem['msg']}".strip()) from None
-        said = await captions.answer(caller, Upload(chat.image(), None), options)
-        is_empty = said["unfamiliar"] and not said["caption"]
-        if warnings := ([NO_CAPTION] if is_empty else []) + chat.warnings() + said.get("warnings", []):
-            said["warnings"] = warnings
-        if said["truncated"]:
+        answer = await captions.answer(caller, Upload(chat.image(), None), options)
+        is_empty = answer["unfamiliar"] and not answer["caption"]
+        if warnings := ([NO_CAPTION] if is_empty else []) + chat.warnings() + answer.get("warnings", []):
+            answer["warnings"] = warnings
+        if answer["truncated"]:
             tokens = options.max_tokens or own_limit  # the end of its sentence was never decoded
         else:
-            tokens = len(engine.model.vocabulary.pieces(said["caption"])) if said["caption"] else 0
+            tokens = len(engine.model.vocabulary.pieces(answer["caption"])) if answer["caption"] else 0
         head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": bank}
         usage = {"prompt_tokens": 0, "completion_tokens": tokens, "total_tokens": tokens}
-        end = {"index": 0, "finish_reason": "length" if said["truncated"] else "stop"}
+        end = {"index": 0, "finish_reason": "length" if answer["truncated"] else "stop"}
         if chat.stream:
-            chunks = _chunks(said, end, usage if (chat.stream_options or {}).get("include_usage") else None)
+            chunks = _chunks(answer, end, usage if (chat.stream_options or {}).get("include_usage") else None)
             events = [json.dumps({**head, "object": "chat.completion.chunk", **chunk}) for chunk in chunks]
-            return Response("".join(f"data: {one}\n\n" for one in [*events, "[DONE]"]), media_type="text/event-stream")
-        choice = {**end, "message": {"role": "assistant", "content": said["caption"]}}
-        return JSONResponse({**head, "object": "chat.completion", "choices": [choice], "usage": usage, "memcap": said})
+            return Response(
+                "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"]), media_type="text/event-stream"
+            )
+        choice = {**end, "message": {"role": "assistant", "content": answer["caption"]}}
+        return JSONResponse(
+            {**head, "object": "chat.completion", "choices": [choice], "usage": usage, "memcap": answer}
+        )
 
     return router
 
 
-def _chunks(said: dict[str, Any], end: dict[str, Any], usage: dict[str, int] | None) -> Iterator[dict[str, Any]]:
+def _chunks(answer: dict[str, Any], end: dict[str, Any], usage: dict[str, int] | None) -> Iterator[dict[str, Any]]:
     """Yield a finished caption word by word. No word can be sent earlier, since the search may still replace it."""
-    words = ({"content": word} for word in re.findall(r"\s*\S+\s*", said["caption"]))
+    words = ({"content": word} for word in re.findall(r"\s*\S+\s*", answer["caption"]))
     for delta in ({"role": "assistant", "content": ""}, *words):
         yield {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
-    yield {"choices": [{**end, "delta": {}}], "memcap": said}
+    yield {"choices": [{**end, "delta": {}}], "memcap": answer}
     if usage:
         yield {"choices": [], "usage": usage}

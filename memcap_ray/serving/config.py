@@ -1,6 +1,5 @@
 """The server's settings, which are also the `args` of a Serve config file."""
 
-import os
 import re
 from typing import Any, Self
 
@@ -36,7 +35,7 @@ class ServeConfig(Section):
     max_replicas: int = Field(1, ge=1)
     """Up to this many, Serve adds captioner replicas while each holds more than a batch of requests."""
     threads: int | None = Field(None, ge=1)
-    """For the model. By default the CPUs that its replica reserves, or else its share of the node's."""
+    """The model's threads. By default the CPUs that its replica reserves, or else its share of the node's."""
     shard_timeout: float = Field(10.0, gt=0)
     """Seconds for one call to the shards, retries included."""
     shard_replicas: int = Field(1, ge=0, le=16)
@@ -84,7 +83,8 @@ class ServeConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _room_for_the_least(cls, fields: Any) -> Any:
+    def _default_max_replicas(cls, fields: Any) -> Any:
+        """Let `max_replicas` default to `min_replicas`."""
         least = fields.get("min_replicas") if isinstance(fields, dict) else None
         return {"max_replicas": least} | fields if least else fields
 
@@ -94,8 +94,7 @@ class ServeConfig(Section):
             raise ValueError(f"memory is the bank called {DEFAULT_BANK}, so no other can have that name")
         taken: dict[str, str] = {}
         for name, where in self.all_banks.items():
-            folder = os.path.realpath(where) if Location(where).is_local else Location(where).object_uri
-            for what, shared in (("token variable", token_variable(name)), ("folder", folder)):
+            for what, shared in (("token variable", token_variable(name)), ("folder", Location(where).real.uri)):
                 if (other := taken.setdefault(shared, name)) != name:
                     raise ValueError(f"the banks {other} and {name} would share the {what} {shared}")
         if self.shard_gpus and not (self.all_banks and self.shard_replicas):

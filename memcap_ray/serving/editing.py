@@ -69,7 +69,7 @@ class Editor:
         self._admission, self._turn = Admission(WAITING_EDITS, "edits"), asyncio.Lock()
 
     async def in_turn(self, edit: Callable[..., Result], *arguments: object) -> Result:
-        """Wait here and not in a thread, since captions need the threads."""
+        """Run an edit in a thread once its turn comes. It waits in the event loop, since captions need the threads."""
         with self._admission.place():
             async with self._turn:
                 return await asyncio.to_thread(edit, *arguments)
@@ -103,10 +103,11 @@ class Editor:
             places = [place for place, error in enumerate(errors) if error is None]
             if len(places) < len(images) and not fixes.partial:
                 raise InputError("; ".join(filter(None, errors)))
-            files, captions = [NamedBytes(*images[at]) for at in places], [fixes.caption[at] for at in places]
-            facts = [shared_facts | checked_facts(own_facts[at], known) for at in places]
-            how = fixes.model_dump(include={"teach", "exact", "replace"})
-            done = self._edit(lambda: self._captioner.correct_many(files, captions, facts=facts, **how))
+            files = [NamedBytes(*images[place]) for place in places]
+            captions = [fixes.caption[place] for place in places]
+            facts = [shared_facts | checked_facts(own_facts[place], known) for place in places]
+            options = fixes.model_dump(include={"teach", "exact", "replace"})
+            stored = self._edit(lambda: self._captioner.correct_many(files, captions, facts=facts, **options))
 
         def for_each_image(values: list[Any], refused: Any) -> list[Any]:
             by_place = dict(zip(places, values, strict=True))
@@ -114,18 +115,18 @@ class Editor:
 
         return Corrected(
             model=self._engine.model.fingerprint,
-            bank_version=done.bank_version,
-            ids=for_each_image(done.ids, None),
-            lookalikes=for_each_image(done.lookalikes, []),
-            overlaps=for_each_image(done.overlaps, None),
-            skipped=[places[row] for row in done.skipped],
+            bank_version=stored.bank_version,
+            ids=for_each_image(stored.ids, None),
+            lookalikes=for_each_image(stored.lookalikes, []),
+            overlaps=for_each_image(stored.overlaps, None),
+            skipped=[places[row] for row in stored.skipped],
             errors=errors,
         )
 
     def _errors_of(
         self, images: list[Upload], captions: list[str], facts: list[dict[str, Any]], known: list[Fact]
     ) -> list[str | None]:
-        """Return why each image cannot be corrected, or None. Of one file's two captions, neither is preferred."""
+        """Return why each image cannot be corrected, or None. A file that has two captions is refused both times."""
         names = [image.name or f"image {number}" for number, image in enumerate(images, 1)]
 
         def check(place: int) -> None:
@@ -165,8 +166,10 @@ class Editor:
         with self._writing:
             receipt = self._edit(lambda: self._captioner.remove([image_id], source=source))
         images = [
-            Removed(source=one.source, id=one.id, trained_on=one.trained_on, twins=[] if self._redact else one.twins)
-            for one in receipt.images
+            Removed(
+                source=image.source, id=image.id, trained_on=image.trained_on, twins=[] if self._redact else image.twins
+            )
+            for image in receipt.images
         ]
         return Removal(id=image_id, model=self._engine.model.fingerprint, bank_version=receipt.version, removed=images)
 
@@ -176,23 +179,25 @@ class Editor:
             raise HTTPException(409, "this image or id was removed from the bank: send replace=true to put it back")
         return Stored(id=image_id, source=SOURCE, model=self._engine.model.fingerprint, bank_version=added.version)
 
-    def _correct(self, data: bytes, caption: str, facts: dict[str, str], image_id: str | None, how: Example) -> Stored:
-        options = how.model_dump(include={"teach", "exact"})
-        done = self._edit(lambda: self._captioner.correct(data, caption, image_id, facts=facts, **options))
+    def _correct(
+        self, data: bytes, caption: str, facts: dict[str, str], image_id: str | None, example: Example
+    ) -> Stored:
+        options = example.model_dump(include={"teach", "exact"})
+        correction = self._edit(lambda: self._captioner.correct(data, caption, image_id, facts=facts, **options))
         return Stored(
-            id=image_id if self._redact else done.id,  # given none, it may have taken an earlier correction's
+            id=image_id if self._redact else correction.id,  # given none, it may have taken an earlier correction's
             source=corrections.SOURCE,
             model=self._engine.model.fingerprint,
-            bank_version=done.bank_version,
-            before=done.before,
-            after=done.after,
-            lookalikes=[] if self._redact else done.lookalikes,
-            overlaps=None if self._redact else done.overlaps,
+            bank_version=correction.bank_version,
+            before=correction.before,
+            after=correction.after,
+            lookalikes=[] if self._redact else correction.lookalikes,
+            overlaps=None if self._redact else correction.overlaps,
         )
 
     def _edit(self, edit: Callable[[], Result]) -> Result:
         with self._as_http_errors(), commits.lock_timeout(WRITER_SECONDS):
-            return retry_on_version_change(edit)  # making an edit twice changes nothing more
+            return retry_on_version_change(edit)  # an edit that is repeated changes nothing more
 
     @contextmanager
     def _as_http_errors(self) -> Iterator[None]:

@@ -79,7 +79,9 @@ class Engine:
             outcomes = self._caption_together(jobs)
         self.metrics.observe("batch_size", len(jobs))
         self.metrics.observe("batch_seconds", time.perf_counter() - started)
-        self.metrics.observe("degraded_answers", sum(isinstance(one, dict) and one["degraded"] for one in outcomes))
+        self.metrics.observe(
+            "degraded_answers", sum(isinstance(outcome, dict) and outcome["degraded"] for outcome in outcomes)
+        )
         return outcomes
 
     def ready(self, timeout: float, bank: str | None = None, known: Container[str] | None = None) -> Health:
@@ -100,14 +102,14 @@ class Engine:
     @staticmethod
     def probe(timeout: float, memories: Iterable[ServedMemory]) -> dict[str, tuple[int, bool] | Unavailable]:
         """Ask each bank whether it is ready, all within about one timeout."""
-        found: dict[str, tuple[int, bool] | Unavailable] = {}
+        states: dict[str, tuple[int, bool] | Unavailable] = {}
         deadline = time.monotonic() + timeout
         for memory in memories:
             try:
-                found[memory.name] = memory.ready(max(deadline - time.monotonic(), min(timeout, _LEAST_PROBE_SECONDS)))
+                states[memory.name] = memory.ready(max(deadline - time.monotonic(), min(timeout, _LEAST_PROBE_SECONDS)))
             except Unavailable as error:
-                found[memory.name] = error
-        return found
+                states[memory.name] = error
+        return states
 
     def _caption_together(self, jobs: Sequence[Job]) -> list[Outcome]:
         """Encode all the images together, and decode each bank's apart."""
@@ -115,8 +117,12 @@ class Engine:
         for row, job in enumerate(jobs):
             by_bank[job.bank][row] = job
         outcomes: dict[int, Outcome] = {}
-        # Not before a memory is known to answer, so that a refusal is quick; and once, if the work is repeated.
-        features = cache(lambda: self._encode({n: job for n, job in enumerate(jobs) if n not in outcomes}, outcomes))
+
+        @cache
+        def features() -> dict[int, Features]:
+            """Encode on demand, so that a bank which cannot answer refuses quickly, and once, since work is retried."""
+            return self._encode({row: job for row, job in enumerate(jobs) if row not in outcomes}, outcomes)
+
         for bank, banks_jobs in by_bank.items():
             served = None if bank is None else self.memories[bank]
             work = partial(self._answers, banks_jobs, features, served.FAULTS if served else ())
@@ -129,14 +135,14 @@ class Engine:
         return [outcomes[row] for row in range(len(jobs))]
 
     def _encode(self, jobs: dict[int, Job], refused: dict[int, Outcome]) -> dict[int, Features]:
-        found = encode_images(self.model, [job.data for job in jobs.values()], [job.name for job in jobs.values()])
-        encoded = dict(zip(jobs, found, strict=True))
+        results = encode_images(self.model, [job.data for job in jobs.values()], [job.name for job in jobs.values()])
+        encoded = dict(zip(jobs, results, strict=True))
         for row, error in encoded.items():
             if isinstance(error, Exception):
                 refused[row] = error
                 if not isinstance(error, InputError):
                     log.error("Could not encode an image", exc_info=error)
-        return {row: one for row, one in encoded.items() if isinstance(one, Features)}
+        return {row: result for row, result in encoded.items() if isinstance(result, Features)}
 
     def _answers(
         self,

@@ -88,7 +88,7 @@ def _last_line(error: Exception) -> str:
 def fit_gpus(config: ServeConfig) -> tuple[ServeConfig, float]:
     """Return the share of a GPU that each captioner reserves, and the config with no more replicas than will fit.
 
-    Beside shards with GPUs a captioner takes the same share as they do, so that no order of starting strands one.
+    Beside shards with GPUs, a captioner takes the same share as they do, so that all fit in any order of starting.
     """
     most = config.max_replicas
     if config.shard_gpus:
@@ -101,14 +101,7 @@ def fit_gpus(config: ServeConfig) -> tuple[ServeConfig, float]:
             )
         free -= shards
     else:
-        share, free = 0, 0
-        # The largest share that leaves room for them all. Smaller ones fit between what others hold.
-        fewest = math.ceil(most / max(1, declared_gpus()))
-        for parts in sorted({min(fewest << step, max(most, 4)) for step in range(4)}) if declared_gpus() else ():
-            if (fits := free_gpu_shares(part := math.floor(1000 / parts) / 1000, most)) > free:
-                share, free = part, fits
-            if free == most:
-                break
+        share, free = _largest_gpu_share(most)
     if free < config.min_replicas:
         if declared_gpus():
             log.warning("Warning: the cluster's GPUs have no room for the captioner, so it runs on the CPU")
@@ -116,6 +109,24 @@ def fit_gpus(config: ServeConfig) -> tuple[ServeConfig, float]:
     if free < most:
         log.warning("Warning: the GPUs have room for %d captioners, so no more will be started", free)
     return config.model_copy(update={"max_replicas": free}), share
+
+
+def _largest_gpu_share(replicas: int) -> tuple[float, int]:
+    """Return the largest share of a GPU at which the most of these replicas fit, and how many of them do.
+
+    Smaller shares are tried too, because they fit between what other jobs hold.
+    """
+    best_share, most_fitting = 0.0, 0
+    if not (gpus := declared_gpus()):
+        return best_share, most_fitting
+    fewest_parts = math.ceil(replicas / gpus)
+    for parts in sorted({min(fewest_parts * factor, max(replicas, 4)) for factor in (1, 2, 4, 8)}):
+        share = math.floor(1000 / parts) / 1000
+        if (fitting := free_gpu_shares(share, replicas)) > most_fitting:
+            best_share, most_fitting = share, fitting
+        if most_fitting == replicas:
+            break
+    return best_share, most_fitting
 
 
 def _deploy(config: ServeConfig) -> None:

@@ -1,7 +1,7 @@
 """A server's access to a bank: which version captions use, and how its own edits are written.
 
-Loading a merged segment takes longer than a caption does. So captions go on from the version before it for as long as
-no client could tell: until this replica has acknowledged its own edit, or while the two hold the same entries.
+Loading a merged segment takes longer than a caption does. So captions keep using the version before it while no client
+could tell the difference: until this replica has acknowledged its own edit, or while both hold the same entries.
 """
 
 import contextvars
@@ -46,7 +46,7 @@ class ServedMemory:
         self._loaded: Memory | None = None
         """The version that captions were last given, or that was last loaded for them."""
         self._unacknowledged: dict[int, Future[int]] = {}
-        """For this replica's edit: the version that it would write and, once it is over, the one that it left."""
+        """This replica's edit under way: the version that it would write, and a future for the version it ends at."""
         self._writer = ThreadPoolExecutor(1, initializer=_lower_priority)
         self._reader: MemoryReader | None = None
 
@@ -60,23 +60,23 @@ class ServedMemory:
         self, bank: Bank, entries: Entries, replace: bool, check: Callable[[Bank], None] | None = None
     ) -> adding.Added:
         """Run `adding.add` at a low priority, and return once its version is loaded. Make one call at a time."""
-        left: Future[int] = Future()
+        final_version: Future[int] = Future()
 
         def locked(newest: Bank) -> None:
             if check:
                 check(newest)
-            self._unacknowledged = {newest.version + 1: left}
+            self._unacknowledged = {newest.version + 1: final_version}
 
         self._load()
         try:
-            in_context = contextvars.copy_context().run  # which says how long to wait for another writer
+            in_context = contextvars.copy_context().run  # the context says how long to wait for another writer
             added = self._writer.submit(in_context, adding.add, bank, entries, replace, locked).result()
-            left.set_result(added.version)
+            final_version.set_result(added.version)
             self._load()
             return added
         finally:
             self._unacknowledged = {}
-            left.cancel()
+            final_version.cancel()
 
     def use(self, work: Callable[[Memory, bool], Result]) -> Result:
         """Call `work(memory, degraded)` with one version and one set of shards; `degraded` says if any is missing."""
@@ -115,7 +115,7 @@ class ServedMemory:
         if (loaded := self._loaded) is None or (newest := loaded.bank.latest()) is loaded.bank:
             return loaded
         if newest.version == loaded.bank.version + 1 and newest.shares_keys_with(loaded.bank):
-            # The version exists, so our edit is all but over. If it wrote nothing, the version is another writer's.
+            # The version exists, so our edit is about to end. If it wrote nothing, the version is another writer's.
             with suppress(KeyError, CancelledError):
                 if self._unacknowledged[newest.version].result() == newest.version:
                     return loaded

@@ -39,7 +39,7 @@ _PAGE_FILES = (
     *(f"review/{name}.js" for name in ("teaching", "tables", "card", "grid", "zoom", "export", "view")),
     *("history.js", "bank.js", "unsaved.js", "form.js", "single.js", "page.js"),
 )
-"""They are joined into one script in this order, so each may use at once only what those before it define."""
+"""They are joined into one script in this order, so a file's top-level code may use only the files before it."""
 
 
 def create_api(engine: Engine, submit: Submit, tokens: Mapping[str, BankTokens]) -> FastAPI:

@@ -45,7 +45,7 @@ class Service:
         self._worker.shutdown(wait=False, cancel_futures=True)
 
     def release_idle_tower(self) -> None:
-        """Only a word that the bank has no vector for needs the text tower, so it is seldom used between edits."""
+        """Unload the text tower if it has long been idle. Only words that the bank has no vector for need it."""
         uses = load_text_tower.cache_info()
         self._idle_rounds = self._idle_rounds + 1 if uses == self._tower_uses else 0
         self._tower_uses = uses

@@ -39,7 +39,7 @@ class ShardedMemory(ServedMemory):
         if not self._may_degrade:
             memory.datastore.require()
             return work(memory, False)
-        # Beginning again, rather than going on without a shard, keeps a caption's words and evidence consistent.
+        # If a shard is lost midway, the work starts again without it, so that a caption's words and evidence agree.
         lost = memory.datastore.lost()
         while True:
             try:

@@ -47,6 +47,6 @@ class RemoteSupervisor:
         try:
             handle = self._handle = self._handle or self._find()
             return ray.get(getattr(handle, method).remote(*arguments), timeout=self._timeout)
-        except (RayError, ValueError):  # the second: there is none of that name just now
+        except (RayError, ValueError):  # ValueError: no actor has that name just now
             self._handle = None
             raise MemcapError("the actor that keeps the shards and the metrics is not answering") from None

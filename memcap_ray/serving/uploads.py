@@ -78,7 +78,7 @@ TABLE_BODY = {**IMAGE_BODY, "content": {"application/octet-stream": {"schema": _
 
 
 class Uploads:
-    """Receives request bodies on one event loop, bounded in number and bytes, apart from captions' and edits' limits.
+    """Receives request bodies on one event loop, and bounds the number and the bytes of those that are unfinished.
 
     Past either bound, the one that has been silent for longest is dropped. Refusing the newest would let stalled
     uploads keep everyone else out.
@@ -179,7 +179,7 @@ async def _read_form(
         fields: dict[str, Any] = {}
         for name in form.keys() - {"image"}:
             # A browser sends every line break as CR LF.
-            values = [one.replace("\r\n", "\n") if isinstance(one, str) else one for one in form.getlist(name)]
+            values = [value.replace("\r\n", "\n") if isinstance(value, str) else value for value in form.getlist(name)]
             if len(values) > 1 and name not in repeatable:
                 raise InputError(f"the form has the field {name!r} more than once")
             fields[name] = values if name in repeatable else values[0]

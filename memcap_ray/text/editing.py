@@ -30,7 +30,7 @@ def with_rules_applied(text: str, prefix: str | None, require: Sequence[str], ba
 def _without(text: str, phrase: str) -> str:
     parts, banned = words(text), plain_words(phrase)
     places = [place for place, part in enumerate(parts) if not is_punctuation(part)]
-    said = plain_words(text)
-    start = next(start for start in range(len(said)) if said[start : start + len(banned)] == banned)
+    text_words = plain_words(text)
+    start = next(start for start in range(len(text_words)) if text_words[start : start + len(banned)] == banned)
     del parts[places[start] : places[start + len(banned) - 1] + 1]
     return regex.sub(r"^[,;:. ]+|[,;:](?=[,;:.]|$)", "", join(parts))

@@ -61,7 +61,7 @@ class Lexicon(Protocol):
         ...
 
     def spaced_as(self, pieces: Sequence[Piece], captions: Sequence[Sequence[str]]) -> list[Piece]:
-        """Space each piece as the first of its captions does in which it follows the same word."""
+        """Give each piece the spacing that it has after the same word, in the first of its captions with that pair."""
         ...
 
     def render(self, pieces: Iterable[Piece]) -> str: ...
@@ -73,15 +73,20 @@ class Lexicon(Protocol):
 
 def first_sentences(lexicon: Lexicon, pieces: list[Piece], count: int | None) -> list[Piece]:
     """Keep the first `count` sentences. This is for a decoder that has no BREAK token to be stopped at."""
-    later = (span.places.start for span in lexicon.spans(pieces) if span.sentence >= count) if count else iter(())
-    return pieces[: next(later, None)]
+    if count:
+        for span in lexicon.spans(pieces):
+            if span.sentence >= count:
+                return pieces[: span.places.start]
+    return pieces[:]
 
 
 def _spaced_as(pieces: Sequence[Piece], captions: Sequence[Sequence[str]], as_typed: bool) -> list[Piece]:
     folded, spaced = [fold(piece.spelling) for piece in pieces], []
     for piece, pair, texts in zip(pieces, pairwise(["", *folded]), captions, strict=True):
         tables = (typed_spaces(text, as_typed) for text in texts)
-        spaced.append(Piece(piece.token, piece.spelling, next((one[pair] for one in tables if pair in one), None)))
+        spaced.append(
+            Piece(piece.token, piece.spelling, next((table[pair] for table in tables if pair in table), None))
+        )
     return spaced
 
 
@@ -97,7 +102,7 @@ class Vocabulary(BaseModel):
     turkish: bool = False
     """Whether the capital of i is İ, and that of ı is I."""
     tag_separator: str | None = None
-    """What parts the tags, if the captions are lists of them. Each tag is then one word, spelt as it was typed."""
+    """What separates the tags, if the captions are lists of them. Each tag is then one word, spelt as it was typed."""
 
     @classmethod
     def build(cls, captions: Iterable[str], min_count: int = 1, phrases: Iterable[str] = ()) -> Self:
@@ -125,11 +130,13 @@ class Vocabulary(BaseModel):
             counts[fold(word, turkish)] += count
             spellings.setdefault(fold(word, turkish), word)
         kept = sorted((word for word in counts if counts[word] >= min_count), key=lambda word: (-counts[word], word))
+        lower_case_starts = sum(count for word, count in first.items() if word[0].islower())
+        final_stops = sum(endings[stop] for stop in FULL_STOPS + EXCLAMATIONS)
         return cls(
             words=SPECIAL_TOKENS + [spellings[word] for word in kept],
-            capitals=2 * sum(count for word, count in first.items() if word[0].islower()) <= first.total(),
+            capitals=lower_case_starts <= first.total() / 2,
             full_stop=max(FULL_STOPS, key=lambda stop: stops[stop]),
-            final_stop=2 * sum(endings[stop] for stop in FULL_STOPS + EXCLAMATIONS) >= endings.total(),
+            final_stop=final_stops >= endings.total() / 2,
             turkish=turkish,
         )
 
@@ -167,13 +174,13 @@ class Vocabulary(BaseModel):
 
     def pieces(self, caption: str, max_sentences: int | None = None, max_words: int | None = None) -> list[Piece]:
         """Tokenise a caption into the decoder's targets, END included. `max_words` applies to each sentence."""
-        found: list[Piece] = []
+        pieces: list[Piece] = []
         parts = [split_tags(caption, self.tag_separator)] if self.tag_separator else sentences(caption)
         for sentence in parts[:max_sentences]:
-            found += [Piece(self._token(word), word) for word in sentence[:max_words]]
-            found.append(Piece(BREAK, SPECIAL_TOKENS[BREAK]))
-        found = [*found[:-1], Piece(END, SPECIAL_TOKENS[END])]
-        return self.spaced_as(found, [[caption]] * len(found)) if typed_spaces(caption) else found
+            pieces += [Piece(self._token(word), word) for word in sentence[:max_words]]
+            pieces.append(Piece(BREAK, SPECIAL_TOKENS[BREAK]))
+        pieces = [*pieces[:-1], Piece(END, SPECIAL_TOKENS[END])]
+        return self.spaced_as(pieces, [[caption]] * len(pieces)) if typed_spaces(caption) else pieces
 
     def spaced_as(self, pieces: Sequence[Piece], captions: Sequence[Sequence[str]]) -> list[Piece]:
         return _spaced_as(pieces, captions, False)
@@ -186,17 +193,20 @@ class Vocabulary(BaseModel):
         if self.tag_separator:
             return self.tag_separator.join(piece.spelling for piece in pieces if piece.token not in (BREAK, END))
         parts: list[Piece] = []
-        fresh = True
+        starts_sentence = True
         for piece in pieces:
             token, spelling, _ = piece
             if token not in (BREAK, END):
-                if fresh and self.capitals and spelling.islower() and spelling[0].isalpha() and "://" not in spelling:
+                can_have_capital = spelling.islower() and spelling[0].isalpha() and "://" not in spelling
+                if starts_sentence and self.capitals and can_have_capital:
                     initial = "İ" if self.turkish and spelling[0] == "i" else spelling[0].upper()
                     piece = piece._replace(spelling=initial + spelling[1:])
                 parts.append(piece)
-            elif not fresh and parts[-1].spelling not in EXCLAMATIONS and (token == BREAK or self.final_stop):
-                parts.append(Piece(token, self.full_stop))
-            fresh = token in (BREAK, END)
+            elif not starts_sentence:
+                needs_stop = token == BREAK or self.final_stop
+                if needs_stop and parts[-1].spelling not in EXCLAMATIONS:
+                    parts.append(Piece(token, self.full_stop))
+            starts_sentence = token in (BREAK, END)
         return _joined(parts)
 
     def spans(self, pieces: Sequence[Piece]) -> list[Span]:
@@ -241,26 +251,29 @@ class OpenVocabulary:
         return [*(Piece(UNKNOWN, word) for word in typed), Piece(END, SPECIAL_TOKENS[END])]
 
     def pieces(self, caption: str) -> list[Piece]:
-        found = self.unspaced_pieces(caption)
-        return self.spaced_as(found, [[caption]] * len(found))
+        pieces = self.unspaced_pieces(caption)
+        return self.spaced_as(pieces, [[caption]] * len(pieces))
 
     def spaced_as(self, pieces: Sequence[Piece], captions: Sequence[Sequence[str]]) -> list[Piece]:
         return _spaced_as(pieces, captions, True)
 
     def render(self, pieces: Iterable[Piece]) -> str:
-        said = [piece for piece in pieces if piece.token != END]
-        return self.tag_separator.join(piece.spelling for piece in said) if self.tag_separator else _joined(said)
+        body = [piece for piece in pieces if piece.token != END]
+        return self.tag_separator.join(piece.spelling for piece in body) if self.tag_separator else _joined(body)
 
     def spans(self, pieces: Sequence[Piece]) -> list[Span]:
         spans: list[Span] = []
+        sentence = 0
         for place, (token, word, _) in enumerate(pieces):
-            begins = spans and spans[-1].word in FULL_STOPS + EXCLAMATIONS and token != END and not is_punctuation(word)
-            spans.append(Span(word, spans[-1].sentence + bool(begins) if spans else 0, range(place, place + 1)))
+            follows_stop = spans and spans[-1].word in FULL_STOPS + EXCLAMATIONS
+            if follows_stop and token != END and not is_punctuation(word):
+                sentence += 1
+            spans.append(Span(word, sentence, range(place, place + 1)))
         return spans
 
 
 SUBWORD_OFFSET = len(SPECIAL_TOKENS)
-# Corpora that were tokenised write "A dog 's toy ." A model that never does would not agree with them on any stop.
+# Tokenised corpora write "A dog 's toy ." A model that does not would disagree with the memory at every stop.
 _STRAY_SPACE = regex.compile(r" (?=[.,;:!?](?: |$)|['’](?:s|re|ve|ll|d|m)\b|n['’]t\b)")
 
 
@@ -325,4 +338,6 @@ class Subwords:
                 sentence += bool(ended and not is_punctuation(word) and not word[0].islower())
                 spans.append(Span(word, sentence, range(first, last)))
                 first, shown = last, len(start)
-        return spans + [Span(SPECIAL_TOKENS[END], sentence, range(len(body), len(pieces)))] * (len(body) < len(pieces))
+        if len(body) < len(pieces):
+            spans.append(Span(SPECIAL_TOKENS[END], sentence, range(len(body), len(pieces))))
+        return spans

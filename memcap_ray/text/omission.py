@@ -24,7 +24,7 @@ class WeighedWord:
     margin: float
     """How far its probability is above what it needs. 0 for a mark."""
     given: bool = False
-    """A fact's, the prefix's or a required one, which always stays."""
+    """Whether it belongs to a fact, the prefix or a required phrase. Such a word always stays."""
     may_end: bool = False
     """Whether a sentence could end on it."""
     joined: bool = False
@@ -32,8 +32,8 @@ class WeighedWord:
 
 
 def are_titles(captions: Sequence[str]) -> bool:
-    """Titles have no full stop, and are in capitals or else very short."""
-    if 2 * sum(caption.rstrip().endswith(STOPS) for caption in captions) >= len(captions):
+    """Return whether the captions are titles: mostly without a full stop, and either in capitals or very short."""
+    if sum(caption.rstrip().endswith(STOPS) for caption in captions) >= len(captions) / 2:
         return False
     initials = [word[0] for caption in captions for word in caption.split()[1:] if word[0].isalpha()]
     in_capitals = sum(map(str.isupper, initials)) > 0.6 * len(initials)
@@ -45,7 +45,7 @@ def kept_tags(words: Sequence[WeighedWord]) -> list[bool]:
 
 
 def kept_of_title(words: Sequence[WeighedWord]) -> list[bool]:
-    """Each expression stays or goes whole, and a mark or an "and" stays only between two words that stay."""
+    """Return which words stay. Each expression stays or goes whole, and a mark or an "and" only between kept words."""
     starts = (not (word.joined or inside) for word, inside in zip(words, _in_brackets(words), strict=True))
     kept: list[bool] = []
     for _, numbered in groupby(zip(accumulate(starts), words, strict=True), key=lambda pair: pair[0]):
@@ -55,7 +55,7 @@ def kept_of_title(words: Sequence[WeighedWord]) -> list[bool]:
     connects = [_connects(word, words) for word in words]
     for place in (place for place in range(1, len(words) - 1) if connects[place]):
         said_before = any(kept[earlier] and not connects[earlier] for earlier in range(place))
-        if is_punctuation(words[place].text):  # it parts two phrases, and either may have lost a word
+        if is_punctuation(words[place].text):  # it separates two phrases, and either may have lost a word
             kept[place] = said_before and kept[place + 1]
         else:
             kept[place] = kept[place - 1] and kept[place + 1]
@@ -64,6 +64,7 @@ def kept_of_title(words: Sequence[WeighedWord]) -> list[bool]:
 
 
 def _connects(word: WeighedWord, title: Sequence[WeighedWord]) -> bool:
+    """Return whether a word only links others: a mark, or a short lower-case word in a title that has capitals."""
     if word.given or word.may_end or word.margin == FALSE:
         return False
     is_small = word.text.islower() and len(word.text) <= _LONGEST_CONNECTOR
@@ -71,7 +72,7 @@ def _connects(word: WeighedWord, title: Sequence[WeighedWord]) -> bool:
 
 
 def kept_of_sentence(words: Sequence[WeighedWord]) -> list[bool]:
-    """Keep the beginning whose margins add up to most, which may be all of the sentence or none."""
+    """Return which words stay: the beginning whose margins add up to most, which may be the whole sentence or none."""
     body = len(words)
     while body and is_punctuation(words[body - 1].text):
         body -= 1
@@ -92,7 +93,7 @@ def kept_of_sentence(words: Sequence[WeighedWord]) -> list[bool]:
 
 
 def _kept_before_a_fact(words: Sequence[WeighedWord]) -> list[bool]:
-    """A fact stays, so what leads up to it is dropped clause by clause, as in "Rug, low pile, grey"."""
+    """Return which words stay up to a fact. They go clause by clause, as "low pile" may in "Rug, low pile, grey"."""
     numbers = accumulate(word.text in PAUSES and not word.given for word in words)
     kept: list[bool] = []
     for _, numbered in groupby(zip(numbers, words, strict=True), key=lambda pair: pair[0]):
@@ -108,6 +109,6 @@ def _kept_before_a_fact(words: Sequence[WeighedWord]) -> list[bool]:
 def _in_brackets(words: Sequence[WeighedWord]) -> list[bool]:
     """Return whether a bracket or a quotation is open before each word."""
     opened = (sum(map(word.text.count, "([“«（")) - sum(map(word.text.count, ")]”»）")) for word in words)
-    quotes = (word.text.count('"') * (not word.text[0].isdigit()) for word in words)  # 12" is a length
+    quotes = (0 if word.text[0].isdigit() else word.text.count('"') for word in words)  # 12" is a length
     before = zip(words, accumulate(opened, initial=0), accumulate(quotes, initial=0), strict=False)
     return [depth > 0 or count % 2 == 1 for _, depth, count in before]

@@ -23,7 +23,7 @@ SHARED_FROM = 2 / 3
 
 
 def content_words(words: Iterable[str]) -> frozenset[str]:
-    """Return a sentence's words but for its marks and function words, in lower case and with no plural ending."""
+    """Return a sentence's words without its marks and function words, in lower case and with no plural ending."""
     folded = (fold(word) for word in words if not is_punctuation(word))
     return frozenset(word.removesuffix("s") or word for word in folded if word not in FUNCTION_WORDS)
 

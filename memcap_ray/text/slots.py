@@ -25,10 +25,10 @@ def is_missing(value: str) -> bool:
     return not letters(value) or value in _NO_VALUE
 
 
-def is_form_of(said: str, value: str) -> bool:
+def is_form_of(spelt: str, value: str) -> bool:
     """Return whether two results of `letters` differ only by an ending. A figure has no other form."""
-    stem = sum(takewhile(bool, map(str.__eq__, said, value)))
-    dropped, added = value[stem:], said[stem:]
+    stem = sum(takewhile(bool, map(str.__eq__, spelt, value)))
+    dropped, added = value[stem:], spelt[stem:]
     if not (dropped or added):
         return bool(value)
     fits = stem >= _LEAST_STEM and len(dropped) <= _ENDING_DROPPED and len(added) <= _ENDING_ADDED
@@ -54,15 +54,15 @@ class Values:
 
         `parts` are the words' letters. The shortest run comes first.
         """
-        said = ""
+        spelt = ""
         for end in (place for place in range(start, len(parts)) if parts[place]):
-            said += parts[end]
-            for cut in range(min(_ENDING_DROPPED + _ENDING_ADDED + 1, len(said))):
-                for value in self._by_stem.get(said[: len(said) - cut], ()):
-                    if is_form_of(said, value):
-                        yield range(start, end + 1), said, value
-            following = bisect_right(self._sorted, said)
-            if following == len(self._sorted) or not self._sorted[following].startswith(said):
+            spelt += parts[end]
+            for cut in range(min(_ENDING_DROPPED + _ENDING_ADDED + 1, len(spelt))):
+                for value in self._by_stem.get(spelt[: len(spelt) - cut], ()):
+                    if is_form_of(spelt, value):
+                        yield range(start, end + 1), spelt, value
+            following = bisect_right(self._sorted, spelt)
+            if following == len(self._sorted) or not self._sorted[following].startswith(spelt):
                 return
 
 
@@ -72,18 +72,22 @@ def _one_value(value: str) -> Values:
 
 
 def find_slots(words: Sequence[str], facts: Mapping[str, str]) -> dict[str, range]:
-    """Return the place of each fact's first mention. No two overlap, and the longer value has the first claim."""
+    """Return the place of each fact's first exact mention or, failing that, of its first mention in another form.
+
+    No two places overlap, and the longer value has the first claim.
+    """
     parts, slots = list(map(letters, words)), dict[str, range]()
     for name in sorted(facts, key=lambda name: (-len(facts[name]), name)):
         values = _one_value(value := letters(facts[name]))
         mentions = [
-            (said != value, span.start, span)
+            (span, spelt)
             for start in values.starts_in(parts)
-            for span, said, _ in values.said_from(parts, start)
+            for span, spelt, _ in values.said_from(parts, start)
             if not any(_overlap(span, taken) for taken in slots.values())
         ]
-        if mentions:
-            slots[name] = min(mentions, key=lambda mention: mention[:2])[2]
+        exact = [span for span, spelt in mentions if spelt == value]
+        if spans := exact or [span for span, _ in mentions]:
+            slots[name] = spans[0]
     return slots
 
 

@@ -11,11 +11,11 @@ import regex
 from memcap_ray.text.words import fold, is_unspaced
 
 MARKS = ",;|，、；"
-"""What may part tags. Of two that a text uses equally, the earlier one counts."""
+"""What may separate tags. Of two that a text uses equally, the earlier one counts."""
 STYLE_SAMPLE = 2000
 """How many captions are enough to tell whether they are lists."""
 _NUMBER = r"(?<![\w.])\d+(?:(?:,\d{3})+|,\d{1,2})(?:\p{L}{1,2})?(?!\w)"
-"""A number whose comma parts nothing: 1,000 and 19,99 and 1,5kg, but not 2023,2024 or 10,1girl."""
+"""A number whose comma separates nothing: 1,000 and 19,99 and 1,5kg, but not 2023,2024 or 10,1girl."""
 _SENTENCE_END = regex.compile(r"\w\w[.!?](?: |$)|[。！？]")
 _LEAST_TAGS, _LONGEST_USUAL_TAG = 3, 2.5
 """A list usually has at least this many tags, of at most this many words on average."""
@@ -29,14 +29,14 @@ _SPLITTERS = {mark: _pattern(mark) for mark in MARKS}
 
 
 def split_tags(text: str, separator: str | None = None) -> list[str]:
-    """Return the tags in order. With no `separator`, the mark that the text uses most parts them."""
+    """Return the tags in order. With no `separator`, they are split at the mark that the text uses most."""
     text = unicodedata.normalize("NFC", text)
     mark = separator.strip() if separator else max(MARKS, key=text.count)
     return [" ".join(tag.split()) for tag in _SPLITTERS[mark].split(text) if tag.strip()]
 
 
 def tag_separator(captions: Iterable[str]) -> str | None:
-    """Return what parts the tags, with its spaces, if these captions are lists of tags. Otherwise return None."""
+    """Return the tags' separator, with its spaces, if these captions are lists of tags. Otherwise return None."""
     captions = list(captions)
     mark = max(MARKS, key=lambda mark: sum(mark in caption for caption in captions))
     lists = [split_tags(caption, mark) for caption in captions]
@@ -44,7 +44,8 @@ def tag_separator(captions: Iterable[str]) -> str | None:
         return None
     if statistics.mean(_length(tag) for tags in lists for tag in tags) > _LONGEST_USUAL_TAG:
         return None
-    if 5 * sum(bool(_SENTENCE_END.search(caption)) for caption in captions) > len(captions):
+    with_sentences = sum(bool(_SENTENCE_END.search(caption)) for caption in captions)
+    if with_sentences > len(captions) / 5:
         return None
     typed = Counter(match for caption in captions for match in _SPLITTERS[mark].findall(caption) if mark in match)
     return regex.sub(r"\s+", " ", typed.most_common(1)[0][0]) if typed else None

@@ -11,7 +11,7 @@ PAUSES = (",", ";", ":", "，", "；", "：", "、", "،", "؛")
 
 
 class TypedCaption:
-    """`words` has the marks too. In a list of tags, each tag is one word."""
+    """A caption's `words`, marks included, and the `spaces` before each. In a list of tags, each tag is one word."""
 
     def __init__(self, text: str, tag_separator: str | None = None) -> None:
         self.text, self.tag_separator = text, tag_separator
@@ -20,7 +20,6 @@ class TypedCaption:
             self.spaces = [tag_separator] * len(self.words)
         else:
             self.words, self.spaces = typed_spans(text)
-        """`spaces` has what comes before each word."""
 
     def sentences(self) -> list[range]:
         """Return each sentence's places, its stop included."""
@@ -29,7 +28,7 @@ class TypedCaption:
         return [range(start, stop) for start, stop in pairwise([0, *starts, len(self.words)])]
 
     def text_of(self, span: range) -> str:
-        return "".join(self.spaces[place] * (place > span.start) + self.words[place] for place in span)
+        return "".join((self.spaces[place] if place > span.start else "") + self.words[place] for place in span)
 
     def edited(self, changes: Mapping[range, str]) -> tuple[str, dict[range, range]]:
         """Replace runs of words. Return the new text, and the characters that each replacement has in it.
@@ -44,7 +43,9 @@ class TypedCaption:
             word = self.words[place] if span is None else changes[span]
             if span is not None and not span:  # an inserted word is spaced on both sides, unless it begins with a mark
                 space = "" if word[:1] in PAUSES else self._usual_space
-            text += (space or space_owed) * bool(text and word) + word
+            if text and word:
+                text += space or space_owed
+            text += word
             if span is not None:
                 places[span] = range(len(text) - len(word), len(text))
             space_owed = self._usual_space if span == range(0) and place == 0 else ""
@@ -53,4 +54,7 @@ class TypedCaption:
 
     @property
     def _usual_space(self) -> str:
-        return self.tag_separator or " " * (len(self.words) < 2 or any(self.spaces))
+        if self.tag_separator:
+            return self.tag_separator
+        has_no_spaces = len(self.words) >= 2 and not any(self.spaces)  # as in Chinese
+        return "" if has_no_spaces else " "

@@ -41,14 +41,14 @@ def words(text: str, as_typed: bool = False) -> list[str]:
 
 def typed_spans(text: str) -> tuple[list[str], list[str]]:
     """Return the words and marks as they were typed, and the white space before each."""
-    found, spaces = [], [""]
+    typed, spaces = [], [""]
     for word in _TYPED.findall(_CLITIC.sub("", unicodedata.normalize("NFC", text))):
         if word.isspace():
             spaces[-1] += word
         else:
-            found.append(word)
+            typed.append(word)
             spaces.append("")
-    return found, spaces[:-1]
+    return typed, spaces[:-1]
 
 
 def is_punctuation(word: str) -> bool:
@@ -62,7 +62,7 @@ def is_unspaced(text: str) -> bool:
 
 def is_turkish(texts: Sequence[str]) -> bool:
     """Return whether the texts pair İ with i and I with ı, as Turkish and Azerbaijani do."""
-    return 4 * sum("ı" in text or "İ" in text for text in texts) > len(texts)
+    return sum("ı" in text or "İ" in text for text in texts) > len(texts) / 4
 
 
 def settle_i(text: str, turkish: bool = False) -> str:
@@ -94,31 +94,33 @@ def starts_with(text: str, prefix: str) -> bool:
 def stops_in(text: str) -> list[str]:
     """Return the full stops that the text uses. Beside a script's own, a dot only marks an abbreviation."""
     dot, *own = FULL_STOPS
-    return [stop for stop in own if stop in text] or [dot] * (dot in text)
+    if own_stops := [stop for stop in own if stop in text]:
+        return own_stops
+    return [dot] if dot in text else []
 
 
 def sentences(text: str) -> list[list[str]]:
     """The words of each sentence. A full stop is the boundary itself, so it is not among the words."""
-    found: list[list[str]] = [[]]
+    parts: list[list[str]] = [[]]
     stops = stops_in(text)
     for word in words(text):
-        if len(found) > 1 and not found[-1] and _closes(word, found[-2]):
-            found[-2].append(word)
+        if len(parts) > 1 and not parts[-1] and _closes(word, parts[-2]):
+            parts[-2].append(word)
         elif word not in stops:
-            found[-1].append(word)
+            parts[-1].append(word)
         if word in stops or word in EXCLAMATIONS:
-            found.append([])
-    return [sentence for sentence in found if not all(map(is_punctuation, sentence))]
+            parts.append([])
+    return [sentence for sentence in parts if not all(map(is_punctuation, sentence))]
 
 
 def are_paragraphs(captions: Sequence[str]) -> bool:
     """Return whether most of the captions have several sentences."""
-    return 2 * sum(len(sentences(caption)) > 1 for caption in captions) > len(captions)
+    return sum(len(sentences(caption)) > 1 for caption in captions) > len(captions) / 2
 
 
-def exceeds(found: list[list[str]], max_sentences: int, max_words: int) -> bool:
+def exceeds(parts: list[list[str]], max_sentences: int, max_words: int) -> bool:
     """Return whether these sentences pass either limit, so that training cuts the caption."""
-    return len(found) > max_sentences or any(len(sentence) > max_words for sentence in found)
+    return len(parts) > max_sentences or any(len(sentence) > max_words for sentence in parts)
 
 
 def _closes(word: str, sentence: list[str]) -> bool:
@@ -131,7 +133,7 @@ def join(parts: Iterable[str], spaced: Iterable[bool | None] | None = None) -> s
     parts = list(parts)
     usual = _usual_spaces(parts)
     spaces = [rule if typed is None else typed for rule, typed in zip(usual, spaced or usual, strict=True)]
-    return "".join(" " * space + word for space, word in zip(spaces, parts, strict=True)).lstrip(" ")
+    return "".join(f" {word}" if space else word for space, word in zip(spaces, parts, strict=True)).lstrip(" ")
 
 
 def _usual_spaces(parts: Sequence[str]) -> list[bool]:
@@ -143,7 +145,8 @@ def _usual_spaces(parts: Sequence[str]) -> list[bool]:
         if word in ("'", '"'):
             inches = previous[-1:].isdigit()
             opens = word not in quotes and not inches and (word == '"' or word in parts[place + 1 :])
-            closes, quotes = not opens, quotes | {word} if opens else quotes - {word}
+            closes = not opens
+            quotes = quotes | {word} if opens else quotes - {word}
         spaces.append(not (closes or opened or _FULL_WIDTH.match(word) or _FULL_WIDTH.match(previous)))
         previous, opened = word, opens
     return spaces
@@ -151,12 +154,12 @@ def _usual_spaces(parts: Sequence[str]) -> list[bool]:
 
 @lru_cache(8192)
 def typed_spaces(text: str, as_typed: bool = False) -> dict[tuple[str, str], bool]:
-    """Return whether a space parts each two folded words of the text, where the usual rule cannot be trusted with it.
+    """Return whether a space was typed between each two folded words, for the pairs that the usual rule may get wrong.
 
     A corpus that was tokenised has spaces around every mark, which say nothing of how its writers typed.
     """
     text = "" if _TOKENISED.search(text) else unicodedata.normalize("NFC", text)
-    matches = [one for one in (_TYPED if as_typed else _WORD).finditer(text) if not one[0].isspace()]
+    matches = [match for match in (_TYPED if as_typed else _WORD).finditer(text) if not match[0].isspace()]
     pairs = ((before[0], word[0], before.end() < word.start()) for before, word in pairwise(matches))
     return {
         (fold(before), fold(word)): space

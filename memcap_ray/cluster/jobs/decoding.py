@@ -39,8 +39,8 @@ def decode_on_cluster(
             Model.load, precision=model.precision, encoder=model.manifest.encoder, decode=model.manifest.decode
         )
         worker = partial(_Decoder, work, model.source, model.fingerprint, load, _recipe_of(memory) if memory else None)
-        [done] = run_on_pool(worker, [pa.table({"task": [0]})])
-        result: T = cloudpickle.loads(done["result"][0].as_py())
+        [answer] = run_on_pool(worker, [pa.table({"task": [0]})])
+        result: T = cloudpickle.loads(answer["result"][0].as_py())
         return result
 
 

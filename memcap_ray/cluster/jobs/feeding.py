@@ -17,7 +17,7 @@ def load_on_cluster(windows: Sequence[Window]) -> Iterator[list[Batch]]:
     """Yield each window's batches in order, reading ahead as far as the object store has room."""
     if not windows:
         return
-    addresses = [pa.Table.from_pylist([one._asdict() for one in window.addresses]) for window in windows]
+    addresses = [pa.Table.from_pylist([address._asdict() for address in window.addresses]) for window in windows]
     # Tasks reuse a warm process at every epoch, where an actor would start a new one. They reserve no CPU: on a small
     # machine the training workers hold them all, and would wait for ever.
     loaded = as_dataset(addresses, preserve_order=True).map_batches(
@@ -40,4 +40,4 @@ def _read(addresses: pa.Table, folder: Location) -> pa.Table:
         features = read_features(folder, [Address(**row) for row in addresses.to_pylist()])
     except MemcapError as error:
         return error_row(error)
-    return pa.Table.from_pylist([to_row("", one) for one in features], SCHEMA)
+    return pa.Table.from_pylist([to_row("", image) for image in features], SCHEMA)

@@ -56,7 +56,9 @@ def train_on_cluster(job: TrainingJob, tracker: Tracker) -> None:
                         advice = "training failed; run it again to resume from its checkpoint"
                         raise MemcapError(f"{advice}. {error}") from None
             log.warning("Warning: the training workers could not be started, so they are planned again")
-            workers, threads, gpu = workers if plan.gpus else plan.workers, plan.threads, bool(plan.gpus)
+            threads, gpu = plan.threads, bool(plan.gpus)
+            if not gpu:
+                workers = plan.workers
 
 
 def _launch(job: TrainingJob, plan: Plan, tracker: "Tracker | _Relay") -> None:

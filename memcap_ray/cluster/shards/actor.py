@@ -28,7 +28,7 @@ class VersionId(NamedTuple):
     bank: str
     version: int
     digest: str
-    """A later removal applies to old versions too, and renumbers their entries. Then this differs."""
+    """It changes when a later removal renumbers this version's entries, since removals apply to old versions too."""
     hidden: Hidden = ()
 
     @classmethod
@@ -99,13 +99,13 @@ class ShardActor:
             with self._loading.setdefault(version_id.bank, threading.Lock()):  # a loaded version never waits here
                 held = self.versions.get(version_id) or _Version(self._open(version_id))
                 if number not in held.shards:
-                    recent = (one.shards for _, one in self._recent(version_id.bank))
+                    recent = (version.shards for _, version in self._recent(version_id.bank))
                     previous = next((shards[number] for shards in recent if number in shards), None)
                     held.shards[number] = Shard(held.bank, number, previous, gpu=self.gpu)
                 held.used, self.versions[version_id] = time.monotonic(), held
         held.used = time.monotonic()
-        for age, (key, one) in enumerate(self._recent(version_id.bank)):
-            if age >= _KEPT_VERSIONS or held.used - one.used > _KEPT_SECONDS:
+        for age, (key, version) in enumerate(self._recent(version_id.bank)):
+            if age >= _KEPT_VERSIONS or held.used - version.used > _KEPT_SECONDS:
                 self.versions.pop(key, None)
         return held
 

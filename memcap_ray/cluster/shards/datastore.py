@@ -71,14 +71,17 @@ class ShardActors:
 
     def _slots(self, shards: int) -> list[list[MonitoredActor]]:
         return [
-            [MonitoredActor(self.pool, Place(slot, replica), one, self.timeout) for replica, one in enumerate(handles)]
+            [
+                MonitoredActor(self.pool, Place(slot, replica), handle, self.timeout)
+                for replica, handle in enumerate(handles)
+            ]
             for slot, handles in enumerate(self.pool.hosts(self.location.uri, shards))
         ]
 
 
 @contextmanager
 def shards_for_job(bank: Bank | None) -> Iterator[Pool | None]:
-    """For a huge bank, run shard actors that all of a job's workers share. They each open a smaller one whole."""
+    """For a huge bank, run shard actors that all of a job's workers share. For any other bank, yield None."""
     if not (bank and bank.manifest.is_huge):
         yield None
         return
@@ -89,7 +92,7 @@ def shards_for_job(bank: Bank | None) -> Iterator[Pool | None]:
 
 
 def job_datastore(bank: Bank, pool: Pool | None) -> Datastore:
-    """Open a bank through what `shards_for_job` gave."""
+    """Open a bank through the pool that `shards_for_job` gave or, with no pool, in this process."""
     return ShardActors(bank.location, JOB_TIMEOUT_SECONDS, pool).of(bank) if pool else LocalDatastore(bank)
 
 
@@ -172,7 +175,7 @@ class _FanOut:
         self, method: str, calls: Mapping[int, tuple], actors: dict[int, MonitoredActor], deadline: float
     ) -> dict[int, Any]:
         sent, answers = time.monotonic(), {}
-        until = min(deadline, sent + self.timeout / len(self.slots[0]))  # which leaves each replica its turn
+        until = min(deadline, sent + self.timeout / len(self.slots[0]))  # this leaves time to try each replica
         distinct = {id(calls[number]): calls[number] for number in actors}  # a search asks every shard the same
         pieces = {key: serialize_call(self.version_id, method, arguments) for key, arguments in distinct.items()}
         asked = {
@@ -200,9 +203,9 @@ class _FanOut:
         """
         turn = next(_turns)
         while True:
-            found = {number: self.answering(number) for number in numbers}
-            if not (lost := [number for number, actors in found.items() if not actors]):
-                return {number: actors[turn % len(actors)] for number, actors in found.items()}
+            candidates = {number: self.answering(number) for number in numbers}
+            if not (lost := [number for number, actors in candidates.items() if not actors]):
+                return {number: actors[turn % len(actors)] for number, actors in candidates.items()}
             now = time.monotonic()
             since = min(max(actor.lost_since or now for actor in self._actors(number)) for number in lost)
             if not self.waits or now >= min(deadline, since + self.timeout):

@@ -64,7 +64,9 @@ class ShardPool:
             # Actors that a reshard has made spare end when the last search that uses them is dropped.
             for place in [place for place in self._handles if place.slot >= max(self._slots.values())]:
                 del self._handles[place], self._nodes[place]
-        return [[self._host(Place(slot, one)) for one in range(self.replicas)] for slot in range(self._slots[bank])]
+        return [
+            [self._host(Place(slot, replica)) for replica in range(self.replicas)] for slot in range(self._slots[bank])
+        ]
 
     def replace(self, place: Place, lost: Handle) -> Handle:
         ray.kill(lost)
@@ -73,9 +75,10 @@ class ShardPool:
         return self._host(place)
 
     def rebalance(self) -> None:
-        """End one actor that shares a node with its twin, as after a node's loss, if another node could take it.
+        """End one actor that shares a node with another replica of its slot, if some other node could take it.
 
-        The twin answers meanwhile, and whoever next checks the actor has it replaced on the better node.
+        That happens after a node's loss. The other replica answers meanwhile, and the next health check has the
+        actor replaced on the better node.
         """
         nodes = [node["NodeID"] for node in _usable_nodes()]
         if not self.gpus and (place := misplaced(nodes, self._nodes)):
@@ -118,14 +121,18 @@ def best_node(nodes: Sequence[str], taken: Mapping[Place, str], slot: int) -> st
 
 
 def misplaced(nodes: Sequence[str], taken: Mapping[Place, str]) -> Place | None:
-    """Return the newest actor whose node has two more replicas of its slot than another has, unless a node is lost."""
+    """Return the newest actor whose node has at least two more replicas of its slot than some other node has.
+
+    Nothing is misplaced while an actor is on a lost node, since that actor must be replaced first.
+    """
     if not set(taken.values()) <= set(nodes):
         return None
-    held = Counter((place.slot, node) for place, node in taken.items())
-    crowded = (
-        one for one in reversed(list(taken)) if held[one.slot, taken[one]] > 1 + min(held[one.slot, n] for n in nodes)
-    )
-    return next(crowded, None)
+    replicas = Counter((place.slot, node) for place, node in taken.items())
+    for place in reversed(list(taken)):
+        fewest = min(replicas[place.slot, node] for node in nodes)
+        if replicas[place.slot, taken[place]] > fewest + 1:
+            return place
+    return None
 
 
 def actor_count(shards: int, replicas: int) -> int:

@@ -40,7 +40,7 @@ def embedded_texts(file: Location) -> list[tuple[str, str]]:
 
 
 def _has_late_text(png: IO[bytes]) -> bool:
-    """Some writers put a PNG's text after its pixels, where Pillow finds it only by decoding them."""
+    """Return whether a PNG may have text after its pixels, where Pillow finds it only by decoding them."""
     png.seek(max(0, png.seek(0, os.SEEK_END) - _PNG_TAIL))
     return bool(_PNG_TEXT.search(png.read()))
 
@@ -66,7 +66,7 @@ def _exif(image: Image.Image) -> Iterator[tuple[str, str]]:
 
 
 def _decoded(value: bytes) -> str:
-    """EXIF and IPTC seldom name their encoding. The rule of photo software is UTF-8 if that is valid, or else Latin."""
+    """Decode EXIF or IPTC text, which seldom names its encoding, as photo software does: UTF-8, or else Latin."""
     value = value.partition(b"\0")[0]
     try:
         return value.decode().strip()

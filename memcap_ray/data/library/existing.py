@@ -56,18 +56,19 @@ class Library:
         return self._records[subfolder]
 
     def captions(self, image: str) -> list[Found]:
-        """Return the image's text files that a person wrote, or else the first description that one did.
+        """Return the image's text files that a person wrote or, failing those, the first description by a person.
 
-        Only if there is neither, return what memcap wrote.
+        If there is neither, return what memcap wrote.
         """
         texts = [self.text_file(path) for path in self.listing.texts(image)]
-        if theirs := [found for found in texts if found.theirs]:
+        if theirs := [stored for stored in texts if stored.theirs]:
             return theirs
-        ours = [found for found in texts if found.part]
-        for found in self.metadata(image, DESCRIPTION):
-            if found.theirs:
-                return [found]
-            ours += [found] if found.part else []
+        ours = [stored for stored in texts if stored.part]
+        for stored in self.metadata(image, DESCRIPTION):
+            if stored.theirs:
+                return [stored]
+            if stored.part:
+                ours.append(stored)
         return ours[:1]
 
     def metadata(self, image: str, field: str) -> Iterator[Found]:
@@ -98,7 +99,7 @@ class Library:
 
 
 def _takeout_description(file: Location, image: str) -> str | None:
-    """Return None for another program's JSON, or for that of another photo whose name begins in the same way."""
+    """Return a Takeout file's description, or None if it is another program's JSON or another photo's."""
     try:
         fields = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -108,6 +109,7 @@ def _takeout_description(file: Location, image: str) -> str | None:
     if not isinstance(fields, dict) or fields.keys().isdisjoint({"photoTakenTime", "creationTime"}):
         return None
     title, stem = (_letters(posixpath.splitext(str(name))[0]) for name in (fields.get("title", ""), image))
+    # Takeout cuts long file names. If it cut into the photo's name, only the title can show whose file this is.
     is_cut_into_name = not _letters(file.name).startswith(min(title, stem, key=len))
     if is_cut_into_name and not (title.startswith(stem) or stem.startswith(title)):
         return None
@@ -115,5 +117,5 @@ def _takeout_description(file: Location, image: str) -> str | None:
 
 
 def _letters(name: str) -> str:
-    """Takeout replaces the punctuation that a file's name cannot have."""
+    """Keep only letters and digits, since Takeout replaces the punctuation that a file's name cannot have."""
     return "".join(filter(str.isalnum, unicodedata.normalize("NFC", name)))

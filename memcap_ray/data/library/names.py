@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
-from memcap_ray.core.progress import log
+from memcap_ray.core.progress import counted, log
 from memcap_ray.data.images import has_image_suffix
 
 _SYSTEM_FOLDERS = {
@@ -43,7 +43,7 @@ class PassedOver:
 
     def report(self, path: str) -> None:
         masks = self.files.pop("mask", 0)
-        parts = [f"{masks} mask{'s' * (masks > 1)}"] if masks else []
+        parts = [counted(masks, "mask")] if masks else []
         parts += [f"the folder {name}" for name in sorted(self.folders)]
         parts += [f"{count} {suffix}" for suffix, count in self.files.most_common(5)]
         if parts:
@@ -57,7 +57,8 @@ class PassedOver:
             if system_folder := next(filter(is_system_folder, folders), None):
                 self.folders.add(system_folder)
             elif is_mask(name):
-                self.files["mask"] += has_image_suffix(name)
+                if has_image_suffix(name):
+                    self.files["mask"] += 1
             else:
                 kept.append(path)
         return kept
@@ -66,8 +67,8 @@ class PassedOver:
 class Listing:
     """The files of a folder or an archive, with each sidecar given to the images that it belongs to.
 
-    A sidecar of a.jpg is named after a.jpg or after a. Its name may be in another Unicode form, and in another letter
-    case unless that is a second image's.
+    A sidecar of a.jpg is named after a.jpg or after a. Its name may be in another Unicode form. It may also be in
+    another letter case, unless a second image has exactly that spelling.
     """
 
     def __init__(self, paths: Iterable[str]) -> None:
@@ -109,8 +110,8 @@ class Listing:
     def takeout_files(self, image: str) -> list[str]:
         """Return the files that may be Google Takeout's for it, the likeliest first.
 
-        That of a.jpg, and of a-edited.jpg, is a.jpg.supplemental-metadata.json, cut short anywhere. The second photo
-        of that name is a(1).jpg, and has a.jpg.supplemental-metadata(1).json.
+        For a.jpg, and for a-edited.jpg, that is a.jpg.supplemental-metadata.json, which may be cut short anywhere. A
+        second photo of that name is a(1).jpg, and has a.jpg.supplemental-metadata(1).json.
         """
         if not self._json:
             return []
@@ -145,6 +146,7 @@ def _composed(path: str) -> str:
 
 
 def _is_long(sidecar: str) -> bool:
+    """Return whether a sidecar's name includes the image's suffix, as in a.jpg.txt."""
     return has_image_suffix(posixpath.splitext(sidecar)[0])
 
 

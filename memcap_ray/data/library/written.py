@@ -56,7 +56,7 @@ class Written:
         return self._parts.get(sidecar, {}).get(field, {}).get(digest(text))
 
     def announce(self, entries: Iterable[Entry]) -> None:
-        """Record texts that are about to be written. Until `confirm`, those that they replace stay known too."""
+        """Record texts that are about to be written. The texts that they replace stay recorded until `confirm`."""
         parts: _Parts = {}
         for sidecar, field, text, part in entries:
             parts.setdefault(sidecar, {})[field] = {digest(text): part}
@@ -65,7 +65,7 @@ class Written:
             self._files.append(self._store(parts))
 
     def confirm(self, sidecar: str, field: str, text: str) -> None:
-        """Forget a field's other texts, so that one which a person types there again is theirs."""
+        """Forget a field's earlier texts, so that one counts as a person's if they type it there again."""
         fields = self._parts.setdefault(sidecar, {})
         part = self.part_of(sidecar, field, text)
         fields[field] = {digest(text): part} if part else {}

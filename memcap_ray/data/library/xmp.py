@@ -23,10 +23,12 @@ EXIF_DESCRIPTION = "tiff:ImageDescription"
 
 
 class Packet:
-    """XMP lets a writer store a field as an attribute, as plain text, or as a list such as its texts by language."""
+    """An XMP packet. A writer may store a field as an attribute, as plain text, or as a list of texts by language."""
 
     def __init__(self, data: bytes) -> None:
-        data = data.strip() if b"\0" not in data[:4] else data  # UTF-16 has no bytes to spare
+        is_utf16 = b"\0" in data[:4]
+        if not is_utf16:  # stripping its bytes would cut a character in half
+            data = data.strip()
         self._is_new = not data.removeprefix(b"\xef\xbb\xbf")
         try:
             root = etree.fromstring(_EMPTY if self._is_new else data, etree.XMLParser(resolve_entities=False))

@@ -38,13 +38,15 @@ def id_text(value: object) -> object:
 
 
 POINTED = re.compile(r"(\d+)[.,]0+")
-"""A whole number as pandas writes it once its column has had a gap."""
+"""A whole number with a decimal point, as pandas writes those of a column that has an empty cell."""
 
 
 def whole_numbers(names: list[str]) -> list[str]:
     """Turn a column of 101.0 and 102.0 into 101 and 102. One that holds anything else, such as 1.1, stays as it is."""
-    whole = [found[1] if (found := POINTED.fullmatch(name)) else name for name in names]
-    return whole if all(name.isdecimal() for name in whole if name) and len(set(whole)) == len(set(names)) else names
+    whole = [match[1] if (match := POINTED.fullmatch(name)) else name for name in names]
+    are_all_numbers = all(name.isdecimal() for name in whole if name)
+    stay_distinct = len(set(whole)) == len(set(names))
+    return whole if are_all_numbers and stay_distinct else names
 
 
 Id = Annotated[str, BeforeValidator(id_text)]
@@ -104,7 +106,7 @@ class AnnotationFile:
         self.exact_paths = True
         """Whether to try its paths exactly before any fuzzy match. True for the research formats and memcap's own."""
         self.is_table = False
-        """Whether its records are a table's, whose columns go by their usual names even if memcap's own are there."""
+        """Whether it is a table. Its columns may then have any of the usual names, and not only memcap's own."""
         self.format = self.columns = ""
         """How it was read, in words."""
         self.notes: Counter[str] = Counter()
@@ -181,17 +183,17 @@ class AnnotationFile:
                 for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
                     if len(line) > MAX_LINE:
                         raise self.error(f"{within}line {number}", f"the line has more than {MAX_LINE:,} characters")
-                    if found := NOT_TEXT.search(line):
-                        raise self._not_text(f"{within}line {number}", found[0])
+                    if match := NOT_TEXT.search(line):
+                        raise self._not_text(f"{within}line {number}", match[0])
                     # Joining files end to end leaves a byte-order mark where each began.
                     yield line.lstrip("\ufeff")
             except UnicodeError:  # UTF-16 has faults that no escape can stand for
                 raise self._not_text(within.removesuffix(", ")) from None
 
-    def _not_text(self, place: str, found: str = "\ufffd") -> InputError:
+    def _not_text(self, place: str, character: str = "\ufffd") -> InputError:
         problem = f"it is not plain {self.encoding.upper()} text; save it as UTF-8"
-        if found < " ":  # UTF-16 without a byte-order mark looks like this too
-            problem = f"it holds the control character {found!r}; remove that"
+        if character < " ":  # UTF-16 without a byte-order mark looks like this too
+            problem = f"it holds the control character {character!r}; remove that"
         flag = "--encoding (in a run, data.encoding), such as cp1252, utf-16 or gb18030"
         return self.error(place, f"{problem}, or name the file's encoding with {flag}")
 
@@ -248,12 +250,8 @@ class AnnotationFile:
 
     def caption(self, place: str, text: str, html: bool = False) -> str:
         """Validate and normalise a caption. With `html`, any markup is taken out."""
-        if (
-            html
-            and ("<" in text or "&" in text)
-            and not self.options.keep_html
-            and (shown := without_html(text)) != text
-        ):
+        may_have_markup = html and not self.options.keep_html and ("<" in text or "&" in text)
+        if may_have_markup and (shown := without_html(text)) != text:
             text = shown
             self.notes["Captions whose HTML was turned into text (--keep-html keeps it)"] += 1
         text = unicodedata.normalize("NFC", self._text(place, "caption", text, MAX_CAPTION))
@@ -264,6 +262,6 @@ class AnnotationFile:
     def _text(self, place: str, what: str, text: str, limit: int) -> str:
         if len(text) > limit:
             raise self.error(place, f"the {what} has {len(text):,} characters, and the limit is {limit:,}")
-        if found := NOT_TEXT.search(text):
-            raise self.error(place, f"the {what} holds {found[0]!r}, which is not a character of text")
+        if match := NOT_TEXT.search(text):
+            raise self.error(place, f"the {what} holds {match[0]!r}, which is not a character of text")
         return text.strip()

@@ -17,7 +17,7 @@ IMAGE_NAMES = (
 ID_NAMES = ("imageid", "imgid", "id")
 SPLIT_NAMES = ("split", "subset", "partition")
 EXIFTOOL_PATH = "sourcefile"
-"""Its FileName lacks the folder."""
+"""ExifTool's column of paths. Its FileName column lacks the folder."""
 _CAPTION = re.compile(
     r"(?:image)?(caption|text|txt|comment|description|sentence|paragraph|alttext|alt|raw)(?:s|text)?\d*"
 )
@@ -51,7 +51,7 @@ def _is_caption(key: str) -> bool:
 
 def caption_family(key: str) -> str | None:
     """Return "caption" for caption_2, "text" for texts, and so on. None if captions do not go by such a name."""
-    return found[1] if (found := _CAPTION.fullmatch(key)) else None
+    return match[1] if (match := _CAPTION.fullmatch(key)) else None
 
 
 def photo_fields(names: Sequence[str]) -> list[int]:
@@ -65,9 +65,9 @@ def photo_fields(names: Sequence[str]) -> list[int]:
 
 
 def own_prefixes(names: Sequence[str]) -> list[str]:
-    """Return how the columns begin that memcap added to a table, once for each time that it did."""
+    """Return the prefix of memcap's columns, for each time that it added them to this table."""
     keys = list(map(normalise_name, names))
-    prefixes = [found[1] for key in keys if (found := _WRITTEN_BACK.fullmatch(key))]
+    prefixes = [match[1] for key in keys if (match := _WRITTEN_BACK.fullmatch(key))]
     return prefixes if _ONLY_OURS.isdisjoint(keys) else ["", *prefixes]
 
 
@@ -95,10 +95,10 @@ def caption_names(names: Sequence[str], options: ImportOptions) -> list[str]:
 def is_header(names: Sequence[str], options: ImportOptions, below: Sequence[object] = ()) -> bool:
     """Return whether there is a caption column, and an image or id column: by its name, or by the cells `below`."""
     flagged = (normalise_name(name) for name in (options.image_column, options.id_column) if name)
-    named = set(map(normalise_name, names)) & {*IMAGE_NAMES, *ID_NAMES, EXIFTOOL_PATH, *flagged}
-    captions = caption_names(names, options)
-    shown = len(names) > 1 and not any(map(names_an_image, names)) and any(map(names_an_image, below))
-    return bool((captions or not options.NEEDS_CAPTIONS) and (named or shown))
+    has_named_image = set(map(normalise_name, names)) & {*IMAGE_NAMES, *ID_NAMES, EXIFTOOL_PATH, *flagged}
+    has_images_below = len(names) > 1 and not any(map(names_an_image, names)) and any(map(names_an_image, below))
+    lacks_captions = options.NEEDS_CAPTIONS and not caption_names(names, options)
+    return not lacks_captions and bool(has_named_image or has_images_below)
 
 
 def no_header_message(names: Sequence[str], options: ImportOptions) -> str:
@@ -112,4 +112,6 @@ def no_header_message(names: Sequence[str], options: ImportOptions) -> str:
 
 def listed(names: Sequence[str]) -> str:
     shown = [f"{name.strip()!r:.80}" for name in names if name.strip()]
-    return ", ".join(shown[:20]) + ", ..." * (len(shown) > 20) or "nothing"
+    if not shown:
+        return "nothing"
+    return ", ".join(shown[:20]) + (", ..." if len(shown) > 20 else "")

@@ -62,7 +62,7 @@ class Columns:
         self.is_own = bool(prefixes)
         """Whether memcap wrote the table, or added its columns to it."""
         self.ours = prefixes[-1] if prefixes else ""
-        """How the columns that memcap last added to the table begin."""
+        """The prefix of the columns that memcap last added to the table."""
         self.is_export = (native or file.is_table) and _EXPORTED <= set(names) <= _EXPORTED | _SOMETIMES_EXPORTED
         """Whether these are the lines of `data export`."""
         cells = [[row[index] for row in sample if index < len(row)] for index in range(len(names))]
@@ -102,7 +102,9 @@ class Columns:
 
     @cached_property
     def used(self) -> list[int]:
-        return sorted({*self.captions, *(n for n in (self.image, self.id, self.split, self.group) if n is not None)})
+        return sorted(
+            {*self.captions, *(index for index in (self.image, self.id, self.split, self.group) if index is not None)}
+        )
 
     def _own(self, name: str) -> int | None:
         """Find one of the columns that memcap last added."""
@@ -123,24 +125,28 @@ class Columns:
         return index if len(pairs) == len({id for id, _ in pairs}) else None
 
     def _named_by_flag(self, role: str, flag: str) -> list[int]:
-        found = [index for index, name in enumerate(self.names) if name.strip() == flag]
-        found = found or [
-            index for index, name in enumerate(self.names) if normalise_name(name) == normalise_name(flag)
-        ]
-        if not found:
-            asker = f" for --{role}-column" * (role != "caption" or self.file.options.NEEDS_CAPTIONS)
-            problem = f"there is no column {flag!r}{asker}; the columns are {listed(self.names)}"
+        indices = [index for index, name in enumerate(self.names) if name.strip() == flag]
+        if not indices:
+            indices = [index for index, key in enumerate(self._usual_keys) if key == normalise_name(flag)]
+        if not indices:
+            # In a table of images, the "captions" are prefixes or required words, which other flags name.
+            is_roles_flag = role != "caption" or self.file.options.NEEDS_CAPTIONS
+            for_flag = f" for --{role}-column" if is_roles_flag else ""
+            problem = f"there is no column {flag!r}{for_flag}; the columns are {listed(self.names)}"
             raise self.file.error(self.place, problem)
-        return found
+        return indices
 
     def _find(self, role: str, flag: str | None, usual: Sequence[str]) -> int | None:
-        key = next((key for key in ([role] if self.native else usual) if key in self.keys), None)
-        found = (
-            self._named_by_flag(role, flag) if flag else [index for index, one in enumerate(self.keys) if one == key]
-        )
-        if len(found) > 1:
-            raise self.file.error(self.place, f"{len(found)} columns are called {self.names[found[0]]!r}: rename one")
-        return found[0] if found else None
+        """Return the column that the flag names or, without a flag, the first that has one of the `usual` names."""
+        if flag:
+            indices = self._named_by_flag(role, flag)
+        else:
+            wanted = next((key for key in ([role] if self.native else usual) if key in self.keys), None)
+            indices = [index for index, key in enumerate(self.keys) if key == wanted]
+        if len(indices) > 1:
+            name = self.names[indices[0]]
+            raise self.file.error(self.place, f"{len(indices)} columns are called {name!r}: rename one")
+        return indices[0] if indices else None
 
     def _product(self) -> int | None:
         """Find the handle of a Shopify export, which has a row for each photo. It groups them, and is no image's id."""
@@ -153,7 +159,10 @@ class Columns:
         if self.file.options.NEEDS_CAPTIONS and not self.file.options.caption_column:
             texts = [name for name in self.names if re.match("title|body|description|image ?alt", name.lower())]
             raise self.file.error(self.place, _choice(texts, "captions", "caption"))
-        self.id, self.group = None if self.id == handle else self.id, handle if self.group is None else self.group
+        if self.id == handle:
+            self.id = None
+        if self.group is None:
+            self.group = handle
         return handle
 
     def _image_by_contents(self, cells: list[list[Any]]) -> int | None:
@@ -162,19 +171,15 @@ class Columns:
         if options.no_images and self.id is not None:
             return self.id
         others = [index for index in range(len(self.names)) if index not in self.captions]
-        found = [
-            index
-            for index in others
-            if 2 * sum(map(names_an_image, cells[index])) > sum(cell not in ("", None) for cell in cells[index])
-        ]
+        candidates = [index for index in others if _mostly_names_images(cells[index])]
         is_row_number = self.id is not None and self.keys[self.id] == "id" and not options.id_column
-        if self.id in found and not is_row_number:
+        if self.id in candidates and not is_row_number:
             return self.id
-        if not found and self.id is not None and is_row_number:  # names with no extension could be in either
-            found = [self.id, *(index for index in others if _IMAGE_KEY.fullmatch(self.keys[index]))]
-        if len(found) > 1:
-            raise self.file.error(self.place, _choice([self.names[index] for index in found], "images", "image"))
-        return found[0] if found else self.id
+        if not candidates and self.id is not None and is_row_number:  # names with no extension could be in either
+            candidates = [self.id, *(index for index in others if _IMAGE_KEY.fullmatch(self.keys[index]))]
+        if len(candidates) > 1:
+            raise self.file.error(self.place, _choice([self.names[index] for index in candidates], "images", "image"))
+        return candidates[0] if candidates else self.id
 
     def _usual_captions(self) -> list[int]:
         """All the columns of one family, such as caption_1 to caption_5."""
@@ -202,7 +207,7 @@ class Columns:
         return bool(lists) and all(isinstance(texts, list) and len(texts) == len(images) for images, texts in lists)
 
     def _fact_columns(self, hidden: Collection[int]) -> FactColumns:
-        """The columns that a table of images gives for a prefix or required words are facts too."""
+        """Choose the columns of facts. In a table of images, those for a prefix or required words are facts too."""
         options = self.file.options
         captions = self.captions if options.NEEDS_CAPTIONS else []
         roles = (self.image, self.id, self.split, *captions, None if options.group_column else self.group)
@@ -256,9 +261,8 @@ class Columns:
             pixels = image["bytes"] if isinstance(image.get("bytes"), bytes) else None
             image = image.get("path") or (None if pixels is None else UNNAMED)
         path = self._name(place, self.image, image)
-        id = (
-            "" if self.id in (None, self.image) else self._name(place, self.id, cells[self.id])
-        )  # tidied as the path is
+        # An id that is the path is left out here, so that it becomes the normalised path.
+        id = "" if self.id in (None, self.image) else self._name(place, self.id, cells[self.id])
         split = "" if self.split is None else self._name(place, self.split, cells[self.split])
         group = "" if self.group is None else self._name(place, self.group, cells[self.group])
         facts = self.facts.of(cells) if self.facts.names or self.facts.nested is not None else None
@@ -273,23 +277,31 @@ class Columns:
         if not isinstance(value, list):
             return [] if value is None and not nested else [self._text(place, index, value)]
         join = self.file.options.join
-        if (index in self.word_lists or (nested and join is None)) and not self.verbatim and is_word_list(value):
+        may_be_words = index in self.word_lists or (nested and join is None)
+        if may_be_words and not self.verbatim and is_word_list(value):
             self.file.notes[_JOINED] += 1
             return [joined_words(value)]
-        texts = [
-            text for one in value for text in ((one,) if type(one) is str else self._captions(place, index, one, True))
-        ]
-        return [joined_words(texts)] if join and all(isinstance(one, str) for one in value) else texts
+        texts: list[str] = []
+        for item in value:
+            texts += [item] if type(item) is str else self._captions(place, index, item, nested=True)
+        return [joined_words(texts)] if join and all(isinstance(item, str) for item in value) else texts
 
     def _name(self, place: str, index: int | None, value: object) -> str:
-        return value if type(value) is str else "" if value is None else self._text(place, index, id_text(value))
+        if type(value) is str:
+            return value
+        return "" if value is None else self._text(place, index, id_text(value))
 
     def _text(self, place: str, index: int | None, value: object) -> str:
         if not isinstance(value, str):
             name = self.names[index or 0]
-            hint = f", or a JMESPath to text, such as {name}.KEY or {name}[].KEY" * isinstance(value, dict)
+            hint = f", or a JMESPath to text, such as {name}.KEY or {name}[].KEY" if isinstance(value, dict) else ""
             raise self.file.error(place, f"{name!r} cannot be {value!r:.60}: it must be text{hint}")
         return value
+
+
+def _mostly_names_images(cells: list[Any]) -> bool:
+    filled = sum(cell not in ("", None) for cell in cells)
+    return sum(map(names_an_image, cells)) > filled / 2
 
 
 def _choice(names: Sequence[str], what: str, role: str) -> str:

@@ -20,7 +20,7 @@ _ROW_NUMBERS = re.compile(r"Unnamed: \d+|__index_level_\d+__")
 
 
 class FactColumns:
-    """The columns of `names` that are facts. None in `taken` can be one, and one in `unlikely` only if it is named."""
+    """The columns of `names` that are facts. Those in `taken` never are, and those in `unlikely` only if named."""
 
     def __init__(
         self, file: AnnotationFile, names: Sequence[str], taken: Collection[int], unlikely: Collection[int]
@@ -50,7 +50,7 @@ class FactColumns:
         return facts
 
     def _add(self, facts: dict[str, str], name: str, value: object) -> None:
-        """A fact is optional, so one that cannot be kept is left out, and does not stop the import."""
+        """Add a fact, or count it as unusable. Facts are optional, so a bad one does not stop the import."""
         text = value if type(value) is str else _as_text(value)
         if len(text) > MAX_CAPTION or (tidy := _tidy(text)) is None:
             self._file.notes[_UNUSABLE] += 1
@@ -75,7 +75,7 @@ def _distinct(names: Sequence[str]) -> list[str]:
 
 
 def _as_text(value: object) -> str:
-    """Return nothing for a missing value, and for one that is not a single value."""
+    """Return a single value as text, and "" for a missing value, a list, an object or bytes."""
     if value is None or isinstance(value, list | dict | bytes) or (isinstance(value, float) and math.isnan(value)):
         return ""
     return str(value).lower() if isinstance(value, bool) else str(id_text(value))

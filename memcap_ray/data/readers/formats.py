@@ -51,6 +51,10 @@ def _has_suffix(file: AnnotationFile, *suffixes: str) -> bool:
     return file.location.name.lower().endswith(suffixes)
 
 
+def _is_parquet(file: AnnotationFile) -> bool:
+    return file.start.startswith("PAR1") or _has_suffix(file, ".parquet")
+
+
 def _first_object(file: AnnotationFile) -> dict[str, object]:
     """The JSON document, or the first item of a JSON list. Empty for any other file."""
     if is_json_lines(file) or not re.match(r"[\ufffd\0]*(\{|\[[\s\0]*\{)", file.start):
@@ -72,9 +76,9 @@ def _is_coco(file: AnnotationFile) -> bool:
 
 def _is_karpathy(file: AnnotationFile) -> bool:
     images = _research_key(file, "images")
-    return isinstance(images, list) and any(
-        "sentences" in str(one).lower() for one in images[:1] if isinstance(one, dict)
-    )
+    if not (isinstance(images, list) and images and isinstance(images[0], dict)):
+        return False
+    return "sentences" in str(images[0]).lower()
 
 
 def _is_stanford(file: AnnotationFile) -> bool:
@@ -91,17 +95,17 @@ def _is_separated(file: AnnotationFile) -> bool:
 
 # A file has the first format that recognises it.
 FORMATS = {
-    "parquet": Format(
-        read_parquet, lambda f: f.start.startswith("PAR1") or _has_suffix(f, ".parquet"), ("*.parquet",), True
-    ),
+    "parquet": Format(read_parquet, _is_parquet, ("*.parquet",), sharded=True),
     "xlsx": Format(_read_workbook, lambda file: _has_suffix(file, ".xlsx", ".xlsm"), ("*.xlsx", "*.xlsm")),
     "webdataset": Format(
-        read_webdataset, lambda file: _has_suffix(file, *_TARS), tuple(f"*{end}" for end in _TARS), True
+        read_webdataset, lambda file: _has_suffix(file, *_TARS), tuple(f"*{end}" for end in _TARS), sharded=True
     ),
-    "coco": Format(read_coco, _is_coco, ("captions_*.json", "para_captions_*.json"), True, False),
+    "coco": Format(read_coco, _is_coco, ("captions_*.json", "para_captions_*.json"), sharded=True, columns=False),
     "karpathy": Format(read_karpathy, _is_karpathy, ("dataset.json", "dataset_*.json"), columns=False),
     "stanford": Format(read_stanford, _is_stanford, ("paragraphs_v1.json",), columns=False),
-    "jsonl": Format(read_json, lambda file: is_json_lines(file) or _first_object(file), ("*.jsonl", "*.ndjson"), True),
+    "jsonl": Format(
+        read_json, lambda file: is_json_lines(file) or _first_object(file), ("*.jsonl", "*.ndjson"), sharded=True
+    ),
     "json": Format(read_json, lambda _: False, ("*.json",)),
     "flickr8k": Format(read_flickr8k, _is_flickr, ("flickr8k.token.txt",), columns=False),
     "csv": Format(read_separated, _is_separated, ("*.csv", "*.psv", "captions.txt")),
@@ -141,9 +145,9 @@ def annotation_files(
     if source / MANIFEST in files and any(fnmatch(file.name, "examples-*.parquet") for file in files):
         raise InputError(f"{source} is already a memcap dataset, and needs no import")
     files += [child for file in files if file.name in ANNOTATION_FOLDERS for child in file.children()]
-    found = [AnnotationFile(file, options, subfolder) for file in _matching(source, files, format)]
-    if found := found or _in_subfolders(source, format, options):
-        return found
+    matching = [AnnotationFile(file, options, subfolder) for file in _matching(source, files, format)]
+    if annotations := matching or _in_subfolders(source, format, options):
+        return annotations
     if format in (None, "sidecar") and _is_library(source, files, asked=format == "sidecar"):
         return [AnnotationFile(source, options, subfolder, is_folder=True)]
     raise InputError(f"found no annotation file in {source}, and no images with captions; name the file itself")
@@ -175,14 +179,14 @@ def _has_text_files(names: Iterable[str]) -> bool:
 
 
 def _in_subfolders(source: Location, format: str | None, options: ImportOptions) -> list[AnnotationFile]:
-    found = []
+    files = []
     for folder in source.children():
         if (folder.name == "data" or folder.name.lower() in SPELLINGS) and folder.is_folder():
             inner = [
                 AnnotationFile(file, options, folder.name) for file in _matching(folder, folder.children(), format)
             ]
-            found += inner or (_in_subfolders(folder, format, options) if folder.name == "data" else [])
-    return found
+            files += inner or (_in_subfolders(folder, format, options) if folder.name == "data" else [])
+    return files
 
 
 def _matching(folder: Location, files: Sequence[Location], format: str | None) -> list[Location]:
@@ -194,21 +198,23 @@ def _matching(folder: Location, files: Sequence[Location], format: str | None) -
     logs = {f"{name}.parquet" for name, _ in others if name.isdecimal()}
     others = [(name, file) for name, file in others if name not in logs]
     for group in [[format]] if format else _PRIORITY:
-        found = [
+        matches = [
             (kind, file)
             for kind in group
             for name, file in others
             if any(fnmatch(name, pattern) for pattern in FORMATS[kind].patterns)
         ]
-        if not found:
+        if not matches:
             continue
-        listed = ", ".join(file.name for _, file in found)
-        parts = FORMATS[found[0][0]].sharded or all(split_in_name(file.name) for _, file in found)
-        if len(found) > 1 and not (parts and all(kind == found[0][0] for kind, _ in found)):
+        listed = ", ".join(file.name for _, file in matches)
+        first_kind = matches[0][0]
+        are_one_kind = all(kind == first_kind for kind, _ in matches)
+        are_parts = FORMATS[first_kind].sharded or all(split_in_name(file.name) for _, file in matches)
+        if len(matches) > 1 and not (are_one_kind and are_parts):
             raise InputError(f"{folder} holds {listed}; name the one to import")
         if group is _PRIORITY[-1] and _has_text_files(name for name, _ in named):
             raise InputError(f"{folder} holds {listed}, and images with .txt files; name it, or give --format sidecar")
-        return [file for _, file in found]
+        return [file for _, file in matches]
     return []
 
 
@@ -231,7 +237,10 @@ def read_rows(file: AnnotationFile, format: str | None = None) -> Iterator[Row]:
 
 
 def _with_whole_numbers(rows: Iterator[Row]) -> Iterator[Row]:
-    """Mend ids and names such as 101.0. It takes the whole column to tell, so it is held only if it starts so."""
+    """Turn ids and names such as 101.0 into 101.
+
+    That needs the whole column, so the rows are held in memory, but only if the first row has such a number.
+    """
     head = list(islice(rows, 1))
     if not any(POINTED.fullmatch(name) for row in head for name in (row.id, row.image)):
         return chain(head, rows)
@@ -247,8 +256,8 @@ def _recognise(file: AnnotationFile) -> str:
     if format := next((name for name, known in FORMATS.items() if known.recognises(file)), None):
         return format
     if _has_suffix(file, ".json"):
-        return "jsonl"  # whose reader says where the JSON is not valid
-    next(file.lines(), None)  # text in another encoding gets the message that says so
+        return "jsonl"  # that reader says where the JSON is not valid
+    next(file.lines(), None)  # for text in another encoding, this raises the error that says so
     raise file.error(
         "",
         f"no format starts with {file.start[:40]!r}; name a table's columns with --image-column and "

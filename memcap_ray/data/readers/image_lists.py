@@ -12,7 +12,7 @@ _ADDRESS = ("http://", "https://")
 
 
 def images_in(cell: str) -> list[str]:
-    """Return the names in a cell. A comma parts two only after a whole name, so "red, round.jpg" is one."""
+    """Return the names in a cell. A comma separates two only after a whole name, so "red, round.jpg" is one."""
     if not _MAY_BE_LIST.search(cell):
         return [cell]
     if isinstance(items := cell_value(cell), list) and items and all(isinstance(item, str) for item in items):

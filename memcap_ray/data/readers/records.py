@@ -94,7 +94,7 @@ def _search(file: AnnotationFile, place: str, path: str, value: Any) -> Any:
 
 
 def _is_path(name: str) -> bool:
-    """Return whether a flag is a JMESPath. One that is broken but has a filter counts, so that its fault is named."""
+    """Return whether a flag is a JMESPath. A broken one with a bracket counts too, so that its fault is reported."""
     try:
         return bool(re.search(r"[.\[(|]", name) and jmespath.compile(name))
     except JMESPathError:
@@ -108,18 +108,19 @@ class _Shape:
         """`head` is the file's first records."""
         self.file, options, keys = file, file.options, [key.strip().lower() for key in record]
         # A record that has a caption of its own needs no layout, unless that is to leave some out.
-        self.layout = next((one for one in LAYOUTS if one.keys <= set(keys)), None)
+        self.layout = next((layout for layout in LAYOUTS if layout.keys <= set(keys)), None)
         if self.layout and self.layout.reshaped != "@" and caption_names(list(record), options):
             self.layout = None
         known = set(map(normalise_name, keys))
         self.paths = [name for name in options.named_columns if normalise_name(name) not in known and _is_path(name)]
         self.absent: list[str] = []
-        if not (self.layout or caption_names([*record, *self.paths], options)):  # one that nobody has captioned yet
-            found = (caption_names(list(one), options) for one in head if isinstance(one, dict))
-            self.absent = next(filter(None, found), [])
+        # A record that nobody has captioned yet lacks the keys under which the other records have captions.
+        if not (self.layout or caption_names([*record, *self.paths], options)):
+            others_names = (caption_names(list(other), options) for other in head if isinstance(other, dict))
+            self.absent = next(filter(None, others_names), [])
         self.is_plain = not (self.layout or self.paths or self.absent)
         self.shapes: dict[tuple[str, ...], Columns] = {}
-        self.alike = [one for one in head if isinstance(one, dict) and tuple(one) == tuple(record)] or [record]
+        self.alike = [other for other in head if isinstance(other, dict) and tuple(other) == tuple(record)] or [record]
         self.columns = self._columns(place, self._fields(place, record))
         if self.layout:
             file.format = f"{self.layout.name}'s records"
@@ -132,9 +133,10 @@ class _Shape:
 
     def _columns(self, place: str, fields: dict[str, Any]) -> Columns:
         if (keys := tuple(fields)) not in self.shapes:
-            alike = [one for one in (self._fields(place, record) for record in self.alike) if tuple(one) == keys]
+            reshaped = (self._fields(place, record) for record in self.alike)
+            alike = [other for other in reshaped if tuple(other) == keys]
             native = not self.layout and not self.file.is_table and _is_native(self.file, fields)
-            sample = [list(one.values()) for one in alike or [fields]]
+            sample = [list(other.values()) for other in alike or [fields]]
             consumed = self.layout.keys | self.layout.renamed if self.layout else set()
             hidden = [index for index, key in enumerate(keys) if key in consumed or key in self.paths]
             self.shapes[keys] = Columns(self.file, place, keys, sample, native, hidden)
@@ -147,9 +149,8 @@ class _Shape:
         cells = list(fields.values())
         if self.layout and (reason := self._unusable(place, record)):
             names = (id_text(cells[index]) for index in (columns.id, columns.image) if index is not None)
-            yield self.file.row(
-                place, next((one for one in names if one and isinstance(one, str)), place), ""
-            )._replace(lacking=reason)
+            id = next((name for name in names if name and isinstance(name, str)), place)
+            yield self.file.row(place, id, "")._replace(lacking=reason)
         elif isinstance(truth := fields.get("truth"), dict) and "objects" in truth:
             yield columns.row(place, cells)._replace(truth=truth)
         else:
@@ -173,8 +174,8 @@ def _is_native(file: AnnotationFile, fields: dict[str, Any]) -> bool:
     if ("caption" not in keys and "captions" not in keys) or any(key.startswith("memcap") for key in keys):
         return False
     others = (value for key, value in zip(keys, fields.values(), strict=True) if key != "id")
-    paths = any(normalise_name(key) in IMAGE_NAMES for key in keys) or any(map(names_an_image, others))
-    return "image" in keys or ("id" in keys and (file.options.no_images or not paths))
+    has_paths = any(normalise_name(key) in IMAGE_NAMES for key in keys) or any(map(names_an_image, others))
+    return "image" in keys or ("id" in keys and (file.options.no_images or not has_paths))
 
 
 def _rows(file: AnnotationFile, records: Records) -> Iterator[Row]:
@@ -187,7 +188,7 @@ def _rows(file: AnnotationFile, records: Records) -> Iterator[Row]:
         if file.verbatim:
             file.verbatim.add(place, list(record), list(record.values()))
         if (keys := tuple(record)) not in shapes:
-            shapes[keys] = _Shape(file, place, record, [one for _, one in head])
+            shapes[keys] = _Shape(file, place, record, [other for _, other in head])
         yield from shapes[keys].rows(place, record)
 
 
@@ -202,8 +203,8 @@ def read_json(file: AnnotationFile) -> Iterator[Row]:
         file.format = "json"
         return _rows(file, _document_records(file))
     if file.options.records:
-        lines = ((place, _search(file, place, file.options.records, one)) for place, one in _json_lines(file))
-        return _rows(file, (found for place, value in lines for found in _records_in(file, f"{place}, ", value)))
+        lines = ((place, _search(file, place, file.options.records, line)) for place, line in _json_lines(file))
+        return _rows(file, chain.from_iterable(_records_in(file, f"{place}, ", value) for place, value in lines))
     return _rows(file, _json_lines(file))
 
 
@@ -228,31 +229,34 @@ def _records_in(file: AnnotationFile, place: str, value: Any) -> Records:
         return ((f"{place}[{index}]", record) for index, record in enumerate(value))
     if not isinstance(value, dict):
         raise file.error("", f"--records {file.options.records} finds no list or object")
-    lists = [key for key, one in value.items() if isinstance(one, list) and one and isinstance(one[0], dict)]
+    lists = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
     keys = {key.strip().lower() for key in value}
-    if (is_header(list(value), file.options) and not lists) or any(one.keys <= keys for one in LAYOUTS):
+    is_one_record = is_header(list(value), file.options) and not lists
+    if is_one_record or any(layout.keys <= keys for layout in LAYOUTS):
         return [(place or "line 1", value)]
-    splits = [key for key, one in value.items() if key.lower() in SPELLINGS and isinstance(one, list | dict)]
+    splits = [key for key, item in value.items() if key.lower() in SPELLINGS and isinstance(item, list | dict)]
     if splits and set(lists) <= set(splits):
-        found = ((key, *one) for key in splits for one in _records_in(file, key, value[key]))
-        return ((at, {"split": key} | one if isinstance(one, dict) else one) for key, at, one in found)
+        return _records_by_split(file, {split: value[split] for split in splits})
     if len(lists) == 1 and not any(map(names_an_image, value)):
         return _records_in(file, lists[0], value[lists[0]])
     if lists and not any(map(names_an_image, value)):
         listed = ", ".join(map(repr, lists[:10]))
         raise file.error("", f"any of {listed} could hold the records; choose with --records (in a run, data.records)")
-    return ((f"{place}[{key!r:.80}]", _keyed(key, one)) for key, one in value.items())
+    return ((f"{place}[{key!r:.80}]", _keyed(key, item)) for key, item in value.items())
+
+
+def _records_by_split(file: AnnotationFile, by_split: dict[str, Any]) -> Records:
+    for split, value in by_split.items():
+        for place, record in _records_in(file, split, value):
+            yield place, ({"split": split} | record if isinstance(record, dict) else record)
 
 
 def _keyed(key: str, value: Any) -> dict[str, Any]:
     """Make a record of an object's entry, whose key is the image unless the value names one."""
     if not isinstance(value, dict):
         return {"file_name": key, "caption": value}
-    return (
-        value
-        if any(normalise_name(name) in set(IMAGE_NAMES) - set(URL_NAMES) for name in value)
-        else {"file_name": key} | value
-    )
+    names_a_file = any(normalise_name(name) in set(IMAGE_NAMES) - set(URL_NAMES) for name in value)
+    return value if names_a_file else {"file_name": key} | value
 
 
 def read_parquet(file: AnnotationFile) -> Iterator[Row]:
@@ -278,12 +282,13 @@ def _parquet_records(file: AnnotationFile, parquet: pq.ParquetFile) -> Records:
         file.verbatim.schema = schema
     image = shape.columns.names[shape.columns.image or 0]
     kind = schema.field(image).type if image in schema.names else pa.null()
-    embedded, number = pa.types.is_struct(kind) or "binary" in str(kind), 0
-    for batch in parquet.iter_batches(32 if embedded else 4096, columns=names, use_threads=False):
-        for number, record in enumerate((batch if file.verbatim else _widened(batch)).to_pylist(), number + 1):  # noqa: B020
-            if embedded:  # a missing image is then listed as an empty one is
-                record[image] = record[image] or b""
-            yield f"row {number}", record
+    embedded = pa.types.is_struct(kind) or "binary" in str(kind)
+    batches = parquet.iter_batches(32 if embedded else 4096, columns=names, use_threads=False)
+    records = chain.from_iterable((batch if file.verbatim else _widened(batch)).to_pylist() for batch in batches)
+    for number, record in enumerate(records, 1):
+        if embedded:  # a missing image is then listed as an empty one is
+            record[image] = record[image] or b""
+        yield f"row {number}", record
 
 
 def _needed(columns: Columns, schema: pa.Schema) -> list[str]:

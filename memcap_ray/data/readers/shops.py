@@ -10,7 +10,7 @@ _ESCAPED_BREAK = re.compile(r"\\(\\?)n")
 
 
 def photos_of_products(columns: Columns, records: Iterable[tuple[str, list[str]]]) -> Iterator[tuple[str, list[str]]]:
-    """Give each photo its Shopify product's texts, which only one row has. A row with no photo is a variant."""
+    """Copy each Shopify product's texts, which only one of its rows has, to all its photos. Drop rows with no photo."""
     assert columns.product is not None and columns.image is not None
     padded = [(place, cells + [""] * (len(columns.names) - len(cells))) for place, cells in records]
     own = [
@@ -35,12 +35,12 @@ def photos_of_products(columns: Columns, records: Iterable[tuple[str, list[str]]
 
 
 def is_woocommerce(columns: Columns) -> bool:
-    """It translates its headings, but not the types of product in its second column."""
+    """Recognise WooCommerce's export. Its headings may be translated, but the product types in column 2 are not."""
     types = [row[1] for row in columns.sample if len(row) > 1 and row[1]]
     has_types = 2 * sum(bool(_WOOCOMMERCE_TYPE.fullmatch(str(cell))) for cell in types) > len(types)
     return has_types or not {"regularprice", "visibilityincatalog"}.isdisjoint(columns.keys)
 
 
 def with_line_breaks(cell: str) -> str:
-    """WooCommerce writes a line break as a backslash and an n, and doubles the backslash of a text's own."""
+    """Undo WooCommerce's escapes. It writes a line break as a backslash and an n, and doubles a real backslash."""
     return _ESCAPED_BREAK.sub(lambda escape: r"\n" if escape[1] else "\n", cell) if "\\" in cell else cell

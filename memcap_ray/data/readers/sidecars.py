@@ -42,37 +42,41 @@ def read_sidecars(folder: AnnotationFile) -> Iterator[Row]:
         split = SPELLINGS.get(top.lower()) if slash else None
         row = folder.row(image, unicodedata.normalize("NFC", image), image, (), split)
         try:
-            for found in library.captions(image):
-                row.captions.extend(_captions_in(folder, found, listing.fields(image)))
+            for stored in library.captions(image):
+                row.captions.extend(_captions_in(folder, stored, listing.fields(image)))
         except UnreadableSidecar as error:
             row = row._replace(lacking=str(error))
         yield row
     yield from (_orphan(folder, text) for text in listing.orphans)
 
 
-def _captions_in(folder: AnnotationFile, found: Found, fields: str | None) -> list[str]:
-    file = AnnotationFile(folder.location / found.file, folder.options)
+def _captions_in(folder: AnnotationFile, stored: Found, fields: str | None) -> list[str]:
+    file = AnnotationFile(folder.location / stored.file, folder.options)
     file.notes = folder.notes
-    if not found.theirs:
+    if not stored.theirs:
         file.notes[_UNCHECKED] += 1
-    if found.field != TEXT:
+    if stored.field != TEXT:
         try:
-            return [file.caption("its description", found.text, html=True)]
+            return [file.caption("its description", stored.text, html=True)]
         except InputError as error:  # one odd photo must not stop a whole library
             raise UnreadableSidecar(str(error)) from None
-    lines = [(f"line {number}", line) for number, line in enumerate(found.text.splitlines(), 1) if line.strip()]
+    lines = [(f"line {number}", line) for number, line in enumerate(stored.text.splitlines(), 1) if line.strip()]
     return _captions(file, lines, (folder.location / fields).read_bytes() if fields and len(lines) > 1 else b"")
 
 
 def _captions(file: AnnotationFile, lines: list[tuple[str, str]], fields: bytes) -> list[str]:
     """Return a caption for each line, or one for them all.
 
-    They are one on request, where a sentence runs on from one line to the next, or where the sample's JSON has them so.
+    Unless `--join` or `--no-join` decides, the lines are one caption if a sentence runs on from one to the next, or if
+    the image's JSON `fields` hold them as one text.
     """
     if len(lines) > 1:
         texts = [line.strip() for _, line in lines]
         whole = " ".join(texts)
-        if file.options.join or (file.options.join is None and (_is_wrapped(texts) or whole.split() in _texts(fields))):
+        join = file.options.join
+        if join is None:
+            join = _is_wrapped(texts) or whole.split() in _texts(fields)
+        if join:
             lines = [(lines[0][0], whole)]
         elif file.options.join is None:
             file.notes["Caption files of several lines, each line taken as a caption (--join reads a file as one)"] += 1
@@ -100,8 +104,8 @@ def _texts(fields: bytes) -> list[list[str]]:
 def read_webdataset(file: AnnotationFile) -> Iterator[Row]:
     try:
         with file.location.open() as stream, tarfile.open(fileobj=stream) as tar:
-            members = {posixpath.normpath(one.name): one for one in tar if one.isfile() or one.islnk()}
-            # tarfile takes a cut between two members for the end.
+            members = {posixpath.normpath(member.name): member for member in tar if member.isfile() or member.islnk()}
+            # tarfile takes a file that is cut between two members for a whole one, so look for the end marker.
             tar.fileobj.seek(tar.offset)
             if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError("it is cut short or damaged")

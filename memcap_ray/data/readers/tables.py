@@ -49,7 +49,7 @@ def read_separated(file: AnnotationFile) -> Iterator[Row]:
 
 def _find_header(file: AnnotationFile, lines: Sequence[str]) -> _Header | None:
     """Find the earliest header line under any separator, so that punctuation in captions has no say in it."""
-    found, headless = [], []
+    headers, headless = [], []
     for separator in SEPARATORS:
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         try:
@@ -59,16 +59,14 @@ def _find_header(file: AnnotationFile, lines: Sequence[str]) -> _Header | None:
         for index, (names, line) in enumerate(records):
             below = [cells for cells, _ in records[index + 1 :]]
             if is_header(names, file.options, below[0] if below else ()):
-                found.append(_Header(separator, names, line, below))
+                headers.append(_Header(separator, names, line, below))
                 break
-        images = [has_image_suffix(cell.strip()) for cell in records[0][0]] if records else []
-        if sorted(images) == [False, True] and not file.options.named_columns:
-            headless.append(
-                _Header(
-                    separator, ["image" if image else "caption" for image in images], 0, [cells for cells, _ in records]
-                )
-            )
-    return min(found or headless, key=lambda header: header.line, default=None)
+        are_images = [has_image_suffix(cell.strip()) for cell in records[0][0]] if records else []
+        starts_with_image_and_caption = sorted(are_images) == [False, True]
+        if starts_with_image_and_caption and not file.options.named_columns:
+            names = ["image" if is_image else "caption" for is_image in are_images]
+            headless.append(_Header(separator, names, 0, [cells for cells, _ in records]))
+    return min(headers or headless, key=lambda header: header.line, default=None)
 
 
 def _records(columns: Columns, header: _Header, lines: Iterator[str]) -> Iterator[tuple[str, list[str]]]:
@@ -119,9 +117,9 @@ def _records(columns: Columns, header: _Header, lines: Iterator[str]) -> Iterato
 
 
 def _untrimmed(lines: Sequence[str], separator: str, cells: list[str]) -> list[str]:
-    """Return a record's cells with the spaces around them, unless it takes trimming to tell the cells apart."""
+    """Return a record's cells with the spaces around them, unless keeping those would split the record differently."""
     exact = next(csv.reader(lines, delimiter=separator))
-    return exact if [one.split() for one in exact] == [one.split() for one in cells] else cells
+    return exact if [cell.split() for cell in exact] == [cell.split() for cell in cells] else cells
 
 
 def _contains_row(lines: Sequence[str], header: _Header, columns: Columns) -> bool:

@@ -43,9 +43,10 @@ def without_html(text: str) -> str:
 
 def is_word_list(value: object) -> bool:
     """Return whether most items are single words. A tokenizer may keep a blank, or a name of two words, as one."""
-    if not isinstance(value, list) or not all(isinstance(one, str) and len(one.split()) <= 2 for one in value):
+    if not isinstance(value, list) or not all(isinstance(item, str) and len(item.split()) <= 2 for item in value):
         return False
-    return len(items := [one for one in value if one.strip()]) > 1 and 2 * sum(map(_is_word, items)) > len(items)
+    items = [item for item in value if item.strip()]
+    return len(items) > 1 and sum(map(_is_word, items)) > len(items) / 2
 
 
 def _is_word(item: str) -> bool:
@@ -55,8 +56,8 @@ def _is_word(item: str) -> bool:
 def holds_word_lists(values: Iterable[object]) -> bool:
     """Return whether a column's lists are tokenised captions, and not lists of captions."""
     lists = [value for value in values if isinstance(value, list) and len(value) > 1]
-    words = [one for one in lists if is_word_list(one)]
-    return 2 * len(words) > len(lists) and any(len(one) > 2 for one in words)
+    word_lists = [items for items in lists if is_word_list(items)]
+    return len(word_lists) > len(lists) / 2 and any(len(words) > 2 for words in word_lists)
 
 
 def joined_words(words: list[str]) -> str:
@@ -85,7 +86,7 @@ def cell_value(cell: str) -> Any:
     try:
         if _LIST.fullmatch(cell):
             strings = re.findall(_STRING, cell)
-            return [json.loads(one, strict=False) if one[0] == '"' else ast.literal_eval(one) for one in strings]
+            return [json.loads(text, strict=False) if text[0] == '"' else ast.literal_eval(text) for text in strings]
         if _NESTED.match(cell):
             return json.loads(cell, strict=False) if '"text"' in cell else ast.literal_eval(cell)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -24,7 +24,7 @@ from memcap_ray.data.readers.verbatim import Formatted, SourceWorkbook
 # openpyxl lets through whatever its zip and XML readers, or its own constructors, raise.
 _ERRORS = (BadZipFile, zlib.error, EOFError, OSError, RuntimeError, SyntaxError, LookupError, TypeError, ValueError)
 _LOCAL_DATES = {FORMAT_DATE_XLSX14: "yyyy-mm-dd", FORMAT_DATE_XLSX22: "yyyy-mm-dd hh:mm"}
-"""These two formats show a date in the reader's own way, which the file does not record."""
+"""These two formats depend on the reader's locale, which the file does not record, so ISO dates stand in."""
 
 
 class _Table(NamedTuple):
@@ -158,8 +158,9 @@ def _keep_verbatim(table: _Table, layout: SheetLayout, columns: Columns, number:
 
 
 def _value(cell: Any, text: str) -> Any:
-    """Return a cell's number or date with the text that its format gives, but only the text of one such as 007."""
-    if cell is None or isinstance(cell.value, str) or (text.isdecimal() and text != str(int(text))):
+    """Return a cell's value, with its shown text where that differs. A number shown as 007 becomes that text."""
+    has_leading_zeros = text.isdecimal() and text != str(int(text))
+    if cell is None or isinstance(cell.value, str) or has_leading_zeros:
         return text or None
     return cell.value if cell.value is None or text == str(cell.value) else Formatted(text, cell.value)
 
