@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import IO, Any
 from urllib.parse import quote
 
-from memcap_ray.bulk.formats import Result, Writer, to_json
+from memcap_ray.bulk.formats import ImageResult, Writer, to_json
 from memcap_ray.bulk.tables import Table
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
@@ -23,7 +23,7 @@ _MODEL_VERSION = "memcap"
 """It never changes, because Label Studio fills in only the predictions whose version is that of the first import."""
 
 
-def _coco(images: Sequence[str] | Table, results: Iterable[Result]) -> Iterator[dict[str, Any]]:
+def _coco(images: Sequence[str] | Table, results: Iterable[ImageResult]) -> Iterator[dict[str, Any]]:
     """Yield COCO results, one for each image.
 
     An image's id is the one in its table. Failing that, it is the number in a COCO file name, and failing that, the
@@ -53,7 +53,7 @@ def _coco(images: Sequence[str] | Table, results: Iterable[Result]) -> Iterator[
             yield {"image_id": image_id, "caption": row["caption"], "file_name": name, **flags}
 
 
-def _label_studio(_: Sequence[str] | Table, results: Iterable[Result]) -> Iterator[dict[str, Any]]:
+def _label_studio(_: Sequence[str] | Table, results: Iterable[ImageResult]) -> Iterator[dict[str, Any]]:
     """Yield Label Studio tasks. Each holds its row's cells, renamed where they could be taken for the task's fields."""
     for row, location, source in results:
         theirs = {
@@ -68,14 +68,14 @@ def _label_studio(_: Sequence[str] | Table, results: Iterable[Result]) -> Iterat
         yield {"data": {"image": address, **ours, **theirs}, "predictions": [prediction] if row["caption"] else []}
 
 
-_Items = Callable[[Sequence[str] | Table, Iterable[Result]], Iterator[dict[str, Any]]]
+_Items = Callable[[Sequence[str] | Table, Iterable[ImageResult]], Iterator[dict[str, Any]]]
 
 
 def _json_list(items: _Items, images: Sequence[str] | Table, out: str) -> Writer:
     if PurePath(out).suffix.lower() != ".json":
         raise InputError(f"this format is JSON, so --out must name a .json file, not {out}")
 
-    def write(results: Iterable[Result], file: IO[bytes]) -> None:
+    def write(results: Iterable[ImageResult], file: IO[bytes]) -> None:
         file.write(b"[")
         for number, item in enumerate(items(images, (result for result in results if "caption" in result.row))):
             # In ASCII, because pycocotools opens the file in the machine's own encoding.

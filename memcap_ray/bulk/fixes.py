@@ -21,7 +21,7 @@ _OWN_COLUMNS = ("checksum", "imagechecksum", "error", "unfamiliar", "unsure", "a
 
 
 @dataclass(frozen=True)
-class Fixes:
+class FixTable:
     images: list[str]
     captions: list[str]
     facts: list[dict[str, str]]
@@ -30,7 +30,7 @@ class Fixes:
     """How many rows of a bulk output are as memcap wrote them, and so are left out."""
 
 
-def read_fixes(path: str, images: str | None, options: ImportOptions) -> Fixes:
+def read_fixes(path: str, images: str | None, options: ImportOptions) -> FixTable:
     """Read the table and check each row and its image. One error names all the bad rows."""
     rows, problems = read_whole_table(path, images, options, _OWN_COLUMNS)
     rows = [row._replace(captions=[text for text in row.captions if text]) for row in rows]
@@ -56,7 +56,7 @@ def read_fixes(path: str, images: str | None, options: ImportOptions) -> Fixes:
         raise InputError(f"{path} has {count}, so nothing was corrected:{listed}")
     if not rows:
         raise InputError(f"{path} lists no image")
-    return Fixes(
+    return FixTable(
         images=[str(location) for _, location, _ in fixes.values()],
         captions=[caption for *_, caption in fixes.values()],
         facts=[row.facts or {} for row, *_ in fixes.values()],

@@ -24,7 +24,7 @@ COLUMNS = pa.schema(
 NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
-class Result(NamedTuple):
+class ImageResult(NamedTuple):
     row: Row
     """Empty for a table's row that names no image."""
     location: str
@@ -32,7 +32,7 @@ class Result(NamedTuple):
     """Its row in the user's table, if there is one."""
 
 
-Writer = Callable[[Iterable[Result], IO[bytes]], None]
+Writer = Callable[[Iterable[ImageResult], IO[bytes]], None]
 
 
 class Header:
@@ -64,10 +64,10 @@ class Header:
         hidden = self.verbatim.workbook.hidden_names if self.verbatim.workbook else ()
         return not any(could_be_taken_for(name, taken) for name in (*hidden, *(name for name, _ in self.theirs)))
 
-    def their_cells(self, result: Result) -> list[Any]:
+    def their_cells(self, result: ImageResult) -> list[Any]:
         return [result.source.cells.get(key) for key in self.theirs]
 
-    def our_cells(self, result: Result) -> list[Any]:
+    def our_cells(self, result: ImageResult) -> list[Any]:
         return [our_cell(result.row, name) for name in self.ours]
 
 

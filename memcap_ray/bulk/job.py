@@ -12,7 +12,7 @@ from memcap_ray.building.extraction import CLUSTER_FROM_IMAGES
 from memcap_ray.bulk.files import caption_files, checksum_of
 from memcap_ray.bulk.folders import ImageFile
 from memcap_ray.bulk.formats import Row, Writer
-from memcap_ray.bulk.journal import Settings, open_journal
+from memcap_ray.bulk.journal import JobSettings, open_journal
 from memcap_ray.bulk.sidecars import Outcome, Sidecars
 from memcap_ray.bulk.tables import Table
 from memcap_ray.bulk.worklist import FILE_FIELDS, Worklist, open_worklist
@@ -195,12 +195,12 @@ class _Job:
 
 def _settings(
     model: Model, bank: Bank | None, decode: dict[str, Any], evidence: bool, facts: dict[str, str]
-) -> Settings:
+) -> JobSettings:
     if bank:
         check_usable(model, bank)
     config = decode_config(model, decode)
     unsure_mode(config, bank.manifest if bank else None)
-    return Settings(
+    return JobSettings(
         model=model.fingerprint,
         bank_version=bank.version if bank else None,
         bank=bank.digest if bank else None,
@@ -223,7 +223,7 @@ class _Worker:
         precision: str,
         memory: Location | None,
         open_shards: Callable[[Bank], Datastore],
-        settings: Settings,
+        settings: JobSettings,
         told: set[tuple[str, str]],
         device: str | None,
     ) -> None:

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 
 from memcap_ray.bulk.folders import ImageFile
-from memcap_ray.bulk.formats import COLUMNS, Result, Row, Writer, group_rows
+from memcap_ray.bulk.formats import COLUMNS, ImageResult, Row, Writer, group_rows
 from memcap_ray.bulk.tables import Table
 from memcap_ray.bulk.worklist import Worklist, open_worklist
 from memcap_ray.core.batches import batched
@@ -34,7 +34,7 @@ from memcap_ray.core.storage import Location, digest
 _PART = pa.schema(dict.fromkeys(("location", "stamp", "result"), pa.string()))
 
 
-class Settings(BaseModel):
+class JobSettings(BaseModel):
     """Everything that a caption depends on, apart from its image."""
 
     model: str
@@ -51,8 +51,8 @@ class Settings(BaseModel):
     def digest(self) -> str:
         return digest(json.dumps(self.model_dump(), sort_keys=True))
 
-    def differences(self, earlier: "Settings") -> list[str]:
-        def shown(settings: Settings) -> dict[str, Any]:
+    def differences(self, earlier: "JobSettings") -> list[str]:
+        def shown(settings: JobSettings) -> dict[str, Any]:
             bank = f"version {settings.bank_version} ({settings.bank[:8]})" if settings.bank else "none"
             given = {"evidence": settings.evidence, "facts": settings.facts or None, **settings.decode}
             return {"model": settings.model[:12], "bank": bank, **given}
@@ -64,7 +64,7 @@ class Settings(BaseModel):
 class JournalManifest(Manifest):
     KIND = "caption journal"
 
-    settings: Settings
+    settings: JobSettings
     paths: list[str]
     replaceable: list[str] = []  # noqa: RUF012
     """SHA-256 of each file that may be replaced at OUT: ours, or the one that `--overwrite` gave up."""
@@ -72,7 +72,7 @@ class JournalManifest(Manifest):
 
 @contextmanager
 def open_journal(
-    paths: Sequence[str] | Table, out: Location, settings: Settings, overwrite: bool
+    paths: Sequence[str] | Table, out: Location, settings: JobSettings, overwrite: bool
 ) -> Iterator["Journal"]:
     """Check the output, list the images, lock the journal and load earlier results. A refusal changes nothing."""
     with ExitStack() as stack:
@@ -100,7 +100,7 @@ class Journal:
     images: Worklist
     """Listed only once the output has been checked, since that can take minutes."""
 
-    def __init__(self, paths: Sequence[str] | Table, out: Location, settings: Settings) -> None:
+    def __init__(self, paths: Sequence[str] | Table, out: Location, settings: JobSettings) -> None:
         self.paths, self.out, self.settings = paths, out, settings
         paths = [paths.path] if isinstance(paths, Table) else paths
         self.folder = Location(f"{out}.progress")
@@ -155,18 +155,18 @@ class Journal:
             )
         return outcomes
 
-    def results(self) -> Iterator[Result]:
+    def results(self) -> Iterator[ImageResult]:
         origin = self.settings.model_dump(include={"model", "bank_version"})
         if not isinstance(self.paths, Table):
             for name, location, outcome in self.images.outcomes():
-                yield Result({"image": name, **outcome, **origin}, location)
+                yield ImageResult({"image": name, **outcome, **origin}, location)
             return
         for row in self.paths.rows:
             if row.file is None:
-                yield Result({}, "", row)
+                yield ImageResult({}, "", row)
             else:
                 outcome = self.images.outcome(row.file.location)
-                yield Result({"image": row.file.name, **outcome, **origin}, row.file.location, row)
+                yield ImageResult({"image": row.file.name, **outcome, **origin}, row.file.location, row)
 
     def finish(self, write: Writer) -> None:
         """Publish the output, and merge the journal's parts into one, without the images that no longer exist."""

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from memcap_ray.bulk.formats import NOT_XML
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
-from memcap_ray.data.library.existing import TEXT, Found, Library
+from memcap_ray.data.library.existing import TEXT, ExistingText, Library
 from memcap_ray.data.library.xmp import ALT_TEXT, DESCRIPTION, KEYWORDS, Packet
 
 _UNDECODED = "\ufffd"
@@ -24,7 +24,7 @@ class SidecarFile(ABC):
         """Return the fields that a caption goes to, given whether it is a list of tags."""
 
     @abstractmethod
-    def read(self, field: str) -> Found: ...
+    def read(self, field: str) -> ExistingText: ...
 
     @abstractmethod
     def storable(self, caption: str) -> str:
@@ -54,19 +54,19 @@ class TextFile(SidecarFile):
         super().__init__(library, image, files[0].file if files else usual)
         if not files and self.location.exists():  # it is newer than the listing
             files = [library.text_file(usual)]
-        self._found = files[0] if files else Found(usual, TEXT, "")
+        self._stored = files[0] if files else ExistingText(usual, TEXT, "")
 
     def fields(self, for_tags: bool) -> tuple[str, ...]:
         return (TEXT,)
 
-    def read(self, field: str) -> Found:
-        return self._found
+    def read(self, field: str) -> ExistingText:
+        return self._stored
 
     def storable(self, caption: str) -> str:
         return " ".join(caption.split())  # trainers read only the first line
 
     def contents(self, texts: dict[str, str]) -> bytes:
-        if _UNDECODED in self._found.text and _UNDECODED in texts[TEXT]:
+        if _UNDECODED in self._stored.text and _UNDECODED in texts[TEXT]:
             raise InputError(f"cannot add to {self.location}: it is not UTF-8 text; save it as UTF-8")
         return f"{texts[TEXT]}\n".encode() if texts[TEXT] else b""
 
@@ -87,8 +87,8 @@ class XmpFile(SidecarFile):
     def fields(self, for_tags: bool) -> tuple[str, ...]:
         return DESCRIPTION, KEYWORDS if for_tags else ALT_TEXT
 
-    def read(self, field: str) -> Found:
-        return self.library.found(self.name, field, self._packet.get(field))
+    def read(self, field: str) -> ExistingText:
+        return self.library.existing_text(self.name, field, self._packet.get(field))
 
     def storable(self, caption: str) -> str:
         return NOT_XML.sub(_UNDECODED, caption).strip()

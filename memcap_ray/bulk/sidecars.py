@@ -17,8 +17,8 @@ from memcap_ray.bulk.sidecar_files import SidecarFile, TextFile, XmpFile, read_t
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location, digest
 from memcap_ray.data.library.existing import Library
-from memcap_ray.data.library.names import Listing
-from memcap_ray.data.library.written import Entry, Part, Written
+from memcap_ray.data.library.names import FolderListing
+from memcap_ray.data.library.written import Part, Written, WrittenText
 from memcap_ray.data.library.xmp import KEYWORDS
 
 SIDECARS: dict[str, Callable[[Library, str], SidecarFile]] = {
@@ -163,16 +163,16 @@ class Sidecars:
         return text, Part(start, end, origin)
 
 
-def _listing(folder: Location) -> Listing:
+def _listing(folder: Location) -> FolderListing:
     """List a folder. A local one is listed with `os`, because pyarrow fails on a name that is not UTF-8."""
     names = os.listdir(folder.path) if folder.is_local else folder.names()  # noqa: PTH208
-    return Listing(sorted(name for name in names if not name.startswith(".")))
+    return FolderListing(sorted(name for name in names if not name.startswith(".")))
 
 
 def _apply(record: Written, edits: dict[ImageFile, _Edit]) -> dict[ImageFile, Row]:
     """Make the edits of one folder, and return the errors."""
     entries = [
-        Entry(edit.file.name, field, text, part)
+        WrittenText(edit.file.name, field, text, part)
         for edit in edits.values()
         for field, (text, part) in edit.texts.items()
         if part

@@ -16,7 +16,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 from lxml import etree
 from openpyxl.utils.cell import coordinate_to_tuple, get_column_letter, range_boundaries
 
-from memcap_ray.bulk.formats import NOT_XML, Header, Result
+from memcap_ray.bulk.formats import NOT_XML, Header, ImageResult
 from memcap_ray.core.errors import InputError
 from memcap_ray.data.readers.sheet_parts import (
     MAIN,
@@ -58,7 +58,7 @@ class _Package:
                     saved.writestr(name, self.archive.read(name))
 
 
-def write_with_columns(header: Header, results: Iterable[Result], file: IO[bytes]) -> None:
+def write_with_columns(header: Header, results: Iterable[ImageResult], file: IO[bytes]) -> None:
     """Put each caption in its image's row. If a row lists several images, the captions get a sheet of their own."""
     source = header.verbatim.workbook
     assert source

@@ -12,7 +12,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from memcap_ray.bulk.formats import COLUMNS, NOT_XML, Header, Result, Writer, group_rows, our_cell, to_json
+from memcap_ray.bulk.formats import COLUMNS, NOT_XML, Header, ImageResult, Writer, group_rows, our_cell, to_json
 from memcap_ray.bulk.tables import Table
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
@@ -51,7 +51,7 @@ def _same_workbook(table: Table, header: Header, suffix: str) -> Writer:
     return partial(write_with_columns, header)
 
 
-def _json_lines(header: Header, results: Iterable[Result], file: IO[bytes]) -> None:
+def _json_lines(header: Header, results: Iterable[ImageResult], file: IO[bytes]) -> None:
     for row, _, source in results:
         fields = row | {"checksum": our_cell(row, "checksum")} if row else {}
         ours = {header.prefix + key: value for key, value in fields.items() if key != "image" or key in header.ours}
@@ -59,7 +59,7 @@ def _json_lines(header: Header, results: Iterable[Result], file: IO[bytes]) -> N
         file.write(f"{to_json(theirs | ours)}\n".encode())
 
 
-def _parquet(header: Header, results: Iterable[Result], file: IO[bytes]) -> None:
+def _parquet(header: Header, results: Iterable[ImageResult], file: IO[bytes]) -> None:
     theirs = [_parquet_field(header, key) for key in header.theirs]
     kinds = [COLUMNS.field(name).type if name in COLUMNS.names else pa.string() for name in header.ours]
     schema = pa.schema([*theirs, *zip(header.names[len(theirs) :], kinds, strict=True)])
@@ -93,7 +93,7 @@ def _as_text(value: object) -> object:
     return to_json(value) if isinstance(value, list | dict) else str(value)
 
 
-def _csv(header: Header, results: Iterable[Result], file: IO[bytes]) -> None:
+def _csv(header: Header, results: Iterable[ImageResult], file: IO[bytes]) -> None:
     # Without the byte-order mark, Excel would read the file in the machine's legacy encoding.
     text = io.TextIOWrapper(file, "utf-8-sig", newline="")
     separator = header.verbatim.separator
@@ -119,7 +119,7 @@ def _guarded_text(cell: Any) -> Any:
     return _as_text(with_guard(cell))
 
 
-def _workbook(header: Header, results: Iterable[Result], file: IO[bytes]) -> None:
+def _workbook(header: Header, results: Iterable[ImageResult], file: IO[bytes]) -> None:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
 

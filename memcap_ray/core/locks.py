@@ -203,5 +203,5 @@ class Lease:
         _conditional.add(self.uri)
 
 
-def _is_vacant(lease: s3.Stored | None) -> bool:
+def _is_vacant(lease: s3.StoredObject | None) -> bool:
     return lease is None or lease.data == _FREE or lease.age > LEASE_SECONDS

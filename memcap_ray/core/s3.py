@@ -15,7 +15,7 @@ _CONDITION_FAILED = ("PreconditionFailed", "NoSuchKey")
 _READ_ATTEMPTS = 3
 
 
-class Stored(NamedTuple):
+class StoredObject(NamedTuple):
     data: bytes
     etag: str
     age: float
@@ -30,7 +30,7 @@ class Head(NamedTuple):
     """Whether its bucket keeps its old versions."""
 
 
-class Entry(NamedTuple):
+class ListedObject(NamedTuple):
     """One line of a listing."""
 
     name: str
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
         return not self.name or self.name.endswith("/")
 
 
-def get(uri: str, byte_range: range | None = None, limit: int | None = None) -> Stored | None:
+def get(uri: str, byte_range: range | None = None, limit: int | None = None) -> StoredObject | None:
     """Read an object in one request, so that a write meanwhile cannot tear it. Return None if there is none.
 
     One of more than `limit` bytes is refused before its body is read.
@@ -52,7 +52,7 @@ def get(uri: str, byte_range: range | None = None, limit: int | None = None) -> 
     with request(uri, *_MISSING) as (client, address):
         answer, data = _get_with_body(client, address | part, limit)
         now = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
-        return Stored(data, answer["ETag"], (now - answer["LastModified"]).total_seconds())
+        return StoredObject(data, answer["ETag"], (now - answer["LastModified"]).total_seconds())
     return None
 
 
@@ -133,7 +133,7 @@ def is_folder(uri: str) -> bool:
     return any(True for _ in list_folder(uri, recursive=True, page_size=1))
 
 
-def list_folder(uri: str, recursive: bool, page_size: int = 1000) -> Iterator[Entry]:
+def list_folder(uri: str, recursive: bool, page_size: int = 1000) -> Iterator[ListedObject]:
     """Yield the objects at any depth, or else the folder's own objects and its subfolders.
 
     Some tools mark a folder with an empty object whose key ends with a slash. This folder's own has the name "".
@@ -145,9 +145,9 @@ def list_folder(uri: str, recursive: bool, page_size: int = 1000) -> Iterator[En
         )
         for page in pages:
             for stored in page.get("Contents", ()):
-                yield Entry(stored["Key"].removeprefix(prefix), stored["Size"], stored["LastModified"])
+                yield ListedObject(stored["Key"].removeprefix(prefix), stored["Size"], stored["LastModified"])
             for subfolder in page.get("CommonPrefixes", ()):
-                yield Entry(subfolder["Prefix"].removeprefix(prefix))
+                yield ListedObject(subfolder["Prefix"].removeprefix(prefix))
 
 
 def delete_folder(uri: str) -> None:

@@ -9,12 +9,12 @@ from fastapi.responses import JSONResponse
 
 from memcap_ray.data.images import check_image, data_uri, preview
 from memcap_ray.serving.access import Admitted, Caller, Right
-from memcap_ray.serving.engine import Engine, Job, Outcome
+from memcap_ray.serving.engine import CaptionJob, Engine, Outcome
 from memcap_ray.serving.errors import BAD_BANK, BANK_PROBLEMS, problems
 from memcap_ray.serving.schemas import Answer, CaptionOptions
 from memcap_ray.serving.uploads import IMAGE_BODY, UPLOAD_PROBLEMS, Admission, Upload, Uploads, read_image
 
-Submit = Callable[[Job], Awaitable[Outcome]]
+Submit = Callable[[CaptionJob], Awaitable[Outcome]]
 """Puts a job in the engine's next batch."""
 
 NO_CAPTION_CAUSE = "The rules leave nothing to say of this image, or it needs a fallback model that is not there."
@@ -27,7 +27,7 @@ CAPTION_PROBLEMS = {
 }
 
 
-class Captions:
+class CaptionQueue:
     """Admits requests for captions up to the server's limit, and waits for their batches."""
 
     def __init__(self, engine: Engine, submit: Submit) -> None:
@@ -42,7 +42,7 @@ class Captions:
         with self._admission.place():
             # The header is checked here, so that a bad image is refused without waiting for a batch.
             await asyncio.to_thread(check_image, image.data, image.name or "the image", rule)
-            outcome = await self._submit(Job(image.data, image.name, options, bank, redact))
+            outcome = await self._submit(CaptionJob(image.data, image.name, options, bank, redact))
             if isinstance(outcome, Exception):
                 raise outcome
             if side := options.thumbnail:
@@ -57,7 +57,7 @@ class Captions:
         return bank if options.memory and self._engine.memories else None
 
 
-def caption_routes(captions: Captions, uploads: Uploads) -> APIRouter:
+def caption_routes(captions: CaptionQueue, uploads: Uploads) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
     @router.post(

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from memcap_ray.core.errors import InputError
 from memcap_ray.inference import decode_config
 from memcap_ray.serving.access import Admitted, Caller, Right
-from memcap_ray.serving.captioning import CAPTION_PROBLEMS, NO_CAPTION_CAUSE, Captions
+from memcap_ray.serving.captioning import CAPTION_PROBLEMS, NO_CAPTION_CAUSE, CaptionQueue
 from memcap_ray.serving.engine import Engine
 from memcap_ray.serving.errors import ACCESS_PROBLEMS, BANK_PROBLEMS, OPENAI_TAG, problems
 from memcap_ray.serving.schemas import Answer, CaptionOptions, Schema
@@ -199,7 +199,7 @@ _BODY = {
 }
 
 
-def chat_routes(engine: Engine, captions: Captions, uploads: Uploads) -> APIRouter:
+def chat_routes(engine: Engine, captions: CaptionQueue, uploads: Uploads) -> APIRouter:
     router, started = APIRouter(prefix="/v1", tags=[OPENAI_TAG]), int(time.time())
 
     @router.get("/models", responses=problems(ACCESS_PROBLEMS, ChatProblem))

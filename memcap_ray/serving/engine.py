@@ -31,7 +31,7 @@ _LEAST_PROBE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class Job:
+class CaptionJob:
     data: bytes
     name: str | None
     options: CaptionOptions
@@ -72,7 +72,7 @@ class Engine:
             raise NoSuchBank(NO_BANK)
         return self.memories[bank]
 
-    def caption(self, jobs: Sequence[Job]) -> list[Outcome]:
+    def caption(self, jobs: Sequence[CaptionJob]) -> list[Outcome]:
         """Return each job's answer, or the error to send to its client."""
         with self.model_lock:
             started = time.perf_counter()
@@ -111,9 +111,9 @@ class Engine:
                 states[memory.name] = error
         return states
 
-    def _caption_together(self, jobs: Sequence[Job]) -> list[Outcome]:
+    def _caption_together(self, jobs: Sequence[CaptionJob]) -> list[Outcome]:
         """Encode all the images together, and decode each bank's apart."""
-        by_bank: dict[str | None, dict[int, Job]] = defaultdict(dict)
+        by_bank: dict[str | None, dict[int, CaptionJob]] = defaultdict(dict)
         for row, job in enumerate(jobs):
             by_bank[job.bank][row] = job
         outcomes: dict[int, Outcome] = {}
@@ -134,7 +134,7 @@ class Engine:
                 outcomes |= {row: error for row in banks_jobs if row not in outcomes}
         return [outcomes[row] for row in range(len(jobs))]
 
-    def _encode(self, jobs: dict[int, Job], refused: dict[int, Outcome]) -> dict[int, Features]:
+    def _encode(self, jobs: dict[int, CaptionJob], refused: dict[int, Outcome]) -> dict[int, Features]:
         results = encode_images(self.model, [job.data for job in jobs.values()], [job.name for job in jobs.values()])
         encoded = dict(zip(jobs, results, strict=True))
         for row, error in encoded.items():
@@ -146,7 +146,7 @@ class Engine:
 
     def _answers(
         self,
-        jobs: dict[int, Job],
+        jobs: dict[int, CaptionJob],
         encoded: Callable[[], dict[int, Features]],
         bank_faults: tuple[type[Exception], ...],
         memory: Memory | None,
@@ -176,7 +176,7 @@ class Engine:
                     answers[row] = self._answer(jobs[row], caption, memory, degraded)
         return answers
 
-    def _answer(self, job: Job, caption: Caption, memory: Memory | None, degraded: bool) -> dict[str, Any]:
+    def _answer(self, job: CaptionJob, caption: Caption, memory: Memory | None, degraded: bool) -> dict[str, Any]:
         fields = caption.to_dict(job.options.evidence)
         answer = {
             "image": job.name,

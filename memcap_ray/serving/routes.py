@@ -14,7 +14,7 @@ from memcap_ray.evaluation.viewer import render
 from memcap_ray.memory.facts import MAX_VALUE
 from memcap_ray.serving.access import CHALLENGE, Anyone, Right, admit
 from memcap_ray.serving.browsing import browsing_routes
-from memcap_ray.serving.captioning import Captions, Submit, caption_routes
+from memcap_ray.serving.captioning import CaptionQueue, Submit, caption_routes
 from memcap_ray.serving.chat import chat_routes
 from memcap_ray.serving.editing import editing_routes
 from memcap_ray.serving.engine import Engine
@@ -49,7 +49,7 @@ def create_api(engine: Engine, submit: Submit, tokens: Mapping[str, BankTokens])
     api.state.tokens = tokens
     handle_errors(api)
     api.add_middleware(TimeRequests, metrics=engine.metrics)
-    uploads, captions = Uploads(), Captions(engine, submit)
+    uploads, captions = Uploads(), CaptionQueue(engine, submit)
     for router in (
         caption_routes(captions, uploads),
         chat_routes(engine, captions, uploads),

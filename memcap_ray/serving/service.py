@@ -10,7 +10,7 @@ from memcap_ray.core.progress import log
 from memcap_ray.encoders.text import load_text_tower
 from memcap_ray.serving import heap
 from memcap_ray.serving.batching import Batcher
-from memcap_ray.serving.engine import Engine, Job, Outcome
+from memcap_ray.serving.engine import CaptionJob, Engine, Outcome
 from memcap_ray.serving.errors import Unavailable
 from memcap_ray.serving.routes import create_api
 from memcap_ray.serving.tokens import BankTokens
@@ -52,7 +52,7 @@ class Service:
         if self._idle_rounds >= IDLE_TOWER_ROUNDS:
             load_text_tower.cache_clear()
 
-    async def _caption(self, jobs: list[Job]) -> list[Outcome]:
+    async def _caption(self, jobs: list[CaptionJob]) -> list[Outcome]:
         return await asyncio.wrap_future(self._worker.submit(self.engine.caption, jobs))
 
     def _trim_heap(self) -> None:

@@ -8,7 +8,7 @@ from memcap_ray import Captioner
 from memcap_ray.core.config import validate
 from memcap_ray.core.errors import InputError
 from memcap_ray.serving.config import ServeConfig
-from memcap_ray.serving.engine import Engine, Job
+from memcap_ray.serving.engine import CaptionJob, Engine
 from memcap_ray.serving.errors import Unavailable
 from memcap_ray.serving.schemas import CaptionOptions
 from memcap_ray.serving.tokens import BankTokens
@@ -69,7 +69,7 @@ def test_a_mixed_batch_is_encoded_once_and_a_broken_bank_fails_alone(model, bank
     names, sizes, encode = ["a", "b"] * 3, [], engine.model.encode
     monkeypatch.setattr(engine.model, "encode", lambda images: sizes.append(len(images)) or encode(images))
     jobs = [
-        Job(photo.read_bytes(), None, CaptionOptions(evidence=True), name)
+        CaptionJob(photo.read_bytes(), None, CaptionOptions(evidence=True), name)
         for photo, name in zip(photos, names, strict=False)
     ]
     alone = [Captioner.load(model.source, banks[name]).explain(job.data) for job, name in zip(jobs, names, strict=True)]

@@ -5,7 +5,7 @@ import shutil
 from benchmarks.models.stand_in import failure
 from memcap_ray import Captioner
 from memcap_ray.serving.config import ServeConfig
-from memcap_ray.serving.engine import Engine, Job
+from memcap_ray.serving.engine import CaptionJob, Engine
 from memcap_ray.serving.schemas import CaptionOptions
 from tests.support import copy_of
 
@@ -42,6 +42,6 @@ def test_no_prompt_holds_another_banks_example(endpoint, own_bank, photos, tmp_p
     for name, bank in banks.items():
         Captioner.load(memory=bank).add([photos[0].read_bytes()], [f"Secret of {name}"])
     endpoint.reply = lambda request: " ".join(name for name in banks if f"Secret of {name}" in request.text)
-    jobs = [Job(copy_of(photos[0], 0.9, 90), None, CaptionOptions(), name) for name in banks]
+    jobs = [CaptionJob(copy_of(photos[0], 0.9, 90), None, CaptionOptions(), name) for name in banks]
     answers = Engine(ServeConfig(model=MODEL, banks=banks)).caption(jobs)
     assert [answer["caption"] for answer in answers] == ["one", "two"]

@@ -3,12 +3,12 @@
 from memcap_ray import Captioner
 from memcap_ray.core.errors import InputError
 from memcap_ray.serving.config import ServeConfig
-from memcap_ray.serving.engine import Engine, Job
+from memcap_ray.serving.engine import CaptionJob, Engine
 from memcap_ray.serving.schemas import CaptionOptions
 
 
 def jobs(photos, bank="default", **options):
-    return [Job(photo.read_bytes(), photo.name, CaptionOptions(**options), bank) for photo in photos]
+    return [CaptionJob(photo.read_bytes(), photo.name, CaptionOptions(**options), bank) for photo in photos]
 
 
 def test_options_that_cannot_be_met_fail_their_own_request_and_no_other(model, bank, photos, monkeypatch):
@@ -32,7 +32,7 @@ def test_without_a_bank_one_bad_image_fails_no_other(model, photos, monkeypatch)
         return encode(images)
 
     monkeypatch.setattr(engine.model, "encode", fussy)
-    bad = [Job(data, None, CaptionOptions()) for data in (b"text", b"P6 1 1 255 rgb")]
+    bad = [CaptionJob(data, None, CaptionOptions()) for data in (b"text", b"P6 1 1 255 rgb")]
     first, text, tiny, last = engine.caption([*jobs(photos[:1], None), *bad, *jobs(photos[1:2], None)])
     assert isinstance(text, InputError) and isinstance(tiny, RuntimeError)
     assert [first["caption"], last["caption"]] == Captioner.load(model.location).caption(photos[:2])

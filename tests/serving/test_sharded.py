@@ -14,7 +14,7 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import Datastore
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.editing import Editor
-from memcap_ray.serving.engine import Job
+from memcap_ray.serving.engine import CaptionJob
 from memcap_ray.serving.errors import Unavailable
 from memcap_ray.serving.schemas import Answer, CaptionOptions, Example
 from memcap_ray.serving.sharded import replica_engine
@@ -51,7 +51,7 @@ def shard_pid(engine, slot):
 
 
 def jobs(photos, bank="default", **options):
-    return [Job(photo.read_bytes(), photo.name, CaptionOptions(**options), bank) for photo in photos]
+    return [CaptionJob(photo.read_bytes(), photo.name, CaptionOptions(**options), bank) for photo in photos]
 
 
 def test_a_batch_fans_out_once_a_step(engine, model, folder, photos, monkeypatch):

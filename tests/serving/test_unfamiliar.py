@@ -7,7 +7,7 @@ from memcap_ray.core.errors import NoCaption
 from memcap_ray.models.config import PretrainedConfig
 from memcap_ray.models.store import Model
 from memcap_ray.serving.config import ServeConfig
-from memcap_ray.serving.engine import Engine, Job
+from memcap_ray.serving.engine import CaptionJob, Engine
 from memcap_ray.serving.schemas import CaptionOptions
 from tests.serving.walk import chat_about
 
@@ -41,7 +41,7 @@ def test_a_broken_fallback_fails_only_the_image_that_needs_it(
 ):
     (empty := tmp_path / "empty").mkdir()
     settings = {"model": ngram_model_with(pretrained=PretrainedConfig(name=str(empty))).source, "memory": narrow_bank}
-    jobs = [Job(photo.read_bytes(), None, CaptionOptions(), "default") for photo in photos[:2]]
+    jobs = [CaptionJob(photo.read_bytes(), None, CaptionOptions(), "default") for photo in photos[:2]]
     known, unknown = Engine(ServeConfig(**settings)).caption(jobs)
     assert known["caption"] == "A known ring" and isinstance(unknown, NoCaption)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
 from memcap_ray.data.library.embedded import embedded_texts
-from memcap_ray.data.library.names import Listing
+from memcap_ray.data.library.names import FolderListing
 from memcap_ray.data.library.written import Part, Written
 from memcap_ray.data.library.xmp import DESCRIPTION, EXIF_DESCRIPTION, Packet
 from memcap_ray.data.placeholders import is_caption, is_description
@@ -22,7 +22,7 @@ TEXT = "text"
 """The one field of a text file."""
 
 
-class Found(NamedTuple):
+class ExistingText(NamedTuple):
     file: str
     """Its path within the library."""
     field: str
@@ -45,7 +45,7 @@ class UnreadableSidecar(InputError):
 class Library:
     """Some of the files under a folder. `read_text` decodes a text file."""
 
-    def __init__(self, folder: Location, listing: Listing, read_text: Callable[[Location], str]) -> None:
+    def __init__(self, folder: Location, listing: FolderListing, read_text: Callable[[Location], str]) -> None:
         self.folder, self.listing, self._read_text = folder, listing, read_text
         self._records: dict[str, Written] = {}
         self._embedded = lru_cache(1)(embedded_texts)  # an image's fields are asked for one after another
@@ -55,7 +55,7 @@ class Library:
             self._records[subfolder] = Written(self.folder / subfolder)
         return self._records[subfolder]
 
-    def captions(self, image: str) -> list[Found]:
+    def captions(self, image: str) -> list[ExistingText]:
         """Return the image's text files that a person wrote or, failing those, the first description by a person.
 
         If there is neither, return what memcap wrote.
@@ -71,21 +71,23 @@ class Library:
                 ours.append(stored)
         return ours[:1]
 
-    def metadata(self, image: str, field: str) -> Iterator[Found]:
+    def metadata(self, image: str, field: str) -> Iterator[ExistingText]:
         """Yield what each of the image's XMP sidecars, and then each other place, has for one of XMP's fields."""
         for path in self.listing.xmps(image):
             packet = self.packet(path)
-            yield self.found(path, field, packet.get(field))
+            yield self.existing_text(path, field, packet.get(field))
             if field == DESCRIPTION:
-                yield Found(path, field, packet.get(EXIF_DESCRIPTION))
+                yield ExistingText(path, field, packet.get(EXIF_DESCRIPTION))
         for path in self.listing.takeout_files(image) if field == DESCRIPTION else ():
             if (description := _takeout_description(self.folder / path, posixpath.basename(image))) is not None:
-                yield Found(path, field, description)
+                yield ExistingText(path, field, description)
                 break
-        yield from (Found(image, field, text) for name, text in self._embedded(self.folder / image) if name == field)
+        yield from (
+            ExistingText(image, field, text) for name, text in self._embedded(self.folder / image) if name == field
+        )
 
-    def text_file(self, path: str) -> Found:
-        return self.found(path, TEXT, "\n".join(self._read_text(self.folder / path).rstrip().splitlines()))
+    def text_file(self, path: str) -> ExistingText:
+        return self.existing_text(path, TEXT, "\n".join(self._read_text(self.folder / path).rstrip().splitlines()))
 
     def packet(self, path: str) -> Packet:
         try:
@@ -93,9 +95,9 @@ class Library:
         except InputError as error:
             raise UnreadableSidecar(f"cannot use {self.folder / path}: {error}") from None
 
-    def found(self, path: str, field: str, text: str) -> Found:
+    def existing_text(self, path: str, field: str, text: str) -> ExistingText:
         subfolder, name = posixpath.split(path)
-        return Found(path, field, text, self.written_in(subfolder).part_of(name, field, text))
+        return ExistingText(path, field, text, self.written_in(subfolder).part_of(name, field, text))
 
 
 def _takeout_description(file: Location, image: str) -> str | None:

@@ -64,7 +64,7 @@ class PassedOver:
         return kept
 
 
-class Listing:
+class FolderListing:
     """The files of a folder or an archive, with each sidecar given to the images that it belongs to.
 
     A sidecar of a.jpg is named after a.jpg or after a. Its name may be in another Unicode form. It may also be in

@@ -31,7 +31,7 @@ class Part(NamedTuple):
         return text[: self.start] + text[self.end :]
 
 
-class Entry(NamedTuple):
+class WrittenText(NamedTuple):
     sidecar: str
     field: str
     text: str
@@ -55,7 +55,7 @@ class Written:
         """Return memcap's part of the text, unless it never wrote there or somebody has changed the text since."""
         return self._parts.get(sidecar, {}).get(field, {}).get(digest(text))
 
-    def announce(self, entries: Iterable[Entry]) -> None:
+    def announce(self, entries: Iterable[WrittenText]) -> None:
         """Record texts that are about to be written. The texts that they replace stay recorded until `confirm`."""
         parts: _Parts = {}
         for sidecar, field, text, part in entries:

@@ -84,11 +84,11 @@ class Row(NamedTuple):
         return self.file.error(self.place, problem)
 
 
-class Record(BaseModel):
+class JsonRecord(BaseModel):
     """The keys that a reader needs from a JSON object. Other keys are ignored."""
 
 
-RecordT = TypeVar("RecordT", bound=Record)
+RecordT = TypeVar("RecordT", bound=JsonRecord)
 
 
 class AnnotationFile:

@@ -13,7 +13,7 @@ from memcap_ray.core.storage import Location
 from memcap_ray.data.config import ImportOptions
 from memcap_ray.data.dataset import SPELLINGS, split_in_name
 from memcap_ray.data.images import has_image_suffix
-from memcap_ray.data.library.names import Listing
+from memcap_ray.data.library.names import FolderListing
 from memcap_ray.data.readers.annotations import POINTED, AnnotationFile, Row, whole_numbers
 from memcap_ray.data.readers.records import is_json_lines, read_json, read_parquet
 from memcap_ray.data.readers.research import FLICKR_LINE, read_coco, read_flickr8k, read_karpathy, read_stanford
@@ -158,7 +158,7 @@ def _is_library(folder: Location, files: Sequence[Location], asked: bool) -> boo
 
     If they have no sidecars, a JSON file there is more likely to hold the captions than the image files are.
     """
-    listing = Listing(folder.walk())
+    listing = FolderListing(folder.walk())
     if any(listing.texts(image) or listing.xmps(image) or listing.takeout_files(image) for image in listing.images):
         return True
     if not asked and listing.images and (lists := [file.name for file in files if _is_json(file)]):
@@ -174,7 +174,7 @@ def _is_json(file: Location) -> bool:
 
 
 def _has_text_files(names: Iterable[str]) -> bool:
-    listing = Listing(names)
+    listing = FolderListing(names)
     return any(map(listing.texts, listing.images))
 
 

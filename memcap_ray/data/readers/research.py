@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from memcap_ray.data.dataset import SPLITS, split_in_name
-from memcap_ray.data.readers.annotations import AnnotationFile, Id, Record, Row, id_text
+from memcap_ray.data.readers.annotations import AnnotationFile, Id, JsonRecord, Row, id_text
 
 UNLISTED = "unlisted"
 """The split of an image that the set's split lists leave out. The importer reports these and skips them."""
@@ -34,11 +34,11 @@ def read_flickr8k(file: AnnotationFile) -> Iterator[Row]:
     return _with_splits(rows(), listed)
 
 
-class _Sentence(Record):
+class _Sentence(JsonRecord):
     raw: str
 
 
-class _KarpathyImage(Record):
+class _KarpathyImage(JsonRecord):
     filename: str
     filepath: str = ""
     cocoid: Id | None = None
@@ -54,13 +54,13 @@ def read_karpathy(file: AnnotationFile) -> Iterator[Row]:
         yield file.row(place, id, image.filename, captions, image.split, image.filepath)
 
 
-class _CocoImage(Record):
+class _CocoImage(JsonRecord):
     id: Id
     file_name: str
     url: str | None = None
 
 
-class _CocoCaption(Record):
+class _CocoCaption(JsonRecord):
     image_id: Id
     caption: str
 
@@ -94,7 +94,7 @@ def unusable_flag(annotation: dict[str, Any]) -> str | None:
     return None
 
 
-class _Paragraph(Record):
+class _Paragraph(JsonRecord):
     image_id: Id
     paragraph: str
     url: str = ""

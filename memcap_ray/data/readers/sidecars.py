@@ -15,8 +15,8 @@ from memcap_ray.core.errors import InputError
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import SPELLINGS
 from memcap_ray.data.images import MAX_BYTES, TOO_MANY_BYTES
-from memcap_ray.data.library.existing import TEXT, Found, Library, UnreadableSidecar
-from memcap_ray.data.library.names import Listing, PassedOver
+from memcap_ray.data.library.existing import TEXT, ExistingText, Library, UnreadableSidecar
+from memcap_ray.data.library.names import FolderListing, PassedOver
 from memcap_ray.data.readers.annotations import MAX_LINE, AnnotationFile, Row
 from memcap_ray.data.readers.column_names import is_header
 from memcap_ray.data.readers.columns import Columns
@@ -30,7 +30,7 @@ _WRAPPED_FROM = 40
 def read_sidecars(folder: AnnotationFile) -> Iterator[Row]:
     """Read each photo's existing caption. A top folder called train, val or test gives the split."""
     passed_over = PassedOver()
-    listing = Listing(passed_over.without_clutter(folder.location.walk()))
+    listing = FolderListing(passed_over.without_clutter(folder.location.walk()))
     passed_over.report(str(folder))
 
     def read_text(file: Location) -> str:
@@ -50,7 +50,7 @@ def read_sidecars(folder: AnnotationFile) -> Iterator[Row]:
     yield from (_orphan(folder, text) for text in listing.orphans)
 
 
-def _captions_in(folder: AnnotationFile, stored: Found, fields: str | None) -> list[str]:
+def _captions_in(folder: AnnotationFile, stored: ExistingText, fields: str | None) -> list[str]:
     file = AnnotationFile(folder.location / stored.file, folder.options)
     file.notes = folder.notes
     if not stored.theirs:
@@ -109,7 +109,7 @@ def read_webdataset(file: AnnotationFile) -> Iterator[Row]:
             tar.fileobj.seek(tar.offset)
             if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError("it is cut short or damaged")
-            listing = Listing(name for name in members if not posixpath.basename(name).startswith("."))
+            listing = FolderListing(name for name in members if not posixpath.basename(name).startswith("."))
             yield from (_tar_row(file, tar, members, listing, image) for image in listing.images)
             yield from (_orphan(file, text) for text in listing.orphans)
     except (tarfile.TarError, OSError, EOFError, KeyError, zlib.error, lzma.LZMAError) as error:
@@ -117,7 +117,7 @@ def read_webdataset(file: AnnotationFile) -> Iterator[Row]:
 
 
 def _tar_row(
-    file: AnnotationFile, tar: tarfile.TarFile, members: dict[str, tarfile.TarInfo], listing: Listing, image: str
+    file: AnnotationFile, tar: tarfile.TarFile, members: dict[str, tarfile.TarInfo], listing: FolderListing, image: str
 ) -> Row:
     contents = {}
     texts, json_file = listing.texts(image), listing.fields(image)

@@ -294,7 +294,7 @@ def is_in_use(staged: Location) -> bool:
     return False
 
 
-def _fence(location: Location, manifest: s3.Stored | None) -> None:
+def _fence(location: Location, manifest: s3.StoredObject | None) -> None:
     """Change the manifest's ETag, and not its meaning, so that no edit which is under way can commit."""
     if not (manifest and s3.put_if((location / MANIFEST).object_uri, manifest.data + b"\n", manifest.etag)):
         raise _overtaken(location)
