@@ -15,12 +15,12 @@ def chromium():
     """Hold it for one module at most: while Playwright runs, this thread cannot start an event loop."""
     from playwright.sync_api import expect, sync_playwright
 
-    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if found is None:
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
         pytest.skip("there is no Chromium on PATH")
     expect.set_options(timeout=30_000)  # for a busy machine
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=found, args=[*_QUIET.split(), "--disable-sync"])
+        browser = playwright.chromium.launch(executable_path=program, args=[*_QUIET.split(), "--disable-sync"])
         yield browser
         browser.close()
 

@@ -33,7 +33,7 @@ def store_features(dataset, encoder=None):
 
     encoder, examples = encoder or BuiltinEncoder(), list(dataset.examples())
     store = FeatureStore(dataset, encoder.fingerprint)
-    store.write(dict(zip((one.hash for one in examples), encode_examples(encoder, examples), strict=True)))
+    store.write(dict(zip((example.hash for example in examples), encode_examples(encoder, examples), strict=True)))
     return store
 
 
@@ -75,10 +75,18 @@ def entries_of(model, bank, dataset, name="train", limit=None):
     from memcap_ray.memory.entries import encode_entries, transform_of
 
     split = split_of(model, dataset, name, limit)
-    features = [one for batch in split.features() for one in batch]
+    features = [image_features for batch in split.features() for image_features in batch]
     images = [
-        BankImage(dataset.name, one.id, one.hash, one.captions, one.image, str(dataset.location), vectors.image_G)
-        for one, vectors in zip(split.examples, features, strict=True)
+        BankImage(
+            dataset.name,
+            example.id,
+            example.hash,
+            example.captions,
+            example.image,
+            str(dataset.location),
+            vectors.image_G,
+        )
+        for example, vectors in zip(split.examples, features, strict=True)
     ]
     return encode_entries(model, bank.manifest, transform_of(bank), images, features)
 

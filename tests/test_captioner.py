@@ -28,12 +28,12 @@ def test_files_bytes_pictures_stored_features_and_the_command_agree(model, bank,
     with open(files[0], "rb") as file:  # noqa: PTH123
         assert captioner.caption(file.read()) == captioner.caption(Image.open(files[0])) == captions[0]
     ids = [example.id for example in scenes.examples("test")]
-    assert [one.caption for one in captioner.explain_ids(scenes.location, ids)] == captions
-    assert [one.caption for one in captioner.explain_ids(scenes.location, ids[0])] == captions[:1]
+    assert [explained.caption for explained in captioner.explain_ids(scenes.location, ids)] == captions
+    assert [explained.caption for explained in captioner.explain_ids(scenes.location, ids[0])] == captions[:1]
     printed = cli("caption", *files, "--model", model.location, "--memory", bank, "--json").out.splitlines()
     assert list(map(json.loads, printed)) == [
-        {"image": file, "caption": text, "confidence": one.confidence, "unfamiliar": False, "truncated": False}
-        for file, text, one in zip(files, captions, captioner.explain(files), strict=True)
+        {"image": file, "caption": text, "confidence": explained.confidence, "unfamiliar": False, "truncated": False}
+        for file, text, explained in zip(files, captions, captioner.explain(files), strict=True)
     ]
 
 
@@ -79,7 +79,9 @@ def test_a_correction_takes_on_copies_leaves_the_rest_and_can_be_withdrawn(model
     assert other_reader.caption(files[1:]) == before[1:]
     explained = captioner.explain(files[0])
     assert explained.pinned.id == correction.id
-    assert {one.image_id for word in explained.words for one in word.tokens[0].neighbours} == {correction.id}
+    assert {neighbour.image_id for word in explained.words for neighbour in word.tokens[0].neighbours} == {
+        correction.id
+    }
 
     assert captioner.correct(Image.open(files[0]).convert("RGBA"), "Second thoughts.").id == correction.id
     assert other_reader.caption(files[0]) == "Second thoughts."
@@ -113,7 +115,7 @@ def test_a_correction_is_checked_against_one_that_overtakes_it(
     captioner = Captioner(model, MemoryReader.open(model, own_bank), add=overtaken)
     with pytest.raises(InputError, match=refusal):
         captioner.correct(files[second_image], "Second.", id=second_id)
-    assert [(one.id, one.captions) for one in Bank(own_bank).images() if one.kind.is_correction] == [
+    assert [(image.id, image.captions) for image in Bank(own_bank).images() if image.kind.is_correction] == [
         ("fix", ["First."])
     ]
 
@@ -128,7 +130,7 @@ def make_edit(captioner, files, kind, image, id, text):
             done = captioner.add([files[image]], [text], [id])
             return None if done.skipped else (done.version, done.added, done.replaced)
         done = captioner.remove(id)
-        return done.version, {(one.id, one.hash) for one in done.images}
+        return done.version, {(image.id, image.hash) for image in done.images}
     except InputError:
         return None
 
@@ -160,7 +162,7 @@ def test_edits_from_threads_and_processes_equal_the_same_edits_one_at_a_time(mod
     assert [(make_edit(serial, files, *edit), edit) for _, edit in acknowledged] == acknowledged
 
     def contents(folder):
-        return {(one.source, one.id): (one.hash, one.captions, one.kind) for one in Bank(folder).images()}
+        return {(image.source, image.id): (image.hash, image.captions, image.kind) for image in Bank(folder).images()}
 
     assert contents(own_bank) == contents(serial_bank)
 
@@ -187,7 +189,7 @@ def test_a_removed_image_leaves_the_evidence_at_once(model, own_bank, scenes):
 
     def cited():
         words = captioner.explain(copy_of(example.image, 1, 95)).words
-        return [{one.image_id for one in word.tokens[0].neighbours} for word in words]
+        return [{neighbour.image_id for neighbour in word.tokens[0].neighbours} for word in words]
 
     assert example.id in cited()[0]
     assert captioner.remove(image=example.image).images[0].trained_on is True
@@ -197,16 +199,16 @@ def test_a_removed_image_leaves_the_evidence_at_once(model, own_bank, scenes):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda one, file: one.caption(file, beams=2), "did you mean 'beam'"),
-        (lambda one, file: one.caption([file, 3]), "not int"),
-        (lambda one, file: one.caption(io.BytesIO(b"a\nb")), "not BytesIO"),
-        (lambda one, file: one.caption(b"text"), "not an image"),
-        (lambda one, file: one.correct(file, " ... "), "at least one word"),
-        (lambda one, file: one.correct(file, "a " * 9999), "at most 5,000 characters"),
-        (lambda one, file: one.add([file], ["One.", "Two."]), "same length"),
-        (lambda one, file: one.correct(file, "caf\udce9"), "not a character"),
-        (lambda one, file: one.remove([6]), "no image with id '6'"),
-        (lambda one, file: one.remove("nobody"), "no image with id 'nobody'"),
+        (lambda captioner, file: captioner.caption(file, beams=2), "did you mean 'beam'"),
+        (lambda captioner, file: captioner.caption([file, 3]), "not int"),
+        (lambda captioner, file: captioner.caption(io.BytesIO(b"a\nb")), "not BytesIO"),
+        (lambda captioner, file: captioner.caption(b"text"), "not an image"),
+        (lambda captioner, file: captioner.correct(file, " ... "), "at least one word"),
+        (lambda captioner, file: captioner.correct(file, "a " * 9999), "at most 5,000 characters"),
+        (lambda captioner, file: captioner.add([file], ["One.", "Two."]), "same length"),
+        (lambda captioner, file: captioner.correct(file, "caf\udce9"), "not a character"),
+        (lambda captioner, file: captioner.remove([6]), "no image with id '6'"),
+        (lambda captioner, file: captioner.remove("nobody"), "no image with id 'nobody'"),
     ],
 )
 def test_bad_input_is_named(model, own_bank, files, call, message):

@@ -195,14 +195,21 @@ SPLITS = {
 }
 
 
-@pytest.mark.parametrize(("name", "arguments", "captions", "ids"), IMPORTS, ids=[" ".join(one[:2]) for one in IMPORTS])
+@pytest.mark.parametrize(
+    ("name", "arguments", "captions", "ids"), IMPORTS, ids=[" ".join(case[:2]) for case in IMPORTS]
+)
 def test_each_caption_lands_on_its_image(case, name, arguments, captions, ids):
     done = case(name, arguments)
     assert done.code == 0, done.err
-    found = {next((end for end in captions if one.image.endswith(f"/{end}")), one.image): one for one in examples()}
-    assert {end: one.captions for end, one in found.items()} == captions and len(examples()) == len(captions)
-    assert not ids or [found[end].id for end in captions] == ids.split()
-    assert all(found[end].split == split for end, split in SPLITS.get(name, {}).items())
+    by_ending = {
+        next((end for end in captions if example.image.endswith(f"/{end}")), example.image): example
+        for example in examples()
+    }
+    assert {end: example.captions for end, example in by_ending.items()} == captions and len(examples()) == len(
+        captions
+    )
+    assert not ids or [by_ending[end].id for end in captions] == ids.split()
+    assert all(by_ending[end].split == split for end, split in SPLITS.get(name, {}).items())
 
 
 PICTURES = {
@@ -248,7 +255,7 @@ def test_heic_dicom(case, monkeypatch):
 
 def test_img2dataset_tar(case):
     assert case("img2dataset-tar", "shards").code == 0
-    assert {one.id: one.captions for one in examples()} == {
+    assert {example.id: example.captions for example in examples()} == {
         "000000000": [KETTLE],
         "000000001": [SHORE],
         "000000003": [BICYCLE],
@@ -261,7 +268,7 @@ def test_label_studio_json(case):
 
 def test_shopify_variant_row(case):
     assert "Skipped" not in case("shopify-variant-row", SHOP).err
-    assert len({one.split for one in examples() if "mug" in one.id}) == 1
+    assert len({example.split for example in examples() if "mug" in example.id}) == 1
 
 
 def test_sidecar_paragraphs(case):
@@ -269,13 +276,13 @@ def test_sidecar_paragraphs(case):
     assert "(--join reads a file as one): 1" in case("sidecar-paragraphs", "photos").err
     assert examples()[0].captions == wrapped
     assert case("sidecar-paragraphs", "photos --join").code == 0
-    boats, (kettle,) = (one.captions for one in examples())
+    boats, (kettle,) = (example.captions for example in examples())
     assert boats == wrapped and kettle.count(".") == 3
 
 
 def test_blip_image_id(case, cli):
     case("blip-image-id", "train.json --images images")
-    assert [one.id for one in examples()] == ["coco_11", "coco_12", "coco_13"]
+    assert [example.id for example in examples()] == ["coco_11", "coco_12", "coco_13"]
     assert score(cli, "out")[0]["BLEU-1"] == pytest.approx(100)
 
 

@@ -77,14 +77,14 @@ def remembering(decoder, regions, device=None):
 
 
 def beams(decoder, regions):
-    found = [one for some in ranked_beams(decoder, regions, CONFIG) for one in some]
+    all_beams = [beam for image_beams in ranked_beams(decoder, regions, CONFIG) for beam in image_beams]
     new_words = decoder.search.vocabulary.new_words if hasattr(decoder, "search") else {}
     stored = {number: word for word, number in new_words.items()}
-    numbers = [value for one in found for value in (one.score, *one.log_probs)]
+    numbers = [value for beam in all_beams for value in (beam.score, *beam.log_probs)]
     attention = torch.cat(
-        [trace.attention_RM[row].cpu() for one in found for trace, row in zip(one.traces, one.rows, strict=True)]
+        [trace.attention_RM[row].cpu() for beam in all_beams for trace, row in zip(beam.traces, beam.rows, strict=True)]
     )
-    return [[stored.get(token, token) for token in one.tokens] for one in found], torch.tensor(numbers), attention
+    return [[stored.get(token, token) for token in beam.tokens] for beam in all_beams], torch.tensor(numbers), attention
 
 
 @pytest.fixture
@@ -101,20 +101,20 @@ def as_on_a_gpu(monkeypatch):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_masking_finished_rows_and_searching_on_the_device_change_nothing(kind, device, as_on_a_gpu):
     decoder, regions = make(kind, "cpu")
-    expected = [beams(one, regions) for one in (decoder, remembering(decoder, regions))]
+    expected = [beams(candidate, regions) for candidate in (decoder, remembering(decoder, regions))]
     assert len({len(tokens) for tokens in expected[1][0]}) > 1
     if device == "cpu":
         as_on_a_gpu()
     decoder, regions = make(kind, device)
     tried = decoder, remembering(decoder, regions, torch.device(device)), remembering(decoder, regions)
-    for one, (tokens, *numbers) in zip(tried, [*expected, expected[1]], strict=True):
-        found = beams(one, regions)
-        assert found[0] == tokens
-        torch.testing.assert_close(list(found[1:]), numbers, atol=1e-3, rtol=1e-3)
+    for candidate, (tokens, *numbers) in zip(tried, [*expected, expected[1]], strict=True):
+        actual = beams(candidate, regions)
+        assert actual[0] == tokens
+        torch.testing.assert_close(list(actual[1:]), numbers, atol=1e-3, rtol=1e-3)
     drawn = sample(decoder, regions, CONFIG, per_image=3, greedy_first=True)
     greedy = ranked_beams(decoder, regions, CONFIG.model_copy(update={"beam": 1}))
-    assert [one.tokens for one in drawn[::3]] == [some[0].tokens for some in greedy]
-    assert all(END not in one.tokens[:-1] for one in drawn)
+    assert [beam.tokens for beam in drawn[::3]] == [image_beams[0].tokens for image_beams in greedy]
+    assert all(END not in beam.tokens[:-1] for beam in drawn)
 
 
 @needs_gpu
@@ -154,7 +154,7 @@ def test_bf16_gives_the_cpus_loss_and_gradients(kind):
         with torch.autocast("cuda", torch.bfloat16, enabled=device == "cuda"):
             loss = decoder.loss(regions, captions, 0.1)
         loss.backward()
-        results.append((loss.item(), torch.cat([one.grad.flatten().cpu() for one in decoder.parameters()])))
+        results.append((loss.item(), torch.cat([parameter.grad.flatten().cpu() for parameter in decoder.parameters()])))
     assert results[1][0] == pytest.approx(results[0][0], rel=0.03)
     assert torch.cosine_similarity(results[0][1], results[1][1], 0) > 0.97
 

@@ -21,7 +21,7 @@ IDLE = [
 def test_python_warns_at_the_callers_line_and_still_captions(model, bank, files, options, message):
     with pytest.warns(UserWarning, match=message) as caught:
         assert Captioner.load(model.source, bank).caption(files[0], **options)
-    assert [one.filename for one in caught] == [__file__]
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_settings_that_work_get_no_warning(model, bank, files):

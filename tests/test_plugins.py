@@ -26,7 +26,9 @@ def test_the_documented_example_extracts_on_ray_trains_and_captions(ray_cluster,
     assert (type(model.decoder).__name__, type(model.encoder).__name__) == ("GruDecoder", "ColourEncoder")
     examples = list(scenes.examples("test"))
     captions = Captioner.load(tmp_path / MODEL).caption([example.image for example in examples])
-    placed = [one.truth["objects"][0]["place"] in text.lower() for one, text in zip(examples, captions, strict=True)]
+    placed = [
+        example.truth["objects"][0]["place"] in text.lower() for example, text in zip(examples, captions, strict=True)
+    ]
     assert sum(placed) > len(examples) / 2
 
 

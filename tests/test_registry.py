@@ -39,8 +39,8 @@ def test_a_registered_model_captions_alike_in_a_new_process_with_its_folders_gon
     *_, rows, code = subprocess.run(
         command, cwd=tmp_path, check=True, capture_output=True, text=True
     ).stdout.splitlines()
-    assert [(one["caption"], one["confidence"]) for one in json.loads(rows)] == [
-        (one.caption, one.confidence) for one in expected
+    assert [(row["caption"], row["confidence"]) for row in json.loads(rows)] == [
+        (caption.caption, caption.confidence) for caption in expected
     ]
     assert "/code/memcap_ray/" in code
 
@@ -49,7 +49,11 @@ def test_a_registered_model_captions_alike_in_a_new_process_with_its_folders_gon
     requirements = list(map(Requirement, (folder / "requirements.txt").read_text().splitlines()))
     for system, machine, faiss in ("linux", "x86_64", "faiss-gpu"), ("darwin", "arm64", "faiss-cpu"):
         platform = {"sys_platform": system, "platform_machine": machine}
-        names = {each.name for each in requirements if not each.marker or each.marker.evaluate(platform)}
+        names = {
+            requirement.name
+            for requirement in requirements
+            if not requirement.marker or requirement.marker.evaluate(platform)
+        }
         assert names & {"memcap", "pytest", "torch", "faiss-gpu", "faiss-cpu"} == {"torch", faiss}
     assert not any(b"withdrawn-id" in file.read_bytes() for file in (folder / "data").rglob("*") if file.is_file())
     shutil.rmtree(folder / "code/memcap_ray")  # which this process has imported already

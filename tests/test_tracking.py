@@ -83,7 +83,7 @@ def test_a_failed_artifact_blocks_nothing(client, store, tmp_path, warnings):
         tracker.table("samples", [{"id": "1"}])
     run = client.get_run(tracker.run_id)
     assert (run.info.status, run.data.metrics, len(warnings)) == ("FINISHED", {"loss": 1}, 1)
-    assert [one.path for one in client.list_artifacts(tracker.run_id)] == ["samples.json"]
+    assert [artifact.path for artifact in client.list_artifacts(tracker.run_id)] == ["samples.json"]
 
 
 def test_another_process_logs_into_the_same_run_with_no_telemetry(client, tmp_path):

@@ -180,13 +180,13 @@ def test_results_of_other_settings_are_never_mixed_in_or_lost_unasked(job, imap_
 
 
 def test_a_file_that_is_not_as_memcap_left_it_is_kept(job, tmp_path, monkeypatch):
-    out, one = tmp_path / "out.csv", job.images[:1]
+    out, first_image = tmp_path / "out.csv", job.images[:1]
     out.write_text("mine")
-    assert "already exists" in job.run("out.csv", paths=one).err
+    assert "already exists" in job.run("out.csv", paths=first_image).err
     assert out.read_text() == "mine" and not (tmp_path / "out.csv.progress").exists()
-    assert job.run("out.csv", "--overwrite", paths=one).code == 0
+    assert job.run("out.csv", "--overwrite", paths=first_image).code == 0
     out.write_text("my edits")
-    assert "has been edited" in job.run("out.csv", paths=one).err
+    assert "has been edited" in job.run("out.csv", paths=first_image).err
 
     def saved_meanwhile(*given):
         out.write_text("my later edits")

@@ -39,7 +39,7 @@ def test_pycocoevalcap_and_memcap_score_the_coco_file_alike(library, cli):
     said = (truth := COCO("truth.json")).loadRes("val.json")
     assert [said.imgToAnns[id][0]["caption"] for id in names] == library.said
     theirs, _ = Cider().compute_score(
-        *(PTBTokenizer().tokenize({id: one.imgToAnns[id] for id in names}) for one in (truth, said))
+        *(PTBTokenizer().tokenize({id: coco.imgToAnns[id] for id in names}) for coco in (truth, said))
     )
     assert theirs > 0 and score("val.json") == pytest.approx(100 * theirs, abs=0.01)
 
@@ -48,7 +48,7 @@ def test_pycocoevalcap_and_memcap_score_the_coco_file_alike(library, cli):
     assert score("by-name.json") == score("val.json")
     flags = "--images", "photos", "--format", "coco", "--out", "by-table.json"
     cli("caption", "--table", "truth.json", "--memory", "memory", *flags)
-    assert [one["image_id"] for one in json.loads(Path("by-table.json").read_text())] == list(names)
+    assert [result["image_id"] for result in json.loads(Path("by-table.json").read_text())] == list(names)
 
 
 def test_two_images_with_one_coco_number_both_get_a_result(library, cli):
@@ -57,8 +57,8 @@ def test_two_images_with_one_coco_number_both_get_a_result(library, cli):
         shutil.copy(image, name)
     Path("table.csv").write_text("\n".join(["image", *names, names[0]]))
     cli("caption", "--table", "table.csv", "--memory", "memory", "--format", "coco", "--out", "out.json")
-    found = [(one["image_id"], one["caption"]) for one in json.loads(Path("out.json").read_text())]
-    assert found == [(9, library.said[0]), (names[1], library.said[1])]
+    exported = [(result["image_id"], result["caption"]) for result in json.loads(Path("out.json").read_text())]
+    assert exported == [(9, library.said[0]), (names[1], library.said[1])]
 
 
 @pytest.mark.parametrize("name", ["truth.json", "truth.jsonl"])
@@ -117,7 +117,7 @@ def test_label_studio_accepts_the_tasks_and_its_export_goes_back_in(library, cli
     for task in tasks:
         assert interface.validate_task({"data": task["data"]}) and interface.validate_prediction(*task["predictions"])
     boxes = [task["predictions"][0]["result"][0] for task in tasks]
-    assert [box["value"]["text"] for box in boxes] == [[one] for one in library.said]
+    assert [box["value"]["text"] for box in boxes] == [[caption] for caption in library.said]
     assert not interface.validate_prediction({**tasks[0]["predictions"][0], "result": [{**boxes[0], "from_name": "x"}]})
 
     reviews = [[boxes[0]], [{**boxes[1], "value": {"text": ["Fixed, <again>"]}}], None]

@@ -30,7 +30,7 @@ def test_each_row_gets_its_own_words_as_in_python(caption, model, bank, files):
     columns = "--prefix-column", "brand", "--require-column", "must", "--ban-column", "never"
     printed = [json.loads(line) for line in caption(lines, *columns, "--ban", "red", "--json").out.splitlines()]
     captioner = Captioner.load(model.location, bank)
-    assert [(one["image"], one["caption"]) for one in printed] == [
+    assert [(row["image"], row["caption"]) for row in printed] == [
         ("b.png", captioner.caption(files[1], prefix="Acme", ban="red")),
         ("a.png", captioner.caption(files[0], require=["boxed", "new"], ban="red")),
         ("c.png", captioner.caption(files[2], ban=["red", "small", "large"])),
@@ -110,8 +110,8 @@ def test_every_column_and_row_comes_back_unchanged(caption, model, bank, files, 
     ]
     csv.writer(lines := io.StringIO(), delimiter=separator).writerows(theirs)
     result = caption([lines.getvalue()], "--out", tmp_path / "out.csv")
-    header, *rows = found = written(tmp_path / "out.csv", separator)
-    assert [row[:5] for row in found] == theirs and "1 captioned" in result.out and "1 failed" in result.out
+    header, *rows = written_rows = written(tmp_path / "out.csv", separator)
+    assert [row[:5] for row in written_rows] == theirs and "1 captioned" in result.out and "1 failed" in result.out
     said = Captioner.load(model.location, bank).caption(files[1])
     assert header[5:7] == ["caption", "error"] and [row[5] for row in rows] == [said, "", "", said, ""]
     assert [bool(row[6]) for row in rows] == [False] * 4 + [True]
@@ -127,31 +127,33 @@ def test_values_keep_their_types_between_formats(caption, cli, bank, tmp_path, s
     table, target = tmp_path / f"in.{source}", tmp_path / f"out.{out}"
     if source == "xlsx":
         book = openpyxl.Workbook()
-        for row in (theirs[0], *(one.values() for one in theirs)):
+        for row in (theirs[0], *(record.values() for record in theirs)):
             book.active.append(list(row))
         book.active["A2"], book.active["A2"].number_format, book.active["E2"].data_type = 7, "000", "s"
         book.save(table)
     elif source == "parquet":
         pq.write_table(pa.Table.from_pylist(theirs), table)
     else:
-        table.write_text("".join(json.dumps(one) + "\n" for one in theirs))
+        table.write_text("".join(json.dumps(record) + "\n" for record in theirs))
     assert not cli("caption", "--table", table, "--images", tmp_path / "photos", "--memory", bank, "--out", target).code
     if out == "xlsx":
         header, *rows = (sheet := openpyxl.load_workbook(target).active).values
-        found = [dict(zip(header, row, strict=True)) for row in rows]
+        written_records = [dict(zip(header, row, strict=True)) for row in rows]
         assert sheet["E2"].data_type == "s"
         if source == "xlsx":
             theirs[0]["sku"] = 7
             assert sheet["A2"].number_format == "000"
     elif out == "csv":
         header, *rows = written(target)
-        found = [dict(zip(header, row, strict=True)) for row in rows]
-        theirs = [{key: "" if value is None else str(value) for key, value in one.items()} for one in theirs]
+        written_records = [dict(zip(header, row, strict=True)) for row in rows]
+        theirs = [{key: "" if value is None else str(value) for key, value in record.items()} for record in theirs]
         theirs[0]["note"] = "'=HYPERLINK(1)"
     else:
-        found = pq.read_table(target).to_pylist() if out == "parquet" else list(map(json.loads, target.open()))
-    assert [{key: row[key] for key in theirs[0]} for row in found] == theirs
-    assert [bool(row.get("caption")) for row in found] == [True, False]
+        written_records = (
+            pq.read_table(target).to_pylist() if out == "parquet" else list(map(json.loads, target.open()))
+        )
+    assert [{key: row[key] for key in theirs[0]} for row in written_records] == theirs
+    assert [bool(row.get("caption")) for row in written_records] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -183,6 +185,6 @@ def test_a_record_with_several_images_gets_a_row_for_each(caption, cli, bank, tm
     (table := tmp_path / "in.jsonl").write_text('{"sku": 1, "image": ["a.png", "b.png"], "tags": {"a": [1]}}\n')
     cli("caption", "--table", table, "--images", tmp_path / "photos", "--memory", bank, "--out", tmp_path / "out.jsonl")
     rows = [
-        (one["image"], one["tags"], one["memcap_image"]) for one in map(json.loads, (tmp_path / "out.jsonl").open())
+        (row["image"], row["tags"], row["memcap_image"]) for row in map(json.loads, (tmp_path / "out.jsonl").open())
     ]
     assert rows == [(["a.png", "b.png"], {"a": [1]}, name) for name in ("a.png", "b.png")]

@@ -29,7 +29,7 @@ def test_evidence_shows_the_nearest_images_vote(cli, model, bank, scenes, tmp_pa
     vote = Captioner.load(model.source, memory).explain(image).consensus
     printed = cli("caption", image, "--memory", memory, "--evidence").out
     assert f"(agreement {vote.agreement:.2f})" in printed
-    assert all(f"similarity {one.similarity:.3f}, {one.image_id}: " in printed for one in vote.voters)
+    assert all(f"similarity {voter.similarity:.3f}, {voter.image_id}: " in printed for voter in vote.voters)
 
 
 def test_a_caption_can_be_cut_short(cli, model, scenes):
@@ -44,8 +44,8 @@ def test_each_subword_has_a_row_of_its_own():
 
 
 def test_ids_are_printed_a_batch_at_a_time(cli, model, bank, scenes, monkeypatch):
-    ids, printed = [one.id for one in scenes.sample("train", 40)], []
-    expected = [one.to_dict() for one in Captioner.load(model.source, bank).explain_ids(scenes.location, ids)]
+    ids, printed = [example.id for example in scenes.sample("train", 40)], []
+    expected = [caption.to_dict() for caption in Captioner.load(model.source, bank).explain_ids(scenes.location, ids)]
 
     def noting(*given, real=inference.caption_features):
         printed.append(sys.stdout.getvalue().count("\n"))
@@ -53,5 +53,5 @@ def test_ids_are_printed_a_batch_at_a_time(cli, model, bank, scenes, monkeypatch
 
     monkeypatch.setattr(inference, "caption_features", noting)
     lines = cli("caption", *ids, "--data", scenes.location, "--memory", bank, "--evidence", "--json").out.splitlines()
-    assert list(map(json.loads, lines)) == [{"image": one, **said} for one, said in zip(ids, expected, strict=True)]
+    assert list(map(json.loads, lines)) == [{"image": id, **said} for id, said in zip(ids, expected, strict=True)]
     assert printed == [0, 32]

@@ -76,7 +76,7 @@ def test_show_counts_and_draws_what_the_model_gets(tmp_path):
     assert summary["words_per_caption"] == {"min": 3, "median": 3, "p95": 3, "max": 6}
     counts = ("skipped", "cut_captions", "repeated_captions", "held_out_captions_in_train")
     assert [summary[key] for key in counts] == [1, 1, 1, 1]
-    assert [[one["id"] for one in group] for group in summary["identical_images"]] == [["a.png", "copy.png"]]
+    assert [[image["id"] for image in group] for group in summary["identical_images"]] == [["a.png", "copy.png"]]
 
     page = (tmp_path / "out/contact-sheet.html").read_text("utf-8")
     tile = np.asarray(Image.open(io.BytesIO(base64.b64decode(re.search(r'base64,([^"]+)', page)[1]))))

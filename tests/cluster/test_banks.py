@@ -53,8 +53,8 @@ def by_hand(bank, model, examples, source="scenes", **fields):
     """Entries straight from the files, with no cluster and no feature store."""
     features = load_encoder(ENCODER).encode([load_image(example.image) for example in examples])
     images = [
-        BankImage(source, example.id, example.hash, example.captions, "", "", one.image_G, **fields)
-        for example, one in zip(examples, features, strict=True)
+        BankImage(source, example.id, example.hash, example.captions, "", "", image_features.image_G, **fields)
+        for example, image_features in zip(examples, features, strict=True)
     ]
     return encode_entries(Model.load(model), bank.manifest, transform_of(bank), images, features)
 
@@ -62,13 +62,17 @@ def by_hand(bank, model, examples, source="scenes", **fields):
 def assert_holds_exactly(bank, model, examples):
     expected, search = by_hand(bank, model, examples).word_keys, LocalDatastore(bank)
     assert bank.manifest.counts.entries == len(expected.tokens_N)
-    assert all(one.added and one.added <= bank.manifest.time for one in bank.images() if not one.kind.is_correction)
-    found = search.search(expected.keys_ND, 8)
-    for row, handles in enumerate(found.entries_QK):
+    assert all(
+        image.added and image.added <= bank.manifest.time for image in bank.images() if not image.kind.is_correction
+    )
+    neighbours = search.search(expected.keys_ND, 8)
+    for row, handles in enumerate(neighbours.entries_QK):
         example = examples[expected.image_N[row]]
         wanted = (example.id, example.captions[expected.caption_N[row]], expected.position_N[row])
-        same = handles[found.distances_QK[row] < 1e-4]
-        assert wanted in [(one.image_id, one.caption, one.position) for one in search.describe(same)]
+        same = handles[neighbours.distances_QK[row] < 1e-4]
+        assert wanted in [
+            (neighbour.image_id, neighbour.caption, neighbour.position) for neighbour in search.describe(same)
+        ]
 
 
 def memcap_memory(*arguments):
@@ -84,7 +88,9 @@ def built(ray_cluster, tmp_path_factory):
     model = untrained_model(root / "model", dataset, hidden=8)
     encoder, examples = load_encoder(ENCODER), list(dataset.examples())[1:]  # the build must extract the first
     features = encoder.encode([load_image(example.image) for example in examples])
-    FeatureStore(dataset, encoder.fingerprint).write({e.hash: one for e, one in zip(examples, features, strict=True)})
+    FeatureStore(dataset, encoder.fingerprint).write(
+        {example.hash: image_features for example, image_features in zip(examples, features, strict=True)}
+    )
     with pytest.MonkeyPatch.context() as patch:
         # Several uneven batches, and merges on the cluster, as in a large job.
         patch.setattr(encoding, "BATCH_IMAGES", (4, 4))
@@ -163,7 +169,7 @@ def test_a_rebuild_that_cannot_find_an_image_changes_nothing(copy, tmp_path, mon
     original, queries = Bank(folder), np.eye(16)
     assert (rebuilt.version, original.version) == (1, 3)
     np.testing.assert_allclose(
-        *(LocalDatastore(one).search(queries, 5).distances_QK for one in (rebuilt, original)), 1e-3
+        *(LocalDatastore(version).search(queries, 5).distances_QK for version in (rebuilt, original)), 1e-3
     )
     assert edits.add(rebuilt, by_hand(rebuilt, model, [lost])).skipped == 1
 

@@ -53,8 +53,8 @@ def test_each_reason_why_torch_sees_no_gpu_has_its_own_fix(monkeypatch, tmp_path
     monkeypatch.setattr("torch.version.cuda", cuda)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    found = check_gpus().fix
-    assert found.startswith(fix) and bool(found) == bool(fix)
+    advice = check_gpus().fix
+    assert advice.startswith(fix) and bool(advice) == bool(fix)
 
 
 def test_the_command_checks_each_part_and_leaves_nothing(ray_cluster, tmp_path):
@@ -63,8 +63,8 @@ def test_the_command_checks_each_part_and_leaves_nothing(ray_cluster, tmp_path):
     app, before = typer.Typer(), set(tmp_path.rglob("*"))
     app.command()(doctor)
     done = CliRunner().invoke(app, [str(tmp_path / "new/run"), str(moved.location), "--json"], catch_exceptions=False)
-    found = {one["check"]: one for one in json.loads(done.stdout)}
-    assert list(found) == [
+    findings = {finding["check"]: finding for finding in json.loads(done.stdout)}
+    assert list(findings) == [
         "GPU",
         "CPU",
         "FAISS",
@@ -73,8 +73,8 @@ def test_the_command_checks_each_part_and_leaves_nothing(ray_cluster, tmp_path):
         f"Storage {tmp_path}/new/run",
         f"Storage {moved.location}",
     ]
-    assert found["FAISS"]["ok"] and found["Ray"]["ok"] and found[f"Storage {tmp_path}/new/run"]["ok"]
-    assert done.exit_code == 1 and "import the dataset again" in found[f"Storage {moved.location}"]["fix"]
+    assert findings["FAISS"]["ok"] and findings["Ray"]["ok"] and findings[f"Storage {tmp_path}/new/run"]["ok"]
+    assert done.exit_code == 1 and "import the dataset again" in findings[f"Storage {moved.location}"]["fix"]
     assert set(tmp_path.rglob("*")) == before
 
 

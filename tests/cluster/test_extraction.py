@@ -29,6 +29,6 @@ def test_an_unreadable_image_is_named_and_a_rerun_does_only_what_is_missing(ray_
     store = extract(dataset, config, runtime=RayRuntime())
     parts = [part for part in store.location.children() if part.name != "manifest.json"]
     assert sorted(len(part.read_table()) for part in parts) == [1, 4, 5]
-    direct = BuiltinEncoder().encode([load_image(one.image) for one in examples])
-    for stored, fresh in zip(store.read([one.hash for one in examples]), direct, strict=True):
+    direct = BuiltinEncoder().encode([load_image(example.image) for example in examples])
+    for stored, fresh in zip(store.read([example.hash for example in examples]), direct, strict=True):
         np.testing.assert_array_equal(stored.vectors_MD, fresh.vectors_MD)

@@ -45,7 +45,7 @@ def test_ray_data_feeds_the_same_batches_in_order_even_when_it_splits_blocks(ray
     windows = feed.epoch([0], 8, 0, 1)
 
     def contents(loader):
-        return [[(one.captions, list(map(vars, one.features))) for one in window] for window in loader(windows)]
+        return [[(batch.captions, list(map(vars, batch.features))) for batch in window] for window in loader(windows)]
 
     assert len(windows) == 4
     np.testing.assert_equal(contents(load_on_cluster), contents(load_here))

@@ -70,7 +70,11 @@ def test_each_shard_has_a_process_of_its_own_without_torch(actors):
     def look(host):
         import sys
 
-        return os.getpid(), {number for one in host.versions.values() for number in one.shards}, "torch" in sys.modules
+        return (
+            os.getpid(),
+            {number for version in host.versions.values() for number in version.shards},
+            "torch" in sys.modules,
+        )
 
     pids, held, torch = zip(*(inside(actors.latest(), slot, look) for slot in range(3)), strict=True)
     assert len(set(pids)) == 3 and held == ({0}, {1}, {2}) and not any(torch)
@@ -84,7 +88,7 @@ def test_a_search_keeps_its_version_while_the_next_sees_the_edits(actors):
     edits.add(actors.location, entries(image("new.jpg", "a red x")))
     edits.remove(actors.location, ["0.jpg", "3.jpg"])
     edits.compact(actors.location)
-    live = [one for one in [*IMAGES, image("new.jpg", "a red x")] if one.id not in ("0.jpg", "3.jpg")]
+    live = [record for record in [*IMAGES, image("new.jpg", "a red x")] if record.id not in ("0.jpg", "3.jpg")]
     assert_brute_force(actors.latest(), live, 9)
     assert answers(first, 9) == before
 
@@ -138,7 +142,7 @@ def test_a_stuck_shard_gives_an_error_and_no_partial_answer(actors):
         assert 1 in raised.value.shards and 1 in hasty.lost()
         # Asked to leave it out, a search is that of the other shards' images.
         rest = ShardActors(actors.location, 120, actors.pool).latest().without(frozenset([1]))
-        assert_brute_force(rest, [one for one in IMAGES if serial(one.source, one.id) % 3 != 1], 9)
+        assert_brute_force(rest, [record for record in IMAGES if serial(record.source, record.id) % 3 != 1], 9)
     hasty.wait_until_loaded(120)
     assert not hasty.lost()
     assert_brute_force(actors.latest(), IMAGES, 5)
@@ -147,11 +151,11 @@ def test_a_stuck_shard_gives_an_error_and_no_partial_answer(actors):
 def test_a_killed_shard_comes_back_with_the_same_entries_as_one_actor_for_all_callers(actors):
     search = fresh(actors)
     other = ShardActors(actors.location, 120, actors.pool).latest()
-    found = search.search(QUERIES, 20).entries_QK.ravel().tolist()
-    sources, pid = search.describe(found), pid_of(search, 0)
+    entries = search.search(QUERIES, 20).entries_QK.ravel().tolist()
+    sources, pid = search.describe(entries), pid_of(search, 0)
 
     os.kill(pid, signal.SIGKILL)
-    assert search.describe(found) == sources
+    assert search.describe(entries) == sources
     assert_brute_force(other, IMAGES, 20)
     assert pid_of(search, 0) == pid_of(other, 0) != pid
 
@@ -185,7 +189,9 @@ def test_actors_are_spread_evenly_with_a_shards_replicas_apart(nodes, slots, rep
         taken[Place(slot, replica)] = best_node(names, taken, slot)
     counts = [list(taken.values()).count(name) for name in names]
     assert max(counts) - min(counts) <= 1
-    assert all(len({taken[slot, one] for one in range(replicas)}) == min(nodes, replicas) for slot in range(slots))
+    assert all(
+        len({taken[slot, replica] for replica in range(replicas)}) == min(nodes, replicas) for slot in range(slots)
+    )
 
 
 def test_twins_on_one_node_are_parted_once_another_can_take_one():

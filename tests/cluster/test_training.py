@@ -39,7 +39,7 @@ def test_imap_on_two_workers_one_of_them_killed_equals_one_worker(ray_cluster, p
     assert epochs == ["xe 1", "xe 2", "xe 3", "scst 0", "scst 1"]
 
     train_here(paragraphs, tmp_path / "one", *settings)
-    one, two = (Model.load(tmp_path / name / "model-xe") for name in ("one", "two"))
-    losses = [[row["loss"] for row in model.manifest.training["xe"]["curve"]] for model in (one, two)]
+    one_worker, two_workers = (Model.load(tmp_path / name / "model-xe") for name in ("one", "two"))
+    losses = [[row["loss"] for row in model.manifest.training["xe"]["curve"]] for model in (one_worker, two_workers)]
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
     assert Model.load(tmp_path / "two" / "model").manifest.training["scst"]["curve"][-1]["reward"] > 0

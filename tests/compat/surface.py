@@ -21,7 +21,7 @@ SNAPSHOTS = Path(__file__).parent / "snapshots"
 def cli(command=None, name="memcap"):
     command = command or typer.main.get_command(import_module("memcap_ray.cli.main").app)
     yield name
-    for option in (one for one in command.params if one.param_type_name == "option"):
+    for option in (parameter for parameter in command.params if parameter.param_type_name == "option"):
         for flag in option.opts + option.secondary_opts:
             yield f"{name} {flag}"
     for word, inner in getattr(command, "commands", {}).items():
@@ -81,8 +81,8 @@ def openapi():
         for method, operation in operations.items():
             route = f"{method.upper()} {path}"
             yield route
-            for one in operation.get("parameters", ()):
-                yield f"{route} takes {one['name']}"
+            for parameter in operation.get("parameters", ()):
+                yield f"{route} takes {parameter['name']}"
             for body in operation.get("requestBody", {}).get("content", {}).values():
                 yield from (f"{route} takes {key}" for key in body["schema"].get("properties", {}))
     for name, schema in description["components"]["schemas"].items():

@@ -71,7 +71,7 @@ def test_every_format_version_has_an_example():
     manifests = [json.loads(file.read_text()) for file in STORED.rglob("manifest.json")]
     kinds = (DatasetManifest, FeaturesManifest, ModelManifest, BankManifest)
     wanted = {(kind.KIND, version) for kind in kinds for version in range(1, kind.FORMAT + 1)}
-    assert {(one["kind"], one["format_version"]) for one in manifests} == wanted
+    assert {(manifest["kind"], manifest["format_version"]) for manifest in manifests} == wanted
 
 
 def test_models_caption_the_dataset_as_they_did_from_pixels_and_from_features(old):
@@ -81,7 +81,7 @@ def test_models_caption_the_dataset_as_they_did_from_pixels_and_from_features(ol
         captioner = Captioner.load(old.folder / kind / "model")
         assert captioner.caption(old.files) == captions
         by_id = captioner.explain_ids(old.folder / "dataset", [example.id for example in old.examples])
-        assert [one.caption for one in by_id] == captions
+        assert [explained.caption for explained in by_id] == captions
 
 
 def test_a_bank_keeps_its_captions_corrections_removals_and_history_through_edits(old):
@@ -107,7 +107,7 @@ def test_a_stored_correction_still_teaches_and_pins_its_copies(old):
     assert (new.teaches, stored.id, stored.teaches) == (False, "corrected", True)
     assert captioner.caption(copy_of(old.files[-1], 0.8, 90)) == "Part AB-1234."
     cited = captioner.explain(old.files[-1], ban=["part"]).words[0].tokens[0].neighbours
-    assert "corrected" in {one.image_id for one in cited}
+    assert "corrected" in {neighbour.image_id for neighbour in cited}
 
 
 def test_a_banks_next_edit_moves_it_whole_to_the_newest_format_and_drops_no_version(old):

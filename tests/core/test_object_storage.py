@@ -29,23 +29,29 @@ def test_a_failed_write_leaves_the_old_object_and_nothing_else(bucket):
         raise RuntimeError
     fs, path = file.parent.resolve()
     listed = fs.get_file_info(FileSelector(path))
-    assert [one.base_name for one in listed] == ["é 1.txt"] and file.read_bytes() == b"old"
+    assert [info.base_name for info in listed] == ["é 1.txt"] and file.read_bytes() == b"old"
 
 
 def test_import_features_and_training_give_what_they_do_on_a_disk(bucket, scenes, tmp_path):
     source, lines = tmp_path / "pets", ["image,caption,split\n", "../photos/gone.png,A ghost.,val\n"]
-    for number, one in enumerate(scenes.sample("train", 6)):
-        Location(source / f"photos/猫 {number}.PNG").write_bytes(Path(one.image).read_bytes())
-        lines.append(f'../photos/猫 {number}.png,"{one.captions[0]}",{"train" if number > 1 else "val"}\n')
+    for number, example in enumerate(scenes.sample("train", 6)):
+        Location(source / f"photos/猫 {number}.PNG").write_bytes(Path(example.image).read_bytes())
+        lines.append(f'../photos/猫 {number}.png,"{example.captions[0]}",{"train" if number > 1 else "val"}\n')
     Location(source / "tables/captions.csv").write_text("".join(lines))
 
     def stages(source, out):
         dataset = import_dataset(source / "tables", out / "dataset", name="pets")
         fingerprint = support.store_features(dataset).fingerprint
-        features = FeatureStore(Dataset(dataset.location), fingerprint).read([one.hash for one in dataset.examples()])
+        features = FeatureStore(Dataset(dataset.location), fingerprint).read(
+            [example.hash for example in dataset.examples()]
+        )
         model = support.train_here(dataset, out, "train.epochs=1")
         assert b"gone.png does not exist" in (out / "dataset/skipped.jsonl").read_bytes()
-        return dataset.manifest, np.stack([one.vectors_MD for one in features]).tobytes(), model.fingerprint
+        return (
+            dataset.manifest,
+            np.stack([image_features.vectors_MD for image_features in features]).tobytes(),
+            model.fingerprint,
+        )
 
     assert stages(upload(source, bucket / "pets"), bucket / "run") == stages(
         Location(source), Location(tmp_path / "run")

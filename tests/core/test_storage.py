@@ -26,7 +26,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
     with pytest.raises(RuntimeError), file.publish() as draft:
         draft.write(b"half")
         raise RuntimeError
-    assert [(one.name, one.read_text()) for one in tmp_path.iterdir()] == [("a.txt", "old")]
+    assert [(child.name, child.read_text()) for child in tmp_path.iterdir()] == [("a.txt", "old")]
 
 
 def test_a_full_disk_and_a_truncated_table_name_their_file(tmp_path):

@@ -42,7 +42,7 @@ def pixels(put):
 def contents(tmp_path):
     def contents(source, **options):
         examples = import_dataset(source, tmp_path / "out", **options).examples()
-        return [(one.id, Path(one.image).read_bytes(), one.captions) for one in examples]
+        return [(example.id, Path(example.image).read_bytes(), example.captions) for example in examples]
 
     return contents
 
@@ -58,11 +58,11 @@ def test_every_container_gives_the_dataset_that_json_lines_does(put, pixels, tmp
         put("paths.parquet", parquet(image_id=ids, file_name=names, text=lists, width=[8, 8])),
         put("bytes.parquet", parquet(id=ids, image=list(images.values()), captions=lists)),
         put("hub.parquet", parquet(img_id=ids, image=structs, filename=names, caption=lists)),
-        put("linked.parquet", parquet(id=ids, image=[{**one, "bytes": None} for one in structs], caption=lists)),
+        put("linked.parquet", parquet(id=ids, image=[{**struct, "bytes": None} for struct in structs], caption=lists)),
         put("texts.tar", tar({**images, "._007.png": "macOS", **texts})),
         put("fields.tar.gz", tar({f"./{name}": data for name, data in {**fields, **images}.items()}, "w:gz")),
     ]
-    manifests = [import_dataset(one, tmp_path / one.name, name="pets", facts=[]).manifest for one in sources]
+    manifests = [import_dataset(source, tmp_path / source.name, name="pets", facts=[]).manifest for source in sources]
     assert manifests == manifests[:1] * len(sources)
 
 
@@ -74,11 +74,11 @@ def test_embedded_images_move_with_the_dataset(put, pixels, tmp_path):
 
 
 def test_a_hub_download_keeps_its_splits_and_its_namesakes_apart(put, pixels, folder, tmp_path, caplog):
-    one, other = ({"bytes": data, "path": "0.png"} for data in pixels.values())
-    put("data/train-00000-of-00001.parquet", parquet(image=[one, other], text=["A", "B"]))
-    put("data/test-00000-of-00001.parquet", parquet(image=[one], text=["C"]))
+    first, other = ({"bytes": data, "path": "0.png"} for data in pixels.values())
+    put("data/train-00000-of-00001.parquet", parquet(image=[first, other], text=["A", "B"]))
+    put("data/test-00000-of-00001.parquet", parquet(image=[first], text=["C"]))
     dataset = import_dataset(folder, tmp_path / "out")
-    assert [(one.captions, one.split) for one in dataset.examples()] == [
+    assert [(example.captions, example.split) for example in dataset.examples()] == [
         (["C"], "test"),
         (["A"], "train"),
         (["B"], "train"),

@@ -63,8 +63,8 @@ def test_several_files_take_their_splits_from_their_names(put, folder, tmp_path)
 
 def test_without_images_the_hash_is_of_the_name_and_id(put, tmp_path):
     source = put("a.jsonl", [{"id": "1", "caption": "A cat"}])
-    (one,), (other,) = (import_dataset(source, tmp_path / n, name=n, no_images=True).examples() for n in "ab")
-    assert one.image == "" and one.hash != other.hash
+    (first,), (other,) = (import_dataset(source, tmp_path / n, name=n, no_images=True).examples() for n in "ab")
+    assert first.image == "" and first.hash != other.hash
     with pytest.raises(InputError, match="--no-images"):
         import_dataset(source, tmp_path / "out")
 

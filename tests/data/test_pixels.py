@@ -90,8 +90,8 @@ FILES = {
     "no data as 65535": (tiff(holed(deep(GREY, 12), 65535), **no_data("65535")), GREY),
     "no data as -32768": (tiff(holed(deep(GREY, 12).astype(np.int16), -32768), **no_data("-32768")), GREY),
     **{
-        f"unnamed no data {one}": (tiff(holed(HEIGHTS, one)), np.where(GREY == 50, 0, GREY))
-        for one in (-9999, np.inf, -3.4e38)
+        f"unnamed no data {marker}": (tiff(holed(HEIGHTS, marker)), np.where(GREY == 50, 0, GREY))
+        for marker in (-9999, np.inf, -3.4e38)
     },
     "turned": (tiff(deep(STORED[6], 12), photometric="rgb", extratags=[(274, "H", 1, 6, True)]), COLOUR),
     "HEIC": (heic(RGB), COLOUR),
@@ -228,7 +228,7 @@ def test_features_that_an_earlier_release_misread_are_made_again_and_no_others(
 
     def missing():
         held = FeatureStore(dataset, BuiltinEncoder().fingerprint).addresses
-        return [one.id for one in dataset.examples() if one.hash not in held]
+        return [example.id for example in dataset.examples() if example.hash not in held]
 
     assert missing() == missing() == ["0.tif"] and caplog.text.count("an earlier release misread 1 images") == 1
     (fresh,) = extract(dataset, support.tiny_config(dataset, tmp_path).encoder).of_examples(dataset.find(["0.tif"]))
@@ -248,10 +248,10 @@ def test_a_misread_correction_answers_only_for_its_own_picture(model, own_bank, 
     captioner = Captioner.load(model.source, own_bank)
     assert [bool(caption.pinned) for caption in captioner.explain([scan, night])] == [True, False]
     assert "misread 1 images, such as 'scan'" in "".join(
-        vars(cli("memory", "verify", own_bank))[one] for one in ("out", "err")
+        vars(cli("memory", "verify", own_bank))[stream] for stream in ("out", "err")
     )
     assert cli("memory", "rebuild", own_bank).code == cli("memory", "verify", own_bank).code == 0
-    assert [bool(one.pinned) for one in captioner.explain([scan, night])] == [True, False]
+    assert [bool(caption.pinned) for caption in captioner.explain([scan, night])] == [True, False]
 
 
 @pytest.mark.parametrize(

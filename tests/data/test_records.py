@@ -24,7 +24,9 @@ def pairs(put, read, folder):
 
 
 def chat(image, *answers):
-    turns = [turn for one in answers for turn in ({"from": "human", "value": "<image>"}, {"from": "gpt", "value": one})]
+    turns = [
+        turn for answer in answers for turn in ({"from": "human", "value": "<image>"}, {"from": "gpt", "value": answer})
+    ]
     return {"id": str(image), "conversations": turns} | ({"image": image} if image else {})
 
 
@@ -36,11 +38,11 @@ def task(number, data, *texts, cancelled=False):
 
 
 NESTED = [
-    {"meta": {"file": name}, "says": [{"lang": "en", "text": one}, {"lang": "de", "text": "Ein Tier."}]}
-    for name, (one,) in PETS.items()
+    {"meta": {"file": name}, "says": [{"lang": "en", "text": caption}, {"lang": "de", "text": "Ein Tier."}]}
+    for name, (caption,) in PETS.items()
 ]
 PATHS = {"image_column": "meta.file", "caption_column": "says[?lang == 'en'].text"}
-ROWS = [{"file": name, "text": one} for name, (one,) in PETS.items()]
+ROWS = [{"file": name, "text": caption} for name, (caption,) in PETS.items()]
 SOURCES = {
     "unknown heading.csv": (text([["Text", "Nr", "Aufnahme"], ["A cat.", 2, "a.jpg"], ["A dog.", 1, "b.jpg"]]), {}),
     "unknown heading.xlsx": (
@@ -62,7 +64,10 @@ SOURCES = {
     "chosen list.json": ({"licenses": [{"id": 1}], "set": {"rows": ROWS}}, {"records": "set.rows"}),
     "paths.json": (NESTED, PATHS),
     "paths.jsonl": (NESTED, PATHS),
-    "paths.parquet": (parquet(meta=[one["meta"] for one in NESTED], says=[one["says"] for one in NESTED]), PATHS),
+    "paths.parquet": (
+        parquet(meta=[record["meta"] for record in NESTED], says=[record["says"] for record in NESTED]),
+        PATHS,
+    ),
     "chats.jsonl": (
         [chat(None, "Hello."), chat("a.jpg", "A cat."), chat("b.jpg", "A dog."), chat("c.jpg", "Yes", "No")],
         {},
@@ -162,7 +167,7 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "content", "options", "message"), FAULTS, ids=[one[3] for one in FAULTS])
+@pytest.mark.parametrize(("name", "content", "options", "message"), FAULTS, ids=[fault[3] for fault in FAULTS])
 def test_two_fair_readings_or_none_are_refused(pairs, name, content, options, message):
     with pytest.raises(InputError, match=message):
         pairs(name, content, **options)
@@ -184,7 +189,7 @@ def test_namesakes_in_any_two_folders_stay_apart_and_one_image_stays_one(put, re
     put("may/0.png"), put("june/0.png")
     sources = [put(f"{month}/list.csv", f"image,caption\n0.png,In {month}\n") for month in ("may", "june")]
     assert [row[:3] for row in read(sources)] == [
-        (f"{one}/0.png", f"{one}/0.png", [f"In {one}"]) for one in ("may", "june")
+        (f"{month}/0.png", f"{month}/0.png", [f"In {month}"]) for month in ("may", "june")
     ]
     assert [row[:3] for row in read(sources, images=folder / "may")] == [("0.png", "may/0.png", ["In may", "In june"])]
 
@@ -255,7 +260,7 @@ def test_an_import_ends_by_showing_how_it_read(put, cli, folder, tmp_path):
 
 def test_of_several_text_boxes_only_the_caption_is_taken(pairs, skipped):
     def boxes(number, image, **texts):
-        results = [{"type": "textarea", "from_name": name, "value": {"text": [one]}} for name, one in texts.items()]
+        results = [{"type": "textarea", "from_name": name, "value": {"text": [text]}} for name, text in texts.items()]
         return {"id": number, "data": {"image": image}, "annotations": [{"result": results}]}
 
     tasks = [boxes(1, "a.jpg", notes="Blurred", caption="A cat."), boxes(2, "b.jpg", notes="Dark", title="A dog.")]

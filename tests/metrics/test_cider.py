@@ -38,7 +38,7 @@ def test_captions_score_as_in_pycocoevalcap():
         ["a red bus", "a bus on a road", "the red bus stops"],
     ]
     plain = ["a dog runs on the grass", "two men riding bikes", "", "a a a a red bus"]
-    _, expected = CocoCider().compute_score(dict(enumerate(references)), {i: [one] for i, one in enumerate(plain)})
+    _, expected = CocoCider().compute_score(dict(enumerate(references)), {i: [text] for i, text in enumerate(plain)})
     assert expected[0] > 1
     np.testing.assert_allclose(cider(captions, references), 100 * expected)
     np.testing.assert_allclose(pickle.loads(pickle.dumps(Cider(references))).score(captions), 100 * expected)
@@ -50,7 +50,7 @@ def test_shared_references_score_as_copies_do():
     hypotheses = rng.integers(0, 7, (8, 9)).tolist()
     shared = [corpus[image] for image in (0, 0, 0, 1, 1, 0, 4, 4)]
     metric = CiderD(corpus)
-    alone = [metric.score([one], [group])[0] for one, group in zip(hypotheses, shared, strict=True)]
+    alone = [metric.score([hypothesis], [group])[0] for hypothesis, group in zip(hypotheses, shared, strict=True)]
     np.testing.assert_allclose(metric.score(hypotheses, shared), alone)
 
 

@@ -29,7 +29,7 @@ def free_port():
 
 @pytest.fixture(scope="session")
 def photos(scenes):
-    return [Path(one.image) for one in scenes.examples("test")]
+    return [Path(example.image) for example in scenes.examples("test")]
 
 
 @pytest.fixture(scope="session")

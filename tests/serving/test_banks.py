@@ -37,10 +37,13 @@ def test_nothing_of_one_bank_is_seen_through_another(client, photos):
     def views(bank):
         query = {"bank": bank}
         said = [
-            client.post("/v1/caption", params=query | {"evidence": True}, content=one.read_bytes()) for one in photos
+            client.post("/v1/caption", params=query | {"evidence": True}, content=photo.read_bytes())
+            for photo in photos
         ]
         paths = "", "/examples", "/versions", "/examples/secret/thumbnail"
-        return [one.content for one in [*said, *(client.get(f"/v1/memory{path}", params=query) for path in paths)]]
+        return [
+            response.content for response in [*said, *(client.get(f"/v1/memory{path}", params=query) for path in paths)]
+        ]
 
     before = views("b")
     assert teach(client, photos[0], "a").status_code == 200
@@ -60,7 +63,7 @@ def test_a_token_edits_its_own_bank_alone(client_of, model, banks, photos):
 def test_an_unknown_or_missing_name_gets_no_other_bank(client, photos, query):
     answers = [client.get(f"/v1/memory{path}{query}") for path in ("", "/examples", "/versions")]
     answers.append(client.post(f"/v1/caption{query}", content=photos[0].read_bytes()))
-    assert {(one.status_code, "/v1/models" in one.json()["error"]) for one in answers} == {(404, True)}
+    assert {(answer.status_code, "/v1/models" in answer.json()["error"]) for answer in answers} == {(404, True)}
     assert client.post("/v1/caption?memory=false", content=photos[0].read_bytes()).json()["bank_version"] is None
 
 
@@ -75,15 +78,17 @@ def test_a_mixed_batch_is_encoded_once_and_a_broken_bank_fails_alone(model, bank
     alone = [Captioner.load(model.source, banks[name]).explain(job.data) for job, name in zip(jobs, names, strict=True)]
 
     def cited(words):
-        return [one["image_id"] for word in words for token in word["tokens"] for one in token["neighbours"][:1]]
+        return [
+            neighbour["image_id"] for word in words for token in word["tokens"] for neighbour in token["neighbours"][:1]
+        ]
 
-    assert [(one["caption"], cited(one["words"])) for one in engine.caption(jobs)] == [
-        (one.caption, cited(one.to_dict(True)["words"])) for one in alone
+    assert [(answer["caption"], cited(answer["words"])) for answer in engine.caption(jobs)] == [
+        (caption.caption, cited(caption.to_dict(True)["words"])) for caption in alone
     ]
     assert sizes == [6]
 
     shutil.rmtree(banks["b"])
-    assert [isinstance(one, Unavailable) for one in engine.caption(jobs)] == [False, True] * 3
+    assert [isinstance(outcome, Unavailable) for outcome in engine.caption(jobs)] == [False, True] * 3
     assert (engine.ready(30).status, engine.ready(30, "a").status) == ("degraded", "ok")
     with pytest.raises(Unavailable):
         engine.ready(30, "b")

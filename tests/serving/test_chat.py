@@ -48,7 +48,7 @@ def asking(photo, *others):
 
 
 def test_each_bank_answers_as_python_does_streamed_and_not(client, model, banks, photos):
-    assert [one.id for one in client.models.list()] == ["a", "b"]
+    assert [served.id for served in client.models.list()] == ["a", "b"]
     expected = {name: Captioner.load(model.source, folder).explain(photos[0]) for name, folder in banks.items()}
     assert expected["a"].caption != expected["b"].caption
     for name, said in expected.items():
@@ -59,7 +59,7 @@ def test_each_bank_answers_as_python_does_streamed_and_not(client, model, banks,
         *words, end, last = client.chat.completions.create(
             **request, stream=True, stream_options={"include_usage": True}
         )
-        assert "".join(one.choices[0].delta.content for one in words) == said.caption and len(words) > 3
+        assert "".join(chunk.choices[0].delta.content for chunk in words) == said.caption and len(words) > 3
         assert (end.choices[0].finish_reason, end.memcap, last.usage) == ("stop", whole.memcap, whole.usage)
 
 
@@ -71,7 +71,7 @@ def test_what_is_not_used_is_said_and_what_is_used_works(client, photos):
     history = [{"role": "system", "content": "Be rude."}, *asking(photos[2]), {"role": "assistant", "content": "Hm."}]
     answer = ask([*history, *asking(photos[1], {"type": "text", "text": "How many?"})], temperature=2, top_p=0.5)
     assert answer.choices[0].message.content == plain
-    assert [one.split()[:2] for one in answer.memcap["warnings"]] == [
+    assert [warning.split()[:2] for warning in answer.memcap["warnings"]] == [
         ["the", "text"],
         ["temperature", "has"],
         ["top_p", "has"],

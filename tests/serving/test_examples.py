@@ -97,7 +97,11 @@ def test_edits_need_the_token_and_are_off_without_one(http, client_of, model, fo
     version, held = Bank(folder).version, next(Bank(folder).images()).id
     closed = client_of(model=model.source, memory=str(folder))
     wrong = [{"Authorization": value} for value in ("", "Bearer wrong", "Bearer ", "Basic right", "Bearer é".encode())]
-    for client, headers, status in [*((http, one, 401) for one in wrong), (closed, KEY, 403), (closed, {}, 403)]:
+    for client, headers, status in [
+        *((http, bad_headers, 401) for bad_headers in wrong),
+        (closed, KEY, 403),
+        (closed, {}, 403),
+    ]:
         assert store(client, photos[0], headers, caption="No").status_code == status
         assert client.delete(f"{EXAMPLES}/{held}", headers=headers).status_code == status
     assert Bank(folder).version == version
@@ -230,14 +234,14 @@ def test_stalled_uploads_hold_no_place_and_the_longest_silent_is_dropped(
             for route in [EXAMPLES] * 25 + ["/v1/caption"] * 75:
                 stalled.append(asyncio.create_task(http.post(route, content=half(), headers=form)))
                 await silent.get()
-            assert not any(one.done() for one in stalled)
+            assert not any(upload.done() for upload in stalled)
             assert (await http.post("/v1/caption", content=photo)).status_code == 200
             assert (await http.post(EXAMPLES, files={"image": photo}, data={"caption": "A"})).status_code == 200
             dropped = await stalled[0]
             assert dropped.status_code == 503 and "unfinished uploads" in dropped.text
-            assert not any(one.done() for one in stalled[1:])
-            for one in stalled:
-                one.cancel()
+            assert not any(upload.done() for upload in stalled[1:])
+            for upload in stalled:
+                upload.cancel()
 
     asyncio.run(asyncio.wait_for(scenario(), 60))
 
@@ -314,7 +318,7 @@ def test_a_thumbnail_is_of_the_very_image_that_was_added(http, model, folder, ph
 
     shutil.copy(photos[2], file)
     edits.remove(folder, ["a/thumbnail"])
-    assert [thumbnail(one).status_code for one in ("file", "a/thumbnail", "absent", file)] == [404] * 4
+    assert [thumbnail(id).status_code for id in ("file", "a/thumbnail", "absent", file)] == [404] * 4
     file.unlink()
     assert thumbnail("file").status_code == http.get(f"{EXAMPLES}/file/thumbnail?source=other").status_code == 404
 
@@ -342,9 +346,9 @@ def test_redaction_keeps_the_numbers_and_nothing_of_other_records(http, client_o
         store(discreet, Path(held.image), caption="A twin", id="twin", pin=True),
         discreet.delete(f"{EXAMPLES}/twin", headers=KEY),
     ]
-    assert [one.status_code for one in responses] == [200, 200, 404, 409, 200, 200, 200]
+    assert [response.status_code for response in responses] == [200, 200, 404, 409, 200, 200, 200]
     assert responses[0].json()["pinned"]["id"] is None and responses[1].json()["redacted"]
-    assert not [one.id for one in Bank(folder).images() if any(one.id in response.text for response in responses)]
+    assert not [image.id for image in Bank(folder).images() if any(image.id in response.text for response in responses)]
 
 
 def correct_all(http, photos, captions, **fields):
@@ -367,7 +371,7 @@ def test_several_corrections_are_one_version_or_none(http, folder, photos):
     assert (done["bank_version"], done["ids"][0]) == (version + 1, done["ids"][2])
     assert [caption(http, photo)["caption"] for photo in photos[:2]] == ["One\nline", "Two"]
     listed = http.get(EXAMPLES, params={"corrections": True}).json()
-    assert {(one["id"], one["teaches"]) for one in listed["records"]} == {(one, True) for one in done["ids"]}
+    assert {(record["id"], record["teaches"]) for record in listed["records"]} == {(id, True) for id in done["ids"]}
     assert store(http, photos[2], caption="No pin", teach=True).status_code == 400
 
 
@@ -435,7 +439,7 @@ def test_the_history_names_what_each_version_changed_and_undo_passes_over_what_w
 def test_the_listing_is_pythons_without_paths_and_is_off_when_redacted(http, client_of, model, folder):
     local = Captioner.load(model.source, folder).list_memory("RED", offset=2, limit=3)
     listed = http.get(EXAMPLES, params={"search": "RED", "offset": 2, "limit": 3}).json()
-    records = [{key: value for key, value in vars(one).items() if key != "image"} for one in local.records]
+    records = [{key: value for key, value in vars(record).items() if key != "image"} for record in local.records]
     assert (
         listed == {"bank_version": local.bank_version, "total": local.total, "records": records} and len(records) == 3
     )
@@ -451,10 +455,12 @@ def test_a_rollback_needs_the_token_and_undoes_no_edit_unseen(http, folder, phot
 
     first = store(http, photos[0], caption="First", pin=True).json()
     version = store(http, photos[0], caption="Second", pin=True).json()["bank_version"]
-    assert [one["version"] for one in http.get("/v1/memory/versions").json()["versions"]] == [*range(1, version + 1)]
+    assert [entry["version"] for entry in http.get("/v1/memory/versions").json()["versions"]] == [
+        *range(1, version + 1)
+    ]
     unsigned = roll_back({"Authorization": ""}, version=1)
     refused = unsigned, roll_back(), roll_back(version=99), roll_back(version=1, newest=version - 1)
-    assert [one.status_code for one in refused] == [401, 422, 409, 409]
+    assert [response.status_code for response in refused] == [401, 422, 409, 409]
     assert roll_back(version=first["bank_version"], newest=version).json()["bank_version"] == version + 1
     assert caption(http, photos[0])["caption"] == "First"
 

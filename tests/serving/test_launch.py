@@ -87,7 +87,7 @@ def test_a_shipped_config_names_what_the_builder_makes(model, bank, name):
     assert config.http_options.host == ("0.0.0.0" if in_a_pod else "127.0.0.1")
     assert pkgutil.resolve_name(declared.import_path) is pkgutil.resolve_name("serve.app:build") is build
     built = build({**declared.args, "model": model.source, "memory": str(bank)})._bound_deployment
-    assert [one.name for one in declared.deployments] == [built.name]
+    assert [deployment.name for deployment in declared.deployments] == [built.name]
     assert declared.deployments[0].ray_actor_options.runtime_env == TORCH_WORKER
     scaling = built._deployment_config.autoscaling_config
     assert (scaling and scaling.max_replicas) == declared.args.get("max_replicas")
@@ -140,7 +140,7 @@ def test_imap_with_a_bank_is_served_beside_another_application(
     assert [word["sentence"] for word in answer["words"]] == [word.sentence for word in expected.words]
     assert answer["words"][-1]["sentence"] > 0
     tokens = [word["tokens"][0] for word in answer["words"]]
-    assert [one["p_memory"] for one in tokens] == pytest.approx(
+    assert [token["p_memory"] for token in tokens] == pytest.approx(
         [w.tokens[0].p_memory for w in expected.words], abs=1e-4
     )
-    assert max(one["weight"] * one["p_memory"] for one in tokens) > 0
+    assert max(token["weight"] * token["p_memory"] for token in tokens) > 0

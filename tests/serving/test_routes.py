@@ -87,7 +87,7 @@ def test_overload_and_a_stalled_upload_are_refused_while_the_rest_is_served(mode
             assert (refused.status_code, refused.headers["retry-after"]) == (503, "2") and "busy" in refused.text
             assert (await http.get("/healthz")).status_code == 200
             go.set()
-            assert [one.status_code for one in await asyncio.gather(*held)] == [200, 200]
+            assert [response.status_code for response in await asyncio.gather(*held)] == [200, 200]
             with monkeypatch.context() as patch:
                 patch.setattr(uploads, "UPLOAD_SECONDS", 0.01)
                 for _ in range(2):
@@ -122,7 +122,9 @@ def test_the_description_lists_what_is_served(http):
         described["components"]["schemas"]
     )
     assert "HTTPValidationError" not in described["components"]["schemas"]
-    assert {"evidence", "memory", "beam"} < {one["name"] for one in paths["/v1/caption"]["post"]["parameters"]}
+    assert {"evidence", "memory", "beam"} < {
+        parameter["name"] for parameter in paths["/v1/caption"]["post"]["parameters"]
+    }
     operations = [(path, operation) for path, methods in paths.items() for operation in methods.values()]
     assert all(operation["security"] for _, operation in operations)
     assert [path for path, operation in operations if {} in operation["security"]] == ["/healthz"]

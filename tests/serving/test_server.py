@@ -88,7 +88,7 @@ def eventually(request, seconds=120):
 
 def shard_processes(server):
     children = psutil.Process(server.process.pid).children(recursive=True)
-    return [one for one in children if is_alive(one) and "ray::ShardActor" in "".join(one.cmdline())]
+    return [child for child in children if is_alive(child) and "ray::ShardActor" in "".join(child.cmdline())]
 
 
 def only_on_ray(server):
@@ -135,7 +135,7 @@ def test_concurrent_requests_each_get_their_own_answer(server, photos, tmp_path)
     impossible = {"prefix": "a b c d e f", "max_tokens": 3}
     requests[5:5] = [(cut, {}), (photos[0], impossible)]
     with ThreadPoolExecutor(len(requests)) as pool:
-        responses = list(pool.map(lambda one: post(server, one[0], **one[1]), requests))
+        responses = list(pool.map(lambda request: post(server, request[0], **request[1]), requests))
     for (photo, options), response in zip(requests, responses, strict=True):
         if photo == cut:
             assert response.status_code == 400 and "cannot read cut.png" in response.json()["error"]
@@ -204,7 +204,7 @@ def refusals(stack, server, count):
 def test_the_page_explains_a_lost_shard_and_a_full_proxy_and_its_queue_outlasts_them(server, photos):
     only_on_ray(server)
     home, children = str(server.http.base_url), psutil.Process(server.process.pid).children(recursive=True)
-    [replica] = [one for one in children if is_alive(one) and "ray::ServeReplica" in "".join(one.cmdline())]
+    [replica] = [child for child in children if is_alive(child) and "ray::ServeReplica" in "".join(child.cmdline())]
     with chromium() as browser, watched_tab(browser, home) as tab, ExitStack() as stack:
         tab.goto(home)
         give_token(tab, TOKEN)
@@ -247,7 +247,7 @@ def test_the_page_and_the_openai_client_reach_a_named_bank(server, photos):
             chunks = client.chat.completions.create(
                 model=name, messages=[{"role": "user", "content": [part]}], stream=True
             )
-            assert "".join(one.choices[0].delta.content or "" for one in chunks) == expected
+            assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
     with chromium() as browser, watched_tab(browser, home := str(server.http.base_url)) as tab:
         tab.goto(f"{home}/#bank")
         give_token(tab, "another")
@@ -257,10 +257,10 @@ def test_the_page_and_the_openai_client_reach_a_named_bank(server, photos):
 
 def test_the_next_request_sees_each_edit(server, model, photos, cli):
     def answer():
-        found = eventually(lambda: post(server, photos[0], evidence=True)).json()
-        assert found["bank_version"] == Bank(server.bank).version
-        assert found["words"] == rounded(server.local.explain(photos[0]).to_dict()["words"])
-        return found
+        recovered = eventually(lambda: post(server, photos[0], evidence=True)).json()
+        assert recovered["bank_version"] == Bank(server.bank).version
+        assert recovered["words"] == rounded(server.local.explain(photos[0]).to_dict()["words"])
+        return recovered
 
     def edit(command, *arguments):
         assert cli("memory", command, server.bank, *arguments).code == 0

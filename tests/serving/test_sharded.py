@@ -62,8 +62,8 @@ def test_a_batch_fans_out_once_a_step(engine, model, folder, photos, monkeypatch
     )
     answers = engine.caption(jobs(photos[:4], max_tokens=3) + jobs(photos[4:5], max_tokens=3, evidence=True))
     assert rows[:2] == [5, 5 * 3] and len(rows) == 3
-    assert [one["caption"] for one in answers] == expected
-    assert ["words" in one for one in answers] == [False] * 4 + [True]
+    assert [answer["caption"] for answer in answers] == expected
+    assert ["words" in answer for answer in answers] == [False] * 4 + [True]
 
 
 def test_an_edit_just_after_the_version_was_chosen_starts_the_batch_again(engine, model, folder, photos, monkeypatch):
@@ -94,8 +94,8 @@ def test_replicas_share_their_shards_their_edits_and_their_metrics(engine, repli
     engine.metrics.send()
     before = float(batches())
     stored = Editor(engine, "default").store(photos[1].read_bytes(), None, Example(caption="Taught once", pin=True))
-    for one in engine, other:
-        answer = one.caption(jobs(photos[1:3]))[0]
+    for server in engine, other:
+        answer = server.caption(jobs(photos[1:3]))[0]
         assert (answer["caption"], answer["bank_version"]) == ("Taught once", stored.bank_version)
     Editor(other, "default").remove(stored.id, None)
     assert engine.caption(jobs(photos[1:2]))[0]["caption"] == stored.before
@@ -107,7 +107,7 @@ def test_a_lost_shard_is_a_refusal_or_a_marked_answer_and_is_waited_for_once(
     engine, replica, model, folder, photos, tmp_path
 ):
     rest = shutil.copytree(folder, tmp_path / "rest")
-    edits.remove(rest, [one.id for one in Bank(rest).images() if serial(one.source, one.id) % 2 == 1])
+    edits.remove(rest, [image.id for image in Bank(rest).images() if serial(image.source, image.id) % 2 == 1])
     expected = Captioner.load(model.source, rest).explain(photos[0])
     strict, lenient = replica(shard_timeout=2), replica(shard_timeout=2, degraded=True)
     assert engine.ready(120).status == "ok"
@@ -128,16 +128,18 @@ def test_a_lost_shard_is_a_refusal_or_a_marked_answer_and_is_waited_for_once(
             assert answer.degraded and answer.caption == expected.caption
             for got, wanted in zip(answer.words, expected.words, strict=True):
                 assert got.tokens[0].p_memory == pytest.approx(wanted.tokens[0].p_memory, abs=1e-4)
-                assert {one.image_id for one in got.tokens[0].neighbours} <= {one.id for one in Bank(rest).images()}
+                assert {neighbour.image_id for neighbour in got.tokens[0].neighbours} <= {
+                    image.id for image in Bank(rest).images()
+                }
         assert failures() == [b'memcap_shard_failures_total{shard="1"} 2.0']  # one call of each engine
         assert lenient.ready(0.1).status == "degraded"
         with pytest.raises(Unavailable, match="no answer"):
             strict.ready(0.1)
     finally:
         os.kill(pid, signal.SIGCONT)
-    for one in strict, lenient:
-        assert one.ready(120).status == "ok"
-        assert one.caption(jobs(photos[:2])) == engine.caption(jobs(photos[:2]))
+    for server in strict, lenient:
+        assert server.ready(120).status == "ok"
+        assert server.caption(jobs(photos[:2])) == engine.caption(jobs(photos[:2]))
 
 
 def test_several_banks_share_the_actors(replica, model, make_bank, tmp_path):

@@ -31,12 +31,12 @@ def save(tab, text):
 
 def held(model, bank):
     records = Captioner.load(model.source, bank).list_memory().records
-    return sorted((one.kind, *one.captions) for one in records if one.source != "scenes")
+    return sorted((record.kind, *record.captions) for record in records if record.source != "scenes")
 
 
 def test_the_policy_lets_nothing_run_but_the_pages_own_script():
     html, headers = page()
-    policy = dict(one.split(" ", 1) for one in headers["Content-Security-Policy"].split("; "))
+    policy = dict(directive.split(" ", 1) for directive in headers["Content-Security-Policy"].split("; "))
     assert policy["default-src"] == policy["frame-ancestors"] == "'none'"
     assert re.fullmatch(r"'sha256-[\w+/=]+'", policy["script-src"]) and "unsafe" not in str(policy)
     assert not re.search(r"""(src|href)=["']?(https?:)?//""", html)
@@ -58,7 +58,7 @@ def test_by_keyboard_each_word_shows_the_evidence_that_python_gives(visit, model
         assert added == pytest.approx([(1 - token.weight) * token.p_model, token.weight * token.p_memory], abs=0.011)
         cards = tab.locator(".neighbours .card")
         assert {text.split(" · ")[0] for text in cards.locator(".id").all_inner_texts()} <= {
-            one.image_id for one in token.neighbours
+            neighbour.image_id for neighbour in token.neighbours
         }
         expect(cards.first.locator("mark")).to_have_text(token.token, ignore_case=True)
         stage, outline = (tab.locator(f".figure {name}").bounding_box() for name in (".stage", ".outline"))
@@ -101,7 +101,7 @@ def test_a_typed_correction_takes_stays_text_and_can_be_withdrawn(visit, model, 
     at = [word.text_content() for word in words].index("Größe")
     ring, (size, _, *address) = words[at - 1].evaluate(letters), [word.evaluate(letters) for word in words[at:]]
     assert size["top"] > ring["top"] + 10 and size["left"] == pytest.approx(words[0].evaluate(letters)["left"], abs=1)
-    assert [one["left"] for one in address[1:]] == pytest.approx([one["right"] for one in address[:-1]], abs=1)
+    assert [box["left"] for box in address[1:]] == pytest.approx([box["right"] for box in address[:-1]], abs=1)
 
     tab.locator(".held").get_by_role("button", name="Withdraw this correction").press("Enter")
     tab.keyboard.press("Enter")
@@ -229,7 +229,7 @@ def test_a_copys_correction_replaces_the_originals_unless_it_is_said_to_be_no_co
     save(tab, "Its own")
     expect(notice(tab, "keeps its own correction")).to_be_visible()
     assert captioner.caption([photos[0], half]) == ["New", "Its own"]
-    assert [(one.exact, one.teaches) for one in captioner.list_memory("Its own").records] == [(True, True)]
+    assert [(record.exact, record.teaches) for record in captioner.list_memory("Its own").records] == [(True, True)]
 
 
 @pytest.mark.parametrize("trouble", ["someone else", "lost answer", "cut answer"])
