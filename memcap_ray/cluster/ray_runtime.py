@@ -3,13 +3,13 @@
 Ray takes seconds to import, so that happens only once it is needed.
 """
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar
 
+from memcap_ray.cluster.address import shared_address
 from memcap_ray.core.devices import named_device
 from memcap_ray.core.storage import Location, Where
 from memcap_ray.memory.bank.store import Bank
@@ -23,12 +23,8 @@ from memcap_ray.training.job import TrainingJob
 T = TypeVar("T")
 
 
-def _has_users_cluster() -> bool:
-    return os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
-
-
 def _has_cluster() -> bool:
-    return _has_users_cluster() or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+    return bool(shared_address()) or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
 
 
 class RayRuntime(Runtime):
@@ -57,12 +53,12 @@ class RayRuntime(Runtime):
 
     @contextmanager
     def mapper(self, work: Work) -> Iterator[Mapper]:
-        if work.encodes_pixels and _has_users_cluster():
+        if work.encodes_pixels and shared_address():
             enough = 1  # that cluster may have the only GPUs
         else:
             enough = work.worth_workers if _has_cluster() else work.worth_a_cluster
         names_one_gpu = (named_device() or "").startswith("cuda:")  # a private cluster would take them all
-        if work.amount < enough or (names_one_gpu and not _has_users_cluster()):
+        if work.amount < enough or (names_one_gpu and not shared_address()):
             with super().mapper(work) as here:
                 yield here
             return
@@ -96,7 +92,7 @@ class RayRuntime(Runtime):
     def decode(
         self, work: Callable[[Model, Memory | None], T], model: Model, memory: Memory | None, *reads: Location
     ) -> T:
-        if not _has_users_cluster():
+        if not shared_address():
             return work(model, memory)
         from memcap_ray.cluster.jobs.decoding import decode_on_cluster
 

@@ -14,6 +14,7 @@ import psutil
 import ray
 from ray.exceptions import AuthenticationError
 
+from memcap_ray.cluster.address import shared_address
 from memcap_ray.cluster.ray_internals import private_cluster_constants
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log
@@ -29,12 +30,6 @@ _DEFAULTS = {
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
-
-
-def shared_address() -> str | None:
-    """Return RAY_ADDRESS if it names a running cluster, and None if memcap is to start a private one."""
-    address = os.environ.get("RAY_ADDRESS")
-    return address if address and address != "local" else None
 
 
 @contextmanager

@@ -11,7 +11,8 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from memcap_ray.cluster.runtime import cluster, shared_address
+from memcap_ray.cluster.address import shared_address
+from memcap_ray.cluster.runtime import cluster
 from memcap_ray.core.errors import InputError, MemcapError, StorageError
 from memcap_ray.core.manifest import MANIFEST
 from memcap_ray.core.storage import Location, Where

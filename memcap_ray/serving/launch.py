@@ -11,9 +11,10 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 
+from memcap_ray.cluster.address import shared_address
 from memcap_ray.cluster.ray_internals import running_serve
 from memcap_ray.cluster.resources import declared_gpus, free_gpu_shares
-from memcap_ray.cluster.runtime import cluster, shared_address
+from memcap_ray.cluster.runtime import cluster
 from memcap_ray.cluster.shards.pool import actor_count
 from memcap_ray.cluster.sharing import require_shared
 from memcap_ray.core.errors import InputError, MemcapError

@@ -8,9 +8,10 @@ import pyarrow as pa
 import ray
 from ray import cloudpickle
 
+from memcap_ray.cluster.address import shared_address
 from memcap_ray.cluster.pool import run_on_pool
 from memcap_ray.cluster.resources import declared_gpus
-from memcap_ray.cluster.runtime import cluster, shared_address
+from memcap_ray.cluster.runtime import cluster
 from memcap_ray.cluster.shards.datastore import RemoteDatastore, job_datastore
 from memcap_ray.cluster.sharing import require_shared
 from memcap_ray.core.errors import InputError
