@@ -27,15 +27,17 @@ from memcap_ray.models.store import Model
 from memcap_ray.runtime import Runtime, Work
 
 SPREAD_FROM_IMAGES = 256
-"""This process reads the captions of fewer images than this sooner than workers could start."""
+"""Fewer images than this are encoded in this process, which is done before workers could start."""
 SPREAD_FROM_KEYS = 1 << 19
-"""The same for merging keys."""
+"""Fewer keys than this are merged in this process, for the same reason."""
 _SPREAD_WORDS_FROM_IMAGES = 50_000
-"""The same with no word index. It is higher, since each worker would encode the common words again."""
+"""Replaces `SPREAD_FROM_IMAGES` with no word index. It is higher, as each worker encodes the common words again."""
 
 
 @dataclass(frozen=True)
 class FeaturesPlace:
+    """Where one image's features are stored: its dataset, the feature store's folder, and the row in that."""
+
     dataset: str
     folder: Location
     address: Address
@@ -46,7 +48,10 @@ class ImageBatch:
     images: list[BankImage] | Slice
     """A slice is read by the worker, so that a rebuild's driver holds no captions."""
     places: list[FeaturesPlace | None] | None
-    """For each image, or None for one that has only pixels. It is None if the images' own vectors are all it takes."""
+    """Where each image's features are, or None for an image that must be encoded from its pixels.
+
+    The whole field is None if no features are needed, because the records' own vectors are enough.
+    """
 
     def __len__(self) -> int:
         return len(self.images.rows_I if isinstance(self.images, Slice) else self.images)
@@ -90,6 +95,7 @@ class Encoding:
 
 
 def entry_work(provenance: Provenance, images: int, model: Model, bank: Location, *reads: Location) -> Work:
+    """Describe the encoding of this many images, so that the runtime can decide where it runs."""
     spread_from = SPREAD_FROM_IMAGES if provenance.word_index else _SPREAD_WORDS_FROM_IMAGES
     return Work(images, spread_from, max(spread_from, CLUSTER_FROM_IMAGES), [model.source, *reads], [bank])
 
@@ -144,7 +150,8 @@ def run_merges(runtime: Runtime, merges: Sequence[transaction.Merge]) -> list[Se
         log.info("Writing %d entries; new segments: %d", entries, len(merges))
     # One merge cannot be shared out, and workers cannot read entries that are only in this process's memory.
     in_memory = any(isinstance(part.segment, BufferedSegment) for merge in merges for part in merge.slices)
-    amount, bank = 0 if len(merges) == 1 or in_memory else entries, merges[0].target.folder.parent
+    amount = 0 if len(merges) == 1 or in_memory else entries
+    bank = merges[0].target.folder.parent
     by_name = {merge.target.name: merge for merge in merges}
     with runtime.mapper(Work(amount, SPREAD_FROM_KEYS, SPREAD_FROM_KEYS, writes=[bank], gpu=False)) as mapper:
         done = mapper.map(partial(_Merger, by_name), [pa.table({"segment": [name]}) for name in by_name])

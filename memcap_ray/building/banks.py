@@ -120,6 +120,7 @@ def store_examples(
     replace: bool = False,
     dropping: Sequence[int] | None = None,
 ) -> Added:
+    """Encode the examples and add them as one version. `dropping` is as for `add_segments`."""
     if not (examples or dropping):
         return Added(bank.version)
     with runtime.joined(bank.location, model.source, dataset.location), commits.staging(bank.location) as folder:
@@ -141,12 +142,11 @@ def add_texts(
         commits.check_vacant(location)
         settings, sample = default_method(loaded).Settings(), captions[:SAMPLE_IMAGES]
         needs_keys = method_named(settings.METHOD).READS_WORD_INDEX
-        features = loaded.text_features(
-            sample if needs_keys else sample[:1]
-        )  # which refuses a model with no text tower
-        transform = (
-            read_captions(loaded, [[text] for text in sample], features).fit(KeyRecipe()) if needs_keys else None
-        )
+        # This refuses a model with no text tower, so it is called even when no keys are needed.
+        features = loaded.text_features(sample if needs_keys else sample[:1])
+        transform = None
+        if needs_keys:
+            transform = read_captions(loaded, [[text] for text in sample], features).fit(KeyRecipe())
         provenance = provenance_of(loaded, settings, transform, captions)
         Bank.create(location, provenance, transform.to_bytes() if transform else None, settings=settings)
     bank = Bank(location)
@@ -164,7 +164,7 @@ def add_texts(
 
 
 def captioned_examples(dataset: Dataset, split: str, limit: int | None, facts: Sequence[Fact]) -> list[Example]:
-    """Return the examples that have a caption, each with only these of its facts."""
+    """Return the split's examples that have a caption. Each keeps its values of `facts`, and no other columns."""
     if limit is not None and limit < 1:
         raise InputError(f"the limit must be at least 1 image, not {limit}")
     examples = dataset.sample(split, limit)
@@ -183,7 +183,7 @@ def _incoming(dataset: Dataset, example: Example) -> IncomingImage:
 
 
 def _counting_unencoded(added: Added, verdicts: Counter[Any]) -> Added:
-    """Count in the images that were not encoded at all."""
+    """Add the images that triage found unchanged or removed. They were never encoded, so `added` lacks them."""
     return replace(
         added, unchanged=added.unchanged + verdicts["unchanged"], skipped=added.skipped + verdicts["skipped"]
     )

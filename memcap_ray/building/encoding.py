@@ -39,7 +39,7 @@ from memcap_ray.runtime import Runtime
 from memcap_ray.text.tags import STYLE_SAMPLE, tag_separator
 
 SAMPLE_IMAGES = 500
-"""The key transform is fitted on this many: those with the lowest content hashes."""
+"""The key transform is fitted on this many images: those with the lowest content hashes."""
 BATCH_IMAGES = (256, 2048)
 """The least and most images in a worker's batch. A large job wants few files."""
 _NO_VECTOR_YET = np.zeros(0, np.float16)
@@ -48,6 +48,7 @@ _NO_VECTOR_YET = np.zeros(0, np.float16)
 def provenance_of(
     model: Model, settings: MethodSettings, transform: KeyTransform | None, captions: Sequence[str]
 ) -> Provenance:
+    """Describe what a bank's entries are made with. The captions show whether they are lists of tags."""
     return Provenance(
         model=model.source,
         model_fingerprint=model.fingerprint,
@@ -101,7 +102,11 @@ def example_batches(
 def live_batches(
     bank: Bank, model: Model, datasets: Sequence[Dataset] | None, runtime: Runtime
 ) -> tuple[list[ImageBatch], list[ImageBatch]]:
-    """Return the batches of a sample of a bank's live images, and of them all. With no `datasets`, no features."""
+    """Return two lists of batches: one of a sample of the bank's live images, and one of them all.
+
+    Features are looked for in `datasets`, and then in the datasets that the bank recorded. If `datasets` is None, the
+    batches have no features, and the records keep their own vectors.
+    """
     slices = [bank.live(record) for record in bank.manifest.segments]
     hashes = [part.images(["hash"])["hash"].to_numpy() for part in slices]
     missing = {content_hash for hashes_I in hashes for content_hash in hashes_I}
@@ -140,7 +145,7 @@ def encode_all(
     datasets: Sequence[Dataset],
     omits_unsure: bool,
 ) -> tuple[Encoding, list[Segment]]:
-    """Learn from the sample how the bank is to be encoded, and then make all the batches' entries."""
+    """Fit the key transform and the provenance on the sample, and then make the entries of all the batches."""
     method, count = method_named(settings.METHOD), sum(map(len, batches))
     if lack := method.why_not(model):
         raise InputError(f"the method {settings.METHOD} cannot run on {model.source}: {lack}")
@@ -156,7 +161,7 @@ def encode_all(
         # The keys are written twice: once by the workers, and again as they are merged.
         require_room(folder, 2 * 2 * transform.width * len(contexts.tokens_N) * count / len(images), "the bank's keys")
     provenance = provenance_of(model, settings, transform, [text for image in images for text in image.captions])
-    provenance.has_word_vectors |= omits_unsure and model.has_text_tower  # they tell what can be seen
+    provenance.has_word_vectors |= omits_unsure and model.has_text_tower  # the ratings of words use them
     encoding = Encoding(provenance, transform, source)
     if contexts and transform and len(images) == count:  # the sample is the whole, and has been read
         vectors = encode_words(model, provenance, images, encoding.known_words(model))
@@ -166,12 +171,13 @@ def encode_all(
 
 
 def fill_bank(txn: Transaction, encoding: Encoding, parts: Sequence[Segment], runtime: Runtime) -> None:
+    """Make these parts the whole content of the transaction's version."""
     transform = encoding.transform.to_bytes() if encoding.transform else None
     fill(txn, encoding.provenance, transform, parts, partial(run_merges, runtime))
 
 
 def own_calibration(parts: Sequence[Segment]) -> Calibration | None:
-    """Judge from some of a bank's own images how near a familiar one is. Tuning measures it on held-back ones."""
+    """Estimate the familiarity threshold from a sample of the bank's own images. Tuning replaces the estimate."""
     table = pa.concat_tables(part.images(["kind", "vector"]) for part in parts[:4])
     vectors = table["vector"].filter(~of_kinds(table, [Kind.TEXT]))[: 2 * SAMPLE_IMAGES]
     return Calibration(familiar_from=own_familiarity_threshold(unit_vectors(vectors))) if len(vectors) else None

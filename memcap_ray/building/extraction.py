@@ -48,15 +48,15 @@ def extract(
     if not missing:
         return store
     log.info("Extracting the features of %d images into %s", len(missing), store.location)
-    # In hash order, so that the images in a row group are unrelated even when the source is sorted by class.
     size = min(max(len(missing) // 256, FILE_IMAGES[0]), FILE_IMAGES[1])
-    if config.kind == "pretrained":  # tens of times slower, and ten times larger
+    if config.kind == "pretrained":  # its features are ten times larger, and take tens of times as long
         size //= 4
+    # In hash order, so that the images in a row group are unrelated even when the source is sorted by class.
     rows = ({"id": example.id, "image": example.image, "hash": key} for key, example in sorted(missing.items()))
     batches = [pa.Table.from_pylist(batch) for batch in batched(rows, size)]
     progress, problems = Progress("Extracted", len(missing)), []
     reads = config.source, next(iter(missing.values())).image
-    # One worker would do no more than this process.
+    # Workers are used only for more than one file, since a single worker is no quicker than this process.
     with runtime.mapper(Work(len(missing), size + 1, CLUSTER_FROM_IMAGES, reads, [store.location], True)) as mapper:
         # In this process the worker counts each batch of images. On a pool, the driver counts whole files.
         counter = None if mapper.is_remote else progress

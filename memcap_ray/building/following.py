@@ -23,7 +23,7 @@ class TableChanges:
 
     added: int = 0
     edited: int = 0
-    """In its captions or its facts."""
+    """Rows whose captions or facts have changed."""
     new_photo: int = 0
     moved: int = 0
     dropped: int = 0
@@ -61,12 +61,14 @@ def drop_outdated_rows(bank: Bank, dataset: Dataset) -> None:
 
 
 def _held_rows(bank: Bank) -> dict[int, dict[str, Any]]:
+    """Return the bank's live records by serial, with the columns that are compared with the table."""
     columns = ["serial", "source", "hash", "captions", "facts", "location", "dataset", "table"]
     tables = (bank.live(record).images(columns) for record in bank.manifest.segments)
     return {row["serial"]: row for table in tables for row in table.to_pylist()}
 
 
 def _is_owned(row: dict[str, Any], bank: Bank, dataset: Dataset) -> bool:
+    """Return whether a record came from the run's table. An older format did not say, so its dataset decides."""
     if row["table"]:
         return True
     from_run = row["dataset"] == str(dataset.location) or upgrades.was_imported_by_run(row["dataset"], bank.head.homes)

@@ -87,7 +87,8 @@ def rebuild_bank(
 
         txn.manifest.use(settings)
         same_keys = not encoding.transform or recipe == old_recipe
-        if not (same_model and same_keys and old.method == settings.METHOD):
+        tuning_still_holds = same_model and same_keys and old.method == settings.METHOD
+        if not tuning_still_holds:
             txn.manifest.tuning = None
             if old.calibration and same_vectors:
                 txn.manifest.calibration = old.calibration.for_another_method()
@@ -100,7 +101,7 @@ def rebuild_bank(
 
 
 def _has_old_records(bank: Bank) -> bool:
-    """Records with no time of adding are from a release that misread some images, so their vectors are made again."""
+    """Return whether any record has no time of adding. The release that wrote such records misread some images."""
     return any(bank.live(record).images(["added"])["added"].null_count for record in bank.manifest.segments)
 
 
@@ -123,7 +124,7 @@ def repair_bank(
             features = {}
             try:
                 features = dict(enumerate(features_of_records(own, bank, batch, datasets)))
-            except InputError:  # some are lost, so each is tried by itself
+            except InputError:  # an image is lost, so each is tried by itself
                 for row, image in enumerate(batch):
                     with suppress(InputError):
                         [features[row]] = features_of_records(own, bank, [image], datasets)

@@ -11,7 +11,7 @@ MAX_PREFIX, MAX_PHRASE, MAX_REQUIRED, MAX_BANNED = 500, 100, 8, 256
 CONSTRAINTS = ("prefix", "require", "ban")
 
 _JOINERS = dict.fromkeys((0x200C, 0x200D))
-"""Invisible, but part of how Persian, Indic scripts and emoji are written."""
+"""The zero-width joiner and non-joiner. They are invisible, but Persian, Indic scripts and emoji need them."""
 _listed = BeforeValidator(lambda given: ([given] if isinstance(given, str) else given) or None)
 Phrase = Annotated[str, Field(max_length=MAX_PHRASE)]
 
@@ -76,5 +76,8 @@ class DecodeConfig(Section):
 
     @property
     def depends_on_batch(self) -> bool:
-        """What a seed draws depends on the rest of the batch, so a job or a server decodes such an image alone."""
+        """Whether a caption depends on the other images in its batch, as it does when sampling with a seed.
+
+        A job or a server then decodes each image alone, so that the result can be repeated.
+        """
         return self.sample and self.seed is not None

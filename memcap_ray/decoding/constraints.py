@@ -1,7 +1,8 @@
 """What the user already knows, as rules of the search: a prefix, required words and banned words.
 
-Required words use dynamic beam allocation (Post and Vilar, 2018): the beam is shared out among hypotheses by how much
-of them each has said, so that a word lands where it reads best.
+Required words use dynamic beam allocation (Post and Vilar, 2018). Hypotheses are grouped by their progress, which is
+the number of required tokens that they have said, and the groups share the beam. So a word lands where it reads best. A
+token is "due" if it begins or continues a required phrase that is still missing.
 
 Shapes: R rows, T tokens so far, V vocabulary, C required phrases, B images, X an image's candidates.
 """
@@ -23,7 +24,7 @@ from memcap_ray.text.words import has_phrase
 Tokens = tuple[int, ...]
 
 LEAST_LOG_PROBABILITY = -12.0
-"""That of a required token, since the model and the memory may both lack it."""
+"""A required token scores at least this, since the model and the memory may both lack it."""
 DEAD_END = -70.0
 """The score of ending where every next word is banned. Any caption that goes on ranks above it."""
 MAX_BEAM = 16
@@ -49,13 +50,16 @@ class Constraints:
             )
 
     def _spellings(self, phrase: str) -> list[Tokens]:
-        """Tokenise a phrase in its usual cases, within a caption and at its start. As it was typed comes first."""
+        """Tokenise a phrase in its usual cases, within a caption and at its start. The typed form comes first."""
         cases = phrase, phrase.lower(), phrase.title(), phrase.capitalize(), phrase.upper()
         forms = (pieces for text in cases for pieces in (_inner(self.lexicon, text), self.lexicon.pieces(text)[:-1]))
         return list(dict.fromkeys(tuple(map(self._number, pieces)) for pieces in forms))
 
     def _progress(self, said: Tokens) -> tuple[int, dict[int, int]]:
-        """Return how many required tokens stand in whole phrases, and that count after each token that is due."""
+        """Return a hypothesis's progress, and for each due token the progress that saying it would reach.
+
+        The first counts only the phrases that are complete.
+        """
         missing = [forms[0] for forms in self.required if not any(_contains(said, tokens) for tokens in forms)]
         met, due = self.required_tokens - sum(map(len, missing)), {}
         for tokens in missing:
@@ -71,21 +75,23 @@ class Constraints:
         scores_RV = scores_RV.clone()
         for scores_V, said in zip(scores_RV, map(tuple, history_RT.tolist()), strict=True):
             scores_V[[tokens[-1] for tokens in self.banned if _ends_with(said, tokens[:-1])]] = -torch.inf
-            finished = any(_ends_with(said, tokens) for forms in self.required for tokens in forms)
-            if finished or length == len(self.prefix) > 0:  # or "Puma" could become "Pumas"
+            just_said_phrase = any(_ends_with(said, tokens) for forms in self.required for tokens in forms)
+            just_said_prefix = length == len(self.prefix) > 0
+            if just_said_phrase or just_said_prefix:  # the word must end here, or "Puma" could become "Pumas"
                 scores_V[getattr(self.lexicon, "continuations", [])] = -torch.inf
             met, due = self.progress(said)
             if not due:
-                if scores_V.max() == -torch.inf:  # an n-gram model knows no other way on
+                if scores_V.max() == -torch.inf:  # every word that an n-gram model offers here is banned
                     scores_V[END] = DEAD_END
                 continue
             # A sampler has no other hypotheses, so it says a missing word where it would have ended.
             ending = scores_V[END].item() if self.config.sample else -torch.inf
             floored_C = scores_V[list(due)].clamp(min=max(LEAST_LOG_PROBABILITY, ending))
             furthest = max(due, key=due.__getitem__)
-            hurried = self.config.max_tokens - length <= self.required_tokens - due[furthest] + 2
+            out_of_room = self.config.max_tokens - length <= self.required_tokens - due[furthest] + 2
             scores_V[END], scores_V[list(due)] = -torch.inf, floored_C
-            if hurried or (self.config.sample and due[furthest] > met + 1):
+            sampling_inside_phrase = self.config.sample and due[furthest] > met + 1
+            if out_of_room or sampling_inside_phrase:  # only the due token may come next
                 kept = scores_V[furthest].item()
                 scores_V.fill_(-torch.inf)[furthest] = kept
         return scores_RV
@@ -102,7 +108,10 @@ class Constraints:
         return scores_RX, tokens_RX, progress_RX
 
     def allocate(self, scores_BX: Tensor, progress_BX: Tensor, beam: int) -> Tensor:
-        """Choose each image's candidates in turns among the degrees of progress, the furthest first."""
+        """Fill each image's beam: the best candidate at each level of progress, then the second best, and so on.
+
+        Within a round, the level with the most progress comes first.
+        """
         scores_BX, order_BX = scores_BX.sort(dim=1, descending=True, stable=True)
         progress_BX, degrees = progress_BX.gather(1, order_BX), self.required_tokens + 1
         rank_BX = torch.nn.functional.one_hot(progress_BX, degrees).cumsum(1).gather(2, progress_BX[..., None])[..., 0]
@@ -115,7 +124,7 @@ class Constraints:
         return (self.config.prefix or "") + text[len(start) :]
 
     def before_banned(self, pieces: list[Piece]) -> list[Piece]:
-        """Cut a hypothesis short of a banned phrase that it has spelt with other tokens."""
+        """Drop words from the end until no banned phrase is left. The search misses one spelt with other tokens."""
         while any(has_phrase(self.render(pieces), phrase) for phrase in self.config.ban or ()):
             pieces = pieces[: self.lexicon.spans(pieces)[-1].places.start]
         return pieces
@@ -150,7 +159,7 @@ def _contains(said: Tokens, tokens: Tokens) -> bool:
 
 
 class WithNewWords:
-    """Lets a decoder with no memory be given words that it lacks. It reads each as its unknown word."""
+    """Lets a decoder with no memory say required words that it lacks. It reads each back as its unknown word."""
 
     waits_for_host = True
 

@@ -177,7 +177,8 @@ def ranked_beams(
         for hypotheses in finished
     ]
     if constraints and constraints.required:
-        # All are divided by one length. Otherwise rambling would pay, by thinning out an unlikely word's cost.
+        # Every score is divided by the shortest length. With its own length, a caption could ramble on to dilute the
+        # cost of an unlikely required word.
         for of_image in whole:
             shortest = min((len(hypothesis.tokens) for hypothesis in of_image), default=1)
             for ended in of_image:
@@ -218,15 +219,3 @@ def sample(
     state = decoder.reorder(decoder.start(regions), slot_S // per_image)
     finished = decode_rows(decoder, state, slot_S, config, choose, constraints)
     return [hypothesis for _, hypothesis in sorted(finished, key=lambda pair: pair[0])]
-
-
-@torch.no_grad()
-def force_decode(decoder: Decoder, regions: Regions, tokens: list[int]) -> Hypothesis:
-    """Force-decode one image's given tokens, and return them as a hypothesis with its traces."""
-    state, traces, log_probs = decoder.start(regions), [], []
-    for last, token in zip([START, *tokens], tokens, strict=False):
-        step = decoder.step(state, torch.tensor([last], device=regions.mask_BM.device))
-        state = step.state
-        traces.append(Trace(step.attention_RM, step.recall))
-        log_probs.append(step.log_probs_RV[0, token].item())
-    return Hypothesis(tokens, sum(log_probs), [0] * len(tokens), log_probs, traces)

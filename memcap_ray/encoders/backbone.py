@@ -48,7 +48,8 @@ class Backbone:
         self.mean, self.std = np.array(about["mean"], np.float32), np.array(about["std"], np.float32)
         self.pooled: bool = about["pooled"]
         """Whether the image's vector comes from a pooling head that was trained to match the text tower."""
-        preprocessing = json.dumps([image_size, self.mean.tolist(), self.std.tolist(), *["pooled"] * self.pooled])
+        pooling = ["pooled"] if self.pooled else []
+        preprocessing = json.dumps([image_size, self.mean.tolist(), self.std.tolist(), *pooling])
         self.fingerprint = digest(about["weights"], preprocessing)
 
     @cached_property

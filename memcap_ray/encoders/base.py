@@ -78,7 +78,10 @@ def load_for(encoder: object, source: ImageInput, name: str | None = None, full_
 
 
 def draft_side(precision: Precision, image_size: int) -> int | None:
-    """Return `load_image`'s `min_side` for a model that sees this size. fp32, the reference, reads every pixel."""
+    """Return the `min_side` to load images with, for a model that sees this size.
+
+    It lets a large JPEG be decoded at a reduced size. fp32 is the reference, so it reads every pixel.
+    """
     return None if precision == "fp32" else 2 * image_size
 
 
@@ -114,12 +117,12 @@ def sketch(image: Image.Image) -> bytes:
 
 
 IDENTICAL = 0.99999
-"""The similarity from which two vectors of one precision are of the same image."""
+"""Two vectors of the same precision are taken for the same image if their cosine is at least this."""
 
 
-def sketches_match(first: bytes | None, other: bytes | None) -> bool:
+def sketches_match(first: bytes | None, second: bytes | None) -> bool:
     """Return whether two thumbnails match. A missing one matches anything."""
-    if first is None or other is None:
+    if first is None or second is None:
         return True
-    difference = np.frombuffer(first, np.uint8).astype(np.float32) - np.frombuffer(other, np.uint8)
+    difference = np.frombuffer(first, np.uint8).astype(np.float32) - np.frombuffer(second, np.uint8)
     return bool(np.square(difference).mean() <= SKETCH_TOLERANCE**2)

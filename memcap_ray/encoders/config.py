@@ -118,7 +118,9 @@ def pinned(config: EncoderConfig) -> EncoderConfig:
 def with_pixel_rule(config: EncoderConfig, dataset: Dataset) -> EncoderConfig:
     """Give an encoder that has no pixel rule of its own the one that the dataset was imported with."""
     rule = dataset.manifest.pixels
-    return config.model_copy(update={"pixels": rule}) if config.pixels == USUAL_RULE != rule else config
+    if config.pixels != USUAL_RULE or rule == USUAL_RULE:
+        return config
+    return config.model_copy(update={"pixels": rule})
 
 
 def vision_tower_config(config: EncoderConfig, captioner: str) -> EncoderConfig:
@@ -128,7 +130,7 @@ def vision_tower_config(config: EncoderConfig, captioner: str) -> EncoderConfig:
 
 
 def backbone_alone(config: EncoderConfig) -> EncoderConfig:
-    """Return what a pretrained captioner's run takes of its encoder's config: the backbone, whatever the kind."""
+    """Return a grid encoder with this config's backbone, which is all that a pretrained captioner's run uses."""
     return EncoderConfig(**config.model_dump(include={"backbone", "image_size", "pooled", "pixels", "grid"}))
 
 
@@ -141,7 +143,8 @@ def load_encoder(config: EncoderConfig, device: str = "cpu", precision: str | No
     """Build the encoder that the config describes. Built-in and custom ones have no precision to choose."""
     encoder = _unloaded_encoder(config, device, precision)
     if config.has_backbone:
-        encoder.backbone.runner  # type: ignore[attr-defined]  # noqa: B018  # so that a failure is no image's fault
+        # The network is loaded here, so that a failure to load it is not blamed on the first image.
+        encoder.backbone.runner  # type: ignore[attr-defined]  # noqa: B018
     return encoder
 
 

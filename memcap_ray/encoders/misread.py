@@ -1,10 +1,12 @@
-"""Recognising what was stored of an image that an earlier release misread, such as a 12-bit scan that it saw as black.
+"""Finding stored features that an earlier release made from the wrong pixels, such as a 12-bit scan read as black.
 
-Features and banks hold a sketch of the pixels that were encoded, so a fresh sketch tells.
+Feature stores and banks keep a sketch of the pixels that were encoded. If the file gives another sketch today, it was
+misread.
 """
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
@@ -20,7 +22,8 @@ def was_misread(source: str | bytes, stored_sketch: bytes | None) -> bool:
     if isinstance(source, str):
         try:
             with Location(source).open() as file:
-                source = start + file.read() if _is_suspect(start := file.read(32)) else b""
+                start = file.read(32)
+                source = start + file.read() if _is_suspect(start) else b""
         except InputError:
             return False
     if not _is_suspect(source):
@@ -34,15 +37,12 @@ def was_misread(source: str | bytes, stored_sketch: bytes | None) -> bool:
 
 
 def _is_suspect(start: bytes) -> bool:
+    """Return whether a file starts as a format that could be misread: TIFF, PGM, PPM, or a 16-bit PNG."""
     return start.startswith((*TIFF_STARTS, b"P2", b"P5", b"P6")) or is_deep_png(start)
 
 
 def misread_among(stored: Mapping[str, tuple[str | bytes, bytes | None]]) -> list[str]:
     """Return the keys of the misread images, given each one's file and stored sketch."""
     with ThreadPoolExecutor(8) as pool:
-        verdicts = (pool.map(lambda key: was_misread(*stored[key]), keys) for keys in batched(stored, 1024))
-        return [
-            key
-            for key, misread in zip(stored, (verdict for batch in verdicts for verdict in batch), strict=True)
-            if misread
-        ]
+        batches = (pool.map(lambda key: was_misread(*stored[key]), keys) for keys in batched(stored, 1024))
+        return [key for key, misread in zip(stored, chain.from_iterable(batches), strict=True) if misread]

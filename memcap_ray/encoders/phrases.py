@@ -20,9 +20,9 @@ from memcap_ray.encoders.text import load_text_tower
 from memcap_ray.text.words import is_punctuation, join, sentences
 
 FUNCTION_SHARE = 0.3
-"""A word that this share of the images have in their captions, such as "the" or "there", is in no phrase."""
+"""A word counts as a function word, like "the", if this share of the images have it. No phrase holds one."""
 MIN_IMAGES = 3
-"""A rarer phrase would hand a training image its own caption's words, which no other image can get."""
+"""A phrase must describe this many images. A rarer one would leak a training image's caption to the model."""
 MAX_WORDS = 3
 
 
@@ -75,7 +75,10 @@ class PhraseEncoder:
         ]
 
     def _retrieve(self, regions_MD: np.ndarray) -> list[str]:
-        """Every cell also shows the scene, so each takes the best phrase that is still free."""
+        """Give each region its best phrase that no earlier region has taken.
+
+        Every cell's vector also reflects the whole scene, so without this most cells would get the same phrase.
+        """
         chosen: list[int] = []
         for ranked_P in np.argsort(-(regions_MD @ self._phrases_PD.T), axis=1):
             chosen.append(next((phrase for phrase in ranked_P if phrase not in chosen), ranked_P[0]))

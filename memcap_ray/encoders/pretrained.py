@@ -52,6 +52,8 @@ _ONE_GPU_SHARE = 0.7
 
 @dataclass(frozen=True, eq=False)
 class Pretrained:
+    """A pretrained model's files, with its config, processor and weights, each loaded when it is first used."""
+
     name: str
     """An absolute folder, or NAME@REVISION with the revision that was found."""
     folder: Path
@@ -111,7 +113,7 @@ class Pretrained:
 
     @cached_property
     def _fits_device(self) -> bool:
-        """A device that was named by its number is never shared with another."""
+        """Whether to load the whole model on `device`. Only plain "cuda" lets it spread over several devices."""
         if self.device != "cuda":
             return True
         stored_bytes = sum(file.stat().st_size for file in self._files)
@@ -219,12 +221,13 @@ class VisionTowerEncoder:
             lambda: CaptionerNetwork(pretrained.model),
             lambda: self._pixels(probe_images()),
         )
-        # A model that was loaded in bf16 runs as it is.
-        self.runner = load_runner(
-            network, backbone.device, "fp32" if pretrained.precision == "bf16" else backbone.precision
-        )
-        if "do_image_splitting" in self.options and {self.runner.precision, pretrained.precision} != {"fp32"}:
+        # A model that was loaded in bf16 runs as it is. Asking for "fp32" keeps it on torch, unconverted.
+        runner_precision = "fp32" if pretrained.precision == "bf16" else backbone.precision
+        self.runner = load_runner(network, backbone.device, runner_precision)
+        is_reference = self.runner.precision == pretrained.precision == "fp32"
+        if "do_image_splitting" in self.options and not is_reference:
             # These processors first scale an image to the size that they would split, and then down to one tile.
+            # Leaving out the first step is quicker, and changes the pixels a little.
             self.options = self.options | {"do_resize": False}
 
     def _pixels(self, images: Sequence[Image.Image]) -> np.ndarray:

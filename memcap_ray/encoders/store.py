@@ -49,8 +49,8 @@ SCHEMA = pa.schema(
         ("image", pa.binary()),
         ("boxes", pa.binary()),
         ("phrases", pa.list_(pa.string())),
-        ("sketch", pa.binary()),  # older files lack it
-        ("crc", pa.uint32()),  # and this
+        ("sketch", pa.binary()),  # older files lack this column
+        ("crc", pa.uint32()),  # and this one
     ],
     {_BY_PIXEL_RULE: b"yes"},
 )
@@ -117,7 +117,7 @@ class FeatureStore:
             with _open_part(self.location / name) as parquet:
                 rows = parquet.read(["hash", "sketch"]).to_pylist()
             hashes += misread_among(
-                {r["hash"]: (files[r["hash"]], r.get("sketch")) for r in rows if r["hash"] in files}
+                {row["hash"]: (files[row["hash"]], row.get("sketch")) for row in rows if row["hash"] in files}
             )
         if hashes:
             log.warning(
@@ -136,17 +136,19 @@ class FeatureStore:
         table = pa.Table.from_pylist([to_row(key, image) for key, image in features.items()], SCHEMA)
         file = self.location / f"part-{digest(*features)[:16]}.parquet"
         file.write_table(table, **_PARQUET)
-        self.__dict__.pop("addresses", None)
+        vars(self).pop("addresses", None)
 
     def keep_only(self, hashes: set[str]) -> None:
         """Erase the features of every other image."""
         for part in self._parts():
             with _open_part(part) as parquet:
                 kept_I = pc.is_in(parquet.read(["hash"])["hash"], pa.array(list(hashes), pa.string()))
-                kept = None if pc.all(kept_I).as_py() else parquet.read().filter(kept_I)
-            if kept is not None and len(kept):
+                if pc.all(kept_I).as_py():
+                    continue
+                kept = parquet.read().filter(kept_I)
+            if len(kept):
                 part.write_table(kept, **_PARQUET)
-            elif kept is not None:
+            else:
                 part.delete()
         vars(self).pop("addresses", None)
 
@@ -160,7 +162,7 @@ class FeatureStore:
         return read_features(self.location, self.locate(hashes))
 
     def of_examples(self, examples: Sequence[Example]) -> list[Features]:
-        """As `read`, and each names its image's file."""
+        """Return the examples' features, each with its image's file, content hash and facts."""
         pairs = zip(examples, self.read([example.hash for example in examples]), strict=True)
         return [
             replace(features, source=example.image or None, hash=example.hash, facts=example.facts)
@@ -261,8 +263,9 @@ class SourceRecord(Manifest):
 def sync_with_source(store: FeatureStore, config: EncoderConfig, *, from_model: bool) -> EncoderConfig:
     """Empty the store if its source has changed, and return the config with which to fill it.
 
-    Call this before asking what the store holds. A config `from_model` names the source of the model's training
-    set, so the store's own source wins over it. A config that the user gave wins over the store's.
+    Call this before asking what the store holds. `from_model` says that the config came from a model. It then names the
+    source of that model's training set, so the store's own source is used instead. A config that the user gave replaces
+    the store's source.
     """
     if config.reads_pixels_alone:
         return config
@@ -280,6 +283,7 @@ def sync_with_source(store: FeatureStore, config: EncoderConfig, *, from_model: 
 
 
 def _refresh(store: FeatureStore, source: Path, recorded: SourceRecord | None) -> None:
+    """Record the source's state, and delete the stored features if its contents have changed."""
     files = source_files(source)
     stamp = digest(str(source), *(f"{file.name} {file.stat().st_size} {file.stat().st_mtime_ns}\n" for file in files))
     if recorded and recorded.stamp == stamp:

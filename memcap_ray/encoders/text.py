@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 Tokenize = Callable[[list[str]], list[list[int]]]
 _PROBES = ("red", "harbour", "t-shirt", "two dogs run on the beach.")
 _FEW_TEXTS = 256
-"""A converted network runs fewer than this one at a time, since for a batch it loads its weights a second time."""
+"""With fewer texts than this, a converted network takes them one at a time. A batch loads its weights again."""
 
 
 class TextTower:
@@ -89,7 +89,10 @@ def _load_tokenizer(checkpoint: Checkpoint, copy: Path) -> Tokenize:
 
 
 def _compact_json(tokenizer: "Tokenizer") -> str:
-    """Write each merge as one string, where no token has a space. As pairs, SigLIP 2's take 200 MB more to read."""
+    """Return the tokenizer as JSON, with each merge as one string unless a token holds a space.
+
+    Written as pairs, SigLIP 2's merges take 200 MB more memory to read.
+    """
     description = json.loads(tokenizer.to_str())
     merges = description["model"].get("merges", [])
     if merges and all(isinstance(pair, list) and " " not in "".join(pair) for pair in merges):

@@ -19,9 +19,9 @@ from memcap_ray.memory.settings import Calibration
 from memcap_ray.text.splitting import term_numbers, terms
 
 FAMILIAR_TEXT = 0.08
-"""A caption with no image makes an image familiar from this cosine. SigLIP 2 gives a fitting one about 0.14."""
+"""An image is familiar if a caption with no image has this cosine with it. A fitting one has about 0.14 in SigLIP 2."""
 FEW_IMAGES = 10
-"""Fewer different images than this cannot show how often a caption is right."""
+"""With fewer distinct images than this, tuning cannot measure how often a caption is right."""
 _THRESHOLD_FOR_FEW = (0.7, 0.8)
 _LOWEST_LOG_PROBABILITY = -10.0
 _SHRINKAGE = 2.0
@@ -29,6 +29,7 @@ _SHRINKAGE = 2.0
 
 
 def word_overlap(caption: str, references: Sequence[str], tag_separator: str | None = None) -> float:
+    """Return the F1 score of a caption's words against the reference that matches them best."""
     ours = Counter(terms(caption, tag_separator))
     theirs = (Counter(terms(text, tag_separator)) for text in references)
     return max(2 * (ours & words).total() / max(1, ours.total() + words.total()) for words in theirs)
@@ -66,7 +67,7 @@ def signals(
 
 
 def probability(coefficients: Mapping[str, float], inputs: Mapping[str, Any]) -> Any:
-    """Apply a logistic regression to some signals, each a number or an array."""
+    """Apply a logistic regression to the signals, each of which is a number or an array."""
     return (1 + np.tanh(sum(coefficients.get(name, 0) * value for name, value in inputs.items()) / 2)) / 2
 
 
@@ -77,9 +78,10 @@ def confidence(calibration: Calibration, inputs: Mapping[str, float]) -> float:
 
 
 def fit_logistic(inputs: Mapping[str, np.ndarray], targets_B: np.ndarray) -> dict[str, float]:
-    """Fit a logistic regression, and return its coefficients for the signals as they come. The first is the bias.
+    """Fit a logistic regression, and return the coefficients of the unstandardised signals. The first is the bias.
 
-    More of any signal is better, so no coefficient may be negative. On few images, noise would otherwise make one so.
+    A higher value of any signal should mean a better caption, so no coefficient may be negative. On few images, noise
+    could otherwise make one negative.
     """
     from scipy.optimize import minimize  # slow to import, and only tuning needs it
 
@@ -104,15 +106,16 @@ def familiarity_threshold(images_BG: np.ndarray, nearest_B: np.ndarray) -> float
     """Choose `familiar_from`, given held-out images and each one's similarity to its nearest in the bank.
 
     The threshold is the mean of two similarities: the 5th percentile of the nearest neighbours', and the median of
-    random pairs'. So it is low for a bank of everything, and a bank of near-copies does not disown the next image that
-    differs a little. A few images say too little, and then it stays within a range that suits the usual encoders.
+    random pairs'. So it is low for a varied bank. The second is capped, so that a bank of near-copies still accepts an
+    image that differs a little. With only a few images, the threshold is kept within a range that suits the usual
+    encoders.
     """
     units_BG = np.unique(unit(images_BG), axis=0)
     if len(units_BG) < 2 or not len(nearest_B):
         return _THRESHOLD_FOR_FEW[0]
-    lonely = float(np.quantile(nearest_B, 0.05))
-    strangers = float(np.median((units_BG @ units_BG.T)[np.triu_indices(len(units_BG), 1)]))
-    threshold = (lonely + min(strangers, lonely - (1 - lonely) / 2)) / 2
+    low_nearest = float(np.quantile(nearest_B, 0.05))
+    random_pair = float(np.median((units_BG @ units_BG.T)[np.triu_indices(len(units_BG), 1)]))
+    threshold = (low_nearest + min(random_pair, low_nearest - (1 - low_nearest) / 2)) / 2
     return round(float(np.clip(threshold, *_THRESHOLD_FOR_FEW)) if len(units_BG) < FEW_IMAGES else threshold, 4)
 
 
@@ -124,9 +127,15 @@ def own_familiarity_threshold(images_BG: np.ndarray) -> float:
 
 
 def is_familiar(nearest: Sequence[SimilarImage], calibration: Calibration | None) -> bool:
-    """`nearest` has the most similar image, and the best caption with no image, as far as the bank has them."""
+    """Return whether any of these records is similar enough to the image.
+
+    `nearest` holds the most similar image and the best caption with no image, where the bank has them.
+    """
     threshold = calibration.familiar_from if calibration else None
-    return any(
-        record.similarity >= FAMILIAR_TEXT if record.text_only else threshold is None or record.similarity >= threshold
-        for record in nearest
-    )
+
+    def is_near(record: SimilarImage) -> bool:
+        if record.text_only:
+            return record.similarity >= FAMILIAR_TEXT
+        return threshold is None or record.similarity >= threshold
+
+    return any(map(is_near, nearest))

@@ -1,7 +1,7 @@
 """Consensus reranking: the captions of the most similar images choose among an image's candidate captions.
 
-A search finds the likeliest caption, which is often one person's wording. The caption that agrees best with all that
-similar images were called is a better bet.
+A search finds the likeliest caption, which is often one person's wording. The candidate that agrees best with all the
+similar images' captions is more often right.
 
 Shapes: I similar images, R their captions, M those captions' terms, C candidates, S captions of either kind,
 E distinct (caption, n-gram) pairs, U distinct n-grams.
@@ -31,7 +31,7 @@ class Voter:
     source: str
     image_id: str
     caption: str
-    """Its first."""
+    """Its first caption."""
     similarity: float
     weight: float
     text_only: bool = False
@@ -43,15 +43,18 @@ class Vote:
     """How the nearest images chose the caption."""
 
     agreement: float
-    """With their captions, weighted: 0 for no word in common, and 1 for the same words as every one."""
+    """The caption's weighted agreement with theirs: 0 for no word in common, and 1 for the same words as all."""
     first_choice: str
     """The method's likeliest caption."""
     voters: list[Voter]
-    """The heaviest first."""
+    """In order of weight, the largest first."""
 
 
 def vote_weights(similar: Sequence[SimilarImage]) -> np.ndarray:
-    """Captions with no image are far from every image, so they are weighted apart, and have half of the vote."""
+    """Return each example's weight in the vote.
+
+    Captions with no image are far from every image. So they are weighted separately, and together get half the vote.
+    """
     text_I = np.array([image.text_only for image in similar])
     if text_I.any() and not text_I.all():
         weights_I = np.zeros(len(similar))
@@ -63,7 +66,7 @@ def vote_weights(similar: Sequence[SimilarImage]) -> np.ndarray:
 
 
 class Ngrams:
-    """The 1- to 4-grams of some captions. Each caption's counts have length 1 for each order."""
+    """The 1- to 4-grams of some captions. For each order, a caption's counts are scaled to a vector of length 1."""
 
     def __init__(self, terms_M: np.ndarray) -> None:
         """`terms_M` has END after each caption."""

@@ -1,8 +1,8 @@
 """Proving that two images are one picture: the same pixels, or a resized or recompressed copy.
 
 They are compared at the size of the smaller, in every 8 x 8 tile. Resizing and compression leave their marks all over a
-picture, so a tile may differ only about as much as the others do. A changed digit on a label is therefore no copy,
-though no vector or thumbnail would show it.
+picture, so a tile may differ only about as much as the others do. An image with one changed digit on a label is
+therefore no copy, though neither its vector nor its thumbnail would show that.
 
 Shapes: H x W pixels, Y x X tiles, C channels (brightness, and two of colour).
 """
@@ -22,7 +22,7 @@ from memcap_ray.data.pixels import USUAL_RULE, PixelRule
 from memcap_ray.memory.stripping import JPEG_START
 
 SMALLEST_SCALE, SMALLEST_SIDE = 0.25, 400
-"""An image that is under both is a thumbnail. It has lost the small print, so it proves nothing."""
+"""An image under both limits is a thumbnail. It has lost the small print, so it cannot be proved a copy."""
 
 _FILTERS = (
     Image.Resampling.LANCZOS,
@@ -42,7 +42,7 @@ _PLAIN_DIFFERENCE = 48
 """No copy differs by this much in smoothed brightness. Most lookalikes do, which spares them the full comparison."""
 _MOST_BLUR = 0.7
 _MARGIN, _ROOM_C = 2.5, np.array([3.5, 8.0, 8.0])
-"""A tile may differ by this many levels of 255, plus this many times the noise that is usual for such a tile."""
+"""A tile may differ by `_MARGIN` levels of 255, plus `_ROOM_C` times the usual noise of a tile like it."""
 
 Pair = tuple[Image.Image, Image.Image]
 
@@ -110,9 +110,10 @@ def _differ_plainly(smaller: Image.Image, larger: Image.Image) -> bool:
 
 
 def _reconstructions(smaller: Picture, larger: Picture) -> Iterator[Pair]:
-    """Make each picture from the other in the usual ways. Yield the results beside their targets, at the smaller size.
+    """Make each picture from the other in the usual ways, and yield each result with its target.
 
-    The way in which a copy really was made leaves almost no difference, and so makes the comparison sharpest.
+    Both have the smaller size. The way in which a copy was really made leaves almost no difference, and so gives the
+    most exact comparison.
     """
     size = smaller.pixels.size
     filters = _FILTERS if size != larger.pixels.size else _FILTERS[:1]
@@ -176,9 +177,9 @@ def _measure_tiles(first: Image.Image, second: Image.Image, resized: bool) -> tu
 
 def _tile_contrasts(values_HW: np.ndarray) -> np.ndarray:
     """Return the range of the values in each tile and the pixels that border it."""
-    return _tile_maxima(scipy.ndimage.maximum_filter(values_HW, 3)) + _tile_maxima(
-        -scipy.ndimage.minimum_filter(values_HW, 3)
-    )
+    highest_YX = _tile_maxima(scipy.ndimage.maximum_filter(values_HW, 3))
+    lowest_YX = -_tile_maxima(-scipy.ndimage.minimum_filter(values_HW, 3))
+    return highest_YX - lowest_YX
 
 
 def _tile_maxima(values_HW: np.ndarray) -> np.ndarray:

@@ -42,7 +42,7 @@ class Corrections:
     lookalikes: list[list[str]]
     """The ids of the bank's examples that are copies of the image, and so get the caption too."""
     overlaps: list[str | None]
-    """An earlier correction of the same picture that stays, as it does when this one is exact."""
+    """The id of an earlier correction of the same picture, if that stays. It stays when the new one is exact."""
     skipped: list[int]
     """The places of the images that were left out, because they had been removed from the bank."""
 
@@ -54,7 +54,7 @@ class Request:
     teach: bool | None = None
     exact: bool | None = None
     id: str | None = None
-    """For a single correction."""
+    """The id to store it under. It can be given only for a single correction."""
     restore: bool = False
     """Whether to take images that were removed from the bank."""
 
@@ -64,10 +64,10 @@ class Drafts:
     """Corrections whose images are encoded and whose captions are read. Nothing in them depends on a version."""
 
     records: list[BankImage]
-    """Each id is still the default."""
+    """Each still has its default id."""
     features: list[Features]
     contexts: CaptionContexts | None
-    """For a bank with a word index."""
+    """What a word index needs of the captions. None for a model with no decoder."""
     word_vectors: Mapping[int, np.ndarray]
 
     def entries(self, transform: KeyTransform | None) -> Entries:
@@ -76,7 +76,7 @@ class Drafts:
 
 
 class _Plan(NamedTuple):
-    """Where one correction goes."""
+    """How one correction is to be stored: its id, its kind, and what it replaces."""
 
     id: str
     kind: Kind
@@ -91,6 +91,7 @@ class _StalePlan(Exception):
 
 
 def draft(model: Model, bank: Bank, features: Sequence[Features], captions: Sequence[str]) -> Drafts:
+    """Do the slow part of correcting, which needs no lock: read the captions, and encode their words."""
     records, rule = [], model.manifest.encoder.pixels
     for image, caption in zip(features, captions, strict=True):
         assert image.source is not None
@@ -195,7 +196,7 @@ def _plan(memory: Memory, images: DistinctImages, request: Request) -> dict[int,
 
 
 def _replaces(record: BankImage, match: Match, request: Request, given_hashes: set[str], planned_ids: set[str]) -> bool:
-    """Return whether a correction takes the place of the earlier one that answers for its image now."""
+    """Return whether a correction replaces the earlier one that gives its image's caption now."""
     earlier = match.record
     if earlier.hash == record.hash:
         return True
@@ -205,7 +206,11 @@ def _replaces(record: BankImage, match: Match, request: Request, given_hashes: s
 
 
 def _record_for(plan: _Plan, record: BankImage, features: Features, bank: Bank) -> BankImage:
-    """Of an original and its copy, keep the larger. Only that can tell the small print of a later lookalike."""
+    """Return the record to store for a plan.
+
+    If it replaces the correction of a copy, the larger of the two files is kept. Only that one has the small print that
+    tells a later lookalike from a copy.
+    """
     record = replace(record, id=plan.id, kind=plan.kind, facts=record.facts or plan.earlier_facts)
     original, rule = plan.replaces_original, bank.manifest.pixel_rule
     if original and not plan.kind.is_exact and (data := stored_file(original, bank)):

@@ -38,7 +38,10 @@ def encode_entries(
     features: Sequence[Features],
     known: Bank | None = None,
 ) -> Entries:
-    """Words whose vectors the `known` bank has are not encoded again. `features` are read only for a `transform`."""
+    """Derive the records' keys and their words' vectors, as far as the bank keeps those.
+
+    Words whose vectors the `known` bank has are not encoded again. `features` are read only if there is a `transform`.
+    """
     captions = [image.captions for image in images]
     keys = read_captions(model, captions, features).word_keys(transform) if transform else None
     return Entries(list(images), keys, encode_words(model, provenance, images, known))

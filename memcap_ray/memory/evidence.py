@@ -27,7 +27,10 @@ class Neighbour:
     token: str
     """What came next in that caption. A whole word is in lower case."""
     distance: float
-    """Between keys, squared and in units of the bank's scale. With no keys, the images' cosine distance."""
+    """The squared distance between the keys, in units of the bank's scale.
+
+    With no keys, the images' cosine distance.
+    """
     share: float
     text_only: bool = False
     """Whether that caption was added with no image."""
@@ -71,7 +74,7 @@ class Gap:
 
     start: int
     end: int
-    """Its characters in the caption: none if it was left out, the mark if it was marked, or else its own."""
+    """With `start`, its span in the caption: empty if it was left out, the mark if it was marked, or else the words."""
     text: str
     confidence: float
     fillers: list[str]
@@ -92,10 +95,10 @@ class Caption:
     caption: str
     words: list[Word] | None = None
     ends: list[Word] | None = None
-    """The same for the decision to end each sentence."""
+    """The evidence for the decision to end each sentence."""
     pinned: Pin | None = None
     consensus: Vote | None = None
-    """With evidence, when the nearest images chose the caption."""
+    """The vote by which the nearest images chose the caption, if evidence was asked for."""
     confidence: float = 1.0
     """From 0 to 1. With a tuned bank, the share of its words that can be expected to be right."""
     unfamiliar: bool = False
@@ -108,7 +111,7 @@ class Caption:
     """Why the model gave no caption. Scoring counts that as an empty one, and a user gets `as_error` in its place."""
 
     def as_error(self, image: object = None) -> NoCaption | None:
-        """`image` is named in the message if it is a path."""
+        """Return the failure as an error, or None if there was none. `image` is named in it if it is a path."""
         name = image if isinstance(image, str | os.PathLike | Location) else "the image"
         return NoCaption(f"cannot caption {name}: {self.failure}") if self.failure else None
 
@@ -127,7 +130,7 @@ def _plain(value: Any) -> Any:
 
 
 def cite(record: SimilarImage, caption: str, position: int, token: str, share: float) -> Neighbour:
-    """Name a word of a similar example's caption."""
+    """Return a word of a similar example's caption as a neighbour, for a method that has no keys."""
     distance = max(1 - record.similarity, 0)
     return Neighbour(record.source, record.image_id, caption, position, token, distance, share, record.text_only)
 

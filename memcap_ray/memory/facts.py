@@ -23,7 +23,7 @@ from memcap_ray.text.words import fold, is_unspaced
 
 MAX_VALUE = 500
 ALWAYS_SAID_FROM = 0.5
-"""A fact that this share of the examples say is put into a caption that lacks it."""
+"""If at least this share of the examples say a fact, it is put into any caption that lacks it."""
 _SPELLERS = 8
 """How many examples decide how a value is written."""
 
@@ -38,7 +38,7 @@ _CASES: list[Callable[[str], str]] = [
 
 
 def known_facts(given: Mapping[str, str], facts: Sequence[Fact]) -> dict[str, str]:
-    """Keep those that the bank knows, under its names for them. A cell such as "N/A" says nothing."""
+    """Keep the given facts that the bank knows, under its names for them. A cell such as "N/A" is left out."""
     if not (given and facts):
         return {}
     names = {normalise_name(fact.name): fact.name for fact in facts}
@@ -47,7 +47,7 @@ def known_facts(given: Mapping[str, str], facts: Sequence[Fact]) -> dict[str, st
 
 
 def checked_facts(given: Mapping[str, object], facts: Sequence[Fact]) -> dict[str, str]:
-    """As `known_facts`, for facts that were named one by one, so that none may be passed over."""
+    """As `known_facts`, but raise for an unknown name or a bad value, since the user named each of these."""
     names, values = [fact.name for fact in facts], {}
     for name, value in given.items():
         if normalise_name(str(name)) not in map(normalise_name, names):
@@ -77,7 +77,7 @@ def parsed_facts(pairs: Iterable[str]) -> dict[str, str]:
 
 
 def agree(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
-    """Return whether no fact has another value in each."""
+    """Return whether every fact that both have has the same value in both."""
     return all(letters(first[name]) == letters(second[name]) for name in first.keys() & second.keys())
 
 
@@ -100,6 +100,8 @@ class Reading(NamedTuple):
 
 
 class GivenFacts:
+    """One image's facts, and the finding, spelling and inserting of their values in captions."""
+
     def __init__(
         self,
         values: Mapping[str, str],
@@ -121,7 +123,7 @@ class GivenFacts:
         return {name: self._spelling(name) for name in self.values}
 
     def slots(self, said_already: str = "") -> dict[int, str]:
-        """Return the spelling for each slot's token, but for the facts in some words that the caption has anyway."""
+        """Return each fact's spelling by its slot's token. Facts that `said_already` contains are left out."""
         skipped = self.read(said_already).slots if said_already and self else {}
         return {slot_number(name): text for name, text in self.spellings.items() if name not in skipped}
 
@@ -149,7 +151,7 @@ class GivenFacts:
         return self._readings[text]
 
     def put_in_place(self, text: str) -> str:
-        """Where the text says another value of a fact and not the given one, say the given one."""
+        """Replace another value of a fact by the given one, unless the text already says the given one."""
         caption, slots, rivals = self.read(text)
         first_rivals = {name: span for name, span in reversed(rivals) if name not in slots}
         changes = {span: self.spellings[name] for name, span in first_rivals.items()}
@@ -159,7 +161,7 @@ class GivenFacts:
         return [fact for fact in self.facts if fact.name not in self.read(text).slots]
 
     def with_inserted(self, text: str, name: str) -> list[str]:
-        """Return the text with a fact put in at each place of its first sentence."""
+        """Return one version of the text for each place in its first sentence where the fact could go."""
         caption, slots, _ = self.read(text)
         marks = Counter(mention.mark_before for mention in self._mentions(name))
         mark = marks.most_common(1)[0][0] if marks else ""
@@ -171,14 +173,17 @@ class GivenFacts:
         ]
 
     def contradictions(self, text: str) -> list[range]:
-        """Return the places that say another value of a given fact, in words that the examples use for little else."""
+        """Return the spans that say another value of a given fact.
+
+        A span counts only if the examples use one of its words mostly for that fact.
+        """
         caption, _, rivals = self.read(text)
         return [span for name, span in rivals if self._says_mostly(name, [caption.words[place] for place in span])]
 
     def belongs_to_another(self, holders: Sequence[SimilarImage]) -> bool:
-        """Return whether a word's examples all have one other value of the fact that says most about the wording.
+        """Return whether all the examples that use a word share another value of the main fact, such as the brand.
 
-        Such a word may well be another brand's name for a model.
+        Such a word may well be the other brand's name for a product. `holders` are those examples.
         """
         name = self._naming_fact
         values = {letters(example.facts.get(name, "")) for example in holders}
@@ -186,7 +191,7 @@ class GivenFacts:
 
     @cached_property
     def _naming_fact(self) -> str:
-        """The given fact that steers most or, of those that steer alike, has the most values."""
+        """The main fact: the given one with the highest weight or, among equals, with the most distinct values."""
 
         def telling(fact: Fact) -> tuple[float, int]:
             return fact.weight, len({example.facts.get(fact.name) for example in self.similar})
@@ -203,11 +208,16 @@ class GivenFacts:
             caption = TypedCaption(example.captions[0], self.tag_separator)
             if span := find_slots(caption.words, example.facts).get(name):
                 before = caption.words[span.start - 1] if span.start else ""
-                mentions.append(Mention(example.facts[name], caption.text_of(span), before * (before in PAUSES)))
+                mark_before = before if before in PAUSES else ""
+                mentions.append(Mention(example.facts[name], caption.text_of(span), mark_before))
         return mentions
 
     def _spelling(self, name: str) -> str:
-        """Keep the value's own form, unless its examples all use another. Its capitals are the examples'."""
+        """Return a given value as the caption is to write it.
+
+        Examples with the same value decide, if they write it as it was given or all agree on another form. Otherwise
+        the value gets the capitals, and any ending, that the examples give to their own values of this fact.
+        """
         value = self.values[name]
         known = Counter(mention.spelling for mention in self._mentions(name, same_value=True))
         if as_given := [spelling for spelling, _ in known.most_common() if fold(spelling) == fold(value)]:
@@ -222,8 +232,8 @@ class GivenFacts:
         pairs = set(zip(cells, mentions, strict=True))
         case = max(_CASES, key=lambda case: sum(mention.spelling.startswith(case(cell)) for cell, mention in pairs))
         endings = {mention.spelling.lower().removeprefix(mention.value.lower()) for mention in mentions}
-        is_usual = len(endings) == 1 and len({mention.value for mention in mentions}) > 1
-        return case(value) + (endings.pop() if is_usual else "")
+        has_usual_ending = len(endings) == 1 and len({mention.value for mention in mentions}) > 1
+        return case(value) + (endings.pop() if has_usual_ending else "")
 
     @cached_property
     def _other_values(self) -> tuple[Values, dict[str, str]]:
@@ -256,6 +266,7 @@ class GivenFacts:
         return np.concatenate(tokens), joined_slots(tokens, [example.split.token_slots_N for example in self.similar])
 
     def _says_mostly(self, name: str, words: Sequence[str]) -> bool:
+        """Return whether any of these words is used by no example, or at least half the time as this fact's value."""
         tokens_N, slots_N = self._uses
         uses = (slots_N[tokens_N == word_number(word)] == slot_number(name) for word in words)
         return any(not len(in_slot) or in_slot.mean() >= 0.5 for in_slot in uses)

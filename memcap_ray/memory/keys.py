@@ -100,8 +100,8 @@ class KeyTransform:
 def _hashed(recent_N3: Tensor) -> Tensor:
     """Hash the last one, two and three words to 64 random signs each, and sum them to a vector of about length 1.
 
-    Stored keys depend on these very bits (SplitMix64's), so they can never change. Torch's integers are signed, so the
-    constants are written less 2**64 and each shift clears what the sign filled.
+    The hash is SplitMix64. Stored keys depend on its exact bits, so it can never change. Torch's integers are signed,
+    so each constant has 2**64 subtracted, and each shift clears the bits that the sign filled.
     """
 
     def mixed(state_N: Tensor, shift: int) -> Tensor:
@@ -128,7 +128,7 @@ def _typical_distance(keys_ND: np.ndarray, image_N: np.ndarray) -> float:
 
 @dataclass
 class CaptionContexts:
-    """The decoder's context at each token of some captions, with the token to recall: entries, less the transform."""
+    """The decoder's context at each token of some captions, with that token. A `KeyTransform` makes them keys."""
 
     contexts_NH: np.ndarray
     images_NG: np.ndarray

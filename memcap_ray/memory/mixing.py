@@ -22,7 +22,7 @@ from memcap_ray.models.decoder import Decoder, Regions, Step
 from memcap_ray.text.lexicon import START, UNKNOWN
 
 _MIN_LOG_PROBABILITY = math.log(1e-30)
-"""A floor for weight 1, where most words have probability 0, so a search goes on if every neighbour breaks a rule."""
+"""At weight 1 most words have probability 0. This floor lets a search go on if every neighbour is banned."""
 
 
 class Mix(NamedTuple):
@@ -108,7 +108,7 @@ class MemoryDecoder:
         distances_RK = distances_RK / self.transform.scale
         shares_RK = neighbour_shares(distances_RK, self.mixing.temperature)
         p_model_RK = model_probabilities(step.log_probs_RV, tokens_RK)
-        weight_R1 = self.mixing.weight * distances_RK[:, :1].isfinite().double()  # an empty bank has no say
+        weight_R1 = self.mixing.weight * distances_RK[:, :1].isfinite().double()  # 0 where there is no neighbour
 
         # p = weight * p_memory + (1 - weight) * p_model. Only the neighbours' own tokens need the sum.
         model_RV, columns = step.log_probs_RV, len(vocabulary)

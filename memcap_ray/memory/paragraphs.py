@@ -25,11 +25,12 @@ ORDERS = 4
 SAMPLE = 2000
 """The most captions of a bank that its `ParagraphStatistics` is counted on."""
 _SAID_ONCE_BELOW = 0.12
-"""A word is said once if fewer than this share of the paragraphs that have it have it in two sentences."""
+"""A word counts as said only once if, of the paragraphs that have it, under this share repeat it."""
 _EXPECTED_TOGETHER, _SEEN_SHARE = 40, 0.15
-"""Two phrases exclude each other if chance would join them in this many paragraphs, and only this share of those do.
+"""Two phrases exclude each other if they stand together far less often than chance would have it.
 
-On less evidence, two writers' wordings are kept apart as well, which leaves too few sentences to choose from.
+Chance must put both in at least `_EXPECTED_TOGETHER` paragraphs, and at most `_SEEN_SHARE` of that number may have
+both. With less evidence, two writers' wordings would be kept apart too, which leaves too few sentences to choose from.
 """
 _COMMON_PHRASES = 1000
 
@@ -65,7 +66,7 @@ def _hashed_ngrams(words: tuple[int, ...], order: int) -> np.ndarray:
 
 
 def sample_captions(bank: Bank, limit: int) -> list[str]:
-    """Return the first captions of those that teach."""
+    """Return the bank's first captions, leaving out the corrections that do not teach."""
     tables = (bank.live(record).images(["captions", "kind"]) for record in bank.manifest.segments)
     teaching = (table["captions"].filter(~of_kinds(table, UNTAUGHT))[:limit].to_pylist() for table in tables)
     return list(islice((caption for rows in teaching for captions in rows for caption in captions), limit))

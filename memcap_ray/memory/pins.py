@@ -1,7 +1,7 @@
 """Finding an image's own caption: that of its correction, or of the example that it is.
 
-The whole-image vector finds the candidates, the sketch rules most of them out, and the pixels decide. No vector could:
-two tiles of one forest are nearer to each other than either is to its own JPEG copy.
+The whole-image vector finds the candidates, the sketch rules most of them out, and the pixels decide. The vector alone
+is not enough: two tiles of one forest can be nearer to each other than either is to its own JPEG copy.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ CORRECTIONS_CHECKED = 64
 """A poor copy can be nearer to many lookalikes than to its own correction."""
 EXAMPLES_CHECKED = 8
 _SAME_FILE_FROM, _SAME_PIXELS_FROM = 0.9, 0.99
-"""The similarities from which an example is worth comparing. Another precision moves an image's vector a little."""
+"""The least similarities at which files, and pixels, are compared. Another precision moves a vector a little."""
 
 
 class Match(NamedTuple):
@@ -90,7 +90,7 @@ def _same_file(image: Features, picture: Picture | None, records: Sequence[Simil
 
 
 def _pictures(records: Sequence[SimilarImage], bank: Bank) -> Iterator[tuple[SimilarImage, Picture]]:
-    """Yield each record whose pixels can be read, with them. One that has none answers only for its own file."""
+    """Yield each record whose file can be read, with its picture. Any other can be matched only by its hash."""
     for record in records:
         if data := stored_file(record, bank):
             picture = Picture(data, bank.manifest.pixel_rule)

@@ -1,14 +1,14 @@
 """The evidence that one word is right for an image. A logistic regression turns it into a probability.
 
-    estimate    the regression's estimate that the image's caption has the word
-    prevalence  how many of the similar examples have it at all
+    estimate    the kernel regression's estimate that the image's caption has the word
+    prevalence  the share of the similar examples that have it
     candidates  the share of the method's candidates that have it
 
 A bank with the text tower's vectors adds what the image itself shows:
 
     match       the word's cosine with the image, less that of the examples' best-matching word
-    lead        how far its match stands above its rivals': like words seldom used with it, such as other colours
-    lookalikes  the share that have it, among the examples that look the same in this word's respect
+    lead        its match, less its best rival's. Rivals are alike but seldom used together, as "red" and "blue" are
+    lookalikes  the share that have it, among the examples that are like the image in this respect (for "red", in colour)
 
 Shapes: C rated words, I similar examples, U their distinct words, G SigLIP's width.
 """
@@ -61,6 +61,7 @@ def _seen(
     wording: Wording,
     vectors: WordVectors,
 ) -> dict[str, np.ndarray]:
+    """Return the signals that need the words' vectors: `match`, `lead` and `lookalikes`."""
     words_UG, is_word_U = vectors.of(wording.tokens_U)
     words_UG, has_UI = words_UG[is_word_U], wording.has_UI[:-1][is_word_U]
     if not len(words_UG):  # the captions hold nothing but facts

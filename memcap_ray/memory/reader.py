@@ -29,6 +29,8 @@ _COPIES = 8
 
 @dataclass(frozen=True)
 class Memory:
+    """One version of a bank, open for searching, with the method and the settings to caption by."""
+
     bank: Bank
     datastore: Datastore
     method: str
@@ -37,7 +39,7 @@ class Memory:
     leaves_one_out: bool = False
     """Whether an image is hidden from itself, with its exact copies, so that the bank can be scored on its own."""
     variants: Mapping[str, Collection[str]] = field(default_factory=dict)
-    """The images that are then hidden from each one as well, all by content hash."""
+    """By an image's content hash, the hashes of other images that are hidden from it too."""
 
     @classmethod
     def of(cls, model: Model, bank: Bank, datastore: Datastore | None = None) -> "Memory":
@@ -75,7 +77,10 @@ class Memory:
     def _without_hidden(
         self, features: Sequence[Features], images_QG: np.ndarray, k: int, among: Among
     ) -> list[list[SimilarImage]]:
-        """Ask for more until each image has k others, or the bank has no more. A table may repeat one photo often."""
+        """Return each image's k nearest records that are not hidden from it.
+
+        A table may repeat one photo many times, so the search widens until there are k, or the bank has no more.
+        """
         wanted = k + _COPIES
         while True:
             nearest = self.datastore.similar_images(images_QG, wanted, among)
@@ -88,7 +93,7 @@ class Memory:
             wanted *= 4
 
     def corrections(self, features: Sequence[Features]) -> list[Match | None]:
-        """For each image, the correction that answers for it."""
+        """Return, for each image, the correction that gives its caption, if it has one."""
         if not self.bank.manifest.counts.corrections:
             return [None] * len(features)
         nearest = self.similar_images(features, CORRECTIONS_CHECKED, "corrections")

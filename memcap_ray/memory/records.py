@@ -52,7 +52,10 @@ def bank_image(
     rule: PixelRule = USUAL_RULE,
     keep_pixels: bool = False,
 ) -> BankImage:
-    """The bank keeps an image that has no file of its own or, with `keep_pixels`, any. It keeps no metadata."""
+    """Make an image's record.
+
+    The bank keeps the image's file if it has no path, or if `keep_pixels` is set. Metadata is taken out of it first.
+    """
     data = file_bytes(image, rule)
     location = "" if isinstance(image, bytes | Image.Image) else str(Location(image))
     content_hash, name = digest(data), image.name if isinstance(image, NamedBytes) else location.rpartition("/")[2]

@@ -1,7 +1,7 @@
 """Kernel ridge regression from image vectors, as a weight for each similar example.
 
-Anything known of the examples, such as whether each one's caption has a word, is then estimated for the new image as
-its weighted sum. Unlike weights by distance alone, these do not count a cluster of near-duplicates many times over.
+Anything known of the examples, such as whether each one's caption has a word, is then estimated for the new image as a
+weighted sum. Weights by distance alone would count a cluster of near-duplicates many times over, and these do not.
 
 Shapes: I similar examples, G whole-image width.
 """

@@ -31,7 +31,7 @@ class Consensus(Section):
     likelihood: float = Field(0.0, ge=0)
     """The method's own score for a candidate, times this, is added to its agreement."""
     lead: float = Field(0.0, ge=-1, le=1)
-    """How far ahead of a pooled method's candidates the method's own start."""
+    """A head start in the vote for the method's own candidates, over those of a pooled method."""
 
 
 class MethodSettings(Section):
@@ -59,7 +59,7 @@ class TuneConfig(Section):
     images: int = Field(1000, ge=2)
     """Tune on at most this many images of each dataset."""
     weights: tuple[Annotated[float, Field(ge=0, le=1)], ...] = (0.1, 0.2, 0.4, 0.6, 0.8, 0.99)
-    """0 is not among them, since a bank with no say could not be taught."""
+    """0 is not among them, since examples that are added later would then change no caption."""
     temperatures: tuple[Annotated[float, Field(gt=0)], ...] = (0.03, 0.1, 0.3, 1.0)
     ks: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = (8, 32, 64)
     consensus: tuple[Consensus, ...] | None = None
@@ -91,14 +91,17 @@ class Calibration(Section):
     None if that has not been measured, or cannot be from so few examples. The confidence is then 0.
     """
     word_coefficients: dict[str, float] | None = None
-    """The same from the signals in `memory/ratings.py` to the chance that one word is right."""
+    """The coefficients from the signals in `memory/ratings.py` to the chance that one word is right."""
     titles: bool = False
     """Whether the captions are titles or tags, from which single words can be left out, rather than sentences."""
     ceiling: float = 1.0
-    """No confidence is higher, since few examples cannot show more."""
+    """The highest confidence that is given. A few tuning examples cannot prove a higher one."""
     familiar_from: float | None = None
     """An image is unfamiliar if no image in the bank is this similar to it."""
 
     def for_another_method(self) -> "Calibration":
-        """Return what still holds for another method or model. The examples rate a word, whoever proposed it."""
+        """Return what still holds for another method or model: all but the confidence of whole captions.
+
+        A word's rating comes from the examples, so it does not depend on which method proposed the word.
+        """
         return self.model_copy(update={"coefficients": None})

@@ -24,7 +24,10 @@ def recorded_datasets(bank: Bank, recorded: Iterable[str]) -> list[Dataset]:
 def features_of_records(
     model: Model, bank: Bank, images: Sequence[BankImage], datasets: Sequence[Dataset] = ()
 ) -> list[Features]:
-    """`datasets` are searched before those that the records name."""
+    """Return the records' features: stored ones where a dataset has them, and otherwise from their pixels.
+
+    `datasets` are searched before those that the records name.
+    """
     features: dict[str, Features] = {}
     for dataset in [*datasets, *recorded_datasets(bank, (image.dataset for image in images))]:
         store = FeatureStore(dataset, model.manifest.encoder_fingerprint)
@@ -42,9 +45,11 @@ def with_source(model: Model, bank: Bank | None, image: BankImage, features: Fea
     """Say where a record's pixels are, for a model that reads them itself. A file is opened only when it does."""
     if not model.reads_pixels or features.source is not None:
         return features
-    places = bank.places(image.location) if bank else [Location(image.location)] if image.location else []
+    as_recorded = [Location(image.location)] if image.location else []
+    places = bank.places(image.location) if bank else as_recorded
     file = next((place for place in places if place.exists()), None)
-    if not (source := (bank.pixels(image) if bank else None) or file):
+    kept = bank.pixels(image) if bank else None
+    if not (source := kept or file):
         raise InputError(
             f"{model.source} reads each example's own file, and that of {image.id!r} from {image.source!r} is gone: "
             f"put it back at {image.location}, or remove the example from the bank"

@@ -24,7 +24,7 @@ _WIDTH = 256
 
 @lru_cache(4096)
 def value_vector(value: str) -> np.ndarray:
-    """Give each word a random direction of its own, and return the sum at length 1. No value gives zeros."""
+    """Give each word a random direction of its own, and return the sum at length 1. An empty value gives zeros."""
     numbers = term_numbers([value], None)[:-1].tolist()
     directions = (np.random.default_rng(-number).standard_normal(_WIDTH) for number in numbers)
     return unit(sum(directions, np.zeros(_WIDTH)))

@@ -50,16 +50,18 @@ def _orientation_segment(orientation: int) -> bytes:
 
 
 def _jpeg_pixel_segments(data: bytes) -> Iterator[bytes]:
-    """Stop at the first image's end. A phone appends depth maps and video after it, with metadata of their own."""
+    """Yield the segments that the pixels need, up to the end of the first image.
+
+    A phone appends depth maps and video after that, with metadata of their own.
+    """
     marker = _JPEG_MARKER.search(data)
     while marker and (kind := marker[1][0]) != _JPEG_END:
         end = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
         following = _JPEG_MARKER.search(data, end)
+        is_metadata = kind in (_JPEG_COMMENT, *_JPEG_APPLICATIONS)
         if kind == _JPEG_SCAN:
             yield data[marker.start() : following.start() if following else None]
-        elif kind not in (_JPEG_COMMENT, *_JPEG_APPLICATIONS) or data.startswith(
-            _JPEG_COLOUR_SEGMENTS, marker.end() + 2
-        ):
+        elif not is_metadata or data.startswith(_JPEG_COLOUR_SEGMENTS, marker.end() + 2):
             yield data[marker.start() : end]
         marker = following
     yield bytes([0xFF, _JPEG_END])

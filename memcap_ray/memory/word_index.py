@@ -28,7 +28,7 @@ class OpenWordIndex:
 
 
 def word_index_for(model: Model, memory: Memory) -> OpenWordIndex:
-    """The index is kept with the memory's datastore, so it is opened or derived once for each version."""
+    """Return this model's word index. It is kept with the datastore, so it is made once for each version."""
     opened = memory.datastore.derived
     if model.fingerprint not in opened:
         manifest = memory.bank.manifest

@@ -18,9 +18,8 @@ class WordVectors:
     def __init__(self, by_token: Mapping[int, np.ndarray], width: int) -> None:
         tokens = sorted(by_token)
         self._tokens_V = np.array([*tokens, np.iinfo(np.int64).max])
-        self._vectors_VG = np.array([*map(by_token.__getitem__, tokens), np.zeros(width, np.float16)]).astype(
-            np.float32
-        )
+        vectors = [*(by_token[token] for token in tokens), np.zeros(width, np.float16)]  # the last is for no word
+        self._vectors_VG = np.array(vectors).astype(np.float32)
 
     def of(self, tokens_U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the tokens' vectors, and which of them have one. END and a slot have zeros."""

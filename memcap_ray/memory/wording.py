@@ -19,7 +19,10 @@ _FIXED_FROM = 0.75
 
 
 def collapse_slots(numbers_N: np.ndarray, slots_N: np.ndarray, slots: Collection[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Put a slot's number in place of its words. Return the numbers, and which stay: a slot keeps only its first."""
+    """Put a slot's number in place of each of its words.
+
+    Return the numbers, and a mask of those to keep, in which a slot of several words has only its first.
+    """
     in_slot_N = np.isin(slots_N, list(slots))
     continues_N = in_slot_N & (slots_N == np.roll(slots_N, 1))
     return np.where(in_slot_N, slots_N, numbers_N), ~continues_N
@@ -32,7 +35,10 @@ def joined_slots(numbers: Sequence[np.ndarray], slots: Sequence[np.ndarray]) -> 
 
 
 class Wording:
-    """Wherever an example says one of the facts in `slots`, it has that slot's one token, whatever its value was."""
+    """The examples' captions as arrays of tokens.
+
+    Wherever an example says its value of a fact in `slots`, those words become the one token of that slot.
+    """
 
     def __init__(self, similar: Sequence[SimilarImage], slots: Collection[int] = ()) -> None:
         tokens = [example.split.tokens_N for example in similar]

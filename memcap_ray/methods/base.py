@@ -1,7 +1,7 @@
 """What a method is given and what it gives back.
 
-A method proposes candidate captions from images and their similar examples. All else stands around it, in
-`inference.py`: an image's own caption, familiarity, the choice among the candidates, and the confidence.
+A method proposes candidate captions from images and their similar examples. `inference.py` does the rest: an image's
+own caption, familiarity, the choice among the candidates, and the confidence.
 """
 
 from abc import ABC, abstractmethod
@@ -31,7 +31,7 @@ class Query:
     images: Sequence[SimilarImage] = ()
     """The bank's most similar images, the nearest first. Facts count towards that, if any are given."""
     texts: Sequence[SimilarImage] = ()
-    """Its captions with no image that match this one best."""
+    """The bank's captions with no image that match this image best."""
     facts: GivenFacts = field(default_factory=lambda: GivenFacts({}))
     lookalikes: Sequence[SimilarImage] = ()
     """The nearest few by the image alone. They say whether it is familiar, or is itself in the bank."""
@@ -44,11 +44,11 @@ class Query:
 class Candidate:
     text: str
     score: float = 0.0
-    """The method's own, such as a mean log-probability. The vote's `likelihood` weights it."""
+    """The method's own score, such as a mean log-probability. The vote multiplies it by its `likelihood`."""
     bonus: float = 0.0
-    """Added to its agreement in a vote, as it is."""
+    """Added to its agreement in a vote, with no weight."""
     log_probs: Sequence[float] = ()
-    """Of the tokens that the method chose, if it has probabilities."""
+    """The log-probability of each token that the method chose, if it has probabilities."""
     truncated: bool = False
     is_pooled: bool = False
     """Whether it came from another method than the bank's own."""
@@ -63,7 +63,7 @@ class Proposal:
     voters: tuple[Sequence[SimilarImage], np.ndarray] | None = None
     """Similar examples and their weights, if the method has weighted them in its own way."""
     failure: str | None = None
-    """Why there is no candidate, if that is an error of this image's: a model refused it, say."""
+    """Why there is no candidate, if that is an error for this image alone, such as a model's refusal."""
 
 
 class Method(ABC):
@@ -81,8 +81,8 @@ class Method(ABC):
     def propose(self, settings: Any, config: DecodeConfig, evidence: bool) -> list[Proposal]:
         """Return a proposal for each query, with up to `config.beam` candidates if it searches for them.
 
-        A method should keep to the prefix and the required and banned words. If it does not, its text is edited to.
-        The same holds for the query's facts.
+        A method should respect the prefix, the required and banned words, and the query's facts. If it does not, its
+        text is edited afterwards so that it does.
         """
 
     @classmethod
@@ -97,7 +97,7 @@ class Method(ABC):
 
     @classmethod
     def needs_examples(cls, settings: Any) -> bool:
-        """Return whether it has nothing to say but what similar examples give it."""
+        """Return whether it can caption only from similar examples, and so not with an empty bank or none."""
         return True
 
     @classmethod
@@ -112,4 +112,5 @@ class Method(ABC):
 
     @classmethod
     def describe(cls, settings: Any) -> str:
+        """Return the method and its settings in a few words, for logs and reports."""
         return cls.Settings.METHOD

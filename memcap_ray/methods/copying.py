@@ -23,12 +23,14 @@ class CopyingSettings(MethodSettings):
 
 
 def shortened(caption: str, config: DecodeConfig, tag_separator: str | None) -> tuple[str, bool]:
-    """Keep a caption within `max_sentences` and `max_tokens`. Return it, and whether the second cut it off."""
+    """Cut a caption to `max_sentences` and `max_tokens`. Return it, and whether `max_tokens` cut it off."""
     lexicon = OpenVocabulary(tag_separator)
     pieces = lexicon.pieces(caption)[:-1]
     kept = first_sentences(lexicon, pieces, config.max_sentences)
     truncated = len(kept) > config.max_tokens
-    return lexicon.render(kept[: config.max_tokens]) if truncated or len(kept) < len(pieces) else caption, truncated
+    if truncated or len(kept) < len(pieces):
+        return lexicon.render(kept[: config.max_tokens]), truncated
+    return caption, False
 
 
 def copy_of(record: SimilarImage, caption: str, config: DecodeConfig, tag_separator: str | None) -> Candidate:
@@ -52,11 +54,9 @@ class Copying(Method):
         allowed = examples
         if config.has_rules:
             allowed = [record for record in examples if any(map(config.allows, record.captions))] or examples
-        nearest = [
-            record
-            for text_only in (False, True)
-            for record in [record for record in allowed if record.text_only == text_only][: settings.nearest_images]
-        ]
+        images = [record for record in allowed if not record.text_only]
+        texts = [record for record in allowed if record.text_only]
+        nearest = images[: settings.nearest_images] + texts[: settings.nearest_images]
         return [
             copy_of(record, caption, config, self.tag_separator) for record in nearest for caption in record.captions
         ]

@@ -43,7 +43,7 @@ from memcap_ray.text.splitting import stored_token
 SHOWN_REGIONS = 5
 """How many regions a word lists, or a quarter of the image's if that is more."""
 WHOLE_SMALL_BANK = 256
-"""The `nearest_images` that stands for the whole bank when each image is left out, which is done with few."""
+"""The `nearest_images` that is used for the whole bank when each image is left out, as only in a small bank."""
 USUAL_VOTES = tuple(Consensus(likelihood=likelihood) for likelihood in (1, 0.3, 0.1, 0))
 _SPELLING_VOTES = 3
 """The most neighbours that decide a word's spelling."""
@@ -182,7 +182,7 @@ class Mixture(Method):
     def batch_size(
         cls, model: Model, memory: Memory | None, settings: Mixing, config: DecodeConfig, at_most: int
     ) -> int:
-        """Its KV cache and its nearest images' keys may take a quarter of the device's free memory."""
+        """Return how many images fit, if their KV cache and nearest images' keys get a quarter of the free memory."""
         at_most = min(at_most, getattr(model.decoder, "most_images", None) or at_most)
         bytes_per_image = getattr(model.decoder, "cache_bytes", lambda beam, tokens: 0)(config.beam, config.max_tokens)
         if memory and settings.nearest_images:
@@ -190,7 +190,9 @@ class Mixture(Method):
             bytes_per_image += (
                 4 * width * counts.entries * settings.nearest_images // max(counts.images, settings.nearest_images)
             )
-        return max(1, min(at_most, _spare_bytes(model.device) // bytes_per_image) if bytes_per_image else at_most)
+        if bytes_per_image:
+            at_most = min(at_most, _spare_bytes(model.device) // bytes_per_image)
+        return max(1, at_most)
 
     @classmethod
     def describe(cls, settings: Mixing) -> str:
@@ -208,7 +210,7 @@ def _spare_bytes(device: torch.device) -> int:
 
 
 def _supporters(hypothesis: Hypothesis, known: int) -> list[list[int]]:
-    """For each token that came mostly from the memory, the nearest entries that offered it."""
+    """Return, for each token, the nearest entries that offered it. It has none if it came mostly from the model."""
     supporters: list[list[int]] = []
     steps = zip(hypothesis.tokens, hypothesis.traces, hypothesis.rows, hypothesis.log_probs, strict=True)
     for token, trace, row, log_prob in steps:
@@ -286,19 +288,19 @@ class _CachedStart:
 
 
 class _CachedSearch:
-    """Searches once for each image and words so far, since trials mostly go down the same paths."""
+    """Caches a search's answers by image and words so far, since tuning's trials mostly write the same words."""
 
     waits_for_host = True
 
     def __init__(self, search: Search) -> None:
         self.search, self.vocabulary = search, search.vocabulary
-        self.found: dict[bytes, tuple[np.ndarray, ...]] = {}
+        self.by_path: dict[bytes, tuple[np.ndarray, ...]] = {}
 
     def nearest(self, queries: Queries, k: int) -> Neighbours:
         paths = [row.tobytes() for row in torch.column_stack([queries.image_R, queries.said_RT]).cpu().numpy()]
-        if missing := [row for row, path in enumerate(paths) if path not in self.found]:
+        if missing := [row for row, path in enumerate(paths) if path not in self.by_path]:
             new = self.search.nearest(Queries(*(column[missing] for column in queries)), _CACHED_K)
             rows = zip(*(column.cpu().numpy() for column in new), strict=True)
-            self.found.update(zip((paths[row] for row in missing), rows, strict=True))
-        columns = zip(*(self.found[path] for path in paths), strict=True)
+            self.by_path.update(zip((paths[row] for row in missing), rows, strict=True))
+        columns = zip(*(self.by_path[path] for path in paths), strict=True)
         return Neighbours(*(torch.tensor(np.stack(column)[:, :k], device=queries.image_R.device) for column in columns))

@@ -34,7 +34,7 @@ from memcap_ray.memory.wording import STOP_TOKENS, Wording
 from memcap_ray.text.lexicon import END, START
 
 _COUNTS = 3
-"""A word has been said no, one or more times."""
+"""A word's earlier mentions are counted as 0, 1, or 2 and more."""
 
 
 class Ngram(Section):
@@ -115,7 +115,10 @@ class Neighbourhood:
         """An example's captions share its weight."""
 
     def _centre_vectors(self, image_G: np.ndarray, vectors: WordVectors) -> None:
-        """Centring leaves what tells these words, or these images, apart. A token that is no word has no direction."""
+        """Subtract the mean from the words' vectors and from the image's, which leaves what tells them apart.
+
+        A token that is no word gets a vector of zeros.
+        """
         words_UG, is_word_U = vectors.of(np.array(list(self.numbers)))
         in_examples_U = is_word_U & (np.arange(len(is_word_U)) < len(self.stored_U))
         mean_G = words_UG[in_examples_U].sum(0) / max(1, in_examples_U.sum())
@@ -188,7 +191,7 @@ class Neighbourhood:
             np.stack([self._likeness(word) for word in said_RT[:, back].tolist()]).take(before_N, 1)
             for back, before_N in enumerate(self.before_3N)
         )
-        # A word of the user's that is like none of these is followed as the least unlike one is.
+        # If the last word is the user's and is like none of the examples', the most similar one stands in for it.
         follows_RN = last_RN >= np.minimum(settings.least_alike, last_RN.max(1, keepdims=True))
         fit_RN = last_RN * (settings.same_word + settings.context * second_RN * (1 + third_RN))
         support_RN = np.exp(fit_RN, out=fit_RN) * self.share_N * follows_RN
@@ -198,7 +201,7 @@ class Neighbourhood:
         with np.errstate(divide="ignore"):
             scores_RU = np.log(np.add.reduceat(support_RN, self.runs_U, 1)) + bonus_RU
         scores_RU[~self.may_end_U[said_RT[:, 0], None] & self.is_stop_U] = -np.inf
-        scores_RU[np.isinf(scores_RU).all(1), self.numbers[END]] = 0  # there is no way on
+        scores_RU[np.isinf(scores_RU).all(1), self.numbers[END]] = 0  # no word may follow, so the caption ends
 
         best_RK = np.argsort(-scores_RU, 1, kind="stable")[:, :k]
         uses_RK = self.order_N[np.take_along_axis(argmax_by_run(support_RN, self.runs_U), best_RK, 1)]

@@ -46,7 +46,9 @@ class Prompted(Method):
         asked = settings.nearest_images, settings.shown_images, config.model_copy(update={"beam": 1})
         if asked not in self._answers:  # so that tuning a vote does not wait again for a request that timed out
             prompts = [self._prompt(*pair, settings, config) for pair in zip(self.queries, examples, strict=True)]
-            sampling = Sampling(config.max_tokens, *((config.temperature, config.seed) if config.sample else ()))
+            sampling = Sampling(config.max_tokens)
+            if config.sample:
+                sampling = Sampling(config.max_tokens, config.temperature, config.seed)
             self._answers[asked] = self.model.chat.answer(prompts, sampling)
         return [self._proposal(*pair, config) for pair in zip(self._answers[asked], examples, strict=True)]
 
@@ -60,7 +62,7 @@ class Prompted(Method):
             return Proposal([], failure=answer.failure)
         house_style = [config.prefix or "", *(example.captions[0] for example in examples)]
         text, was_cut = shortened(caption_in(answer.text, house_style), config, self.tag_separator)
-        # What was cut off may have been an afterword, or a sentence that is not wanted.
+        # A cut-off answer can still hold a whole caption, if what it lost was a remark after it or an extra sentence.
         lost_its_end = answer.truncated and _unspaced(answer.text).endswith(_unspaced(text))
         words = [piece.spelling for piece in OpenVocabulary(self.tag_separator).unspaced_pieces(text)[:-1]]
         log_probs = word_log_probs(words, answer.log_probs)
@@ -114,9 +116,9 @@ def _unspaced(text: str) -> str:
 
 
 def word_log_probs(words: Sequence[str], pieces: Sequence[tuple[str, float]]) -> list[float]:
-    """Sum the log-probabilities of the model's own tokens over each word. Return none if they do not spell the words.
+    """Sum the log-probabilities of the model's own tokens over each word.
 
-    A token that covers two words counts for the first.
+    The list is empty if the tokens do not spell the words. A token that covers two words counts for the first.
     """
     spellings = [_unspaced(spelling) for spelling, _ in pieces]
     said, starts = "".join(spellings), list(accumulate(map(len, spellings), initial=0))

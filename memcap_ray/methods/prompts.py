@@ -14,7 +14,7 @@ from memcap_ray.models.chat import Prompt
 from memcap_ray.models.config import PretrainedConfig
 
 MOST_CHARACTERS = 12_000
-"""Of all the examples' captions together. The least similar are left out to keep within it."""
+"""The limit on all the examples' captions together. The least similar are left out to keep within it."""
 _TOKEN_START = re.compile(r"<(?=[^\s<>]{1,64}>)|\[(?=/?[A-Z_]{3,32}\])|<(?=[|｜])")
 """A server's tokenizer would read `<image>`, `<|im_end|>` or `[INST]` as the model's own marks."""
 _EXAMPLES_HEADING = (
@@ -45,7 +45,10 @@ def write_prompt(
     files: Mapping[tuple[str, str], bytes],
     config: DecodeConfig,
 ) -> Prompt:
-    """With no examples, facts or rules, it is the image and the task alone. `files` are the examples' to show."""
+    """Write one image's prompt. With no examples, facts or rules, it is the image and the task alone.
+
+    `files` has the image files of the examples that are to be shown, by source and id.
+    """
     quotes: list[str | bytes] = [f"{_EXAMPLES_HEADING}\n"] if examples else []
     for example in reversed(examples):
         if file := files.get((example.source, example.image_id)):
@@ -56,7 +59,8 @@ def write_prompt(
     if any(isinstance(quote, bytes) for quote in quotes):
         parts = [*quotes, "\nThis is the image to caption:\n", query.features, "\n".join(lines)]
     else:  # models are mostly trained with the image first
-        parts = [query.features, *quotes, "\n" * bool(quotes) + "\n".join(lines)]
+        gap = "\n" if quotes else ""
+        parts = [query.features, *quotes, gap + "\n".join(lines)]
     return Prompt(_joined(parts), [example.hash for example in examples])
 
 
@@ -75,7 +79,7 @@ def _instructions(task: str, query: Query, has_examples: bool, config: DecodeCon
     if config.ban:
         lines.append(f"The caption must not contain {', '.join(map(quoted, config.ban))}.")
     if config.max_sentences:
-        lines.append(f"Write at most {config.max_sentences} sentence{'s' * (config.max_sentences > 1)}.")
+        lines.append(f"Write at most {config.max_sentences} sentence{'s' if config.max_sentences > 1 else ''}.")
     return [*lines, "Answer with the caption alone."] if len(lines) > 1 else lines
 
 

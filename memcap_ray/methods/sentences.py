@@ -50,7 +50,7 @@ _TYPICAL, _NEWSWORTHY = 32, 16
 """How many sentences are searched: the best by agreement, and the best with their news counted too."""
 _BEAMS = 3
 _OWN_SAY = 0.5
-"""A sentence agrees perfectly with the caption that it came from, which says little. That caption counts this much."""
+"""A sentence's agreement with its own caption is multiplied by this, since that agreement proves little."""
 _UNFINISHED = 0.4
 """Stands for the length penalty of a paragraph that may yet grow."""
 _NEWS_FROM, _NEWS_LIFT = 0.1, 1.5
@@ -64,11 +64,11 @@ class SentenceSettings(MethodSettings):
     ridge: float = Field(3.0, gt=0)
     """Higher spreads the weight over more of the examples."""
     detail: float = Field(0.3, ge=0, le=100)
-    """The worth of saying what is unusual. Tuning leaves it alone, since CIDEr would have nothing unusual said."""
+    """The weight of saying what is unusual. Tuning leaves it alone, since CIDEr would always choose 0."""
 
 
 class Quote(NamedTuple):
-    """A sentence, and the heaviest example that has it."""
+    """A sentence, and the example with the largest weight among those that have it."""
 
     sentence: Sentence
     example: SimilarImage
@@ -76,7 +76,7 @@ class Quote(NamedTuple):
 
 
 def example_weights(similar: Sequence[SimilarImage], ridge: float) -> np.ndarray:
-    """Return weights that sum to 1. Captions with no image are weighted apart, and have half of the weight."""
+    """Return weights that sum to 1. Captions with no image are weighted separately, and together get half."""
     text_I, weights_I = np.array([example.text_only for example in similar]), np.zeros(len(similar))
     for group_I in filter(np.any, (text_I, ~text_I)):
         points_IG = np.stack([example.point for example in compress(similar, group_I)])
@@ -181,7 +181,8 @@ class ParagraphSearch:
         newsworthy = sorted(typical, key=lambda row: -worth_D[row])
         required: list[int] = []
         for phrase in config.require or ():
-            required += [] if having(required, phrase) else having(typical, phrase)[:1]
+            if not having(required, phrase):
+                required += having(typical, phrase)[:1]
         rows = dict.fromkeys([*required, *typical[:_TYPICAL], *newsworthy[:_NEWSWORTHY]])
         return np.array(list(rows), int), tuple(range(len(required)))
 
@@ -229,8 +230,11 @@ def paragraph(quotes: Sequence[Quote]) -> str:
     text = ""
     for quote in quotes:
         if text and not text.rstrip("\"'”’)]」").endswith(STOPS):
-            text += (stops_in(quote.caption) or [FULL_STOPS[is_unspaced(text)]])[0]
-        text += " " * bool(text and not is_unspaced(text[-1])) + quote.sentence.text
+            stops = stops_in(quote.caption)
+            text += stops[0] if stops else FULL_STOPS[is_unspaced(text)]
+        if text and not is_unspaced(text[-1]):
+            text += " "
+        text += quote.sentence.text
     return text
 
 
@@ -238,7 +242,8 @@ def _explain(quotes: Sequence[Quote]) -> list[Word]:
     words = []
     for number, (sentence, example, caption) in enumerate(quotes):
         *quoted, end = quoted_words(example, caption, None)
-        for word in [*quoted[sentence.span.start : sentence.span.stop], *[end] * (number == len(quotes) - 1)]:
+        ending = [end] if number == len(quotes) - 1 else []
+        for word in [*quoted[sentence.span.start : sentence.span.stop], *ending]:
             word.sentence = number
             words.append(word)
     return words

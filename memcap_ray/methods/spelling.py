@@ -13,7 +13,7 @@ class Spelt(NamedTuple):
     text: str
     pieces: list[Piece]
     log_probs: list[float]
-    """Of the tokens after the prefix."""
+    """The log-probabilities of the tokens after the prefix."""
     truncated: bool
 
 
@@ -30,10 +30,14 @@ class Speller:
         self._of_prefix = {number(piece): piece.spelling for piece in self.prefix}
 
     def spell(self, hypothesis: Hypothesis, spellings: list[str | None], sources: list[list[str]]) -> Spelt:
-        """`spellings` has the method's own for each token, and `sources` the captions that each came from."""
+        """Turn a hypothesis into text.
+
+        For each token, `spellings` has the method's own spelling, and `sources` has the captions that the token came
+        from.
+        """
         pieces = []
         for place, (token, spelling) in enumerate(zip(hypothesis.tokens, spellings, strict=True)):
-            if place < len(self.prefix):  # its capitals hold there alone
+            if place < len(self.prefix):  # the prefix's capitals apply only within it
                 pieces.append(Piece(token, self.prefix[place].spelling))
             else:
                 pieces.append(Piece(token, self._required.get(token) or spelling or self._of_prefix[token]))

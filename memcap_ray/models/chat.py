@@ -23,7 +23,7 @@ class Prompt:
     parts: Sequence[str | bytes | Features]
     """Bytes are an example's image file. The features are those of the image to caption."""
     examples: Sequence[str] = ()
-    """The content hashes of the examples that it quotes, so that erasing one reaches a stored answer."""
+    """The content hashes of the examples that it quotes. Erasing one of them also erases the stored answer."""
 
     @property
     def image(self) -> Features:
@@ -58,7 +58,7 @@ class Chat(Protocol):
 
 
 def checked(answer: ChatAnswer) -> ChatAnswer:
-    """Return a failure in place of an answer that holds no caption, or declines in words."""
+    """Return the answer, or a failure if it holds no caption or is a refusal."""
     if answer.failure:
         return answer
     if not (said := caption_in(answer.text)):

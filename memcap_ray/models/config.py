@@ -38,7 +38,7 @@ def with_prompt(source: str, prompt: str) -> str:
 DECODE = {"beam": 1, "max_tokens": 64}
 """The default decoding settings of a model that is given by name, and so has no config."""
 USUAL_PROMPTS = ("Describe this image in one short sentence.", "Write a short caption for this photo.")
-"""The default and `run auto`'s. A model with no chat template is asked for a caption in its own way instead."""
+"""The default prompt, and that of `run auto`. A model with no chat template gets its own task in their place."""
 
 
 class PretrainedConfig(Section):

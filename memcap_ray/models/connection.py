@@ -103,9 +103,10 @@ class Connection:
         self._rejected_fields: set[str] = set()
 
     def complete(self, fields: dict[str, Any], stop: threading.Event) -> Any:
-        """Return the JSON of a chat completion. `NoCaption` is this request's own failure; other errors are everyone's.
+        """Return the JSON of a chat completion.
 
-        Once `stop` is set, it waits for no further attempt.
+        `NoCaption` means that this request failed. Any other error means that all of them would. Once `stop` is set, no
+        further attempt is made.
         """
         import openai
 
@@ -166,7 +167,7 @@ class Connection:
 
 
 def _backoff(attempt: int) -> float:
-    return FIRST_PAUSE * 2**attempt * random.uniform(0.75, 1.25)  # so that requests which failed together part
+    return FIRST_PAUSE * 2**attempt * random.uniform(0.75, 1.25)  # jitter, so that requests do not all retry at once
 
 
 def _retry_after(error: "openai.APIStatusError") -> float:

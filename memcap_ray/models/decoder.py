@@ -37,7 +37,7 @@ class Regions:
 
     @classmethod
     def none(cls, images: int) -> "Regions":
-        """Stand for a batch of images, for a decoder that has already read them."""
+        """Return a batch of this many images with no regions, for a decoder that has already read them."""
         return cls(torch.zeros(images, 0, 0), torch.zeros(images, 0, dtype=torch.bool), torch.zeros(images, 0))
 
     @classmethod
@@ -71,7 +71,7 @@ class Captions:
     tokens_CT: Tensor
     """The target tokens, padded with START. A caption ends with END, unless sampling reached `max_tokens`."""
     image_C: Tensor
-    """The row of `Regions` that each caption describes; one image's captions share its work."""
+    """The row of `Regions` that each caption describes. An image is encoded once for all its captions."""
 
     @classmethod
     def collate(cls, by_image: Sequence[Sequence[Sequence[int]]], device: torch.device | str = "cpu") -> "Captions":

@@ -24,13 +24,13 @@ from memcap_ray.models.overlap import send_all
 from memcap_ray.text.replies import has_reasoning
 
 PREAMBLE_TOKENS, REASONING_TOKENS = 24, 4096
-"""What a model may spend beyond the caption. It gets the second only once it has been seen to reason."""
+"""The tokens that a model may use beyond the caption. It gets the second number once it is seen to reason."""
 
 Usage = Counter[str]
 """Counts of `requests`, `cached` answers, `failed` ones, `prompt_tokens` and `completion_tokens`."""
 
 announced: set[tuple[str, str]] = set()
-"""Each model and address to which the user has been told that the images go. A run loads its model several times."""
+"""The (model, address) pairs that the user has been told about. A run loads its model several times."""
 
 
 class Endpoint:
@@ -38,7 +38,7 @@ class Endpoint:
         self.name, self.rule, self.tiles = name, rule, tiles
         self.usage: Usage = Counter()
         self.last_failure: str | None = None
-        self._lock, self._reasons = threading.Lock(), False
+        self._lock, self._is_reasoning_model = threading.Lock(), False
 
     @cached_property
     def connection(self) -> Connection:
@@ -92,7 +92,7 @@ class Endpoint:
         return data_uri(file.getvalue())
 
     def _ask(self, content: list[Any], sampling: Sampling, stop: threading.Event) -> ChatAnswer:
-        may_reason = self._reasons
+        may_reason = self._is_reasoning_model
         fields = {
             "messages": [{"role": "user", "content": content}],
             "max_tokens": sampling.max_tokens + (REASONING_TOKENS if may_reason else PREAMBLE_TOKENS),
@@ -108,7 +108,7 @@ class Endpoint:
         except (AttributeError, LookupError, TypeError, ValueError):
             raise NoCaption("the endpoint's answer is not a chat completion") from None
         if answer.truncated and has_reasoned and not may_reason:
-            self._reasons = True
+            self._is_reasoning_model = True
             return self._ask(content, sampling, stop)
         return checked(answer)
 
@@ -170,4 +170,4 @@ def usage_text(used: Usage) -> str:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

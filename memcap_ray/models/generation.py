@@ -25,7 +25,7 @@ _PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 
 class ForwardOutput(NamedTuple):
     logits_RV: Tensor
-    """For the token after the last."""
+    """The logits of the next token."""
     contexts_RTH: Tensor
     """The input of the output layer at each new token: Fei's key."""
     attentions: Any
@@ -33,7 +33,7 @@ class ForwardOutput(NamedTuple):
 
 @dataclass(frozen=True)
 class Generation:
-    """Some rows, part of the way through. It never changes, so a search may continue from it twice."""
+    """The state of some rows partway through decoding. It never changes, so a search may continue from it twice."""
 
     model: Any
     """The one that `generate` steps, which for BLIP and its like is the text decoder inside."""
@@ -119,7 +119,7 @@ def _rows_of(name: str, value: Any, rows_R: Tensor, count: int) -> Any:
         return type(value)(**{key: _rows_of(key, part, rows_R, count) for key, part in value.items()})
     if not isinstance(value, Tensor) or not value.ndim:
         return value
-    axis = int(name == "position_ids" and value.ndim == 3)  # Qwen-VL has positions in time, height and width
+    axis = 1 if name == "position_ids" and value.ndim == 3 else 0  # Qwen-VL has positions in time, height and width
     return value.index_select(axis, rows_R.to(value.device)) if value.shape[axis] == count else value
 
 

@@ -35,7 +35,8 @@ class LocalChat:
         return [answers[row] for row in range(len(prompts))]
 
     def _answers_or_failures(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[ChatAnswer]:
-        self.decoder.pretrained.model  # noqa: B018  # a failure to load it is no image's fault
+        """Answer the prompts together. If that fails, answer each alone, so that only the bad ones fail."""
+        self.decoder.pretrained.model  # noqa: B018  # loaded here, so that a failure to load is not blamed on an image
         try:
             return self._generate(prompts, sampling)
         except InputError as error:
@@ -54,9 +55,8 @@ class LocalChat:
             step = self.decoder.step(state, token_R)
             token_R = step.log_probs_RV.argmax(1)
             if sampling.temperature:
-                token_R = (
-                    (step.log_probs_RV / sampling.temperature).softmax(1).multinomial(1, generator=generator)[:, 0]
-                )
+                probabilities_RV = (step.log_probs_RV / sampling.temperature).softmax(1)
+                token_R = probabilities_RV.multinomial(1, generator=generator)[:, 0]
             log_prob_R = step.log_probs_RV.gather(1, token_R[:, None])[:, 0]
             for prompt, token, log_prob in zip(prompt_R.tolist(), token_R.tolist(), log_prob_R.tolist(), strict=True):
                 said[prompt].append((token, log_prob))

@@ -116,7 +116,10 @@ class ModelInputs:
         }
 
     def _tokens_around_tower(self, texts: tuple[str | None, ...]) -> Tensor:
-        """These models give every image as many tokens, so a blank one takes the place of None."""
+        """Return a prompt's tokens, where None stands for the image.
+
+        These models give every image the same number of tokens, so a blank image is processed in its place.
+        """
         options = {"do_resize": False} if "do_image_splitting" in self._tiling else {}
         parts = [Image.new("RGB", (64, 64)) if text is None else text for text in texts]
         return self.processed([parts], **options)["input_ids"][0]

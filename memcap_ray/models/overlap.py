@@ -1,6 +1,7 @@
 """Keeping an endpoint busy: while one group of images waits for its answers, the next is encoded and sent.
 
-The groups take turns, and one gives up its turn only to wait. So no encoder or bank is used by two threads at once.
+Each group has a thread, but only one of them runs at a time. It hands over only while it waits for answers. So no
+encoder or bank is used by two threads at once.
 """
 
 import threading

@@ -42,7 +42,7 @@ class PretrainedState(NamedTuple):
 
 
 class PretrainedDecoder(TrainableDecoder):
-    """Its weights are loaded when they are first needed, so a job's driver never holds them."""
+    """A pretrained model as a decoder. Its weights load when first needed, so a job's driver never holds them."""
 
     waits_for_host = True
     """Each step synchronises with the GPU anyway, so a search may as well drop finished rows."""
@@ -133,7 +133,10 @@ class PretrainedDecoder(TrainableDecoder):
             language.set_attn_implementation(usual)
 
     def _attention(self, output: ForwardOutput) -> Tensor:
-        """Sum it over the layers and heads. It has no columns if it was not asked for, and is 0 where it is unknown."""
+        """Return the attention to each image token, summed over the layers and heads.
+
+        It has no columns if it was not asked for, and is 0 if the model does not give it.
+        """
         rows = len(output.logits_RV)
         if not self._maps_attention:
             return torch.zeros(rows, 0)
@@ -169,10 +172,11 @@ class PretrainedDecoder(TrainableDecoder):
 
 
 def _forced(state: PretrainedState, tokens_CT: Tensor) -> Tensor:
-    """Return `contexts_CTH`: the prompt's own, and then that after each token."""
+    """Return `contexts_CTH`: the context after the prompt, and then the context after each token."""
     generation, first = state
     assert first
-    contexts, at_once = [first.contexts_RTH], max(1, tokens_CT.shape[1]) if generation.takes_many_tokens else 1
+    contexts = [first.contexts_RTH]
+    at_once = max(1, tokens_CT.shape[1]) if generation.takes_many_tokens else 1
     for place in range(0, tokens_CT.shape[1], at_once):
         generation, output = generation.advanced(tokens_CT[:, place : place + at_once])
         contexts.append(output.contexts_RTH)

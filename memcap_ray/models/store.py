@@ -182,7 +182,7 @@ class Model:
 
     @property
     def speaks(self) -> bool:
-        """Whether it can caption with no bank."""
+        """Whether it has words of its own, so that it can caption with no bank."""
         return self.has_decoder or self.chat is not None
 
     @property
@@ -216,7 +216,7 @@ class Model:
         return self.manifest.architecture.model.is_trained
 
     def load_parts(self) -> None:
-        """Load now what would otherwise be loaded when first needed. A fallback that fails to load fails no more."""
+        """Load now what would otherwise be loaded when first needed. A fallback that fails to load gives a warning."""
         self.encoder  # noqa: B018
         if self.endpoint:
             self.endpoint.announce()
@@ -353,9 +353,10 @@ def captioner_encoder(
 
 
 def usual_encoder(config: PretrainedConfig) -> EncoderConfig:
-    """Return what finds the similar images of a captioner that is given by name, unless it borrows a bank's encoder."""
-    is_backbone = not config.is_remote and find_checkpoint(config.name).is_siglip
-    return EncoderConfig(backbone=config.name if is_backbone else SIGLIP if config.is_remote else IMAGE_BACKBONE)
+    """Return the encoder that finds similar images for a captioner that is given by name, with no bank's to borrow."""
+    if config.is_remote:
+        return EncoderConfig(backbone=SIGLIP)
+    return EncoderConfig(backbone=config.name if find_checkpoint(config.name).is_siglip else IMAGE_BACKBONE)
 
 
 def has_text_tower(encoder: EncoderConfig) -> bool:

@@ -19,7 +19,10 @@ from memcap_ray.encoders.base import Features
 from memcap_ray.encoders.store import GROUP_ROWS, Address, FeatureStore, read_features
 
 LANES = 8
-"""A batch draws from this many streams of row groups. Workers share them out, so 1, 2, 4 and 8 see the same batches."""
+"""A batch draws from this many streams of row groups.
+
+The workers divide the streams among them, so 1, 2, 4 or 8 workers see the same batches.
+"""
 WINDOW_IMAGES = 512
 
 
@@ -78,9 +81,10 @@ class Feed:
         return min(math.ceil(len(self) / batch_images), len(self) // self._lanes(batch_images, workers))
 
     def epoch(self, seed: Sequence[int], batch_images: int, rank: int, workers: int, skip: int = 0) -> list[Window]:
-        """One worker's share of an epoch, less its first `skip` batches."""
+        """Return one worker's share of an epoch, without its first `skip` batches."""
         random, steps = np.random.default_rng(seed), self.steps(batch_images, workers)
         groups, group_N = np.unique(self.file_N * 2**32 + self.row_N // GROUP_ROWS, return_inverse=True)
+        # The row groups come in random order, and so do the images within each group.
         order_N = np.argsort(random.permutation(len(groups))[group_N] + random.random(len(self)) / 2)
         lanes = [np.array_split(lane, steps) for lane in np.array_split(order_N, self._lanes(batch_images, workers))]
         windows, length = [], max(1, WINDOW_IMAGES // batch_images)

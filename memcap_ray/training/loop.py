@@ -96,9 +96,10 @@ class _Stage:
             progress = Progress(f"{self.name.upper()} epoch {epoch + 1}, steps", steps - skip, every_seconds=60)
             for batch in chain.from_iterable(self.loader(windows)):
                 self.step(batch)
-                progress.advance(self.workers.rank == 0)
+                progress.advance(1 if self.workers.rank == 0 else 0)
                 overdue = time.monotonic() - self.saved > 60 * self.job.settings.train.checkpoint_minutes
-                if overdue and state.position.step % steps:
+                ends_epoch = state.position.step % steps == 0  # and then `end_epoch` saves
+                if overdue and not ends_epoch:
                     self.save()
             self.end_epoch(epoch + 1)
         if state.position.best_epoch:
@@ -181,11 +182,12 @@ def validate(decoder: TrainableDecoder, job: TrainingJob, workers: Workers) -> d
     by_row = {row: caption for share in workers.gather(mine) for row, caption in share.items()}
     captions = [by_row[row] for row in range(len(job.validation))]
     references = job.validation.captions.to_pylist()
-    ours, people = diagnose(captions), diagnose([texts[0] for texts in references])
+    ours = diagnose(captions)
+    of_references = diagnose([texts[0] for texts in references])
     score = float(cider(captions, references).mean())
     return {
         "val_CIDEr": score,
-        "val_score": score * soundness(ours, people),
+        "val_score": score * soundness(ours, of_references),
         "val_distinct": ours["distinct_captions"],
         "val_restated": ours["restated_sentences"],
         "val_dangling": ours["dangling_endings"],

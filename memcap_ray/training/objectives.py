@@ -123,13 +123,14 @@ class SelfCritical(Objective):
     def forward(self, batch: Batch) -> tuple[Tensor, dict[str, float]]:
         config, regions = self.settings.scst, self.regions(batch)
         greedy = config.baseline == "greedy"
-        per_image = config.samples + greedy
+        first_sample = 1 if greedy else 0  # the greedy caption comes first
+        per_image = first_sample + config.samples
         drawn = [hypothesis.tokens for hypothesis in sample(self.decoder, regions, self.rules, per_image, greedy)]
         # Autocast keeps the weights that it cast for sampling, and those copies have no graph.
         torch.clear_autocast_cache()
         rewards_BS = self.reward(drawn, batch.captions)
         advantage_C = advantages(rewards_BS, greedy).flatten()
-        by_image = [drawn[start + greedy : start + per_image] for start in range(0, len(drawn), per_image)]
+        by_image = [drawn[start + first_sample : start + per_image] for start in range(0, len(drawn), per_image)]
 
         captions = Captions.collate(by_image, regions.mask_BM.device)
         scores_NV = apply_rules(self.decoder.log_probs(regions, captions), histories(captions.tokens_CT), self.rules)
@@ -138,7 +139,7 @@ class SelfCritical(Objective):
         return (advantage_N * nll_N).sum(), {
             "tokens": len(nll_N),
             "captions": len(advantage_C),
-            "reward": 100 * rewards_BS[:, int(greedy) :].sum(),
+            "reward": 100 * rewards_BS[:, first_sample:].sum(),
             "advantage": 100 * np.abs(advantage_C).sum(),
             "length": len(nll_N) - len(advantage_C),
             "dangling": sum(

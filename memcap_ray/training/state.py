@@ -57,7 +57,7 @@ def suits_cpu_bf16(decoder: TrainableDecoder) -> bool:
 class StageProgress(BaseModel):
     step: int = 0
     best_score: float = -1.0
-    """The best validation CIDEr times its captions' `soundness`. The next two are that epoch's."""
+    """The highest validation CIDEr times its captions' `soundness`. The next two fields are of that epoch."""
     best_cider: float = -1.0
     best_epoch: int = 0
     sums: dict[str, float] = {}
@@ -73,13 +73,9 @@ class TrainingState:
         self.average = copy.deepcopy(decoder).eval().requires_grad_(False)
         self.best = copy.deepcopy(self.average).cpu()
         self.position = StageProgress()
-        groups = [
-            {
-                "params": [parameter for parameter in decoder.parameters() if (parameter.ndim > 1) == decayed],
-                "weight_decay": decay,
-            }
-            for decayed, decay in ((True, config.weight_decay), (False, 0.0))
-        ]
+        matrices = [parameter for parameter in decoder.parameters() if parameter.ndim > 1]
+        vectors = [parameter for parameter in decoder.parameters() if parameter.ndim <= 1]
+        groups = [{"params": matrices, "weight_decay": config.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
         self.optimiser = torch.optim.AdamW(groups, config.learning_rate, betas=(0.9, 0.99), fused=True)
 
     def learning_rate(self) -> float:

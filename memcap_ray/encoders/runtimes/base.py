@@ -18,7 +18,7 @@ class Network(NamedTuple):
     name: str
     """What messages call it."""
     folder: Path
-    """Its place in the cache, which no network with other weights or settings has."""
+    """Its folder in the cache. A network with other weights or settings gets another."""
     build: Callable[[], "nn.Module"]
     """Loads it in torch, in float32. Once it has been converted, this is not called."""
     probe: Callable[[], np.ndarray]

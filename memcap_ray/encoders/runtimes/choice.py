@@ -23,7 +23,7 @@ CONVERSION_VERSION = 2
 
 
 def network_folder(*settings: object) -> Path:
-    """Return the place in the cache of the network that these settings, its weights' identity among them, decide."""
+    """Return a network's folder in the cache. `settings` must identify its weights, and all else that shapes it."""
     return cache_folder("networks", digest(repr((CONVERSION_VERSION, *settings))))
 
 

@@ -23,7 +23,7 @@ LEAST_GAIN = 1.15
 
 class Measurement(NamedTuple):
     seconds: float
-    """CPU time for one input on one thread, which other programs disturb far less than they do the clock."""
+    """The CPU time for one input on one thread. Other programs disturb it far less than they do wall time."""
     cosine: float
 
 
@@ -63,7 +63,7 @@ def _drafts(network: Network, kinds: Sequence[type[ConvertedRunner]]) -> Iterato
     module, example, scratch = network.build(), network.probe()[:1], network.folder / "drafts"
     log.info("Converting %s for this CPU, which is done once", network.name)
     TorchRunner(module)(example)  # so that a network that cannot take its input says so in its own words
-    shutil.rmtree(scratch, ignore_errors=True)  # a killed process's
+    shutil.rmtree(scratch, ignore_errors=True)  # left by a process that was killed
     drafts = [kind(scratch / kind.precision) for kind in kinds]
     try:
         with _conversion_errors():

@@ -94,10 +94,11 @@ def add_segments(
     check: Callable[[Bank], None] | None = None,
     dropping: Sequence[int] | None = None,
 ) -> Added:
-    """Add the images of all the parts as one version, or none if the bank has them all.
+    """Add the images of all the parts as one version. If the bank has them all, no version is made.
 
-    With `dropping`, the bank follows a table: the records with those serials go, and every part's image is stored
-    unless it was removed. A dropped record is not barred, so it returns with its row, or by a rollback.
+    `dropping` is given when the bank follows a table, and lists the serials of the records to drop. Every image of the
+    parts is then stored, unless it was removed. A dropped record is not put in the ledger, so it comes back if its row
+    does, or by a rollback.
     """
     with editing(where) as (bank, txn):
         if isinstance(where, Bank) and not bank.shares_keys_with(where):
@@ -136,6 +137,7 @@ def add_segments(
 
 
 def _unless_removed(bank: Bank, candidates: Sequence[IncomingImage]) -> list[Verdict]:
+    """Triage for a bank that follows a table: every image is stored, unless it was removed from the bank."""
     tables = bank.locate([serial(candidate.source, candidate.id) for candidate in candidates], ["source", "id"])
     held = {(row["source"], row["id"]) for *_, table in tables for row in table.to_pylist()}
     ledger = Ledger.read(bank)

@@ -44,7 +44,10 @@ def evict(file: Location) -> None:
 
 
 def prune(segments: Location, used: Collection[str], newest: int) -> None:
-    """Delete the copies of all other segments, but for those of the edit under way, so that erasing reaches them."""
+    """Delete this machine's copies of the segments that are not in `used`, so that erasing an image reaches them.
+
+    Copies from a version after `newest` stay, since they belong to an edit that is under way.
+    """
     for copy in _folder(segments).children():
         if copy.name.partition(".")[0] not in used and (file_version(copy.name) or 0) <= newest:
             with suppress(OSError):

@@ -47,7 +47,7 @@ LOCK_TIMEOUT_SECONDS = 3600
 _QUIET_SECONDS = 2
 _lock_timeout: ContextVar[float] = ContextVar("lock_timeout", default=LOCK_TIMEOUT_SECONDS)
 _base_etag: ContextVar[str | None] = ContextVar("base_etag")
-"""In S3, that of the manifest with which this thread's edit began."""
+"""In S3, the ETag of the manifest that this thread's edit began with."""
 
 
 class BankBusy(MemcapError):
@@ -90,9 +90,16 @@ def check_vacant(location: Location) -> None:
         raise InputError(f"there is already a bank at {location}: use `memory add` or `memory rebuild`, or delete it")
     if not location.exists():
         return
-    ours = location.is_folder() and set(location.names()) <= {*NUMBERED_FOLDERS, STAGING, PIXELS}
-    if not ours or set(numbered_files(location).values()) - {1} or location.names() == [PIXELS]:
+    if not _holds_only_an_interrupted_build(location):
         raise InputError(f"cannot build a bank at {location}: it exists, and is not an empty folder")
+
+
+def _holds_only_an_interrupted_build(location: Location) -> bool:
+    if not location.is_folder() or not set(location.names()) <= {*NUMBERED_FOLDERS, STAGING, PIXELS}:
+        return False
+    has_later_versions = bool(set(numbered_files(location).values()) - {1})
+    is_users_own = location.names() == [PIXELS]  # a build never leaves only that folder
+    return not (has_later_versions or is_users_own)
 
 
 @contextmanager
@@ -154,7 +161,7 @@ def _etag(location: Location) -> str | None:
 
 
 def publish(location: Location, manifest: BankManifest, kind: EditKind, action: str | None = None) -> None:
-    """Make `manifest`, which bears the next number, the newest version. Call this inside `writing`."""
+    """Make `manifest` the newest version. It must have the next number. Call this inside `writing`."""
     homes = list(dict.fromkeys([*manifest.homes, location.uri]))
     edit = {"kind_of_edit": kind, "action": action or kind, "time": now(), "homes": homes}
     data = manifest.model_copy(update=edit).to_bytes()
@@ -162,7 +169,7 @@ def publish(location: Location, manifest: BankManifest, kind: EditKind, action: 
     if location.is_s3:
         _commit_conditionally(location, data, copy)
         return
-    # The copy takes its room on the disk before the commit, and its name after.
+    # The copy is written before the commit and renamed after it, so a full disk cannot leave a version with no copy.
     (unnamed := location / f"versions/.{manifest.version}.draft").write_bytes(data)
     (location / MANIFEST).write_bytes(data)
     unnamed.path.replace(copy.path)
@@ -178,7 +185,7 @@ def _commit_conditionally(location: Location, data: bytes, copy: Location) -> No
                 raise _overtaken(location)
     except StorageError as error:
         raise StorageError(f"{error}. The edit may have been stored: `memcap memory log` shows whether") from None
-    with suppress(StorageError):  # the next writer makes it
+    with suppress(StorageError):  # the next writer makes the copy
         copy.write_bytes(data)
 
 
@@ -187,7 +194,7 @@ def _overtaken(location: Location) -> BankBusy:
 
 
 def file_name(version: int, data: bytes | str) -> str:
-    """Name a transform or a ledger by its version and its checksum, and as no other try at that version would."""
+    """Name a transform or a ledger: its version, a random part that sets retries apart, and its checksum."""
     return f"{version:06d}-{uuid.uuid4().hex[:8]}-{digest(data)}"
 
 
@@ -247,7 +254,7 @@ def unused_files(files: dict[str, int], versions: Sequence[BankManifest]) -> lis
 def _clean_up(location: Location, lock: FileLock | Lease) -> None:
     """Finish the last commit if its writer died, and delete the files that no kept version needs."""
     files, manifest = numbered_files(location), location / MANIFEST
-    # Read before the head: if it is still there at the fence, then it is the head.
+    # This is read before the head. If `_fence` later finds it unchanged, then it is the same manifest as the head.
     fenced = s3.get(manifest.object_uri) if location.is_s3 else None
     head = read_head(location) if fenced or manifest.exists() else None
     newest = head.version if head else 0
@@ -267,11 +274,11 @@ def _clean_up(location: Location, lock: FileLock | Lease) -> None:
     else:
         doomed = []  # with no manifest to fence, they wait until a version is dropped
     if location.is_local:
-        folders = (".", *NUMBERED_FOLDERS, *[PIXELS] * bool(unpublished))  # the last can be long
-        doomed[:0] = (
-            f"{folder}/{draft.name}" for folder in folders for draft in (location.path / folder).glob(".*.draft")
-        )
-    elif doomed and (unpublished or doomed[0].startswith(PIXELS)):
+        # `pixels/` can be slow to list, so it is searched for drafts only after an edit that failed.
+        folders = (".", *NUMBERED_FOLDERS, PIXELS) if unpublished else (".", *NUMBERED_FOLDERS)
+        drafts = [f"{folder}/{draft.name}" for folder in folders for draft in (location.path / folder).glob(".*.draft")]
+        doomed = drafts + doomed
+    elif doomed and (unpublished or doomed[0].startswith(PIXELS)):  # a stalled writer may still count on these files
         _fence(location, fenced)
     for file in doomed:
         if not lock.is_locked:  # a later writer could be storing the same upload again
@@ -288,7 +295,7 @@ def is_in_use(staged: Location) -> bool:
         (lock := lock_at(staged / ".lock")).acquire(timeout=0)
     except Timeout:
         return True
-    except OSError:  # it is going, or is another user's
+    except OSError:  # the folder is being deleted, or is another user's
         return False
     lock.release()
     return False
@@ -301,7 +308,11 @@ def _fence(location: Location, manifest: s3.StoredObject | None) -> None:
 
 
 def _unneeded(location: Location, head: BankManifest, files: dict[str, int]) -> list[str]:
-    """List what to delete, in order. The dropped versions' copies go last: one that is left resumes the job."""
+    """List the files to delete, in order.
+
+    The copies of dropped versions come last. If the clean-up is interrupted, one that is left makes the next writer
+    finish it.
+    """
     kept = set(head.kept)
     dropped = any(file.startswith("versions/") and version not in kept for file, version in files.items())
     if dropped:
@@ -324,7 +335,10 @@ def _unneeded(location: Location, head: BankManifest, files: dict[str, int]) -> 
 
 
 def unused_uploads(location: Location, head: BankManifest, doomed: Sequence[str], every: bool) -> set[str]:
-    """Return the uploads that no kept segment names, among those of the `doomed` segments or, with `every`, all."""
+    """Return the uploads that no kept segment names.
+
+    Only the uploads of the `doomed` segments are considered or, with `every`, all the files in `pixels/`.
+    """
     unused = set((location / PIXELS).names() if every else ())
     for name in (Path(file).name.partition(".")[0] for file in doomed if file.endswith(IMAGES)):
         with suppress(Damaged):  # its uploads wait for a compaction

@@ -32,13 +32,14 @@ __all__ = [
     "remove",
     "reshard",
     "rollback",
+    "set_facts",
     "set_history",
     "set_method",
     "verify",
 ]
 
 BY_HAND = {"by_hand": True}
-"""Stands for the record of a tuning, so that a rerun leaves the settings as the user set them."""
+"""Stored in place of a tuning record, so that a rerun leaves the settings as the user set them."""
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,10 @@ def set_method(
     tuning: dict[str, Any] | None = None,
     calibration: Calibration | None = None,
 ) -> Bank:
-    """Store a method, its settings and their tuning record. Pass the `Bank` that was tuned, to refuse a rebuild since.
+    """Store a method, its settings and their tuning record.
 
-    `tuning` outlives compaction, so it should hold no captions. With no `calibration`, the bank keeps its own.
+    If `where` is the `Bank` that was tuned, the edit is refused if that bank has since been rebuilt. `tuning` outlives
+    compaction, so it should hold no captions. With no `calibration`, the bank keeps its own.
     """
     with editing(where) as (bank, txn):
         if isinstance(where, Bank) and not bank.shares_keys_with(where):
@@ -88,7 +90,7 @@ def _publish_settings(
 
 
 def set_facts(where: Where | Bank, facts: Sequence[Fact]) -> Bank:
-    """Make a bank one of `run auto`'s: it has these facts, and leaves out unsure words. It must then be tuned again."""
+    """Give a bank these facts, and make it leave out unsure words, as `run auto` does. This clears its tuning."""
     with editing(where) as (_, txn):
         txn.manifest.facts, txn.manifest.omits_unsure, txn.manifest.tuning = list(facts), True, None
         return txn.publish("settings", "set facts")
@@ -138,7 +140,7 @@ def _before_last_edit(bank: Bank) -> int:
 def compact(where: Where | Bank, erase_elsewhere: Callable[[Bank], None] | None = None) -> Compacted:
     """Erase removed and replaced images from the files, merge each shard's segments, and drop all older versions.
 
-    `erase_elsewhere` is called first, under the writer's lock, if anything has been removed since it last was.
+    `erase_elsewhere` is called first, under the writer's lock, if anything has been removed since its last call.
     """
     with editing(where) as (bank, txn):
         manifest, before = txn.manifest, info(bank)["bytes"]
@@ -156,8 +158,9 @@ def compact(where: Where | Bank, erase_elsewhere: Callable[[Bank], None] | None 
             ]
             if len(loose) > 1 or any(map(txn.tombstones, loose)):
                 stale += [record for record in loose if record not in stale]
-        tidy = len(bank.head.kept) == 1 and manifest.history is not None and not manifest.removed
-        if tidy and not (stale or cleaned) and not (bank.location / LOST_AND_FOUND).exists():
+        has_no_past = len(bank.head.kept) == 1 and manifest.history is not None and not manifest.removed
+        has_new_files = bool(stale) or cleaned
+        if has_no_past and not has_new_files and not (bank.location / LOST_AND_FOUND).exists():
             return Compacted(bank.version, 0, 0)
         txn.rewrite(stale)
         manifest.oldest, manifest.removed = manifest.version, {}

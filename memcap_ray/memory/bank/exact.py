@@ -12,7 +12,7 @@ import numpy as np
 from memcap_ray.memory.bank.manifest import SearchBudget
 
 Candidates = tuple[np.ndarray, np.ndarray]
-"""Distances and rows. They include the k nearest found, in no order, with -1 at an infinite distance as padding."""
+"""Distances and rows, in no order. They include the k nearest. Padding has row -1 and an infinite distance."""
 
 _SCORES_AT_ONCE = 1 << 23
 _PAIRS_AT_ONCE = 256
@@ -31,7 +31,7 @@ class ExactIndex:
         return np.where(live_N, self.norms_N, np.float32(np.inf))
 
     def search(self, queries_QD: np.ndarray, k: int, selector: Any = None, budget: SearchBudget = _ALONE) -> Candidates:
-        """The candidates include every key that ties with the k-th."""
+        """Return each query's k nearest keys, and every key that ties with the k-th."""
         norms_N = self.norms_N if selector is None else selector
         count = len(norms_N)
         step, last = max(1, _SCORES_AT_ONCE // count), min(k, count) - 1
@@ -47,8 +47,8 @@ class ExactIndex:
         query_P, key_P = np.divmod(np.concatenate(shortlist), count)
         distances_P = pair_distances(queries_QD, query_P, self.keys_ND, key_P)
 
-        found_Q = np.bincount(query_P, minlength=len(queries_QD))
-        filled_QC = np.arange(found_Q.max(initial=0)) < found_Q[:, None]
+        counts_Q = np.bincount(query_P, minlength=len(queries_QD))
+        filled_QC = np.arange(counts_Q.max(initial=0)) < counts_Q[:, None]
         distances_QC, rows_QC = np.full(filled_QC.shape, np.inf, np.float32), np.full(filled_QC.shape, -1)
         distances_QC[filled_QC], rows_QC[filled_QC] = distances_P, key_P
         return distances_QC, rows_QC

@@ -18,9 +18,9 @@ class Kind(StrEnum):
     TEXT = "text"
     """A caption with no image. Its vector is the text's, and so is its hash."""
     CORRECTION = "correction"
-    """It answers for its image and that image's copies. No search finds it, so it changes no other caption."""
+    """It gives the caption of its own image, and of that image's copies. It changes no other caption."""
     EXACT_CORRECTION = "exact correction"
-    """It answers only for its very pixels."""
+    """It gives the caption of an image with exactly its pixels, and not of a copy."""
     TEACHING_CORRECTION = "teaching correction"
     """Similar images draw on it too, as they do on an example."""
     TEACHING_EXACT_CORRECTION = "teaching exact correction"
@@ -59,7 +59,7 @@ class BankImage:
     id: str
     """With `source`, the image's identity."""
     hash: str
-    """Of the image's file as it was given."""
+    """The content hash of the image's file as it was given."""
     captions: list[str]
     location: str
     """The image file, or "" when there is none."""
@@ -154,6 +154,7 @@ def with_split_captions(images: pa.Table, tag_separator: str | None) -> pa.Table
         return images
     rows = images.select(["captions", "facts"]).filter(lacking_I).to_pylist()
     split = [split_captions(row["captions"], tag_separator, facts_in(row["facts"])) for row in rows]
+    # The new values are appended to each column, and then every row takes its old value or its new one.
     source_I = np.where(lacking_I, len(images) + np.cumsum(lacking_I) - 1, np.arange(len(images)))
     for name, arrays in zip(SPLIT_COLUMNS, zip(*split, strict=True), strict=True):
         field = images.field(name)

@@ -45,7 +45,7 @@ def _resources() -> Any:
 
 
 class GpuIvfIndex(IvfIndex):
-    """Where FAISS sees no GPU the same lists stay on the CPU, which is how the tests compare the two."""
+    """An `IvfIndex` whose lists are on a GPU. With no GPU they stay on the CPU, so that tests can compare the two."""
 
     def __init__(self, stored: IvfIndex) -> None:
         super().__init__(stored.codes, stored.keys_ND)
@@ -68,7 +68,10 @@ class GpuIvfIndex(IvfIndex):
             vars(self).pop("moved", None)
 
     def selector(self, live_N: np.ndarray) -> Any:
-        """FAISS cannot filter on a GPU. So a removal uploads nothing: its keys are dropped from the shortlist."""
+        """Return the live keys, their share, and the CPU's filter.
+
+        FAISS cannot filter on a GPU, so `search` fetches more candidates and drops the removed ones.
+        """
         return live_N, float(live_N.mean()), super().selector(live_N)
 
     def search(self, queries_QD: np.ndarray, k: int, selector: Any = None, budget: SearchBudget = _ALONE) -> Candidates:

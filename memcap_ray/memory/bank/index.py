@@ -26,16 +26,20 @@ from memcap_ray.memory.bank.segments import KEYS, Segment, unit_vectors
 _KEYS_AT_ONCE = 16_384
 _ALONE = SearchBudget()
 
-# In queries times their width. By default FAISS picks a whole batch's lists without BLAS, which takes twice as long.
+# FAISS uses BLAS once the number of queries times their width reaches this. With its default, it picks a whole
+# batch's lists without BLAS, which takes twice as long.
 faiss.cvar.distance_compute_blas_threshold = 2048
 
 
 class IvfIndex:
-    """Inverted lists of 4-bit product codes shortlist; the fp16 keys, which stay on disk, then rank the shortlist."""
+    """Inverted lists of 4-bit product codes give a shortlist, which the fp16 keys on disk then rank."""
 
     PROBES = 16
     SHORTLIST = 64
-    """Or twice this shard's share of k, if that is more. With less of either, captions scored measurably worse."""
+    """How many keys are ranked, or twice this shard's share of k if that is more.
+
+    Captions scored measurably worse with a shorter list, or with fewer probes.
+    """
     CODED_DIMS = 192
     CODE_BYTES = 48
 
@@ -104,7 +108,7 @@ class IvfIndex:
         return np.where(rows_QK >= 0, distances_QK, np.float32(np.inf)), rows_QK
 
 
-_CHECKSUM = len(digest())
+_CHECKSUM_LENGTH = len(digest())
 
 
 def indexed_vectors(segment: Segment, kind: str) -> np.ndarray:
@@ -120,11 +124,11 @@ def write_index(segment: Segment, kind: str, built: IvfIndex) -> None:
 
 
 def load_index(segment: Segment, record: SegmentRecord, kind: str) -> IvfIndex:
-    """Read one of a segment's two indexes. They are caches, so one that cannot be read is made, and stored."""
+    """Read a segment's key index or image index. Each is only a cache, so an unreadable one is built again."""
     vectors_ND, file = indexed_vectors(segment, kind), segment.file(kind)
     with suppress(InputError):
         data = memoryview(file.read_bytes())
-        body, checksum = data[:-_CHECKSUM], data[-_CHECKSUM:]
+        body, checksum = data[:-_CHECKSUM_LENGTH], data[-_CHECKSUM_LENGTH:]
         intact = digest(body, segment.name).encode() == checksum or (
             not record.key_checksums and digest(body).encode() == checksum  # as formats 1 and 2 wrote it
         )

@@ -27,9 +27,11 @@ RECALL_QUERIES = 128
 
 @dataclass(frozen=True)
 class Verification:
+    """What `verify` found."""
+
     version: int
     files: int
-    """How many were checked, over all the versions."""
+    """How many files were checked, over all the versions."""
     problems: list[str]
     recall: float | None
     """The recall@16 of the indexes that the method searches, weighted by their keys. None if it searches exactly."""
@@ -94,14 +96,16 @@ def verify(where: Where | Bank) -> Verification:
 
 def _misread(bank: Bank) -> list[str]:
     """Name the images that an earlier release stored from the wrong pixels. Its records have no time of adding."""
+    if bank.manifest.pixel_rule != USUAL_RULE:
+        return []
     ids = []
-    for record in bank.manifest.segments if bank.manifest.pixel_rule == USUAL_RULE else ():
+    for record in bank.manifest.segments:
         older = (image for image in bank_images(bank.live(record).images()) if not image.added and image.sketch)
         for images in batched(older, 256):
             ids += misread_among({image.id: (bank.pixels(image) or image.location, image.sketch) for image in images})
-    return [
-        f"an earlier release misread {len(ids):,} images, such as {id!r}: run `memcap memory rebuild`" for id in ids[:1]
-    ]
+    if not ids:
+        return []
+    return [f"an earlier release misread {len(ids):,} images, such as {ids[0]!r}: run `memcap memory rebuild`"]
 
 
 def check_files(bank: Bank, records: Sequence[SegmentRecord]) -> None:
@@ -117,6 +121,7 @@ class Audit:
         self.results: dict[str, list[str]] = {}
 
     def problems(self, name: str, read: Callable[[], object]) -> list[str]:
+        """Call `read` unless this name has been checked already, and return the damage that it reported."""
         if name not in self.results:
             try:
                 read()
@@ -159,7 +164,7 @@ class Audit:
 
 
 def _recall(bank: Bank, record: SegmentRecord) -> float:
-    """Measure an index's recall. The queries are of images left out of the search, as an unseen image's are."""
+    """Measure an index's recall. The queries come from images that are hidden from the search, as a new image is."""
     from memcap_ray.memory.bank.index import load_index  # only a large bank loads FAISS
 
     segment, budget = bank.segments[record.name], bank.manifest.budget(record)
@@ -175,8 +180,8 @@ def _recall(bank: Bank, record: SegmentRecord) -> float:
         chunk = ExactIndex(keys_ND[start : start + CHUNK_KEYS])
         nearest.append(chunk.search(queries_QD, RECALL_K, chunk.selector(~held_out_N[start : start + CHUNK_KEYS]))[0])
     true_QK = np.sort(np.concatenate(nearest, axis=1))[:, :RECALL_K]
-    found_QK = approximate.search(queries_QD, RECALL_K, approximate.selector(~held_out_N), budget)[0]
-    return float((found_QK <= true_QK[:, -1:] * (1 + 1e-4)).mean()) if true_QK.size else 1.0
+    approximate_QK = approximate.search(queries_QD, RECALL_K, approximate.selector(~held_out_N), budget)[0]
+    return float((approximate_QK <= true_QK[:, -1:] * (1 + 1e-4)).mean()) if true_QK.size else 1.0
 
 
 def _open(where: Where | Bank) -> Bank:

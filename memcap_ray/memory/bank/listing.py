@@ -62,7 +62,7 @@ class RecordChange:
 class VersionChanges:
     total: int
     changes: list[RecordChange]
-    """The first few."""
+    """The first few of them."""
 
 
 def list_records(
@@ -87,7 +87,8 @@ def matching_rows(
     with ThreadPoolExecutor(pa.cpu_count()) as pool:
         matches = list(pool.map(lambda record: _matches(bank, record, words, corrections), segments))
         total = sum(map(len, matches))
-        if not (end := total if limit is None else min(total, offset + limit)) > offset:
+        end = total if limit is None else min(total, offset + limit)
+        if end <= offset:
             return total, None
         keys = pa.concat_tables(
             table.append_column("segment", pa.repeat(n, len(table))) for n, table in enumerate(matches)
@@ -95,6 +96,7 @@ def matching_rows(
         page = keys.take(pc.select_k_unstable(keys, end, _ORDER)[offset:])
         segment_R, row_R = page["segment"].to_numpy(), page["row"].to_numpy()
         parts = pool.map(lambda n: _read(bank, segments[n], _SHOWN).take(row_R[segment_R == n]), np.unique(segment_R))
+        # The parts come segment by segment. The inverse of that sort puts the rows back in the page's order.
         return total, pa.concat_tables(parts).take(segment_R.argsort(kind="stable").argsort())
 
 
@@ -150,7 +152,8 @@ def records_of(rows: pa.Table | None) -> Iterator[Record]:
 
 
 def _read(bank: Bank, record: SegmentRecord, columns: list[str]) -> pa.Table:
-    # The whole file's checksum would take in its vectors. A segment with key checksums has them for each page too.
+    # Verifying the whole file would read its vectors too. A segment with key checksums also has a checksum for each
+    # Parquet page, so only the pages that are read need verifying.
     return bank.segments[record.name].images(columns, by_page=record.key_checksums)
 
 

@@ -24,7 +24,7 @@ DEFAULT_HISTORY = 40
 INDEX_FROM = 16_384
 """Below this many keys, exact search is about as quick as an index."""
 IMAGE_INDEX_FROM = 4096
-"""The same for a segment's images."""
+"""Below this many images, a segment's image vectors are searched exactly."""
 KEY_INDEX, IMAGE_INDEX = "index.faiss", "images.faiss"
 HUGE_FROM = 1 << 22
 """From this many keys, jobs search a bank through shard actors, and tuning tries only the nearest-image search."""
@@ -51,15 +51,15 @@ class SearchBudget(NamedTuple):
     """How many indexes share a search. The more results are merged, the less thoroughly each index need search."""
 
     shards: int = 1
-    """Images are dealt to them at random, so each holds about as many of the nearest keys."""
+    """The bank's shards. Images are spread at random, so each holds a similar share of the nearest keys."""
     large_segments: int = 1
-    """How many segments of `SHARED_FROM` keys the bank has, if this is one."""
+    """How many of the bank's segments have at least `SHARED_FROM` keys. It is 1 for a smaller segment."""
 
 
 class Counts(BaseModel):
     images: int = 0
     entries: int = 0
-    """The word index's keys or, without one, the words."""
+    """The number of keys in the word index. With no word index, it is the number of words."""
     corrections: int = 0
     texts: int = 0
     """Captions with no image. Like the corrections, they are counted among the images too."""
@@ -82,7 +82,7 @@ class SegmentRecord(BaseModel):
     stored: Counts
     """What the files hold, live or not."""
     checksums: dict[str, str]
-    """Of each file that it has."""
+    """The checksum of each of its files, by the file's kind."""
     superseded: list[int] = []
     """The rows of its image table that a later segment replaces in this version."""
     uploads: int | None = None
@@ -97,14 +97,14 @@ class SegmentRecord(BaseModel):
 
 
 class WordIndex(BaseModel):
-    """Fei's keys for every word of the examples. They are derived for one model, and only his method reads them."""
+    """Fei's keys for every word of the examples. They are derived for one model, and only Fei's method reads them."""
 
     key: KeyRecipe = KeyRecipe()
     key_width: int = Field(ge=1)
     scale: float = Field(gt=0)
     """The typical squared distance between neighbours, which is the unit of the temperature."""
     transform: str = ""
-    """The key transform's file, named by the version that wrote it and, last, by its checksum."""
+    """The key transform's file. Its name starts with the version that wrote it, and ends with its checksum."""
 
 
 class Provenance(BaseModel):
@@ -115,11 +115,11 @@ class Provenance(BaseModel):
     model_fingerprint: str
     encoder_fingerprint: str
     image_fingerprint: str | None = None
-    """Of the part of the encoder that gives the whole-image vector. Any model that shares it can use the bank."""
+    """A hash of the part of the encoder that gives the whole-image vector. A model that shares it can use the bank."""
     pixel_rule: PixelRule = USUAL_RULE
-    """The encoder's, by which the bank's own images are compared and shown."""
+    """The encoder's pixel rule. The bank's own images are read by it when they are compared or shown."""
     tag_separator: str | None = None
-    """What parts the tags, if the captions are lists of them."""
+    """The separator between tags, if the captions are lists of tags."""
     has_word_vectors: bool = False
     """Whether the text tower's vector of each word is kept, so that captioning need not load that tower."""
     word_index: WordIndex | None = None
@@ -144,19 +144,19 @@ class BankManifest(Provenance, Manifest):
     """Search even the large segments exactly."""
     method: str = "mixture"
     settings: dict[str, dict[str, Any]] = {}
-    """By method. To the bank they are opaque, but for `nearest_images`, which tells it what to index."""
+    """Each method's settings, by its name. The bank reads only `nearest_images`, which says what to index."""
     tuning: dict[str, Any] | None = None
     """The record of how the method and its settings were chosen."""
     calibration: Calibration | None = None
     facts: list[Fact] = []
-    """The examples keep their values of these, and of no other column."""
+    """The table's columns that the captions use. The examples keep their values of these, and of no others."""
     omits_unsure: bool = False
     """Whether unsure words are left out, unless the caller says otherwise."""
     counts: Counts = Counts()
     """What was live when this version was published."""
     segments: list[SegmentRecord] = []
 
-    # The newest version's values of the rest apply to every version.
+    # For the fields below, the newest version's value applies to every version.
     oldest: int = 1
     """The versions before this one have been dropped."""
     removed: dict[str, list[int]] = {}
@@ -166,13 +166,13 @@ class BankManifest(Provenance, Manifest):
     history: int | None = Field(None, ge=0)
     """How many versions are kept, the newest included. 0 keeps all, as does None, which an older format gives."""
     erased_up_to: str | None = None
-    """The ledger as it was when a compaction last erased its images from the files that memcap wrote elsewhere."""
+    """The value of `ledger` when a compaction last erased removed images from memcap's outputs elsewhere."""
     homes: list[str] = []
-    """Each place at which the bank has been edited, by which the files of a project that has moved are found again."""
+    """Each location at which the bank has been edited. They show where a moved project's files are now."""
     lost: list[int] = []
     """Versions that a repair gave up."""
     checksum: str | None = None
-    """Of all the other fields as they were stored. Formats 1 and 2 have none."""
+    """A hash of all the other fields as they were stored. Formats 1 and 2 have none."""
 
     @classmethod
     def upgraded(cls, fields: dict[str, Any], file: Location) -> dict[str, Any]:

@@ -17,7 +17,7 @@ class OutputNote(NamedTuple):
 
 
 def note_output(bank: Location, output: OutputNote) -> bool:
-    """Return whether the note could be stored. Whoever may only read the bank cannot leave one."""
+    """Store the note, and return whether that worked. It fails for a user who may only read the bank."""
     file = bank / OUTPUTS / f"{digest(*output)}.json"
     with suppress(OSError, MemcapError):
         if not file.exists():

@@ -48,7 +48,7 @@ class Ledger:
         self.digests.add(_ledger_digest("content", content_hash))
 
     def bar_record(self, row: dict[str, Any]) -> None:
-        """Keep a removed record's picture out. A withdrawn correction's may still be added as an example."""
+        """Keep a removed record out. The picture of a removed correction may still be added as an example."""
         if Kind(row["kind"]).is_correction:
             self.bar_identity(row["source"], default_id(row["hash"]))
         else:
@@ -94,7 +94,7 @@ def remove(
     source: str | None = None,
     trained_on: Callable[[Sequence[str]], Sequence[bool | None]] | None = None,
 ) -> Receipt:
-    """Hide the images with these ids, and all with these content hashes, or nothing if one is not in the bank.
+    """Hide the images with these ids or these content hashes. If one is not in the bank, nothing is removed.
 
     `source` says whose ids these are, should two sources share one. `trained_on` is the model's method of that name.
     """
@@ -161,9 +161,9 @@ def _check_found(bank: Bank, ids: Sequence[str], named: list[dict[str, Any]], un
 
 
 def _copies(row: dict[str, Any]) -> list[str]:
-    return [
-        place for place in (row["location"], row["dataset"], row["dataset"] and f"{row['dataset']}/features") if place
-    ]
+    """Return the places outside the bank that may hold the image: its file, its dataset, and the dataset's features."""
+    places = [row["location"]] if row["location"] else []
+    return [*places, row["dataset"], f"{row['dataset']}/features"] if row["dataset"] else places
 
 
 def _may_exist(place: str) -> bool:
@@ -172,6 +172,7 @@ def _may_exist(place: str) -> bool:
 
 
 def _twins(txn: Transaction, hashes: Sequence[str]) -> dict[str, list[str]]:
+    """Return, by content hash, the ids under which the bank still holds these files."""
     twins: dict[str, list[str]] = {}
     for record in txn.manifest.segments:
         table = txn.live(record).images(["hash", "id"])

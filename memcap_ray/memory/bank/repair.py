@@ -56,20 +56,22 @@ def restore_manifest(location: Location) -> Repaired:
         report.version = BankManifest.read(location).version
         return report
     with commits.locked(location):
-        unfinished = 1  # files of the very next version, with no manifest, are what a killed writer leaves
+        # A killed writer leaves files of the very next version with no manifest, and that is no damage.
+        versions_ahead_allowed = 1
         try:
             head = manifest.read_head(location)
         except Damaged as error:
             head, data = _newest_intact(location)
             if data != _bytes(location / MANIFEST):
-                unfinished = 0  # the manifest that was lost may have published them
+                versions_ahead_allowed = 0  # the manifest that was lost may have published them
             names = MANIFEST, manifest.version_file(head.version)
             for name in (name for name in names if not (location / name).exists() or data != _bytes(location / name)):
                 _set_aside(location, [name])
                 (location / name).write_bytes(data)
             report.mended.append(f"{error.args[0]}: restored version {head.version}")
         files = commits.numbered_files(location)
-        if max(files.values()) > head.version + unfinished or manifest.copied_versions(location)[-1] > head.version:
+        has_later_files = max(files.values()) > head.version + versions_ahead_allowed
+        if has_later_files or manifest.copied_versions(location)[-1] > head.version:
             later = [file for file, version in files.items() if version > head.version]
             _set_aside(location, [*later, *(f"{PIXELS}/{name}" for name in (location / PIXELS).names())])
             for file in later:
@@ -135,6 +137,7 @@ def repair(location: Location, encode: Encode, report: Repaired | None = None) -
         if not (no_ledger or any(problems.values())):
             return report
         _mend_segments(bank, txn, audit, encode, report)
+        _forget_damaged_uploads(bank, txn, report)
         if lost := [version for version, of_version in problems.items() if of_version]:
             txn.manifest.lost += lost
             cause = next(of_version[0] for of_version in problems.values() if of_version)
@@ -165,6 +168,7 @@ def _restore_uploads(bank: Bank, report: Repaired) -> None:
 
 
 def _ledger_of_hidden_rows(bank: Bank, problems: dict[int, list[str]]) -> Ledger:
+    """Rebuild a lost ledger as far as possible, from the removed rows that no compaction has erased yet."""
     ledger = Ledger(set())
     sound = [Bank(bank.location, version).manifest for version, of_version in problems.items() if not of_version]
     for name, record in commits.segment_records(sound).items():
@@ -200,6 +204,9 @@ def _mend_segments(bank: Bank, txn: Transaction, audit: Audit, encode: Encode, r
         elif lost := [row for row in missing if serial(row["source"], row["id"]) not in have]:
             report.gone.append(_list_lost(bank, record, lost))
 
+
+def _forget_damaged_uploads(bank: Bank, txn: Transaction, report: Repaired) -> None:
+    """Keep each record whose file in `pixels/` is damaged, but without that file."""
     for record in list(txn.manifest.segments):
         whole = txn.live(record)
         names = whole.images(["upload"])["upload"].to_pylist() if record.uploads else []
@@ -253,8 +260,9 @@ def _intact_images(bank: Bank, record: SegmentRecord) -> list[Slice]:
         return []
     if segment.keys().shape[1] != bank.manifest.word_index.key_width:
         return []
-    before_N = np.append(0, np.cumsum(bad_N))
-    return [live.where(before_N[live.starts_I + live.sizes_I] == before_N[live.starts_I])]
+    bad_before_N = np.append(0, np.cumsum(bad_N))
+    bad_keys_I = bad_before_N[live.starts_I + live.sizes_I] - bad_before_N[live.starts_I]
+    return [live.where(bad_keys_I == 0)]
 
 
 def _earlier_copies(

@@ -79,7 +79,7 @@ class Entries:
     """The text tower's vector of each word, by its number."""
 
     def of_images(self, rows: Sequence[int]) -> Self:
-        """Keep these rows of `images`, which are in rising order."""
+        """Return the entries of these rows of `images` alone. The rows must be in rising order."""
         keys = self.word_keys
         if keys:
             kept = WordKeys(*(column[np.isin(keys.image_N, rows)] for column in vars(keys).values()))
@@ -162,7 +162,7 @@ class Segment:
         return all(record.name != self.name for kept in read_kept(bank, read_head(bank)) for record in kept.segments)
 
     def _damaged(self, kind: str, fault: str) -> Damaged:
-        """The fault may be in this machine's copy alone, so the next reader fetches the file again."""
+        """Return the error to raise. This machine's copy is deleted too, since the fault may be in it alone."""
         cache.evict(self.file(kind))
         return Damaged(f"{self.file(kind)} {fault}")
 
@@ -230,7 +230,7 @@ class Segment:
 
     @cached_property
     def crcs_N(self) -> np.ndarray:
-        """Each key's checksum. Formats 1 and 2 have none, so theirs are made from the whole verified file."""
+        """Each key's checksum. Formats 1 and 2 stored none, so theirs are computed from the verified file."""
         table = self._table(ENTRIES, ["crc"])
         return table["crc"].to_numpy() if table.num_columns else key_crcs(self._keys_in(self.verified(KEYS)))
 
@@ -290,7 +290,8 @@ class Segment:
             changed = {"pixels": pa.nulls(len(images), pa.large_binary()), "upload": uploads}
             images = pa.table(dict(zip(images.column_names, images.columns, strict=True)) | changed, IMAGE_SCHEMA)
         self.file(IMAGES).write_table(images, **_PARQUET)
-        for cell in pixels:  # after the table, which tells the clean-up whose they are should this writer die
+        # The files come after the table. If this writer dies, the table tells the clean-up which files were its own.
+        for cell in pixels:
             assert bank
             write_upload(bank, cell.as_py())
         files = {upload: file for part in slices for upload, file in part.segment.files.items()}
@@ -386,6 +387,7 @@ class Slice:
         return int(self.sizes_I.sum())
 
     def entry_rows(self) -> np.ndarray:
+        """Return the segment's row of each of these images' entries."""
         shifts_I = self.starts_I - (np.cumsum(self.sizes_I) - self.sizes_I)
         return np.arange(self.size) + np.repeat(shifts_I, self.sizes_I)
 

@@ -61,6 +61,7 @@ class Bank:
                 return
 
     def _why_not(self, version: int) -> str:
+        """Return the end of the message for a version that is not kept: the reason, and the versions that are."""
         head, reason = self.head, ""
         if version in head.lost:
             reason = ": it was damaged, and a repair gave it up"
@@ -136,7 +137,10 @@ class Bank:
         return digest(self.manifest.model_dump_json(exclude_unset=True))  # a later format's fields leave it the same
 
     def is_latest(self) -> bool:
-        """Compare with the newest manifest, in one small read. Version numbers would miss a bank built anew."""
+        """Return whether this is still the newest version, usually in one small read.
+
+        Whole manifests are compared, since a bank that was deleted and built again repeats its version numbers.
+        """
         with suppress(Damaged):
             if read_manifest(self.location / MANIFEST) == self.manifest:
                 return True
@@ -195,7 +199,7 @@ class Bank:
         return {identity: jpeg for identity, jpeg in thumbnails.items() if jpeg}
 
     def files(self, images: Sequence[tuple[str, str]]) -> Iterator[tuple[tuple[str, str], bytes]]:
-        """Yield the source and id of each of these images whose file can be had, with that file."""
+        """Yield ((source, id), file) for each of these images whose file can still be read."""
         columns = ["source", "id", "hash", "location", "upload", "pixels"]
         for *_, table in self.locate([serial(*identity) for identity in images], columns):
             for row in table.to_pylist():

@@ -26,7 +26,7 @@ from memcap_ray.memory.bank.store import Bank
 MAX_KEYS = 1 << 20
 """The most keys in a segment, give or take an image. It bounds the memory that any edit needs."""
 GROWTH = 2
-"""A segment is rewritten, with a freshly trained index, unless it is over this many times its smaller ones' total."""
+"""A segment is merged with the smaller ones, unless it is more than this many times their total size."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,8 @@ class Transaction:
         self.manifest = base.model_copy(deep=True, update={"version": base.version + 1, "restores": None})
         self._segments: dict[str, Segment] = {}
         if not base.version:
-            self.manifest.history, self.manifest.lost = DEFAULT_HISTORY if base.history is None else base.history, []
+            self.manifest.history = DEFAULT_HISTORY if base.history is None else base.history
+            self.manifest.lost = []
 
     def segment(self, record: SegmentRecord) -> Segment:
         """Open a segment. It is cached, so that its files are verified once."""

@@ -29,7 +29,7 @@ _NGRAM_CONSTANTS = {
     "repeat_penalty": 3.0,
     "match_weight": 0.3,
 }
-"""Those of the n-gram method in format 3, which did not store them."""
+"""The n-gram method's constants in format 3, which did not store them."""
 
 
 def manifest_fields(fields: dict[str, Any]) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def word_vectors(tokens_N: np.ndarray, keys_ND: np.ndarray, transform: bytes) ->
 
 
 def was_imported_by_run(dataset: str, homes: Sequence[str]) -> bool:
-    """Return whether a record from before tables owned their rows came from the dataset of the bank's own run."""
+    """Return whether a record's dataset is that of the bank's own run. Older formats have no `table` column."""
     return any(dataset == f"{home.rpartition('/')[0]}/dataset" for home in homes)
 
 

@@ -33,7 +33,7 @@ _PIN_COLUMNS = ["sketch", "upload"]
 
 
 class Block:
-    """All but its table of examples is loaded when first used, and shared with the same block of later versions."""
+    """Its table of examples is loaded at once, and the rest on first use. Later versions share what it has loaded."""
 
     def __init__(
         self,
@@ -43,7 +43,10 @@ class Block:
         gpu: bool = False,
         tag_separator: str | None = None,
     ) -> None:
-        """With a `record`, the one slice is that whole segment, which has these `indexes`. Other search is exact."""
+        """Make a block of these slices, which is searched exactly.
+
+        With a `record`, there is one slice, which is that whole segment, and its `indexes` are searched instead.
+        """
         self.slices, self.tag_separator = slices, tag_separator
         self.images = pa.concat_tables(part.images(_COLUMNS) for part in slices).combine_chunks()
         self.serials_I = np.concatenate([part.serials_I for part in slices])
@@ -51,7 +54,7 @@ class Block:
         pinned = np.flatnonzero(of_kinds(self.images, CORRECTIONS))
         self.subsets: dict[Among, np.ndarray] = {"corrections": pinned, "texts": np.flatnonzero(self.text_only_I)}
         self.pins: dict[int, dict[str, Any]] = {}
-        """By a correction's row, what its copies are recognised by."""
+        """The sketch and the upload of each correction, by its row. Its copies are recognised by them."""
         if len(pinned):
             pins = pa.concat_tables(part.images(_PIN_COLUMNS) for part in slices).take(pinned)
             self.pins = dict(zip(pinned.tolist(), pins.to_pylist(), strict=True))
@@ -78,14 +81,14 @@ class Block:
         return read_keys(self.slices)
 
     def in_version(self, tombstones: Sequence[int], budget: SearchBudget) -> Self:
-        """The same loaded data with these image rows, and no others, hidden."""
+        """Return a view that shares this block's loaded data, and hides exactly these image rows."""
         if (list(tombstones), budget) == (list(self.tombstones), self.budget):
             return self
         view = copy.copy(self)
         view.budget = budget
         view.tombstones, view.live_I = tombstones, ~np.isin(np.arange(len(self.live_I)), tombstones)
         for name in ("live_keys", "live_images", "hashes"):
-            view.__dict__.pop(name, None)
+            vars(view).pop(name, None)
         return view
 
     @property
@@ -108,12 +111,12 @@ class Block:
 
     def search(self, queries_QD: np.ndarray, k: int, first_handle: int) -> Hits:
         distances_QC, rows_QC = self.key_index().search(queries_QD, k, self.live_keys, self.budget)
-        found_QC, entries = rows_QC >= 0, self.entries()
+        real_QC, entries = rows_QC >= 0, self.entries()
         return Hits(
             distances_QC,
             entries.ranks(rows_QC),
-            np.where(found_QC, entries.tokens(rows_QC), 0),
-            np.where(found_QC, rows_QC + first_handle, -1),
+            np.where(real_QC, entries.tokens(rows_QC), 0),
+            np.where(real_QC, rows_QC + first_handle, -1),
         )
 
     def describe(self, rows_C: np.ndarray) -> list[Source]:
@@ -130,7 +133,11 @@ class Block:
         ]
 
     def nearest_images(self, units_QG: np.ndarray, k: int, among: Among, first_handle: int) -> Hits:
-        """A subset is searched exactly: a pin must never be missed, and an index of images would not find a text."""
+        """Return the nearest records by whole-image vector.
+
+        Corrections and texts are searched exactly. A correction must never be missed, and an index that was trained on
+        images would not find a text.
+        """
         if among == "images":
             distances_QC, rows_QC = self.image_index().search(units_QG, k, self.live_images, self.budget)
         elif len(rows := self.subsets[among]):

@@ -29,9 +29,9 @@ class Datastore:
     def __init__(self, shards: int, call: CallShards) -> None:
         self._numbers, self._call = range(shards), call
         self.retrievers: dict[Hashable, Any] = {}
-        """By device, what `whole_bank_retriever` has uploaded of it."""
+        """By device, the copy of the keys that `whole_bank_retriever` has uploaded."""
         self.derived: dict[str, Any] = {}
-        """By a model's fingerprint, what `word_index_for` has opened or derived."""
+        """What methods derive from this version and keep, such as a word index under its model's fingerprint."""
 
     def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
         return list(self._call(method, dict.fromkeys(self._numbers, arguments)).values())
@@ -61,7 +61,7 @@ class Datastore:
         return self._ask_owners("image_entries", images)
 
     def similar_images(self, images_QG: np.ndarray, k: int, among: Among = "images") -> list[list[SimilarImage]]:
-        """As `nearest_images`, with each image's captions, similarity and pin."""
+        """As `nearest_images`, but return the records themselves, with their captions and similarities."""
         hits = self.nearest_images(images_QG, k, among)
         handles = sorted(set(hits.entries_QK.ravel().tolist()) - {-1})
         known = dict(zip(handles, self._ask_owners("similar_images", handles, among), strict=True))

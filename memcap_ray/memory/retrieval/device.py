@@ -9,7 +9,7 @@ from torch import Tensor
 
 _SCORES_AT_ONCE = 1 << 28
 _MARGIN = 32
-"""More candidates than k, since they are picked by half-precision scores."""
+"""This many candidates are picked beyond k, since half-precision scores may rank the nearest a little wrongly."""
 
 
 class DeviceIndex:
@@ -38,7 +38,10 @@ class DeviceIndex:
         return distances_QC.cpu().numpy(), rows_QC.where(distances_QC.isfinite(), -1).cpu().numpy()
 
     def candidates(self, queries_QD: Tensor, k: int, live_N: Tensor) -> tuple[Tensor, Tensor]:
-        """True distances, infinite for a key that is not live, and rows. They include the k nearest."""
+        """Return the exact distances and the rows of candidates that include the k nearest.
+
+        A key that is not live has an infinite distance.
+        """
         scaled_QD = (-2 * self.scale * queries_QD).half()
         bias_N = (self.scale * self.norms_N).half().where(live_N, torch.inf)
         step, rows = max(k + _MARGIN, _SCORES_AT_ONCE // len(queries_QD)), []

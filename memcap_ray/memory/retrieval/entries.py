@@ -14,7 +14,7 @@ _PLACE_BITS = 20
 
 
 class BlockEntries:
-    """These are held for every key, so each column takes the narrowest type that fits."""
+    """A block's entries without their keys. They stay in memory, so each column has the narrowest type that fits."""
 
     def __init__(self, slices: Sequence[Slice]) -> None:
         entries = pa.concat_tables(part.entries() for part in slices)
@@ -48,12 +48,15 @@ class StoredKeys:
 
     def __init__(self, slices: Sequence[Slice]) -> None:
         self.segment = slices[0].segment
-        mapped = len(slices) == 1 and slices[0].size == len(keys_ND := self.segment.keys())
-        self.keys_ND = keys_ND if mapped else read_keys(slices)
-        self.checked_N = (np.zeros if mapped else np.ones)(len(self.keys_ND) + 1, bool)
+        is_whole_segment = len(slices) == 1 and slices[0].size == len(keys_ND := self.segment.keys())
+        self.keys_ND = keys_ND if is_whole_segment else read_keys(slices)  # `read_keys` verifies them all
+        self.checked_N = np.zeros(len(self.keys_ND) + 1, bool)
+        if not is_whole_segment:
+            self.checked_N[:] = True
         self.checked_N[-1] = True  # row -1 is no key
 
     def check(self, rows: np.ndarray) -> None:
+        """Verify those of these rows' keys that have not been verified yet."""
         if len(new := np.sort(rows[~self.checked_N[rows]])):
             new = new[np.append(True, new[1:] > new[:-1])]  # np.unique takes longer than checking a few keys does
             self.segment.check_keys(self.keys_ND[new], new)

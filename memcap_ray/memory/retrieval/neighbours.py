@@ -15,7 +15,7 @@ from memcap_ray.memory.bank.examples import Kind
 from memcap_ray.text.splitting import SplitCaptions
 
 Among = Literal["images", "corrections", "texts"]
-"""Which records a search by whole-image vector sees: the images that teach, the pinned ones, or the texts."""
+"""Which records a search by whole-image vector sees: the images that teach, the corrections, or the texts."""
 
 
 def unit(vectors_ND: np.ndarray) -> np.ndarray:
@@ -48,7 +48,7 @@ class ImageEntries(NamedTuple):
     keys_ND: np.ndarray
     tokens_N: np.ndarray
     first_entry: int
-    """The first one's handle. The others' follow."""
+    """The first entry's handle. The others have the numbers that follow."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class SimilarImage(NamedTuple):
     """For `Datastore.image_entries`."""
     sketch: bytes | None = None
     upload: str | None = None
-    """These two are given only for a correction: its pixels in miniature, and its file in the bank."""
+    """A correction's file in the bank. Like `sketch`, it is given only by a search among the corrections."""
     steered_vector: np.ndarray | None = None
     """Its image vector joined with its facts', if facts have changed its similarity."""
 
@@ -102,11 +102,12 @@ def merge_hits(parts: Sequence[Hits], queries: int, k: int) -> Hits:
     missing = max(0, k - sum(part.entries_QK.shape[1] for part in parts))
     fields = (vars(part).values() for part in [*parts, Hits.none(queries, missing)])
     joined = [np.concatenate(arrays, axis=1) for arrays in zip(*fields, strict=True)]
-    best_QC = joined[0].argsort(axis=1)[:, : k + 1]
+    distances_QC, ranks_QC, *_ = joined
+    best_QC = distances_QC.argsort(axis=1)[:, : k + 1]
     # Sorting by rank as well takes several times as long, and most queries have no ties.
-    nearest_QC = np.take_along_axis(joined[0], best_QC, 1)
+    nearest_QC = np.take_along_axis(distances_QC, best_QC, 1)
     tied_Q = (nearest_QC[:, 1:] == nearest_QC[:, :-1]).any(1)
     best_QC = best_QC[:, :k].copy()
-    best_QC[tied_Q] = np.lexsort((joined[1][tied_Q], joined[0][tied_Q]), axis=1)[:, :k]
-    best_QC += np.arange(queries)[:, None] * joined[0].shape[1]
+    best_QC[tied_Q] = np.lexsort((ranks_QC[tied_Q], distances_QC[tied_Q]), axis=1)[:, :k]
+    best_QC += np.arange(queries)[:, None] * distances_QC.shape[1]  # `take` indexes the flattened array
     return Hits(*(array.take(best_QC) for array in joined))

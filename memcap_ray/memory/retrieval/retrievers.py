@@ -1,6 +1,6 @@
-"""The retriever seam: opened once for a batch of images, then asked for the neighbours of each word's queries.
+"""Retrievers. One is opened once for a batch of images, and then asked for the neighbours at every word.
 
-It needs torch alone. FAISS and Ray stay behind the `Datastore` that it is given.
+This file needs only torch. FAISS and Ray stay behind the `Datastore` that it is given.
 
 Shapes: B images, R rows being decoded, S slots for one image's rows, T tokens, K neighbours, C candidates, N keys,
 D key width, G whole-image width.
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from memcap_ray.memory.retrieval.datastore import Datastore
 
 GPU_SHARE = 0.5
-"""Of a GPU's free memory, the most that a bank's keys may take. A larger bank is searched on the CPU."""
+"""The largest share of a GPU's free memory that a bank's keys may take. A larger bank is searched on the CPU."""
 
 
 class Queries(NamedTuple):
@@ -133,6 +133,8 @@ def nearest_images_search(datastore: "Datastore", nearest: list[list[int]], know
 
 
 class _NearestImagesSearch:
+    """Exact search, in which each image of the batch has its own keys: those of its nearest bank images."""
+
     waits_for_host = True
 
     def __init__(
@@ -186,7 +188,7 @@ class DevicePart(NamedTuple):
     stored_N: np.ndarray
     live_N: np.ndarray
     first_entry: int
-    """The handle of its first key. The others' follow."""
+    """The handle of its first key. The others have the numbers that follow."""
 
 
 class DeviceRetriever:

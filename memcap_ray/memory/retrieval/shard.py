@@ -43,7 +43,7 @@ class Shard:
             block = loaded.get(record.name) or make_block([Slice.of(segment)], record, indexes)
             self._loaded[record.name] = block.in_version(tombstones, bank.manifest.budget(record))
         if small:
-            # Removed images stay in it, hidden, so that a removal loads and uploads nothing.
+            # The small segments make one block. Removed images stay in it, hidden, so a removal loads nothing again.
             pool, firsts = (
                 tuple(record.name for record in small),
                 accumulate((record.stored.images for record in small), initial=0),
@@ -59,13 +59,14 @@ class Shard:
 
     @classmethod
     def of(cls, entries: Entries) -> Self:
+        """Make a shard of entries that are in no bank."""
         shard = cls.__new__(cls)
         shard.number = 0
         shard._blocks = [Block([Slice.of(BufferedSegment(entries))])] if entries.images else []
         return shard
 
     def blocks(self) -> list[tuple[int, Block]]:
-        """Each with the handle of its first entry."""
+        """Return each block, after the handle of its first entry."""
         return [(self.number << SHARD_SHIFT | slot << _BLOCK_SHIFT, block) for slot, block in enumerate(self._blocks)]
 
     def search(self, queries_QD: np.ndarray, k: int) -> Hits:

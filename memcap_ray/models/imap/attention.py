@@ -29,6 +29,8 @@ class Slots(NamedTuple):
 
 
 class Read(NamedTuple):
+    """The result of one attention step."""
+
     context_SRD: Tensor
     alpha_SRM1: Tensor
     projected_SRMA: Tensor
@@ -40,7 +42,7 @@ class Attention(nn.Module):
 
     def __init__(self, config: ImapConfig) -> None:
         super().__init__()
-        self.memories = 1 + config.language
+        self.memories = 2 if config.language else 1
         self.key_SDA = self._weights(config.slot_width, config.attention_width)
         self.query_SHA = self._weights(config.hidden_width, config.attention_width)
         self.bias_S1A = nn.Parameter(torch.zeros(self.memories, 1, config.attention_width))
@@ -80,7 +82,7 @@ class Attention(nn.Module):
         return Read((alpha_SRM1 * slots.values_SRMD).sum(2), alpha_SRM1, projected_SRMA)  # Eq. 13
 
     def write(self, slots: Slots, read: Read, h_RH: Tensor, live_R1: Tensor | None) -> Slots:
-        """Record one attention step in the rows that have not halted; None means that none has."""
+        """Record one attention step in the rows that have not halted. `live_R1` is None if no row has."""
         return slots
 
 

@@ -209,10 +209,11 @@ def _fold_stop(log_probs_RV: Tensor, stop_R: Tensor) -> Tensor:
 
 
 def _context(h_RH: Tensor, log_probs_RV: Tensor) -> Tensor:
-    """The memory bank's key: the vector that enters Eq. 10, then p(END) and p(BREAK) times that vector's length.
+    """Return the word index's key: the vector that enters Eq. 10, then p(END) and p(BREAK) times its length.
 
-    The stop decision bypasses Eq. 10, so the vector alone would recall END and BREAK alike. With the two endings, a
-    sure END is as far from a sure BREAK as orthogonal states are; within a sentence both are near zero.
+    The decision to stop does not go through Eq. 10, so the vector alone cannot tell END from BREAK. With the two
+    probabilities added, a sure END is as far from a sure BREAK as two orthogonal states are. Within a sentence both are
+    near zero, and change nothing.
     """
     endings_R2 = log_probs_RV[:, END : BREAK + 1].exp() * h_RH.norm(dim=1, keepdim=True)
     return torch.cat([h_RH, endings_R2.repeat(1, ENDING_COPIES) / ENDING_COPIES**0.5], 1)

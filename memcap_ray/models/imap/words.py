@@ -75,7 +75,7 @@ class WordOutput(NamedTuple):
     state: WordState
     """`state.second.h_RH` is Eq. 7's average, from which the word is predicted."""
     halts_R1: list[Tensor]
-    """Each step's logits of Eq. 5. After a row has halted they are infinite, which costs no time in Eq. 17."""
+    """Each step's logits of Eq. 5. They are infinite once a row has halted, so Eq. 17 adds no penalty for it."""
     beta_KR1: Tensor
     alphas_SRM1: list[Tensor]
 
@@ -123,7 +123,7 @@ class WordLSTMs(nn.Module):
         """Run all the attention steps of one word, given its `constants`."""
         first, second, query, slots = state
         seconds, halts, log_betas, alphas = [], [], [], []
-        live_R1: Tensor | None = None  # None until a row halts, which spares the usual case all the masking
+        live_R1: Tensor | None = None  # None until a row halts, so that the usual case needs no masking
         log_rest_R1: Tensor | None = None  # the logarithm of Eq. 6's product
 
         for steps in range(1, self.config.max_attention_steps + 1):
@@ -158,7 +158,10 @@ class WordLSTMs(nn.Module):
 
 
 def can_branch(tensor: Tensor) -> bool:
-    """Return whether to read a tensor's values to skip work. That would synchronise with a GPU, which masks instead."""
+    """Return whether work may be skipped by looking at a tensor's values.
+
+    On a GPU that would force a synchronisation, so there all the work is done and then masked.
+    """
     return not tensor.is_cuda
 
 
