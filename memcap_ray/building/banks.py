@@ -137,7 +137,9 @@ def add_texts(
     where: Where, model: Where | Model, captions: Sequence[str], replace: bool = False, runtime: Runtime | None = None
 ) -> Added:
     """Add captions that have no image. Where there is no bank yet, they make one."""
-    location, loaded, captions = Location(where), (runtime or Runtime()).load(model), list(dict.fromkeys(captions))
+    location = Location(where)
+    loaded = (runtime or Runtime()).load(model)
+    captions = list(dict.fromkeys(captions))
     if not (location / MANIFEST).exists():
         commits.check_vacant(location)
         settings, sample = default_method(loaded).Settings(), captions[:SAMPLE_IMAGES]

@@ -81,7 +81,8 @@ class _Extractor:
         self, config: EncoderConfig, store: FeatureStore, precision: str, progress: Progress | None, device: str | None
     ) -> None:
         self.progress, device = progress, device or choose_device()
-        self.encoder, self.store = load_matching_encoder(config, store.fingerprint, device, precision), store
+        self.encoder = load_matching_encoder(config, store.fingerprint, device, precision)
+        self.store = store
         self.batch_size = max(8, thread_count()) if device == "cpu" else 64
 
     def __call__(self, images: pa.Table) -> pa.Table:

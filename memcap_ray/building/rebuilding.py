@@ -69,7 +69,8 @@ def rebuild_bank(
         old = source.manifest
         if not old.counts.images:
             raise InputError(f"the bank at {source.location} has no images to rebuild from")
-        same_model, same_vectors = loaded.fingerprint == old.model_fingerprint, shares_image_encoder(loaded, source)
+        same_model = loaded.fingerprint == old.model_fingerprint
+        same_vectors = shares_image_encoder(loaded, source)
         name = old.method if same_model else default_method(loaded).Settings.METHOD
         settings = settings or settings_of(name, old.settings.get(name, {}))
         old_recipe = old.word_index.key if old.word_index else None

@@ -120,7 +120,8 @@ class Constraints:
 
     def render(self, pieces: Sequence[Piece]) -> str:
         """Render a hypothesis with the prefix exactly as it was typed."""
-        text, start = self.lexicon.render(pieces), self.lexicon.render(pieces[: len(self.prefix)])
+        text = self.lexicon.render(pieces)
+        start = self.lexicon.render(pieces[: len(self.prefix)])
         return (self.config.prefix or "") + text[len(start) :]
 
     def before_banned(self, pieces: list[Piece]) -> list[Piece]:

@@ -100,7 +100,8 @@ def decode_rows(
         if length == config.max_tokens or (stop_check.all_finished(live_S) if keeps else not live_S.any()):
             break
         slot_R = torch.arange(len(live_S), device=live_S.device) if keeps else live_S.nonzero()[:, 0]
-        last_R, score_R = token_S.where(live_S, END)[slot_R], score_S.where(live_S, -torch.inf)[slot_R]
+        last_R = token_S.where(live_S, END)[slot_R]
+        score_R = score_S.where(live_S, -torch.inf)[slot_R]
         history_RT = torch.column_stack([history_RT[parent_S[slot_R]], last_R])
         state = decoder.reorder(step.state, parent_S[slot_R])
     return _backtrack([torch.stack(column).cpu().numpy() for column in zip(*record, strict=True)], traces, config)
@@ -145,7 +146,8 @@ def ranked_beams(
 ) -> list[list[Hypothesis]]:
     """Return each image's hypotheses, best first. Each finished hypothesis narrows its image's beam by one."""
     images, beam, device = len(regions), config.beam, regions.mask_BM.device
-    first_slot_B, rank_K = torch.arange(images, device=device) * beam, torch.arange(beam, device=device)
+    first_slot_B = torch.arange(images, device=device) * beam
+    rank_K = torch.arange(beam, device=device)
     open_beams_B = torch.full_like(first_slot_B, beam)
 
     def choose(slot_R: Tensor, score_R: Tensor, scores_RV: Tensor, history_RT: Tensor) -> NextTokens:

@@ -39,13 +39,16 @@ class Backbone:
         pooled: bool = True,
         head_grid: int = 0,
     ) -> None:
-        self.checkpoint, self.image_size, self.device = find_checkpoint(name), image_size, device
+        self.checkpoint = find_checkpoint(name)
+        self.image_size = image_size
+        self.device = device
         self.precision = chosen_precision(precision)
         self.min_side = draft_side(self.precision, image_size)
         self._options = pooled, head_grid
         self._folder = network_folder("image", self.checkpoint.identity, image_size, *self._options)
         about = remembered(self._folder / "about.json", self._describe)
-        self.mean, self.std = np.array(about["mean"], np.float32), np.array(about["std"], np.float32)
+        self.mean = np.array(about["mean"], np.float32)
+        self.std = np.array(about["std"], np.float32)
         self.pooled: bool = about["pooled"]
         """Whether the image's vector comes from a pooling head that was trained to match the text tower."""
         pooling = ["pooled"] if self.pooled else []
@@ -112,7 +115,8 @@ def pool_boxes(map_HWD: np.ndarray, boxes_M4: np.ndarray) -> np.ndarray:
     """Average the feature map over each box, weighting each cell by its overlap with the box."""
     height, width, _ = map_HWD.shape
     left, top, right, bottom = np.asarray(boxes_M4, np.float32).T
-    rows_MH, columns_MW = _cell_weights(top, bottom, height), _cell_weights(left, right, width)
+    rows_MH = _cell_weights(top, bottom, height)
+    columns_MW = _cell_weights(left, right, width)
     return np.tensordot(rows_MH[:, :, None] * columns_MW[:, None], map_HWD)
 
 

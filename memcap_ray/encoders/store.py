@@ -112,7 +112,8 @@ class FeatureStore:
             if (record := MisreadRecord.read(self.location, MISREAD)).checked == checked:
                 return record.hashes
         log.info("Checking the %d images whose features an earlier release stored in %s", len(older), self.location)
-        files, hashes = {example.hash: example.image for example in self.dataset.examples() if example.image}, []
+        files = {example.hash: example.image for example in self.dataset.examples() if example.image}
+        hashes = []
         for name in names:
             with _open_part(self.location / name) as parquet:
                 rows = parquet.read(["hash", "sketch"]).to_pylist()

@@ -88,7 +88,8 @@ def fit_logistic(inputs: Mapping[str, np.ndarray], targets_B: np.ndarray) -> dic
     raw_BS = np.column_stack(list(inputs.values())).astype(np.float64)
     mean_S, spread_S = raw_BS.mean(0), np.maximum(raw_BS.std(0), 0.01)
     mean_S[0], spread_S[0] = 0, 1
-    inputs_BS, penalty_S = (raw_BS - mean_S) / spread_S, np.append(0.1, np.full(len(mean_S) - 1, _SHRINKAGE))
+    inputs_BS = (raw_BS - mean_S) / spread_S
+    penalty_S = np.append(0.1, np.full(len(mean_S) - 1, _SHRINKAGE))
 
     def loss_and_gradient(fitted_S: np.ndarray) -> tuple[float, np.ndarray]:
         logits_B = inputs_BS @ fitted_S

@@ -61,7 +61,8 @@ def vote_weights(similar: Sequence[SimilarImage]) -> np.ndarray:
         for group_I in (text_I, ~text_I):
             weights_I[group_I] = vote_weights(list(compress(similar, group_I))) / 2
         return weights_I
-    vectors_IG, similarities_I = np.stack([image.point for image in similar]), [image.similarity for image in similar]
+    vectors_IG = np.stack([image.point for image in similar])
+    similarities_I = [image.similarity for image in similar]
     return ridge_weights(vectors_IG, np.array(similarities_I))
 
 
@@ -89,7 +90,8 @@ class Ngrams:
         pairs_E, counts_E = np.unique(
             all_grams >> np.uint64(20) << bits | all_groups.view(np.uint64), return_counts=True
         )
-        self.gram_E, group_E = pairs_E >> bits, (pairs_E & ~(~np.uint64(0) << bits)).view(np.int64)
+        self.gram_E = pairs_E >> bits
+        group_E = (pairs_E & ~(~np.uint64(0) << bits)).view(np.int64)
         self.caption_E = group_E // ORDERS
         self.value_E = counts_E / np.sqrt(np.bincount(group_E, counts_E**2))[group_E]
 
@@ -144,7 +146,8 @@ class Electorate:
 
     def agreement(self, candidates: Sequence[str]) -> np.ndarray:
         """Score each candidate: its weighted cosine with the examples' n-grams, discounted for another length."""
-        ours, theirs = Ngrams(np.concatenate(list(map(self.terms_of, candidates)))), self._ngrams
+        ours = Ngrams(np.concatenate(list(map(self.terms_of, candidates))))
+        theirs = self._ngrams
         grams_U = np.unique(ours.gram_E)
         discount_CR = np.exp(-np.square(ours.lengths_S[:, None] - theirs.lengths_S) / (2 * LENGTH_SIGMA**2))
         return (ours.table(grams_U) @ theirs.table(grams_U).T * discount_CR) @ self.shares_R / ORDERS

@@ -161,7 +161,8 @@ def _measure_tiles(first: Image.Image, second: Image.Image, resized: bool) -> tu
     differences, contrasts = [], []
     channels = zip(first.convert("YCbCr").split(), second.convert("YCbCr").split(), _SMOOTHING_C, strict=True)
     for first_channel, second_channel, sigma in channels:
-        first_HW, second_HW = np.asarray(first_channel, np.float32), np.asarray(second_channel, np.float32)
+        first_HW = np.asarray(first_channel, np.float32)
+        second_HW = np.asarray(second_channel, np.float32)
         difference_HW = scipy.ndimage.gaussian_filter(second_HW - first_HW, sigma, truncate=2.5)
         if resized:
             # Another program's filter blurs or sharpens every edge alike, which adds a multiple of the Laplacian.

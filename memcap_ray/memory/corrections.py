@@ -160,7 +160,8 @@ def _plan(memory: Memory, images: DistinctImages, request: Request) -> dict[int,
     """Plan each correction that is to be stored."""
     batches = batched((features for _, features in images.values()), _PLANNED_TOGETHER)
     matches = [match for batch in batches for match in memory.corrections(batch)]
-    given_hashes, ledger = {record.hash for record, _ in images.values()}, Ledger.read(memory.bank)
+    given_hashes = {record.hash for record, _ in images.values()}
+    ledger = Ledger.read(memory.bank)
     tables = memory.bank.locate([serial(SOURCE, record.id) for record, _ in images.values()], ["id"])
     held_ids = {image_id for *_, table in tables for image_id in table["id"].to_pylist()}
     plans: dict[int, _Plan] = {}

@@ -39,7 +39,8 @@ def find_correction(image: Features, corrections: Sequence[SimilarImage], bank: 
         return Match(own, same_pixels=True)
     if picture is None:
         return None
-    alike, copies = [record for record in corrections if sketches_match(record.sketch, image.sketch)], []
+    alike = [record for record in corrections if sketches_match(record.sketch, image.sketch)]
+    copies = []
     with suppress(InputError):  # stored features can outlive their file
         for record, stored in _pictures(alike, bank):
             if picture.has_same_pixels(stored):

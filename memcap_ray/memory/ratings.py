@@ -7,7 +7,7 @@
 A bank with the text tower's vectors adds what the image itself shows:
 
     match       the word's cosine with the image, less that of the examples' best-matching word
-    lead        its match, less its best rival's. Rivals are alike but seldom used together, as "red" and "blue" are
+    lead        its match, less its best rival's. Rivals are alike but seldom used together, like "red" and "blue"
     lookalikes  the share that have it, among the examples that are like the image in this respect (for "red", in colour)
 
 Shapes: C rated words, I similar examples, U their distinct words, G SigLIP's width.
@@ -71,10 +71,13 @@ def _seen(
     images_IG = np.stack([example.vector for example in similar])
 
     # A word's match says little by itself. It is measured from the word's usual match, in standard deviations.
-    matches_UI, match_U, match_C = words_UG @ images_IG.T, words_UG @ image_G, rated_CG @ image_G
+    matches_UI = words_UG @ images_IG.T
+    match_U = words_UG @ image_G
+    match_C = rated_CG @ image_G
     usual_U = matches_UI.mean(1)
     spread = max(float((matches_UI - usual_U[:, None]).std()), 1e-3)
-    scores_UI, score_U = (matches_UI - usual_U[:, None]) / spread, (match_U - usual_U) / spread
+    scores_UI = (matches_UI - usual_U[:, None]) / spread
+    score_U = (match_U - usual_U) / spread
     score_C = (match_C - rated_CG @ images_IG.mean(0)) / spread
 
     alike_CU, together_CU = rated_CG @ words_UG.T, has_CI @ has_UI.T

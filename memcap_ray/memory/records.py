@@ -58,7 +58,8 @@ def bank_image(
     """
     data = file_bytes(image, rule)
     location = "" if isinstance(image, bytes | Image.Image) else str(Location(image))
-    content_hash, name = digest(data), image.name if isinstance(image, NamedBytes) else location.rpartition("/")[2]
+    content_hash = digest(data)
+    name = image.name if isinstance(image, NamedBytes) else location.rpartition("/")[2]
     record = BankImage(
         source=checked_text("a source", source),
         id=checked_text("an id", id or default_id(content_hash)),

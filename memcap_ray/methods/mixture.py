@@ -139,9 +139,11 @@ class Mixture(Method):
         return dict(zip(wanted, self.index.datastore.describe(wanted), strict=True)) if wanted else {}
 
     def _explain(self, hypothesis: Hypothesis, pieces: list[Piece], features: Features, settings: Mixing) -> list[Word]:
-        lexicon, steps = self.model.vocabulary, list(zip(hypothesis.traces, hypothesis.rows, strict=True))
+        lexicon = self.model.vocabulary
+        steps = list(zip(hypothesis.traces, hypothesis.rows, strict=True))
         recalled = [trace.recall.values.entries_RK[row].tolist() for trace, row in steps if trace.recall]
-        sources, tokens = self._sources([entry for entries in recalled for entry in entries]), []
+        sources = self._sources([entry for entries in recalled for entry in entries])
+        tokens = []
         for (trace, row), piece, log_prob in zip(steps, pieces, hypothesis.log_probs, strict=False):
             token = Token(lexicon.label(piece.spelling), math.exp(log_prob), math.exp(log_prob))
             if trace.recall:
@@ -186,7 +188,8 @@ class Mixture(Method):
         at_most = min(at_most, getattr(model.decoder, "most_images", None) or at_most)
         bytes_per_image = getattr(model.decoder, "cache_bytes", lambda beam, tokens: 0)(config.beam, config.max_tokens)
         if memory and settings.nearest_images:
-            counts, width = memory.bank.manifest.counts, word_index_for(model, memory).transform.width
+            counts = memory.bank.manifest.counts
+            width = word_index_for(model, memory).transform.width
             bytes_per_image += (
                 4 * width * counts.entries * settings.nearest_images // max(counts.images, settings.nearest_images)
             )

@@ -104,7 +104,8 @@ class NgramMethod(Method):
 
     def propose(self, settings: NgramSettings, config: DecodeConfig, evidence: bool) -> list[Proposal]:
         assert self.memory
-        lexicon, shared = OpenVocabulary(self.tag_separator), {token: token for token in range(len(SPECIAL_TOKENS))}
+        lexicon = OpenVocabulary(self.tag_separator)
+        shared = {token: token for token in range(len(SPECIAL_TOKENS))}
         speller = Speller(lexicon, config, lambda piece: shared.setdefault(stored_token(piece), len(shared)))
         similar = [query.similar(settings.nearest_images) for query in self.queries]
         given_words = [piece.spelling for piece in speller.given]

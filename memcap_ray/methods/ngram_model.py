@@ -137,7 +137,9 @@ class Neighbourhood:
         # Images and captions with no image are weighted apart. Each group's share is how well its captions fit.
         similarities_I = np.array([example.similarity for example in self.similar])
         text_I = np.array([example.text_only for example in self.similar])
-        shares_I, weights_I, flat_I = _softmax(settings.fit_sharpness * fits_I), np.zeros(count), np.zeros(count)
+        shares_I = _softmax(settings.fit_sharpness * fits_I)
+        weights_I = np.zeros(count)
+        flat_I = np.zeros(count)
         for group_I in filter(np.any, (~text_I, text_I)):
             share, near_I = shares_I[group_I].sum(), similarities_I[group_I]
             if group_I is text_I:

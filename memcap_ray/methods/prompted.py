@@ -78,7 +78,8 @@ class Prompted(Method):
         ]
         pieces = lexicon.pieces(text)
         for place, piece in enumerate(pieces):
-            label, chance = lexicon.label(piece.spelling), math.exp(log_probs[place]) if place < len(log_probs) else 1.0
+            label = lexicon.label(piece.spelling)
+            chance = math.exp(log_probs[place]) if place < len(log_probs) else 1.0
             neighbours = [
                 cite(example, example.captions[0], own_labels.index(label), label, 1 / len(examples))
                 for example, own_labels in zip(examples, labels, strict=True)

@@ -77,7 +77,8 @@ class Quote(NamedTuple):
 
 def example_weights(similar: Sequence[SimilarImage], ridge: float) -> np.ndarray:
     """Return weights that sum to 1. Captions with no image are weighted separately, and together get half."""
-    text_I, weights_I = np.array([example.text_only for example in similar]), np.zeros(len(similar))
+    text_I = np.array([example.text_only for example in similar])
+    weights_I = np.zeros(len(similar))
     for group_I in filter(np.any, (text_I, ~text_I)):
         points_IG = np.stack([example.point for example in compress(similar, group_I)])
         similarities_I = np.array([example.similarity for example in compress(similar, group_I)])
@@ -88,8 +89,8 @@ def example_weights(similar: Sequence[SimilarImage], ridge: float) -> np.ndarray
 class SentencePool:
     """The distinct sentences of one image's similar examples, with what the score of any set of them is made from."""
 
-    def __init__(self, similar: Sequence[SimilarImage], weights_I: np.ndarray, usage: ParagraphStatistics) -> None:
-        self.usage = usage
+    def __init__(self, similar: Sequence[SimilarImage], weights_I: np.ndarray, statistics: ParagraphStatistics) -> None:
+        self.statistics = statistics
         captions = [
             (weight / len(example.captions), example, caption)
             for weight, example in zip(weights_I.tolist(), similar, strict=True)
@@ -115,7 +116,8 @@ class SentencePool:
             count_ngrams([quote.sentence.ngrams[order] for quote in self.quotes]) for order in range(ORDERS)
         ]
         self.vectors = [
-            (counts_DU * usage.idf(order, ngrams_U)).tocsr() for order, (ngrams_U, counts_DU) in enumerate(self._counts)
+            (counts_DU * statistics.idf(order, ngrams_U)).tocsr()
+            for order, (ngrams_U, counts_DU) in enumerate(self._counts)
         ]
         """For each order, `vectors_DU`. A paragraph's vector is taken to be the sum of its sentences'."""
 
@@ -140,7 +142,7 @@ class SentencePool:
         words_U, counts_DU = self._counts[0]
         has_DU = (counts_DU > 0).astype(np.float32)
         estimated_U = self.weights_R @ (self.holds_RD @ has_DU > 0)
-        surplus_U = np.maximum(estimated_U - np.maximum(_NEWS_FROM, _NEWS_LIFT * self.usage.share(words_U)), 0)
+        surplus_U = np.maximum(estimated_U - np.maximum(_NEWS_FROM, _NEWS_LIFT * self.statistics.share(words_U)), 0)
         return has_DU @ surplus_U / (1 + _UNLIKELY_COST * (has_DU @ (estimated_U < _UNLIKELY_BELOW)))
 
 
@@ -162,7 +164,7 @@ class ParagraphSearch:
             pool.length_D[self.rows_S],
             np.array([len(sentence.span) for sentence in sentences]),
         )
-        self.conflicts_SS = pool.usage.conflicts(sentences) | np.eye(len(sentences), dtype=bool)
+        self.conflicts_SS = pool.statistics.conflicts(sentences) | np.eye(len(sentences), dtype=bool)
         for (row, first), (column, second) in combinations(enumerate(sentences), 2):
             if restates(first.content, second.content):
                 self.conflicts_SS[row, column] = self.conflicts_SS[column, row] = True
@@ -195,7 +197,8 @@ class ParagraphSearch:
         cosines_NR = (products_ONR / _lengths(squares_ON + self.gram_OSS[:, next_N, next_N])[..., None]).mean(0)
         surplus_NR = (self.length_S[rows].sum() + self.length_S[next_N])[:, None] - self.pool.length_R
         discount_NR = np.exp(-np.square(surplus_NR) / (2 * LENGTH_SIGMA**2))
-        bonus_N, weights_R = self.bonus_S[rows].sum() + self.bonus_S[next_N], self.pool.weights_R
+        bonus_N = self.bonus_S[rows].sum() + self.bonus_S[next_N]
+        weights_R = self.pool.weights_R
         return (cosines_NR * discount_NR) @ weights_R + bonus_N, _UNFINISHED * cosines_NR @ weights_R + bonus_N
 
     def _may_follow(self, chosen: tuple[int, ...]) -> np.ndarray:
@@ -255,19 +258,19 @@ class Sentences(Method):
     def propose(self, settings: SentenceSettings, config: DecodeConfig, evidence: bool) -> list[Proposal]:
         assert self.memory
         derived = self.memory.datastore.derived
-        if "usage" not in derived:
-            derived["usage"] = ParagraphStatistics(sample_captions(self.memory.bank, SAMPLE))
-        return [self._proposal(query, derived["usage"], settings, config) for query in self.queries]
+        if "statistics" not in derived:
+            derived["statistics"] = ParagraphStatistics(sample_captions(self.memory.bank, SAMPLE))
+        return [self._proposal(query, derived["statistics"], settings, config) for query in self.queries]
 
     def _proposal(
-        self, query: Query, usage: ParagraphStatistics, settings: SentenceSettings, config: DecodeConfig
+        self, query: Query, statistics: ParagraphStatistics, settings: SentenceSettings, config: DecodeConfig
     ) -> Proposal:
         similar = query.similar(settings.nearest_images)
         if not similar:
             return Proposal([])
         candidates = []
         if any(sentences_of(caption) for example in similar for caption in example.captions):
-            pool = SentencePool(similar, example_weights(similar, settings.ridge), usage)
+            pool = SentencePool(similar, example_weights(similar, settings.ridge), statistics)
             search = ParagraphSearch(pool, settings.detail, config)
             for chosen, score in search.best(config.beam):
                 quotes = search.quotes(chosen)

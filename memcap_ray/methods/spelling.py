@@ -24,7 +24,8 @@ class Speller:
         """`number` gives a piece's token, and a new one beyond the vocabulary for a word that the method lacks."""
         self.lexicon, self.config = lexicon, config
         self.constraints = Constraints(config, lexicon, number) if config.has_rules else None
-        self.prefix, required = prefix_pieces(lexicon, config.prefix), required_pieces(config, lexicon)
+        self.prefix = prefix_pieces(lexicon, config.prefix)
+        required = required_pieces(config, lexicon)
         self.given = [*required, *self.prefix]
         self._required = {number(piece): piece.spelling for piece in required}
         self._of_prefix = {number(piece): piece.spelling for piece in self.prefix}

@@ -47,7 +47,8 @@ class LocalChat:
             return [ChatAnswer(failure=str(error))]
 
     def _generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[ChatAnswer]:
-        state, said = self.decoder.start_from(prompts), [list[tuple[int, float]]() for _ in prompts]
+        state = self.decoder.start_from(prompts)
+        said = [list[tuple[int, float]]() for _ in prompts]
         prompt_R = torch.arange(len(prompts), device=self.device)
         token_R = torch.full_like(prompt_R, START)
         generator = None if sampling.seed is None else torch.Generator(self.device).manual_seed(sampling.seed)
@@ -63,7 +64,9 @@ class LocalChat:
             live_R = (token_R != END).nonzero()[:, 0]
             if not len(live_R):
                 break
-            state, prompt_R, token_R = self.decoder.reorder(step.state, live_R), prompt_R[live_R], token_R[live_R]
+            state = self.decoder.reorder(step.state, live_R)
+            prompt_R = prompt_R[live_R]
+            token_R = token_R[live_R]
         return [checked(self._read(tokens)) for tokens in said]
 
     def _read(self, said: list[tuple[int, float]]) -> ChatAnswer:

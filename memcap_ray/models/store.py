@@ -103,7 +103,8 @@ class Model:
             return replace(model, source=str(location))
         if manifest.architecture.model.kind == "ngram":
             return cls(str(location), manifest, None, torch.device(device), precision)
-        weights, words = (location / WEIGHTS).read_bytes(), (location / VOCABULARY).read_bytes()
+        weights = (location / WEIGHTS).read_bytes()
+        words = (location / VOCABULARY).read_bytes()
         if digest(weights, words) != manifest.fingerprint:
             raise InputError(f"the model at {location} is damaged: its files do not match its fingerprint")
         vocabulary = Vocabulary.model_validate_json(words)

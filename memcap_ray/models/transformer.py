@@ -74,7 +74,8 @@ class DecoderLayer(nn.Module):
         """
         query, key, value = self._split_heads(pad(self.own(x_NH)), 3)
         if self_cache:
-            key, value = torch.cat([self_cache[0], key], 2), torch.cat([self_cache[1], value], 2)
+            key = torch.cat([self_cache[0], key], 2)
+            value = torch.cat([self_cache[1], value], 2)
         attended_RATD = F.scaled_dot_product_attention(query, key, value, is_causal=self_cache is None)
         x_NH = x_NH + self.dropout(self.own_output(unpad(attended_RATD.transpose(1, 2).flatten(2))))
 
@@ -97,7 +98,8 @@ class Transformer(TrainableDecoder):
         nn.init.normal_(self.embedding.weight, std=0.5)
         self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.layers))
         self.norm, self.output = nn.LayerNorm(width), nn.Linear(width, vocabulary_size)
-        self.dropout, self.word_dropout = nn.Dropout(config.dropout), nn.Dropout(config.word_dropout)
+        self.dropout = nn.Dropout(config.dropout)
+        self.word_dropout = nn.Dropout(config.word_dropout)
 
     def start(self, regions: Regions) -> TransformerState:
         regions_BMH = torch.cat([self.regions(regions.vectors_BMD), self.whole(regions.image_BG)[:, None]], 1)

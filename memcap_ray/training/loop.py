@@ -89,7 +89,8 @@ class _Stage:
         self.parallel = self.workers.parallel(self.objective)
         self.saved = time.monotonic()
         for epoch in range(state.position.step // steps, state.config.epochs):
-            skip, seed = state.position.step % steps, (self.job.settings.seed, self.name == "scst", epoch)
+            skip = state.position.step % steps
+            seed = (self.job.settings.seed, self.name == "scst", epoch)
             windows = self.job.training.epoch(
                 seed, state.config.batch_images, self.workers.rank, self.workers.count, skip
             )

@@ -75,7 +75,8 @@ def _quantize_rows(tape: _Tape, rows: ir.Value, rotation_GG: np.ndarray) -> tupl
     most_R1, least_R1 = (tape.apply(reduction, rotated_RI, [1]) for reduction in ("ReduceMax", "ReduceMin"))
     largest_R1 = tape.apply("Max", most_R1, tape.apply("Neg", least_R1), np.float32(1e-30))
     scales_R1 = tape.apply("Div", largest_R1, np.float32(_LEVELS))
-    scales_R, zero_points_R = tape.apply("Reshape", scales_R1, [count]), np.full(count, _ZERO_POINT, np.uint8)
+    scales_R = tape.apply("Reshape", scales_R1, [count])
+    zero_points_R = np.full(count, _ZERO_POINT, np.uint8)
     return tape.apply("QuantizeLinear", rotated_RI, scales_R, zero_points_R, axis=0), scales_R1
 
 

@@ -174,7 +174,8 @@ def _check_entries(txn: Transaction, new: Sequence[Slice]) -> None:
         if manifest.word_index and (key_width := part.segment.key_width()) != manifest.word_index.key_width:
             raise InputError(f"the bank's keys are {manifest.word_index.key_width} wide, and these are {key_width}")
         for row, number, size in zip(table, part.serials_I.tolist(), part.sizes_I, strict=True):
-            image, width = f"image {row['id']!r} from {row['source']!r}", len(row["vector"]) // 2
+            image = f"image {row['id']!r} from {row['source']!r}"
+            width = len(row["vector"]) // 2
             manifest.image_width = manifest.image_width or width
             if width != manifest.image_width:
                 raise InputError(f"the bank's image vectors are {manifest.image_width} wide, and {image} has {width}")

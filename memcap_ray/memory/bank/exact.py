@@ -49,7 +49,8 @@ class ExactIndex:
 
         counts_Q = np.bincount(query_P, minlength=len(queries_QD))
         filled_QC = np.arange(counts_Q.max(initial=0)) < counts_Q[:, None]
-        distances_QC, rows_QC = np.full(filled_QC.shape, np.inf, np.float32), np.full(filled_QC.shape, -1)
+        distances_QC = np.full(filled_QC.shape, np.inf, np.float32)
+        rows_QC = np.full(filled_QC.shape, -1)
         distances_QC[filled_QC], rows_QC[filled_QC] = distances_P, key_P
         return distances_QC, rows_QC
 

@@ -80,14 +80,16 @@ class GpuIvfIndex(IvfIndex):
         k, fetched = min(k, shortlist), math.ceil(shortlist / max(live_share, 1e-6))
         if fetched > MAX_RESULTS:
             return super().search(queries_QD, k, on_cpu, budget)
-        scan, rotated = faiss.SearchParametersIVF(nprobe=min(probes, self.lists)), self.rotation.apply(queries_QD)
+        scan = faiss.SearchParametersIVF(nprobe=min(probes, self.lists))
+        rotated = self.rotation.apply(queries_QD)
         with _in_use:
             rows_QC = self.moved.search(rotated, fetched, params=scan)[1]
         if live_N is not None:
             rows_QC[~live_N[rows_QC]] = -1
         self.check_rows(rows_QC)
 
-        distances_QC, (query_P, place_P) = np.full(rows_QC.shape, np.inf, np.float32), np.nonzero(rows_QC >= 0)
+        distances_QC = np.full(rows_QC.shape, np.inf, np.float32)
+        (query_P, place_P) = np.nonzero(rows_QC >= 0)
         rows, key_P = np.unique(rows_QC[query_P, place_P], return_inverse=True)
         keys_CD = self.keys.reconstruct_batch(rows)
         distances_QC[query_P, place_P] = pair_distances(queries_QD, np.ascontiguousarray(query_P), keys_CD, key_P)

@@ -192,7 +192,8 @@ def _mend_segments(bank: Bank, txn: Transaction, audit: Audit, encode: Encode, r
         made = [Slice.of(BufferedSegment(entries)) for entries in encode(bank, images)] if images else []
         saved, have = _without_repeats(saved + made)
         txn.rewrite([], saved)
-        live, again = record.stored.images - len(bank.tombstones(record)), sum(len(part.rows_I) for part in made)
+        live = record.stored.images - len(bank.tombstones(record))
+        again = sum(len(part.rows_I) for part in made)
         (report.mended if have else report.gone).append(
             f"{problem}: kept {len(have)} of its {live} images, {again} of them by encoding again"
         )
@@ -226,7 +227,8 @@ def _live_rows(bank: Bank, record: SegmentRecord) -> list[dict[str, Any]] | None
     """
     segment = Segment(bank.location / "segments", record.name)
     try:
-        table, checksum = segment.images([*_DESCRIPTION, "serial", "entries"]), digest(memoryview(segment.data(IMAGES)))
+        table = segment.images([*_DESCRIPTION, "serial", "entries"])
+        checksum = digest(memoryview(segment.data(IMAGES)))
         rows, serials = table.select(_DESCRIPTION).to_pylist(), table["serial"].to_pylist()
     except (Damaged, ValueError, KeyError):
         return None
@@ -234,7 +236,8 @@ def _live_rows(bank: Bank, record: SegmentRecord) -> list[dict[str, Any]] | None
     for version in bank.head.kept:
         with suppress(Damaged):
             known |= {other.checksums[IMAGES] for other in manifest.read_version(bank.location, version).segments}
-    tombstones, uploads = set(bank.tombstones(record)), {row["upload"] for row in rows} - {None}
+    tombstones = set(bank.tombstones(record))
+    uploads = {row["upload"] for row in rows} - {None}
     sound = (
         checksum not in known - {record.checksums[IMAGES]}
         and len(rows) == record.stored.images

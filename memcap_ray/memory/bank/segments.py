@@ -325,7 +325,8 @@ class BufferedSegment(Segment):
             sizes = np.bincount(np.asarray(keys.image_N, np.int64), minlength=len(entries.images)).tolist()
             keys_ND = np.ascontiguousarray(keys.keys_ND, "<f2")
             columns = [keys.tokens_N, keys.spellings, keys.caption_N, keys.position_N, key_crcs(keys_ND)]
-            self._entries, self._keys_ND = pa.table(columns, schema=ENTRY_SCHEMA).take(order_N), keys_ND[order_N]
+            self._entries = pa.table(columns, schema=ENTRY_SCHEMA).take(order_N)
+            self._keys_ND = keys_ND[order_N]
         else:
             sizes = [sum(len(caption.split()) + 1 for caption in image.captions) for image in entries.images]
         self.files = {str(image.upload): image.pixels for image in entries.images if callable(image.pixels)}
@@ -336,10 +337,13 @@ class BufferedSegment(Segment):
     @classmethod
     def with_uploads(cls, part: "Slice", files: Mapping[str, Callable[[], bytes]], uploads: list[str | None]) -> Self:
         """Copy a slice, with its images naming these files in `pixels/`. `files` reads those that are new."""
-        copy, place = cls(Entries([], word_vectors=part.segment.word_vectors())), IMAGE_SCHEMA.names.index("upload")
-        copy._images, copy.files = part.images().set_column(place, "upload", pa.array(uploads, pa.string())), files
+        copy = cls(Entries([], word_vectors=part.segment.word_vectors()))
+        place = IMAGE_SCHEMA.names.index("upload")
+        copy._images = part.images().set_column(place, "upload", pa.array(uploads, pa.string()))
+        copy.files = files
         if part.segment.key_width():
-            copy._entries, copy._keys_ND = part.entries(), np.concatenate(list(part.key_chunks()))
+            copy._entries = part.entries()
+            copy._keys_ND = np.concatenate(list(part.key_chunks()))
         return copy
 
     def word_vectors(self) -> Mapping[int, np.ndarray]:

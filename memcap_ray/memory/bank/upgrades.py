@@ -44,7 +44,9 @@ def manifest_fields(fields: dict[str, Any]) -> dict[str, Any]:
 
     mixing = dict(fields["mixing"])
     vote = dict(mixing.get("consensus") or {})
-    gate, quotes, ngram = mixing.pop("gate", None), vote.pop("quotes", 0), mixing.pop("ngram", None)
+    gate = mixing.pop("gate", None)
+    quotes = vote.pop("quotes", 0)
+    ngram = mixing.pop("ngram", None)
     mixing["consensus"] = vote or None
     if ngram:
         del mixing["weight"]

@@ -62,7 +62,8 @@ class Block:
         self.image_index = cache(partial(_image_index, slices, record if IMAGE_INDEX in indexes else None, gpu))
         self.subset_index = cache(partial(_subset_index, slices, self.subsets))
         self.word_vectors = cache(partial(_word_vectors, slices))
-        self.entries, self.stored_keys = cache(partial(BlockEntries, slices)), cache(partial(StoredKeys, slices))
+        self.entries = cache(partial(BlockEntries, slices))
+        self.stored_keys = cache(partial(StoredKeys, slices))
         self.key_index = cache(
             partial(_key_index, slices, self.stored_keys, record if KEY_INDEX in indexes else None, gpu)
         )
@@ -86,7 +87,8 @@ class Block:
             return self
         view = copy.copy(self)
         view.budget = budget
-        view.tombstones, view.live_I = tombstones, ~np.isin(np.arange(len(self.live_I)), tombstones)
+        view.tombstones = tombstones
+        view.live_I = ~np.isin(np.arange(len(self.live_I)), tombstones)
         for name in ("live_keys", "live_images", "hashes"):
             vars(view).pop(name, None)
         return view

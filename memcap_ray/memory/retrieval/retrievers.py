@@ -165,7 +165,8 @@ class _NearestImagesSearch:
         image_R, (images, count, width) = queries.image_R, self.keys_BND.shape
         keys_RD, device = queries.keys_RD[:, :width], image_R.device  # an empty bank's keys have no width
         counts_RB = (image_R[:, None] == torch.arange(images, device=device)).cumsum(0)
-        slot_R, rows_B = counts_RB.gather(1, image_R[:, None])[:, 0] - 1, counts_RB[-1].cpu().numpy()
+        slot_R = counts_RB.gather(1, image_R[:, None])[:, 0] - 1
+        rows_B = counts_RB[-1].cpu().numpy()
         queries_BSD = keys_RD.new_zeros(images, rows_B.max(), width).index_put_((image_R, slot_R), keys_RD)
         products_BSN = keys_RD.new_empty(images, rows_B.max(), count)
         # One product for each run of unfinished images, since its cost is in reading their keys.
@@ -209,7 +210,8 @@ class DeviceRetriever:
             if device not in block.on_device:
                 block.on_device[device] = DeviceIndex(block.read_keys(), device)
             entries = block.entries()
-            stored_N, live_N = entries.tokens(np.arange(len(entries.image_N))), block.searched_I[entries.image_N]
+            stored_N = entries.tokens(np.arange(len(entries.image_N)))
+            live_N = block.searched_I[entries.image_N]
             parts.append(DevicePart(block.on_device[device], stored_N, live_N, first_entry))
         return cls(parts, device)
 

@@ -31,7 +31,8 @@ class Shard:
         self.number, self.version = number, bank.version
         loaded = previous._loaded if previous else {}
         self._loaded: dict[Hashable, Block] = {}
-        small, make_block = [], partial(Block, gpu=gpu, tag_separator=bank.manifest.tag_separator)
+        small = []
+        make_block = partial(Block, gpu=gpu, tag_separator=bank.manifest.tag_separator)
         for record in bank.manifest.segments:
             tombstones = bank.tombstones(record)
             if record.shard != number or len(tombstones) == record.stored.images:
@@ -39,7 +40,8 @@ class Shard:
             if not record.stored.is_large():
                 small.append(record)
                 continue
-            segment, indexes = bank.segments[record.name], bank.manifest.indexes(record.stored)
+            segment = bank.segments[record.name]
+            indexes = bank.manifest.indexes(record.stored)
             block = loaded.get(record.name) or make_block([Slice.of(segment)], record, indexes)
             self._loaded[record.name] = block.in_version(tombstones, bank.manifest.budget(record))
         if small:

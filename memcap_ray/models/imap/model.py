@@ -47,7 +47,8 @@ class WholeImage(nn.Module):
         super().__init__()
         self.register_buffer("mean_D", torch.zeros(image_width))
         self.register_buffer("deviation_D", torch.ones(image_width))
-        self.dropout, self.projection = nn.Dropout(IMAGE_DROPOUT), nn.Linear(image_width, topic_width, bias=False)
+        self.dropout = nn.Dropout(IMAGE_DROPOUT)
+        self.projection = nn.Linear(image_width, topic_width, bias=False)
 
     def standardise_by(self, images_BD: Tensor) -> None:
         deviation_D = images_BD.std(0, correction=0)

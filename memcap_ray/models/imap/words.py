@@ -139,7 +139,8 @@ class WordLSTMs(nn.Module):
             log_beta_R1 = logsigmoid(halt_R1) if log_rest_R1 is None else logsigmoid(halt_R1) + log_rest_R1  # Eq. 8
             log_rest_R1 = log_beta_R1 - halt_R1  # since log (1 - a) = log a - logit
             if live_R1 is not None:
-                halt_R1, log_beta_R1 = halt_R1.where(live_R1, torch.inf), log_beta_R1.where(live_R1, -torch.inf)
+                halt_R1 = halt_R1.where(live_R1, torch.inf)
+                log_beta_R1 = log_beta_R1.where(live_R1, -torch.inf)
             seconds.append(second)
             halts.append(halt_R1)
             log_betas.append(log_beta_R1)
