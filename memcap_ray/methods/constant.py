@@ -10,6 +10,7 @@ from pydantic import JsonValue
 
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.memory.bank.examples import IMAGE_SCHEMA, Kind, bank_images, serial
+from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.retrieval.neighbours import SimilarImage, unit
 from memcap_ray.memory.settings import Consensus, MethodSettings, TuneConfig
@@ -19,6 +20,7 @@ from memcap_ray.metrics.cider import most_typical
 from memcap_ray.text.splitting import split_captions
 
 SAMPLE = 300
+"""The most typical example is chosen among this many."""
 
 
 class ConstantSettings(MethodSettings):
@@ -38,17 +40,30 @@ class Constant(Method):
         return [self._proposal(record, query, config) if record else Proposal([]) for query in self.queries]
 
     def _record(self, number: str) -> SimilarImage | None:
+        """Return the example with this serial number, or None if it was removed. It is read once for each version."""
         assert self.memory
         known = self.memory.datastore.derived
         if number not in known:
-            columns = [name for name in IMAGE_SCHEMA.names if name != "pixels"]
-            tables = (table for *_, table in self.memory.bank.locate([int(number, 16)], columns))
-            known[number] = image = next((image for table in tables for image in bank_images(table)), None)
-            if image:
-                split = split_captions(image.captions, self.tag_separator, image.facts)
-                described = image.captions, 0.0, image.kind, unit(image.vector), split, image.facts, image.hash
-                known[number] = SimilarImage(image.source, image.id, *described)
+            known[number] = self._read(self.memory.bank, number)
         return known[number]
+
+    def _read(self, bank: Bank, number: str) -> SimilarImage | None:
+        columns = [name for name in IMAGE_SCHEMA.names if name != "pixels"]
+        tables = (table for *_, table in bank.locate([int(number, 16)], columns))
+        image = next((image for table in tables for image in bank_images(table)), None)
+        if image is None:
+            return None
+        return SimilarImage(
+            source=image.source,
+            image_id=image.id,
+            captions=image.captions,
+            similarity=0.0,
+            kind=image.kind,
+            vector=unit(image.vector),
+            split=split_captions(image.captions, self.tag_separator, image.facts),
+            facts=image.facts,
+            hash=image.hash,
+        )
 
     def _proposal(self, record: SimilarImage, query: Query, config: DecodeConfig) -> Proposal:
         record = record._replace(similarity=float(record.vector @ unit(query.features.image_G)))
