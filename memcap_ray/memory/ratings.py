@@ -8,7 +8,7 @@ A bank with the text tower's vectors adds what the image itself shows:
 
     match       the word's cosine with the image, less that of the examples' best-matching word
     lead        its match, less its best rival's. Rivals are alike but seldom used together, like "red" and "blue"
-    lookalikes  the share that have it, among the examples that are like the image in this respect (for "red", in colour)
+    lookalikes  the share that have it, among the examples like the image in this respect (for "red", in colour)
 
 Shapes: C rated words, I similar examples, U their distinct words, G SigLIP's width.
 """
