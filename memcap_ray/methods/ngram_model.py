@@ -102,6 +102,8 @@ class Neighbourhood:
         self.bonus_U3 = self._word_bonuses(wording_I)
         self._index_uses(wording_I, given)
         self._likeness = cache(partial(_likeness, self.vectors_UG, settings))
+        self._supports: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
+        """What `_support` gave for each three words. The beams of a long caption meet the same ones many times."""
 
     def _number_words(self, given: Sequence[int]) -> None:
         wording = Wording(self.similar, self.slots)
@@ -188,26 +190,34 @@ class Neighbourhood:
 
     def next_words(self, said_RT: np.ndarray, k: int, temperature: float) -> NextWords:
         """`said_RT` is each row's words so far, the latest first, and then START at least three times."""
-        settings, words = self.settings, len(self.stored_U)
+        contexts, words = list(map(tuple, said_RT[:, :3].tolist())), len(self.stored_U)
+        if new := [context for context in dict.fromkeys(contexts) if context not in self._supports]:
+            self._supports.update(zip(new, zip(*self._support(np.array(new)), strict=True), strict=True))
+        support_RU, uses_RU = map(np.array, zip(*(self._supports[context] for context in contexts), strict=True))
+
+        mentions_RU = np.stack([np.bincount(said_T, minlength=words)[:words] for said_T in said_RT])
+        scores_RU = support_RU + self.bonus_U3[np.arange(words), mentions_RU.clip(max=_COUNTS - 1)]
+        scores_RU[~self.may_end_U[said_RT[:, 0], None] & self.is_stop_U] = -np.inf
+        scores_RU[np.isinf(scores_RU).all(1), self.numbers[END]] = 0  # no word may follow, so the caption ends
+
+        best_RK = np.argsort(-scores_RU, 1, kind="stable")[:, :k]
+        uses_RK = self.order_N[np.take_along_axis(uses_RU, best_RK, 1)]
+        return NextWords(best_RK, _softmax(np.take_along_axis(scores_RU, best_RK, 1) / temperature), uses_RK)
+
+    def _support(self, contexts_R3: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the logarithm of each word's support after these three words, and the use that gives most of it."""
+        settings = self.settings
         last_RN, second_RN, third_RN = (
-            np.stack([self._likeness(word) for word in said_RT[:, back].tolist()]).take(before_N, 1)
+            np.stack([self._likeness(word) for word in contexts_R3[:, back].tolist()]).take(before_N, 1)
             for back, before_N in enumerate(self.before_3N)
         )
         # If the last word is the user's and is like none of the examples', the most similar one stands in for it.
         follows_RN = last_RN >= np.minimum(settings.least_alike, last_RN.max(1, keepdims=True))
         fit_RN = last_RN * (settings.same_word + settings.context * second_RN * (1 + third_RN))
         support_RN = np.exp(fit_RN, out=fit_RN) * self.share_N * follows_RN
-
-        mentions_RU = np.stack([np.bincount(said_T, minlength=words)[:words] for said_T in said_RT])
-        bonus_RU = self.bonus_U3[np.arange(words), mentions_RU.clip(max=_COUNTS - 1)]
         with np.errstate(divide="ignore"):
-            scores_RU = np.log(np.add.reduceat(support_RN, self.runs_U, 1)) + bonus_RU
-        scores_RU[~self.may_end_U[said_RT[:, 0], None] & self.is_stop_U] = -np.inf
-        scores_RU[np.isinf(scores_RU).all(1), self.numbers[END]] = 0  # no word may follow, so the caption ends
-
-        best_RK = np.argsort(-scores_RU, 1, kind="stable")[:, :k]
-        uses_RK = self.order_N[np.take_along_axis(argmax_by_run(support_RN, self.runs_U), best_RK, 1)]
-        return NextWords(best_RK, _softmax(np.take_along_axis(scores_RU, best_RK, 1) / temperature), uses_RK)
+            log_support_RU = np.log(np.add.reduceat(support_RN, self.runs_U, 1))
+        return log_support_RU, argmax_by_run(support_RN, self.runs_U).astype(np.int32)
 
     def use(self, number: int) -> Use:
         example = self.example_N[number]
