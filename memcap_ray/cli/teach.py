@@ -70,7 +70,8 @@ def set_(
     k: Annotated[int | None, typer.Option("--k", help="How many neighbours.")] = None,
     nearest_images: NearestImages = None,
     method: Annotated[
-        str | None, typer.Option(help="Switch to this method: mixture, prompted, ngram, sentences or copying.")
+        str | None,
+        typer.Option(help="Switch to this method: mixture, prompted, ngram, sentences, copying or constant."),
     ] = None,
     history: Annotated[
         int | None, typer.Option(min=0, help="How many versions to keep; 0 keeps all. Older ones are dropped now.")

@@ -100,7 +100,7 @@ class Caption:
     consensus: Vote | None = None
     """The vote by which the nearest images chose the caption, if evidence was asked for."""
     confidence: float = 1.0
-    """From 0 to 1. With a tuned bank, the share of its words that can be expected to be right."""
+    """From 0 to 1. With a tuned bank, the expected overlap (F1) of its words with those that a person would write."""
     unfamiliar: bool = False
     """Whether the bank holds nothing like the image. The confidence is then 0, and there may be no caption."""
     truncated: bool = False

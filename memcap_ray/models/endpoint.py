@@ -13,7 +13,7 @@ from typing import Any
 from PIL import Image
 
 from memcap_ray.core.errors import EndpointRefused, InputError, NoCaption
-from memcap_ray.core.progress import log
+from memcap_ray.core.progress import counted, log
 from memcap_ray.core.storage import digest
 from memcap_ray.data.images import ImageInput, data_uri, read_image_file
 from memcap_ray.data.pixels import PixelRule
@@ -151,7 +151,7 @@ def metered(endpoint: Endpoint | None, work: str, most_requests: int) -> Iterato
         yield used
         return
     endpoint.announce()
-    log.info("%s makes at most %s, and any retries", work, _counted(most_requests, "request"))
+    log.info("%s makes at most %s, and any retries", work, counted(most_requests, "request"))
     before = endpoint.usage.copy()
     try:
         yield used
@@ -164,10 +164,6 @@ def metered(endpoint: Endpoint | None, work: str, most_requests: int) -> Iterato
 
 def usage_text(used: Usage) -> str:
     tokens = f"{used['prompt_tokens']:,} prompt and {used['completion_tokens']:,} completion tokens"
-    cached = f"; {_counted(used['cached'], 'answer')} came from the cache" if used["cached"] else ""
-    failed = f"; {_counted(used['failed'], 'request')} failed" if used["failed"] else ""
-    return f"used {tokens} in {_counted(used['requests'], 'request')}{cached}{failed}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    cached = f"; {counted(used['cached'], 'answer')} came from the cache" if used["cached"] else ""
+    failed = f"; {counted(used['failed'], 'request')} failed" if used["failed"] else ""
+    return f"used {tokens} in {counted(used['requests'], 'request')}{cached}{failed}"

@@ -1,6 +1,5 @@
 """The server as one process, which searches its banks itself. It imports nothing of Ray."""
 
-import os
 import socket
 import threading
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ import torch
 import uvicorn
 from starlette.types import ASGIApp
 
+from memcap_ray.cluster.address import shared_address
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.progress import log
 from memcap_ray.memory.bank.store import Bank
@@ -25,7 +25,7 @@ STOP_SECONDS = 30
 
 def why_ray_is_needed(config: ServeConfig) -> str | None:
     """Return what this config, or the environment, asks for that one process cannot give."""
-    if os.environ.get("RAY_ADDRESS"):
+    if shared_address():
         return "RAY_ADDRESS is set"
     if config.max_replicas > 1:
         return "there may be several replicas"

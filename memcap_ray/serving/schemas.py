@@ -95,7 +95,7 @@ class Answer(Schema):
     """The upload's file name; null for raw bytes."""
     caption: str
     confidence: float
-    """From 0 to 1. With a tuned bank, the share of the caption's words that can be expected to be right."""
+    """From 0 to 1. With a tuned bank, the expected overlap (F1) of its words with those you would write."""
     unfamiliar: bool
     """Whether the bank holds nothing like the image. The confidence is then 0, and only a fallback gives a caption."""
     truncated: bool

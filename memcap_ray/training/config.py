@@ -32,7 +32,7 @@ class TrainConfig(StageConfig):
     """Train on a sample of this many images."""
     validation_images: int = Field(5000, ge=2)
     workers: int | None = Field(None, ge=1)
-    """By default one for each GPU or, with none, for each node."""
+    """By default one for each GPU or, with none, for each node. With no cluster, `run auto` trains in one process."""
     threads: int | None = Field(None, ge=1)
     """Torch threads for each worker; by default its share of the cores. A very small model is quickest with 1."""
     gpu: bool | None = None
