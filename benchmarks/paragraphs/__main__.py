@@ -1,6 +1,6 @@
 """Score paragraphs on the chest X-rays, and measure Fei's two claims there or on Flickr8k:
 
-    python -m benchmarks.paragraphs --data DIR --work DIR [--parts sentences trained grown ablation] [KEY=VALUE ...]
+    python -m benchmarks.paragraphs SET [PART ...] --data DIR --work DIR [--overrides KEY=VALUE ...]
 
 sentences  the method that needs no training, beside copying, a constant, and a linear probe of the findings
 trained    the job's recipe, alone and with a bank of its own training set
@@ -95,9 +95,11 @@ def report(bench: Bench, by_seed: dict[str, list[list[str]]], table: Path | None
     ]
     own = ["" if name in ("CIDEr", "BLEU-4") else f"{value:.1f}" for name, value in people.items()]
     header = ["", *people, "Over the constant", "Over copying"]
-    print(f"{text_table([header, *body, ['The references', *own, '', '']])}\n")
+    body.append(["The references", *own, "", ""])
     if table:
-        print(f"Findings F1 of a linear probe: {probe_f1(bench, table):.1f}\n")
+        probe = [f"{probe_f1(bench, table):.1f}" if name == "Findings F1" else "" for name in people]
+        body.append(["A linear probe of the same features", *probe, "", ""])
+    print(f"{text_table([header, *body])}\n")
     gains = [[title, difference(*map(ciders.get, pair))] for title, pair in GAINS.items() if ciders.keys() >= set(pair)]
     if gains:
         print(text_table([["", "Gain in CIDEr"], *gains]))
@@ -105,15 +107,17 @@ def report(bench: Bench, by_seed: dict[str, list[list[str]]], table: Path | None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for the trained models")
+    parser.add_argument("set", choices=RECIPES)
+    parser.add_argument("parts", nargs="*", help="by default, all that suit the set")
+    parser.add_argument("--overrides", nargs="+", default=[], metavar="KEY=VALUE", help="for the trained models")
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--work", type=lambda path: Path(path).resolve(), required=True)
-    parser.add_argument("--set", choices=RECIPES, default="iu_xray")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default, all that suit the set")
     parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--few", type=int, default=500, help="how many images the growing bank's model learns from")
     parser.add_argument("--split", choices=["val", "test"], default="test")
     options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)}")
     show_progress()
     is_xray, seeds = options.set == "iu_xray", list(range(options.seeds))
     parts = options.parts or (PARTS if is_xray else ("trained", "grown"))
