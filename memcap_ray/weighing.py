@@ -164,6 +164,8 @@ class WeighedCaption:
         for place, pair in enumerate(zip([0, *self._tokens], self._tokens, strict=False)):
             ends_clause = self.titles or (place + 1 < len(words) and words[place + 1] in PAUSES)
             may_end = pair in wording.endings or (ends_clause and pair[1] in wording.last_words)
+            if place + 1 < len(words) and words[place + 1][0].isdigit():  # as "with the number" would be left
+                may_end = may_end and self.titles
             if not self.titles and place in too_early:
                 may_end = may_end and ends_clause and place in self._sentences[0]
             joined = self.titles and pair in wording.fixed_pairs

@@ -12,6 +12,7 @@ from memcap_ray.evaluation.tuning import Trial, Tuner
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import Calibration, Consensus, MethodSettings, TuneConfig
 from memcap_ray.methods import default_method, method_named
+from memcap_ray.methods.ngram import NgramSettings
 from memcap_ray.metrics.coco import paired_bootstrap
 from memcap_ray.models.store import Model
 
@@ -75,7 +76,8 @@ def _pooled(tuner: Tuner, ranked: Sequence[Trial]) -> list[Trial]:
     own = default_method(tuner.model).Settings.METHOD
     best_two = (trial.settings for trial in ranked[:2])
     host, guest = sorted(best_two, key=lambda settings: (own != settings.METHOD, bool(settings.pooled)))
-    if host.pooled:
+    # The vote cannot see grammar, so the n-gram method's sentences would displace a decoder's well-formed ones.
+    if host.pooled or (tuner.model.speaks and guest.METHOD == NgramSettings.METHOD):
         return []
     vote = host.consensus or Consensus(likelihood=1)
     start = host.model_copy(update={"consensus": vote, "pooled": {guest.METHOD: guest.model_dump(exclude={"pooled"})}})

@@ -113,6 +113,7 @@ def test_a_challenger_that_wins_takes_the_runs_place_even_if_the_run_is_killed_m
     assert (kind, Bank(bank).manifest.method) == ("lstm", "mixture") and "already trained" in done.err
     assert Bank(bank).manifest.method_settings["weight"] > 0 and Bank(bank).manifest.omits_unsure
     assert all(Captioner.load(memory=bank).caption(files, unsure="keep"))
+    assert not any("pooled with ngram" in trial["settings"] for trial in Bank(bank).manifest.tuning["race"])
     assert all(segment.word_vectors() for segment in Bank(bank).segments.values())
     assert "already tuned" in run_auto(*settings)[0].err
 

@@ -172,3 +172,14 @@ def test_a_guarantee_goes_with_its_unsure_figure(project):
     images = [draw(f"new-{seed}.png", "red", "circle", seed=seed) for seed in range(90, 96)]
     assert "guarantee" in " ".join(project.captioner.caption(images, unsure="keep"))
     assert not any("guarantee" in caption for caption in project.captioner.caption(images))
+
+
+def test_a_sentence_does_not_end_where_its_figure_was(project):
+    for number, name in enumerate(project.titles):
+        ending = f" {number + 10} on it" if number % 4 else ""
+        project.titles[name] = f"Here is a plain shape, which has the number{ending}."
+    project.run(method="copying")
+    images = [draw(f"new-{seed}.png", "red", "circle", seed=seed) for seed in range(90, 96)]
+    whole, cut = (project.captioner.caption(images, unsure=mode) for mode in ("keep", "omit"))
+    with_figure = [short for long, short in zip(whole, cut, strict=True) if long.endswith("on it.")]
+    assert with_figure and not any(caption.endswith("number.") for caption in with_figure)
