@@ -15,6 +15,7 @@ from memcap_ray.methods import default_method, method_named
 from memcap_ray.methods.ngram import NgramSettings
 from memcap_ray.metrics.coco import paired_bootstrap
 from memcap_ray.models.store import Model
+from memcap_ray.text.omission import are_titles
 
 LEADS = (0.1, 0.03, 0.0, -0.03)
 
@@ -76,8 +77,9 @@ def _pooled(tuner: Tuner, ranked: Sequence[Trial]) -> list[Trial]:
     own = default_method(tuner.model).Settings.METHOD
     best_two = (trial.settings for trial in ranked[:2])
     host, guest = sorted(best_two, key=lambda settings: (own != settings.METHOD, bool(settings.pooled)))
+    is_prose = not are_titles([text for split in tuner.splits for texts in split.references for text in texts])
     # The vote cannot see grammar, so the n-gram method's sentences would displace a decoder's well-formed ones.
-    if host.pooled or (tuner.model.speaks and guest.METHOD == NgramSettings.METHOD):
+    if host.pooled or (is_prose and tuner.model.speaks and guest.METHOD == NgramSettings.METHOD):
         return []
     vote = host.consensus or Consensus(likelihood=1)
     start = host.model_copy(update={"consensus": vote, "pooled": {guest.METHOD: guest.model_dump(exclude={"pooled"})}})
