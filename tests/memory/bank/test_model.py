@@ -60,7 +60,7 @@ class Edits(RuleBasedStateMachine):
     @rule(name=names, written=captions)
     def correct(self, name, written):
         correction = replace(image(name, written[0], kind=Kind.TEACHING_CORRECTION), pixels=name.encode())
-        edits.add(self.folder, entries(correction))
+        edits.add(self.folder, entries(correction), replace=True)
         self.store([correction], deliberate=True)
 
     @rule(name=names, by_hash=st.booleans())
