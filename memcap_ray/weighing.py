@@ -34,7 +34,8 @@ which is kept within this range."""
 NOUN_CAUTION = 1.25
 """A title's last word is nearly always its noun, without which it names nothing, so that word need only be likely.
 
-A few examples may not have the right noun at all. So with n similar examples, it needs this over the root of n more.
+A few examples may not have the right noun at all. So with n similar examples, the word needs a probability of
+LIKELY + NOUN_CAUTION / sqrt(n).
 """
 SHORTEST_CUT = 5
 """A sentence that is cut short keeps this many words, since fewer are seldom more than its subject: "The heart size."
@@ -164,8 +165,9 @@ class WeighedCaption:
         for place, pair in enumerate(zip([0, *self._tokens], self._tokens, strict=False)):
             ends_clause = self.titles or (place + 1 < len(words) and words[place + 1] in PAUSES)
             may_end = pair in wording.endings or (ends_clause and pair[1] in wording.last_words)
-            if place + 1 < len(words) and words[place + 1][0].isdigit():  # as "with the number" would be left
-                may_end = may_end and self.titles
+            precedes_figure = place + 1 < len(words) and words[place + 1][0].isdigit()
+            if not self.titles and precedes_figure:  # a cut here would leave "a jersey with the number"
+                may_end = False
             if not self.titles and place in too_early:
                 may_end = may_end and ends_clause and place in self._sentences[0]
             joined = self.titles and pair in wording.fixed_pairs

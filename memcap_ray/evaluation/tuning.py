@@ -106,7 +106,7 @@ class Tuner:
         return [[choose(ballot, settings, self.decode) for ballot in ballots] for ballots in self._ballots[1]]
 
     def _search_key(self, settings: MethodSettings) -> str:
-        """Return all that decides a method's own candidates. Of a vote, only the width of its beam does."""
+        """Return the settings that a method's own candidates depend on. A vote matters only by widening the beam."""
         own = settings.model_dump_json(exclude={"consensus", "pooled"})
         return repr((settings.METHOD, own, search_config(settings, self.decode, None), bool(settings.consensus)))
 
@@ -155,7 +155,7 @@ class Tuner:
 
 
 def _without_evidence(proposal: Proposal) -> Proposal:
-    """A candidate's way to its evidence holds the whole search, which is megabytes for each image."""
+    """Drop each candidate's `explain`, which keeps the whole search in memory: megabytes for each image."""
     return replace(proposal, candidates=[replace(candidate, explain=list) for candidate in proposal.candidates])
 
 
