@@ -28,8 +28,8 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.keys import KeyTransform
 from memcap_ray.memory.mixing import MemoryDecoder, Mix
 from memcap_ray.memory.retrieval.datastore import LocalDatastore
+from memcap_ray.memory.retrieval.nearest_images import NearestImagesSearch
 from memcap_ray.memory.retrieval.neighbours import unit
-from memcap_ray.memory.retrieval.retrievers import nearest_images_search
 from memcap_ray.memory.settings import KeyRecipe
 
 KEYS, WIDTH, NEAREST, ROUNDS = (1_000_000, 50_000_000), 32, 16, 30
@@ -48,7 +48,7 @@ def race_captions(datastores: list[LocalDatastore], images: int, encoder: Encode
         batch = replace(regions, image_BG=torch.stack([next(unseen) for _ in range(images)]))
         similar = datastore.similar_images(batch.image_BG.numpy(), NEAREST)
         handles = [[record.handle for record in records] for records in similar]
-        search = nearest_images_search(datastore, handles, len(vocabulary), torch.device("cpu"))
+        search = NearestImagesSearch(datastore, handles, len(vocabulary), transform.image_part(batch.image_BG))
         beam_search(MemoryDecoder(decoder, search, transform, MIX), batch, SENTENCE)
 
     # New images each time, so that their neighbours' keys have not been read before.

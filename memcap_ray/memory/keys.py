@@ -19,6 +19,7 @@ from torch.nn.functional import normalize
 from memcap_ray.core.progress import Progress
 from memcap_ray.encoders.base import Features
 from memcap_ray.memory.bank.segments import WordKeys
+from memcap_ray.memory.retrieval.nearest_images import ImagePart
 from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.models.decoder import Captions, Regions
 from memcap_ray.models.store import Model
@@ -66,8 +67,16 @@ class KeyTransform:
             keys_ND = keys_ND @ components[0]
         if self.recipe.kind == "context":
             return keys_ND
-        image_part_NG = self.recipe.image_weight * normalize(images_NG.float())
+        image_part_NG = self.image_part(images_NG).values_BG
         return torch.hstack([normalize(keys_ND), image_part_NG, self.recipe.words_weight * _hashed(recent_N3)])
+
+    def image_part(self, images_NG: Tensor) -> ImagePart:
+        """Return the part of these images' keys that is the same at every word. The paper's key has none."""
+        start = len(self.mean_H) if self.components_HP is None else self.components_HP.shape[1]
+        width = 0 if self.recipe.kind == "context" else images_NG.shape[1]
+        return ImagePart(
+            slice(start, start + width), self.recipe.image_weight * normalize(images_NG[:, :width].float())
+        )
 
     def of_arrays(self, contexts_NH: np.ndarray, images_NG: np.ndarray, recent_N3: np.ndarray) -> np.ndarray:
         return self(*map(torch.from_numpy, (contexts_NH, images_NG, recent_N3))).numpy()

@@ -22,13 +22,13 @@ from memcap_ray.encoders.base import Features
 from memcap_ray.memory.evidence import Neighbour, Region, Token, Word, whole_image
 from memcap_ray.memory.mixing import MemoryDecoder, Mix, Recall
 from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.retrieval.nearest_images import NearestImagesSearch
 from memcap_ray.memory.retrieval.neighbours import Source
 from memcap_ray.memory.retrieval.retrievers import (
     ExtendedVocabulary,
     Neighbours,
     Queries,
     Search,
-    nearest_images_search,
     whole_bank_retriever,
 )
 from memcap_ray.memory.settings import Consensus, MethodSettings, TuneConfig
@@ -125,7 +125,8 @@ class Mixture(Method):
         known, device = len(self.model.vocabulary), self.model.device
         if count := settings.nearest_images:
             nearest = [[self.index.handle_of(record) for record in query.similar(count)] for query in self.queries]
-            return nearest_images_search(self.index.datastore, nearest, known, device)
+            image_part = self.index.transform.image_part(self.regions.image_BG.to(device))
+            return NearestImagesSearch(self.index.datastore, nearest, known, image_part)
         if self._cached_search and settings.k <= _CACHED_K:
             return self._cached_search
         opened = whole_bank_retriever(self.index.datastore, device).open(self.regions.image_BG, known)

@@ -8,14 +8,19 @@ from memcap_ray.cluster.shards.datastore import ShardActors
 from memcap_ray.memory.bank import edits
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.retrieval.datastore import Datastore, LocalDatastore, _in_process
+from memcap_ray.memory.retrieval.nearest_images import ImagePart, NearestImagesSearch
 from memcap_ray.memory.retrieval.neighbours import unit
-from memcap_ray.memory.retrieval.retrievers import DeviceRetriever, Queries, nearest_images_search, whole_bank_retriever
+from memcap_ray.memory.retrieval.retrievers import DeviceRetriever, Queries, whole_bank_retriever
 from memcap_ray.memory.retrieval.shard import Shard
 from tests.memory.bank.helpers import QUERIES, entries, new_bank, rows, scenery, vector
 
 KNOWN, LIVE = 1000, [record for record in scenery(12) if record.id != "3.jpg"]
 IMAGES = unit(np.stack([vector(name, 4) for name in ("3.jpg", "p", "q", "r")]))
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+def no_image_part(images, device):
+    return ImagePart(slice(0, 0), torch.zeros(images, 0, device=device))
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +61,7 @@ def test_a_retriever_finds_the_nearest_live_entries_and_says_whose_they_are(open
     datastore, retriever, device = opened
     if nearest_images:
         handles = [[image.handle for image in near] for near in datastore.similar_images(IMAGES, nearest_images)]
-        search = nearest_images_search(datastore, handles, KNOWN, device)
+        search = NearestImagesSearch(datastore, handles, KNOWN, no_image_part(len(IMAGES), device))
     else:
         search = retriever.open(torch.tensor(IMAGES, device=device), KNOWN)
     image_R = torch.tensor([0, 3, 0, 2, 0, 3], device=device)  # in no order, and one image has finished
@@ -82,7 +87,7 @@ def test_a_retriever_finds_the_nearest_live_entries_and_says_whose_they_are(open
 
 
 def test_an_empty_bank_has_no_nearest_images(tmp_path):
-    search = nearest_images_search(LocalDatastore(new_bank(tmp_path)), [[], []], KNOWN, torch.device("cpu"))
+    search = NearestImagesSearch(LocalDatastore(new_bank(tmp_path)), [[], []], KNOWN, no_image_part(2, "cpu"))
     image_R = torch.tensor([0, 1])
     neighbours = search.nearest(Queries(torch.tensor(QUERIES[:2]), image_R, image_R[:, None]), 5)
     assert neighbours.distances_RK.isinf().all() and (neighbours.entries_RK == -1).all()

@@ -96,10 +96,11 @@ def test_the_evidence_recomputes_the_probability_used(kind, mixing, request, tmp
 @pytest.mark.parametrize(
     "recipe", [KeyRecipe(), KeyRecipe(context_dims=16), KeyRecipe(kind="image_aware", context_dims=16)]
 )
-def test_decoding_a_remembered_caption_makes_the_keys_that_were_stored(model, scenes, recipe, tmp_path):
+@pytest.mark.parametrize("nearest_images", [None, 8])
+def test_decoding_a_remembered_caption_makes_the_keys_that_were_stored(model, scenes, recipe, nearest_images, tmp_path):
     memory = Memory.of(model, Bank(make_bank(model, tmp_path, key=recipe)))
     features = next(split_of(model, scenes, "train").features(4))
-    memory = memory.using(Mixing(k=1, weight=1))
+    memory = memory.using(Mixing(k=1, weight=1, nearest_images=nearest_images))
     for caption, example in zip(
         caption_features(model, features, CONFIG, memory, True, own_captions=False),
         scenes.examples("train"),

@@ -8,17 +8,19 @@ from memcap_ray import Captioner, inference
 from memcap_ray.evaluation.tuning import Tuner
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
-from memcap_ray.memory.settings import TuneConfig
+from memcap_ray.memory.settings import KeyRecipe, TuneConfig
 from memcap_ray.methods import mixture
 from memcap_ray.methods.mixture import Mixing, Mixture
-from tests.support import split_of
+from tests.support import make_bank, split_of
 
 
 def tokens(caption):
     return [token for word in caption.words for token in word.tokens]
 
 
-def test_over_all_the_images_it_gives_the_whole_banks_captions_and_evidence(model, own_bank, files, cli):
+@pytest.mark.parametrize("key", [KeyRecipe(), KeyRecipe(kind="image_aware", context_dims=16)])
+def test_over_all_the_images_it_gives_the_whole_banks_captions_and_evidence(model, key, tmp_path, files, cli):
+    own_bank = make_bank(model, tmp_path / "bank", key=key)
     captioner = Captioner.load(model.source, own_bank)
     assert cli("memory", "set", own_bank, "--k", 1024, "--temperature", 0.1).code == 0  # no tie at the k-th matters
     whole = captioner.explain(files[:4])

@@ -2,7 +2,7 @@
 
 This file needs only torch. FAISS and Ray stay behind the `Datastore` that it is given.
 
-Shapes: B images, R rows being decoded, S slots for one image's rows, T tokens, K neighbours, C candidates, N keys,
+Shapes: B images, R rows being decoded, T tokens, K neighbours, C candidates, N keys,
 D key width, G whole-image width.
 """
 
@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from memcap_ray.memory.retrieval.device import DeviceIndex
-from memcap_ray.memory.retrieval.neighbours import ImageEntries
 from memcap_ray.text.lexicon import UNKNOWN
 
 if TYPE_CHECKING:
@@ -118,70 +117,6 @@ class _ShardSearch:
         hits = self.datastore.search(queries.keys_RD.cpu().numpy(), k)
         arrays = hits.distances_QK, self.vocabulary.numbers(hits.tokens_QK), hits.entries_QK
         return Neighbours(*(torch.tensor(array, device=queries.keys_RD.device) for array in arrays))
-
-
-def nearest_images_search(datastore: "Datastore", nearest: list[list[int]], known: int, device: torch.device) -> Search:
-    """Fetch the entries of each image's nearest bank images once, by their handles, and search only those.
-
-    SK-MT and Subset kNN-MT do this for translation. A word then costs no call to the shards, whatever the bank's size.
-    """
-    handles = sorted({handle for row in nearest for handle in row})
-    fetched = dict(zip(handles, datastore.image_entries(handles), strict=True))
-    return _NearestImagesSearch(
-        [[fetched[handle] for handle in row] for row in nearest], ExtendedVocabulary(known), device
-    )
-
-
-class _NearestImagesSearch:
-    """Exact search, in which each image of the batch has its own keys: those of its nearest bank images."""
-
-    waits_for_host = True
-
-    def __init__(
-        self, by_image: list[list[ImageEntries]], vocabulary: ExtendedVocabulary, device: torch.device
-    ) -> None:
-        sizes = [sum(len(entries.tokens_N) for entries in nearest) for nearest in by_image]
-        shape = len(by_image), max(1, *sizes)
-        width = next((entries.keys_ND.shape[1] for nearest in by_image for entries in nearest), 0)
-        # numpy asks the system for huge pages and torch does not, which makes this several times quicker to fill.
-        on_cpu, whole = device.type == "cpu", (*shape, width)
-        self.keys_BND = torch.from_numpy(np.empty(whole, np.float32)) if on_cpu else torch.empty(whole, device=device)
-        tokens_BN, entries_BN = np.zeros(shape, np.int64), np.full(shape, -1)
-        for row, (neighbours, size) in enumerate(zip(by_image, sizes, strict=True)):
-            self.keys_BND[row, size:] = 0
-            if neighbours:
-                self.keys_BND[row, :size] = torch.from_numpy(
-                    np.concatenate([entries.keys_ND for entries in neighbours])
-                )
-                tokens_BN[row, :size] = np.concatenate([entries.tokens_N for entries in neighbours])
-                entries_BN[row, :size] = np.concatenate(
-                    [entries.first_entry + np.arange(len(entries.tokens_N)) for entries in neighbours]
-                )
-        self.vocabulary, self.entries_BN = vocabulary, torch.tensor(entries_BN, device=device)
-        self.stored_BN = torch.tensor(tokens_BN, device=device)
-        self.norms_BN = torch.linalg.vector_norm(self.keys_BND, dim=2).square().where(self.entries_BN >= 0, torch.inf)
-
-    def nearest(self, queries: Queries, k: int) -> Neighbours:
-        image_R, (images, count, width) = queries.image_R, self.keys_BND.shape
-        keys_RD, device = queries.keys_RD[:, :width], image_R.device  # an empty bank's keys have no width
-        counts_RB = (image_R[:, None] == torch.arange(images, device=device)).cumsum(0)
-        slot_R = counts_RB.gather(1, image_R[:, None])[:, 0] - 1
-        rows_B = counts_RB[-1].cpu().numpy()
-        queries_BSD = keys_RD.new_zeros(images, rows_B.max(), width).index_put_((image_R, slot_R), keys_RD)
-        products_BSN = keys_RD.new_empty(images, rows_B.max(), count)
-        # One product for each run of unfinished images, since its cost is in reading their keys.
-        for start, end in np.flatnonzero(np.diff(rows_B > 0, prepend=False, append=False)).reshape(-1, 2).tolist():
-            torch.bmm(queries_BSD[start:end], self.keys_BND[start:end].mT, out=products_BSN[start:end])
-        distances_RN = torch.add(self.norms_BN[image_R], products_BSN[image_R, slot_R], alpha=-2)
-        distances_RN.add_(keys_RD.square().sum(1, keepdim=True)).clamp_(min=0)
-        # Sorting by a distance's bits and then its column keeps the order of ties the same in every batch.
-        order_RN = (
-            distances_RN.view(torch.int32).long().bitwise_left_shift_(32).add_(torch.arange(count, device=device))
-        )
-        best_RK = order_RN.topk(min(k, count), largest=False).indices
-        stored_RK = self.stored_BN[image_R[:, None], best_RK].cpu().numpy()
-        tokens_RK = torch.tensor(self.vocabulary.numbers(stored_RK), device=device)
-        return Neighbours(distances_RN.gather(1, best_RK), tokens_RK, self.entries_BN[image_R[:, None], best_RK])
 
 
 class DevicePart(NamedTuple):
