@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import faiss
 import numpy as np
+import pyarrow as pa
 from filelock import Timeout
 
 from memcap_ray.core.errors import InputError, MemcapError
@@ -21,9 +22,10 @@ from memcap_ray.memory.bank.commits import writer_lock
 from memcap_ray.memory.bank.exact import Candidates
 from memcap_ray.memory.bank.faiss_internals import fp16_view
 from memcap_ray.memory.bank.manifest import KEY_INDEX, SearchBudget, SegmentRecord
-from memcap_ray.memory.bank.segments import KEYS, Segment, unit_vectors
+from memcap_ray.memory.bank.segments import KEYS, Segment
 
 _KEYS_AT_ONCE = 16_384
+_VECTORS_AT_ONCE = 512
 _ALONE = SearchBudget()
 
 # FAISS uses BLAS once the number of queries times their width reaches this. With its default, it picks a whole
@@ -113,7 +115,19 @@ _CHECKSUM_LENGTH = len(digest())
 
 def indexed_vectors(segment: Segment, kind: str) -> np.ndarray:
     """Return what an index of this kind searches: the segment's keys, or its whole-image vectors at length 1."""
-    return segment.keys() if kind == KEY_INDEX else unit_vectors(segment.images(["vector"])["vector"]).astype("f2")
+    return segment.keys() if kind == KEY_INDEX else _fp16_unit_vectors(segment.images(["vector"])["vector"])
+
+
+def _fp16_unit_vectors(column: pa.ChunkedArray) -> np.ndarray:
+    """Scale a few vectors at a time, by FAISS. With numpy's, a large bank loads twice as slowly."""
+    width = len(column[0].as_py()) // 2
+    fp16, units_ND = faiss.ScalarQuantizer(width, faiss.ScalarQuantizer.QT_fp16), np.empty((len(column), width), "f2")
+    for start in range(0, len(column), _VECTORS_AT_ONCE):
+        stored = b"".join(column[start : start + _VECTORS_AT_ONCE].to_pylist())
+        vectors_CD = fp16.decode(np.frombuffer(stored, np.uint8).reshape(-1, 2 * width))
+        faiss.normalize_L2(vectors_CD)
+        units_ND[start : start + _VECTORS_AT_ONCE] = fp16.compute_codes(vectors_CD).view("f2")
+    return units_ND
 
 
 def write_index(segment: Segment, kind: str, built: IvfIndex) -> None:

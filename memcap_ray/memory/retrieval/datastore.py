@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from memcap_ray.core.storage import Where
+from memcap_ray.core.threads import map_ahead
 from memcap_ray.memory.bank.manifest import VersionGone
 from memcap_ray.memory.bank.segments import Entries
 from memcap_ray.memory.bank.store import Bank
@@ -120,7 +121,8 @@ class LocalDatastore(Datastore):
         """Segments that `previous` has loaded are shared with it."""
         earlier = dict(enumerate(previous.shards)) if previous else {}
         self.bank = bank
-        self.shards: list[Shard] = [Shard(bank, number, earlier.get(number)) for number in range(bank.manifest.shards)]
+        numbers = range(bank.manifest.shards)
+        self.shards: list[Shard] = list(map_ahead(lambda number: Shard(bank, number, earlier.get(number)), numbers))
         super().__init__(len(self.shards), _in_process(self.shards))
 
     def local_blocks(self) -> list[tuple[int, Block]]:
