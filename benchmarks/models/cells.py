@@ -14,7 +14,6 @@ from memcap_ray.core.devices import choose_device
 from memcap_ray.core.storage import digest
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.evaluation.scoring import caption_split
-from memcap_ray.evaluation.tuning import describe
 from memcap_ray.inference import decode_config, method_for
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.reader import Memory
@@ -45,6 +44,7 @@ class Cells:
         )
         self.folder = work / "cells" / f"{dataset.name}-{digest(source)[:8]}"
         self.weighing = dataset.sample(split, max(images, _WEIGHING_IMAGES))
+        self.scored = self.weighing[:images]
 
     @cached_property
     def model(self) -> Model:
@@ -80,13 +80,13 @@ class Cells:
         return self.model, replace(Memory.of(self.model, bank).using(Prompting()), calibration=None)
 
     def _scored(self, model: Model, memory: Memory | None) -> dict:
-        scored = self.weighing[: self.images]
-        split = split_of(model, self.dataset, self.split, scored).without_facts()
+        split = split_of(model, self.dataset, self.split, self.scored).without_facts()
         captions = caption_split(model, split, memory, decode_config(model, {"unsure": "keep"}))
-        unscored = [""] * (len(self.weighing) - len(scored))
-        ciders = cider([*captions, *unscored], [example.captions for example in self.weighing])[: len(scored)]
+        unscored = [""] * (len(self.weighing) - len(captions))
+        ciders = cider([*captions, *unscored], [example.captions for example in self.weighing])[: len(captions)]
+        settings = method_for(model, memory)[1] if memory else Mixing(weight=0)
         return {
-            "method": describe(method_for(model, memory)[1]) if memory else None,
+            "method": " with ".join([settings.METHOD, *settings.pooled]),
             "CIDEr": ciders.round(1).tolist(),
             "captions": captions,
         }

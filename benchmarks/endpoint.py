@@ -1,6 +1,6 @@
 """Time a folder's captioning through an endpoint whose every answer takes 200 ms, with 1 and 16 requests in flight:
 
-    python -m benchmarks.models.throughput
+    python -m benchmarks endpoint
 
 The stand-in runs in this process. No answer is cached, and the two limits take turns.
 """
@@ -21,6 +21,7 @@ from memcap_ray.bulk.job import caption_to_file
 from memcap_ray.bulk.writers import table_writer
 from memcap_ray.core.cache import CACHE_VARIABLE
 from memcap_ray.decoding.config import DecodeConfig
+from memcap_ray.evaluation.summary import text_table
 from memcap_ray.inference import all_encoded, caption_features, encode_images
 from memcap_ray.memory.reader import load_model
 from memcap_ray.models.connection import ADDRESS_VARIABLE, KEY_VARIABLE, REQUESTS_VARIABLE
@@ -68,11 +69,13 @@ def main() -> None:
         os.environ.update({ADDRESS_VARIABLE: server.address, KEY_VARIABLE: ""})
         server.reply = slow_answer
         images_a_second(whole_job, 1, server)  # the first run imports the client
+        table = [["Images a second", *(f"{in_flight} in flight" for in_flight in IMAGES), "The gain, in each round"]]
         for name, prepare in {"From encoded images": requests_alone, "From files to a table": whole_job}.items():
             rounds = [[images_a_second(prepare, in_flight, server) for in_flight in IMAGES] for _ in range(ROUNDS)]
             serial, overlapped = map(statistics.median, zip(*rounds, strict=True))
             gains = ", ".join(f"{many / single:.1f}" for single, many in rounds)
-            print(f"{name}: {serial:.1f} images a second with 1, and {overlapped:.1f} with 16; by round, {gains} times")
+            table.append([name, f"{serial:.1f}", f"{overlapped:.1f}", gains])
+    print(text_table(table))
 
 
 if __name__ == "__main__":
