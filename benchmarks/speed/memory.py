@@ -1,35 +1,49 @@
-"""What a run's tuned bank adds to the time of a caption, with its confidence and the rating of every word."""
+"""What a bank adds to the time of a caption, with its confidence and the rating of every word.
+
+Three are timed: Fei's own method over keys of 128 components, and the run's tuned bank without and with its vote.
+"""
 
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from benchmarks.speed.examples import compared, memcap
-from benchmarks.speed.stored import open_run
+from benchmarks.speed.stored import calibrated_bank, open_run, searching
 from benchmarks.speed.timing import Row, Setup, against, race
 from memcap_ray.evaluation.tuning import describe
 from memcap_ray.inference import caption_features, decode_config
 from memcap_ray.memory.reader import Memory
+from memcap_ray.memory.settings import KeyRecipe
 from memcap_ray.pipeline.memory import stored_settings
 from memcap_ray.pipeline.splits import open_split
 
 IMAGES = 200
+NARROW_KEY = KeyRecipe(context_dims=128)
 
 
 def measure(setup: Setup) -> Iterator[Row]:
     model, bank, dataset = open_run(setup)
-    split = open_split(model, dataset, "val", IMAGES)
-    features, config = next(split.features(IMAGES)), decode_config(model)
-    caption = partial(caption_features, model, features, config)
-    ours, alone = race(partial(caption, Memory.of(model, bank)), caption, rounds=3)
-    what = f"{dataset.name}, {len(features)} images from stored features: time with the bank / with no memory"
-    yield Row(what, ours / alone, f"{against(ours, alone)}; {describe(stored_settings(bank))}")
+    narrow = calibrated_bank(setup, model, dataset, searching(bank), bank.manifest.counts.images, NARROW_KEY)
+    tuned, memory = stored_settings(bank), Memory.of(model, bank)
+    memories = {
+        "Fei's search of all keys": Memory.of(model, narrow),
+        "the tuned bank with no vote": memory.using(tuned.model_copy(update={"consensus": None})),
+        "the tuned bank": memory,
+    }
+    features = next(open_split(model, dataset, "val", IMAGES).features(IMAGES))
+    caption = partial(caption_features, model, features, decode_config(model))
+    *times, alone = race(*(partial(caption, rival) for rival in memories.values()), caption, rounds=3)
+    for name, ours in zip(memories, times, strict=True):
+        what = f"{dataset.name}, {len(features)} images from stored features: {name} / no memory"
+        yield Row(what, ours / alone, against(ours, alone) + f"; {describe(tuned)}" * (memories[name] is memory))
 
     (folder := setup.scratch / f"{dataset.name}-photos").mkdir()
     examples = dataset.sample("val", setup.folder_photos)
     for number, example in enumerate(examples):
         (folder / f"{number}{Path(example.image).suffix}").symlink_to(example.image)
     command = ["caption", folder, "--model", setup.run / "model"]
-    with_bank, without = memcap(setup, [*command, "--memory", setup.run / "memory"]), memcap(setup, command)
-    what = f"{dataset.name}, a folder of {len(examples)} photos, the whole command: with the bank / with no memory"
-    yield Row(what, with_bank.seconds / without.seconds, compared(with_bank, without))
+    without = memcap(setup, command)
+    for name, timed in (("Fei's search of all keys", narrow), ("the tuned bank", bank)):
+        with_bank = memcap(setup, [*command, "--memory", timed.location])
+        what = f"{dataset.name}, the whole command for {len(examples)} photos: {name} / no memory"
+        yield Row(what, with_bank.seconds / without.seconds, compared(with_bank, without))
