@@ -5,11 +5,10 @@ encoder or bank is used by two threads at once.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 from memcap_ray.models.connection import requests_in_flight
@@ -18,54 +17,61 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-@dataclass(frozen=True)
-class _Requests:
-    """What the groups share."""
+class Turns:
+    """A lock on a model, which its holder gives up while it waits for answers. Its holders share one request limit."""
 
-    pool: ThreadPoolExecutor
-    stop: threading.Event = field(default_factory=threading.Event)
-    turn: threading.Semaphore = field(default_factory=threading.Semaphore)
+    def __init__(self) -> None:
+        self._lock, self._stop = threading.Lock(), threading.Event()
+        self._senders = ThreadPoolExecutor(requests_in_flight(), "memcap-endpoint")
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        if self._stop.is_set():
+            self._lock.release()
+            raise CancelledError
+        _held.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        _held.set(None)
+        self._lock.release()
+
+    def locked(self) -> bool:
+        return self._lock.locked()
+
+    def send_all(self, send: Callable[[T, threading.Event], R], prompts: Sequence[T]) -> list[R]:
+        answers = self._senders.map(send, prompts, [self._stop] * len(prompts))
+        self._lock.release()
+        try:
+            return list(answers)
+        finally:
+            self._lock.acquire()
+
+    def close(self) -> None:
+        """Start nothing more, and wait for nothing."""
+        self._stop.set()
+        self._senders.shutdown(wait=False, cancel_futures=True)
 
 
-_shared = ContextVar[_Requests | None]("requests", default=None)
-
-
-@contextmanager
-def _pool(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """After a failure or an interrupt, nothing more is started, and nothing is waited for."""
-    pool = ThreadPoolExecutor(threads, "memcap-endpoint")
-    try:
-        yield pool
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+_held = ContextVar[Turns | None]("turns", default=None)
 
 
 def overlapping(work: Callable[[T], R], groups: Sequence[T]) -> list[R]:
-    """Return the work's result for each group. Their requests share one limit."""
-    in_flight = requests_in_flight()
+    """Return the work's result for each group. A failure or an interrupt stops them all."""
 
     def in_turn(group: T) -> R:
-        _shared.set(requests)
-        with requests.turn:
-            if requests.stop.is_set():
-                raise CancelledError
+        with turns:
             return work(group)
 
-    with _pool(in_flight) as pool, _pool(2 * in_flight) as workers:
-        requests = _Requests(pool)
-        try:
+    workers = ThreadPoolExecutor(2 * requests_in_flight(), "memcap-group")
+    try:
+        with closing(Turns()) as turns:
             return list(workers.map(in_turn, groups))
-        finally:
-            requests.stop.set()
+    finally:
+        workers.shutdown(wait=False, cancel_futures=True)
 
 
 def send_all(send: Callable[[T, threading.Event], R], prompts: Sequence[T]) -> list[R]:
     """Return each prompt's answer. `send` also gets an event that is set once no answer is wanted any more."""
-    if (requests := _shared.get()) is None:
-        return overlapping(lambda group: send_all(send, group), [prompts])[0]
-    answers = requests.pool.map(send, prompts, [requests.stop] * len(prompts))
-    requests.turn.release()
-    try:
-        return list(answers)
-    finally:
-        requests.turn.acquire()
+    if turns := _held.get():
+        return turns.send_all(send, prompts)
+    return overlapping(lambda group: send_all(send, group), [prompts])[0]

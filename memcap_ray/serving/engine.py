@@ -17,6 +17,7 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.evidence import Caption
 from memcap_ray.memory.facts import checked_facts, parsed_facts
 from memcap_ray.memory.reader import Memory, check_usable, load_model
+from memcap_ray.models.overlap import Turns
 from memcap_ray.models.store import Model
 from memcap_ray.serving.config import ServeConfig
 from memcap_ray.serving.errors import NO_BANK, NoSuchBank, Unavailable
@@ -62,7 +63,7 @@ class Engine:
     ) -> None:
         """Load the model. By default the engine keeps its own metrics, and searches its banks in this process."""
         self.config, self.model = config, load_servable(config, device)
-        self.model_lock = threading.Lock()
+        self.model_lock = Turns() if self.model.endpoint else threading.Lock()
         """Batches and edits take turns with the model."""
         self.metrics = metrics or Metrics(Registry())
         self.memories = {name: open_memory(self.model, config, name) for name in config.all_banks}
@@ -71,6 +72,11 @@ class Engine:
         if not self.memories:
             raise NoSuchBank(NO_BANK)
         return self.memories[bank]
+
+    def close(self) -> None:
+        """Give up on any requests to an endpoint, so that their retries do not keep the process alive."""
+        if isinstance(self.model_lock, Turns):
+            self.model_lock.close()
 
     def caption(self, jobs: Sequence[CaptionJob]) -> list[Outcome]:
         """Return each job's answer, or the error to send to its client."""

@@ -10,6 +10,7 @@ from memcap_ray.core.progress import log
 from memcap_ray.encoders.text import load_text_tower
 from memcap_ray.serving import heap
 from memcap_ray.serving.batching import Batcher
+from memcap_ray.serving.captioning import Submit
 from memcap_ray.serving.engine import CaptionJob, Engine, Outcome
 from memcap_ray.serving.errors import Unavailable
 from memcap_ray.serving.routes import create_api
@@ -23,9 +24,13 @@ IDLE_TOWER_ROUNDS = 30
 class Service:
     def __init__(self, engine: Engine, tokens: Mapping[str, BankTokens]) -> None:
         self.engine = engine
-        # One thread for all batches: each thread that calls torch gets its own OpenMP team and its own heap.
-        self._worker = ThreadPoolExecutor(1)
-        self.api = create_api(engine, Batcher(self._caption, engine.config.batch_size).submit, tokens)
+        if engine.model.endpoint:  # in a batch, every image would wait for the slowest answer
+            self._workers = ThreadPoolExecutor(engine.config.max_requests)
+            submit: Submit = self._caption_alone
+        else:  # one thread, since each thread that calls torch gets its own OpenMP team and its own heap
+            self._workers = ThreadPoolExecutor(1)
+            submit = Batcher(self._caption, engine.config.batch_size).submit
+        self.api = create_api(engine, submit, tokens)
         self._stopped = threading.Event()
         self._tower_uses, self._idle_rounds = load_text_tower.cache_info(), 0
 
@@ -42,7 +47,8 @@ class Service:
 
     def stop(self) -> None:
         self._stopped.set()
-        self._worker.shutdown(wait=False, cancel_futures=True)
+        self._workers.shutdown(wait=False, cancel_futures=True)
+        self.engine.close()
 
     def release_idle_tower(self) -> None:
         """Unload the text tower if it has long been idle. Only words that the bank has no vector for need it."""
@@ -53,7 +59,11 @@ class Service:
             load_text_tower.cache_clear()
 
     async def _caption(self, jobs: list[CaptionJob]) -> list[Outcome]:
-        return await asyncio.wrap_future(self._worker.submit(self.engine.caption, jobs))
+        return await asyncio.wrap_future(self._workers.submit(self.engine.caption, jobs))
+
+    async def _caption_alone(self, job: CaptionJob) -> Outcome:
+        [outcome] = await self._caption([job])
+        return outcome
 
     def _trim_heap(self) -> None:
         if not self.engine.model_lock.locked():
