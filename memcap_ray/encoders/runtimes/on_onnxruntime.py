@@ -17,6 +17,8 @@ _FATAL_ONLY = 4
 class OnnxRunner(ConvertedRunner):
     runtime, package = "ONNX Runtime", "onnxruntime"
     precision: Precision = "fp32"
+    lays_out_convolutions = True
+    """Whether to look for quicker layouts of convolutions, which doubles the time that a transformer takes to load."""
 
     @classmethod
     def save(cls, graph: "onnx_ir.Model", folder: Path) -> None:
@@ -32,6 +34,8 @@ class OnnxRunner(ConvertedRunner):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY  # errors are raised anyway
         options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads leave the cores to others
+        if not self.lays_out_convolutions:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         session = onnxruntime.InferenceSession(self.folder / GRAPH, options, providers=["CPUExecutionProvider"])
         name = session.get_inputs()[0].name
         return lambda row: session.run(None, {name: row})
@@ -39,6 +43,7 @@ class OnnxRunner(ConvertedRunner):
 
 class OnnxInt8Runner(OnnxRunner):
     precision = "int8"
+    lays_out_convolutions = False  # int8 is chosen only for a network of linear layers
 
     @classmethod
     def save(cls, graph: "onnx_ir.Model", folder: Path) -> None:
