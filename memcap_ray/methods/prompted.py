@@ -17,7 +17,7 @@ from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.memory.settings import MethodSettings, TuneConfig
 from memcap_ray.methods.base import Candidate, Method, Proposal, Query, TuningStep
 from memcap_ray.methods.copying import shortened
-from memcap_ray.methods.prompts import fitting, write_prompt
+from memcap_ray.methods.prompts import fitting, recites, write_prompt
 from memcap_ray.models.chat import ChatAnswer, Prompt, Sampling
 from memcap_ray.models.store import Model
 from memcap_ray.text.lexicon import END, OpenVocabulary
@@ -61,7 +61,10 @@ class Prompted(Method):
         if answer.failure:
             return Proposal([], failure=answer.failure)
         house_style = [config.prefix or "", *(example.captions[0] for example in examples)]
-        text, was_cut = shortened(caption_in(answer.text, house_style), config, self.tag_separator)
+        said = caption_in(answer.text, house_style)
+        if recites(said, [] if self.tag_separator else examples):  # a list of tags may well hold two shorter lists
+            return Proposal([], failure="the model repeated its prompt. It may be too small to follow one")
+        text, was_cut = shortened(said, config, self.tag_separator)
         # A cut-off answer can still hold a whole caption, if what it lost was a remark after it or an extra sentence.
         lost_its_end = answer.truncated and _unspaced(answer.text).endswith(_unspaced(text))
         words = [piece.spelling for piece in OpenVocabulary(self.tag_separator).unspaced_pieces(text)[:-1]]

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from memcap_ray import Captioner
+from memcap_ray.core.errors import NoCaption
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.models import store
 from memcap_ray.models.store import Model
@@ -44,6 +45,15 @@ def test_any_bank_teaches_an_endpoint_with_no_rebuild(fixture, request, endpoint
     first, last = caption.words[0], caption.words[-1]
     assert first.tokens[0].neighbours[0].caption == quoted_examples(sent)[-1] and first.reason.startswith("in ")
     assert (last.tokens[0].neighbours, last.reason) == ([], "in none of the similar examples")
+
+
+@pytest.mark.parametrize(
+    "recited", [lambda request: request.text, lambda request: " ".join(quoted_examples(request)[-2:])]
+)
+def test_an_answer_that_recites_the_prompt_is_no_caption(recited, ngram_bank, endpoint, files):
+    endpoint.reply = recited
+    with pytest.raises(NoCaption, match="repeated its prompt"):
+        Captioner.load(MODEL, ngram_bank).caption(files[0])
 
 
 def test_a_local_chat_model_is_prompted_from_a_bank_that_was_made_for_another(ngram_bank, files, tmp_path):
