@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from memcap_ray.evaluation.calibration import calibrate
 from memcap_ray.evaluation.controls import best_copying, nearest_images
 from memcap_ray.evaluation.scoring import caption_split
@@ -13,11 +15,13 @@ from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import Calibration, Consensus, MethodSettings, TuneConfig
 from memcap_ray.methods import default_method, method_named
 from memcap_ray.methods.ngram import NgramSettings
+from memcap_ray.metrics.cider import bounded
 from memcap_ray.metrics.coco import paired_bootstrap
 from memcap_ray.models.store import Model
 from memcap_ray.text.omission import are_titles
 
 LEADS = (0.1, 0.03, 0.0, -0.03)
+_FAR_HIGHER = 2
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ def _finisher(trial: Trial, won: bool) -> dict[str, Any]:
 
 
 def winner_of(finishers: Sequence[Trial]) -> Trial:
-    """Return the best scorer among the methods that no other beats significantly on CIDEr."""
+    """Return the best scorer among the methods that no other rules out by its plain CIDEr."""
     unbeaten = [trial for trial in finishers if not any(_loses(trial, other) for other in finishers)]
     return max(unbeaten or finishers, key=lambda trial: trial.score)
 
@@ -87,9 +91,19 @@ def _pooled(tuner: Tuner, ranked: Sequence[Trial]) -> list[Trial]:
 
 
 def _loses(trial: Trial, other: Trial) -> bool:
-    """Return whether its plain CIDEr is significantly below the other's, on any split."""
-    pairs = zip(trial.by_image, other.by_image, strict=True)
-    return any(
-        ours.mean() < theirs.mean() and paired_bootstrap(ours, theirs, resamples=1000).high < 0
-        for ours, theirs in pairs
-    )
+    return any(_is_ruled_out(*pair) for pair in zip(trial.by_image, other.by_image, strict=True))
+
+
+def _is_ruled_out(ours_I: np.ndarray, theirs_I: np.ndarray) -> bool:
+    """Return whether their CIDEr is significantly higher, or far higher.
+
+    A few exact matches can make it far higher, so that does not count against a significantly better score.
+    """
+    is_far_lower = _FAR_HIGHER * ours_I.mean() < theirs_I.mean()
+    if is_far_lower and not _is_significantly_lower(bounded(theirs_I), bounded(ours_I)):
+        return True
+    return _is_significantly_lower(ours_I, theirs_I)
+
+
+def _is_significantly_lower(ours_I: np.ndarray, theirs_I: np.ndarray) -> bool:
+    return ours_I.mean() < theirs_I.mean() and paired_bootstrap(ours_I, theirs_I, resamples=1000).high < 0
