@@ -35,7 +35,8 @@ def measure(setup: Setup) -> Iterator[Row]:
     *times, alone = race(*(partial(caption, rival) for rival in memories.values()), caption, rounds=3)
     for name, ours in zip(memories, times, strict=True):
         what = f"{dataset.name}, {len(features)} images from stored features: {name} / no memory"
-        yield Row(what, ours / alone, against(ours, alone) + f"; {describe(tuned)}" * (memories[name] is memory))
+        settings = f"; {describe(tuned)}" if memories[name] is memory else ""
+        yield Row(what, ours / alone, against(ours, alone) + settings)
 
     (folder := setup.scratch / f"{dataset.name}-photos").mkdir()
     examples = dataset.sample("val", setup.folder_photos)

@@ -97,7 +97,8 @@ def _loses(trial: Trial, other: Trial) -> bool:
 def _is_ruled_out(ours_I: np.ndarray, theirs_I: np.ndarray) -> bool:
     """Return whether their CIDEr is significantly higher, or far higher.
 
-    A few exact matches can make it far higher, so that does not count against a significantly better score.
+    A few exact matches can make a CIDEr far higher. So that alone is not enough if our bounded score, which such
+    matches hardly move, is significantly better than theirs.
     """
     is_far_lower = _FAR_HIGHER * ours_I.mean() < theirs_I.mean()
     if is_far_lower and not _is_significantly_lower(bounded(theirs_I), bounded(ours_I)):

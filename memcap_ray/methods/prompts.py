@@ -67,7 +67,10 @@ def write_prompt(
 
 
 def recites(answer: str, examples: Sequence[SimilarImage]) -> bool:
-    """Return whether an answer repeats the prompt: its heading, or several examples, at more than any one's length."""
+    """Return whether an answer repeats the prompt's heading, or lists several of its examples.
+
+    An answer that is no longer than the longest example is not taken for a list.
+    """
     captions = [example.captions[0].rstrip(" .") for example in examples]
     said = [caption for caption in captions if len(caption.split()) >= _TELLING_WORDS and caption in answer]
     longest_said = max(said, key=len, default="")

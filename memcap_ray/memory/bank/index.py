@@ -119,7 +119,10 @@ def indexed_vectors(segment: Segment, kind: str) -> np.ndarray:
 
 
 def _fp16_unit_vectors(column: pa.ChunkedArray) -> np.ndarray:
-    """Scale a few vectors at a time, by FAISS. With numpy's, a large bank loads twice as slowly."""
+    """Return what `unit_vectors` does, but in fp16.
+
+    A large bank would load twice as slowly through that function, which makes float32 copies of the whole column.
+    """
     width = len(column[0].as_py()) // 2
     fp16, units_ND = faiss.ScalarQuantizer(width, faiss.ScalarQuantizer.QT_fp16), np.empty((len(column), width), "f2")
     for start in range(0, len(column), _VECTORS_AT_ONCE):

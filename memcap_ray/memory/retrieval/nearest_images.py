@@ -56,10 +56,8 @@ class NearestImagesSearch:
                 firsts = np.array([entries.first_entry for entries in neighbours]) - (np.cumsum(sizes) - sizes)
                 entries_BN[row, :size] = np.repeat(firsts, sizes) + np.arange(size)
                 image_distances_BN[row, :size] = np.repeat(self._image_distances(image_G, neighbours), sizes)
-        self.entries_BN, self.stored_BN = (
-            torch.tensor(entries_BN, device=device),
-            torch.tensor(tokens_BN, device=device),
-        )
+        self.entries_BN = torch.tensor(entries_BN, device=device)
+        self.stored_BN = torch.tensor(tokens_BN, device=device)
         self.constants_BN = torch.linalg.vector_norm(self.keys_BNW, dim=2).square()
         """The terms of each squared distance that no word changes."""
         self.constants_BN += torch.tensor(image_distances_BN, device=device)
