@@ -48,7 +48,13 @@ def test_any_bank_teaches_an_endpoint_with_no_rebuild(fixture, request, endpoint
 
 
 @pytest.mark.parametrize(
-    "recited", [lambda request: request.text, lambda request: " ".join(quoted_examples(request)[-2:])]
+    "recited",
+    [
+        lambda request: request.text,
+        lambda request: request.text.splitlines()[-1],
+        lambda request: request.text.splitlines()[-2],
+        lambda request: " ".join(quoted_examples(request)[-2:]),
+    ],
 )
 def test_an_answer_that_recites_the_prompt_is_no_caption(recited, ngram_bank, endpoint, files):
     endpoint.reply = recited
