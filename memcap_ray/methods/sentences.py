@@ -166,7 +166,7 @@ class ParagraphSearch:
         )
         self.conflicts_SS = pool.statistics.conflicts(sentences) | np.eye(len(sentences), dtype=bool)
         for (row, first), (column, second) in combinations(enumerate(sentences), 2):
-            if restates(first.content, second.content):
+            if restates(first.content, second.content) or restates(second.content, first.content):
                 self.conflicts_SS[row, column] = self.conflicts_SS[column, row] = True
 
     def _shortlist(self, detail: float) -> tuple[np.ndarray, tuple[int, ...]]:

@@ -28,12 +28,12 @@ def content_words(words: Iterable[str]) -> frozenset[str]:
     return frozenset(word.removesuffix("s") or word for word in folded if word not in FUNCTION_WORDS)
 
 
-def restates(first: Set[str], second: Set[str]) -> bool:
-    """Compare two sentences' content words. One shared word is too little, unless it is all that both have."""
-    shared = len(first & second)
+def restates(earlier: Set[str], later: Set[str]) -> bool:
+    """Compare two sentences' content words. One shared word is too little, unless the later one has no other."""
+    shared = len(earlier & later)
     if shared < 2:
-        return bool(shared) and first == second
-    return shared >= SHARED_FROM * min(len(first), len(second))
+        return shared == len(later) == 1
+    return shared >= SHARED_FROM * min(len(earlier), len(later))
 
 
 def restated(sentences: Sequence[Sequence[str]]) -> list[bool]:

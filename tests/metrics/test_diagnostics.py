@@ -39,6 +39,8 @@ def test_whole(caption):
         ("The heart is normal. The mediastinum is normal.", 0),
         ("A sofa. A lamp stands beside the sofa.", 0),
         ("一只狗在跑。狗在跑。", 1 / 2),
+        ("No pneumothorax or pleural effusion. There is no pneumothorax.", 1 / 2),
+        ("It is a kitchen. The kitchen has a white fridge.", 0),
     ],
 )
 def test_a_repeat_in_other_words_counts(caption, share):
