@@ -10,6 +10,7 @@ import torch
 
 from benchmarks import figures
 from benchmarks.paragraphs import findings
+from benchmarks.paragraphs.phrases import common_phrases
 from benchmarks.speed.references import imap_loss, lstm_loss
 from benchmarks.truth import lora
 from memcap_ray.encoders.pretrained import load_pretrained
@@ -78,3 +79,8 @@ def test_the_tables_that_a_benchmark_prints_take_their_places_in_a_page(tmp_path
 )
 def test_a_negated_finding_is_not_counted(report, named):
     assert set(compress(findings.FINDINGS, findings.asserted([report])[0])) == named
+
+
+def test_common_phrases_are_runs_of_content_words_that_several_images_have():
+    rooms = ["The red sofa and the lamp."] * 3 + ["The oak table and the rug."] * 2 + ["The room and the wall."] * 9
+    assert common_phrases(([text] for text in rooms), 10) == ("lamp", "red sofa", "sofa")

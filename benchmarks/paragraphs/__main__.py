@@ -5,19 +5,21 @@
 sentences  the method that needs no training, beside copying, a constant, and a linear probe of the findings
 trained    the job's recipe, alone and with a bank of its own training set
 grown      the same recipe on a few images, with a growing bank, against training on all
-ablation   the IMAP paper's Table 2, with phrases retrieved from the training text
+ablation   the IMAP paper's Table 2, with the training text's commonest phrases in place of DenseCap's
 
 `--data` holds the sets as `benchmarks/truth/sets.py` lists them. Features, runs and captions are kept in `--work`, so
 give other overrides another folder.
 """
 
 import argparse
+import json
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.paragraphs import findings, systems
+from benchmarks.paragraphs.phrases import common_phrases
 from benchmarks.paragraphs.systems import Bench
 from benchmarks.truth.sets import SOURCES, open_set
 from memcap_ray.building.extraction import extract
@@ -32,8 +34,8 @@ from memcap_ray.runtime import Runtime
 
 RECIPES = {"iu_xray": "imap", "flickr8k": "captioner"}
 PARTS = ("sentences", "trained", "grown", "ablation")
+PHRASES = 400
 TABLE_2 = (
-    "encoder.retrieved_phrases=400",
     "study.variants=[IMAP, w/o memory, w/o language, coverage]",
     "scst={epochs: 2, batch_images: 48, learning_rate: 2.0e-4, baseline: greedy, samples: 1}",
     "decode.drop_repeats=false",  # the paper is about how often the model itself repeats
@@ -134,7 +136,14 @@ def main() -> None:
     if by_seed:
         report(bench, by_seed, options.data / SOURCES[options.set].table if is_xray else None)
     if "ablation" in parts:
-        study = *TABLE_2, f"study.seeds={seeds}", f"evaluate.split={options.split}", *options.overrides
+        phrases = common_phrases((example.captions for example in dataset.examples("train")), PHRASES)
+        study = (
+            *TABLE_2,
+            f"encoder.phrases={json.dumps(phrases)}",
+            f"study.seeds={seeds}",
+            f"evaluate.split={options.split}",
+            *options.overrides,
+        )
         print(f"\n{ablation(bench.config('imap', 'ablation', *study), Runtime())}")
 
 

@@ -88,13 +88,12 @@ def extract(
     loaded, opened = _load(config, overrides, unread), Dataset(dataset)
     from memcap_ray.building import extraction
     from memcap_ray.models.store import captioner_encoder
-    from memcap_ray.pipeline.training import with_phrases
     from memcap_ray.tracking import Tracker
 
     if loaded.model.kind == "pretrained":
         encoder = captioner_encoder(loaded.model.pretrained, backbone_alone(loaded.encoder))
     else:
-        encoder = with_phrases(loaded.encoder, opened)
+        encoder = loaded.encoder
     encoder = with_pixel_rule(encoder, opened)
     settings = {"encoder": encoder.model_dump(mode="json")}
     with Tracker.start("extract", settings, opened.location) as tracker:

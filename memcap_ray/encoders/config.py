@@ -32,8 +32,6 @@ class EncoderConfig(Section):
     """The backbone's feature map is pooled to `grid` x `grid` regions."""
     pooled: bool = True
     """Take a SigLIP backbone's whole-image vector from its pooling head. False takes the patches' mean."""
-    retrieved_phrases: int = Field(0, ge=0, le=10_000)
-    """Above 0, a run fills `phrases` with this many of the training captions' commonest ones."""
     phrases: tuple[str, ...] = ()
     """Each region of a grid gets the one of these that matches it best. The backbone must be a SigLIP."""
     regions: int | None = Field(None, ge=1, le=1000)
@@ -67,8 +65,8 @@ class EncoderConfig(Section):
             raise ValueError(f"kind {self.kind} needs a source, the file to import")
         if self.kind == "pretrained" and not self.captioner:
             raise ValueError("kind pretrained needs a captioner; model.kind=pretrained sets both")
-        if (self.phrases or self.retrieved_phrases) and self.kind != "grid":
-            raise ValueError("phrases are retrieved only for kind=grid")
+        if self.phrases and self.kind != "grid":
+            raise ValueError("phrases can be given only for kind=grid")
         if (self.kind == "custom") != (self.custom is not None):
             raise ValueError("kind=custom and custom.path, the class to import, go together")
         return self
@@ -81,7 +79,7 @@ class EncoderConfig(Section):
     @property
     def lacks_phrases(self) -> bool:
         """Whether its regions are known to come with no phrases. A custom encoder's may have them."""
-        return self.kind in ("grid", "bottom_up", "pretrained") and not (self.phrases or self.retrieved_phrases)
+        return self.kind in ("grid", "bottom_up", "pretrained") and not self.phrases
 
     @property
     def has_backbone(self) -> bool:

@@ -14,9 +14,7 @@ from pydantic import BaseModel
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.manifest import MANIFEST, Manifest
 from memcap_ray.core.storage import Location, digest
-from memcap_ray.encoders.config import (
-    EncoderConfig,
-)
+from memcap_ray.encoders.config import EncoderConfig
 from memcap_ray.models.config import ModelConfig
 from memcap_ray.models.decoder import TrainableDecoder
 from memcap_ray.models.imap.model import Imap
@@ -68,6 +66,10 @@ class ModelManifest(Manifest):
 
     @classmethod
     def upgraded(cls, fields: dict[str, Any], file: Location) -> dict[str, Any]:
+        if fields["format_version"] <= 3:  # `phrases` holds the phrases that this key asked for
+            trained_with = fields.get("training", {}).get("settings", {}).get("encoder", {})
+            for encoder in (fields["encoder"], trained_with):
+                encoder.pop("retrieved_phrases", None)
         if fields["format_version"] in (1, 2):  # which took the mean of a SigLIP's patches
             return fields | {"encoder": fields["encoder"] | {"pooled": False}}
         return fields

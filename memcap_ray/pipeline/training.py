@@ -10,7 +10,7 @@ from memcap_ray.core.progress import log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Dataset
 from memcap_ray.encoders.base import Encoder
-from memcap_ray.encoders.config import EncoderConfig, with_image_size
+from memcap_ray.encoders.config import with_image_size
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.models.config import is_pretrained
 from memcap_ray.models.decoder import TrainableDecoder
@@ -22,7 +22,6 @@ from memcap_ray.tracking import Tracker
 from memcap_ray.training.job import TrainingJob, TrainingSettings, job_examples, prepare_job
 from memcap_ray.training.loop import MODEL, XE_MODEL
 
-_PHRASE_IMAGES = 20_000
 _NOT_TRAINED_WITH = ("decode.", "model.fallback")
 """A model that differs only in these settings takes the new ones, and is not trained again."""
 
@@ -67,18 +66,6 @@ class TrainingPlan(NamedTuple):
     """The model in `out`, if it is the one that these settings would give."""
 
 
-def with_phrases(encoder: EncoderConfig, dataset: Dataset) -> EncoderConfig:
-    """Give an encoder that asks for `retrieved_phrases` those of the training captions."""
-    if encoder.phrases or not encoder.retrieved_phrases:
-        return encoder
-    from memcap_ray.encoders.phrases import common_phrases  # transformers takes seconds to import
-
-    phrases = common_phrases(
-        (example.captions for example in dataset.sample("train", _PHRASE_IMAGES)), encoder.retrieved_phrases
-    )
-    return encoder.model_copy(update={"phrases": phrases})
-
-
 def stored_model(config: RunConfig, out: Location) -> ModelManifest | None:
     """Return the model that `out` holds, unless the config is to overwrite it."""
     return ModelManifest.read(out / MODEL) if (out / MODEL / MANIFEST).exists() and not config.overwrite else None
@@ -97,7 +84,7 @@ def wanted_model(config: RunConfig, dataset: Dataset, out: Location, follows_tab
     init = Model.load(config.train.init) if config.train.init else None
     if init and init.location in (out / MODEL, out / XE_MODEL):
         raise InputError(f"training would replace train.init, {init.location}: give another folder as out=")
-    encoder = init.manifest.encoder if init else with_image_size(with_phrases(config.encoder, dataset))
+    encoder = init.manifest.encoder if init else with_image_size(config.encoder)
     model = init.manifest.architecture.model if init else config.model
     settings = TrainingSettings(encoder, model, config.train, config.scst, config.decode, config.seed)
     if (out / MODEL / MANIFEST).exists():

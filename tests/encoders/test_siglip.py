@@ -9,7 +9,6 @@ import transformers
 from memcap_ray import Captioner
 from memcap_ray.data.images import load_image
 from memcap_ray.encoders.config import EncoderConfig, load_encoder
-from memcap_ray.encoders.phrases import common_phrases
 from memcap_ray.encoders.text import TextTower
 from memcap_ray.memory.retrieval.neighbours import unit
 from memcap_ray.models.store import Model
@@ -41,9 +40,17 @@ def test_a_model_of_format_2_keeps_the_mean_of_its_patches(siglip, files, tmp_pa
     assert Captioner.load(model.location).caption(files[:2]) == expected
 
 
-def test_common_phrases_are_runs_of_content_words_that_several_images_have():
-    rooms = ["The red sofa and the lamp."] * 3 + ["The oak table and the rug."] * 2 + ["The room and the wall."] * 9
-    assert common_phrases(([text] for text in rooms), 10) == ("lamp", "red sofa", "sofa")
+def test_a_model_of_format_3_keeps_the_phrases_that_its_run_retrieved(siglip, files, tmp_path):
+    dataset = support.make_scenes(tmp_path / "scenes", train=8, val=2, test=2)
+    settings = "encoder.kind=grid", f"encoder.backbone={siglip}", "encoder.phrases=[red, ring]", "train.epochs=1"
+    model = support.train_here(dataset, tmp_path, *settings, "model.kind=imap")
+    expected, file = Captioner.load(model.location).caption(files[:2]), model.location.path / "manifest.json"
+    manifest = json.loads(file.read_text()) | {"format_version": 3}
+    for encoder in (manifest["encoder"], manifest["training"]["settings"]["encoder"]):
+        encoder["retrieved_phrases"] = 2
+    file.write_text(json.dumps(manifest))
+    assert Model.load(model.location).manifest == model.manifest
+    assert Captioner.load(model.location).caption(files[:2]) == expected
 
 
 @pytest.mark.parametrize("grid", [1, 2])
