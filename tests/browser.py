@@ -35,6 +35,8 @@ def watched_tab(browser, home):
     context.on("weberror", lambda failure: faults.append(failure.error.stack))
     context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
     context.on("request", lambda sent: sent.url.startswith((home, "blob:", "data:")) or faults.append(sent.url))
+    # Chromium is slow to begin intercepting, so a request made just after a test's first route could miss that route.
+    context.route("**/never-requested", lambda route: route.abort())
     yield context.new_page()
     assert not faults and not any(tab.locator("#injected, img[src=x]").count() for tab in context.pages), faults
     context.close()
