@@ -64,18 +64,18 @@ def measures(captions: list[str], scorer: Scorer, has_IF: np.ndarray | None) -> 
     row |= {"Distinct %": 100 * diagnostics["distinct_captions"], "Restated %": 100 * diagnostics["restated_sentences"]}
     if has_IF is not None:
         row["Contradictory %"] = 100 * np.mean(list(map(findings.contradicts_itself, captions)))
-        row["Findings F1"] = findings.micro_f1(findings.asserted(captions), has_IF)
+        row |= findings.scores(findings.asserted(captions), has_IF)
     return row
 
 
-def probe_f1(bench: Bench, table: Path) -> float:
+def probe_scores(bench: Bench, table: Path) -> dict[str, float]:
     encoder, splits = bench.config("auto", "probe").encoder, []
     for name in ("train", "val", bench.split):
         examples = scored_examples(bench.dataset, name)
         features = extract(bench.dataset, encoder, None, examples).of_examples(examples)
         splits.append((np.array([image.image_G for image in features], np.float32), labels(table, examples)))
     training, validation, (vectors_IG, has_IF) = splits
-    return findings.micro_f1(findings.linear_probe(training, validation, vectors_IG), has_IF)
+    return findings.scores(findings.linear_probe(training, validation, vectors_IG), has_IF)
 
 
 def report(bench: Bench, by_seed: dict[str, list[list[str]]], table: Path | None) -> None:
@@ -99,8 +99,8 @@ def report(bench: Bench, by_seed: dict[str, list[list[str]]], table: Path | None
     header = ["", *people, "Over the constant", "Over copying"]
     body.append(["The references", *own, "", ""])
     if table:
-        probe = [f"{probe_f1(bench, table):.1f}" if name == "Findings F1" else "" for name in people]
-        body.append(["A linear probe of the same features", *probe, "", ""])
+        probe = {name: f"{value:.1f}" for name, value in probe_scores(bench, table).items()}
+        body.append(["A linear probe of the same features", *(probe.get(name, "") for name in people), "", ""])
     print(f"{text_table([header, *body])}\n")
     gains = [[title, difference(*map(ciders.get, pair))] for title, pair in GAINS.items() if ciders.keys() >= set(pair)]
     if gains:

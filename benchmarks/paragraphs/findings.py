@@ -92,6 +92,11 @@ def micro_f1(says_IF: np.ndarray, has_IF: np.ndarray) -> float:
     return float(200 * (says_IF & has_IF).sum() / max(1, says_IF.sum() + has_IF.sum()))
 
 
+def scores(says_IF: np.ndarray, has_IF: np.ndarray) -> dict[str, float]:
+    precision = 100 * (says_IF & has_IF).sum() / max(1, says_IF.sum())
+    return {"Findings right %": float(precision), "Findings F1": micro_f1(says_IF, has_IF)}
+
+
 def linear_probe(
     training: tuple[np.ndarray, np.ndarray], validation: tuple[np.ndarray, np.ndarray], test_IG: np.ndarray
 ) -> np.ndarray:
