@@ -28,6 +28,7 @@ def main() -> None:
 
     from benchmarks.cluster import pipeline, serving, writers
 
+    print("| Part | Result |\n|---|---|")
     long, on_ray = not options.short, set(options.parts) != {"writers"}
     with testbed(on_ray, serving.QUICK_DETECTION if long and "serving" in options.parts else {}) as bed:
         if on_ray:
@@ -45,4 +46,5 @@ def main() -> None:
             serving.serve(bed, local, long)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks.cluster.s3_server import BUCKET
-from benchmarks.cluster.testbed import CHECKOUT, Node, Testbed
+from benchmarks.cluster.testbed import CHECKOUT, Node, Testbed, report
 from memcap_ray.core.storage import Location
 from memcap_ray.data.importer import import_dataset
 from memcap_ray.data.scenes import ScenesConfig, generate_scenes
@@ -125,7 +125,7 @@ def refusals(bed: Testbed, local: Location, long: bool) -> None:
         code, log = on_the_cluster(bed, *command)
         assert code and "is not shared by the cluster" in log and "use object storage" in log, log
         assert "Ray Data" not in log and "Imported" not in log, log
-    print("Storage that the nodes do not share is refused before any work")
+    report("pipeline", "Storage that the nodes do not share is refused before any work")
 
 
 def compare(bed: Testbed, local: Location, long: bool) -> None:
@@ -134,7 +134,7 @@ def compare(bed: Testbed, local: Location, long: bool) -> None:
         started = time.monotonic()
         code, log = on_the_cluster(bed, *command)
         assert not code and not any(noise in log for noise in ("constructor arguments", "Cannot log to MLflow")), log
-        print(f"{name}: {time.monotonic() - started:.0f} s on the cluster")
+        print(f"{name}: {time.monotonic() - started:.0f} s on the cluster", file=sys.stderr)
     for model in () if long else ("run/model-xe", "run/model"):
         copy(S3 / model, local / model)
     if not long:
@@ -142,7 +142,7 @@ def compare(bed: Testbed, local: Location, long: bool) -> None:
     for command in stages(local, local / "config.yaml", long).values():
         on_one_machine(*command)
     assert_equal(results(S3), results(local))
-    print(f"The {'weights, ' * long}scores and captions equal the single machine's")
+    report("pipeline", f"The {'weights, ' * long}scores and captions equal the single machine's")
 
 
 def upload_a_run(local: Location) -> None:
@@ -173,12 +173,12 @@ def lose_nodes(bed: Testbed, local: Location) -> None:
         code, log = on_the_cluster(bed, *command, watch=killer.see)
         killer.join()
         assert not code and killer.victim and ("worker was lost" in log or "resumes after" in log), log
-        print(f"With {killer.victim.name} killed during {stage}, it finished in {time.monotonic() - started:.0f} s")
+        report("faults", f"With a node killed during {stage}, the job finished in {time.monotonic() - started:.0f} s")
         bed.replace(killer.victim)
     for command in commands(local):
         on_one_machine(*command)
     assert_equal(*(run_results(root / "interrupted") for root in (S3, local)))
-    print("The weights, scores and captions equal those of one machine that lost nothing")
+    report("faults", "The weights, scores and captions equal those of one machine that lost nothing")
 
 
 class Killer(threading.Thread):

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks.cluster.pipeline import S3
-from benchmarks.cluster.testbed import Node, Testbed
+from benchmarks.cluster.testbed import Node, Testbed, report
 from memcap_ray.core.storage import Location
 
 CLIENTS, WATCHED_SECONDS, SLOW_SECONDS = 4, 40, 3
@@ -44,7 +44,7 @@ def serve(bed: Testbed, local: Location, long: bool) -> None:
         http.post("/v1/memory/examples", data=fields, files={"image": image}).raise_for_status()
         expected[image] = fields["caption"]
         assert {image: http.post("/v1/caption", content=image).json()["caption"] for image in expected} == expected
-        print("The server gives the single machine's captions, and stores a correction in S3")
+        report("serving", "The server gives the single machine's captions, and stores a correction in S3")
         for node in bed.workers if long else ():
             lose(bed, node, http, expected)
 
@@ -81,6 +81,10 @@ def lose(bed: Testbed, node: Node, http: httpx.Client, expected: dict[bytes, str
         client.join()
     outcomes = Counter(outcome for *_, outcome in answers)
     troubled = [end for sent, end, outcome in answers if outcome != "right" or end - sent > SLOW_SECONDS]
-    print(f"With {node.name} lost: {dict(outcomes)}; full service after {max(troubled, default=killed) - killed:.1f} s")
+    seconds, failed = max(troubled, default=killed) - killed, len(answers) - outcomes["right"]
+    report(
+        "serving",
+        f"With {node.name} lost, service was full again in {seconds:.1f} s, and {failed} of {len(answers)} requests failed",
+    )
     assert "wrong" not in outcomes and answers[-1][2] == "right"
     bed.replace(node)

@@ -44,6 +44,11 @@ def shell(*command: object) -> str:
     return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
 
 
+def report(part: str, result: str) -> None:
+    """Print a row of the benchmark's table."""
+    print(f"| `{part}` | {result} |")
+
+
 def why_not() -> str | None:
     """Return why this machine cannot run the testbed, or None if it can."""
     try:

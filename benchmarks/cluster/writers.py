@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from benchmarks.cluster.s3_server import BUCKET
-from benchmarks.cluster.testbed import Testbed
+from benchmarks.cluster.testbed import Testbed, report
 from benchmarks.generated import provenance, word_keys
 from memcap_ray.core.errors import MemcapError
 from memcap_ray.core.storage import digest
@@ -103,9 +103,10 @@ def contest(bed: Testbed, count: int, kills: int) -> None:
     assert all(f"the S3 server at {bed.s3.url}" in error for error in ids("error", "StorageError"))
     assert {line[1] for line in said if line[0] == "error"} <= {"StorageError", "BankBusy"}, said
     done, minutes = sum(line[0] == "done" for line in said), (time.monotonic() - started) / 60
-    print(
+    report(
+        "writers",
         f"{done} acknowledged edits, in {minutes:.1f} minutes with {kills} writers killed and the S3 server restarted, "
-        "are all in the bank, and it verifies"
+        "are all in the bank, and it verifies",
     )
 
 

@@ -12,12 +12,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed.timing import Setup
+from benchmarks.speed.timing import HEADER, Setup
 from memcap_ray.core.cpu import cpu_flags, cpu_name, thread_count
 
-NEED_A_RUN = ("decoding", "memory", "captions", "keys", "nearest", "shards", "ray_overhead")
+NEED_A_RUN = ("decoding", "memory", "captions", "keys", "shards", "ray_overhead")
 NEED_DATA = ("folder", "auto", "pixels", "growth")
-PARTS = ("startup", "steps", "device", *NEED_A_RUN, *NEED_DATA, "precision", "scale", "million", "editing", "listing")
+GENERATED = ("steps", "reward", "device", "scale", "million", "editing", "listing", "importing")
+PARTS = ("startup", *NEED_A_RUN, *NEED_DATA, "precision", *GENERATED)
 
 
 def absolute(path: str) -> Path:
@@ -55,7 +56,7 @@ def main() -> None:
             subprocess.run(command, check=True, stdout=sys.stderr)
         instructions = [flag for flag in cpu_flags() if flag == "avx2" or flag.endswith(("vnni", "bf16"))]
         print(f"{cpu_name()} ({', '.join(instructions)}), threads: {thread_count()}\n")
-        print("| What | Measured | Detail |\n|---|---:|---|")
+        print(HEADER)
         for part in parts:
             measure = importlib.import_module(f"benchmarks.speed.{part}").measure
             for run in runs if part in NEED_A_RUN else runs[:1]:

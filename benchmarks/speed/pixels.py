@@ -18,7 +18,7 @@ import torch
 import transformers
 from PIL import Image
 
-from benchmarks.serving_load import client, free_port
+from benchmarks.serving.load import client, free_port
 from benchmarks.speed.examples import photos
 from benchmarks.speed.timing import Row, Setup, against
 from memcap_ray import Captioner

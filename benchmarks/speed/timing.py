@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+HEADER = "| What | Measured | Detail |\n|---|---:|---|"
+"""Of a table of `Row`s."""
+
 
 class Setup(NamedTuple):
     run: Path

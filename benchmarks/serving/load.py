@@ -1,4 +1,4 @@
-"""What benchmarks/serving.py is made of: a `memcap serve` process, clients that keep it busy, and their summary."""
+"""What the parts share: a `memcap serve` process, clients that keep it busy, and their summary."""
 
 import itertools
 import os
@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-import numpy as np
 import psutil
 
 from memcap_ray.serving.tokens import token_variable
@@ -24,6 +22,19 @@ TOKEN = "benchmark"
 KEY = {"Authorization": f"Bearer {TOKEN}"}
 MEMCAP = [sys.executable, "-c", "from memcap_ray.cli.main import main; main()"]
 HANG_SECONDS = 120
+CHECKED_FILES = 48
+"""The clients of most parts send only these first files. The others are free to be taught."""
+EXAMPLES = "/v1/memory/examples"
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    bank: Path
+    files: list[Path]
+    seconds: float
+    clients: int
+    flags: tuple[str, ...]
 
 
 def free_port() -> int:
@@ -51,13 +62,6 @@ class Server:
                 named.append((Path(program).name.removeprefix("ray::").replace(":", ".").partition(".")[0], child))
         return named
 
-    def total(self, measure: Callable[[psutil.Process], float]) -> Counter[str]:
-        by_role: Counter[str] = Counter()
-        for role, process in self.processes():
-            with suppress(psutil.Error):
-                by_role[role] += measure(process)
-        return by_role
-
     def captioner(self) -> psutil.Process:
         """The process that holds the model."""
         return next((process for role, process in self.processes() if role == "ServeReplica"), self.process)
@@ -66,7 +70,7 @@ class Server:
         """One process's resident memory. For several, the pages that they share are counted once (PSS)."""
         if len(self.processes()) == 1:
             return round(self.process.memory_info().rss / 1e6)
-        return round(self.total(lambda process: process.memory_full_info().pss).total() / 1e6)
+        return round(sum(process.memory_full_info().pss for _, process in self.processes()) / 1e6)
 
     def kill(self) -> None:
         """With no chance to finish anything."""
@@ -76,9 +80,9 @@ class Server:
 
 
 @contextmanager
-def server(model: str, bank: Path, *options: str) -> Iterator[Server]:
-    port = free_port()
-    command = [*MEMCAP, "serve", "--model", model, "--memory", str(bank), "--port", str(port), *options]
+def server(setup: Setup, *more_flags: str) -> Iterator[Server]:
+    port, bank, options = free_port(), setup.bank, [*setup.flags, *more_flags]
+    command = [*MEMCAP, "serve", "--model", setup.model, "--memory", str(bank), "--port", str(port), *options]
     # A killed server leaves Ray's folder behind, so it goes beside the bank's copy.
     environment = {**os.environ, "MEMCAP_API_TOKEN": TOKEN, "TMPDIR": str(bank.parent)}
     names = [option.split("=")[1] for option in options if option.startswith("--bank=")]
@@ -105,7 +109,7 @@ def load(
     url: str,
     files: Sequence[Path],
     clients: int,
-    is_expected: Callable[[int, dict], bool],
+    is_expected: Callable[[int, dict], bool] = lambda row, answer: True,
     banks: Sequence[str] = (),
     **options: Any,
 ) -> Iterator[list[Reply]]:
@@ -147,31 +151,14 @@ def load(
                 thread.join()
 
 
-def summary(replies: Sequence[Reply]) -> dict[str, Any]:
-    waits = [reply.finished - reply.sent for reply in replies]
+def waits(replies: Sequence[Reply]) -> list[float]:
+    return [reply.finished - reply.sent for reply in replies]
+
+
+def failures(replies: Sequence[Reply]) -> int:
+    return sum(reply.fate != "full" for reply in replies)
+
+
+def images_per_second(replies: Sequence[Reply]) -> float:
     seconds = max(reply.finished for reply in replies) - min(reply.sent for reply in replies)
-    fates = Counter(reply.fate for reply in replies)
-    return {
-        "seconds": round(seconds, 1),
-        "replies": dict(fates),
-        "images_per_second": round(fates["full"] / seconds, 2),
-        **{
-            f"{name}_seconds": round(np.percentile(waits, q), 3) for name, q in (("p50", 50), ("p99", 99), ("max", 100))
-        },
-    }
-
-
-def recovery(replies: Sequence[Reply], since: float) -> dict[str, Any]:
-    """When a request sent after `since` had a full answer, with none but full ones after it."""
-    trouble = max([since, *(reply.finished for reply in replies if reply.fate != "full")])
-    full = [reply for reply in replies if reply.fate == "full"]
-    again = min((reply.finished for reply in full if reply.sent >= since and reply.finished >= trouble), default=None)
-    return {
-        "full_again_after_seconds": again and round(again - since, 1),
-        "longest_gap_between_full_answers_seconds": round(np.diff(sorted(reply.finished for reply in full)).max(), 1),
-        "unmarked_partial_answers": sum(not reply.as_expected for reply in full),
-        # The control: it shows that the comparison does notice a missing shard.
-        "degraded_answers_seen_as_partial": sum(
-            reply.fate == "degraded" and not reply.as_expected for reply in replies
-        ),
-    }
+    return (len(replies) - failures(replies)) / seconds
