@@ -82,9 +82,7 @@ def lose(bed: Testbed, node: Node, http: httpx.Client, expected: dict[bytes, str
     outcomes = Counter(outcome for *_, outcome in answers)
     troubled = [end for sent, end, outcome in answers if outcome != "right" or end - sent > SLOW_SECONDS]
     seconds, failed = max(troubled, default=killed) - killed, len(answers) - outcomes["right"]
-    report(
-        "serving",
-        f"With {node.name} lost, service was full again in {seconds:.1f} s, and {failed} of {len(answers)} requests failed",
-    )
+    result = f"With {node.name} lost, full service returned in {seconds:.1f} s"
+    report("serving", f"{result}, and {failed} of {len(answers)} requests failed")
     assert "wrong" not in outcomes and answers[-1][2] == "right"
     bed.replace(node)
