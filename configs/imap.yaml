@@ -21,7 +21,8 @@ decode:
 memory:
   key: {kind: image_aware, context_dims: 128}
   mixing: {nearest_images: 64}
-  tune: {images: 250, weights: [0.3, 0.6, 0.9], temperatures: [0.1, 1.0], ks: [], consensus: [{beams: 4, likelihood: 0.1}]}
+  # No vote is tried: on the X-ray reports it scores no better, and takes twice as long.
+  tune: {images: 250, weights: [0.3, 0.6, 0.9], temperatures: [0.1, 1.0], ks: [], consensus: []}
 evaluate:
   images: 2000
   meteor: false
