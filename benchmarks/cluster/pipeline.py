@@ -169,11 +169,11 @@ def lose_nodes(bed: Testbed, local: Location) -> None:
         "building": ("MapWorker(MapBatches(_Actor)).submit", "already trained"),
     }
     for (stage, moment), command in zip(moments.items(), commands(S3), strict=True):
-        started, killer = time.monotonic(), Killer(bed.workers, *moment)
+        killer = Killer(bed.workers, *moment)
         code, log = on_the_cluster(bed, *command, watch=killer.see)
         killer.join()
         assert not code and killer.victim and ("worker was lost" in log or "resumes after" in log), log
-        report("faults", f"With a node killed during {stage}, the job finished in {time.monotonic() - started:.0f} s")
+        report("faults", f"With a node killed during {stage}, the job finished")
         bed.replace(killer.victim)
     for command in commands(local):
         on_one_machine(*command)

@@ -56,7 +56,7 @@ def write(bank: str, name: str) -> None:
 def contest(bed: Testbed, count: int, kills: int) -> None:
     Bank.create(BANK, provenance(WIDTH), b"-")
     said: list[list[str]] = []
-    names, started = (f"w{number}" for number in itertools.count()), time.monotonic()
+    names = (f"w{number}" for number in itertools.count())
 
     def start(place: int) -> tuple[subprocess.Popen, threading.Thread]:
         command = sys.executable, "-m", "benchmarks.cluster.writers", BANK, next(names)
@@ -102,12 +102,9 @@ def contest(bed: Testbed, count: int, kills: int) -> None:
     assert not edits.verify(BANK).problems
     assert all(f"the S3 server at {bed.s3.url}" in error for error in ids("error", "StorageError"))
     assert {line[1] for line in said if line[0] == "error"} <= {"StorageError", "BankBusy"}, said
-    done, minutes = sum(line[0] == "done" for line in said), (time.monotonic() - started) / 60
-    report(
-        "writers",
-        f"{done} acknowledged edits, in {minutes:.1f} minutes with {kills} writers killed and the S3 server restarted, "
-        "are all in the bank, and it verifies",
-    )
+    done = sum(line[0] == "done" for line in said)
+    trouble = f"With {kills} writers killed and the S3 server restarted"
+    report("writers", f"{trouble}, all {done} acknowledged edits are in the bank, and it verifies")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """What a bank adds to the time of a caption, with its confidence and the rating of every word.
 
-Three are timed: Fei's own method over keys of 128 components, and the run's tuned bank without and with its vote.
+It times Fei's own method over keys of 128 components, and the run's tuned bank, also without any vote that it has.
 """
 
 from collections.abc import Iterator
@@ -30,6 +30,8 @@ def measure(setup: Setup) -> Iterator[Row]:
         "the tuned bank with no vote": memory.using(tuned.model_copy(update={"consensus": None})),
         "the tuned bank": memory,
     }
+    if not tuned.consensus:
+        del memories["the tuned bank with no vote"]
     features = next(open_split(model, dataset, "val", IMAGES).features(IMAGES))
     caption = partial(caption_features, model, features, decode_config(model))
     *times, alone = race(*(partial(caption, rival) for rival in memories.values()), caption, rounds=3)

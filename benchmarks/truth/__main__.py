@@ -28,7 +28,7 @@ def cell(name: str, size: int, options: argparse.Namespace) -> dict:
         if options.again or not (out / "report.json").exists():
             run_auto(dataset, examples, facts, out)
         scored = unseen(dataset, examples, options.split, options.images)
-        result = results(dataset, examples, scored, out, options.lora)
+        result = results(dataset, examples, scored, out, out.name in options.lora)
         file.write_text(json.dumps(result, ensure_ascii=False))
     estimate = json.loads((out / "report.json").read_text())["truth"]["default"]
     return json.loads(file.read_text()) | {"estimate": estimate}
@@ -43,7 +43,13 @@ def main() -> None:
     parser.add_argument("--skip", nargs="+", default=[], metavar="SET-SIZE", help="cells to leave out")
     parser.add_argument("--split", choices=["val", "test"], default="test")
     parser.add_argument("--images", type=int, default=350, help="the most that are scored")
-    parser.add_argument("--lora", action="store_true", help="fine-tune SmolVLM-256M too, as a control; it is slow")
+    parser.add_argument(
+        "--lora",
+        nargs="+",
+        default=[],
+        metavar="SET-SIZE",
+        help="cells in which SmolVLM-256M is fine-tuned as a control",
+    )
     parser.add_argument("--again", action="store_true", help="run finished cells again")
     options = parser.parse_args()
     show_progress()

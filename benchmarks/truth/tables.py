@@ -28,11 +28,17 @@ def systems(results: Results) -> list[list[str]]:
 
 
 def race(results: Results) -> list[list[str]]:
-    rows = [["Set", "Examples", "`auto` chose", "CIDEr", "Gain over copying", "Over a constant", "Over n-grams"]]
+    rivals = {
+        "copying": "Gain over copying",
+        "constant": "Over a constant",
+        "ngram": "Over n-grams",
+        "lora": "Over LoRA",
+    }
+    rows = [["Set", "Examples", "`auto` chose", "CIDEr", *rivals.values()]]
     for (name, size), result in results.items():
-        gains = (_gain(result["gains"].get(rival)) for rival in ("copying", "constant", "ngram"))
+        gains = {"ngram": "the same", "lora": ""} | {rival: _gain(gain) for rival, gain in result["gains"].items()}
         cider = result["systems"][f"{result['view']}, keep"]["CIDEr"]
-        rows.append([name, str(size), result["method"], f"{cider:.0f}", *gains])
+        rows.append([name, str(size), result["method"], f"{cider:.0f}", *(gains[rival] for rival in rivals)])
     return rows
 
 
@@ -55,5 +61,5 @@ def trust(results: Results) -> list[list[str]]:
     return rows
 
 
-def _gain(interval: list[float] | None) -> str:
-    return "{:+.0f} ({:+.0f} to {:+.0f})".format(*interval) if interval else "the same"
+def _gain(interval: list[float]) -> str:
+    return "{:+z.0f} ({:+z.0f} to {:+z.0f})".format(*interval)
