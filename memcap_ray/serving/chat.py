@@ -14,12 +14,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from memcap_ray.core.errors import InputError
 from memcap_ray.inference import decode_config
+from memcap_ray.models.store import Model
 from memcap_ray.serving.access import Admitted, Caller, Right
 from memcap_ray.serving.captioning import CAPTION_PROBLEMS, NO_CAPTION_CAUSE, CaptionQueue
 from memcap_ray.serving.engine import Engine
 from memcap_ray.serving.errors import ACCESS_PROBLEMS, BANK_PROBLEMS, OPENAI_TAG, problems
 from memcap_ray.serving.schemas import Answer, CaptionOptions, Schema
 from memcap_ray.serving.uploads import Upload, Uploads
+from memcap_ray.text.words import words
 
 UNREAD_TEXT = "the text of the messages is not read: the answer is the image's caption, whatever is asked"
 NO_CAPTION = "the bank holds nothing like this image, so it has no caption"
@@ -242,7 +244,7 @@ def chat_routes(engine: Engine, captions: CaptionQueue, uploads: Uploads) -> API
         if answer["truncated"]:
             tokens = options.max_tokens or own_limit  # the end of its sentence was never decoded
         else:
-            tokens = len(engine.model.vocabulary.pieces(answer["caption"])) if answer["caption"] else 0
+            tokens = _token_count(answer["caption"], engine.model)
         head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": bank}
         usage = {"prompt_tokens": 0, "completion_tokens": tokens, "total_tokens": tokens}
         end = {"index": 0, "finish_reason": "length" if answer["truncated"] else "stop"}
@@ -260,10 +262,15 @@ def chat_routes(engine: Engine, captions: CaptionQueue, uploads: Uploads) -> API
     return router
 
 
+def _token_count(caption: str, model: Model) -> int:
+    """Count a caption in its decoder's tokens, or in words and marks if the model has no decoder."""
+    return len(model.vocabulary.pieces(caption) if caption and model.has_decoder else words(caption))
+
+
 def _chunks(answer: dict[str, Any], end: dict[str, Any], usage: dict[str, int] | None) -> Iterator[dict[str, Any]]:
     """Yield a finished caption word by word. No word can be sent earlier, since the search may still replace it."""
-    words = ({"content": word} for word in re.findall(r"\s*\S+\s*", answer["caption"]))
-    for delta in ({"role": "assistant", "content": ""}, *words):
+    deltas = ({"content": word} for word in re.findall(r"\s*\S+\s*", answer["caption"]))
+    for delta in ({"role": "assistant", "content": ""}, *deltas):
         yield {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
     yield {"choices": [{**end, "delta": {}}], "memcap": answer}
     if usage:

@@ -63,6 +63,17 @@ def test_each_bank_answers_as_python_does_streamed_and_not(client, model, banks,
         assert (end.choices[0].finish_reason, end.memcap, last.usage) == ("stop", whole.memcap, whole.usage)
 
 
+@pytest.mark.parametrize("kind", ["ngram", "endpoint"])
+def test_a_model_with_no_decoder_answers_too(kind, client_of, shop, endpoint, photos):
+    endpoint.reply = lambda request: "Acme Red Sticker"
+    source = "openai:seer" if kind == "endpoint" else str(shop.bank.parent / "model")
+    request = {"messages": asking(photos[0]), "memcap": {"unsure": "keep"}}
+    answer = client_of(model=source, memory=str(shop.bank)).post("/v1/chat/completions", json=request).json()
+    caption = Captioner.load(source, shop.bank).caption(photos[0], unsure="keep")
+    assert answer["choices"][0]["message"]["content"] == caption != ""
+    assert answer["usage"]["completion_tokens"] == len(caption.split())
+
+
 def test_what_is_not_used_is_said_and_what_is_used_works(client, photos):
     def ask(messages, **options):
         return client.chat.completions.create(model="a", messages=messages, **options)
