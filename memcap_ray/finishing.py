@@ -13,7 +13,7 @@ from memcap_ray.data.placeholders import GAP_MARK
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.memory import confidence
 from memcap_ray.memory.bank.manifest import BankManifest
-from memcap_ray.memory.evidence import Caption, Gap, Word, whole_image, with_evidence
+from memcap_ray.memory.evidence import GIVEN_FACT, Caption, Gap, Word, whole_image, with_evidence
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import Calibration
 from memcap_ray.memory.word_vectors import word_vectors
@@ -175,7 +175,7 @@ def _with_ratings(caption: Caption, rater: Rater, weighed: WeighedCaption, said:
         text, chance = weighed.typed.words[place], weighed.probabilities[place]
         if not is_punctuation(text):
             if place in weighed.facts:
-                reason = f"from your table ({weighed.facts[place]})"
+                reason = f"{GIVEN_FACT} ({weighed.facts[place]})"
             else:
                 reason = "you asked for it" if place in weighed.given else rater.reason(text)
             notes.setdefault(text, (None if chance is None else round(chance, 3), reason))

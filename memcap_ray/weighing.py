@@ -16,7 +16,8 @@ from memcap_ray.text.omission import FALSE, WeighedWord, kept_of_sentence, kept_
 from memcap_ray.text.slots import find_slots
 from memcap_ray.text.splitting import slot_number, word_number
 from memcap_ray.text.typed import PAUSES
-from memcap_ray.text.words import is_punctuation, plain_words
+from memcap_ray.text.words import is_punctuation
+from memcap_ray.text.words import words as words_and_marks
 
 LIKELY, SURE, STRONG = 0.5, 0.6, 0.85
 """The probabilities that a sentence's words need.
@@ -177,12 +178,12 @@ class WeighedCaption:
     def _asked_for(self) -> set[int]:
         """Return the places of the prefix and of the required words."""
         config, places = self.rater.config, set[int]()
-        left = len(plain_words(config.prefix)) if config.prefix else 0
+        left = len(words_and_marks(config.prefix or ""))
         for place, word in enumerate(self.typed.words):
             if left <= 0:
                 break
             places.add(place)
-            left -= len(plain_words(word))
+            left -= len(words_and_marks(word))
         for phrase in config.require or ():
             places.update(*find_slots(self.typed.words, {"": phrase}).values())
         return places

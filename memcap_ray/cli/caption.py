@@ -291,7 +291,7 @@ def evidence_text(caption: "Caption") -> str:
     rows = [["word", "p", "model", "memory", "weight"]]
     sources = ["nearest caption with this word", ""]
     for word in caption.words or ():
-        for token in word.tokens:
+        for token in () if word.is_fact else word.tokens:
             name = word.word if len(word.tokens) == 1 else f"{word.word} [{token.token.strip()}]"
             rows.append([name, *(f"{value:.2f}" for value in (token.p, token.p_model, token.p_memory, token.weight))])
             nearest = next((neighbour for neighbour in token.neighbours if neighbour.token == token.token), None)

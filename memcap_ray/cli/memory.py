@@ -160,7 +160,8 @@ def remove(
         log.info("The bank's model is no longer at %s; --model says where it is now", opened.manifest.model)
         trained_on = None
     receipt = edits.remove(bank, ids or (), hashes, source, trained_on)
-    weights = {True: "were trained on it", False: "were not trained on it", None: "could not be checked"}
+    unknown = "were not trained by memcap, which cannot know what they saw" if trained_on else "could not be checked"
+    weights = {True: "were trained on it", False: "were not trained on it", None: unknown}
     lines = []
     for removed in receipt.images:
         lines += [f"Removed {removed.id} ({removed.source})", f"  The model's weights {weights[removed.trained_on]}."]

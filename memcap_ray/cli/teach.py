@@ -60,7 +60,9 @@ def tune(
     else:
         print(f"Version {manifest.version}: {describe(stored_settings(tuned))}")
         alone = "" if record["CIDEr_no_memory"] is None else f"; with no memory, {record['CIDEr_no_memory']:.1f}"
-        print(f"{'Leave-one-out' if record['left_out'] else split} CIDEr {record['CIDEr']:.1f}{alone}")
+        [ciders] = (finisher["by_dataset"] for finisher in record["race"] if finisher["won"])
+        parts = f" (the geometric mean of {' and '.join(f'{cider:.1f}' for cider in ciders)})" if ciders[1:] else ""
+        print(f"{'Leave-one-out' if record['left_out'] else split} CIDEr {record['CIDEr']:.1f}{parts}{alone}")
 
 
 def set_(

@@ -77,9 +77,6 @@ def read_image_table(
         key: {row.place: list(filter(None, row.captions)) for row in key_rows} for key, key_rows in by_column.items()
     }
     locations = locate_images(rows, images)
-    if not any(location and location.exists() for location in locations):
-        first = f"{locations[0]} does not exist" if locations[0] else "memcap fetches no URL"
-        raise InputError(f"none of the images in {path} was found ({first}): give their folder as --images")
     listed = [
         ListedImage(row, location, {key: cell for key in texts if (cell := texts[key].get(row.place))})
         for row, location in zip(rows, locations, strict=True)
@@ -117,6 +114,9 @@ def locate_images(rows: Sequence[Row], images: str | None) -> list[Location | No
         if location and not location.exists():
             location = resolver.fuzzy_match(root, row.image) or location
         locations.append(location)
+    if locations and not any(location and location.exists() for location in locations):
+        first = f"{locations[0]} does not exist" if locations[0] else "memcap fetches no URL"
+        raise InputError(f"none of the table's images was found ({first}): give their folder as --images")
     return locations
 
 

@@ -65,12 +65,12 @@ def accepted_rows(review: Mapping[str, Any]) -> list[list[str]]:
         + [f"{row[name]:.0%}" for name in ("word_overlap", "no_false_word", "no_false_word_at_least")]
         for row in review["accepted"]
     ]
-    return [["Confidence from", "Accepted", "CIDEr", "Words right", "No false word", "At least"], *rows]
+    return [["Confidence from", "Accepted", "CIDEr", "Words right", "No false word", "Its 95% lower bound"], *rows]
 
 
 def review_notes(review: Mapping[str, Any]) -> list[str]:
     notes = [f"Unfamiliar images: {review['unfamiliar']}"] if review["unfamiliar"] else []
-    titles = {"wrong_words": "wrong, of the times said", "missed_words": "missed, of the times due"}
+    titles = {"wrong_words": "wrong, of the times said", "missed_words": "missed, of the times that people said it"}
     for key, title in titles.items():
         if review[key]:
             listed = ", ".join("{word} ({times} of {of})".format(**error) for error in review[key])

@@ -93,7 +93,11 @@ class Tuner:
             captions = [[choice.winner.text for choice in choices] for choices in self.choices(settings)]
             by_image = [scorer.score(texts) for scorer, texts in zip(self.scorers, captions, strict=True)]
             trial = self.trials[name] = Trial(settings, by_image)
-            ciders = " and ".join(f"{cider:.1f}" for cider in trial.ciders)
+            labels = (
+                "" if split is original else " with no facts"
+                for split, original in zip(self.splits, self.originals, strict=True)
+            )
+            ciders = " and ".join(f"{cider:.1f}{label}" for cider, label in zip(trial.ciders, labels, strict=True))
             log.info("  %s: score %.1f, CIDEr %s", describe(settings), trial.score, ciders)
         return self.trials[name]
 

@@ -17,6 +17,8 @@ from memcap_ray.memory.consensus import Vote
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.text.lexicon import SPECIAL_TOKENS, Lexicon, OpenVocabulary, Piece
 
+GIVEN_FACT = "a fact that you gave"
+
 
 @dataclass
 class Neighbour:
@@ -66,6 +68,11 @@ class Word:
     """The chance that the word is right, if the bank has been tuned."""
     reason: str | None = None
     """Why it was said, in plain words."""
+
+    @property
+    def is_fact(self) -> bool:
+        """Whether the user gave it. Its tokens are then those of the slot, where examples have other values."""
+        return bool(self.reason and self.reason.startswith(GIVEN_FACT))
 
 
 @dataclass

@@ -295,7 +295,9 @@ def data_stage(config: RunConfig, out: Location) -> Dataset:
     dataset = _make_dataset(config, folder, name)
     if is_erased and (count := erase_from_dataset(dataset, is_erased)):
         log.info(
-            "Leaving out %d rows that were erased from the bank. Delete them from %s too", count, config.data.source
+            "Rows left out, since they were erased from the bank: %d. Delete them from %s too",
+            count,
+            config.data.source,
         )
         dataset = Dataset(folder)
     log.info("Dataset %s: %s", dataset.name, ", ".join(f"{n} {split}" for split, n in dataset.manifest.splits.items()))

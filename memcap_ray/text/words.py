@@ -86,9 +86,9 @@ def has_phrase(text: str, phrase: str) -> bool:
 
 
 def starts_with(text: str, prefix: str) -> bool:
-    """Return whether the text begins with these whole words, in any case."""
-    leading = plain_words(prefix)
-    return plain_words(text)[: len(leading)] == leading
+    """Return whether the text begins with these whole words and marks, in any case."""
+    leading = list(map(fold, words(prefix)))
+    return list(map(fold, words(text)[: len(leading)])) == leading
 
 
 def stops_in(text: str) -> list[str]:

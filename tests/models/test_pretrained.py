@@ -126,4 +126,4 @@ def test_a_run_and_every_memory_command_see_each_image_once(pretrained_model, sc
             assert cli("memory", *command).code == 0
     assert cli("memory", "correct", bank, *model, "--image", image, "--caption", "Mine.", "--id", "fix").code == 0
     assert cli("caption", image, "--memory", bank).out == f"{image}\tMine.\n"
-    assert "could not be checked" in cli("memory", "remove", bank, "fix").out
+    assert "were not trained by memcap" in cli("memory", "remove", bank, "fix").out

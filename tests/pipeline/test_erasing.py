@@ -65,7 +65,7 @@ def test_all_that_memcap_wrote_is_erased_or_is_on_the_receipt(run):
 
 def test_running_again_on_the_same_table_brings_nothing_back(run):
     erase(run)
-    assert "Leaving out 1 rows that were erased" in run.run().err
+    assert "erased from the bank: 1." in run.run().err
     run.run("overwrite=true")
     assert holders(SECRET) == {"titles.csv"} and len(run.held()) == 11 and Path("run/report.html").exists()
 

@@ -65,6 +65,32 @@ def test_a_filler_is_the_unsure_text_or_words_that_an_example_has_in_a_row(shop,
     assert others and all(any(filler in row["caption"] for row in shop.rows) for filler in others)
 
 
+@pytest.mark.parametrize("unsure", ["omit", "mark", "keep"])
+@pytest.mark.parametrize("prefix", ["New:", "NEW - Men's, 2026:", "Sale!", "(New)", "Acme:"])
+def test_a_prefix_keeps_its_marks_whatever_is_left_out_after_it(shop, files, prefix, unsure):
+    captions = shop.captioner.caption(files, prefix=prefix, unsure=unsure)
+    assert [caption[: len(prefix)] for caption in captions] == [prefix] * len(files)
+
+
+def test_a_correction_that_lacks_the_prefixs_mark_does_not_answer(shop, files, tmp_path):
+    captioner = Captioner.load(memory=shutil.copytree(shop.bank.parent, tmp_path / "run") / "memory")
+    captioner.correct(files[0], "New Balance Sticker")
+    assert captioner.caption(files[0], prefix="New") == "New Balance Sticker"
+    assert captioner.caption(files[0], prefix="New:").startswith("New:")
+
+
+def test_a_small_run_says_how_to_evaluate_it(shop, cli, tmp_path):
+    command = "evaluate", "--memory", shop.bank, "--data", shop.bank.parent / "dataset", "--out", tmp_path
+    assert "--split train" in cli(*command).err
+    assert json.loads(cli(*command, "--split", "train", "--no-meteor", "--json").out)["leaves_one_out"]
+
+
+def test_a_table_of_corrections_says_where_its_images_are_looked_for(shop, cli, files, tmp_path):
+    write_table(tmp_path / "fixes.csv", [{"image": "elsewhere.png", "caption": "Acme Red Sticker"}])
+    refused = cli("memory", "correct", shop.bank, "--table", tmp_path / "fixes.csv")
+    assert refused.code == 2 and "give their folder as --images" in refused.err
+
+
 def test_a_caption_with_a_gap_cannot_be_taught(shop, files):
     with pytest.raises(InputError, match="still has a gap"):
         shop.captioner.correct(files[0], "[?] Red Sticker")
@@ -93,7 +119,8 @@ def test_the_command_a_table_and_python_agree_and_a_changed_fact_is_captioned_ag
 
 def test_evidence_begins_with_a_plain_sentence_for_each_word(shop, cli, files):
     lines = cli("caption", files[0], "--memory", shop.bank, "--fact", "brand=Acme", "--evidence").out.splitlines()
-    assert lines[1].startswith("Acme: from your table (Brand)")
+    assert lines[1].startswith("Acme: a fact that you gave (Brand)")
+    assert not any(line.startswith("| Acme") for line in lines)  # the examples had other brands in its place
     assert any(line.startswith("Sticker: in 8 of the 8 most similar photos") for line in lines)
 
 

@@ -186,7 +186,7 @@ def test_evidence_gives_each_words_sentence_before_its_numbers_and_saves_the_fac
     truth = shop.captioner.explain(photos[0], facts={"brand": "New & Co"}, unsure="mark")
     expect(tab.locator(".first .caption")).to_have_text(truth.caption)
     reasons = [word.reason for word in truth.words]
-    assert reasons[0] == "from your table (Brand)" and reasons[-1] == "in 8 of the 8 most similar photos"
+    assert reasons[0] == "a fact that you gave (Brand)" and reasons[-1] == "in 8 of the 8 most similar photos"
     for word, button in zip(truth.words, tab.locator(".first .word:not(.stop)").all(), strict=True):
         button.click()
         expect(tab.locator(".why")).to_have_text(re.compile(re.escape(f"Why “{word.word}”{word.reason or ''}"), re.I))
