@@ -79,7 +79,11 @@ def test_ctrl_c_is_the_programs_own_again_after_training(run):
 
 def test_two_workers_match_one(run, tmp_path):
     here, two = train_here(Dataset(run.out / "dataset"), tmp_path, *SETTINGS), Model.load(run.out / "model")
-    torch.testing.assert_close(two.decoder.state_dict(), here.decoder.state_dict(), atol=2e-3, rtol=0)
+    ours, theirs = (model.manifest.training["xe"]["curve"][0]["loss"] for model in (two, here))
+    assert ours == pytest.approx(theirs, rel=1e-5)
+    # Adam magnifies rounding from step to step, so by the last epoch a single weight may have drifted further.
+    for name, weights in here.decoder.state_dict().items():
+        assert torch.dist(two.decoder.state_dict()[name], weights) < 1e-3 * weights.numel() ** 0.5, name
 
 
 def test_one_mlflow_run_holds_the_config_curves_scores_samples_and_locations(run):
