@@ -55,6 +55,24 @@ class Turns:
 _held = ContextVar[Turns | None]("turns", default=None)
 
 
+class JobTurns(Turns):
+    """The turns of one job. Once the endpoint has failed as a whole, no further request of the job is sent."""
+
+    _failure: Exception | None = None
+
+    def send_all(self, send: Callable[[T, threading.Event], R], prompts: Sequence[T]) -> list[R]:
+        def send_unless_failed(prompt: T, stop: threading.Event) -> R:
+            if self._failure:
+                raise self._failure
+            try:
+                return send(prompt, stop)
+            except Exception as error:
+                self._failure = error
+                raise
+
+        return super().send_all(send_unless_failed, prompts)
+
+
 def overlapping(work: Callable[[T], R], groups: Sequence[T]) -> list[R]:
     """Return the work's result for each group. A failure or an interrupt stops them all."""
 
@@ -64,7 +82,7 @@ def overlapping(work: Callable[[T], R], groups: Sequence[T]) -> list[R]:
 
     workers = ThreadPoolExecutor(2 * requests_in_flight(), "memcap-group")
     try:
-        with closing(Turns()) as turns:
+        with closing(JobTurns()) as turns:
             return list(workers.map(in_turn, groups))
     finally:
         workers.shutdown(wait=False, cancel_futures=True)

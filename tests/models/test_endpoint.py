@@ -109,7 +109,7 @@ def test_a_failure_of_the_whole_endpoint_stops_the_job_with_one_message(
     done = cli("caption", *photos, "--model", MODEL)
     assert (done.code, done.out, done.err.count("memcap: ")) == (code, "", 1) and message in done.err
     assert "6789" not in done.err and endpoint.requests[0].authorization == f"Bearer {KEY}"
-    assert len(set(map(width_of, endpoint.requests))) <= 2
+    assert len(set(map(width_of, endpoint.requests))) == 1
 
 
 def test_images_are_not_sent_on_to_another_address(endpoint, photos):
