@@ -13,7 +13,7 @@ from memcap_ray.data.placeholders import GAP_MARK
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.memory import confidence
 from memcap_ray.memory.bank.manifest import BankManifest
-from memcap_ray.memory.evidence import GIVEN_FACT, Caption, Gap, Word, whole_image, with_evidence
+from memcap_ray.memory.evidence import Caption, Gap, Word, whole_image, with_evidence
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import Calibration
 from memcap_ray.memory.word_vectors import word_vectors
@@ -45,7 +45,7 @@ def raters_of(model: Model, memory: Memory, choices: Sequence[Choice], config: D
     """Return a rater for each image that has similar examples. They share one table of the words' vectors."""
     judges = [choice.ballot.electorate() for choice in choices]
     raters = [
-        Rater(choice, electorate, None, config) if electorate else None
+        Rater(choice, electorate, memory, config) if electorate else None
         for choice, electorate in zip(choices, judges, strict=True)
     ]
     if memory.bank.manifest.has_word_vectors and model.has_text_tower and (present := list(filter(None, raters))):
@@ -70,6 +70,8 @@ def finish(
     """Return the caption, with no confidence yet, and the signals for that."""
     _checked_winner(rater.choice, rater.config)
     weighed = best_caption(rater, calibration, omits=mode != "keep")
+    if mode == "omit" and weighed.needs_marks:
+        mode = "mark"
     said = weighed.allowed if mode == "keep" else weighed.kept
     text, gaps = _text_and_gaps(weighed, mode)
     if mode == "mark":
@@ -170,15 +172,15 @@ def _same_place(typed: TypedCaption, gap: range, other: TypedCaption) -> range |
 
 def _with_ratings(caption: Caption, rater: Rater, weighed: WeighedCaption, said: Sequence[bool]) -> Caption:
     """Attach the method's evidence for the words that remain, each with its confidence and its reason."""
-    notes: dict[str, tuple[float | None, str | None]] = {}
+    notes: dict[str, tuple[float | None, str | None, str | None]] = {}
     for place in compress(range(len(said)), said):
         text, chance = weighed.typed.words[place], weighed.probabilities[place]
         if not is_punctuation(text):
-            if place in weighed.facts:
-                reason = f"{GIVEN_FACT} ({weighed.facts[place]})"
+            if fact := weighed.facts.get(place):
+                reason = f"a fact that you gave ({fact})"
             else:
                 reason = "you asked for it" if place in weighed.given else rater.reason(text)
-            notes.setdefault(text, (None if chance is None else round(chance, 3), reason))
+            notes.setdefault(text, (None if chance is None else round(chance, 3), reason, fact))
 
     words = [word for word in weighed.candidate.explain() if _remains(word, caption)]
     for span in rater.facts.read(weighed.candidate.text).slots.values():
@@ -190,7 +192,8 @@ def _with_ratings(caption: Caption, rater: Rater, weighed: WeighedCaption, said:
     for word in words:
         if not is_punctuation(word.word) and word.word not in SPECIAL_TOKENS:
             overlapping = (typed for typed in notes if has_phrase(word.word, typed) or has_phrase(typed, word.word))
-            word.confidence, word.reason = notes.get(word.word) or notes.get(next(overlapping, ""), (None, None))
+            if note := notes.get(word.word) or notes.get(next(overlapping, "")):
+                word.confidence, word.reason, word.fact = note
     return with_evidence(caption, words)
 
 

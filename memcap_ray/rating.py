@@ -12,7 +12,9 @@ from memcap_ray.choosing import Choice
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.memory import confidence
 from memcap_ray.memory.consensus import Electorate
+from memcap_ray.memory.paragraphs import usual_shares
 from memcap_ray.memory.ratings import word_signals
+from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.settings import Calibration
 from memcap_ray.memory.word_vectors import WordVectors
 from memcap_ray.memory.wording import Wording
@@ -29,10 +31,9 @@ SHOWN_EXAMPLES = 8
 class Rater:
     """Rates the words of one image's candidates."""
 
-    def __init__(
-        self, choice: Choice, electorate: Electorate, vectors: WordVectors | None, config: DecodeConfig
-    ) -> None:
-        self.choice, self.electorate, self.vectors, self.config = choice, electorate, vectors, config
+    def __init__(self, choice: Choice, electorate: Electorate, memory: Memory, config: DecodeConfig) -> None:
+        self.choice, self.electorate, self.memory, self.config = choice, electorate, memory, config
+        self.vectors: WordVectors | None = None
         self.facts = choice.ballot.query.facts
         self.wording = Wording(electorate.similar, self.facts.slots())
 
@@ -102,6 +103,13 @@ class Rater:
     @cached_property
     def _rows(self) -> dict[int, int]:
         return {token: row for row, token in enumerate(self.wording.tokens_U.tolist())}
+
+    def usual_share(self, token: int) -> float:
+        """Return the share of the whole bank's captions that have a word."""
+        derived = self.memory.datastore.derived
+        if "usual_shares" not in derived:
+            derived["usual_shares"] = usual_shares(self.memory.bank)
+        return derived["usual_shares"].get(token, 0.0)
 
     def prevalence(self, token: int) -> float:
         """Return the share of the similar examples that have a word."""

@@ -43,6 +43,8 @@ SHORTEST_CUT = 5
 
 The first sentence may stop sooner at a comma, where a listing has named its thing.
 """
+PARTICULAR_FROM = 0.25
+"""Words set an image apart if, on average, their probability is this far above their share of the bank's captions."""
 _COUNTED_WORDS, _LONGEST_PARTICLE = 2, 3
 """A figure counts up to two words after it, as far as the next mark or short word such as "and"."""
 _WORD_CREDIT = 0.1
@@ -55,10 +57,13 @@ def best_caption(rater: Rater, calibration: Calibration | None, omits: bool) -> 
     finalists = rater.finalists if omits else rater.finalists[:1]
     chances = rater.probabilities(rater.own_words(candidate for candidate, _ in finalists), calibration)
     titles = bool(calibration and calibration.titles)
-    weighed = [(WeighedCaption(rater, candidate, chances, titles), total) for candidate, total in finalists]
-    if len(weighed) == 1:
-        return weighed[0][0]
-    return max(weighed, key=lambda pair: pair[0].worth / rater.electorate.usual_length + _VOTE_WEIGHT * pair[1])[0]
+    winner, *rivals = [(WeighedCaption(rater, candidate, chances, titles), total) for candidate, total in finalists]
+    if winner[0].is_paragraph:  # one that says only what is usual would hide that the winner had more to say
+        rivals = [(rival, total) for rival, total in rivals if rival.is_particular]
+    if not rivals:
+        return winner[0]
+    usual_length = rater.electorate.usual_length
+    return max([winner, *rivals], key=lambda pair: pair[0].worth / usual_length + _VOTE_WEIGHT * pair[1])[0]
 
 
 class WeighedCaption:
@@ -95,6 +100,30 @@ class WeighedCaption:
     def allowed(self) -> list[bool]:
         """Which stay even if they are not: all but those that contradict the facts."""
         return self._staying(dict.fromkeys(self._own, 1.0) | dict.fromkeys(self._contradicting, FALSE))
+
+    @property
+    def is_paragraph(self) -> bool:
+        return len(self._sentences) > 1
+
+    @property
+    def needs_marks(self) -> bool:
+        """Whether this paragraph would mislead if its gaps were not shown.
+
+        What is said of most images is always the surest. So a report would lose its findings, keep "The lungs are
+        clear", and read as normal.
+        """
+        loses_words = any(self.kept) and self.kept != self.allowed
+        return self.is_paragraph and loses_words and not self.is_particular
+
+    @property
+    def is_particular(self) -> bool:
+        """Whether the words that stay set this image apart from the bank's others."""
+        lifts = [
+            chance - self.rater.usual_share(token)
+            for token, chance, stays in zip(self._tokens, self.probabilities, self.kept, strict=True)
+            if stays and chance is not None
+        ]
+        return sum(lifts) >= PARTICULAR_FROM * max(1, len(lifts))
 
     @property
     def worth(self) -> float:

@@ -20,6 +20,7 @@ from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, counted, log
 from memcap_ray.core.storage import Location, Where, durable
+from memcap_ray.data.placeholders import is_unfinished
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.finishing import unsure_mode
 from memcap_ray.inference import decode_config, files_together, warn_of_settings
@@ -55,7 +56,7 @@ class Summary:
     truncated: list[str]
     """The names of the images whose captions were cut off at `max_tokens`."""
     unsure: list[str]
-    """The names of the images of which nothing could be said surely, so that their captions are empty."""
+    """The names of the images of which so little is sure that their captions are empty, or have a gap."""
 
 
 def caption_to_file(
@@ -96,7 +97,7 @@ def caption_to_sidecars(
     sidecars = Sidecars(format, existing, job.settings.digest, tag_separator, table)
 
     def store(outcomes: Sequence[Outcome]) -> list[Outcome]:
-        return sidecars.store([(file, _for_sidecar(file, row, "max_tokens" in decode)) for file, row in outcomes])
+        return sidecars.store([(file, _for_sidecar(file, row, decode)) for file, row in outcomes])
 
     with open_worklist(paths) as images:
         for files in images.pending(4096):
@@ -109,16 +110,17 @@ def caption_to_sidecars(
     return summary
 
 
-def _for_sidecar(file: ImageFile, row: Row, may_be_cut: bool) -> Row:
+def _for_sidecar(file: ImageFile, row: Row, decode: dict[str, Any]) -> Row:
     """Return the row to write to a sidecar, which cannot mark a caption as unfamiliar, unsure or cut off.
 
-    Such captions are not written. One that was cut off is written only if the user set the length (`may_be_cut`).
+    Such captions are not written, unless the user asked for the gaps to be marked, or set the length.
     """
     if row.get("unfamiliar"):
         return {"caption": "", "unfamiliar": True}
-    if row.get("unsure") and not row["caption"]:
+    wants_gaps = decode.get("unsure") == "mark" and row.get("caption")
+    if row.get("unsure") and is_unfinished(row["caption"]) and not wants_gaps:
         return {"caption": "", "unsure": row["unsure"]}
-    if row.get("truncated") and not may_be_cut:
+    if row.get("truncated") and "max_tokens" not in decode:
         return {"error": f"the caption of {file.location} was cut off, so it was not written: give --max-tokens"}
     return row
 
@@ -189,7 +191,7 @@ class _Job:
                         errors += 1
                         if shown_errors is None or errors <= shown_errors:
                             log.warning("%s", error)
-        flagged = images.flagged("unfamiliar"), images.flagged("truncated"), images.left_empty()
+        flagged = images.flagged("unfamiliar"), images.flagged("truncated"), images.unfinished()
         return Summary(out, total, captioned, kept, errors, *flagged)
 
 

@@ -15,6 +15,7 @@ from memcap_ray.bulk.tables import Table
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.storage import Location
 from memcap_ray.data.images import has_image_suffix
+from memcap_ray.data.placeholders import is_unfinished
 
 FILE_FIELDS = [field.name for field in fields(ImageFile)]
 _FILE = ", ".join(FILE_FIELDS)
@@ -116,11 +117,13 @@ class Worklist:
         query = "SELECT name FROM images WHERE instr(result, ?) ORDER BY argument, name"
         return [name for (name,) in self._database.execute(query, (f'"{flag}": true',))]
 
-    def left_empty(self) -> list[str]:
-        """Return the names of the images whose every word was too unsure to say."""
-        is_empty = "json_extract(result, '$.caption') = '' AND json_extract(result, '$.unsure') IS NOT NULL"
-        query = f"SELECT name FROM images WHERE {is_empty} ORDER BY argument, name"
-        return [name for (name,) in self._database.execute(query)]
+    def unfinished(self) -> list[str]:
+        """Return the names of the images of which so little is sure that the caption is empty, or has a gap."""
+        query = """
+            SELECT name, json_extract(result, '$.caption') FROM images
+            WHERE json_extract(result, '$.unsure') IS NOT NULL ORDER BY argument, name
+        """
+        return [name for name, caption in self._database.execute(query) if is_unfinished(caption)]
 
 
 def _listed(paths: Sequence[str] | Table) -> Iterator[tuple[int, ImageFile]]:

@@ -36,6 +36,7 @@ from memcap_ray.cli.options import (
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
+from memcap_ray.data.placeholders import is_unfinished
 
 if TYPE_CHECKING:
     from memcap_ray.bulk.job import Summary
@@ -205,7 +206,7 @@ def _warn_of_flags(unfamiliar: list[str], truncated: list[str], unsure: list[str
     headings = {
         f"Unfamiliar images{consequence} (the memory holds nothing like them)": unfamiliar,
         "Captions that were cut off, and that a higher --max-tokens would let finish": truncated,
-        f"Images of which nothing is sure{consequence} (--unsure keep would give a guess)": unsure,
+        f"Images of which too little is sure{consequence} (--unsure keep would give a guess)": unsure,
     }
     for heading, names in headings.items():
         if names:
@@ -274,7 +275,7 @@ def _print(results: "Iterable[tuple[str, Caption | str]]", evidence: bool, as_js
             unfamiliar.append(name)
         if row.get("truncated"):
             truncated.append(name)
-        if row.get("unsure") and not row["caption"]:
+        if row.get("unsure") and is_unfinished(row["caption"]):
             unsure.append(name)
         if as_json:
             print_json({"image": name, **row})
@@ -291,7 +292,7 @@ def evidence_text(caption: "Caption") -> str:
     rows = [["word", "p", "model", "memory", "weight"]]
     sources = ["nearest caption with this word", ""]
     for word in caption.words or ():
-        for token in () if word.is_fact else word.tokens:
+        for token in () if word.fact else word.tokens:
             name = word.word if len(word.tokens) == 1 else f"{word.word} [{token.token.strip()}]"
             rows.append([name, *(f"{value:.2f}" for value in (token.p, token.p_model, token.p_memory, token.weight))])
             nearest = next((neighbour for neighbour in token.neighbours if neighbour.token == token.token), None)

@@ -24,6 +24,15 @@ _DEVICE_TEXT = re.compile(
 )
 
 
+def is_unfinished(caption: str) -> bool:
+    """Return whether a caption cannot be published as it is, because it is empty or has a gap."""
+    return not caption or GAP_MARK in caption
+
+
+def without_gaps(caption: str) -> str:
+    return " ".join(caption.replace(GAP_MARK, " ").split()) if GAP_MARK in caption else caption
+
+
 def is_caption(text: str) -> bool:
     """Return whether the text has a letter, a digit or an emoji, and is not a camera's default."""
     return (text[:1].isalnum() or bool(_MEANINGFUL.search(text))) and not _CAMERA_TEXT.fullmatch(text.strip())

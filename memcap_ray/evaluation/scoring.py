@@ -16,6 +16,7 @@ from memcap_ray.core.ownership import OwnFolder
 from memcap_ray.core.progress import Progress, log
 from memcap_ray.core.storage import Location
 from memcap_ray.data.dataset import Example
+from memcap_ray.data.placeholders import is_unfinished
 from memcap_ray.data.scenes import coverage
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.evaluation.controls import (
@@ -121,6 +122,7 @@ def evaluate(
             "dataset": split.dataset.name,
             "split": split.name,
             "images": len(captions),
+            "unfinished": sum(map(is_unfinished, captions)),
             "reference_diagnostics": diagnostics.diagnose([texts[0] for texts in split.references]),
             "review": review(decoded, split.references, ours, given),
             "warnings": [],

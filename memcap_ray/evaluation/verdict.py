@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from memcap_ray.data.placeholders import GAP_MARK
 from memcap_ray.metrics.diagnostics import COLLAPSED_BELOW
 
 _WAYS = {
@@ -32,6 +33,8 @@ def verdict(scores: Mapping[str, Any]) -> list[str]:
         f"Of {ours['images']:,} new images{given} {_shown(ours, 'no_false_word')} got a caption with no false word.",
         f"The captions said {_shown(ours, 'words_said')} of the words that people wrote for those images.",
     ]
+    if unfinished := scores["unfinished"]:
+        sentences.append(f"Too little was sure to finish {unfinished:,} of them, which are empty or have a {GAP_MARK}.")
     for key, title in (("photo_alone", "From the photo alone"), ("variants", "For variants of an example")):
         if key in truth:
             right, said = _shown(truth[key], "no_false_word"), _shown(truth[key], "words_said")

@@ -17,8 +17,6 @@ from memcap_ray.memory.consensus import Vote
 from memcap_ray.memory.retrieval.neighbours import SimilarImage
 from memcap_ray.text.lexicon import SPECIAL_TOKENS, Lexicon, OpenVocabulary, Piece
 
-GIVEN_FACT = "a fact that you gave"
-
 
 @dataclass
 class Neighbour:
@@ -68,11 +66,8 @@ class Word:
     """The chance that the word is right, if the bank has been tuned."""
     reason: str | None = None
     """Why it was said, in plain words."""
-
-    @property
-    def is_fact(self) -> bool:
-        """Whether the user gave it. Its tokens are then those of the slot, where examples have other values."""
-        return bool(self.reason and self.reason.startswith(GIVEN_FACT))
+    fact: str | None = None
+    """The name of the given fact that it says. Its tokens are then the slot's, where examples have other values."""
 
 
 @dataclass
@@ -85,7 +80,7 @@ class Gap:
     text: str
     confidence: float
     fillers: list[str]
-    """The likeliest words for the place, the best first. Only `unsure="mark"` gives them."""
+    """The likeliest words for the place, the best first. Only a marked gap has them."""
 
 
 @dataclass

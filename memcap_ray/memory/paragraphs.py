@@ -72,6 +72,13 @@ def sample_captions(bank: Bank, limit: int) -> list[str]:
     return list(islice((caption for rows in teaching for captions in rows for caption in captions), limit))
 
 
+def usual_shares(bank: Bank) -> dict[int, float]:
+    """Return the share of a sample of the bank's captions that have each word, by its number."""
+    captions = sample_captions(bank, SAMPLE)
+    counts = Counter(word for caption in captions for word in set(plain_words(caption)))
+    return {word_number(word): count / len(captions) for word, count in counts.items()}
+
+
 def holds_paragraphs(bank: Bank) -> bool:
     return not bank.manifest.tag_separator and are_paragraphs(sample_captions(bank, 200))
 

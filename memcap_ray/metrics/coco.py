@@ -27,6 +27,7 @@ from pycocoevalcap.tokenizer import ptbtokenizer
 
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.progress import log
+from memcap_ray.data.placeholders import without_gaps
 from memcap_ray.metrics.cider import CiderD
 from memcap_ray.text.tags import separator_of_references, split_tags
 from memcap_ray.text.words import fold, is_turkish, is_unspaced, plain_words, settle_i
@@ -168,6 +169,7 @@ class Scorer:
     def _tokenize(self, captions: Sequence[str]) -> list[str]:
         if len(captions) != len(self._references):
             raise ValueError(f"got {len(captions)} captions for {len(self._references)} images")
+        captions = list(map(without_gaps, captions))
         if self._tag_separator:
             return _tag_tokenize(captions)
         captions = [settle_i(text, self._turkish) for text in captions]

@@ -5,6 +5,7 @@ Case and punctuation are ignored. Shares and rates run from 0 to 1, and are 0 wh
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
+from memcap_ray.data.placeholders import without_gaps
 from memcap_ray.text.restating import restated
 from memcap_ray.text.words import fold, is_punctuation, plain_words, sentences
 
@@ -81,7 +82,9 @@ def soundness(ours: Mapping[str, float], people: Mapping[str, float]) -> float:
 
 
 def _sentences(caption: str) -> list[tuple[str, ...]]:
-    return [tuple(fold(word) for word in words if not is_punctuation(word)) for words in sentences(caption)]
+    return [
+        tuple(fold(word) for word in words if not is_punctuation(word)) for words in sentences(without_gaps(caption))
+    ]
 
 
 def _repeats(groups: Iterable[Sequence[Hashable]]) -> float:

@@ -4,13 +4,14 @@ import csv
 import json
 import shutil
 from itertools import cycle
+from pathlib import Path
 
 import pytest
 
 from memcap_ray import Captioner, InputError
 from memcap_ray.memory.bank.store import Bank
 from memcap_ray.text.words import plain_words
-from tests.project import draw
+from tests.project import BANK, draw
 from tests.shop import MODELS, write_table
 from tests.support import change_settings
 
@@ -187,7 +188,24 @@ def test_a_sentence_is_not_cut_down_to_its_subject(project):
     for name, verb in zip(project.titles, cycle(verbs), strict=False):
         project.titles[name] = f"Here is the main shape. The main shape {verb} today."
     project.run(method="copying")
-    assert project.captioner.caption(draw("new.png", "red", "circle", seed=99)) == "Here is the main shape."
+    assert project.captioner.caption(draw("new.png", "red", "circle", seed=99)) == "Here is the main shape. [?]"
+
+
+@pytest.mark.parametrize("method", ["copying", "sentences"])
+def test_a_report_that_loses_its_finding_does_not_read_as_normal(project, method):
+    findings = [first + second for first in ("ba", "ko", "mi", "tu") for second in ("lop", "rin", "vek")]
+    for name, finding in zip(project.titles, cycle(findings), strict=False):
+        project.titles[name] = f"The edge is smooth. A {finding} {finding}ic lies {finding}ward."
+    assert "Too little was sure to finish 12 of them" in project.run(method=method).out
+    image = draw("new/photo.png", "red", "circle", seed=99)
+    assert set(findings) & set(plain_words(project.captioner.caption(image, unsure="keep")))
+    assert project.captioner.caption(image) == "The edge is smooth. [?]"
+
+    for output in ([], ["--out", "captions.csv"], ["--format", "txt"]):
+        assert "too little is sure" in project.command("caption", "new", "--memory", BANK, *output).err
+    assert not Path("new/photo.txt").exists()
+    project.command("caption", "new", "--memory", BANK, "--format", "txt", "--unsure", "mark")
+    assert Path("new/photo.txt").read_text().strip() == "The edge is smooth. [?]"
 
 
 def test_a_guarantee_goes_with_its_unsure_figure(project):

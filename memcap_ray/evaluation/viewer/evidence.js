@@ -13,7 +13,7 @@ const quoted = (text) => (MARK_NAMES.has(text) ? `the ${nameOf(text)}` : ["“",
 const markedGaps = ({ caption, unsure }) => (unsure && hasGap(caption) ? unsure : []);
 
 /** A fact is said because it was given, so the method's figures for its place would only mislead. */
-const tokensBehind = (word) => (word.reason?.startsWith("a fact that you gave") ? [] : word.tokens);
+const tokensBehind = (word) => (word.fact ? [] : word.tokens);
 
 /** Why a word was said, in one plain sentence, and then how sure it is. A word that the user gave needs no figure. */
 function reasonFor({ reason, confidence }) {
