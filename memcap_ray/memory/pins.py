@@ -73,6 +73,8 @@ def stored_file(record: SimilarImage, bank: Bank) -> bytes | None:
     with suppress(InputError):
         if record.upload:
             return read_upload(bank.location, record.upload)
+        if record.location and record.kind == Kind.EXAMPLE:  # this spares reading the bank's whole table of images
+            return bank.original_file(record.location, record.hash)
         return next((data for _, data in bank.files([(record.source, record.image_id)])), None)
     return None
 

@@ -157,3 +157,10 @@ def test_a_rebuild_and_a_repair_keep_what_each_record_is(model, own_bank, files)
     assert captioner.list_memory(limit=None).records == listed and all(record.added for record in listed[:2])
     copies = [copy_of(file, 0.7, 80) for file in files[:2]]
     assert [bool(result.pinned) for result in captioner.explain([*copies, Image.open(files[1])])] == [True, False, True]
+
+
+def test_an_examples_pixels_are_compared_without_reading_the_banks_tables_again(model, bank, scenes, monkeypatch):
+    captioner, example = Captioner.load(model.source, bank), next(scenes.examples("train"))
+    same_pixels = saved(Image.open(example.image), "BMP")
+    monkeypatch.setattr(Bank, "locate", None)  # its time grows with the bank
+    assert captioner.explain(same_pixels).pinned.id == example.id

@@ -28,8 +28,7 @@ from memcap_ray.memory.retrieval.entries import BlockEntries, StoredKeys, read_k
 from memcap_ray.memory.retrieval.neighbours import Among, Hits, ImageEntries, SimilarImage, Source
 from memcap_ray.text.splitting import SplitCaptions
 
-_COLUMNS = ["source", "id", "hash", "captions", "kind", "facts", *SPLIT_COLUMNS]
-_PIN_COLUMNS = ["sketch", "upload"]
+_COLUMNS = ["source", "id", "hash", "captions", "kind", "facts", "location", "upload", *SPLIT_COLUMNS]
 
 
 class Block:
@@ -53,11 +52,11 @@ class Block:
         self.text_only_I, self.taught_I = of_kinds(self.images, [Kind.TEXT]), ~of_kinds(self.images, UNTAUGHT)
         pinned = np.flatnonzero(of_kinds(self.images, CORRECTIONS))
         self.subsets: dict[Among, np.ndarray] = {"corrections": pinned, "texts": np.flatnonzero(self.text_only_I)}
-        self.pins: dict[int, dict[str, Any]] = {}
-        """The sketch and the upload of each correction, by its row. Its copies are recognised by them."""
+        self.sketches: dict[int, bytes | None] = {}
+        """The sketch of each correction, by its row. Its copies are recognised by it."""
         if len(pinned):
-            pins = pa.concat_tables(part.images(_PIN_COLUMNS) for part in slices).take(pinned)
-            self.pins = dict(zip(pinned.tolist(), pins.to_pylist(), strict=True))
+            sketches = pa.concat_tables(part.images(["sketch"]) for part in slices)["sketch"].take(pinned)
+            self.sketches = dict(zip(pinned.tolist(), sketches.to_pylist(), strict=True))
 
         self.image_index = cache(partial(_image_index, slices, record if IMAGE_INDEX in indexes else None, gpu))
         self.subset_index = cache(partial(_subset_index, slices, self.subsets))
@@ -184,7 +183,9 @@ class Block:
                 hash=row["hash"],
                 split=split,
                 facts=facts_in(row["facts"]),
-                **(self.pins[place] if among == "corrections" else {}),
+                sketch=self.sketches.get(place),
+                location=row["location"],
+                upload=row["upload"],
             )
             for place, row, vector_G, split in zip(images_C.tolist(), rows, vectors_CG, splits, strict=True)
         ]

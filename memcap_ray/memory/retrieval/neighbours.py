@@ -81,8 +81,10 @@ class SimilarImage(NamedTuple):
     handle: int = -1
     """For `Datastore.image_entries`."""
     sketch: bytes | None = None
+    """Only a correction's is given."""
+    location: str = ""
     upload: str | None = None
-    """A correction's file in the bank. Like `sketch`, it is given only by a search among the corrections."""
+    """With `location`, where its file is: among the bank's own, or where the user had it."""
     steered_vector: np.ndarray | None = None
     """Its image vector joined with its facts', if facts have changed its similarity."""
 
