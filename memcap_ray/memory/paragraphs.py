@@ -1,22 +1,24 @@
 """A bank's captions as sentences, and what a sample of them shows of how its paragraphs are written.
 
-Shapes: P sampled paragraphs, S sentences, U distinct n-grams, F common phrases of one or two words.
+Shapes: P sampled paragraphs, S sentences, M terms, U distinct n-grams, F common phrases of one or two words.
 """
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
-from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, islice, pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from memcap_ray.memory.bank.examples import UNTAUGHT, of_kinds
 from memcap_ray.memory.bank.store import Bank
+from memcap_ray.text.lexicon import END
 from memcap_ray.text.restating import content_words
-from memcap_ray.text.splitting import word_number
+from memcap_ray.text.splitting import SplitCaptions, word_number
 from memcap_ray.text.typed import TypedCaption
-from memcap_ray.text.words import are_paragraphs, plain_words
+from memcap_ray.text.words import are_paragraphs, is_punctuation, plain_words
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -33,36 +35,60 @@ Chance must put both in at least `_EXPECTED_TOGETHER` paragraphs, and at most `_
 both. With less evidence, two writers' wordings would be kept apart too, which leaves too few sentences to choose from.
 """
 _COMMON_PHRASES = 1000
+_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
-class Sentence(NamedTuple):
-    text: str
+@dataclass
+class Sentence:
+    typed: TypedCaption
     span: range
     """Its places among its caption's words and marks."""
-    place: float
-    """Where it stands in its caption, from 0 to 1."""
-    words: tuple[int, ...]
-    ngrams: tuple[np.ndarray, ...]
-    """The hashes of its n-grams, for each order. A word's hash is its number."""
-    content: frozenset[str]
+
+    @cached_property
+    def text(self) -> str:
+        return self.typed.text_of(self.span)
+
+    @cached_property
+    def words(self) -> list[str]:
+        return plain_words(self.text)
+
+    @cached_property
+    def terms_M(self) -> np.ndarray:
+        return np.array(list(map(word_number, self.words)), np.int64)
+
+    @cached_property
+    def content(self) -> frozenset[str]:
+        return content_words(self.words)
 
 
-@lru_cache(1 << 14)
-def sentences_of(caption: str) -> tuple[Sentence, ...]:
-    typed, sentences = TypedCaption(caption), []
-    spans = typed.sentences()
-    for number, span in enumerate(spans):
-        text = typed.text_of(span)
-        if spelt := plain_words(text):
-            words = tuple(map(word_number, spelt))
-            ngrams = tuple(_hashed_ngrams(words, order) for order in range(1, ORDERS + 1))
-            sentences.append(Sentence(text, span, (number + 0.5) / len(spans), words, ngrams, content_words(spelt)))
-    return tuple(sentences)
+def sentences_of(caption: str) -> list[Sentence]:
+    typed = TypedCaption(caption)
+    spans = (span for span in typed.sentences() if not all(is_punctuation(typed.words[place]) for place in span))
+    return [Sentence(typed, span) for span in spans]
 
 
-def _hashed_ngrams(words: tuple[int, ...], order: int) -> np.ndarray:
-    starts = range(len(words) - order + 1)
-    return np.array(words if order == 1 else [hash(words[start : start + order]) for start in starts], np.int64)
+def stored_sentences(splits: Sequence[SplitCaptions]) -> tuple[list[np.ndarray], np.ndarray]:
+    """Return the terms of every sentence of some examples, and the number of its caption among all of theirs."""
+    terms_M = np.concatenate([split.terms_M for split in splits])
+    offsets = accumulate((len(split.terms_M) for split in splits), initial=0)
+    starts_S = np.concatenate(
+        [split.sentence_starts_S + offset for split, offset in zip(splits, offsets, strict=False)]
+    )
+    ends_P = np.flatnonzero(terms_M == END)
+    caption_S = ends_P.searchsorted(starts_S)
+    stops_S = np.minimum(np.append(starts_S[1:], len(terms_M)), ends_P[caption_S])
+    return [terms_M[start:stop] for start, stop in zip(starts_S.tolist(), stops_S.tolist(), strict=True)], caption_S
+
+
+def hashed_ngrams(sentences: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
+    """Return, for each order, the hashes of each sentence's n-grams. A word's hash is its number."""
+    terms_M = np.concatenate([*sentences, np.zeros(0, np.int64)])
+    bounds = list(pairwise(accumulate(map(len, sentences), initial=0)))
+    by_order, hashes_M = [], np.zeros_like(terms_M)
+    for order in range(ORDERS):
+        hashes_M = hashes_M * _MULTIPLIER + np.roll(terms_M, -order)
+        by_order.append([hashes_M[start : max(start, stop - order)] for start, stop in bounds])
+    return by_order
 
 
 def sample_captions(bank: Bank, limit: int) -> list[str]:
@@ -109,12 +135,17 @@ class ParagraphStatistics:
     def __init__(self, captions: Sequence[str]) -> None:
         paragraphs = [sentences for sentences in map(sentences_of, captions) if sentences]
         self.paragraphs = len(paragraphs)
+        bounds = list(pairwise(accumulate(map(len, paragraphs), initial=0)))
+        ngrams = [
+            [np.concatenate(by_sentence[start:stop]) for start, stop in bounds]
+            for by_sentence in hashed_ngrams([sentence.terms_M for sentences in paragraphs for sentence in sentences])
+        ]
         self._frequencies = []
-        for order in range(ORDERS):
-            ngrams_U, counts_PU = count_ngrams([_joined(sentences, order) for sentences in paragraphs])
+        for by_paragraph in ngrams:
+            ngrams_U, counts_PU = count_ngrams(by_paragraph)
             self._frequencies.append((ngrams_U, (counts_PU > 0).sum(0)))
         self._repeatable = _repeatable_words(paragraphs)
-        self._phrases_F, self._excludes_FF = _exclusions(paragraphs)
+        self._phrases_F, self._excludes_FF = _exclusions(_phrases(ngrams))
 
     def idf(self, order: int, ngrams_U: np.ndarray) -> np.ndarray:
         """Return CIDEr's weights, smoothed so that an n-gram that every paragraph has still counts."""
@@ -126,32 +157,33 @@ class ParagraphStatistics:
 
     def conflicts(self, sentences: Sequence[Sentence]) -> np.ndarray:
         """Return `conflicts_SS`: whether two sentences share a word that is said once, or hold exclusive phrases."""
-        words_U, counts_SU = count_ngrams([sentence.ngrams[0] for sentence in sentences])
+        ngrams = hashed_ngrams([sentence.terms_M for sentence in sentences])
+        words_U, counts_SU = count_ngrams(ngrams[0])
         once_SU = counts_SU.toarray()[:, ~np.isin(words_U, self._repeatable)]
-        phrases_U, counts_SU = count_ngrams([np.concatenate(sentence.ngrams[:2]) for sentence in sentences])
+        phrases_U, counts_SU = count_ngrams(_phrases(ngrams))
         _, common, rows = np.intersect1d(phrases_U, self._phrases_F, assume_unique=True, return_indices=True)
         has_SF = counts_SU.toarray()[:, common]
         return (once_SU @ once_SU.T + has_SF @ self._excludes_FF[np.ix_(rows, rows)] @ has_SF.T) > 0
 
 
-def _joined(sentences: Sequence[Sentence], order: int) -> np.ndarray:
-    return np.concatenate([sentence.ngrams[order] for sentence in sentences])
+def _phrases(ngrams: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    """Join each row's n-grams of one word and of two."""
+    return [np.concatenate(pair) for pair in zip(ngrams[0], ngrams[1], strict=True)]
 
 
 def _repeatable_words(paragraphs: Sequence[Sequence[Sentence]]) -> np.ndarray:
     said: Counter[int] = Counter()
     repeated: Counter[int] = Counter()
     for sentences in paragraphs:
-        mentions = Counter(word for sentence in sentences for word in set(sentence.words))
+        mentions = Counter(word for sentence in sentences for word in set(sentence.terms_M.tolist()))
         said.update(mentions.keys())
         repeated.update(word for word, count in mentions.items() if count > 1)
     return np.array([word for word, count in repeated.items() if count >= _SAID_ONCE_BELOW * said[word]], np.int64)
 
 
-def _exclusions(paragraphs: Sequence[Sequence[Sentence]]) -> tuple[np.ndarray, np.ndarray]:
+def _exclusions(paragraphs: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Return the commonest phrases, sorted, and which pairs of them the paragraphs avoid."""
-    rows = [np.concatenate([_joined(sentences, 0), _joined(sentences, 1)]) for sentences in paragraphs]
-    phrases_U, counts_PU = count_ngrams(rows)
+    phrases_U, counts_PU = count_ngrams(paragraphs)
     has_PU = (counts_PU > 0).astype(np.float32)
     common_F = np.sort(np.argsort(-has_PU.sum(0), kind="stable")[:_COMMON_PHRASES])
     together_FF = (has_PU[:, common_F].T @ has_PU[:, common_F]).toarray()

@@ -10,13 +10,13 @@ estimated(w) is the weighted share of the examples that have w, usual(w) is its 
 counts the words that hardly any of the examples have. The first term alone would say only what is typical. The second
 covers what sets this image apart. No two sentences may restate each other, or conflict (see `ParagraphStatistics`).
 
-Shapes: R the examples' captions, D their distinct sentences, S those that are searched, U distinct n-grams, O orders,
-N the sentences that may come next.
+Shapes: R the examples' captions, A all their sentences, D the distinct ones, S those that are searched, U distinct
+n-grams, O orders, N the sentences that may come next.
 """
 
 from collections.abc import Sequence
 from functools import cached_property, partial
-from itertools import combinations, compress
+from itertools import combinations, compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -27,14 +27,15 @@ from memcap_ray.memory.bank.store import Bank
 from memcap_ray.memory.consensus import LENGTH_SIGMA
 from memcap_ray.memory.evidence import Word, quoted_words
 from memcap_ray.memory.paragraphs import (
-    ORDERS,
     SAMPLE,
     ParagraphStatistics,
     Sentence,
     count_ngrams,
+    hashed_ngrams,
     holds_paragraphs,
     sample_captions,
     sentences_of,
+    stored_sentences,
 )
 from memcap_ray.memory.reader import Memory
 from memcap_ray.memory.regression import ridge_weights
@@ -91,35 +92,38 @@ class SentencePool:
 
     def __init__(self, similar: Sequence[SimilarImage], weights_I: np.ndarray, statistics: ParagraphStatistics) -> None:
         self.statistics = statistics
-        captions = [
-            (weight / len(example.captions), example, caption)
-            for weight, example in zip(weights_I.tolist(), similar, strict=True)
-            for caption in example.captions
-        ]
-        captions.sort(key=lambda row: -row[0])
-        self.weights_R = np.array([weight for weight, _, _ in captions])
-        self.quotes: list[Quote] = []
-        numbers: dict[tuple[int, ...], int] = {}
-        sources, rows, places = [], [], []
-        for row, (_, example, caption) in enumerate(captions):
-            for sentence in sentences_of(caption):
-                if numbers.setdefault(sentence.words, len(numbers)) == len(self.quotes):
-                    self.quotes.append(Quote(sentence, example, caption))
-                    sources.append(row)
-                places.append(sentence.place)
-            rows.append(np.array([numbers[sentence.words] for sentence in sentences_of(caption)], np.int64))
-        self.source_D, self.holds_RD = np.array(sources, int), count_ngrams(rows)[1]
-        self.place_D = np.bincount(np.concatenate(rows), places) / self.holds_RD.sum(0)
-        self.length_D = np.array([len(quote.sentence.words) for quote in self.quotes])
+        shares_I = weights_I / [len(example.captions) for example in similar]
+        order = np.argsort(-shares_I, kind="stable").tolist()
+        self._captions = [(similar[row], caption) for row in order for caption in similar[row].captions]
+        self.weights_R = np.array([shares_I[row] for row in order for _ in similar[row].captions])
+
+        sentences, caption_A = stored_sentences([similar[row].split for row in order])
+        numbers: dict[bytes, int] = {}
+        distinct_A = np.array([numbers.setdefault(terms.tobytes(), len(numbers)) for terms in sentences])
+        first_D = np.unique(distinct_A, return_index=True)[1]
+        bounds_R = caption_A.searchsorted(np.arange(len(self._captions) + 1))
+        number_A = np.arange(len(sentences)) - bounds_R[caption_A]
+        self.source_D, self._number_D = caption_A[first_D], number_A[first_D]
+        """The first caption that has each sentence, and the sentence's number in it."""
+        self.holds_RD = count_ngrams([distinct_A[start:stop] for start, stop in pairwise(bounds_R.tolist())])[1]
+        place_A = (number_A + 0.5) / np.diff(bounds_R)[caption_A]
+        self.place_D = np.bincount(distinct_A, place_A) / self.holds_RD.sum(0)
+        """Where each usually stands in a caption, from 0 to 1."""
+
+        distinct = [sentences[row] for row in first_D.tolist()]
+        self.length_D = np.array(list(map(len, distinct)))
         self.length_R = self.holds_RD @ self.length_D
-        self._counts = [
-            count_ngrams([quote.sentence.ngrams[order] for quote in self.quotes]) for order in range(ORDERS)
-        ]
+        self._counts = list(map(count_ngrams, hashed_ngrams(distinct)))
         self.vectors = [
             (counts_DU * statistics.idf(order, ngrams_U)).tocsr()
             for order, (ngrams_U, counts_DU) in enumerate(self._counts)
         ]
         """For each order, `vectors_DU`. A paragraph's vector is taken to be the sum of its sentences'."""
+
+    def quote(self, row: int) -> Quote:
+        """Return a sentence as it was typed. Only the few that are searched are read as text."""
+        example, caption = self._captions[self.source_D[row]]
+        return Quote(sentences_of(caption)[self._number_D[row]], example, caption)
 
     @cached_property
     def products_ODR(self) -> np.ndarray:
@@ -129,7 +133,7 @@ class SentencePool:
             captions_RU = self.holds_RD @ vectors_DU
             products.append((vectors_DU @ captions_RU.T).toarray() / _lengths(captions_RU.power(2).sum(1)))
         products_ODR = np.stack(products)
-        products_ODR[:, np.arange(len(self.quotes)), self.source_D] *= _OWN_SAY
+        products_ODR[:, np.arange(len(self.source_D)), self.source_D] *= _OWN_SAY
         return products_ODR
 
     @cached_property
@@ -156,7 +160,7 @@ class ParagraphSearch:
     def __init__(self, pool: SentencePool, detail: float, config: DecodeConfig) -> None:
         self.pool, self.config = pool, config
         self.rows_S, self.required = self._shortlist(detail)
-        sentences = [pool.quotes[row].sentence for row in self.rows_S]
+        sentences = [pool.quote(row).sentence for row in self.rows_S]
         self.products_OSR, self.bonus_S = pool.products_ODR[:, self.rows_S], detail * pool.news_D[self.rows_S]
         searched = (vectors_DU[self.rows_S] for vectors_DU in pool.vectors)
         self.gram_OSS = np.stack([(vectors_SU @ vectors_SU.T).toarray() for vectors_SU in searched])
@@ -174,7 +178,7 @@ class ParagraphSearch:
         pool, config = self.pool, self.config
 
         def having(rows: Sequence[int], phrase: str) -> list[int]:
-            return [row for row in rows if has_phrase(pool.quotes[row].sentence.text, phrase)]
+            return [row for row in rows if has_phrase(pool.quote(row).sentence.text, phrase)]
 
         typical = np.argsort(-pool.agreement_D, kind="stable").tolist()
         banned = {row for phrase in config.ban or () for row in having(typical, phrase)}
@@ -225,7 +229,7 @@ class ParagraphSearch:
     def quotes(self, chosen: tuple[int, ...]) -> list[Quote]:
         """Return a set's sentences in the order in which the examples usually have them."""
         rows = sorted(self.rows_S[list(chosen)].tolist(), key=lambda row: self.pool.place_D[row])
-        return [self.pool.quotes[row] for row in rows]
+        return [self.pool.quote(row) for row in rows]
 
 
 def paragraph(quotes: Sequence[Quote]) -> str:
@@ -269,7 +273,7 @@ class Sentences(Method):
         if not similar:
             return Proposal([])
         candidates = []
-        if any(sentences_of(caption) for example in similar for caption in example.captions):
+        if any(len(example.split.sentence_starts_S) for example in similar):
             pool = SentencePool(similar, example_weights(similar, settings.ridge), statistics)
             search = ParagraphSearch(pool, settings.detail, config)
             for chosen, score in search.best(config.beam):

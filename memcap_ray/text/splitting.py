@@ -2,12 +2,13 @@
 
 A word's number is a hash of it, so every shard agrees on it without sharing a table.
 
-Shapes: N tokens, M terms.
+Shapes: N tokens, M terms, S sentences.
 """
 
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from memcap_ray.text.lexicon import END, UNKNOWN, OpenVocabulary, Piece
 from memcap_ray.text.slots import find_slots
 from memcap_ray.text.tags import split_tags
+from memcap_ray.text.typed import TypedCaption
 from memcap_ray.text.words import fold, plain_words
 
 
@@ -28,6 +30,8 @@ class SplitCaptions(NamedTuple):
     token_slots_N: np.ndarray
     term_slots_M: np.ndarray
     """For each token or term, the `slot_number` of the record's fact that it says, or 0. Empty with no facts."""
+    sentence_starts_S: np.ndarray
+    """The place among the terms at which each sentence begins."""
 
 
 @lru_cache(1 << 16)
@@ -63,11 +67,23 @@ def split_captions(
     pieces = [lexicon.unspaced_pieces(caption) for caption in captions]
     tokens_N = np.array([stored_token(piece) for of_caption in pieces for piece in of_caption], np.int64)
     terms_M = term_numbers(captions, tag_separator)
+    starts_S = _sentence_starts(captions, terms_M)
     if not facts:
-        return SplitCaptions(tokens_N, terms_M, tokens_N[:0], terms_M[:0])
+        return SplitCaptions(tokens_N, terms_M, tokens_N[:0], terms_M[:0], starts_S)
     typed = [[piece.spelling for piece in of_caption[:-1]] for of_caption in pieces]
     plain = [terms(caption, tag_separator) for caption in captions]
-    return SplitCaptions(tokens_N, terms_M, _slot_numbers(typed, facts), _slot_numbers(plain, facts))
+    return SplitCaptions(tokens_N, terms_M, _slot_numbers(typed, facts), _slot_numbers(plain, facts), starts_S)
+
+
+def _sentence_starts(captions: Sequence[str], terms_M: np.ndarray) -> np.ndarray:
+    starts, place = [], 0
+    for caption, end in zip(captions, np.flatnonzero(terms_M == END).tolist(), strict=True):
+        typed = TypedCaption(caption)
+        *earlier, _ = typed.sentences()
+        lengths = filter(None, (len(plain_words(typed.text_of(span))) for span in earlier))
+        starts += [start for start in accumulate(lengths, initial=place) if start < end]
+        place = end + 1
+    return np.array(starts, np.int64)
 
 
 def _slot_numbers(captions: Sequence[Sequence[str]], facts: Mapping[str, str]) -> np.ndarray:

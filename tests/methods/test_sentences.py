@@ -7,14 +7,17 @@ from itertools import combinations
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from memcap_ray import Captioner
 from memcap_ray.decoding.config import DecodeConfig
 from memcap_ray.memory.bank.store import Bank
-from memcap_ray.memory.paragraphs import ParagraphStatistics, sentences_of
+from memcap_ray.memory.paragraphs import ParagraphStatistics, sentences_of, stored_sentences
 from memcap_ray.methods.mixture import Mixing
 from memcap_ray.methods.sentences import ParagraphSearch, Quote, SentencePool, SentenceSettings, paragraph
 from memcap_ray.pipeline.memory import all_entrants
+from memcap_ray.text.splitting import split_captions
 from memcap_ray.text.words import plain_words
 from tests import support
 
@@ -77,6 +80,16 @@ def test_a_wide_beam_equals_an_exhaustive_search_by_the_plain_formula():
     assert search.best(1)[0][0] == max(expected, key=expected.get)
 
 
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(st.lists(st.lists(st.text("Ab3猫 .。,'\"-(!", max_size=24), min_size=1, max_size=2), min_size=1, max_size=3))
+def test_the_stored_sentences_are_those_of_the_captions(examples):
+    stored, caption_S = stored_sentences(list(map(split_captions, examples)))
+    captions = [caption for example in examples for caption in example]
+    expected = [(row, sentence) for row, caption in enumerate(captions) for sentence in sentences_of(caption)]
+    assert caption_S.tolist() == [row for row, _ in expected]
+    assert list(map(len, stored)) == [len(sentence.words) for _, sentence in expected]
+
+
 def test_no_paragraph_says_a_thing_twice_or_gives_it_two_states():
     search = search_of(detail=5)
     for chosen, _ in search.best(1000, beams=1000):
@@ -92,10 +105,10 @@ def test_phrases_that_the_bank_never_joins_conflict_though_they_share_no_word():
 
 def test_detail_adds_what_is_commoner_near_this_image_than_in_the_bank():
     usual, rare = "The walls are white. The floor is bare.", "The walls are white. A piano fills one corner."
-    given = {"captions": [usual] * 8 + [rare] * 2, "weights": [0.1] * 10, "background": [usual] * 98 + [rare] * 2}
-    assert written(search_of(**given)) == usual
-    assert "piano" in written(search_of(**given, detail=5))
-    assert "piano" not in written(search_of(**given | {"background": given["captions"]}, detail=5))
+    bank = {"captions": [usual] * 8 + [rare] * 2, "weights": [0.1] * 10, "background": [usual] * 98 + [rare] * 2}
+    assert written(search_of(**bank)) == usual
+    assert "piano" in written(search_of(**bank, detail=5))
+    assert "piano" not in written(search_of(**bank | {"background": bank["captions"]}, detail=5))
 
 
 def test_the_rules_choose_whole_sentences():

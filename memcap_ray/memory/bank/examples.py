@@ -100,15 +100,16 @@ IMAGE_SCHEMA = pa.schema(
         "sketch": pa.binary(),
         "upload": pa.string(),
         "pixels": pa.large_binary(),  # null once it is written: the file has then moved to `pixels/`
-        "tokens": pa.list_(pa.int64()),  # this and the next three are its `SplitCaptions`, made as it is written
+        "tokens": pa.list_(pa.int64()),  # this and the next four are its `SplitCaptions`, made as it is written
         "terms": pa.list_(pa.int64()),
         "token_slots": pa.list_(pa.int64()),
         "term_slots": pa.list_(pa.int64()),
+        "sentence_starts": pa.list_(pa.int32()),
         "serial": pa.int64(),
         "entries": pa.int32(),
     }
 )
-SPLIT_COLUMNS = ["tokens", "terms", "token_slots", "term_slots"]
+SPLIT_COLUMNS = ["tokens", "terms", "token_slots", "term_slots", "sentence_starts"]
 
 
 def serial(source: str, image_id: str) -> int:
@@ -149,7 +150,7 @@ def from_row(row: dict) -> BankImage:
 
 def with_split_captions(images: pa.Table, tag_separator: str | None) -> pa.Table:
     """Fill in the split captions of the rows that lack them."""
-    lacking_I = images["tokens"].is_null().to_numpy()
+    lacking_I = images["sentence_starts"].is_null().to_numpy()
     if not lacking_I.any():
         return images
     rows = images.select(["captions", "facts"]).filter(lacking_I).to_pylist()
