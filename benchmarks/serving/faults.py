@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -65,7 +64,7 @@ class Teacher(threading.Thread):
         super().__init__(name=name)
         self.url, self.files = url, files
         self.promised: dict[str, tuple[str, Path]] = {}
-        self.tally: Counter[str] = Counter()
+        self.refused = self.unseen = 0
 
     def run(self) -> None:
         with client(self.url) as http, suppress(httpx.TransportError):
@@ -75,11 +74,11 @@ class Teacher(threading.Thread):
                 response = http.post(EXAMPLES, files={"image": file.read_bytes()}, data=form)
                 if kind == "remove" and response.is_success:
                     response = http.delete(f"{EXAMPLES}/{image_id}")
-                self.tally[kind if response.is_success else f"status {response.status_code}"] += 1
+                self.refused += not response.is_success
                 if response.is_success:
                     self.promised[image_id] = kind, file
                     kept = is_kept(http, image_id, kind, file, response.json()["bank_version"])
-                    self.tally["unseen by the next request"] += kept is False
+                    self.unseen += kept is False
 
 
 def is_kept(http: httpx.Client, image_id: str, kind: str, file: Path, version: int = 0) -> bool | None:
@@ -112,6 +111,6 @@ def edits(setup: Setup) -> Iterator[Row]:
     with server(setup) as running, client(running.url) as http:
         lost = [image_id for image_id, edit in promised.items() if not is_kept(http, image_id, *edit)]
     assert not verify(setup.bank).problems
-    unseen = sum(teacher.tally["unseen by the next request"] for teacher in teachers)
-    detail = f"of {len(promised)} made under load; {unseen} were not seen by the next request"
+    unseen, refused = sum(teacher.unseen for teacher in teachers), sum(teacher.refused for teacher in teachers)
+    detail = f"of {len(promised)} made under load; {unseen} were not seen by the next request; {refused} were refused"
     yield Row("Acknowledged edits lost when the server is killed", len(lost), detail)

@@ -69,10 +69,10 @@ def evaluate(
         raise InputError("say what to evaluate: --model MODEL, --memory BANK, or both")
     model = chosen_model(model, memory)
     dataset, where = Dataset(data), runtime(precision)
-    if split == "test" and list(dataset.manifest.splits) == ["train"]:
-        raise InputError(
-            f"the dataset at {dataset.location} has no 'test' split: give --split train to score its only one"
-        )
+    try:
+        dataset.count(split)
+    except InputError as error:
+        raise InputError(f"{error}. Choose one with --split") from None
     bank = Bank(memory) if memory else None
     loaded = load_model(model, bank, None, where.precision)
     changes = given(beam=beam, trigram_penalty=trigram_penalty, length_penalty=length_penalty)

@@ -254,8 +254,11 @@ def rollback(
 ) -> None:
     """Publish an earlier version again. Removed images stay removed."""
     from memcap_ray.memory.bank import edits
+    from memcap_ray.memory.bank.store import Bank
 
     rolled = edits.rollback(bank, version)
+    if restored := rolled.manifest.restores:
+        log.info("The bank is as it was at version %d, before: %s", restored, Bank(bank, restored + 1).manifest.action)
     if rolled.manifest.removed:
         log.info("Removed images stay removed; `memcap memory add --replace` puts them back")
     _show_version(rolled, as_json)

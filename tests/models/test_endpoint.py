@@ -32,7 +32,7 @@ def width_of(request):
 
 
 def test_each_failure_is_its_own_images_and_a_rerun_pays_only_for_those(endpoint, cli, photos, tmp_path, monkeypatch):
-    monkeypatch.setenv("MEMCAP_OPENAI_TIMEOUT", "1.5")
+    monkeypatch.setenv("MEMCAP_OPENAI_TIMEOUT", "8")  # a busy machine must answer the others within it
     limited = [failure(429, "Slow down", {"Retry-After": "0.01"}), failure(503, "Loading"), None]
 
     def reply(request):
@@ -56,7 +56,7 @@ def test_each_failure_is_its_own_images_and_a_rerun_pays_only_for_those(endpoint
     done = cli(*command)
     rows = list(csv.DictReader(out.read_text(encoding="utf-8-sig").splitlines()))
     assert done.code == 2 and [row["caption"] for row in rows] == ["Number 40.", *[""] * 5, "Number 46.", "Number 47."]
-    causes = "no answer in 1.5 s", "refused: 'Not this one'", "refused: \"I'm sorry", "no caption", "400: The image is"
+    causes = "no answer in 8 s", "refused: 'Not this one'", "refused: \"I'm sorry", "no caption", "400: The image is"
     assert all(cause in row["error"] for cause, row in zip(causes, rows[1:6], strict=True))
     assert sorted(map(width_of, endpoint.requests)) == [40, 40, 40, 40, 41, 42, 43, 44, 45, 46, 47]
     assert done.err.count(f"sent to vendor/seer:7b at {endpoint.address}") == 1

@@ -82,7 +82,7 @@ def test_a_correction_that_lacks_the_prefixs_mark_does_not_answer(shop, files, t
 
 def test_a_small_run_says_how_to_evaluate_it(shop, cli, tmp_path):
     command = "evaluate", "--memory", shop.bank, "--data", shop.bank.parent / "dataset", "--out", tmp_path
-    assert "--split train" in cli(*command).err
+    assert "it has train. Choose one with --split" in cli(*command).err
     assert json.loads(cli(*command, "--split", "train", "--no-meteor", "--json").out)["leaves_one_out"]
 
 

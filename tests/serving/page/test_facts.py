@@ -127,7 +127,7 @@ def test_the_folders_table_gives_facts_that_stay_text_and_are_taught_and_exporte
     tab.get_by_role("button", name="Teach 1").click()
     expect(notice(tab, "Taught 1 caption.")).to_be_visible()
     assert facts_of_corrections(own_shop.bank)["3.png"] == {"colour": "Teal"}
-    assert cli("memory", "rollback", own_shop.bank, version).code == 0
+    assert f"as it was at version {version}, before: " in cli("memory", "rollback", own_shop.bank, version).err
     assert cli("memory", "correct", own_shop.bank, "--table", table).code == 0
     assert facts_of_corrections(own_shop.bank) == by_name
 
