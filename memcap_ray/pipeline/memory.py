@@ -181,6 +181,7 @@ def run_race(
     with open_memory(model, bank, splits, runtime) as memory:
         manner = ", each left out of the bank in turn" if memory.leaves_one_out else ""
         log.info("Tuning on %d images%s", images, manner)
+        log.info("Each line below tries one setting. The higher its score, the more alike are its captions and yours")
         work = partial(_metered_race, splits, entrants, config)
         result = runtime.decode(work, model, memory, *(dataset.location for dataset in datasets))
     result.record.update(
