@@ -99,6 +99,12 @@ def test_a_bank_keeps_its_captions_corrections_removals_and_history_through_edit
     assert captioner.explain(old.files[-1]).pinned.id == "corrected"
 
 
+def test_compacting_stores_the_split_captions_of_a_segment_that_needs_no_merging(old):
+    edits.rollback(bank := old.folder / "memory", 3)
+    edits.compact(bank)
+    assert all(segment.has_split_captions() for segment in Bank(bank).segments.values())
+
+
 def test_a_stored_correction_still_teaches_and_pins_its_copies(old):
     captioner = Captioner.load(old.model, old.folder / "memory")
     captioner.correct(old.files[3], "New.")

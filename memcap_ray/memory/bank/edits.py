@@ -11,7 +11,7 @@ from memcap_ray.memory.bank import transaction
 from memcap_ray.memory.bank.adding import Added, add
 from memcap_ray.memory.bank.commits import LOST_AND_FOUND
 from memcap_ray.memory.bank.inspection import check_files, info, log, verify
-from memcap_ray.memory.bank.manifest import DEFAULT_HISTORY, BankManifest
+from memcap_ray.memory.bank.manifest import DEFAULT_HISTORY, BankManifest, SegmentRecord
 from memcap_ray.memory.bank.removing import NotInBank, Receipt, remove
 from memcap_ray.memory.bank.segments import BufferedSegment, Slice, read_upload
 from memcap_ray.memory.bank.store import Bank, check_shards
@@ -149,7 +149,7 @@ def compact(where: Where | Bank, erase_elsewhere: Callable[[Bank], None] | None 
         if erase_elsewhere and manifest.erased_up_to != manifest.ledger:
             erase_elsewhere(bank)
             manifest.erased_up_to, cleaned = manifest.ledger, True
-        stale = [record for record in manifest.segments if not record.key_checksums or record.centred_by]
+        stale = [record for record in manifest.segments if _is_of_an_older_format(record, bank)]
         for shard in range(manifest.shards):
             loose = [
                 record
@@ -169,6 +169,10 @@ def compact(where: Where | Bank, erase_elsewhere: Callable[[Bank], None] | None 
     with editing(where):
         pass  # raises if anything that was to be erased could not be
     return Compacted(after.version, len(bank.head.kept), max(0, before - info(after)["bytes"]))
+
+
+def _is_of_an_older_format(record: SegmentRecord, bank: Bank) -> bool:
+    return not record.key_checksums or bool(record.centred_by) or not bank.segments[record.name].has_split_captions()
 
 
 def _strip_uploads(txn: Transaction) -> bool:

@@ -204,6 +204,10 @@ class Segment:
             columns_read[name] = upgrades.missing_column(name, partial(self._table, IMAGES, by_page=by_page))
         return pa.table([columns_read[name] for name in wanted], names=wanted)
 
+    def has_split_captions(self) -> bool:
+        """Return False for an older format, whose captions must be split each time that they are read."""
+        return bool(self._table(IMAGES, ["sentence_starts"]).num_columns)
+
     def uploads(self) -> set[str]:
         """The files in `pixels/` that its images name, live or not."""
         return set(self.images(["upload"])["upload"].drop_null().to_pylist())
