@@ -307,3 +307,5 @@ def settings_without_effect(model: Model, changes: Mapping[str, Any], bank: Bank
 def warn_of_settings(model: Model, changes: Mapping[str, Any], bank: Bank | None) -> None:
     for warning in settings_without_effect(model, changes, bank):
         log.warning("Warning: %s", warning)
+    if bank and bank.manifest.calibration and bank.manifest.model_fingerprint != model.fingerprint:
+        log.warning("Warning: the bank was tuned with another model, so the confidence is 0 for what this one writes")

@@ -117,8 +117,7 @@ def _for_sidecar(file: ImageFile, row: Row, decode: dict[str, Any]) -> Row:
     """
     if row.get("unfamiliar"):
         return {"caption": "", "unfamiliar": True}
-    wants_gaps = decode.get("unsure") == "mark" and row.get("caption")
-    if row.get("unsure") and is_unfinished(row["caption"]) and not wants_gaps:
+    if row.get("unsure") and is_unfinished(row["caption"], wants_gaps=decode.get("unsure") == "mark"):
         return {"caption": "", "unsure": row["unsure"]}
     if row.get("truncated") and "max_tokens" not in decode:
         return {"error": f"the caption of {file.location} was cut off, so it was not written: give --max-tokens"}
@@ -139,6 +138,7 @@ class _Job:
         model = load_model(source, self.bank, "cpu", runtime.precision)  # on the CPU: the GPUs are for the workers
         self.endpoint, self.files_together = model.endpoint, files_together(model)
         self.source, self.settings = model.source, _settings(model, self.bank, decode, evidence, facts)
+        self.wants_gaps = decode.get("unsure") == "mark"
         warn_of_settings(model, decode, self.bank)
 
     def note(self, place: Location) -> None:
@@ -186,12 +186,13 @@ class _Job:
                     if self.endpoint:
                         self.endpoint.usage.update(json.loads(finished["usage"][0].as_py()))
                     progress.advance(len(outcomes))
-                    captioned += sum(bool(row.get("caption")) for _, row in outcomes)
+                    captioned += sum(not is_unfinished(row.get("caption", ""), self.wants_gaps) for _, row in outcomes)
                     for error in (row["error"] for _, row in outcomes if "error" in row):
                         errors += 1
                         if shown_errors is None or errors <= shown_errors:
                             log.warning("%s", error)
-        flagged = images.flagged("unfamiliar"), images.flagged("truncated"), images.unfinished()
+        unfinished = [name for name, caption in images.with_unsure_words() if is_unfinished(caption, self.wants_gaps)]
+        flagged = images.flagged("unfamiliar"), images.flagged("truncated"), unfinished
         return Summary(out, total, captioned, kept, errors, *flagged)
 
 

@@ -15,7 +15,6 @@ from memcap_ray.bulk.tables import Table
 from memcap_ray.core.errors import InputError, MemcapError
 from memcap_ray.core.storage import Location
 from memcap_ray.data.images import has_image_suffix
-from memcap_ray.data.placeholders import is_unfinished
 
 FILE_FIELDS = [field.name for field in fields(ImageFile)]
 _FILE = ", ".join(FILE_FIELDS)
@@ -117,13 +116,13 @@ class Worklist:
         query = "SELECT name FROM images WHERE instr(result, ?) ORDER BY argument, name"
         return [name for (name,) in self._database.execute(query, (f'"{flag}": true',))]
 
-    def unfinished(self) -> list[str]:
-        """Return the names of the images of which so little is sure that the caption is empty, or has a gap."""
+    def with_unsure_words(self) -> Iterator[tuple[str, str]]:
+        """Yield the name and the caption of each image that had unsure words."""
         query = """
             SELECT name, json_extract(result, '$.caption') FROM images
             WHERE json_extract(result, '$.unsure') IS NOT NULL ORDER BY argument, name
         """
-        return [name for name, caption in self._database.execute(query) if is_unfinished(caption)]
+        return self._database.execute(query)
 
 
 def _listed(paths: Sequence[str] | Table) -> Iterator[tuple[int, ImageFile]]:

@@ -36,7 +36,7 @@ from memcap_ray.cli.options import (
 from memcap_ray.core.batches import batched
 from memcap_ray.core.errors import InputError
 from memcap_ray.core.progress import Progress, log
-from memcap_ray.data.placeholders import is_unfinished
+from memcap_ray.data.placeholders import GAP_MARK, is_unfinished
 
 if TYPE_CHECKING:
     from memcap_ray.bulk.job import Summary
@@ -159,7 +159,7 @@ def caption(
     else:
         source = chosen_model(model, memory, prompt)
         results = _caption_here(wanted, data, source, memory, decode, facts, evidence, precision)
-        failed = _print(results, evidence, as_json)
+        failed = _print(results, evidence, as_json, wants_gaps=decode.get("unsure") == "mark")
     if failed:
         raise typer.Exit(2)
 
@@ -203,10 +203,11 @@ def _print_summary(summary: "Summary", kept: str, as_json: bool) -> bool:
 
 
 def _warn_of_flags(unfamiliar: list[str], truncated: list[str], unsure: list[str], consequence: str = "") -> None:
+    advice = f"empty, or {GAP_MARK} for unsure words; --unsure mark shows every gap, and --unsure keep guesses"
     headings = {
         f"Unfamiliar images{consequence} (the memory holds nothing like them)": unfamiliar,
         "Captions that were cut off, and that a higher --max-tokens would let finish": truncated,
-        f"Images of which too little is sure{consequence} (--unsure keep would give a guess)": unsure,
+        f"Images of which too little is sure{consequence} ({advice})": unsure,
     }
     for heading, names in headings.items():
         if names:
@@ -263,7 +264,7 @@ def _caption_here(
             progress.advance(len(results))
 
 
-def _print(results: "Iterable[tuple[str, Caption | str]]", evidence: bool, as_json: bool) -> bool:
+def _print(results: "Iterable[tuple[str, Caption | str]]", evidence: bool, as_json: bool, wants_gaps: bool) -> bool:
     """Print the results, and return whether any image failed."""
     failed, unfamiliar, truncated, unsure = False, [], [], []
     for name, result in results:
@@ -275,7 +276,7 @@ def _print(results: "Iterable[tuple[str, Caption | str]]", evidence: bool, as_js
             unfamiliar.append(name)
         if row.get("truncated"):
             truncated.append(name)
-        if row.get("unsure") and is_unfinished(row["caption"]):
+        if row.get("unsure") and is_unfinished(row["caption"], wants_gaps):
             unsure.append(name)
         if as_json:
             print_json({"image": name, **row})

@@ -24,9 +24,9 @@ _DEVICE_TEXT = re.compile(
 )
 
 
-def is_unfinished(caption: str) -> bool:
-    """Return whether a caption cannot be published as it is, because it is empty or has a gap."""
-    return not caption or GAP_MARK in caption
+def is_unfinished(caption: str, wants_gaps: bool = False) -> bool:
+    """Return whether a caption is empty, or has a gap that the user did not ask to see."""
+    return not caption or (GAP_MARK in caption and not wants_gaps)
 
 
 def without_gaps(caption: str) -> str:

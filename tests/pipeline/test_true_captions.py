@@ -204,7 +204,8 @@ def test_a_report_that_loses_its_finding_does_not_read_as_normal(project, method
     for output in ([], ["--out", "captions.csv"], ["--format", "txt"]):
         assert "too little is sure" in project.command("caption", "new", "--memory", BANK, *output).err
     assert not Path("new/photo.txt").exists()
-    project.command("caption", "new", "--memory", BANK, "--format", "txt", "--unsure", "mark")
+    done = project.command("caption", "new", "--memory", BANK, "--format", "txt", "--unsure", "mark")
+    assert done.out.endswith("1 captioned, 0 skipped, 0 failed\n") and "no sidecar" not in done.err
     assert Path("new/photo.txt").read_text().strip() == "The edge is smooth. [?]"
 
 
