@@ -53,3 +53,9 @@ def test_what_a_guest_model_corrects_holds_for_the_banks_own(lstm, ngram_bank, f
 def test_a_model_with_another_image_encoder_is_told_to_rebuild(model, ngram_bank):
     with pytest.raises(InputError, match="memcap memory rebuild"):
         Captioner.load(model.source, ngram_bank)
+
+
+def test_a_model_that_a_bank_was_not_tuned_with_says_why_its_confidence_is_zero(lstm, shop, cli, files):
+    warning = "tuned with another model"
+    assert warning in cli("caption", files[0], "--memory", shop.bank, "--model", lstm.source).err
+    assert warning not in cli("caption", files[0], "--memory", shop.bank).err
