@@ -33,7 +33,7 @@ def verdict(scores: Mapping[str, Any]) -> list[str]:
         f"Of {ours['images']:,} new images{given} {_shown(ours, 'no_false_word')} got a caption with no false word.",
         f"The captions said {_shown(ours, 'words_said')} of the words that people wrote for those images.",
     ]
-    if unfinished := scores["unfinished"]:
+    if unfinished := scores.get("unfinished"):
         sentences.append(f"Too little was sure to finish {unfinished:,} of them, which are empty or have a {GAP_MARK}.")
     for key, title in (("photo_alone", "From the photo alone"), ("variants", "For variants of an example")):
         if key in truth:

@@ -236,7 +236,7 @@ def _word(word: dict[str, Any]) -> dict[str, Any]:
         {**_only(token, "token", "p", "p_model", "p_memory", "weight", "temperature"), "neighbours": []}
         for token in word["tokens"]
     ]
-    return {**_only(word, "word", "sentence", "regions", "confidence", "reason"), "tokens": tokens}
+    return {**_only(word, "word", "sentence", "regions", "confidence", "reason", "fact"), "tokens": tokens}
 
 
 def _only(fields: dict[str, Any], *keys: str) -> dict[str, Any]:

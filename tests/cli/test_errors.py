@@ -56,7 +56,7 @@ def test_one_unreadable_image_does_not_stop_the_others(cli, model, scenes, tmp_p
     result = cli("caption", tmp_path / "empty.png", image, "--model", model.location, "--json", "--evidence")
     bad, good = map(json.loads, result.out.splitlines())
     assert (result.code, bad.keys()) == (2, {"image", "error"})
-    assert good["words"][0].keys() == {"word", "sentence", "regions", "tokens", "confidence", "reason"}
+    assert good["words"][0].keys() == {"word", "sentence", "regions", "tokens", "confidence", "reason", "fact"}
 
 
 def single_options(command, words=()):

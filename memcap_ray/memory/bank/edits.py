@@ -149,7 +149,7 @@ def compact(where: Where | Bank, erase_elsewhere: Callable[[Bank], None] | None 
         if erase_elsewhere and manifest.erased_up_to != manifest.ledger:
             erase_elsewhere(bank)
             manifest.erased_up_to, cleaned = manifest.ledger, True
-        stale = [record for record in manifest.segments if _is_of_an_older_format(record, bank)]
+        stale = [record for record in manifest.segments if _is_of_an_older_format(record, txn)]
         for shard in range(manifest.shards):
             loose = [
                 record
@@ -171,8 +171,8 @@ def compact(where: Where | Bank, erase_elsewhere: Callable[[Bank], None] | None 
     return Compacted(after.version, len(bank.head.kept), max(0, before - info(after)["bytes"]))
 
 
-def _is_of_an_older_format(record: SegmentRecord, bank: Bank) -> bool:
-    return not record.key_checksums or bool(record.centred_by) or not bank.segments[record.name].has_split_captions()
+def _is_of_an_older_format(record: SegmentRecord, txn: Transaction) -> bool:
+    return not record.key_checksums or bool(record.centred_by) or not txn.segment(record).has_split_captions()
 
 
 def _strip_uploads(txn: Transaction) -> bool:
