@@ -220,6 +220,8 @@ def test_the_page_explains_a_lost_shard_and_a_full_proxy_and_its_queue_outlasts_
         tab.get_by_role("button", name="Try again").click()
         expect(tab.locator(".first .caption")).to_have_text(server.local.caption(photos[0]))
 
+        # Thumbnails that are still loading would hang, and hold all the connections that the browser allows itself.
+        tab.reload(wait_until="networkidle")
         replica.suspend()
         try:
             # A refusal may come while the proxy is still passing its queue on, so fill it until all are refused.
