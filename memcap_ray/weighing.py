@@ -58,7 +58,7 @@ def best_caption(rater: Rater, calibration: Calibration | None, omits: bool) -> 
     chances = rater.probabilities(rater.own_words(candidate for candidate, _ in finalists), calibration)
     titles = bool(calibration and calibration.titles)
     winner, *rivals = [(WeighedCaption(rater, candidate, chances, titles), total) for candidate, total in finalists]
-    if winner[0].is_paragraph:  # one that says only what is usual would hide that the winner had more to say
+    if winner[0].is_paragraph:  # a rival that says only what is usual would hide that the winner had more to say
         rivals = [(rival, total) for rival, total in rivals if rival.is_particular]
     if not rivals:
         return winner[0]

@@ -113,7 +113,8 @@ def caption_to_sidecars(
 def _for_sidecar(file: ImageFile, row: Row, decode: dict[str, Any]) -> Row:
     """Return the row to write to a sidecar, which cannot mark a caption as unfamiliar, unsure or cut off.
 
-    Such captions are not written, unless the user asked for the gaps to be marked, or set the length.
+    Such captions are not written. But one with gaps is written if the user asked to see them, and one that was cut off
+    is written if the user set the length.
     """
     if row.get("unfamiliar"):
         return {"caption": "", "unfamiliar": True}

@@ -92,6 +92,7 @@ class SentencePool:
 
     def __init__(self, similar: Sequence[SimilarImage], weights_I: np.ndarray, statistics: ParagraphStatistics) -> None:
         self.statistics = statistics
+        self._quotes: dict[int, Quote] = {}
         shares_I = weights_I / [len(example.captions) for example in similar]
         order = np.argsort(-shares_I, kind="stable").tolist()
         self._captions = [(similar[row], caption) for row in order for caption in similar[row].captions]
@@ -121,9 +122,11 @@ class SentencePool:
         """For each order, `vectors_DU`. A paragraph's vector is taken to be the sum of its sentences'."""
 
     def quote(self, row: int) -> Quote:
-        """Return a sentence as it was typed. Only the few that are searched are read as text."""
-        example, caption = self._captions[self.source_D[row]]
-        return Quote(sentences_of(caption)[self._number_D[row]], example, caption)
+        """Return a sentence as it was typed. Its caption is read as text only now, and once for this sentence."""
+        if row not in self._quotes:
+            example, caption = self._captions[self.source_D[row]]
+            self._quotes[row] = Quote(sentences_of(caption)[self._number_D[row]], example, caption)
+        return self._quotes[row]
 
     @cached_property
     def products_ODR(self) -> np.ndarray:

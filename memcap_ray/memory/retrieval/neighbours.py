@@ -81,10 +81,11 @@ class SimilarImage(NamedTuple):
     handle: int = -1
     """For `Datastore.image_entries`."""
     sketch: bytes | None = None
-    """Only a correction's is given."""
+    """A miniature of a correction's image. Other records have none here."""
     location: str = ""
+    """Where the user had its file."""
     upload: str | None = None
-    """With `location`, where its file is: among the bank's own, or where the user had it."""
+    """The name of the bank's own copy of that file, if it keeps one."""
     steered_vector: np.ndarray | None = None
     """Its image vector joined with its facts', if facts have changed its similarity."""
 
